@@ -1,0 +1,59 @@
+"""Celery, which tells a worker at once that it has been given an attempt.
+
+The database is the truth. A message may be lost or arrive twice, and no job is the worse for it.
+"""
+
+import logging
+
+from celery import Celery
+from kombu.exceptions import KombuError
+from redis import RedisError
+
+from paceline.settings import MEMORY_BROKER
+
+log = logging.getLogger(__name__)
+
+TASK = "paceline.run_attempt"
+MESSAGE_SECONDS = 5.0
+
+
+def queue_of(worker_id: str) -> str:
+    return f"paceline.worker.{worker_id}"
+
+
+class Broker:
+    def __init__(self, url: str) -> None:
+        in_memory = url.startswith(MEMORY_BROKER)
+        url = f"{MEMORY_BROKER}localhost" if in_memory else url  # kombu warns of a URL with no host
+        self.app = Celery("paceline", broker=url, set_as_current=False, fixups=[])
+        self.app.conf.update(
+            accept_content=["json"],
+            broker_connection_max_retries=None,
+            broker_connection_retry_on_startup=True,
+            broker_connection_timeout=1,
+            broker_transport_options={
+                "max_retries": 0,
+                "polling_interval": 0.02 if in_memory else 1,
+                "socket_connect_timeout": 1,
+                "socket_timeout": 2,
+            },
+            task_ignore_result=True,
+            task_publish_retry_policy={"max_retries": 1, "interval_start": 0, "interval_max": 0},
+            worker_cancel_long_running_tasks_on_connection_loss=False,
+            worker_enable_remote_control=False,
+            worker_hijack_root_logger=False,
+            worker_prefetch_multiplier=0,
+        )
+
+    def deliver(self, worker_id: str, job_id: str, attempt: int) -> bool:
+        """Send an attempt to a worker's own queue, and say whether the broker took it."""
+        try:
+            self.app.send_task(TASK, (job_id, attempt), queue=queue_of(worker_id), expires=MESSAGE_SECONDS)
+        except (KombuError, RedisError, OSError) as error:
+            log.warning("The broker is not answering; workers will find their jobs in the database: %s", error)
+            return False
+        return True
+
+    def check(self) -> None:
+        with self.app.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)

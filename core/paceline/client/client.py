@@ -1,0 +1,209 @@
+"""Jobs, datasets and checkpoints, from Python. Everything comes back as the API's own JSON."""
+
+import hashlib
+import itertools
+import json
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+from paceline.client.specs import ROLES, local_paths, read_spec
+from paceline.client.transport import ApiError, Json, Transport, UnreachableError
+from paceline.formats.checkpoint import FILES, CheckpointError
+from paceline.formats.digests import dataset_sha256, file_sha256
+from paceline.formats.local import local_files
+from paceline.home import Home
+from paceline.settings import Settings
+from paceline.spec import JobSpec, validate
+from paceline.store.states import AT_REST
+
+PathLike = str | os.PathLike[str]
+
+POLL_SECONDS = 30.0
+DOWNLOAD_TRIES = 5
+
+
+def _job(job_id: str, *rest: str) -> str:
+    return "/".join(["/jobs", *(quote(part, safe="") for part in (job_id, *rest))])
+
+
+class Client:
+    def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120.0) -> None:
+        """By default, PACELINE_URL and PACELINE_TOKEN; without those, the service that runs in PACELINE_HOME.
+
+        Once the service has answered, reads and submits wait up to `patience` seconds for it to come back.
+        """
+        settings = Settings.load()
+        home = Home(settings.home)
+        local = home.service_url()
+        if not (url := url or settings.url or local):
+            raise UnreachableError(f"no service is running in {home.path}; run `paceline up`, or set PACELINE_URL")
+        token = token or (settings.token.get_secret_value() if settings.token else None)
+        if not token and url.rstrip("/") == local:  # the home's token goes to no other address
+            token = home.token()
+        self._api = Transport(url, token and token.strip(), patience)
+        self.url = self._api.url
+
+    def close(self) -> None:
+        self._api.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def upload(self, files: PathLike | Iterable[PathLike], name: str | None = None) -> Json:
+        """Make one dataset of files, folders or patterns. It is named after them unless `name` is given."""
+        found = local_files(map(Path, [files] if isinstance(files, str | os.PathLike) else files))
+        stems = [file.partition(".")[0] for file in found]
+        shared = os.path.commonprefix(stems).rstrip("-_ ")  # noqa: RUF071 - of names, not of paths
+        name = name or shared or next(iter(found.values())).absolute().parent.name or "data"
+        with ExitStack() as stack:
+            parts = [("file", (file, stack.enter_context(path.open("rb")))) for file, path in found.items()]
+            # The answer comes only when the server has stored the last byte, which takes as long as it takes.
+            return dict(self._api.call("POST", "/datasets", data={"name": name}, files=parts, timeout=None))
+
+    def datasets(self, name: str | None = None) -> list[Json]:
+        return list(self._api.items("/datasets", name=name))
+
+    def delete_dataset(self, dataset_id: str) -> None:
+        self._api.call("DELETE", f"/datasets/{quote(dataset_id, safe='')}")
+
+    def submit(self, spec: Mapping[str, Any] | PathLike, *, idempotency_key: str | None = None) -> Json:
+        """Queue a job, from a spec or its file. Local paths in `data` are uploaded, unless the server has them."""
+        return self._post_spec(spec, idempotency_key or str(uuid.uuid4()), dry_run=False)
+
+    def dry_run(self, spec: Mapping[str, Any] | PathLike) -> Json:
+        """The spec as it would be stored. No job is made, but local data is uploaded, to be checked against."""
+        return self._post_spec(spec, "", dry_run=True)
+
+    def _post_spec(self, spec: Mapping[str, Any] | PathLike, key: str, dry_run: bool) -> Json:
+        document, base = (
+            (dict(spec), Path()) if isinstance(spec, Mapping) else (read_spec(Path(spec)), Path(spec).parent)
+        )
+        data = document.get("data")
+        data = {"train": data} if isinstance(data, str) else data
+        if isinstance(data, Mapping):
+            local = {role: paths for role in ROLES if (paths := local_paths(_plain(data.get(role)), base))}
+            if local:  # a wrong spec is refused before its data is sent
+                validate(JobSpec, document | {"data": {**data, **dict.fromkeys(local, "local")}})
+            document["data"] = {**data, **{role: self._dataset_of(paths) for role, paths in local.items()}}
+        options = _json_body(document, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
+        return dict(self._api.patiently(partial(self._api.call, "POST", "/jobs", **options)))
+
+    def _dataset_of(self, paths: list[Path]) -> str:
+        sha256 = dataset_sha256({name: file_sha256(path) for name, path in local_files(paths).items()})
+        known = self._api.get("/datasets", sha256=sha256, limit=1)["items"]
+        return str((known[0] if known else self.upload(paths))["id"])
+
+    def jobs(
+        self, *, state: str | None = None, kind: str | None = None, name: str | None = None, limit: int | None = None
+    ) -> list[Json]:
+        """Jobs, newest first."""
+        listed = self._api.items("/jobs", state=state, kind=kind, name=name, limit=limit and min(limit, 1000))
+        return list(itertools.islice(listed, limit))
+
+    def job(self, job_id: str) -> Json:
+        return dict(self._api.get(_job(job_id)))
+
+    def wait(self, job_id: str, timeout: float | None = None) -> Json:
+        """The job, once it has ended or paused, or as it stands after `timeout` seconds."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            job = dict(self._api.get(_job(job_id), wait=max(0.0, min(POLL_SECONDS, deadline - time.monotonic()))))
+            if job["state"] in AT_REST or time.monotonic() >= deadline:
+                return job
+
+    def cancel(self, job_id: str) -> Json:
+        return dict(self._api.call("POST", _job(job_id, "cancel")))
+
+    def pause(self, job_id: str) -> Json:
+        return dict(self._api.call("POST", _job(job_id, "pause")))
+
+    def resume(
+        self,
+        job_id: str,
+        *,
+        devices: int | None = None,
+        epochs: float | None = None,
+        chunk_size: int | None = None,
+        time_limit_seconds: float | None = None,
+    ) -> Json:
+        changes = {
+            "devices": devices,
+            "epochs": epochs,
+            "chunk_size": chunk_size,
+            "time_limit_seconds": time_limit_seconds,
+        }
+        return dict(self._api.call("POST", _job(job_id, "resume"), **_json_body(changes)))
+
+    def delete(self, job_id: str) -> None:
+        self._api.call("DELETE", _job(job_id))
+
+    def metrics(self, job_id: str, after_epoch: int = 0) -> list[Json]:
+        return list(self._api.items(_job(job_id, "metrics"), cursor=after_epoch))
+
+    def events(self, job_id: str, after: int = 0) -> list[Json]:
+        """Events whose `number` is above `after`."""
+        return list(self._api.items(_job(job_id, "events"), cursor=after))
+
+    def logs(self, job_id: str, after: int = 0) -> list[Json]:
+        """Lines whose `number` is above `after`."""
+        return list(self._api.items(_job(job_id, "logs"), cursor=after))
+
+    def attempts(self, job_id: str) -> list[Json]:
+        return list(self._api.items(_job(job_id, "attempts")))
+
+    def checkpoints(self, job_id: str) -> list[Json]:
+        return list(self._api.items(_job(job_id, "checkpoints")))
+
+    def workers(self) -> list[Json]:
+        return list(self._api.items("/workers"))
+
+    def download(self, job_id: str, folder: PathLike, checkpoint: str = "best") -> Json:
+        """Put a checkpoint's files in `folder`, once each has matched its SHA-256. Returns the checkpoint."""
+        for tries_left in reversed(range(DOWNLOAD_TRIES)):
+            found = dict(self._api.get(_job(job_id, "checkpoints", checkpoint)))
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as drafts:
+                try:
+                    for name in FILES:
+                        self._api.patiently(partial(self._fetch, job_id, found, Path(drafts, name)))
+                except ApiError as error:
+                    if error.status == 404 and tries_left:  # a running job has replaced it meanwhile
+                        continue
+                    raise
+                for name in FILES:
+                    Path(drafts, name).replace(Path(folder, name))
+            break
+        return found
+
+    def _fetch(self, job_id: str, checkpoint: Json, path: Path) -> None:
+        digest = hashlib.sha256()
+        route = _job(job_id, "checkpoints", checkpoint["id"], "files", path.name)
+        with self._api.open("GET", route) as response, path.open("wb") as file:
+            for block in response.iter_bytes():
+                digest.update(block)
+                file.write(block)
+        if digest.hexdigest() != checkpoint["files"][path.name]["sha256"]:
+            raise CheckpointError(f"{path.name} of {checkpoint['id']} arrived damaged: its SHA-256 does not match")
+
+
+def _plain(value: object) -> object:
+    """Paths as text."""
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return str(Path(value).absolute()) if isinstance(value, Path) else value
+
+
+def _json_body(document: Json, headers: Json | None = None) -> Json:
+    # httpx's own JSON raises on a number that is not finite, before the API could name its field.
+    return {"content": json.dumps(document), "headers": {"Content-Type": "application/json", **(headers or {})}}

@@ -1,0 +1,104 @@
+"""HTTP to the API: its errors as exceptions, its pages as one list, and patience with its restarts."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import httpx
+
+from paceline.errors import PacelineError
+
+Json = dict[str, Any]
+Result = TypeVar("Result")
+
+
+class ApiError(PacelineError):
+    """The API refused. `errors` maps the dotted path of each wrong field to a message."""
+
+    def __init__(self, status: int, message: str, errors: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.errors = errors or {}
+
+
+class UnreachableError(PacelineError):
+    """There is no service to talk to, or it is down."""
+
+
+class Transport:
+    def __init__(self, url: str, token: str | None, patience: float) -> None:
+        self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
+        self._patience = patience
+        self._answered = False
+        if token and not (token.isascii() and token.isprintable()):
+            raise PacelineError("the token holds a character that no token has; check PACELINE_TOKEN")
+        try:
+            self._http = httpx.Client(
+                base_url=f"{self.url}/v1",
+                headers={"Authorization": f"Bearer {token}"} if token else {},
+                timeout=httpx.Timeout(90, connect=10),
+                # A proxy cannot reach this machine's loopback.
+                trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "::1", "localhost"),
+            )
+        except httpx.InvalidURL as error:
+            raise PacelineError(f"{url} is not a URL: {error}") from None
+
+    def close(self) -> None:
+        self._http.close()
+
+    @contextmanager
+    def open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                self._answered = True
+                if not response.is_success:
+                    raise self._refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            raise UnreachableError(f"no answer from {self.url}: {error}") from error
+
+    def call(self, method: str, path: str, **options: Any) -> Any:
+        with self.open(method, path, **options) as response:
+            if not response.read():
+                return None
+            if "json" not in response.headers.get("content-type", ""):
+                raise PacelineError(f"{self.url} answers, but not as Paceline does")
+            return response.json()
+
+    def patiently(self, call: Callable[[], Result]) -> Result:
+        """Repeat a harmless call while a service that has answered before is down."""
+        deadline = None
+        while True:
+            try:
+                return call()
+            except UnreachableError:
+                deadline = deadline or time.monotonic() + self._patience
+                if not self._answered or time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.25)
+
+    def get(self, path: str, **parameters: Any) -> Any:
+        given = {name: value for name, value in parameters.items() if value is not None}
+        return self.patiently(lambda: self.call("GET", path, params=given))
+
+    def items(self, path: str, **parameters: Any) -> Iterator[Json]:
+        while True:
+            page = self.get(path, **parameters)
+            yield from page["items"]
+            if page["next"] is None:
+                return
+            parameters["cursor"] = page["next"]
+
+    def _refusal(self, response: httpx.Response) -> PacelineError:
+        response.read()
+        is_problem = response.headers.get("content-type") == "application/problem+json"
+        problem = response.json() if is_problem else {}
+        message = problem.get("detail", f"{self.url} answered {response.status_code} {response.reason_phrase}")
+        if response.status_code in (502, 503, 504):
+            return UnreachableError(message)
+        if response.status_code == 401:
+            message = f"{self.url} did not accept the token; set PACELINE_TOKEN"
+        return ApiError(
+            response.status_code, message, {each["field"]: each["message"] for each in problem.get("errors", [])}
+        )

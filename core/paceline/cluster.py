@@ -1,0 +1,63 @@
+"""The database, the broker and the object store, as one process sees them."""
+
+from collections import deque
+from contextlib import ExitStack
+from typing import Self
+
+from paceline.broker import Broker
+from paceline.periodic import Periodic
+from paceline.scheduler.rounds import Delivery, place
+from paceline.settings import Settings
+from paceline.storage import Storage
+from paceline.store import garbage
+from paceline.store.checkpoints import Checkpoints
+from paceline.store.database import Database
+from paceline.store.datasets import Datasets
+from paceline.store.jobs import Jobs
+from paceline.store.workers import Workers
+
+ROUND_SECONDS = 0.25
+SWEEP_SECONDS = 1.0
+
+
+class Cluster:
+    """Entering it starts the background work. With `timers`, as in an API, that work needs no prompting."""
+
+    def __init__(self, settings: Settings, *, timers: bool) -> None:
+        self.settings = settings
+        self.database = Database(settings.database)
+        self.storage = Storage(settings.storage)
+        self.broker = Broker(settings.broker_url.get_secret_value())
+        self.jobs = Jobs(self.database)
+        self.datasets = Datasets(self.database, self.storage)
+        self.checkpoints = Checkpoints(self.database)
+        self.workers = Workers(self.database)
+        self.scheduler = Periodic("scheduler", self._place, ROUND_SECONDS if timers else None)
+        self.janitor = Periodic("janitor", self._collect, SWEEP_SECONDS if timers else None)
+        # Its own thread, so that a broker that hangs does not hold up the rounds that watch the leases.
+        self._courier = Periodic("courier", self._deliver, None)
+        self._outgoing: deque[Delivery] = deque()
+        self._running = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._running.callback(self.database.engine.dispose)
+        for work in (self._courier, self.scheduler, self.janitor):
+            self._running.enter_context(work)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._running.close()
+
+    def _place(self) -> None:
+        if deliveries := place(self.database):
+            self._outgoing.extend(deliveries)
+            self._courier.wake()
+
+    def _deliver(self) -> None:
+        while self._outgoing:
+            if not self.broker.deliver(*self._outgoing.popleft()):
+                self._outgoing.clear()
+
+    def _collect(self) -> None:
+        while garbage.collect(self.database, self.storage):
+            pass

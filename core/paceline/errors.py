@@ -1,0 +1,13 @@
+"""The errors whose messages are written for users."""
+
+
+class PacelineError(Exception):
+    """Something that the user can put right; the message says how."""
+
+
+class NotFoundError(PacelineError):
+    """No job, dataset, checkpoint or file has that name."""
+
+
+class ConflictError(PacelineError):
+    """The request is well formed, but the present state forbids it."""

@@ -1,0 +1,58 @@
+"""A checkpoint's files, and the manifest that describes and guards them."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from paceline.errors import PacelineError
+from paceline.formats.digests import file_sha256
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.safetensors"
+STATE = "state.pt"
+MANIFEST = "manifest.json"
+FILES = (WEIGHTS, STATE, MANIFEST)
+
+
+class CheckpointError(PacelineError):
+    """A checkpoint is missing, damaged, or not for this use."""
+
+
+class StoredFile(BaseModel):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "StoredFile":
+        return cls(size=path.stat().st_size, sha256=file_sha256(path))
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    spec: dict[str, Any]
+    epoch: int
+    """The epoch that `step` belongs to, from 1."""
+    step: int
+    metrics: dict[str, float | None]
+    """The values of the last epoch that was scored."""
+    data: dict[str, Any]
+    versions: dict[str, str]
+    files: dict[str, StoredFile]
+
+
+def read_manifest(folder: Path, needed: tuple[str, ...] = (WEIGHTS, STATE)) -> Manifest:
+    """Read a checkpoint's manifest, and check the `needed` files against it."""
+    for name in (MANIFEST, *needed):
+        if not (folder / name).is_file():
+            raise CheckpointError(f"{folder} is not a whole checkpoint: it has no {name}")
+    try:
+        manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except ValidationError as error:
+        raise CheckpointError(f"{folder / MANIFEST} is damaged: {error.errors()[0]['msg']}") from None
+    if manifest.format_version > FORMAT_VERSION:
+        raise CheckpointError(f"{folder} has format version {manifest.format_version}; upgrade Paceline")
+    for name in needed:
+        if StoredFile.of(folder / name) != manifest.files.get(name):
+            raise CheckpointError(f"{folder / name} is damaged: its SHA-256 is not the manifest's")
+    return manifest

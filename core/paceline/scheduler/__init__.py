@@ -1,0 +1,1 @@
+"""Placement. `plan` decides, and `rounds` applies its decisions to the database."""

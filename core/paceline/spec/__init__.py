@@ -1,0 +1,24 @@
+"""The job spec: its schema, and how text becomes one."""
+
+from paceline.spec.job import BestSpec, DataSpec, JobChanges, JobSpec, PartSpec, ScheduleSpec, TrainingSpec
+from paceline.spec.optimizers import OptimizerSpec
+from paceline.spec.problems import SpecError, validate
+from paceline.spec.text import MAX_SPEC_BYTES, parse_json, parse_yaml
+from paceline.spec.trainers import KINDS
+
+__all__ = [
+    "KINDS",
+    "MAX_SPEC_BYTES",
+    "BestSpec",
+    "DataSpec",
+    "JobChanges",
+    "JobSpec",
+    "OptimizerSpec",
+    "PartSpec",
+    "ScheduleSpec",
+    "SpecError",
+    "TrainingSpec",
+    "parse_json",
+    "parse_yaml",
+    "validate",
+]

@@ -1,0 +1,83 @@
+"""The base class and the field types that every section of a spec is made of."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+NOT_BOOLEAN = BeforeValidator(_no_boolean)
+ANY_CASE = BeforeValidator(_lower)
+
+Count = Annotated[int, Field(ge=1, le=2**31 - 1), NOT_BOOLEAN]
+Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False), NOT_BOOLEAN]
+NonNegative = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False), NOT_BOOLEAN]
+Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), NOT_BOOLEAN]
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+
+
+class Section(BaseModel):
+    """A mapping in a spec. Unknown keys are errors."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    shorthand: ClassVar[str | None] = None
+    """The key that a bare word stands for, so that `optimizer: SGD` means `optimizer: {name: SGD}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any) -> Any:
+        if value is None:  # a heading with nothing under it
+            return {}
+        return {cls.shorthand: value} if cls.shorthand and isinstance(value, str) else value
+
+
+def tagged(key: str, default: str | None = None) -> BeforeValidator:
+    """Prepare one of several sections, told apart by `key`, which may stand alone and in any letter case."""
+
+    def prepare(value: Any) -> Any:
+        if isinstance(value, str):
+            value = {key: value}
+        if isinstance(value, dict) and (tag := value.get(key, default)) is not None:
+            return {**value, key: _lower(tag)}
+        return value
+
+    return BeforeValidator(prepare)
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` most likely misspells."""
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word[:200].lower(), by_lower, n=1, cutoff=0.7)
+    return by_lower[matches[0]] if matches else None
+
+
+def unknown(what: str, word: str, known: Iterable[str]) -> str:
+    """Say that `word` is not known, which word was likely meant, and what there is."""
+    names = list(known)
+    likely = nearest(word, names)
+    hint = f'; did you mean "{likely}"?' if likely else "."
+    choices = f" Choose from: {', '.join(names[:50])}" if names else ""
+    return f'no {what} "{word[:200]}"{hint}{choices}'
+
+
+def refuse(messages: Mapping[tuple[str, ...], str]) -> None:
+    """From inside a validator, fail each of the given fields below the one being validated."""
+    if messages:
+        details = [
+            InitErrorDetails(type=PydanticCustomError("spec", "{text}", {"text": text}), loc=path, input=None)
+            for path, text in messages.items()
+        ]
+        raise ValidationError.from_exception_data("spec", details)

@@ -1,0 +1,60 @@
+"""The checkpoints that have been committed, and which of them are kept."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from paceline.errors import NotFoundError
+from paceline.store import garbage
+from paceline.store.database import Database
+from paceline.store.lifecycle import find_job
+from paceline.store.models import Checkpoint
+
+
+class Ranked(Protocol):
+    @property
+    def improved(self) -> bool: ...
+
+
+Kept = TypeVar("Kept", bound=Ranked)
+
+
+def best_of(checkpoints: Sequence[Kept]) -> Kept | None:
+    """Of checkpoints in the order of their steps, the best; the latest, if none has been scored."""
+    return next((each for each in reversed(checkpoints) if each.improved), checkpoints[-1] if checkpoints else None)
+
+
+def surplus(checkpoints: Sequence[Kept], keep_last: int) -> list[Kept]:
+    best = best_of(checkpoints)
+    return [each for each in checkpoints[:-keep_last] if each is not best]
+
+
+def of_job(session: Session, job_id: str) -> Sequence[Checkpoint]:
+    query = select(Checkpoint).where(Checkpoint.job_id == job_id).order_by(Checkpoint.step, Checkpoint.number)
+    return session.scalars(query).all()
+
+
+def remove(session: Session, checkpoint: Checkpoint) -> None:
+    session.delete(checkpoint)
+    garbage.discard(session, checkpoint.prefix)
+
+
+class Checkpoints:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def all(self, job_id: str) -> Sequence[Checkpoint]:
+        with self._database.read() as session:
+            return of_job(session, find_job(session, job_id).id)
+
+    def find(self, job_id: str, which: str) -> tuple[Checkpoint, bool]:
+        """The checkpoint called `latest`, `best` or by its id, and whether it is the best."""
+        checkpoints = self.all(job_id)
+        if not (best := best_of(checkpoints)):
+            raise NotFoundError(f"the job {job_id} has no checkpoint")
+        named = {each.id: each for each in checkpoints} | {"latest": checkpoints[-1], "best": best}
+        if which not in named:
+            raise NotFoundError(f'the job {job_id} has no checkpoint "{which}"; give latest, best or an id')
+        return named[which], named[which] is best

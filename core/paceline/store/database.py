@@ -1,0 +1,127 @@
+"""Connections and transactions, alike on SQLite and PostgreSQL."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select, text
+from sqlalchemy.orm import Session
+
+from paceline.errors import PacelineError
+from paceline.store.models import Round
+
+SCHEMA_REVISION = "0001"
+
+_CLOCKS = {
+    "sqlite": text("SELECT (julianday('now') - 2440587.5) * 86400.0"),
+    "postgresql": text("SELECT CAST(EXTRACT(epoch FROM clock_timestamp()) AS double precision)"),
+}
+
+
+class DatabaseDownError(PacelineError):
+    """The database did not answer. The transaction may or may not have been committed."""
+
+
+def now(session: Session) -> float:
+    """The database's time, read once in a transaction."""
+    if "now" not in session.info:
+        session.info["now"] = session.scalar(_CLOCKS[session.get_bind().dialect.name])
+    return float(session.info["now"])
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        try:
+            parsed = make_url(url)
+        except (exc.ArgumentError, ValueError):
+            parsed = URL.create("unknown")
+        self._one_writer: AbstractContextManager[object] = nullcontext()
+        if parsed.get_backend_name() == "sqlite" and parsed.database:
+            self.engine = _sqlite(parsed, Path(parsed.database))
+            # SQLite's own writers poll for their turn, and under load one may never get it.
+            self._one_writer = threading.Lock()
+        elif parsed.get_backend_name() in ("postgres", "postgresql"):
+            self.engine = _postgresql(parsed)
+        else:
+            raise PacelineError("PACELINE_DATABASE_URL must be sqlite:///file or postgresql://user@host/name")
+        self._writer = self.engine.execution_options(writing=True)
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        with noticing_outages(), Session(self.engine, expire_on_commit=False) as session:
+            yield session
+
+    @contextmanager
+    def write(self) -> Iterator[Session]:
+        with (
+            self._one_writer,
+            noticing_outages(),
+            Session(self._writer, expire_on_commit=False) as session,
+            session.begin(),
+        ):
+            yield session
+
+    def check(self) -> None:
+        with self.read() as session:
+            session.scalar(select(Round.id))
+
+    def check_schema(self) -> None:
+        with self.read() as session:
+            migrated = self.engine.dialect.has_table(session.connection(), "alembic_version")
+            found = session.scalar(text("SELECT version_num FROM alembic_version")) if migrated else None
+        if found != SCHEMA_REVISION:
+            raise PacelineError(
+                f"the database's schema is {found or 'missing'}, and this release needs {SCHEMA_REVISION}; "
+                "run `paceline migrate`"
+            )
+
+
+@contextmanager
+def noticing_outages() -> Iterator[None]:
+    try:
+        yield
+    except exc.TimeoutError as error:
+        raise DatabaseDownError("every connection to the database is busy") from error
+    except exc.DBAPIError as error:
+        if not (error.connection_invalidated or isinstance(error, exc.OperationalError | exc.InterfaceError)):
+            raise
+        raise DatabaseDownError(f"the database is not answering: {str(error.orig).splitlines()[0]}") from error
+
+
+def _sqlite(url: URL, path: Path) -> Engine:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    engine = create_engine(url, connect_args={"timeout": 10}, max_overflow=40, hide_parameters=True)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _record: object) -> None:
+        connection.isolation_level = None
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        # SQLite has no row locks, so a writer takes the whole file before it reads anything.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writing") else "BEGIN")
+
+    return engine
+
+
+def _postgresql(url: URL) -> Engine:
+    return create_engine(
+        url.set(drivername="postgresql+psycopg"),
+        pool_pre_ping=True,
+        pool_size=8,
+        max_overflow=8,
+        hide_parameters=True,
+        connect_args={
+            # A client that is cut off finds out in seconds.
+            "connect_timeout": 3,
+            "keepalives_idle": 2,
+            "keepalives_interval": 1,
+            "tcp_user_timeout": 4000,
+            # A client that freezes in mid-transaction does not keep its locks.
+            "options": "-c idle_in_transaction_session_timeout=5000",
+        },
+    )

@@ -1,0 +1,161 @@
+"""What users do with jobs."""
+
+import hashlib
+import math
+from typing import Any
+
+from sqlalchemy import delete, select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import InstrumentedAttribute, Session
+
+from paceline.errors import ConflictError
+from paceline.spec import JobChanges, JobSpec, SpecError, validate
+from paceline.store import checkpoints, datasets, garbage
+from paceline.store.database import Database, now
+from paceline.store.lifecycle import add_event, ask_to_stop, find_job, move, set_spec
+from paceline.store.models import Checkpoint, Epoch, Job, new_id
+from paceline.store.pages import Page, Window, read_page
+from paceline.store.states import AT_REST, ENDED, State, Stop
+
+
+class Jobs:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def dry_run(self, spec: JobSpec) -> JobSpec:
+        with self._database.read() as session:
+            return _as_stored(session, spec)
+
+    def submit(self, spec: JobSpec, idempotency_key: str | None = None) -> Job:
+        try:
+            return self._submit(spec, idempotency_key)
+        except IntegrityError:  # the same key, sent twice at once
+            return self._submit(spec, idempotency_key)
+
+    def _submit(self, spec: JobSpec, key: str | None) -> Job:
+        request = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
+        with self._database.write() as session:
+            if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key))):
+                if earlier.request_sha256 != request:
+                    raise ConflictError(f"this Idempotency-Key was used for another spec, in job {earlier.id}")
+                return earlier
+            spec = _as_stored(session, spec)
+            job = Job(id=new_id("job"), name=spec.name, state=State.QUEUED, idempotency_key=key)
+            job.request_sha256 = request
+            job.created_at = job.submitted_at = job.queued_at = now(session)
+            set_spec(job, spec)
+            session.add(job)
+            session.flush()
+            add_event(session, job, "submitted", "Submitted.")
+            return job
+
+    def get(self, job_id: str) -> Job:
+        with self._database.read() as session:
+            return find_job(session, job_id)
+
+    def page(self, window: Window, **equal: str | None) -> Page[Job]:
+        conditions = [getattr(Job, column) == value for column, value in equal.items() if value is not None]
+        with self._database.read() as session:
+            return read_page(session, Job.number, conditions, window, newest_first=True)
+
+    def history(self, job_id: str, key: InstrumentedAttribute[int], window: Window) -> Page[Any]:
+        """A page of the job's epochs, events, log lines or attempts, in the order of `key`."""
+        with self._database.read() as session:
+            return read_page(session, key, [key.class_.job_id == find_job(session, job_id).id], window)
+
+    def cancel(self, job_id: str) -> Job:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.state in ENDED:
+                raise ConflictError(f"the job has already ended: it is {job.state}")
+            if job.state in (State.QUEUED, State.PAUSED):
+                move(session, job, State.CANCELLED, "cancelled", "Cancelled.")
+            elif job.stop is not Stop.CANCEL:
+                ask_to_stop(session, job, Stop.CANCEL, "Asked to cancel.")
+            return job
+
+    def pause(self, job_id: str) -> Job:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.state in AT_REST or job.stop is Stop.CANCEL:
+                state = "being cancelled" if job.stop else job.state
+                raise ConflictError(f"the job is {state}; only a queued or running job can be paused")
+            if job.state is State.QUEUED:
+                move(session, job, State.PAUSED, "paused", "Paused while it waited.")
+            elif job.stop is not Stop.PAUSE:
+                ask_to_stop(session, job, Stop.PAUSE, "Asked to pause.")
+            return job
+
+    def resume(self, job_id: str, changes: JobChanges) -> Job:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.state not in AT_REST:
+                raise ConflictError(f"the job is {job.state}; only a paused or ended job can be resumed")
+            before = validate(JobSpec, job.spec)
+            after, notes = _changed(before, changes)
+            stored = checkpoints.of_job(session, job.id)
+            if stored:
+                _check_room_to_go_on(job, before, after, stored[-1])
+            try:
+                datasets.pin(session, after.data)
+            except SpecError:
+                raise ConflictError("the job cannot be resumed: a dataset that it reads was deleted") from None
+
+            step = stored[-1].step if stored else 0
+            if notes:  # epochs past the checkpoint were trained under the old spec, and may not come again
+                session.execute(delete(Epoch).where(Epoch.job_id == job.id, Epoch.step > step))
+            set_spec(job, after)
+            move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
+            job.error, job.failures, job.submitted_at = None, 0, job.queued_at
+            for note in notes:
+                add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
+            return job
+
+    def delete(self, job_id: str) -> None:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.state not in ENDED:
+                raise ConflictError(f"the job is {job.state}; cancel it before deleting it")
+            session.delete(job)
+            garbage.discard(session, garbage.job_prefix(job.id))
+
+
+def _as_stored(session: Session, spec: JobSpec) -> JobSpec:
+    return spec.model_copy(update={"name": spec.name or spec.trainer.kind, "data": datasets.pin(session, spec.data)})
+
+
+def _changed(before: JobSpec, changes: JobChanges) -> tuple[JobSpec, list[str]]:
+    """The spec with the changes made, and a sentence on each."""
+    after = before.model_copy(deep=True)
+    notes = []
+    consequences = {
+        "epochs": "; the schedule is spread over the new length",
+        "chunk_size": "; dropout and other noise differ from here on",
+    }
+    for field, value in changes.model_dump(exclude_none=True).items():
+        section = after.resources if field == "devices" else after
+        if (old := getattr(section, field)) != value:
+            setattr(section, field, value)
+            was = "unset" if old is None else f"{old:g}"
+            notes.append(f"{field} is {value:g}, where it was {was}{consequences.get(field, '')}")
+
+    devices = after.resources.devices
+    smaller = math.ceil(after.batch_size / devices)
+    too_few = math.ceil(after.batch_size / after.rows_a_chunk) < devices and smaller < after.rows_a_chunk
+    if too_few and devices > before.resources.devices and not changes.chunk_size:
+        after.chunk_size = smaller
+        notes.append(f"chunk_size is {smaller}, so that {devices} devices have work{consequences['chunk_size']}")
+    return after, notes
+
+
+def _check_room_to_go_on(job: Job, before: JobSpec, after: JobSpec, latest: Checkpoint) -> None:
+    done = latest.step / latest.steps_per_epoch
+    if after.total_steps(latest.steps_per_epoch) <= latest.step:
+        if after.epochs != before.epochs:
+            raise SpecError({"epochs": f"must be more than the {done:.4g} that are done"})
+        if job.state is State.SUCCEEDED:
+            raise ConflictError(f"the job has done all of its {done:.4g} epochs; resume it with more `epochs`")
+    elif after.time_limit_seconds and after.time_limit_seconds <= latest.seconds:
+        raise ConflictError(
+            f"the job has trained for {latest.seconds:.1f} s; resume it with a larger `time_limit_seconds`"
+        )

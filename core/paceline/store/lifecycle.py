@@ -1,0 +1,136 @@
+"""Every change of a job's state. The caller holds the lock on the job's row."""
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from paceline.errors import ConflictError, NotFoundError
+from paceline.spec import JobSpec
+from paceline.store import garbage
+from paceline.store.database import now
+from paceline.store.models import Attempt, Checkpoint, Event, Job, Share
+from paceline.store.states import ENDED, MOVES, Outcome, State, Stop
+
+MAX_FAILURES = 3
+BACKOFF_SECONDS = (0.0, 0.0, 3.0)
+"""The wait before the next attempt, by the number of failures in a row."""
+
+_STOPPING = {
+    Stop.PREEMPT: "saving a checkpoint, to make room for another job",
+    Stop.PAUSE: "saving a checkpoint, to pause",
+    Stop.CANCEL: "ending its ranks, to cancel",
+}
+
+
+def find_job(session: Session, job_id: str, *, lock: bool = False) -> Job:
+    query = select(Job).where(Job.id == job_id)
+    if lock:
+        query = query.with_for_update(key_share=True).execution_options(populate_existing=True)
+    if not (job := session.scalar(query)):
+        raise NotFoundError(f'no job "{job_id}"')
+    return job
+
+
+def set_spec(job: Job, spec: JobSpec) -> None:
+    job.spec = spec.model_dump(mode="json")
+    job.kind = spec.trainer.kind
+    job.priority = spec.priority
+    job.devices = spec.resources.devices
+    job.accelerator = spec.resources.accelerator
+
+
+def add_event(session: Session, job: Job, kind: str, message: str, step: int | None = None) -> None:
+    step = job.progress.get("step", 0) if step is None else step
+    session.add(Event(job_id=job.id, attempt=job.attempt, step=step, kind=kind, message=message, time=now(session)))
+
+
+def move(session: Session, job: Job, state: State, kind: str, message: str) -> None:
+    if state not in MOVES[job.state]:
+        raise ConflictError(f"the job is {job.state}, so it cannot become {state}")
+    job.state, job.reason, job.stop = state, None, None
+    job.finished_at = now(session) if state in ENDED else None
+    if state is State.QUEUED:
+        job.queued_at = now(session)
+    if state is not State.STOPPING:
+        job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None}
+    add_event(session, job, kind, message)
+
+
+def ask_to_stop(session: Session, job: Job, stop: Stop, message: str) -> None:
+    """Its workers learn of this from their next heartbeat."""
+    move(session, job, State.STOPPING, "preempted" if stop is Stop.PREEMPT else "stopping", message)
+    job.stop, job.reason = stop, _STOPPING[stop]
+    _withdraw_unclaimed(session, job, Outcome.STOPPED)
+
+
+def end_share(
+    session: Session,
+    job: Job,
+    worker_id: str,
+    outcome: Outcome | None,
+    message: str | None = None,
+    error_kind: str | None = None,
+) -> None:
+    """Free a worker's devices. The attempt is over once every worker's are free."""
+    session.execute(delete(Share).where(Share.job_id == job.id, Share.worker_id == worker_id))
+    attempt = session.get_one(Attempt, (job.id, job.attempt))
+    if outcome and outcome.outranks(attempt.outcome):
+        attempt.outcome, attempt.message, attempt.error_kind = outcome, message, error_kind
+    _withdraw_unclaimed(session, job, Outcome.UNCLAIMED)
+
+
+def _withdraw_unclaimed(session: Session, job: Job, outcome: Outcome) -> None:
+    session.execute(delete(Share).where(Share.job_id == job.id, Share.claim.is_(None)))
+    if session.scalar(select(Share.job_id).where(Share.job_id == job.id).limit(1)) is None:
+        attempt = session.get_one(Attempt, (job.id, job.attempt))
+        attempt.outcome = attempt.outcome or outcome
+        attempt.ended_at = now(session)
+        if attempt.outcome is not Outcome.FINISHED:
+            garbage.discard(session, garbage.attempt_prefix(job.id, job.attempt), spare_checkpoints=True)
+        _settle(session, job, attempt)
+
+
+def _settle(session: Session, job: Job, attempt: Attempt) -> None:
+    if attempt.checkpointed:
+        job.failures = 0
+    cause = attempt.message or "its workers gave it up"
+    if job.stop is Stop.CANCEL:
+        move(session, job, State.CANCELLED, "cancelled", "Cancelled; its devices are free.")
+    elif attempt.outcome is Outcome.FINISHED:
+        move(session, job, State.SUCCEEDED, "succeeded", "Finished; the final checkpoint is stored.")
+    elif attempt.outcome is Outcome.FAILED:
+        _fail(session, job, attempt.error_kind or "internal", cause)
+    elif job.stop is Stop.PAUSE:
+        move(session, job, State.PAUSED, "paused", f"Paused. It will go on from {_restart_point(session, job)}.")
+    elif job.stop is Stop.PREEMPT:
+        move(session, job, State.QUEUED, "requeued", f"Back in the queue, at {_restart_point(session, job)}.")
+    elif attempt.outcome in (Outcome.STOPPED, Outcome.UNCLAIMED):
+        message = f"Back in the queue, at {_restart_point(session, job)}: {cause}."
+        move(session, job, State.QUEUED, "handed_back", message)
+    else:
+        _retry(session, job, attempt, cause)
+
+
+def _retry(session: Session, job: Job, attempt: Attempt, cause: str) -> None:
+    job.failures += not attempt.checkpointed
+    tries = f"{MAX_FAILURES} attempts in a row made no new checkpoint"
+    if job.failures < MAX_FAILURES:
+        delay = BACKOFF_SECONDS[job.failures]
+        when = f" in {delay:g} s" if delay else ""
+        message = f"Attempt {job.attempt} was lost: {cause}. Trying again{when}, from {_restart_point(session, job)}."
+        move(session, job, State.QUEUED, "retrying", message)
+        job.queued_at += delay
+    elif attempt.outcome is Outcome.KILLED:
+        advice = f"Resume with a chunk_size below {job.spec['chunk_size']}, or give the worker more memory."
+        _fail(session, job, "out_of_memory", f"{tries}; in the last, {cause}. {advice}")
+    else:
+        _fail(session, job, "retries_exhausted", f"{tries}; in the last, {cause}.")
+
+
+def _fail(session: Session, job: Job, kind: str, message: str) -> None:
+    move(session, job, State.FAILED, "failed", f"Failed ({kind}): {message}")
+    job.error = {"kind": kind, "message": message}
+
+
+def _restart_point(session: Session, job: Job) -> str:
+    steps = select(Checkpoint.step).where(Checkpoint.job_id == job.id).order_by(Checkpoint.step.desc())
+    return f"step {session.scalar(steps.limit(1)) or 0}"

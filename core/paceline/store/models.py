@@ -1,0 +1,240 @@
+"""The tables. Times are seconds since 1970, by the database's clock."""
+
+import secrets
+from enum import StrEnum
+from typing import Any
+
+from sqlalchemy import JSON, BigInteger, Double, Enum, ForeignKey, Index, Integer, MetaData, Text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from paceline.store.states import Outcome, State, Stop
+
+Json = dict[str, Any]
+
+# SQLite numbers rows by itself only for a key that is declared INTEGER.
+_SERIAL = BigInteger().with_variant(Integer, "sqlite")
+_NEVER_REUSE_NUMBERS = {"sqlite_autoincrement": True}
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}-{secrets.token_hex(6)}"
+
+
+def _words(kind: type[StrEnum]) -> Enum:
+    return Enum(kind, native_enum=False, length=16, values_callable=lambda each: [str(word) for word in each])
+
+
+def _job_key(*, primary_key: bool = False) -> Mapped[str]:
+    return mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=primary_key)
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_N_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map = {  # noqa: RUF012
+        str: Text,
+        int: BigInteger,
+        float: Double,
+        Json: JSON(none_as_null=True),
+        list[int]: JSON,
+        list[str]: JSON,
+        list[Json]: JSON,
+        State: _words(State),
+        Stop: _words(Stop),
+        Outcome: _words(Outcome),
+    }
+
+
+class Numbered(Base):
+    """A row of a list that is read in pages."""
+
+    __abstract__ = True
+
+    number: Mapped[int] = mapped_column(_SERIAL, primary_key=True, sort_order=-1)
+
+
+class Dataset(Numbered):
+    __tablename__ = "datasets"
+    __table_args__ = _NEVER_REUSE_NUMBERS
+
+    id: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str] = mapped_column(index=True)
+    version: Mapped[int]
+    sha256: Mapped[str] = mapped_column(index=True)
+    size: Mapped[int]
+    files: Mapped[list[Json]]
+    arrays: Mapped[Json | None]
+    """Each array's shape and type, or null if the headers cannot be read."""
+    problem: Mapped[str | None]
+    created_at: Mapped[float]
+
+
+class Job(Numbered):
+    __tablename__ = "jobs"
+    __table_args__ = (Index(None, "state", "number"), _NEVER_REUSE_NUMBERS)
+
+    id: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str] = mapped_column(index=True)
+    spec: Mapped[Json]
+    # Copied from the spec, so that lists and placement need not parse it.
+    kind: Mapped[str]
+    priority: Mapped[int]
+    devices: Mapped[int]
+    accelerator: Mapped[str]
+
+    state: Mapped[State]
+    reason: Mapped[str | None]
+    stop: Mapped[Stop | None]
+    attempt: Mapped[int] = mapped_column(default=0)
+    failures: Mapped[int] = mapped_column(default=0)
+    """Attempts in a row that were lost before they committed a checkpoint."""
+    platform: Mapped[str | None]
+    """The device model and the torch version on which the checkpoints were made."""
+    threads: Mapped[int | None]
+    workers: Mapped[list[str]] = mapped_column(default=list)
+    ranks: Mapped[int] = mapped_column(default=0)
+    progress: Mapped[Json] = mapped_column(default=dict)
+    metrics: Mapped[Json] = mapped_column(default=dict)
+    error: Mapped[Json | None]
+    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    request_sha256: Mapped[str | None]
+
+    created_at: Mapped[float]
+    submitted_at: Mapped[float]
+    """Its age in the queue: when a user last submitted or resumed it."""
+    queued_at: Mapped[float]
+    """When it last began to wait, for any reason. During a back-off this lies ahead."""
+    started_at: Mapped[float | None]
+    finished_at: Mapped[float | None]
+
+
+class Attempt(Base):
+    __tablename__ = "attempts"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    workers: Mapped[list[str]]
+    ranks: Mapped[int]
+    rendezvous: Mapped[Json | None]
+    """What rank 0's worker tells the others: where to meet, and which checkpoint to start from."""
+    first_step: Mapped[int | None]
+    last_step: Mapped[int | None]
+    checkpointed: Mapped[bool] = mapped_column(default=False)
+    outcome: Mapped[Outcome | None]
+    error_kind: Mapped[str | None]
+    message: Mapped[str | None]
+    placed_at: Mapped[float]
+    started_at: Mapped[float | None]
+    ended_at: Mapped[float | None]
+
+
+class Worker(Base):
+    """One life of a worker process. Started again, it is another row under the same name."""
+
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(index=True)
+    accelerator: Mapped[str]
+    devices: Mapped[int]
+    platform: Mapped[str]
+    threads: Mapped[int]
+    draining: Mapped[bool] = mapped_column(default=False)
+    retired: Mapped[bool] = mapped_column(default=False)
+    lease_seconds: Mapped[float]
+    lease_until: Mapped[float]
+    seen_at: Mapped[float]
+
+
+class Share(Base):
+    """A worker's part of a live attempt. It holds the devices, and it is the worker's right to write."""
+
+    __tablename__ = "shares"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    worker_id: Mapped[str] = mapped_column(ForeignKey("workers.id"), primary_key=True, index=True)
+    attempt: Mapped[int]
+    first_rank: Mapped[int]
+    devices: Mapped[list[int]]
+    claim: Mapped[str | None]
+    batches: Mapped[int] = mapped_column(default=0)
+    """Batches of records written, so that one sent again after a broken connection is known."""
+    placed_at: Mapped[float]
+
+
+class Epoch(Base):
+    __tablename__ = "epochs"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    epoch: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    step: Mapped[int]
+    seconds: Mapped[float]
+    values: Mapped[Json]
+
+
+class Event(Numbered):
+    __tablename__ = "events"
+    __table_args__ = (Index(None, "job_id", "number"), _NEVER_REUSE_NUMBERS)
+
+    job_id: Mapped[str] = _job_key()
+    attempt: Mapped[int]
+    step: Mapped[int]
+    kind: Mapped[str]
+    message: Mapped[str]
+    time: Mapped[float]
+
+
+class LogLine(Numbered):
+    __tablename__ = "log_lines"
+    __table_args__ = (Index(None, "job_id", "number"), _NEVER_REUSE_NUMBERS)
+
+    job_id: Mapped[str] = _job_key()
+    attempt: Mapped[int]
+    rank: Mapped[int]
+    line: Mapped[str]
+    time: Mapped[float]
+
+
+class Checkpoint(Numbered):
+    __tablename__ = "checkpoints"
+    __table_args__ = (Index(None, "job_id", "step"), _NEVER_REUSE_NUMBERS)
+
+    id: Mapped[str] = mapped_column(unique=True)
+    job_id: Mapped[str] = _job_key()
+    attempt: Mapped[int]
+    prefix: Mapped[str] = mapped_column(index=True)
+    epoch: Mapped[int]
+    step: Mapped[int]
+    steps_per_epoch: Mapped[int]
+    seconds: Mapped[float]
+    """Seconds of training up to this step."""
+    improved: Mapped[bool]
+    """It was the best so far when it was made. The latest such checkpoint is the best."""
+    metrics: Mapped[Json]
+    files: Mapped[Json]
+    created_at: Mapped[float]
+
+
+class Garbage(Base):
+    """Objects to be removed. The row is written first, so that no crash can orphan them."""
+
+    __tablename__ = "garbage"
+
+    prefix: Mapped[str] = mapped_column(primary_key=True)
+    spare_checkpoints: Mapped[bool] = mapped_column(default=False)
+    due_at: Mapped[float] = mapped_column(index=True)
+
+
+class Round(Base):
+    """A single row. Its lock lets one round of placement run at a time."""
+
+    __tablename__ = "rounds"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    ran_at: Mapped[float]

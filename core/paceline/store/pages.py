@@ -1,0 +1,38 @@
+"""Lists, read a page at a time by a key that only grows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import InstrumentedAttribute, Session
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Window:
+    limit: int = 100
+    cursor: int | None = None
+
+
+@dataclass(frozen=True)
+class Page(Generic[Row]):
+    items: Sequence[Row]
+    next: int | None
+
+
+def read_page(
+    session: Session,
+    key: InstrumentedAttribute[int],
+    conditions: Sequence[ColumnElement[bool]],
+    window: Window,
+    *,
+    newest_first: bool = False,
+) -> Page[Any]:
+    query = select(key.class_).where(*conditions).order_by(key.desc() if newest_first else key)
+    if window.cursor is not None:
+        query = query.where(key < window.cursor if newest_first else key > window.cursor)
+    rows = session.scalars(query.limit(window.limit + 1)).all()
+    more = len(rows) > window.limit
+    return Page(rows[: window.limit], getattr(rows[-2], key.key) if more else None)

@@ -1,0 +1,69 @@
+"""A job's states and the moves between them, and the words for why an attempt stops."""
+
+from enum import StrEnum
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    PAUSED = "paused"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ENDED = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED})
+AT_REST = ENDED | {State.PAUSED}
+
+MOVES: dict[State, frozenset[State]] = {
+    State.QUEUED: frozenset({State.RUNNING, State.PAUSED, State.CANCELLED}),
+    State.RUNNING: frozenset({State.STOPPING, State.QUEUED, State.SUCCEEDED, State.FAILED}),
+    State.STOPPING: AT_REST | {State.STOPPING, State.QUEUED},
+    State.PAUSED: frozenset({State.QUEUED, State.CANCELLED}),
+    State.SUCCEEDED: frozenset({State.QUEUED}),
+    State.FAILED: frozenset({State.QUEUED}),
+    State.CANCELLED: frozenset({State.QUEUED}),
+}
+
+
+class Stop(StrEnum):
+    """Why a job is `stopping`."""
+
+    PREEMPT = "preempt"
+    PAUSE = "pause"
+    CANCEL = "cancel"
+
+
+class Outcome(StrEnum):
+    """How an attempt ended. When its workers tell different stories, the one listed first is believed."""
+
+    FINISHED = "finished"
+    FAILED = "failed"
+    """A fault that would repeat."""
+    STOPPED = "stopped"
+    """It was asked to stop, or its worker is shutting down."""
+    KILLED = "killed"
+    """A rank got a SIGKILL that its worker did not send, which is what the kernel does for memory."""
+    LOST = "lost"
+    UNCLAIMED = "unclaimed"
+    CUT_OFF = "cut_off"
+    """Its ranks lost touch with the others, whose workers may know why."""
+
+    def outranks(self, other: "Outcome | None") -> bool:
+        order = list(Outcome)
+        return other is None or order.index(self) < order.index(other)
+
+
+class Order(StrEnum):
+    """What a heartbeat's reply tells a worker to do with an attempt."""
+
+    RUN = "run"
+    CLAIM = "claim"
+    """Its message from the broker is overdue."""
+    STOP = "stop"
+    """Checkpoint, and end."""
+    ABORT = "abort"
+    """End the ranks, and deliver what they have made."""
+    DROP = "drop"
+    """End the ranks, and deliver nothing more."""

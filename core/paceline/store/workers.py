@@ -1,0 +1,86 @@
+"""Workers, their leases, and what each heartbeat tells them."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+
+from sqlalchemy import delete, select, update
+
+from paceline.errors import ConflictError
+from paceline.store.database import Database, now
+from paceline.store.models import Attempt, Job, Share, Worker
+from paceline.store.states import Order, Outcome, Stop
+
+OVERDUE_SECONDS = 2.0
+"""A worker takes an attempt from its heartbeat's reply if the broker has not delivered it by now."""
+FORGET_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a worker brings to the cluster."""
+
+    id: str
+    name: str
+    accelerator: str
+    devices: int
+    platform: str
+    threads: int
+    lease_seconds: float
+
+
+class Workers:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def register(self, offer: Offer) -> None:
+        """Join the cluster. An earlier worker of the same name is retired, so its jobs move at once."""
+        with self._database.write() as session:
+            earlier = update(Worker).where(Worker.name == offer.name, Worker.id != offer.id)
+            session.execute(earlier.values(retired=True))
+            session.merge(_fresh(offer, now(session)))
+            long_gone = Worker.lease_until < now(session) - FORGET_SECONDS
+            session.execute(delete(Worker).where(long_gone, Worker.id.not_in(select(Share.worker_id))))
+
+    def renew(self, offer: Offer, *, draining: bool) -> dict[tuple[str, int], Order]:
+        """Extend the lease. The reply has an order for each attempt in which the worker has a share."""
+        with self._database.write() as session:
+            time = now(session)
+            worker = session.merge(_fresh(offer, time))
+            if worker.retired:
+                raise ConflictError(f'another worker has registered as "{offer.name}"')
+            worker.draining = worker.draining or draining
+            shares = session.execute(
+                select(Share, Job.stop, Attempt.outcome)
+                .join(Job, Job.id == Share.job_id)
+                .join(Attempt, (Attempt.job_id == Share.job_id) & (Attempt.number == Share.attempt))
+                .where(Share.worker_id == offer.id)
+            )
+            return {
+                (share.job_id, share.attempt): _order(share, stop, outcome, time) for share, stop, outcome in shares
+            }
+
+    def retire(self, worker_id: str) -> None:
+        with self._database.write() as session:
+            session.execute(update(Worker).where(Worker.id == worker_id).values(retired=True))
+
+    def alive(self) -> list[tuple[Worker, list[Share]]]:
+        with self._database.read() as session:
+            shares = defaultdict(list)
+            for share in session.scalars(select(Share).order_by(Share.placed_at)):
+                shares[share.worker_id].append(share)
+            alive = select(Worker).where(~Worker.retired, Worker.lease_until > now(session))
+            return [(worker, shares[worker.id]) for worker in session.scalars(alive.order_by(Worker.name))]
+
+
+def _fresh(offer: Offer, time: float) -> Worker:
+    return Worker(**asdict(offer), seen_at=time, lease_until=time + offer.lease_seconds)
+
+
+def _order(share: Share, stop: Stop | None, outcome: Outcome | None, time: float) -> Order:
+    if share.claim is None:
+        return Order.CLAIM if time - share.placed_at > OVERDUE_SECONDS else Order.RUN
+    if stop is Stop.CANCEL:
+        return Order.DROP
+    if outcome not in (None, Outcome.STOPPED, Outcome.FINISHED):
+        return Order.ABORT
+    return Order.STOP if stop or outcome is Outcome.STOPPED else Order.RUN

@@ -1,0 +1,188 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "datasets",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("version", sa.BigInteger(), nullable=False),
+        sa.Column("sha256", sa.Text(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("files", sa.JSON(), nullable=False),
+        sa.Column("arrays", sa.JSON(), nullable=True),
+        sa.Column("problem", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_datasets")),
+        sa.UniqueConstraint("id", name=op.f("uq_datasets_id")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_datasets_name"), "datasets", ["name"], unique=False)
+    op.create_index(op.f("ix_datasets_sha256"), "datasets", ["sha256"], unique=False)
+    op.create_table(
+        "garbage",
+        sa.Column("prefix", sa.Text(), nullable=False),
+        sa.Column("spare_checkpoints", sa.Boolean(), nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("prefix", name=op.f("pk_garbage")),
+    )
+    op.create_index(op.f("ix_garbage_due_at"), "garbage", ["due_at"], unique=False)
+    op.create_table(
+        "jobs",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("spec", sa.JSON(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("priority", sa.BigInteger(), nullable=False),
+        sa.Column("devices", sa.BigInteger(), nullable=False),
+        sa.Column("accelerator", sa.Text(), nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("stop", sa.String(16), nullable=True),
+        sa.Column("attempt", sa.BigInteger(), nullable=False),
+        sa.Column("failures", sa.BigInteger(), nullable=False),
+        sa.Column("platform", sa.Text(), nullable=True),
+        sa.Column("threads", sa.BigInteger(), nullable=True),
+        sa.Column("workers", sa.JSON(), nullable=False),
+        sa.Column("ranks", sa.BigInteger(), nullable=False),
+        sa.Column("progress", sa.JSON(), nullable=False),
+        sa.Column("metrics", sa.JSON(), nullable=False),
+        sa.Column("error", sa.JSON(), nullable=True),
+        sa.Column("idempotency_key", sa.Text(), nullable=True),
+        sa.Column("request_sha256", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("submitted_at", sa.Double(), nullable=False),
+        sa.Column("queued_at", sa.Double(), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=True),
+        sa.Column("finished_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_jobs")),
+        sa.UniqueConstraint("id", name=op.f("uq_jobs_id")),
+        sa.UniqueConstraint("idempotency_key", name=op.f("uq_jobs_idempotency_key")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_jobs_name"), "jobs", ["name"], unique=False)
+    op.create_index(op.f("ix_jobs_state_number"), "jobs", ["state", "number"], unique=False)
+    op.create_table(
+        "rounds",
+        sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("ran_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_rounds")),
+    )
+    op.create_table(
+        "workers",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("accelerator", sa.Text(), nullable=False),
+        sa.Column("devices", sa.BigInteger(), nullable=False),
+        sa.Column("platform", sa.Text(), nullable=False),
+        sa.Column("threads", sa.BigInteger(), nullable=False),
+        sa.Column("draining", sa.Boolean(), nullable=False),
+        sa.Column("retired", sa.Boolean(), nullable=False),
+        sa.Column("lease_seconds", sa.Double(), nullable=False),
+        sa.Column("lease_until", sa.Double(), nullable=False),
+        sa.Column("seen_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_workers")),
+    )
+    op.create_index(op.f("ix_workers_name"), "workers", ["name"], unique=False)
+    op.create_table(
+        "attempts",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("workers", sa.JSON(), nullable=False),
+        sa.Column("ranks", sa.BigInteger(), nullable=False),
+        sa.Column("rendezvous", sa.JSON(), nullable=True),
+        sa.Column("first_step", sa.BigInteger(), nullable=True),
+        sa.Column("last_step", sa.BigInteger(), nullable=True),
+        sa.Column("checkpointed", sa.Boolean(), nullable=False),
+        sa.Column("outcome", sa.String(16), nullable=True),
+        sa.Column("error_kind", sa.Text(), nullable=True),
+        sa.Column("message", sa.Text(), nullable=True),
+        sa.Column("placed_at", sa.Double(), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=True),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_attempts_job_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("job_id", "number", name=op.f("pk_attempts")),
+    )
+    op.create_table(
+        "checkpoints",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("attempt", sa.BigInteger(), nullable=False),
+        sa.Column("prefix", sa.Text(), nullable=False),
+        sa.Column("epoch", sa.BigInteger(), nullable=False),
+        sa.Column("step", sa.BigInteger(), nullable=False),
+        sa.Column("steps_per_epoch", sa.BigInteger(), nullable=False),
+        sa.Column("seconds", sa.Double(), nullable=False),
+        sa.Column("improved", sa.Boolean(), nullable=False),
+        sa.Column("metrics", sa.JSON(), nullable=False),
+        sa.Column("files", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_checkpoints_job_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_checkpoints")),
+        sa.UniqueConstraint("id", name=op.f("uq_checkpoints_id")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_checkpoints_job_id_step"), "checkpoints", ["job_id", "step"], unique=False)
+    op.create_index(op.f("ix_checkpoints_prefix"), "checkpoints", ["prefix"], unique=False)
+    op.create_table(
+        "epochs",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("epoch", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("step", sa.BigInteger(), nullable=False),
+        sa.Column("seconds", sa.Double(), nullable=False),
+        sa.Column("values", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_epochs_job_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("job_id", "epoch", name=op.f("pk_epochs")),
+    )
+    op.create_table(
+        "events",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("attempt", sa.BigInteger(), nullable=False),
+        sa.Column("step", sa.BigInteger(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("message", sa.Text(), nullable=False),
+        sa.Column("time", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_events_job_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_events")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_events_job_id_number"), "events", ["job_id", "number"], unique=False)
+    op.create_table(
+        "log_lines",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("attempt", sa.BigInteger(), nullable=False),
+        sa.Column("rank", sa.BigInteger(), nullable=False),
+        sa.Column("line", sa.Text(), nullable=False),
+        sa.Column("time", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_log_lines_job_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_log_lines")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_log_lines_job_id_number"), "log_lines", ["job_id", "number"], unique=False)
+    op.create_table(
+        "shares",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("worker_id", sa.Text(), nullable=False),
+        sa.Column("attempt", sa.BigInteger(), nullable=False),
+        sa.Column("first_rank", sa.BigInteger(), nullable=False),
+        sa.Column("devices", sa.JSON(), nullable=False),
+        sa.Column("claim", sa.Text(), nullable=True),
+        sa.Column("batches", sa.BigInteger(), nullable=False),
+        sa.Column("placed_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_shares_job_id"), ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["worker_id"], ["workers.id"], name=op.f("fk_shares_worker_id")),
+        sa.PrimaryKeyConstraint("job_id", "worker_id", name=op.f("pk_shares")),
+    )
+    op.create_index(op.f("ix_shares_worker_id"), "shares", ["worker_id"], unique=False)
+    op.execute("INSERT INTO rounds (id, ran_at) VALUES (1, 0)")
