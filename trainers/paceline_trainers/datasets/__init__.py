@@ -1,0 +1,1 @@
+"""From a dataset's files to the sources that the engine draws from."""

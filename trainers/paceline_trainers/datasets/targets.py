@@ -1,0 +1,112 @@
+"""What a job predicts: classes, mapped to 0, 1, … and back, or numbers, scaled and scaled back."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from paceline.formats.arrays import DataError
+from paceline_trainers.datasets.decoding import Decoded, NumpyArray
+
+Task = Literal["classification", "regression"]
+Label = bool | int | float | str
+
+FEW_VALUES = 20
+MAX_CLASSES = 100_000
+
+
+def _flat(array: Decoded) -> NumpyArray:
+    """(rows,) for one target, and (rows, outputs) for several."""
+    values = np.asarray(array.values).reshape(len(array.values), -1)
+    return values[:, 0] if values.shape[1] == 1 else values
+
+
+def _one_hot(values: NumpyArray) -> bool:
+    numeric = values.ndim == 2 and values.dtype.kind not in "US"
+    return bool(numeric and ((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all())
+
+
+def labels_of(array: Decoded) -> NumpyArray:
+    """One label a row, the same whether it was saved as 3, 3.0 or one-hot."""
+    values = _flat(array)
+    if _one_hot(values):
+        return np.asarray(values.argmax(1))
+    if values.ndim != 1:
+        raise DataError(f"{array.origin} has the shape {array.values.shape}; classes need one label a row")
+    if values.dtype.kind == "S":
+        return np.char.decode(values, "utf-8", "backslashreplace")
+    whole = values.dtype.kind == "f" and (values % 1 == 0).all() and np.abs(values).max() < 2**53
+    return values.astype(np.int64) if whole else values
+
+
+def guess_task(array: Decoded) -> Task:
+    """Words are classes. So are whole numbers that take few values, or that count up from 0 or 1."""
+    if _flat(array).ndim != 1 and not _one_hot(_flat(array)):
+        return "regression"
+    labels = labels_of(array)
+    if labels.dtype.kind in "Ub":
+        return "classification"
+    if labels.dtype.kind == "f":
+        return "regression"
+    distinct = np.unique(labels)
+    numbered = distinct[0] in (0, 1) and int(distinct[-1]) - int(distinct[0]) == len(distinct) - 1
+    few = len(distinct) <= FEW_VALUES and (numbered or len(distinct) < len(labels) or len(distinct) <= 2)
+    return "classification" if few or (numbered and len(labels) >= 3 * len(distinct)) else "regression"
+
+
+class Target(BaseModel):
+    array: str
+    task: Task
+    classes: list[Label] = []
+    mean: list[float] = []
+    std: list[float] = []
+
+    @classmethod
+    def fit(cls, name: str, array: Decoded, rows: NumpyArray, task: Task) -> "Target":
+        if task == "regression":
+            values = _numbers(array)[rows]
+            std = values.std(0)
+            if not np.isfinite(std).all():
+                raise DataError(f"{array.origin} holds numbers that are too large to scale")
+            return cls(array=name, task=task, mean=values.mean(0).tolist(), std=np.where(std > 0, std, 1.0).tolist())
+        classes = np.unique(labels_of(array)[rows]).tolist()
+        if len(classes) == 1:
+            raise DataError(f"{array.origin} has only one class, {classes[0]!r}; there is nothing to tell apart")
+        if len(classes) > MAX_CLASSES:
+            raise DataError(f"{array.origin} has more than {MAX_CLASSES:,} classes; is the task regression?")
+        return cls(array=name, task=task, classes=classes)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes or self.mean)
+
+    def encode(self, array: Decoded) -> Tensor:
+        """Class numbers of shape (rows,), or standardised numbers of shape (rows, outputs)."""
+        if self.task == "regression":
+            values = _numbers(array)
+            if values.shape[1] != self.outputs:
+                raise DataError(f"{array.origin} has {values.shape[1]} targets a row; training has {self.outputs}")
+            return torch.from_numpy((values - self.mean) / self.std).float()
+        distinct, first_rows, inverse = np.unique(labels_of(array), return_index=True, return_inverse=True)
+        numbers = {label: number for number, label in enumerate(self.classes)}
+        for label, row in zip(distinct.tolist(), first_rows, strict=True):
+            if label not in numbers:
+                raise DataError(
+                    f"{array.origin} has the class {label!r} in row {row} (counting from 0), and no training row has"
+                )
+        return torch.tensor([numbers[label] for label in distinct.tolist()])[torch.from_numpy(inverse)]
+
+    def decode(self, outputs: Tensor) -> NumpyArray:
+        """The user's own labels or units, from a network's outputs."""
+        if self.task == "classification":
+            return np.asarray(np.array(self.classes)[outputs.argmax(1).numpy()])
+        values = np.asarray(outputs.double().numpy() * self.std + self.mean)
+        return values[:, 0] if self.outputs == 1 else values
+
+
+def _numbers(array: Decoded) -> NumpyArray:
+    if array.values.dtype.kind in "US":
+        raise DataError(f"{array.origin} holds text, and regression needs numbers")
+    return np.asarray(array.values, dtype=np.float64).reshape(len(array.values), -1)

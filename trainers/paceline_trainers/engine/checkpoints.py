@@ -1,0 +1,119 @@
+"""Writes checkpoints off the training path, and loads them."""
+
+import copy
+import json
+import platform
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from paceline import __version__
+from paceline.formats.checkpoint import MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
+from paceline_trainers.engine.errors import TrainingError
+from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.reporter import Reporter, Saved
+from paceline_trainers.engine.tally import diverged
+from paceline_trainers.engine.trainer import Part
+
+
+class DiskError(Exception):
+    """A checkpoint could not be written. Another attempt, perhaps elsewhere, may have room."""
+
+
+def weights_of(parts: Mapping[str, Part]) -> dict[str, Tensor]:
+    """The live tensors, keyed `part.parameter`, without the prefix that torch.compile adds."""
+    return {
+        f"{name}.{key}".replace("._orig_mod.", "."): tensor
+        for name, part in parts.items()
+        for key, tensor in part.module.state_dict().items()
+    }
+
+
+def load_weights(parts: Mapping[str, Part], folder: Path) -> None:
+    stored = safetensors.torch.load_file(folder / WEIGHTS)
+    live = weights_of(parts)
+    if {key: each.shape for key, each in stored.items()} != {key: each.shape for key, each in live.items()}:
+        raise CheckpointError(f"{folder / WEIGHTS} holds the weights of another network")
+    for key, tensor in live.items():
+        tensor.copy_(stored[key])
+
+
+def load_state(folder: Path) -> dict[str, Any]:
+    return dict(torch.load(folder / STATE, map_location="cpu", weights_only=True))
+
+
+def check_weights(parts: Mapping[str, Part], group: Group, step: int) -> None:
+    """Fail, on every rank, if the weights are not finite or are not the same on all."""
+    parameters = [parameter.detach() for part in parts.values() for parameter in part.module.parameters()]
+    finite = torch.stack([parameter.isfinite().all() for parameter in parameters]).all()
+    sums = [parameter.float().view(torch.int32).sum() for parameter in parameters]
+    by_rank = group.gather(torch.stack([finite.long(), *sums])).cpu()
+    if not by_rank[:, 0].all():
+        raise diverged(f"at step {step} the weights are not finite")
+    if not (by_rank == by_rank[0]).all():
+        raise TrainingError("internal", f"at step {step} the ranks hold different weights")
+
+
+def _snapshot(value: object) -> object:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+class Writer:
+    """Copies a checkpoint's tensors at once, and writes them while training goes on. One at a time."""
+
+    def __init__(self, reporter: Reporter, spec: dict[str, Any], data: dict[str, Any]) -> None:
+        self._reporter = reporter
+        self._spec = spec
+        self._data = data
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+
+    def save(self, saved: Saved, parts: Mapping[str, Part], state: dict[str, Any]) -> None:
+        self.wait()
+        # Each is copied apart and made contiguous, as safetensors takes no tied or strided tensors.
+        weights = {
+            key: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True).contiguous()
+            for key, tensor in weights_of(parts).items()
+        }
+        self._writing = self._thread.submit(self._write, saved, weights, tree_map(_snapshot, state))
+
+    def wait(self) -> None:
+        """Wait for the checkpoint that is being written, and raise its error if it has one."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _write(self, saved: Saved, weights: dict[str, Tensor], state: dict[str, Any]) -> None:
+        draft = saved.folder.with_suffix(".draft")
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            safetensors.torch.save_file(weights, draft / WEIGHTS)
+            torch.save(state, draft / STATE)
+            manifest = Manifest(
+                spec=self._spec,
+                epoch=saved.epoch,
+                step=saved.step,
+                metrics=saved.metrics,
+                data=self._data,
+                versions={"paceline": __version__, "torch": torch.__version__, "python": platform.python_version()},
+                files={name: StoredFile.of(draft / name) for name in (WEIGHTS, STATE)},
+            )
+            (draft / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=1, allow_nan=False) + "\n")
+            shutil.rmtree(saved.folder, ignore_errors=True)
+            draft.rename(saved.folder)
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:  # torch.save raises RuntimeError
+            free = shutil.disk_usage(next(path for path in draft.parents if path.exists())).free
+            shutil.rmtree(draft, ignore_errors=True)
+            cause = "the worker's disk is full" if free < 1 << 20 else str(error).splitlines()[0]
+            raise DiskError(f"the checkpoint at step {saved.step} could not be written: {cause}") from error
+        self._reporter.checkpoint(saved)

@@ -1,0 +1,75 @@
+"""The ranks of one attempt, and the few things that they do together."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline_trainers.engine.errors import PeerLostError
+
+
+class Group:
+    """As constructed, a group of one rank, for which every collective is free."""
+
+    def __init__(self, device: torch.device | None = None, rank: int = 0, size: int = 1) -> None:
+        self.device = device or torch.device("cpu")
+        if self.device.type == "cuda":
+            # cuBLAS reads this when it starts, and is deterministic only with it.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            self.device = torch.device("cuda", self.device.index or 0)
+            torch.cuda.set_device(self.device)
+        self.rank = rank
+        self.size = size
+        self.seconds_communicating = 0.0
+
+    def join(self, host: str, port: int, timeout_seconds: float, listener: int | None = None) -> None:
+        """Meet the other ranks. Rank 0 serves the rendezvous, on the listening socket `listener` if given."""
+        timeout = timedelta(seconds=timeout_seconds)
+        cuda = self.device.type == "cuda"
+        with self._talking():
+            store = dist.TCPStore(  # type: ignore[attr-defined]
+                host, port, self.size, self.rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener
+            )
+            dist.init_process_group(
+                "nccl" if cuda else "gloo",
+                store=store,
+                rank=self.rank,
+                world_size=self.size,
+                timeout=timeout,
+                device_id=self.device if cuda else None,
+            )
+
+    def sum(self, tensor: Tensor) -> None:
+        self._collective(lambda: dist.all_reduce(tensor))
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Give every rank rank 0's values."""
+        self._collective(lambda: dist.broadcast(tensor, src=0))
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Each rank's tensor, stacked in the order of the ranks."""
+        stacked = tensor.new_zeros(self.size, *tensor.shape)
+        stacked[self.rank] = tensor
+        self.sum(stacked)
+        return stacked
+
+    def _collective(self, call: Callable[[], object]) -> None:
+        if self.size > 1:
+            with self._talking():
+                call()
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # gloo has no class of its own for a broken connection
+            raise PeerLostError(str(error).splitlines()[0]) from error
+        self.seconds_communicating += time.perf_counter() - start

@@ -1,0 +1,56 @@
+"""Where the engine's news goes, and where a request to stop comes from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Progress:
+    epoch: int
+    step: int
+    total_steps: int
+    samples_per_second: float | None = None
+    eta_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A whole checkpoint on the local disk."""
+
+    folder: Path
+    epoch: int
+    step: int
+    steps_per_epoch: int
+    seconds: float
+    improved: bool
+    metrics: dict[str, float | None]
+
+
+class Reporter:
+    """This one ignores everything. Every rank's is told the same news; only rank 0's hears of checkpoints."""
+
+    def stop_requested(self) -> bool:
+        """Asked at each update. If any rank's says yes, all checkpoint and stop."""
+        return False
+
+    def alive(self) -> None:
+        """Called often, and only while work gets done."""
+
+    def event(self, kind: str, message: str) -> None:
+        """Something that the user should know, in plain words."""
+
+    def resolved(self, spec: dict[str, Any]) -> None:
+        """The spec with every `auto` decided."""
+
+    def started(self, progress: Progress) -> None:
+        """Training is about to take the step after `progress.step`."""
+
+    def progress(self, progress: Progress) -> None:
+        """Called a few times a second at most."""
+
+    def epoch(self, epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> None:
+        """An epoch's metrics. A value that is not finite is None."""
+
+    def checkpoint(self, saved: Saved) -> None:
+        """Called from another thread, after the metrics of every epoch that the checkpoint covers."""

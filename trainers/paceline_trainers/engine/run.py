@@ -1,0 +1,193 @@
+"""The engine's services to a trainer: batches, updates, and work without gradients.
+
+A batch is cut into chunks of `chunk_size` whatever the number of ranks, and the chunks are dealt to the
+ranks. Noise belongs to the chunk. So the result depends on the number of ranks only through rounding.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from paceline.spec import TrainingSpec
+from paceline_trainers.engine.batches import Batch, Rows, Source
+from paceline_trainers.engine.errors import TrainingError
+from paceline_trainers.engine.gradients import SCALARS, GradientBuffer
+from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.optimizers import PartOptimizer
+from paceline_trainers.engine.randomness import Noise, Order
+from paceline_trainers.engine.tally import FLAGS, Tally, Update
+from paceline_trainers.engine.trainer import Gate, Losses, Objective
+
+
+class Run:
+    def __init__(
+        self,
+        spec: TrainingSpec,
+        group: Group,
+        source: Source | None,
+        optimizers: Mapping[str, PartOptimizer],
+        tally: Tally,
+        flags: Callable[[], tuple[bool, ...]],
+        alive: Callable[[], None],
+    ) -> None:
+        self.step = 0
+        self.total_steps = 0
+        self.draws = 0
+        self.rows_seen = 0
+        self.device = group.device
+        self._spec = spec
+        self._group = group
+        self._source = source
+        self._optimizers = optimizers
+        self._tally = tally
+        self._flags = flags
+        self._alive = alive
+        self._noise = Noise(spec.seed, self.device)
+        self._order = Order(spec.seed, len(source) if source else 0, spec.batch_size)
+        self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
+        self._place: tuple[int | str, ...] = ()
+        self._calls = 0
+        self._constants = torch.tensor([0.0, 1.0], device=self.device).unbind()
+
+    @property
+    def batches_per_pass(self) -> int:
+        return self._order.batches_per_pass
+
+    def enter(self, *place: int | str) -> None:
+        """Make the noise from here on a function of `place`. The loop calls this."""
+        self._place, self._calls = place, 0
+        self._noise.seed(*place)
+
+    def draw(self) -> Rows:
+        """The next batch of training rows."""
+        if self._source is None:
+            raise TrainingError("user_code", "draw() needs training data")
+        self.draws += 1
+        return Rows(self._source, self._order.batch(self.draws - 1))
+
+    def update(self, objective: Objective, batch: Batch | Rows, gate: Gate | None = None) -> None:
+        """Step each part that `objective` gives a loss for, on the gradient of the whole batch."""
+        buffer: GradientBuffer | None = None
+        zero, one = self._constants
+        losses: dict[str, Tensor] = {}
+        metrics: dict[str, Tensor] = {}
+        denominator: Tensor | None = None
+        rows = batch.rows
+        for _, chunk, mine in self._chunks(batch):
+            share = chunk.rows / rows if mine else 0.0
+            own: Tensor | None = None
+            for piece in self._pieces(objective, chunk):
+                if buffer is None:
+                    buffer = self._buffer_for(tuple(piece.parts))
+                    losses = {part.name: zero for part in buffer.parts}
+                if piece.denominator is not None:
+                    own = piece.denominator.detach().float() * (mine / rows)
+                self._backward(piece, share if own is None else own, losses, mine)
+                for name, value in piece.metrics.items():
+                    metrics[name] = metrics.get(name, zero).add(value.detach().float(), alpha=share)
+            if own is not None:
+                denominator = own if denominator is None else denominator + own
+        if buffer is None:
+            raise TrainingError("user_code", "the objective gave no losses")
+
+        metrics = dict(sorted(metrics.items()))
+        flags = [one if flag else zero for flag in self._flags()]
+        whole = denominator if denominator is not None else one if self._group.rank == 0 else zero
+        scalars = self._reduce(buffer, [*flags, whole, *losses.values(), *metrics.values()])
+        if denominator is not None:
+            total = scalars[len(FLAGS)].clamp(min=1e-30)
+            for summed in (*buffer.gradients, scalars[len(FLAGS) + 1 :][: len(losses)]):
+                summed.div_(total)
+        reduced = dict(zip([*losses, *metrics], scalars[len(FLAGS) + 1 :].unbind(), strict=True))
+
+        wanted = gate(reduced) if gate else {}
+        outcomes = []
+        for part, gradient in zip(buffer.parts, buffer.gradients, strict=True):
+            norm, sound = part.step(gradient, reduced[part.name], wanted.get(part.name))
+            outcomes += [norm, sound, wanted.get(part.name, one)]
+        values = torch.cat([scalars, torch.stack(outcomes)])
+        self._tally.add(Update(self.step, rows, list(losses), list(metrics), gate is not None, values))
+        self.rows_seen += rows
+
+    @torch.no_grad()
+    def map(self, function: Callable[[Batch], Mapping[str, Tensor]], batch: Batch | Rows) -> Batch:
+        """Apply `function` to each chunk, without gradients. Every rank gets the outputs for every row."""
+        whole = Batch()
+        for start, chunk, mine in self._chunks(batch):
+            with self._precision():
+                outputs = function(chunk)
+            for name, values in outputs.items():
+                if values.shape[:1] != (chunk.rows,):
+                    raise TrainingError("user_code", f'"{name}" must have an entry for each row of the chunk')
+                if name not in whole:
+                    whole[name] = values.new_zeros(batch.rows, *values.shape[1:])
+                if mine:
+                    whole[name][start : start + chunk.rows] = values
+        for name in sorted(whole):
+            self._group.sum(whole[name])  # exact: in each row, all ranks but one add zero
+        return whole
+
+    def _chunks(self, batch: Batch | Rows) -> Iterator[tuple[int, Batch, bool]]:
+        """This rank's chunks, each with its noise seeded and with whether it counts.
+
+        A rank that is dealt none goes through the first, only to learn the names and shapes of the results.
+        """
+        if not batch.rows:
+            raise TrainingError("user_code", "a batch needs at least one row")
+        self._calls += 1
+        size = self._spec.rows_a_chunk
+        mine = range(self._group.rank * size, batch.rows, self._group.size * size)
+        for start in mine or [0]:
+            self._noise.seed(*self._place, self._calls, start // size)
+            yield start, batch.chunk(start, start + size), bool(mine)
+            self._alive()
+        self._noise.seed(*self._place, self._calls)  # what the trainer draws next is alike on all ranks
+
+    def _precision(self) -> AbstractContextManager[object]:
+        if self._spec.precision == "bf16":
+            return torch.autocast(self.device.type, dtype=torch.bfloat16)
+        return nullcontext()
+
+    def _pieces(self, objective: Objective, chunk: Batch) -> Iterator[Losses]:
+        """What the objective gives. Autocast covers its own work, and not the backward passes in between."""
+        with self._precision():
+            result = objective(chunk)
+        if isinstance(result, Losses):
+            yield result
+            return
+        while True:
+            with self._precision():
+                piece = next(result, None)
+            if piece is None:
+                return
+            yield piece
+
+    def _buffer_for(self, names: tuple[str, ...]) -> GradientBuffer:
+        if names not in self._buffers:
+            if not names or not set(names) <= set(self._optimizers):
+                raise TrainingError("user_code", f"losses for {names}, but the parts are {tuple(self._optimizers)}")
+            self._buffers[names] = GradientBuffer([self._optimizers[name] for name in names], self.device)
+        self._buffers[names].begin()
+        return self._buffers[names]
+
+    def _backward(self, piece: Losses, weight: Tensor | float, totals: dict[str, Tensor], mine: bool) -> None:
+        """Send each loss back into its own part, and into no other."""
+        for position, (name, loss) in enumerate(piece.parts.items(), start=1):
+            if name not in totals:
+                raise TrainingError("user_code", f'an objective\'s first losses must include "{name}"')
+            if mine:
+                if piece.denominator is not None:  # a mean over nothing is NaN, and must count as nothing
+                    loss = torch.where(piece.denominator > 0, loss, 0.0)
+                weighted = loss.float() * weight
+                weighted.backward(inputs=self._optimizers[name].parameters, retain_graph=position < len(piece.parts))
+                totals[name] = totals[name] + weighted.detach()
+
+    def _reduce(self, buffer: GradientBuffer, scalars: list[Tensor]) -> Tensor:
+        if len(scalars) > SCALARS:
+            raise TrainingError("user_code", f"an update may have {SCALARS - len(FLAGS) - 1} losses and metrics")
+        slots: Tensor = buffer.scalars[: len(scalars)]
+        torch.stack(scalars, out=slots)
+        self._group.sum(buffer.flat)
+        return slots

@@ -1,0 +1,126 @@
+"""The running sums of an epoch, and the watch for divergence. It sees only values that all ranks share."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline_trainers.engine.errors import TrainingError
+
+MAX_SKIPS_IN_A_ROW = 20
+FLAGS = ("stop", "out_of_time", "checkpoint")
+
+
+@dataclass
+class Update:
+    """One update's results, on their way from the device.
+
+    `values` holds the flags, the denominator, each part's loss, each metric, and then for each part its
+    gradient's norm, whether that was sound, and whether its gate was open.
+    """
+
+    step: int
+    rows: int
+    parts: Sequence[str]
+    metrics: Sequence[str]
+    gated: bool
+    values: Tensor
+    arrived: torch.cuda.Event | None = None
+
+    def __post_init__(self) -> None:
+        if self.values.is_cuda:
+            self.values = self.values.to("cpu", non_blocking=True)
+            self.arrived = torch.cuda.Event()
+            self.arrived.record()
+
+
+class Tally:
+    def __init__(self, parts: Sequence[str]) -> None:
+        self.flags: set[str] = set()
+        self._prefixes = {part: "train/" if len(parts) == 1 else f"train/{part}/" for part in parts}
+        self._pending: deque[Update] = deque()
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._skipped: dict[str, int] = {}
+        self._skips_in_a_row = dict.fromkeys(parts, 0)
+        self._last_skip = ""
+
+    def add(self, update: Update) -> None:
+        self._pending.append(update)
+
+    def catch_up(self, before_step: float = math.inf) -> None:
+        """Count the updates of earlier steps. Staying a step behind spares the host a wait for the GPU."""
+        while self._pending and self._pending[0].step < before_step:
+            self._count(self._pending.popleft())
+
+    def _count(self, update: Update) -> None:
+        if update.arrived:
+            update.arrived.synchronize()
+        values = iter(update.values.tolist())
+        self.flags.update(flag for flag in FLAGS if next(values))
+        denominator = next(values)
+        losses = [next(values) for _ in update.parts]
+        metrics = [next(values) for _ in update.metrics]
+        for part, loss in zip(update.parts, losses, strict=True):
+            norm, sound, wanted = next(values), next(values), next(values)
+            prefix = self._prefixes[part]
+            if math.isfinite(loss + norm):
+                self._add(f"{prefix}loss", loss, denominator * update.rows)
+                self._add(f"{prefix}grad_norm", norm, 1)
+            if update.gated:
+                self._add(f"{prefix}rested", 1 - wanted, 1)
+            self._skipped[part] = self._skipped.get(part, 0) + (not sound)
+            self._skips_in_a_row[part] = 0 if sound else self._skips_in_a_row[part] + 1
+            if not sound:
+                self._last_skip = f'at step {update.step + 1}, "{part}" had loss {loss:g} and gradient norm {norm:g}'
+                if self._skips_in_a_row[part] >= MAX_SKIPS_IN_A_ROW:
+                    raise diverged(f"{MAX_SKIPS_IN_A_ROW} updates in a row were skipped; {self._last_skip}")
+        if math.isfinite(sum(losses)):
+            for name, value in zip(update.metrics, metrics, strict=True):
+                self._add(f"train/{name}", value, update.rows)
+
+    def _add(self, name: str, value: float, weight: float) -> None:
+        total = self._sums[name]
+        total[0] += value * weight
+        total[1] += weight
+
+    def epoch_values(self, rates: Mapping[str, float]) -> dict[str, float]:
+        """The means so far. Raises if a part has not had one finite update in this epoch."""
+        self.catch_up()
+        values = {name: total / weight if weight else math.nan for name, (total, weight) in self._sums.items()}
+        for part, skipped in self._skipped.items():
+            prefix = self._prefixes[part]
+            if f"{prefix}loss" not in values:
+                raise diverged(f"no update of this epoch was finite; {self._last_skip}")
+            values |= {f"{prefix}lr": rates[part], f"{prefix}skipped": float(skipped)}
+        return values
+
+    def check_last_updates(self) -> None:
+        """A run of skips is divergence also when it is the end of the job that cuts it short."""
+        if max(self._skips_in_a_row.values()) > 1:
+            raise diverged(f"the job's last updates were skipped; {self._last_skip}")
+
+    def begin_epoch(self) -> None:
+        self._sums.clear()
+        self._skipped.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.catch_up()
+        return {
+            "sums": dict(self._sums),
+            "skipped": self._skipped,
+            "skips_in_a_row": self._skips_in_a_row,
+            "last_skip": self._last_skip,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sums.update(state["sums"])
+        self._skipped, self._skips_in_a_row = state["skipped"], state["skips_in_a_row"]
+        self._last_skip = state["last_skip"]
+
+
+def diverged(evidence: str) -> TrainingError:
+    return TrainingError("diverged", f"Training diverged: {evidence}. Try a lower optimizer.lr, or set clip_norm.")

@@ -1,0 +1,77 @@
+"""What a family of trainers says: its parts, and what one step computes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor, nn
+
+from paceline.spec import BestSpec
+from paceline_trainers.engine.batches import Batch
+
+if TYPE_CHECKING:
+    from paceline_trainers.engine.run import Run
+
+
+class Stateful(Protocol):
+    """Saves tensors, numbers and text, in lists and dicts."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any], /) -> object: ...
+
+
+@dataclass(frozen=True)
+class Part:
+    """Modules that one optimizer owns. The spec sets its optimizer, schedule and clipping by its name."""
+
+    module: nn.Module
+
+
+class Losses:
+    """For one chunk: each part's loss, by the part's name, and metrics. All are means over the chunk's rows.
+
+    If the losses are means over something else, such as tokens, `denominator` is how many the chunk has.
+    """
+
+    def __init__(
+        self, *, metrics: Mapping[str, Tensor] | None = None, denominator: Tensor | None = None, **parts: Tensor
+    ) -> None:
+        self.parts = parts
+        self.metrics = metrics or {}
+        self.denominator = denominator
+
+
+Objective = Callable[[Batch], Losses | Iterator[Losses]]
+"""An objective that yields has each graph freed before it goes on. What it yields is added up."""
+
+Gate = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+"""From the whole batch's losses and metrics, a boolean for each part that may rest: true lets it train."""
+
+
+class Trainer(ABC):
+    parts: Mapping[str, Part]
+    state: Mapping[str, Stateful] = MappingProxyType({})
+    """Everything else that must survive a resume: buffers, targets, baselines."""
+    best: BestSpec | None = BestSpec(metric="val/loss")
+
+    def steps_per_epoch(self, run: "Run") -> int:
+        return run.batches_per_pass
+
+    @abstractmethod
+    def step(self, run: "Run") -> None:
+        """Take one step: usually `run.update(self.objective, run.draw())`."""
+
+    def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
+        """For a chunk of validation data, tensors with one entry for each row."""
+        return {}
+
+    def score(self, outputs: Batch) -> Mapping[str, float]:
+        """Validation metrics, from what `evaluate` gave for the whole set."""
+        return {name: values.double().mean().item() for name, values in outputs.items()}
+
+    def end_epoch(self, run: "Run") -> Mapping[str, float] | None:
+        """Runs after validation, alike on every rank. What it returns joins the epoch's metrics."""
+        return None
