@@ -1,0 +1,74 @@
+"""Streams stored objects, alone or as a tar, with support for `Range`."""
+
+import itertools
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fastapi import HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
+
+from paceline.storage import Storage
+
+_RANGE = re.compile(r"bytes=(?=.*[0-9])([0-9]{0,18})-([0-9]{0,18})", re.IGNORECASE)
+
+
+class Stored(NamedTuple):
+    key: str
+    size: int
+
+
+Piece = bytes | Stored
+
+
+def tar_of(files: dict[str, Stored], time: float) -> list[Piece]:
+    """A tar's layout is known from its files' sizes, so any range of it can be served without making it."""
+    pieces: list[Piece] = []
+    for name, stored in files.items():
+        member = tarfile.TarInfo(name)
+        member.size, member.mtime = stored.size, int(time)
+        pieces += [member.tobuf(), stored, bytes(-stored.size % tarfile.BLOCKSIZE)]
+    return [*pieces, bytes(2 * tarfile.BLOCKSIZE)]
+
+
+def download(
+    request: Request, storage: Storage, pieces: Sequence[Piece], name: str, tag: str, media_type: str
+) -> Response:
+    size, etag = sum(map(_size, pieces)), f'"{tag}"'
+    headers = {"ETag": etag, "Accept-Ranges": "bytes", "Content-Disposition": f'attachment; filename="{name}"'}
+    if etag in request.headers.get("if-none-match", ""):
+        return Response(status_code=304, headers=headers)
+    wanted = (
+        _RANGE.fullmatch(request.headers.get("range", "")) if request.headers.get("if-range", etag) == etag else None
+    )
+    start, stop = _span(wanted[1], wanted[2], size) if wanted else (0, size)
+    headers["Content-Length"] = str(stop - start)
+    if wanted:
+        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+    blocks = _read(storage, pieces, start, stop)
+    # Read up to the first stored block now, while a failure can still be answered with a status.
+    first = list(itertools.islice(blocks, 2))
+    return StreamingResponse(itertools.chain(first, blocks), 206 if wanted else 200, headers, media_type)
+
+
+def _size(piece: Piece) -> int:
+    return piece.size if isinstance(piece, Stored) else len(piece)
+
+
+def _span(first: str, last: str, size: int) -> tuple[int, int]:
+    if first:
+        start, stop = int(first), min(size, int(last) + 1) if last else size
+    else:
+        start, stop = max(0, size - int(last)), size
+    if start >= stop:
+        raise HTTPException(416, f"the file has {size} bytes", {"Content-Range": f"bytes */{size}"})
+    return start, stop
+
+
+def _read(storage: Storage, pieces: Sequence[Piece], start: int, stop: int) -> Iterator[bytes]:
+    for piece in pieces:
+        low, high = max(start, 0), min(stop, _size(piece))
+        if low < high:
+            yield from storage.read(piece.key, low, high) if isinstance(piece, Stored) else [piece[low:high]]
+        start, stop = start - _size(piece), stop - _size(piece)

@@ -1,0 +1,77 @@
+"""Every error as an RFC 9457 problem document."""
+
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from paceline.errors import ConflictError, NotFoundError
+from paceline.spec import SpecError
+from paceline.storage import StorageError
+from paceline.store.database import DatabaseDownError
+
+log = logging.getLogger(__name__)
+
+MEDIA_TYPE = "application/problem+json"
+
+
+class FieldProblem(BaseModel):
+    field: str
+    message: str
+
+
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    errors: list[FieldProblem] = []
+
+
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    status: {"description": description, "content": {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}}
+    for status, description in (("4XX", "The request is wrong."), ("503", "A server behind the API is down."))
+}
+
+
+def problem(
+    status: int, detail: str, fields: Mapping[str, str] | None = None, headers: Mapping[str, str] | None = None
+) -> JSONResponse:
+    errors = [FieldProblem(field=field, message=message) for field, message in (fields or {}).items()]
+    document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors)
+    return JSONResponse(document.model_dump(), status, headers, MEDIA_TYPE)
+
+
+async def _answer(_: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        error = SpecError({".".join(map(str, each["loc"][1:])): each["msg"] for each in error.errors()})
+    match error:
+        case SpecError():
+            return problem(422, str(error), error.problems)
+        case NotFoundError():
+            return problem(404, str(error))
+        case ConflictError():
+            return problem(409, str(error))
+        case DatabaseDownError() | StorageError():
+            # Their own messages name hosts and users, which are the operator's business.
+            server = "object store" if isinstance(error, StorageError) else "database"
+            log.warning("%s", error)
+            return problem(503, f"the {server} is not answering, or is full; try again", headers={"Retry-After": "1"})
+        case HTTPException():
+            return problem(error.status_code, error.detail, headers=error.headers)
+        case ClientDisconnect():
+            return problem(400, "the request broke off")
+    return problem(500, "something went wrong in the API; its log has the details")
+
+
+def install(app: FastAPI) -> None:
+    expected = (SpecError, NotFoundError, ConflictError, DatabaseDownError, StorageError, ClientDisconnect)
+    for kind in (*expected, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer)

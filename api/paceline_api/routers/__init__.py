@@ -1,0 +1,1 @@
+"""The routes. Each says what is done; the store says how."""

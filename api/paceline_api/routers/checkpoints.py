@@ -1,0 +1,64 @@
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Request, Response
+
+from paceline.errors import NotFoundError
+from paceline.spec.fields import unknown
+from paceline.store.checkpoints import best_of
+from paceline.store.models import Checkpoint
+from paceline_api.dependencies import TheCluster
+from paceline_api.downloads import Stored, download, tar_of
+from paceline_api.views import CheckpointView, Listing
+
+router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["checkpoints"])
+
+Which = Annotated[str, Path(description="`latest`, `best` or a checkpoint's id.", examples=["best"])]
+
+_BYTES, _TAR = "application/octet-stream", "application/x-tar"
+
+
+def _downloads(media_type: str) -> dict[int | str, dict[str, Any]]:
+    content: dict[str, Any] = {"content": {media_type: {}}}
+    return {200: content, 206: content | {"description": "The `Range`."}, 304: {"description": "The `ETag` matches."}}
+
+
+def _files(checkpoint: Checkpoint) -> dict[str, Stored]:
+    return {name: Stored(f"{checkpoint.prefix}/{name}", file["size"]) for name, file in checkpoint.files.items()}
+
+
+@router.get("")
+def list_checkpoints(job_id: str, cluster: TheCluster) -> Listing[CheckpointView]:
+    """The checkpoints that are kept, in the order of their steps."""
+    checkpoints = cluster.checkpoints.all(job_id)
+    best = best_of(checkpoints)
+    return Listing(items=[CheckpointView.ranked(each, each is best) for each in checkpoints])
+
+
+@router.get("/{which}")
+def get_checkpoint(job_id: str, which: Which, cluster: TheCluster) -> CheckpointView:
+    """One checkpoint, with each file's size and SHA-256."""
+    return CheckpointView.ranked(*cluster.checkpoints.find(job_id, which))
+
+
+@router.get("/{which}/files/{name}", response_class=Response, responses=_downloads(_BYTES))
+def download_file(
+    job_id: str,
+    which: Which,
+    name: Annotated[str, Path(examples=["manifest.json"])],
+    cluster: TheCluster,
+    request: Request,
+) -> Response:
+    """One file. Its `ETag` is its SHA-256."""
+    checkpoint, _ = cluster.checkpoints.find(job_id, which)
+    if name not in (files := _files(checkpoint)):
+        raise NotFoundError(unknown("file", name, files))
+    return download(request, cluster.storage, [files[name]], name, checkpoint.files[name]["sha256"], _BYTES)
+
+
+@router.get("/{which}/archive", response_class=Response, responses=_downloads(_TAR))
+def download_archive(job_id: str, which: Which, cluster: TheCluster, request: Request) -> Response:
+    """A tar with the checkpoint's files at its top level."""
+    checkpoint, _ = cluster.checkpoints.find(job_id, which)
+    pieces = tar_of(_files(checkpoint), checkpoint.created_at)
+    name = f"{checkpoint.job_id}-step-{checkpoint.step}.tar"
+    return download(request, cluster.storage, pieces, name, checkpoint.id, _TAR)

@@ -1,0 +1,77 @@
+import errno
+import re
+from typing import IO
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import field_validator
+from starlette.datastructures import FormData, UploadFile
+
+from paceline.formats.roles import BUILTIN_PREFIX
+from paceline.spec import SpecError, validate
+from paceline.spec.fields import Name, Section
+from paceline_api.dependencies import Paged, TheCluster, limited
+from paceline_api.openapi import UPLOAD_BODY
+from paceline_api.views import DatasetView, Listing
+
+router = APIRouter(prefix="/datasets", tags=["datasets"])
+
+MAX_FILES = 100
+
+
+class _Names(Section):
+    name: Name
+    file: list[Name]
+
+    @field_validator("name")
+    @classmethod
+    def _not_reserved(cls, name: str) -> str:
+        if name.lower().startswith(BUILTIN_PREFIX) or re.fullmatch(r"ds-[0-9a-f]{12}", name):
+            raise ValueError("would be taken for a built-in dataset, or for an id")
+        return name
+
+
+def _read_form(form: FormData) -> tuple[str, dict[str, IO[bytes]]]:
+    uploads = [part for part in form.getlist("file") if isinstance(part, UploadFile)]
+    if not uploads or len(uploads) < len(form.getlist("file")):
+        raise SpecError({"file": "send one or more files as multipart/form-data; with curl, -F file=@PATH"})
+    fields = {"name": form["name"]} if "name" in form else {}
+    names = validate(_Names, fields | {"file": [re.split(r"[/\\]", part.filename or "")[-1] for part in uploads]})
+    if repeated := {name for name in names.file if names.file.count(name) > 1}:
+        raise SpecError({"file": f'two files are called "{min(repeated)}"'})
+    return names.name, {name: part.file for name, part in zip(names.file, uploads, strict=True)}
+
+
+@router.post("", status_code=201, openapi_extra=UPLOAD_BODY)
+async def upload_dataset(request: Request, cluster: TheCluster) -> DatasetView:
+    """Store one or more files as a dataset. A name used again makes a new version."""
+    request = limited(request, cluster.settings.max_upload_bytes, "an upload")
+    try:
+        # The parser spools each file to the temporary folder, so memory does not grow with its size.
+        async with request.form(max_files=MAX_FILES, max_fields=10) as form:
+            return DatasetView.of(await run_in_threadpool(cluster.datasets.add, *_read_form(form)))
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise HTTPException(507, "the API's temporary folder has no room for this upload") from None
+
+
+@router.get("")
+def list_datasets(
+    cluster: TheCluster, window: Paged, name: str | None = None, sha256: str | None = None
+) -> Listing[DatasetView]:
+    """Datasets, newest first."""
+    return DatasetView.listing(cluster.datasets.page(window, name=name, sha256=sha256))
+
+
+@router.get("/{dataset_id}")
+def get_dataset(dataset_id: str, cluster: TheCluster) -> DatasetView:
+    """A dataset, by its id; or the newest version, by its name."""
+    return DatasetView.of(cluster.datasets.get(dataset_id))
+
+
+@router.delete("/{dataset_id}", status_code=204)
+def delete_dataset(dataset_id: str, cluster: TheCluster) -> None:
+    """Remove one version of a dataset, unless a job that has not ended uses it."""
+    cluster.datasets.delete(dataset_id)
+    cluster.janitor.wake()

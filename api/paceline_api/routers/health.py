@@ -1,0 +1,32 @@
+import logging
+
+from fastapi import APIRouter, HTTPException
+
+from paceline_api.dependencies import TheCluster
+from paceline_api.problems import DOCUMENTED
+
+log = logging.getLogger(__name__)
+
+router = APIRouter(tags=["health"])
+
+
+@router.get("/healthz")
+async def healthz() -> dict[str, str]:
+    """The process is up."""
+    return {"status": "ok"}
+
+
+@router.get("/readyz", responses={"503": DOCUMENTED["503"]})
+def readyz(cluster: TheCluster) -> dict[str, str]:
+    """The database, the broker and the object store all answer."""
+    checks = {"database": cluster.database.check, "broker": cluster.broker.check, "storage": cluster.storage.check}
+    silent = []
+    for name, check in checks.items():
+        try:
+            check()
+        except Exception as error:
+            log.warning("The %s is not ready: %s", name, error)
+            silent.append(name)
+    if silent:
+        raise HTTPException(503, f"not answering: {', '.join(silent)}")
+    return {"status": "ok"} | dict.fromkeys(checks, "ok")

@@ -1,0 +1,41 @@
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+
+from paceline.formats.spreadsheet import metrics_csv
+from paceline.store.models import Attempt, Epoch, Event, LogLine
+from paceline.store.pages import Window
+from paceline_api.dependencies import MAX_PAGE, Paged, TheCluster
+from paceline_api.views import AttemptView, EpochView, EventView, Listing, LogLineView
+
+router = APIRouter(prefix="/jobs/{job_id}", tags=["history"])
+
+
+@router.get("/metrics", response_model=Listing[EpochView], responses={200: {"content": {"text/csv": {}}}})
+def list_metrics(job_id: str, cluster: TheCluster, window: Paged, format: Literal["json", "csv"] = "json") -> Any:
+    """One item for each epoch. The CSV has every epoch, and no pages."""
+    if format == "json":
+        return EpochView.listing(cluster.jobs.history(job_id, Epoch.epoch, window))
+    epochs, cursor = [], 0
+    while page := cluster.jobs.history(job_id, Epoch.epoch, Window(MAX_PAGE, cursor)).items:
+        epochs += [EpochView.of(epoch).model_dump() for epoch in page]
+        cursor = page[-1].epoch
+    return Response(metrics_csv(epochs), media_type="text/csv")
+
+
+@router.get("/events")
+def list_events(job_id: str, cluster: TheCluster, window: Paged) -> Listing[EventView]:
+    """What happened to the job, and why, oldest first. An item's `number` is also a cursor."""
+    return EventView.listing(cluster.jobs.history(job_id, Event.number, window))
+
+
+@router.get("/logs")
+def list_logs(job_id: str, cluster: TheCluster, window: Paged) -> Listing[LogLineView]:
+    """What the ranks printed, oldest first. An item's `number` is also a cursor."""
+    return LogLineView.listing(cluster.jobs.history(job_id, LogLine.number, window))
+
+
+@router.get("/attempts")
+def list_attempts(job_id: str, cluster: TheCluster, window: Paged) -> Listing[AttemptView]:
+    """Each time that the job was placed: where, from which step to which, and how it ended."""
+    return AttemptView.listing(cluster.jobs.history(job_id, Attempt.number, window))

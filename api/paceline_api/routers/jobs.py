@@ -1,0 +1,101 @@
+import asyncio
+import time
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from paceline.spec import JobChanges, JobSpec, validate
+from paceline.store.states import AT_REST, State
+from paceline_api.dependencies import Document, Paged, TheCluster
+from paceline_api.openapi import CHANGE_EXAMPLES, JOB_EXAMPLES, document_body
+from paceline_api.views import JobView, Listing
+
+router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+MAX_WAIT_SECONDS = 3600
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=JobView,
+    responses={200: {"description": "With `dry_run`, the spec as it would be stored."}},
+    openapi_extra=document_body(JobSpec, JOB_EXAMPLES, required=True),
+)
+def submit_job(
+    document: Document,
+    cluster: TheCluster,
+    response: Response,
+    dry_run: Annotated[bool, Query(description="Check the spec and fill in its defaults; store nothing.")] = False,
+    idempotency_key: Annotated[
+        str | None, Header(max_length=255, description="Sent again with the same spec, it gives the same job.")
+    ] = None,
+) -> Any:
+    """Queue a job. The spec is JSON or YAML."""
+    spec = validate(JobSpec, document)
+    if dry_run:
+        return JSONResponse(cluster.jobs.dry_run(spec).model_dump(mode="json"))
+    job = cluster.jobs.submit(spec, idempotency_key or None)
+    cluster.scheduler.wake()
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return JobView.of(job)
+
+
+@router.get("")
+def list_jobs(
+    cluster: TheCluster, window: Paged, state: State | None = None, kind: str | None = None, name: str | None = None
+) -> Listing[JobView]:
+    """Jobs, newest first."""
+    return JobView.listing(cluster.jobs.page(window, state=state, kind=kind, name=name))
+
+
+@router.get("/{job_id}")
+async def get_job(
+    job_id: str,
+    cluster: TheCluster,
+    request: Request,
+    wait: Annotated[
+        float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the job to end or pause.")
+    ] = 0,
+) -> JobView:
+    """The job's state, progress and latest metrics."""
+    began = time.monotonic()
+    while True:
+        job = await run_in_threadpool(cluster.jobs.get, job_id)
+        waited = time.monotonic() - began
+        if job.state in AT_REST or waited >= wait or request.app.state.closing.is_set():
+            return JobView.of(job)
+        if await request.is_disconnected():
+            raise ClientDisconnect
+        # Quick for a short job, and light on the database for a long one.
+        await asyncio.sleep(min(max(waited / 20, 0.02), 0.5, wait - waited))
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(job_id: str, cluster: TheCluster) -> JobView:
+    """End the job's ranks at once. Its checkpoints stay."""
+    return JobView.of(cluster.jobs.cancel(job_id))
+
+
+@router.post("/{job_id}/pause")
+def pause_job(job_id: str, cluster: TheCluster) -> JobView:
+    """Checkpoint the job and free its devices."""
+    return JobView.of(cluster.jobs.pause(job_id))
+
+
+@router.post("/{job_id}/resume", openapi_extra=document_body(JobChanges, CHANGE_EXAMPLES, required=False))
+def resume_job(job_id: str, document: Document, cluster: TheCluster) -> JobView:
+    """Queue a paused or ended job again, to go on from its latest checkpoint."""
+    job = cluster.jobs.resume(job_id, validate(JobChanges, document))
+    cluster.scheduler.wake()
+    return JobView.of(job)
+
+
+@router.delete("/{job_id}", status_code=204)
+def delete_job(job_id: str, cluster: TheCluster) -> None:
+    """Remove an ended job, with its metrics, logs and checkpoints."""
+    cluster.jobs.delete(job_id)
+    cluster.janitor.wake()

@@ -1,0 +1,172 @@
+"""What the API answers."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from paceline.formats.checkpoint import StoredFile
+from paceline.store.models import Checkpoint, Share, Worker
+from paceline.store.pages import Page
+from paceline.store.states import Outcome, State
+
+Item = TypeVar("Item", bound="View")
+Values = dict[str, float | None]
+
+
+class View(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    @classmethod
+    def of(cls, row: object) -> Self:
+        return cls.model_validate(row)
+
+    @classmethod
+    def listing(cls, page: Page[Any]) -> "Listing[Self]":
+        return Listing(items=[cls.of(row) for row in page.items], next=None if page.next is None else str(page.next))
+
+
+class Listing(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: str | None = None
+
+
+class ProgressView(BaseModel):
+    epoch: int = 0
+    step: int = 0
+    total_steps: int | None = None
+    samples_per_second: float | None = None
+    eta_seconds: float | None = None
+
+
+class ErrorView(BaseModel):
+    kind: Literal["data", "diverged", "out_of_memory", "user_code", "time_limit", "retries_exhausted", "internal"]
+    message: str
+
+
+class JobView(View):
+    id: str
+    name: str
+    state: State
+    reason: str | None
+    spec: dict[str, Any]
+    attempt: int
+    workers: list[str]
+    ranks: int
+    progress: ProgressView
+    metrics: Values
+    error: ErrorView | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class EpochView(View):
+    epoch: int
+    step: int
+    seconds: float
+    values: Values
+
+
+class EventView(View):
+    number: int
+    time: datetime
+    kind: str
+    message: str
+    attempt: int
+    step: int
+
+
+class LogLineView(View):
+    number: int
+    time: datetime
+    attempt: int
+    rank: int
+    line: str
+
+
+class AttemptView(View):
+    number: int
+    workers: list[str]
+    ranks: int
+    first_step: int | None
+    last_step: int | None
+    outcome: Outcome | None
+    message: str | None
+    placed_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+
+
+class CheckpointView(View):
+    id: str
+    attempt: int
+    epoch: int
+    step: int
+    size: int = 0
+    best: bool = False
+    metrics: Values
+    files: dict[str, StoredFile]
+    created_at: datetime
+
+    @classmethod
+    def ranked(cls, checkpoint: Checkpoint, best: bool) -> Self:
+        view = cls.of(checkpoint)
+        view.size, view.best = sum(file.size for file in view.files.values()), best
+        return view
+
+
+class FileView(StoredFile):
+    name: str
+
+
+class ArrayView(BaseModel):
+    shape: list[int]
+    dtype: str
+
+
+class DatasetView(View):
+    id: str
+    name: str
+    version: int
+    sha256: str
+    size: int
+    files: list[FileView]
+    arrays: dict[str, ArrayView] | None
+    problem: str | None
+    created_at: datetime
+
+
+class ShareView(View):
+    job_id: str
+    attempt: int
+    devices: list[int]
+
+
+class WorkerView(View):
+    id: str
+    name: str
+    accelerator: str
+    platform: str
+    devices: int
+    free_devices: int = 0
+    threads: int
+    draining: bool
+    jobs: list[ShareView] = []
+    seen_at: datetime
+
+    @classmethod
+    def holding(cls, worker: Worker, shares: Iterable[Share]) -> Self:
+        view = cls.of(worker)
+        view.jobs = [ShareView.of(share) for share in shares]
+        view.free_devices = view.devices - sum(len(job.devices) for job in view.jobs)
+        return view
+
+
+class TrainerView(View):
+    kind: str
+    description: str
+    parts: list[str]
+    metrics: list[str]
+    json_schema: dict[str, Any] = Field(serialization_alias="schema")

@@ -1,0 +1,3 @@
+from paceline_cli.main import main
+
+main()

@@ -1,0 +1,183 @@
+"""The commands that talk to a running service."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paceline.client import Client
+from paceline.formats.spreadsheet import metrics_csv
+from paceline.store.states import State
+from paceline_cli import display
+from paceline_cli.display import AsJson, Json, local_time, plain, print_job, print_json, print_table, say
+from paceline_cli.following import follow
+
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
+Out = Annotated[Path | None, typer.Option(help="The folder for the checkpoint.", show_default="checkpoints/ID")]
+
+STOP_SECONDS = 30
+
+
+def _show(job: Json, as_json: bool) -> None:
+    (print_json if as_json else print_job)(job)
+
+
+def submit(
+    spec: SpecFile,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the spec as it would be stored.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Queue a job, and print its id. Local paths in the spec's data are uploaded first."""
+    if dry_run:
+        print_json(Client().dry_run(spec))
+    else:
+        job = Client().submit(spec)
+        print_json(job) if as_json else print(job["id"])
+
+
+def upload(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The files of one dataset.")],
+    name: Annotated[str | None, typer.Option(help="What specs call it.", show_default="from the files")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Store files as a dataset."""
+    dataset = Client().upload(files, name)
+    if dataset["problem"]:
+        say(f"warning: a job on this dataset will fail: {dataset['problem']}", style="yellow")
+    if as_json:
+        print_json(dataset)
+        return
+    arrays = [f"{key} {tuple(each['shape'])} {each['dtype']}" for key, each in (dataset["arrays"] or {}).items()]
+    fields = [(key, dataset[key]) for key in ("id", "name", "version", "size", "sha256")]
+    print_table(None, [*fields, ("arrays", ", ".join(arrays))])
+
+
+def jobs(
+    state: Annotated[State | None, typer.Option(help="Only jobs in this state.", case_sensitive=False)] = None,
+    kind: Annotated[str | None, typer.Option(help="Only jobs with this kind of trainer.")] = None,
+    name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, newest first."""
+    found = Client().jobs(state=state, kind=kind, name=name, limit=limit)
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (job["id"], job["name"], job["state"], job["reason"] or display.position(job), local_time(job["created_at"]))
+        for job in found
+    ]
+    print_table(("id", "name", "state", "progress", "created"), rows)
+
+
+def status(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show a job."""
+    _show(Client().job(job_id), as_json)
+
+
+def watch(job_id: JobId, as_json: AsJson = False) -> None:
+    """Follow a job until it ends or pauses. Exits 0 only if it succeeded."""
+    job = follow(Client(), job_id)
+    _show(job, as_json)
+    raise typer.Exit(int(job["state"] != State.SUCCEEDED))
+
+
+def metrics(
+    job_id: JobId, csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False, as_json: AsJson = False
+) -> None:
+    """Show a job's metrics, a row for each epoch."""
+    epochs = Client().metrics(job_id)
+    if as_json:
+        print_json(epochs)
+    elif csv:
+        print(metrics_csv(epochs), end="")
+    else:
+        names = sorted({name for epoch in epochs for name in epoch["values"]})
+        rows = [(each["epoch"], each["step"], each["seconds"], *map(each["values"].get, names)) for each in epochs]
+        print_table(("epoch", "step", "seconds", *(name.replace("/", "/\n", 1) for name in names)), rows)
+
+
+def events(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show what happened to a job, and why."""
+    found = Client().events(job_id)
+    if as_json:
+        print_json(found)
+    else:
+        print_table(("time", "step", "event"), [(local_time(e["time"]), e["step"], e["message"]) for e in found])
+
+
+def logs(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show what a job's ranks printed."""
+    lines = Client().logs(job_id)
+    if as_json:
+        print_json(lines)
+        return
+    for line in lines:
+        print(f"[attempt {line['attempt']}, rank {line['rank']}] {plain(line['line'])}")
+
+
+def workers(as_json: AsJson = False) -> None:
+    """List the workers, and what runs on them."""
+    found = Client().workers()
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (w["name"], f"{w['devices']} {w['accelerator']}", w["free_devices"], " ".join(j["job_id"] for j in w["jobs"]))
+        for w in found
+    ]
+    print_table(("name", "devices", "free", "jobs"), rows)
+
+
+def cancel(job_id: JobId, as_json: AsJson = False) -> None:
+    """End a job. Its checkpoints stay."""
+    client = Client()
+    _show(client.wait(client.cancel(job_id)["id"], STOP_SECONDS), as_json)
+
+
+def pause(job_id: JobId, as_json: AsJson = False) -> None:
+    """Checkpoint a job and free its devices."""
+    client = Client()
+    _show(client.wait(client.pause(job_id)["id"], STOP_SECONDS), as_json)
+
+
+def resume(
+    job_id: JobId,
+    devices: Annotated[int | None, typer.Option(help="Go on with this many devices.")] = None,
+    epochs: Annotated[float | None, typer.Option(help="A new total of epochs.")] = None,
+    chunk_size: Annotated[int | None, typer.Option(help="Rows that a device works on at once.")] = None,
+    time_limit_seconds: Annotated[float | None, typer.Option(help="A new total of training time.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take up a paused or ended job from its latest checkpoint."""
+    job = Client().resume(
+        job_id, devices=devices, epochs=epochs, chunk_size=chunk_size, time_limit_seconds=time_limit_seconds
+    )
+    _show(job, as_json)
+
+
+def delete(job_id: JobId, as_json: AsJson = False) -> None:
+    """Remove an ended job, with its metrics, logs and checkpoints."""
+    Client().delete(job_id)
+    if as_json:
+        print_json({"id": job_id, "deleted": True})
+
+
+def download(
+    job_id: JobId,
+    out: Out = None,
+    checkpoint: Annotated[str, typer.Option(help="best, latest or a checkpoint's id.")] = "best",
+    as_json: AsJson = False,
+) -> None:
+    """Fetch a checkpoint, and check each file's SHA-256."""
+    fetched = fetch_checkpoint(Client(), job_id, out, checkpoint)
+    print_json(fetched) if as_json else print(fetched["folder"])
+
+
+def fetch_checkpoint(client: Client, job_id: str, out: Path | None, which: str) -> Json:
+    folder = out or Path("checkpoints", client.job(job_id)["id"])
+    found = client.download(job_id, folder, which)
+    say(f"Downloaded epoch {found['epoch']}, step {found['step']}:  {display.scores(found['metrics'])}", style="green")
+    return found | {"folder": str(folder)}

@@ -1,0 +1,91 @@
+"""How things look in a terminal. Results go to stdout, and all else to stderr."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+Json = dict[str, Any]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+# Names and log lines are users' text: no markup, and no escape sequences.
+notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MINOR = ("grad_norm", "lr", "skipped")
+
+
+def plain(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else _CONTROL.sub("\ufffd", str(value))
+
+
+def say(text: str, style: str | None = None) -> None:
+    notes.print(plain(text), style=style, soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*(header or ()), box=None, pad_edge=False, show_header=bool(header))
+    for row in rows:
+        table.add_row(*map(plain, row))
+    for column in table.columns:
+        column.overflow = "fold"
+    if header:
+        table.columns[0].no_wrap = True  # ids are there to be copied
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    console.print(table)
+
+
+def local_time(stamp: str | None) -> str:
+    return datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S") if stamp else ""
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def scores(values: Mapping[str, float | None]) -> str:
+    """The metrics that say how good the model is."""
+    return "  ".join(f"{name} {plain(value) or 'nan'}" for name, value in values.items() if not name.endswith(_MINOR))
+
+
+def position(job: Json) -> str:
+    progress = job["progress"]
+    if not progress["total_steps"]:
+        return ""
+    return f"epoch {progress['epoch']}/{job['spec']['epochs']:g}, step {progress['step']}/{progress['total_steps']}"
+
+
+def pace(job: Json) -> str:
+    progress = job["progress"]
+    if job["state"] != "running" or progress["eta_seconds"] is None:
+        return ""
+    return f"{progress['samples_per_second']:,.0f} rows/s, {duration(progress['eta_seconds'])} left"
+
+
+def print_job(job: Json) -> None:
+    error = job["error"]
+    rows = {
+        "id": job["id"],
+        "name": job["name"],
+        "state": ": ".join(filter(None, [job["state"], job["reason"]])),
+        "error": error and f"{error['kind']}: {error['message']}",
+        "progress": ", ".join(filter(None, [position(job), pace(job)])),
+        "metrics": scores(job["metrics"]),
+        "attempt": job["attempt"] and f"{job['attempt']}, on {', '.join(job['workers'])}; ranks: {job['ranks']}",
+        "created": local_time(job["created_at"]),
+        "finished": local_time(job["finished_at"]),
+    }
+    print_table(None, [row for row in rows.items() if row[1]])

@@ -1,0 +1,46 @@
+"""Follows a job in the terminal: a progress bar, each epoch's metrics, and events as they happen."""
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from paceline.client import Client
+from paceline.store.states import AT_REST
+from paceline_cli.display import Json, notes, pace, plain, position, say, scores
+
+REFRESH_SECONDS = 0.4
+_QUIET = ("submitted", "started", "succeeded")
+_STYLES = {"failed": "red", "retrying": "yellow", "checkpoint_damaged": "yellow", "storage_outage": "yellow"}
+
+
+def follow(client: Client, job_id: str) -> Json:
+    """Show the job until it ends or pauses, and return it."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(24),
+        TextColumn("{task.fields[detail]}", markup=False),
+    )
+    last_event = last_epoch = 0
+    with Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal) as bar:
+        task = bar.add_task("", total=None, detail="")
+        while True:
+            job = client.wait(job_id, REFRESH_SECONDS)
+            events, epochs = client.events(job_id, last_event), client.metrics(job_id, last_epoch)
+            last_event = events[-1]["number"] if events else last_event
+            last_epoch = epochs[-1]["epoch"] if epochs else last_epoch
+            _print_in_order(events, epochs)
+            if job["state"] in AT_REST:
+                return job
+            progress = job["progress"]
+            detail = plain(job["reason"] or ", ".join(filter(None, [position(job), pace(job)])))
+            bar.update(
+                task, description=job["state"], total=progress["total_steps"], completed=progress["step"], detail=detail
+            )
+
+
+def _print_in_order(events: list[Json], epochs: list[Json]) -> None:
+    pending = epochs[::-1]
+    for event in [*events, None]:
+        while pending and (event is None or pending[-1]["step"] <= event["step"]):
+            epoch = pending.pop()
+            say(f"epoch {epoch['epoch']}  {scores(epoch['values'])}")
+        if event and event["kind"] not in _QUIET:
+            say(event["message"], style=_STYLES.get(event["kind"], "dim"))

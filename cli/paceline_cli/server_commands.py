@@ -1,0 +1,124 @@
+"""The commands that run the service's processes."""
+
+import logging
+import signal
+import threading
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paceline.errors import PacelineError
+from paceline.settings import MEMORY_BROKER, Settings
+from paceline_cli.display import say
+
+if TYPE_CHECKING:
+    from paceline.cluster import Cluster
+
+DEFAULT_PORT = 8470
+
+
+class Accelerator(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65_535, help="The port to listen on; 0 is any free one.")]
+Devices = Annotated[
+    int | None,
+    typer.Option(min=1, max=1024, help="How many devices to offer.", show_default="the GPUs, or 2 CPU slots"),
+]
+Kind = Annotated[Accelerator, typer.Option(help="Which kind of device to offer.", case_sensitive=False)]
+
+
+def up(
+    home: Annotated[Path | None, typer.Option(help="Where everything is kept.", show_default="~/.paceline")] = None,
+    host: Host = "127.0.0.1",
+    port: Port = DEFAULT_PORT,
+    devices: Devices = None,
+    accelerator: Kind = Accelerator.AUTO,
+) -> None:
+    """Run the API and a worker, on SQLite and a local folder."""
+    from paceline_cli.embedded import embedded_service
+    from paceline_worker.devices import Options
+
+    settings, stop = Settings.load(home), _begin()
+    with embedded_service(settings, host, port, Options(devices=devices, accelerator=accelerator), stop) as url:
+        say(f"Paceline is at {url}, and its API is described at {url}/docs", style="bold")
+        say(f"The token is in {settings.home / 'token'}. Ctrl-C saves running jobs for the next start.")
+        stop.wait()
+
+
+def migrate() -> None:
+    """Create the database's tables, or bring them up to date."""
+    from paceline.store.database import SCHEMA_REVISION, Database
+    from paceline_migrations import upgrade
+
+    upgrade(Database(Settings.load().database))
+    say(f"The database's schema is at {SCHEMA_REVISION}.")
+
+
+def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
+    """Run one replica of a cluster's API."""
+    from paceline_api.app import create_app
+    from paceline_api.server import listen, serving
+
+    settings, stop = Settings.load(), _begin()
+    if not settings.token or not (token := settings.token.get_secret_value().strip()):
+        raise PacelineError("set PACELINE_TOKEN to a long random secret; there is no default")
+    listener, url = listen(host, port)
+    with listener, _join(settings, timers=True) as cluster, serving(create_app(cluster, token), listener):
+        say(f"The API is at {url}", style="bold")
+        stop.wait()
+
+
+def worker(
+    name: Annotated[str | None, typer.Option(help="Unique in the cluster.", show_default="host and a suffix")] = None,
+    devices: Devices = None,
+    accelerator: Kind = Accelerator.AUTO,
+    advertise: Annotated[
+        str | None, typer.Option(help="This machine's address, as other workers reach it.", show_default="its name's")
+    ] = None,
+) -> None:
+    """Run one of a cluster's workers. On SIGTERM it checkpoints its jobs and hands them back."""
+    from paceline_worker.devices import Options
+    from paceline_worker.forkserver import ForkServer
+    from paceline_worker.worker import Worker
+
+    settings, stop = Settings.load(), _begin()
+    with ForkServer() as server, _join(settings, timers=False) as cluster:
+        this = Worker(cluster, server, Options(name, devices, accelerator, advertise), stop)
+        with this.running():
+            stop.wait()
+    if this.replaced:
+        raise this.replaced
+
+
+def _join(settings: Settings, timers: bool) -> "Cluster":
+    from paceline.cluster import Cluster
+
+    if settings.broker_url.get_secret_value().startswith(MEMORY_BROKER):
+        raise PacelineError("set PACELINE_BROKER_URL, such as redis://host:6379/0; memory:// is only for `paceline up`")
+    cluster = Cluster(settings, timers=timers)
+    cluster.database.check_schema()
+    return cluster
+
+
+def _begin() -> threading.Event:
+    """Start the log. The first SIGINT or SIGTERM sets the event, and a second SIGINT ends the process."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    for package in ("paceline", "paceline_api", "paceline_worker"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    stop = threading.Event()
+
+    def on_signal(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # From a thread: the code that this handler interrupts may hold the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+    return stop

@@ -1,0 +1,10 @@
+# Fashion-MNIST, where Debian's package dataset-fashion-mnist puts it. The client uploads the files once.
+name: fashion
+trainer:
+  kind: supervised
+  network: {name: cnn}
+data:
+  train: /usr/share/datasets/fashion-mnist/train-*
+  validation: /usr/share/datasets/fashion-mnist/t10k-*
+epochs: 3
+resources: {devices: 2}

@@ -1,0 +1,59 @@
+"""What a worker offers, and the address at which its ranks meet those of other workers."""
+
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+
+import psutil
+
+from paceline.errors import PacelineError
+from paceline.store.models import new_id
+from paceline.store.workers import Offer
+from paceline_worker.protocol import Hardware
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None = None
+    devices: int | None = None
+    accelerator: str = "auto"
+    advertise: str | None = None
+
+
+def make_offer(options: Options, hardware: Hardware, lease_seconds: float) -> Offer:
+    """Its GPUs or, having none, two CPU slots. Each device gets an equal share of the cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if options.accelerator == "cuda" or (options.accelerator == "auto" and hardware.gpus):
+        accelerator, devices = "cuda", options.devices or len(hardware.gpus) or 1
+        if devices > len(hardware.gpus):
+            raise PacelineError(f"asked for {devices} GPUs, but torch sees {len(hardware.gpus)}")
+        model = " + ".join(sorted(set(hardware.gpus[:devices])))
+    else:
+        accelerator, devices, model = "cpu", options.devices or min(2, cores), hardware.cpu
+    worker_id = new_id("worker")
+    return Offer(
+        id=worker_id,
+        name=options.name or f"{socket.gethostname()}-{worker_id[-4:]}",
+        accelerator=accelerator,
+        devices=devices,
+        platform=f"{model} with torch {hardware.torch}",
+        threads=max(1, cores // devices),
+        lease_seconds=lease_seconds,
+    )
+
+
+def find_interface(host: str | None) -> tuple[str, str]:
+    """The IPv4 address of `host`, by default this machine's name, and the network interface that has it."""
+    host = host or socket.gethostname()
+    try:
+        address = socket.gethostbyname(host)
+    except OSError as error:
+        raise PacelineError(f"the worker cannot resolve {host} ({error}); start it with --advertise ADDRESS") from None
+    wanted = LOOPBACK if ipaddress.ip_address(address).is_loopback else address
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == wanted for each in addresses):
+            return address, interface
+    raise PacelineError(f"{address} is not an address of the worker's machine; check --advertise")

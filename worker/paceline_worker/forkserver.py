@@ -1,0 +1,86 @@
+"""The worker's handle on its fork server.
+
+multiprocessing has a fork server too, but it hands the worker's environment, with its credentials, to the
+ranks, imports the main script again in each, and speaks pickle.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from paceline.errors import PacelineError
+from paceline_worker.protocol import Hardware
+
+PASSED_NAMES = ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ")
+PASSED_PREFIXES = ("CUBLAS_", "CUDA_", "GLOO_", "LC_", "MKL_", "NCCL_", "NVIDIA_", "OMP_", "PYTORCH_", "TORCH_")
+START_SECONDS = 300
+FORK_SECONDS = 30
+
+
+class ForkServerError(PacelineError):
+    pass
+
+
+class ForkServer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._launch()
+
+    def _launch(self) -> None:
+        self._hardware: Hardware | None = None
+        self._socket, theirs = socket.socketpair()
+        self._replies = self._socket.makefile("rb")
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "paceline_worker.ranks.server", str(theirs.fileno())],
+                env={k: v for k, v in os.environ.items() if k in PASSED_NAMES or k.startswith(PASSED_PREFIXES)},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the worker, which then has its ranks save
+            )
+
+    def hardware(self) -> Hardware:
+        """Wait until the server is warm."""
+        if not self._hardware:
+            self._hardware = Hardware.model_validate_json(self._reply(START_SECONDS))
+        return self._hardware
+
+    def fork(self, briefing: Path, descriptors: Sequence[int]) -> int:
+        """Start a rank in a process group of its own, and return its pid. A dead server is replaced."""
+        with self._lock:
+            if self.process.poll() is not None:
+                self._close()
+                self._launch()
+            self.hardware()
+            with suppress(OSError):  # then there will be no reply
+                socket.send_fds(self._socket, [os.fsencode(briefing)], descriptors)
+            return int(self._reply(FORK_SECONDS))
+
+    def _reply(self, seconds: float) -> bytes:
+        self._socket.settimeout(seconds)
+        with suppress(OSError):
+            if line := self._replies.readline():
+                return line
+        self.process.kill()
+        self.process.wait()
+        raise ForkServerError("the worker's fork server died; the worker's own output says why")
+
+    def _close(self) -> None:
+        self._replies.close()
+        self._socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout=2 if self._hardware else 0)
+        self.process.kill()
+        self.process.wait()

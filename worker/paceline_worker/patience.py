@@ -1,0 +1,33 @@
+"""Waiting out an outage."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from paceline.storage import StorageError
+from paceline.store.database import DatabaseDownError
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.25
+
+Result = TypeVar("Result")
+
+
+def patiently(
+    call: Callable[[], Result],
+    check: Callable[[], None] = lambda: None,
+    on_outage: Callable[[Exception], None] = lambda error: log.warning("Will keep trying: %s", error),
+) -> Result:
+    """Call until the database or the object store answers. `check` runs between tries, and raises to give up."""
+    told = False
+    while True:
+        try:
+            return call()
+        except (DatabaseDownError, StorageError) as error:
+            if not told:
+                on_outage(error)
+            told = True
+        check()
+        time.sleep(RETRY_SECONDS)

@@ -1,0 +1,132 @@
+"""The fork server: a process that has paid for importing torch, so that each rank starts in milliseconds.
+
+It takes requests on the socket whose descriptor is its argument. When the worker dies that socket closes,
+and the server takes every rank with it. It must not touch CUDA or start a thread pool, as neither survives a fork.
+"""
+
+import gc
+import importlib
+import os
+import platform
+import re
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from paceline_worker.protocol import Hardware, send
+from paceline_worker.ranks.rank import run_rank
+
+# What torch would otherwise import during a rank's first step.
+WARM_IMPORTS = ("torch._dynamo", "torch._inductor.config", "torch.profiler._cupti_monitor", "torch.utils.serialization")
+
+
+def _fork(work: Callable[[], None]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        work()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _describe_hardware(worker: socket.socket) -> None:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.*)", info.read_text(), re.MULTILINE) if info.exists() else None
+    hardware = Hardware(
+        cpu=f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})",
+        gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        torch=str(torch.__version__),
+    )
+    worker.sendall(hardware.model_dump_json().encode() + b"\n")
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+class Server:
+    def __init__(self, worker: socket.socket) -> None:
+        self._worker = worker
+        self._reports: dict[int, int] = {}
+        """For each rank's pid, the pipe on which its exit is announced."""
+        self._wakeups, self._waker = socket.socketpair()
+
+    def serve(self) -> None:
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        try:
+            while True:
+                ready, _, _ = select.select([self._worker, self._wakeups], [], [])
+                if self._wakeups in ready:
+                    self._wakeups.recv(4096)
+                    self._reap()
+                if self._worker in ready:
+                    briefing, descriptors, _, _ = socket.recv_fds(self._worker, 8192, 3)
+                    if not briefing:
+                        return
+                    self._worker.sendall(b"%d\n" % self._start(Path(os.fsdecode(briefing)), *descriptors))
+        finally:
+            for pid in self._reports:
+                _kill_group(pid)
+
+    def _start(self, briefing: Path, reports: int, output: int, listener: int | None = None) -> int:
+        def become_rank() -> None:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for each in (self._worker, self._wakeups, self._waker):
+                each.close()
+            for descriptor in self._reports.values():
+                os.close(descriptor)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.set_inheritable(reports, False)
+            run_rank(briefing, reports, listener)
+
+        pid = _fork(become_rank)
+        with suppress(OSError):  # both sides do this, so that the group exists whichever runs first
+            os.setpgid(pid, pid)
+        self._reports[pid] = reports
+        for descriptor in filter(None, (output, listener)):
+            os.close(descriptor)
+        return pid
+
+    def _reap(self) -> None:
+        while self._reports and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            _kill_group(pid)
+            reports = self._reports.pop(pid)
+            # Not blocking: behind a full pipe is a frozen worker, for which the pipe's closing is news enough.
+            os.set_blocking(reports, False)
+            with suppress(OSError):
+                send(reports, "exit", code=os.waitstatus_to_exitcode(status))
+            os.close(reports)
+
+
+def main() -> None:
+    # A service manager signals every process at once, and the ranks need this one until they have saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for name in WARM_IMPORTS:
+        with suppress(ImportError):  # these are torch's own, and change from release to release
+            importlib.import_module(name)
+    gc.freeze()  # else each rank's first collection would copy every page
+    worker = socket.socket(fileno=int(sys.argv[1]))
+    if os.waitpid(_fork(lambda: _describe_hardware(worker)), 0)[1] == 0:
+        with suppress(ConnectionError):
+            Server(worker).serve()
+    os._exit(0)  # unloading torch takes a second, and nothing here needs it
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""A worker: it holds a lease, takes attempts from Celery, and hands them back when it is told to stop."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from celery.worker import WorkController
+
+from paceline.broker import TASK, queue_of
+from paceline.cluster import Cluster
+from paceline.errors import ConflictError
+from paceline.periodic import Periodic
+from paceline.store.database import DatabaseDownError
+from paceline.store.states import Order
+from paceline_worker.devices import Options, find_interface, make_offer
+from paceline_worker.disk import Disk
+from paceline_worker.forkserver import ForkServer
+from paceline_worker.patience import patiently
+from paceline_worker.supervisor import Machine, Supervisor
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 0.5
+TIDY_SECONDS = 60.0
+DRAIN_SECONDS = 120.0
+"""How long a worker that is shutting down waits for its checkpoints to be stored."""
+CONSUMER_SECONDS = 3.0
+
+
+class Worker:
+    def __init__(self, cluster: Cluster, server: ForkServer, options: Options, stop: threading.Event) -> None:
+        """The worker sets `stop` itself if another one takes its name."""
+        if options.advertise:
+            find_interface(options.advertise)
+        settings = cluster.settings
+        self.offer = make_offer(options, server.hardware(), settings.lease_seconds)
+        self.replaced: ConflictError | None = None
+        disk = Disk(settings.home, settings.cache_bytes)
+        locks = [threading.Lock() for _ in range(self.offer.devices)]
+        self._machine = Machine(cluster, self.offer, server, disk, options.advertise, locks)
+        self._cluster = cluster
+        self._stop = stop
+        self._draining = False
+        self._lock = threading.Lock()
+        self._attempts: dict[tuple[str, int], Supervisor] = {}
+        self._heartbeat = Periodic("heartbeat", self._beat, HEARTBEAT_SECONDS)
+        self._tidying = Periodic("disk tidier", disk.tidy, TIDY_SECONDS)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Work for the length of the block. On leaving it, jobs checkpoint and go back to the queue."""
+        self._consume()
+        patiently(lambda: self._cluster.workers.register(self.offer))
+        offer = self.offer
+        log.info(
+            'The worker "%s" offers %d %s devices: %s.', offer.name, offer.devices, offer.accelerator, offer.platform
+        )
+        self._cluster.scheduler.wake()
+        with self._tidying:
+            with self._heartbeat:
+                try:
+                    yield
+                finally:
+                    self._drain()
+            with suppress(DatabaseDownError):
+                self._cluster.workers.retire(offer.id)
+
+    def _consume(self) -> None:
+        app = self._cluster.broker.app
+
+        @app.task(name=TASK, shared=False)
+        def run_attempt(job_id: str, attempt: int) -> None:
+            self._take(job_id, attempt, late=False)
+
+        ready = threading.Event()
+        # The task only starts a supervisor, so no message stays unacknowledged while a job trains.
+        controller = WorkController(
+            app=app,
+            hostname=self.offer.id,
+            pool_cls="solo",
+            queues=[queue_of(self.offer.id)],
+            ready_callback=lambda _: ready.set(),
+            without_gossip=True,
+            without_heartbeat=True,
+            without_mingle=True,
+        )
+
+        def consume() -> None:
+            app.set_current()  # Celery looks a task up in its thread's current app
+            controller.start()
+
+        threading.Thread(target=consume, name="celery", daemon=True).start()
+        ready.wait(CONSUMER_SECONDS)
+
+    def _take(self, job_id: str, attempt: int, late: bool) -> None:
+        key = (job_id, attempt)
+        with self._lock:
+            if key in self._attempts:
+                return
+            supervisor = self._attempts[key] = Supervisor(self._machine, job_id, attempt)
+            if self._draining:
+                supervisor.tell(Order.STOP)
+
+        def supervise() -> None:
+            try:
+                supervisor.run(late)
+            finally:
+                with self._lock:
+                    del self._attempts[key]
+                self._tidying.wake()
+
+        threading.Thread(target=supervise, name=f"{job_id}-{attempt}", daemon=True).start()
+
+    def _beat(self) -> None:
+        # Listed before the database is asked: an attempt that begins meanwhile may be missing from the reply.
+        with self._lock:
+            attempts = dict(self._attempts)
+        try:
+            orders = self._cluster.workers.renew(self.offer, draining=self._draining)
+        except ConflictError as error:
+            self.replaced, orders = error, {}
+            self._stop.set()
+        for key, supervisor in attempts.items():
+            supervisor.tell(orders.get(key, Order.DROP))
+        for key, order in orders.items():
+            if order is Order.CLAIM:
+                self._take(*key, late=True)
+
+    def _drain(self) -> None:
+        with self._lock:
+            self._draining = True
+            attempts = list(self._attempts.values())
+        # Said first, or the jobs handed back would be placed here again.
+        with suppress(DatabaseDownError, ConflictError):
+            self._cluster.workers.renew(self.offer, draining=True)
+        if attempts:
+            log.info("Saving %d running jobs, to hand them back.", len(attempts))
+        for supervisor in attempts:
+            supervisor.tell(Order.STOP)
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while self._attempts and time.monotonic() < deadline:
+            time.sleep(0.02)
