@@ -1,8 +1,7 @@
 """The list of commands, and how their errors are shown."""
 
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +13,7 @@ from paceline_cli import server_commands as server
 from paceline_cli.display import say
 from paceline_cli.run_command import run
 
-COMMANDS: dict[str, list[Callable[..., None]]] = {
+COMMANDS: dict[str, list[Any]] = {
     "Train": [run, client.submit, client.upload, client.pause, client.resume, client.cancel, client.delete],
     "Look": [client.jobs, client.status, client.watch, client.metrics, client.events, client.logs, client.workers],
     "Take the model home": [client.download, model.predict],

@@ -1,5 +1,6 @@
 """Objects in a folder or in S3, moved in bounded memory."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterator
@@ -102,4 +103,7 @@ class Storage:
                     obstore.delete(self._store, [each["path"] for each in batch])
 
     def check(self) -> None:
-        self.folders("health")
+        try:
+            self.folders("ready")
+        except StorageError:  # SeaweedFS makes a bucket at the first write to it
+            self.put("ready", io.BytesIO())

@@ -59,13 +59,16 @@ def plan(machines: Sequence[Machine], running: Sequence[Running], waiting: Seque
     for job in sorted(waiting, key=_place_in_line):
         allowed = [pool for pool in pools if job.accelerator in ("auto", pool.accelerator)]
         large_enough = [pool for pool in allowed if pool.size >= job.devices]
+        wanted = _describe(job, any(pool.size for pool in pools if pool not in allowed))
         if not large_enough:
             have = max(pool.size for pool in allowed)
-            decided.reasons[job.id] = f"needs {_devices(job)}; the cluster has {have}"
+            decided.reasons[job.id] = f"needs {wanted}; the cluster has {have}"
         elif ready := next((pool for pool in large_enough if pool.spare >= job.devices), None):
             decided.gangs[job.id] = ready.take(job)
+        elif _make_room(job, large_enough, decided):
+            decided.reasons[job.id] = "waiting for other jobs to checkpoint and make room"
         else:
-            decided.reasons[job.id] = _make_room(job, large_enough, decided)
+            decided.reasons[job.id] = f"waiting for {wanted} to come free"
     return decided
 
 
@@ -73,19 +76,19 @@ def _place_in_line(job: Waiting | Running) -> tuple[int, float]:
     return -job.priority, job.submitted_at
 
 
-def _devices(job: Waiting) -> str:
-    kind = "" if job.accelerator == "auto" else f"{job.accelerator} "
+def _describe(job: Waiting, other_kinds_exist: bool) -> str:
+    kind = f"{job.accelerator} " if other_kinds_exist else ""
     return f"{job.devices} {kind}device{'' if job.devices == 1 else 's'}"
 
 
-def _make_room(job: Waiting, pools: Sequence["_Pool"], decided: Plan) -> str:
+def _make_room(job: Waiting, pools: Sequence["_Pool"], decided: Plan) -> bool:
     options = [(pool, victims) for pool in pools if (victims := pool.victims_for(job)) is not None]
     if not options:
-        return f"waiting for {_devices(job)} to come free"
+        return False
     pool, victims = min(options, key=lambda option: bool(option[1]))
     pool.promise(job, victims)
     decided.preempted_for |= {victim.id: job.id for victim in victims}
-    return "waiting for other jobs to checkpoint and make room"
+    return True
 
 
 class _Pool:

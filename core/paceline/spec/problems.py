@@ -58,7 +58,7 @@ def _explain(root: type[BaseModel], error: ErrorDetails) -> tuple[str, str]:
     context = error.get("ctx", {})
     match error["type"]:
         case "extra_forbidden":
-            message = _unknown_key(root, section, path[-1])
+            message = _unknown_key(root, section, path)
         case "union_tag_invalid":
             path.append(context["discriminator"].strip("'"))
             message = unknown(f"{path[-2]} {path[-1]}", context["tag"], _words(context["expected_tags"]))
@@ -123,10 +123,10 @@ def _likely(key: str, known: list[str]) -> str | None:
     return SYNONYMS[word] if SYNONYMS.get(word) in known else nearest(word, known)
 
 
-def _unknown_key(root: type[BaseModel], section: type[BaseModel], key: str) -> str:
+def _unknown_key(root: type[BaseModel], section: type[BaseModel], wrong: list[str]) -> str:
     # Later entries win, so a field of this section beats one of the same name elsewhere.
     candidates = [*_paths(root)][::-1] + [*_paths(section)][::-1] + list(section.model_fields)
-    places = {path.rpartition(".")[2]: path for path in candidates}
-    if likely := _likely(key.rpartition(".")[2], list(places)):
+    places = {path.rpartition(".")[2]: path for path in candidates if path != ".".join(wrong)}
+    if likely := _likely(wrong[-1].rpartition(".")[2], list(places)):
         return f'unknown key; did you mean "{places[likely]}"?'
     return f"unknown key. The keys here are: {', '.join(section.model_fields)}"

@@ -1,0 +1,15 @@
+FROM python:3.12.11-slim-bookworm
+
+RUN useradd --uid 10001 --create-home paceline && install -d -o paceline /var/lib/paceline
+
+# torch has a layer of its own: it is most of the image, and it rarely changes.
+COPY constraints.txt /src/
+RUN pip install --no-cache-dir --constraint /src/constraints.txt torch
+COPY . /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+
+USER paceline
+WORKDIR /var/lib/paceline
+ENV PACELINE_HOME=/var/lib/paceline
+EXPOSE 8470
+CMD ["paceline", "up", "--host", "0.0.0.0"]

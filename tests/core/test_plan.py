@@ -1,0 +1,149 @@
+"""Placement, as a pure function and in a simulated cluster."""
+
+import itertools
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline.scheduler.plan import Machine, Running, Waiting, plan
+
+
+def machine(name, devices, free=None, accelerator="cpu", platform="p"):
+    return Machine(name, accelerator, platform, devices, tuple(range(devices if free is None else free)))
+
+
+def waiting(name, devices, priority=0, at=100, accelerator="auto", platform=None):
+    return Waiting(name, priority, at, at, devices, accelerator, platform)
+
+
+def running(name, devices, priority=0, at=0, stopping=False):
+    return Running(name, priority, at, at, devices, "cpu", stopping)
+
+
+def test_priority_goes_first_and_then_age():
+    queue = [waiting("young", 1, at=3), waiting("old", 1, at=1), waiting("urgent", 1, priority=1, at=9)]
+    assert list(plan([machine("a", 2)], [], queue).gangs) == ["urgent", "old"]
+
+
+def test_a_job_takes_the_tightest_single_worker_and_spans_as_few_as_it_must():
+    machines = [machine("small", 1), machine("middle", 3), machine("large", 4)]
+    assert plan(machines, [], [waiting("j", 3)]).gangs["j"] == {"middle": (0, 1, 2)}
+    assert plan(machines, [], [waiting("j", 5)]).gangs["j"] == {"large": (0, 1, 2, 3), "small": (0,)}
+
+
+def test_auto_prefers_a_gpu_and_a_named_accelerator_is_honoured():
+    machines = [machine("cpu", 2), machine("gpu", 1, accelerator="cuda")]
+    queue = [waiting("a", 1, at=1), waiting("b", 1, at=2, accelerator="cuda"), waiting("c", 1, at=3)]
+    decided = plan(machines, [], queue)
+    assert decided.gangs == {"a": {"gpu": (0,)}, "c": {"cpu": (0,)}}
+    assert decided.reasons == {"b": "waiting for 1 cuda device to come free"}
+
+
+def test_a_later_attempt_prefers_the_platform_of_the_first():
+    machines = [machine("other", 1, platform="q"), machine("same", 4, platform="p")]
+    assert list(plan(machines, [], [waiting("j", 1, platform="p")]).gangs["j"]) == ["same"]
+    assert list(plan(machines[:1], [], [waiting("j", 1, platform="p")]).gangs["j"]) == ["other"]
+
+
+def test_devices_that_are_coming_free_are_awaited_and_kept_from_later_jobs():
+    queue = [waiting("urgent", 2, priority=1), waiting("later", 1, priority=-1)]
+    decided = plan([machine("a", 3, free=1)], [running("leaving", 1, stopping=True), running("other", 1)], queue)
+    assert (decided.gangs, decided.preempted_for) == ({}, {})
+
+
+def test_nothing_is_preempted_in_vain_or_by_an_equal():
+    holders = [running("high", 1, priority=9), running("low", 1, at=5)]
+    assert not plan([machine("a", 2, free=0)], holders, [waiting("j", 2, priority=5)]).preempted_for
+    older_but_only_now_waiting = replace(waiting("j", 1, at=1), queued_at=10)
+    assert not plan([machine("a", 2, free=0)], holders, [older_but_only_now_waiting]).preempted_for
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 2)), min_size=1, max_size=7), st.integers(1, 12))
+def test_preemption_takes_the_lowest_priorities_and_of_those_the_fewest_devices(jobs, needed):
+    holders = [running(str(index), devices, priority) for index, (devices, priority) in enumerate(jobs)]
+    total = sum(job.devices for job in holders)
+    victims = plan([machine("a", total, free=0)], holders, [waiting("j", needed, priority=3)]).preempted_for
+
+    def cost(subset):
+        return max(job.priority for job in subset), sum(job.devices for job in subset)
+
+    subsets = [each for size in range(1, 8) for each in itertools.combinations(holders, size)]
+    enough = [subset for subset in subsets if cost(subset)[1] >= needed]
+    assert bool(victims) == bool(enough)
+    if enough:
+        assert cost([job for job in holders if job.id in victims]) == min(map(cost, enough))
+
+
+class Simulation:
+    """A preempted job takes one tick to stop, and keeps the work that it has done."""
+
+    def __init__(self, sizes):
+        self.machines = {str(index): machine(str(index), n, accelerator=kind) for index, (n, kind) in enumerate(sizes)}
+        self.clock = 0
+        self.queue, self.active, self.work, self.done = {}, {}, {}, set()
+
+    def submit(self, name, devices, priority, accelerator, ticks):
+        self.clock += 1
+        self.queue[name], self.work[name] = waiting(name, devices, priority, self.clock, accelerator), ticks
+
+    def tick(self):
+        self.clock += 1
+        held = [(name, device) for *_, gang in self.active.values() for name in gang for device in gang[name]]
+        assert len(held) == len(set(held)), "a device was given twice"
+        machines = [replace(m, free=tuple(d for d in m.free if (m.id, d) not in held)) for m in self.machines.values()]
+        decided = plan(machines, [state for _, state, _ in self.active.values()], list(self.queue.values()))
+        assert set(decided.gangs) ^ set(decided.reasons) == set(self.queue)
+
+        for name, (job, state, gang) in list(self.active.items()):
+            self.work[name] -= not state.stopping
+            if not self.work[name]:
+                self.done.add(self.active.pop(name)[0].id)
+            elif state.stopping:
+                self.queue[name] = replace(self.active.pop(name)[0], queued_at=self.clock + 0.5)
+            elif name in decided.preempted_for:
+                assert job.priority <= self.queue[decided.preempted_for[name]].priority
+                self.active[name] = (job, replace(state, stopping=True), gang)
+        for name, gang in decided.gangs.items():
+            job = self.queue.pop(name)
+            (kind,) = {self.machines[each].accelerator for each in gang}
+            assert job.accelerator in ("auto", kind)
+            assert sum(map(len, gang.values())) == job.devices, "a gang was half placed"
+            assert all(set(devices) <= set(machines[int(each)].free) for each, devices in gang.items())
+            self.active[name] = (
+                job,
+                Running(name, job.priority, job.submitted_at, self.clock, job.devices, kind),
+                gang,
+            )
+
+    def fits(self, devices, accelerator):
+        kinds = ("cpu", "cuda") if accelerator == "auto" else (accelerator,)
+        return any(sum(m.devices for m in self.machines.values() if m.accelerator == k) >= devices for k in kinds)
+
+
+SIZES = st.lists(st.tuples(st.integers(1, 4), st.sampled_from(["cpu", "cuda"])), min_size=1, max_size=4)
+JOBS = st.tuples(st.integers(1, 7), st.integers(-1, 1), st.sampled_from(["auto", "cpu", "cuda"]), st.integers(1, 5))
+
+
+@settings(max_examples=300)
+@given(SIZES, st.lists(st.tuples(JOBS, st.integers(0, 2)), max_size=15))
+def test_no_device_is_given_twice_no_gang_is_half_placed_and_every_job_that_fits_ends(sizes, arrivals):
+    cluster = Simulation(sizes)
+    for index, (job, pause) in enumerate(arrivals):
+        cluster.submit(str(index), *job)
+        for _ in range(pause):
+            cluster.tick()
+    for _ in range(12 * len(arrivals)):
+        cluster.tick()
+    assert cluster.done == {str(index) for index, (job, _) in enumerate(arrivals) if cluster.fits(job[0], job[2])}
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.lists(st.integers(2, 9), min_size=1, max_size=5))
+def test_an_endless_stream_of_small_jobs_does_not_starve_one_that_needs_the_whole_cluster(sizes, lengths):
+    cluster = Simulation([(size, "cpu") for size in sizes])
+    for index, ticks in zip(range(30), itertools.cycle(lengths), strict=False):
+        if index == 3:
+            cluster.submit("large", sum(sizes), 0, "auto", 1)
+        cluster.submit(str(index), 1, 0, "auto", ticks if index >= 3 else 5)
+        cluster.tick()
+    assert "large" in cluster.done

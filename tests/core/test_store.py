@@ -1,0 +1,247 @@
+"""Claims, fences, leases and retries, on SQLite and on PostgreSQL."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+from sqlalchemy import update
+
+from paceline.errors import ConflictError
+from paceline.scheduler.rounds import place
+from paceline.spec import JobChanges, JobSpec
+from paceline.storage import Storage
+from paceline.store import garbage
+from paceline.store.attempts import Claim, SupersededError
+from paceline.store.checkpoints import Checkpoints
+from paceline.store.database import Database
+from paceline.store.jobs import Jobs
+from paceline.store.models import Epoch, Event, Job, Round, Share, Worker
+from paceline.store.pages import Window
+from paceline.store.states import Order, Outcome
+from paceline.store.workers import Offer, Workers
+from paceline_migrations import upgrade
+
+
+class World:
+    def __init__(self, url):
+        self.database = Database(url)
+        upgrade(self.database)
+        self.jobs, self.workers = Jobs(self.database), Workers(self.database)
+
+    def worker(self, name, devices=1, platform="p"):
+        offer = Offer(f"id-{name}", name, "cpu", devices, platform, 1, lease_seconds=60)
+        self.workers.register(offer)
+        return offer
+
+    def submit(self, devices=1, priority=0):
+        spec = JobSpec(trainer="supervised", data="builtin:wine", resources={"devices": devices}, priority=priority)
+        return self.jobs.submit(spec).id
+
+    def start(self):
+        """Run a round, and claim all that it places."""
+        claims = [Claim(self.database, *delivery) for delivery in place(self.database)]
+        for claim in claims:
+            claim.take()
+        return claims
+
+    def age(self, seconds, rounds_ran=True):
+        """Let time pass, by moving what is stored into the past."""
+        columns = [Worker.lease_until, Worker.seen_at, Share.placed_at, Job.queued_at]
+        with self.database.write() as session:
+            for column in columns if rounds_ran else [*columns, Round.ran_at]:
+                session.execute(update(column.class_).values({column: column - seconds}))
+
+    def events(self, job_id):
+        return [event.message for event in self.jobs.history(job_id, Event.number, Window()).items]
+
+
+@pytest.fixture
+def world(database_url):
+    world = World(database_url)
+    yield world
+    world.database.engine.dispose()
+
+
+def checkpoint(claim, step, improved=False):
+    prefix = f"{garbage.attempt_prefix(claim.job_id, claim.attempt)}/step-{step}"
+    fields = {"prefix": prefix, "epoch": 1, "step": step, "steps_per_epoch": 100, "seconds": 1, "improved": improved}
+    return lambda ledger: ledger.commit_checkpoint(fields | {"metrics": {}, "files": {}})
+
+
+def test_of_many_claimers_exactly_one_wins(world, database_url):
+    world.worker("a")
+    world.submit()
+    (delivery,) = place(world.database)
+
+    def claim(_):
+        own = Database(database_url)
+        with suppress(SupersededError):
+            try:
+                return Claim(own, *delivery).take()
+            finally:
+                own.engine.dispose()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(map(bool, pool.map(claim, range(8)))) == 1
+
+
+def test_rounds_that_run_at_once_place_each_job_once_and_each_device_once(world, database_url):
+    for name in "abc":
+        world.worker(name, devices=2)
+    jobs = [world.submit() for _ in range(10)]
+    replicas = [Database(database_url) for _ in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        deliveries = [delivery for some in pool.map(place, replicas) for delivery in some]
+    for replica in replicas:
+        replica.engine.dispose()
+    assert sorted(delivery.job_id for delivery in deliveries) == sorted(jobs[:6])
+    assert [sorted(share.devices for share in shares) for _, shares in world.workers.alive()] == [[[0], [1]]] * 3
+
+
+def test_a_write_sent_again_after_a_broken_connection_counts_once_and_a_replayed_epoch_leaves_one_row(world):
+    world.worker("a")
+    job_id = world.submit()
+    (claim,) = world.start()
+    claim.take()
+    records = [lambda ledger: ledger.event("note", "once"), lambda ledger: ledger.epoch(1, 5, 1.0, {"x": None})]
+    claim.write(1, records)
+    claim.write(1, records)
+    claim.write(2, [lambda ledger: ledger.epoch(1, 5, 2.0, {"x": 1.0})])
+    assert world.events(job_id).count("once") == 1
+    assert [epoch.values for epoch in world.jobs.history(job_id, Epoch.epoch, Window()).items] == [{"x": 1.0}]
+
+
+def test_a_worker_whose_lease_lapsed_can_change_nothing_even_when_the_job_comes_back_to_it(world):
+    offer = world.worker("a")
+    job_id = world.submit()
+    (stale,) = world.start()
+    world.age(61)
+    assert not world.start()
+    assert world.workers.renew(offer, draining=False) == {}
+    (fresh,) = world.start()
+
+    for attempt in (stale.take, lambda: stale.write(1, [checkpoint(stale, 9)]), lambda: stale.end(Outcome.FINISHED)):
+        with pytest.raises(SupersededError):
+            attempt()
+    assert (world.jobs.get(job_id).state, fresh.attempt) == ("running", 2)
+
+
+def test_time_in_which_no_round_ran_does_not_count_against_a_lease(world):
+    world.worker("a")
+    job_id = world.submit()
+    world.start()
+    world.age(600, rounds_ran=False)
+    place(world.database)
+    assert world.jobs.get(job_id).state == "running"
+    world.age(61)
+    place(world.database)
+    assert world.jobs.get(job_id).state == "queued"
+
+
+def test_an_unclaimed_attempt_is_offered_by_the_heartbeat_and_then_placed_again_at_no_cost(world):
+    offer = world.worker("a")
+    job_id = world.submit()
+    for attempt in range(1, 6):
+        assert [delivery.attempt for delivery in place(world.database)] == [attempt]
+        world.age(3)
+        assert world.workers.renew(offer, draining=False) == {(job_id, attempt): Order.CLAIM}
+        world.age(3)
+
+
+def test_only_lost_attempts_in_a_row_without_a_checkpoint_count_toward_the_limit(world):
+    offer = world.worker("a")
+    job_id = world.submit()
+
+    def attempt(outcome, step=None):
+        world.age(4)
+        world.workers.renew(offer, draining=False)
+        (claim,) = world.start()
+        claim.write(1, [checkpoint(claim, step)] if step else [])
+        claim.end(outcome, "the cause")
+        return world.jobs.get(job_id)
+
+    for outcome, step in [(Outcome.LOST, None)] * 2 + [(Outcome.LOST, 5)] + [(Outcome.LOST, None)] * 2:
+        assert attempt(outcome, step).state == "queued"
+    assert not world.start()
+    assert world.jobs.get(job_id).reason == "waiting a moment before the next attempt"
+    for _ in range(4):
+        assert attempt(Outcome.STOPPED).state == "queued"
+    assert attempt(Outcome.LOST).error["kind"] == "retries_exhausted"
+    world.jobs.resume(job_id, JobChanges())
+    assert attempt(Outcome.LOST).state == "queued"
+
+
+def test_a_gang_ends_when_all_its_workers_have_and_the_best_informed_is_believed(world):
+    first, second = world.worker("a"), world.worker("b")
+    job_id = world.submit(devices=2)
+    leader, follower = world.start()
+    leader.end(Outcome.CUT_OFF, "lost touch")
+    assert world.jobs.get(job_id).state == "running"
+    assert world.workers.renew(first, draining=False) == {}
+    assert world.workers.renew(second, draining=False) == {(job_id, 1): Order.ABORT}
+    follower.end(Outcome.FAILED, "a bad row", "data")
+    assert world.jobs.get(job_id).error == {"kind": "data", "message": "a bad row"}
+
+
+@pytest.mark.parametrize(
+    ("requests", "outcome", "state"),
+    [
+        (["pause"], Outcome.LOST, "paused"),
+        (["pause"], Outcome.FINISHED, "succeeded"),
+        (["pause", "cancel"], Outcome.STOPPED, "cancelled"),
+        (["cancel", "cancel"], Outcome.FINISHED, "cancelled"),
+    ],
+)
+def test_a_request_to_stop_that_races_with_the_end_of_an_attempt(world, requests, outcome, state):
+    world.worker("a")
+    job_id = world.submit()
+    (claim,) = world.start()
+    for request in requests:
+        assert getattr(world.jobs, request)(job_id).state == "stopping"
+    with pytest.raises(ConflictError):
+        world.jobs.resume(job_id, JobChanges())
+    claim.end(outcome)
+    assert world.jobs.get(job_id).state == state
+
+
+def test_a_job_cancelled_before_its_message_arrives_never_starts(world):
+    world.worker("a")
+    job_id = world.submit()
+    (delivery,) = place(world.database)
+    assert world.jobs.cancel(job_id).state == "cancelled"
+    with pytest.raises(SupersededError):
+        Claim(world.database, *delivery).take()
+
+
+def test_a_move_to_another_platform_says_that_the_bits_may_differ(world):
+    offer = world.worker("a", platform="one CPU")
+    job_id = world.submit()
+    (claim,) = world.start()
+    claim.write(1, [checkpoint(claim, 5)])
+    world.workers.renew(offer, draining=True)
+    claim.end(Outcome.STOPPED)
+    world.worker("b", platform="another")
+    world.start()
+    assert world.events(job_id)[-1] == "The job began on one CPU, and now uses another: its bits may differ."
+
+
+def test_a_worker_learns_that_another_has_taken_its_name(world):
+    offer = world.worker("a")
+    world.workers.register(Offer("newer", "a", "cpu", 1, "p", 1, 60))
+    with pytest.raises(ConflictError, match='another worker has registered as "a"'):
+        world.workers.renew(offer, draining=False)
+
+
+def test_only_the_objects_of_listed_checkpoints_outlive_a_lost_attempt(world, tmp_path):
+    storage = Storage((tmp_path / "objects").as_uri())
+    world.worker("a")
+    job_id = world.submit()
+    (claim,) = world.start()
+    for step in range(1, 8):
+        storage.put(f"jobs/{job_id}/attempt-1/step-{step}/file", io.BytesIO(b"x"))
+    claim.write(1, [checkpoint(claim, step, improved=step <= 2) for step in range(1, 7)])
+    claim.end(Outcome.LOST)
+    garbage.collect(world.database, storage)
+    assert [each.step for each in Checkpoints(world.database).all(job_id)] == [2, 4, 5, 6]
+    assert sorted(path.name for path in tmp_path.rglob("step-*")) == ["step-2", "step-4", "step-5", "step-6"]

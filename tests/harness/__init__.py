@@ -1,0 +1,1 @@
+"""Starts real servers and Paceline's own processes, for the tests and the benchmarks."""

@@ -1,0 +1,125 @@
+"""Paceline as users run it: `paceline up`, or a cluster of `paceline api` and `paceline worker`."""
+
+import subprocess
+from pathlib import Path
+
+import httpx
+import obstore
+from obstore.store import S3Store
+
+from paceline import Client
+from paceline.home import Home
+from tests.harness.compose import program
+from tests.harness.processes import Process, clean_environment, free_port, is_alive
+
+HOOKS = Path(__file__).with_name("hooks")
+
+
+def paceline(*arguments, environment, check=True, **options):
+    command = [program("paceline"), *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def http_client(url, token):
+    return httpx.Client(base_url=url, headers={"Authorization": f"Bearer {token}"}, trust_env=False, timeout=120)
+
+
+def ranks_of(worker):
+    """The living processes below a worker's fork server."""
+    servers = {each.pid for each in worker.descendants() if is_alive(each) and each.ppid() == worker.popen.pid}
+    return [each for each in worker.descendants() if each.pid not in servers and is_alive(each)]
+
+
+class Embedded:
+    def __init__(self, folder, *arguments, **settings):
+        self.home = folder / "home"
+        self.environment = clean_environment(PACELINE_HOME=self.home, **settings)
+        command = [program("paceline"), "up", "--port", free_port(), *arguments]
+        self.process = Process(command, self.environment, folder / "up.log")
+
+    def start(self):
+        self.url = self.process.start().await_(Home(self.home).service_url)
+        self.token = Home(self.home).token()
+        self.client = Client(self.url, self.token)
+        self.http = http_client(self.url, self.token)
+        return self
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.process.kill()
+
+
+class Cluster:
+    """Compose's migration, API and workers, on a database and a storage prefix of their own."""
+
+    def __init__(self, compose, folder, **settings):
+        self.compose = compose
+        self.folder = folder
+        self.token = compose.secrets["PACELINE_TOKEN"]
+        self.apis = []
+        self.workers = {}
+        compose.server("redis")
+        self.settings = {"PACELINE_DATABASE_URL": compose.new_database(), **compose.new_storage(), **settings}
+        subprocess.run(compose.command("migrate"), env=self._environment("migrate"), check=True, capture_output=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in [*self.apis, *self.workers.values()]:
+            process.kill()
+
+    def _environment(self, service, **more):
+        return clean_environment(**self.compose.settings(service) | self.settings | more)
+
+    def add_api(self):
+        ports = {"8470": str(free_port())}
+        log = self.folder / f"api-{len(self.apis)}.log"
+        api = Process(self.compose.command("api", **ports), self._environment("api"), log).start()
+        api.url = f"http://{self.compose.host}:{ports['8470']}"
+        api.client = Client(api.url, self.token)
+        api.healthy = lambda: self.compose.healthy("api", **ports)
+        self.apis.append(api)
+        api.await_(api.healthy)
+        return api
+
+    @property
+    def client(self):
+        return next(api.client for api in self.apis if api.running)
+
+    def add_worker(self, name, devices, prefix=(), advertise="127.0.0.1"):
+        options = ["--name", name, "--devices", devices, "--advertise", advertise]
+        environment = self._environment("worker", PACELINE_HOME=self.folder / name)
+        command = [*prefix, *self.compose.command("worker"), *options]
+        self.workers[name] = Process(command, environment, self.folder / f"{name}.log").start()
+
+    def await_workers(self):
+        """Start again the workers that have ended, and wait until all of them hold a lease."""
+        stale = set()
+        for name, worker in self.workers.items():
+            if not worker.running:
+                stale |= {each["id"] for each in self.client.workers() if each["name"] == name}
+                worker.start()
+        for name, worker in self.workers.items():
+            worker.await_(
+                lambda name=name: any(w["name"] == name and w["id"] not in stale for w in self.client.workers())
+            )
+
+    def store(self):
+        """The cluster's objects, reached without Paceline's code."""
+        settings = self.settings
+        return S3Store.from_url(
+            settings["PACELINE_STORAGE_URL"],
+            endpoint=settings["AWS_ENDPOINT_URL"],
+            access_key_id=settings["AWS_ACCESS_KEY_ID"],
+            secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
+            region=settings["AWS_REGION"],
+            client_options={"allow_http": True},
+        )
+
+    def objects(self, prefix):
+        return {each["path"] for batch in obstore.list(self.store(), prefix) for each in batch}

@@ -1,0 +1,70 @@
+"""Runs a function on each of several real ranks, and records what the engine reports."""
+
+import multiprocessing
+import os
+import socket
+from concurrent.futures import ProcessPoolExecutor
+
+import safetensors.torch
+import torch
+
+from paceline_trainers.engine import Group, Reporter
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "torch._inductor.config", "paceline_trainers.jobs"])
+
+
+def _rank(function, arguments, device, rank, size, listener):
+    torch.set_num_threads(1)
+    group = Group(torch.device(device, rank) if device == "cuda" else None, rank, size)
+    if size > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        group.join(*listener.getsockname(), 60, listener.fileno() if rank == 0 else None)
+    try:
+        return function(group, *arguments)
+    except Exception as error:
+        return {"error": getattr(error, "kind", type(error).__name__), "message": str(error)}
+
+
+def on_ranks(size, function, *arguments, device="cpu"):
+    """Each rank's result of `function(group, *arguments)`; for an exception, its kind and message."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        ProcessPoolExecutor(size, _CONTEXT, max_tasks_per_child=1) as pool,
+    ):
+        futures = [pool.submit(_rank, function, arguments, device, rank, size, listener) for rank in range(size)]
+        return [future.result() for future in futures]
+
+
+class Recorder(Reporter):
+    """Asks for a stop during update number `stop_at`, from 1."""
+
+    def __init__(self, stop_at=None):
+        self.epochs, self.saved, self.events = [], [], []
+        self.spec = None
+        self._stop_at = stop_at
+        self._updates = 0
+
+    def stop_requested(self):
+        self._updates += 1
+        return self._updates == self._stop_at
+
+    def event(self, kind, message):
+        self.events.append(message)
+
+    def resolved(self, spec):
+        self.spec = spec
+
+    def epoch(self, epoch, step, seconds, values):
+        self.epochs.append({"epoch": epoch, "step": step, **values})
+
+    def checkpoint(self, saved):
+        self.saved.append(saved)
+
+    @property
+    def latest(self):
+        return self.saved[-1].folder
+
+    @property
+    def weights(self):
+        return safetensors.torch.load_file(self.latest / "model.safetensors")
