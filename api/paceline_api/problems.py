@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from paceline.errors import ConflictError, NotFoundError
+from paceline.errors import ConflictError, LimitError, NotFoundError, PacelineError
 from paceline.spec import SpecError
 from paceline.storage import StorageError
 from paceline.store.database import DatabaseDownError
@@ -59,6 +59,8 @@ async def _answer(_: Request, error: Exception) -> JSONResponse:
             return problem(404, str(error))
         case ConflictError():
             return problem(409, str(error))
+        case LimitError():
+            return problem(429, str(error), headers={"Retry-After": "60"})
         case DatabaseDownError() | StorageError():
             # Their own messages name hosts and users, which are the operator's business.
             server = "object store" if isinstance(error, StorageError) else "database"
@@ -68,10 +70,11 @@ async def _answer(_: Request, error: Exception) -> JSONResponse:
             return problem(error.status_code, error.detail, headers=error.headers)
         case ClientDisconnect():
             return problem(400, "the request broke off")
+        case PacelineError():  # the server logs any other error by itself
+            log.error("%s", error)
     return problem(500, "something went wrong in the API; its log has the details")
 
 
 def install(app: FastAPI) -> None:
-    expected = (SpecError, NotFoundError, ConflictError, DatabaseDownError, StorageError, ClientDisconnect)
-    for kind in (*expected, RequestValidationError, HTTPException, Exception):
+    for kind in (PacelineError, ClientDisconnect, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer)

@@ -18,6 +18,7 @@ from paceline.settings import Settings
 from paceline.store.states import State
 from paceline_cli.client_commands import Out, SpecFile, fetch_checkpoint
 from paceline_cli.display import AsJson, Json, print_json, say
+from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow
 
 
@@ -80,11 +81,8 @@ def _service(settings: Settings) -> Iterator[tuple[Client, bool]]:
     with ExitStack() as stack:
         embedded = False
         while not (settings.url or Home(settings.home).service_url()):
-            from paceline_cli.embedded import embedded_service
-            from paceline_worker.devices import Options
-
             try:
-                stack.enter_context(embedded_service(settings, "127.0.0.1", 0, Options(), threading.Event()))
+                stack.enter_context(embedded_service(settings, "127.0.0.1", 0, threading.Event()))
                 embedded = True
             except ConflictError:  # another service is starting, or stopping
                 time.sleep(0.1)

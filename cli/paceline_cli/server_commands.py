@@ -1,6 +1,7 @@
 """The commands that run the service's processes."""
 
 import logging
+import shlex
 import signal
 import threading
 from enum import StrEnum
@@ -12,6 +13,8 @@ import typer
 from paceline.errors import PacelineError
 from paceline.settings import MEMORY_BROKER, Settings
 from paceline_cli.display import say
+from paceline_cli.embedded import embedded_service
+from paceline_worker.forkserver import ForkServer
 
 if TYPE_CHECKING:
     from paceline.cluster import Cluster
@@ -42,13 +45,12 @@ def up(
     accelerator: Kind = Accelerator.AUTO,
 ) -> None:
     """Run the API and a worker, on SQLite and a local folder."""
-    from paceline_cli.embedded import embedded_service
-    from paceline_worker.devices import Options
-
     settings, stop = Settings.load(home), _begin()
-    with embedded_service(settings, host, port, Options(devices=devices, accelerator=accelerator), stop) as url:
+    with embedded_service(settings, host, port, stop, devices, accelerator) as url:
         say(f"Paceline is at {url}, and its API is described at {url}/docs", style="bold")
         say(f"The token is in {settings.home / 'token'}. Ctrl-C saves running jobs for the next start.")
+        if settings.home != Settings.load().home:
+            say(f"For the other commands to find it: export PACELINE_HOME={shlex.quote(str(settings.home))}")
         stop.wait()
 
 
@@ -70,7 +72,7 @@ def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
     if not settings.token or not (token := settings.token.get_secret_value().strip()):
         raise PacelineError("set PACELINE_TOKEN to a long random secret; there is no default")
     listener, url = listen(host, port)
-    with listener, _join(settings, timers=True) as cluster, serving(create_app(cluster, token), listener):
+    with listener, _join(settings, stop, timers=True) as cluster, serving(create_app(cluster, token), listener):
         say(f"The API is at {url}", style="bold")
         stop.wait()
 
@@ -84,12 +86,11 @@ def worker(
     ] = None,
 ) -> None:
     """Run one of a cluster's workers. On SIGTERM it checkpoints its jobs and hands them back."""
-    from paceline_worker.devices import Options
-    from paceline_worker.forkserver import ForkServer
-    from paceline_worker.worker import Worker
-
     settings, stop = Settings.load(), _begin()
-    with ForkServer() as server, _join(settings, timers=False) as cluster:
+    with ForkServer() as server, _join(settings, stop, timers=False) as cluster:
+        from paceline_worker.devices import Options
+        from paceline_worker.worker import Worker
+
         this = Worker(cluster, server, Options(name, devices, accelerator, advertise), stop)
         with this.running():
             stop.wait()
@@ -97,13 +98,14 @@ def worker(
         raise this.replaced
 
 
-def _join(settings: Settings, timers: bool) -> "Cluster":
+def _join(settings: Settings, stop: threading.Event, timers: bool) -> "Cluster":
     from paceline.cluster import Cluster
+    from paceline.patience import patiently, unless_set
 
     if settings.broker_url.get_secret_value().startswith(MEMORY_BROKER):
         raise PacelineError("set PACELINE_BROKER_URL, such as redis://host:6379/0; memory:// is only for `paceline up`")
     cluster = Cluster(settings, timers=timers)
-    cluster.database.check_schema()
+    patiently(cluster.database.check_schema, unless_set(stop))
     return cluster
 
 

@@ -28,7 +28,7 @@ class Cluster:
         self.database = Database(settings.database)
         self.storage = Storage(settings.storage)
         self.broker = Broker(settings.broker_url.get_secret_value())
-        self.jobs = Jobs(self.database)
+        self.jobs = Jobs(self.database, settings.max_queued_jobs)
         self.datasets = Datasets(self.database, self.storage)
         self.checkpoints = Checkpoints(self.database)
         self.workers = Workers(self.database)

@@ -9,5 +9,9 @@ class NotFoundError(PacelineError):
     """No job, dataset, checkpoint or file has that name."""
 
 
+class LimitError(PacelineError):
+    """There is too much of something for now."""
+
+
 class ConflictError(PacelineError):
     """The request is well formed, but the present state forbids it."""

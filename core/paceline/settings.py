@@ -22,6 +22,7 @@ class Settings(BaseSettings):
     storage_url: str | None = None
     lease_seconds: float = Field(15, ge=2, le=3600)
     stall_seconds: float = Field(600, ge=1, le=7 * 86_400)
+    max_queued_jobs: int = Field(20_000, ge=1)
     max_upload_bytes: ByteSize = ByteSize(100 << 30)
     cache_bytes: ByteSize = ByteSize(50 << 30)
 

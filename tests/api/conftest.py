@@ -10,7 +10,9 @@ from tests.harness.services import http_client
 
 @pytest.fixture
 def backend(database_url, tmp_path):
-    cluster = Cluster(Settings(home=tmp_path, database_url=database_url, max_upload_bytes=100_000), timers=False)
+    cluster = Cluster(
+        Settings(home=tmp_path, database_url=database_url, max_upload_bytes=100_000, max_queued_jobs=5), timers=False
+    )
     upgrade(cluster.database)
     yield cluster
     cluster.database.engine.dispose()

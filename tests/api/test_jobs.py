@@ -83,6 +83,12 @@ def test_a_body_over_one_mebibyte_is_refused(http, streamed):
     assert http.post("/v1/jobs", content=iter([body]) if streamed else body).status_code == 413
 
 
+def test_a_full_queue_refuses_a_job_and_names_its_limit(http):
+    answers = [http.post("/v1/jobs", json=WINE) for _ in range(6)]
+    assert [answer.status_code for answer in answers] == [201] * 5 + [429]
+    assert "limit of 5 jobs" in answers[-1].json()["detail"]
+
+
 def test_jobs_are_listed_newest_first_in_pages_and_by_filter(http):
     names = ["a", "b", "a", "x' OR '1'='1", "%"]
     ids = [http.post("/v1/jobs", json=WINE | {"name": name}).json()["id"] for name in names]

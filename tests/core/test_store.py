@@ -27,7 +27,7 @@ class World:
     def __init__(self, url):
         self.database = Database(url)
         upgrade(self.database)
-        self.jobs, self.workers = Jobs(self.database), Workers(self.database)
+        self.jobs, self.workers = Jobs(self.database, max_queued=100), Workers(self.database)
 
     def worker(self, name, devices=1, platform="p"):
         offer = Offer(f"id-{name}", name, "cpu", devices, platform, 1, lease_seconds=60)

@@ -153,6 +153,6 @@ def test_a_server_with_a_wrong_setting_says_which(command, settings, message, tm
 
 
 def test_the_command_the_api_and_the_worker_load_without_torch():
-    modules = "paceline_cli.main, paceline_cli.embedded"
+    modules = "paceline_cli.main, paceline_api.app, paceline_worker.worker"
     code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT).stdout == "False\n"

@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from paceline import Client
+from paceline.broker import Broker
 from tests.e2e.specs import (
     LAST_BEFORE_HOLD,
     TOTAL,
@@ -71,6 +72,18 @@ def test_a_job_finishes_with_no_api_and_a_waiting_client_rides_that_out(cluster,
         assert waiting.result()["state"] == "succeeded"
     assert client.job(job["id"])["attempt"] == 1
     assert result_of(client, job["id"]) == expected
+
+
+def test_a_message_that_arrives_again_or_at_the_wrong_worker_starts_nothing(cluster, tmp_path):
+    client = cluster.client
+    job, script = held_job(client, tmp_path)
+    broker = Broker(cluster.compose.settings("api")["PACELINE_BROKER_URL"])
+    for worker in client.workers():
+        assert broker.deliver(worker["id"], job["id"], 1)
+    train(client, WINE | {"resources": {"devices": 3}})  # its messages queue behind those, at both workers
+    script.release()
+    assert succeed(client, job["id"])["attempt"] == 1
+    assert script.steps() == list(range(TOTAL))
 
 
 def test_jobs_posted_at_once_to_two_api_replicas_each_run_exactly_once(cluster):

@@ -34,5 +34,5 @@ def succeed(client, job_id, seconds=120):
     return job
 
 
-def train(client, spec):
-    return succeed(client, client.submit(spec)["id"])
+def train(client, spec, seconds=120):
+    return succeed(client, client.submit(spec)["id"], seconds)

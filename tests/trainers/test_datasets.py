@@ -99,6 +99,7 @@ BAD = {
     "a cut gzip": ({"i.gz": gzip.compress(idx(X))[:-30], "l": idx(Y)}, "i.gz cannot be read"),
     "too long": ({"i": idx(X) + b"0", "l": idx(Y)}, "i cannot be read: it holds more"),
     "a header that lies": ({"i": struct.pack(">HBB3I", 0, 8, 3, *[2**31] * 3), "l": idx(Y)}, "i claims the shape"),
+    "an endless header": ({"x.npy": b"\x93NUMPY\2\0\xff\xff\xff\xff"}, "x.npy cannot be read: its header"),
     "pickled": ({"a.npz": npz(x=X, y=Y.astype(object))}, r'a.npz \(array "y"\) holds pickled'),
     "nan": ({"a.npz": npz(x=with_nan(), y=Y)}, r'a.npz \(array "x"\) holds nan in row 17'),
     "nan by column": ({"a.npz": npz(x=np.asfortranarray(with_nan()), y=Y)}, "holds nan in row 17"),

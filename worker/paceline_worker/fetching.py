@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from paceline.formats.checkpoint import StoredFile
+from paceline.patience import patiently
 from paceline.storage import MissingObjectError, Storage
 from paceline.store.attempts import Ledger
 from paceline.store.datasets import file_key
 from paceline.store.models import Checkpoint, Dataset, new_id
 from paceline.store.states import Outcome
 from paceline_worker.outbox import Outbox
-from paceline_worker.patience import patiently
 from paceline_worker.verdict import EndedEarlyError, Verdict
 
 _SAME_STORAGE = "do all processes have the same PACELINE_STORAGE_URL?"

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from paceline.formats.checkpoint import FILES, MANIFEST, StoredFile, read_manifest
+from paceline.patience import patiently
 from paceline.storage import Storage
 from paceline.store.attempts import Claim, Ledger, Record, SupersededError
 from paceline.store.checkpoints import surplus
 from paceline.store.garbage import attempt_prefix
-from paceline_worker.patience import patiently
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from paceline.cluster import Cluster
 from paceline.errors import PacelineError
 from paceline.formats.roles import BUILTINS
+from paceline.patience import patiently
 from paceline.store.attempts import Assignment, Claim, Ledger, SupersededError
 from paceline.store.states import Order, Outcome
 from paceline.store.workers import Offer
@@ -21,7 +22,6 @@ from paceline_worker.disk import Disk
 from paceline_worker.fetching import Fetcher
 from paceline_worker.forkserver import ForkServer
 from paceline_worker.outbox import Outbox
-from paceline_worker.patience import patiently
 from paceline_worker.processes import Processes
 from paceline_worker.protocol import Briefing, LocalDataset, Rendezvous
 from paceline_worker.verdict import MAX_MESSAGE, EndedEarlyError, Verdict

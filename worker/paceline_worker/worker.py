@@ -11,13 +11,13 @@ from celery.worker import WorkController
 from paceline.broker import TASK, queue_of
 from paceline.cluster import Cluster
 from paceline.errors import ConflictError
+from paceline.patience import patiently, unless_set
 from paceline.periodic import Periodic
 from paceline.store.database import DatabaseDownError
 from paceline.store.states import Order
 from paceline_worker.devices import Options, find_interface, make_offer
 from paceline_worker.disk import Disk
 from paceline_worker.forkserver import ForkServer
-from paceline_worker.patience import patiently
 from paceline_worker.supervisor import Machine, Supervisor
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Worker:
     def running(self) -> Iterator[None]:
         """Work for the length of the block. On leaving it, jobs checkpoint and go back to the queue."""
         self._consume()
-        patiently(lambda: self._cluster.workers.register(self.offer))
+        patiently(lambda: self._cluster.workers.register(self.offer), unless_set(self._stop))
         offer = self.offer
         log.info(
             'The worker "%s" offers %d %s devices: %s.', offer.name, offer.devices, offer.accelerator, offer.platform

@@ -88,6 +88,25 @@ def _naming(file: str) -> Iterator[None]:
         raise DataError(f"{file} cannot be read: {error}") from None
 
 
+class _Bounded:
+    """A stream that refuses one huge read, as a header that lies about its length or a zip's index would ask for."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def read(self, size: int = -1) -> bytes:
+        if size > _BLOCK_BYTES:
+            raise ValueError(f"its header, index or single value of {size:,} bytes is over {_BLOCK_BYTES:,}")
+        return self._stream.read(size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _bounded(stream: IO[bytes]) -> IO[bytes]:
+    return cast(IO[bytes], _Bounded(stream))
+
+
 def _peek(stream: IO[bytes]) -> bytes:
     stream.seek(0)
     start = stream.read(6)
@@ -102,7 +121,7 @@ def _arrays_in(file: str, stream: IO[bytes], stack: ExitStack, alone: bool) -> I
     if start == b"\x93NUMPY":
         yield "x" if alone else re.sub(r"(?i)(\.npy)?(\.gz)?$", "", file), _npy(file, stream)
     elif start.startswith(b"PK"):
-        archive = stack.enter_context(zipfile.ZipFile(stream))
+        archive = stack.enter_context(zipfile.ZipFile(_bounded(stream)))
         members = [name for name in archive.namelist() if re.search(r"(?i)(^|/)[^./][^/]*\.npy$", name)]
         if not 1 <= len(members) <= MAX_ARRAYS:
             raise ValueError(f"it holds {len(members)} .npy arrays; a .npz has 1 to {MAX_ARRAYS}")
@@ -118,7 +137,7 @@ def _arrays_in(file: str, stream: IO[bytes], stack: ExitStack, alone: bool) -> I
 
 
 def _npy(file: str, stream: IO[bytes]) -> StoredArray:
-    npy = np.lib.format
+    npy, stream = np.lib.format, _bounded(stream)
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read_header(stream)
     return _checked(StoredArray(file, shape, dtype, fortran_order, stream))

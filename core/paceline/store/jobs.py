@@ -8,7 +8,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from paceline.errors import ConflictError
+from paceline.errors import ConflictError, LimitError
 from paceline.spec import JobChanges, JobSpec, SpecError, validate
 from paceline.store import checkpoints, datasets, garbage
 from paceline.store.database import Database, now
@@ -19,8 +19,9 @@ from paceline.store.states import AT_REST, ENDED, State, Stop
 
 
 class Jobs:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, max_queued: int) -> None:
         self._database = database
+        self._max_queued = max_queued
 
     def dry_run(self, spec: JobSpec) -> JobSpec:
         with self._database.read() as session:
@@ -39,6 +40,10 @@ class Jobs:
                 if earlier.request_sha256 != request:
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in job {earlier.id}")
                 return earlier
+            if session.scalar(
+                select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)
+            ):
+                raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
             spec = _as_stored(session, spec)
             job = Job(id=new_id("job"), name=spec.name, state=State.QUEUED, idempotency_key=key)
             job.request_sha256 = request

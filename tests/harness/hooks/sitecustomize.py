@@ -19,6 +19,9 @@ def follow(script, folder, run):
         with (folder / "steps").open("a") as steps:
             steps.write(f"{run.step}\n")
     time.sleep(script.get("sleep", 0))
+    if script.get("forget_optimizer"):
+        for part in run._optimizers.values():
+            part.optimizer.register_state_dict_post_hook(lambda _, saved: saved | {"state": {}})
     if run.step != script.get("at") or run._group.rank != script.get("rank", 0):
         return
     if script["action"] == "raise":

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -90,6 +92,8 @@ def _convert(array: StoredArray, path: Path, alive: Callable[[], None]) -> None:
     if not array.shape or not all(array.shape):
         raise DataError(f"{array.file} is empty: its shape is {array.shape}")
     dtype = _stored_type(array)
+    if (size := math.prod(array.shape) * dtype.itemsize) > shutil.disk_usage(path.parent).free:
+        raise OSError(f"{array.file} decodes to {size:,} bytes, and the worker's disk has no room for them")
     with path.open("wb") as file:
         header = {"descr": dtype.str, "fortran_order": array.fortran_order, "shape": array.shape}
         np.lib.format.write_array_header_2_0(file, header)

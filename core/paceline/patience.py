@@ -1,10 +1,12 @@
 """Waiting out an outage."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from paceline.errors import PacelineError
 from paceline.storage import StorageError
 from paceline.store.database import DatabaseDownError
 
@@ -31,3 +33,13 @@ def patiently(
             told = True
         check()
         time.sleep(RETRY_SECONDS)
+
+
+def unless_set(stop: threading.Event) -> Callable[[], None]:
+    """A `check` for a process that is still starting, and so has nothing to save when it is told to stop."""
+
+    def check() -> None:
+        if stop.is_set():
+            raise PacelineError("stopped while waiting for the database")
+
+    return check
