@@ -1,0 +1,145 @@
+"""Run as root. Exits with 1 if a job was lost or has different bits, or if anything leaked."""
+
+import argparse
+import itertools
+import random
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from benchmarks.chaos.faults import catalogue
+from benchmarks.chaos.network import SERVERS, Host, enter_private_network
+from tests.e2e.specs import digits, story
+from tests.harness.compose import Compose
+from tests.harness.processes import until
+from tests.harness.results import result_of, train
+from tests.harness.scripts import Script
+from tests.harness.services import HOOKS, Cluster
+
+SETTINGS = {"PYTHONPATH": HOOKS, "PACELINE_LEASE_SECONDS": 6, "PACELINE_STALL_SECONDS": 15}
+GANGS = (1, 3, 2, 1)
+FAULTS_AT_ONCE = 2
+
+
+def job_spec(devices, **more):
+    return digits(devices, checkpoint={"every_steps": 10}, **more)
+
+
+def keep_busy(cluster, arguments, jobs, done):
+    """Keep more work queued than there are devices. Each step sleeps, so that a job lives through several faults."""
+    live = []
+    sizes = itertools.cycle(GANGS)
+    while not done.wait(1):
+        live = [job for job in live if cluster.client.job(job)["finished_at"] is None]
+        while len(live) < len(GANGS):
+            script = Script(cluster.folder, sleep=0.1, forget_optimizer=arguments.forget_optimizer)
+            job = cluster.client.submit(job_spec(next(sizes), name=script.name))
+            live.append(job["id"])
+            jobs[job["id"]] = job["spec"]["resources"]["devices"]
+
+
+def inflict(faults, count, seed):
+    """The kinds, targets and durations come from the seed. A fault waits until its target has healed."""
+    choices, landed, healing = random.Random(seed), Counter(), {}
+    slots = threading.Semaphore(FAULTS_AT_ONCE)
+
+    def strike(kind, fault, seconds):
+        try:
+            hit = fault(seconds)
+            landed[kind] += hit
+        finally:
+            slots.release()
+
+    with ThreadPoolExecutor(FAULTS_AT_ONCE) as pool:
+        kinds = itertools.chain.from_iterable(choices.sample(list(faults), len(faults)) for _ in itertools.count())
+        while landed.total() < count:
+            kind = next(kinds)
+            target, seconds = choices.choice(list(faults[kind])), choices.uniform(0.5, 10)
+            time.sleep(choices.uniform(0.5, 2))
+            if target in healing:
+                healing[target].result()
+            slots.acquire()
+            print(f"{landed.total():4} {kind}: {target}, {seconds:.1f} s", flush=True)
+            healing[target] = pool.submit(strike, kind, faults[kind][target], seconds)
+    for future in healing.values():
+        future.result()
+    return landed
+
+
+def leaks(cluster, hosts, jobs):
+    client = cluster.client
+    listed = {
+        f"jobs/{job}/attempt-{each['attempt']}/step-{each['step']}/{name}"
+        for job in jobs
+        for each in client.checkpoints(job)
+        for name in each["files"]
+    }
+    stored = {key for job in jobs for key in cluster.objects(f"jobs/{job}")}
+    return {
+        # A worker and its fork server belong there.
+        "processes leaked": sum(len(host.processes()) - 2 for host in hosts.values()),
+        "devices leaked": 2 * len(hosts) - sum(worker["free_devices"] for worker in client.workers()),
+        "scratch folders leaked": len(list(cluster.folder.glob("*/scratch/*/"))),
+        "objects leaked": len(stored - listed),
+        "objects missing": len(listed - stored),
+    }
+
+
+def judge(cluster, hosts, jobs, expected):
+    client, deadline = cluster.client, time.monotonic() + 600
+    ended = [client.wait(job, max(0, deadline - time.monotonic())) for job in jobs]
+    lost = [job["id"] for job in ended if job["state"] != "succeeded"]
+    different = [job for job, size in jobs.items() if job not in lost and result_of(client, job) != expected[size]]
+    for job in lost:
+        print(f"\n{job} was lost:\n{story(client, job)}")
+    attempts = [attempt for job in jobs for attempt in client.attempts(job)]
+    resumed = sum(bool(each["first_step"]) for each in attempts)
+    print(f"{len(jobs)} jobs, of which {sum(job['attempt'] > 1 for job in ended)} were disturbed")
+    print(f"{len(attempts)} attempts, of which {resumed} began from a checkpoint")
+    with suppress(TimeoutError):  # the janitors work on a timer
+        until(lambda: not any(leaks(cluster, hosts, jobs).values()), 90, pause=2)
+    return {"jobs lost": len(lost), "jobs with different bits": len(different)} | leaks(cluster, hosts, jobs)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--forget-optimizer", action="store_true", help="break the checkpoints, to see the check fail")
+    parser.add_argument("--logs", help="a folder to copy the processes' logs to")
+    arguments = parser.parse_args()
+    enter_private_network()
+    hosts = {f"worker-{number}": Host(number) for number in range(3)}
+    with Compose(SERVERS) as compose, Cluster(compose, compose.folder, **SETTINGS) as cluster:
+        for name, host in hosts.items():
+            cluster.add_worker(name, 2, host.enter, host.address)
+        for _ in range(2):
+            cluster.add_api()
+        cluster.await_workers()
+        client = cluster.client
+        expected = {size: result_of(client, train(client, job_spec(size))["id"]) for size in set(GANGS)}
+
+        jobs, done, began = {}, threading.Event(), time.monotonic()
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                feeding = pool.submit(keep_busy, cluster, arguments, jobs, done)
+                try:
+                    landed = inflict(catalogue(cluster, hosts), arguments.faults, arguments.seed)
+                finally:
+                    done.set()
+                feeding.result()
+            print(f"{landed.total()} faults in {time.monotonic() - began:.0f} s: {dict(landed)}")
+            verdict = judge(cluster, hosts, jobs, expected)
+        finally:
+            for log in compose.folder.glob("*.log") if arguments.logs else []:
+                shutil.copy(log, arguments.logs)
+    print(", ".join(f"{count} {name}" for name, count in verdict.items()))
+    return any(verdict.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,88 @@
+"""The faults. Each takes a duration, heals what it broke, and says whether it found something to hit."""
+
+import signal
+import time
+from contextlib import suppress
+from functools import partial
+
+import psutil
+
+from tests.harness.services import ranks_of
+
+
+def _start_again(cluster, name):
+    def known():
+        return {worker["id"] for worker in cluster.client.workers() if worker["name"] == name}
+
+    before = known()
+    cluster.workers[name].start().await_(lambda: known() - before, 180)
+
+
+def end_worker(cluster, name, number, seconds):
+    cluster.workers[name].stop(number, 180)
+    time.sleep(seconds)
+    _start_again(cluster, name)
+    return True
+
+
+def freeze_worker(worker, seconds):
+    worker.signal_all(signal.SIGSTOP)
+    time.sleep(seconds)
+    worker.signal_all(signal.SIGCONT)
+    return True
+
+
+def kill_rank(worker, seconds):
+    with suppress(IndexError, psutil.NoSuchProcess):
+        ranks = ranks_of(worker)
+        ranks[-(int(seconds) % 2)].kill()
+        return True
+    return False
+
+
+def unplug(host, seconds):
+    host.plug(False)
+    time.sleep(seconds)
+    host.plug(True)
+    return True
+
+
+def split_workers(hosts, seconds):
+    for host in hosts:
+        host.isolate(True)
+    time.sleep(2 * seconds)  # sometimes longer than ranks wait for each other
+    for host in hosts:
+        host.isolate(False)
+    return True
+
+
+def kill_api(api, seconds):
+    api.kill()
+    time.sleep(seconds)
+    api.start().await_(api.healthy, 180)
+    return True
+
+
+def restart_server(compose, name, seconds):
+    server = compose.server(name)
+    server.stop(signal.SIGQUIT if name == "postgres" else signal.SIGKILL)  # neither gets to shut down cleanly
+    time.sleep(seconds)
+    compose.server(name)
+    return True
+
+
+def catalogue(cluster, hosts):
+    """For each kind of fault, the fault for each of its targets."""
+    workers = cluster.workers
+    return {
+        "kill a worker": {name: partial(end_worker, cluster, name, signal.SIGKILL) for name in workers},
+        "SIGTERM a worker": {name: partial(end_worker, cluster, name, signal.SIGTERM) for name in workers},
+        "freeze a worker": {name: partial(freeze_worker, worker) for name, worker in workers.items()},
+        "kill a rank": {name: partial(kill_rank, worker) for name, worker in workers.items()},
+        "cut a worker off": {name: partial(unplug, host) for name, host in hosts.items()},
+        "cut the workers off from each other": {"network": partial(split_workers, hosts.values())},
+        "kill an API": {f"api-{index}": partial(kill_api, api) for index, api in enumerate(cluster.apis)},
+        "restart PostgreSQL": {"postgres": partial(restart_server, cluster.compose, "postgres")},
+        "restart Redis": {"redis": partial(restart_server, cluster.compose, "redis")},
+        "restart S3": {"seaweedfs": partial(restart_server, cluster.compose, "seaweedfs")},
+    }
