@@ -14,7 +14,7 @@ run: install
 	$(BIN)/paceline run examples/digits.yaml
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

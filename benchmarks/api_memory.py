@@ -2,9 +2,8 @@
 
 import os
 import tempfile
-from pathlib import Path
 
-from benchmarks.setting import cluster, embedded
+from benchmarks.setting import cluster, embedded, peak_growth
 from tests.e2e.specs import WINE
 from tests.harness.results import train
 
@@ -12,25 +11,12 @@ from tests.harness.results import train
 HUGE = WINE | {"trainer": {"kind": "supervised", "network": {"hidden": [16_384, 16_384]}}, "optimizer": {"lr": 1e-6}}
 
 
-def growth(pid, call):
-    """The kernel's own record of the peak resident memory during `call`, less what was resident before. In MB."""
-
-    def read(field):
-        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
-
-    Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-    before = read("VmRSS")
-    result = call()
-    return read("VmHWM") - before, result
-
-
 def measure(label, client, pid, file):
-    megabytes, dataset = growth(pid, lambda: client.upload(file))
+    megabytes, dataset = peak_growth(pid, lambda: client.upload(file))
     print(f"{label}: {dataset['size'] / 1e9:.2f} GB in, the API grew by {megabytes:.0f} MB", flush=True)
     job = train(client, HUGE, seconds=900)
     with tempfile.TemporaryDirectory() as folder:
-        megabytes, checkpoint = growth(pid, lambda: client.download(job["id"], folder))
+        megabytes, checkpoint = peak_growth(pid, lambda: client.download(job["id"], folder))
     largest = checkpoint["files"]["state.pt"]["size"] / 1e9
     print(
         f"{label}: {checkpoint['size'] / 1e9:.2f} GB out, {largest:.2f} in one file, the API grew by {megabytes:.0f} MB"

@@ -1,7 +1,6 @@
 """The default CNN on Fashion-MNIST, 3 epochs on 2 ranks, embedded and on PostgreSQL + Redis + S3."""
 
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -22,19 +21,15 @@ SPEC = {
 def measure(label, client):
     client.upload(FASHION / "train-*", "fashion-train")
     client.upload(FASHION / "t10k-*", "fashion-test")
-    began = time.monotonic()
     job = train(client, SPEC, seconds=1800)
-    seconds = time.monotonic() - began
     with tempfile.TemporaryDirectory() as folder:
         client.download(job["id"], folder, "latest")
         out = Path(folder, "predictions.csv")
         paceline(
             "predict", folder, FASHION / "t10k-images-idx3-ubyte.gz", "--out", out, environment=clean_environment()
         )
-        predicted = (np.loadtxt(out, skiprows=1) == fashion("t10k")[1]).mean()
-    print(
-        f"{label}: reported accuracy {job['metrics']['val/accuracy']:.4f}, predicted {predicted:.4f}, {seconds:.0f} s"
-    )
+        predicted = (np.loadtxt(out, delimiter=",", skiprows=1, usecols=0) == fashion("t10k")[1]).mean()
+    print(f"{label}: reported accuracy {job['metrics']['val/accuracy']:.4f}, predicted {predicted:.4f}")
     return result_of(client, job["id"])
 
 

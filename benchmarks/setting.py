@@ -38,6 +38,19 @@ def cluster(workers=1, apis=1, **settings):
         yield started
 
 
+def peak_growth(pid, call):
+    """The kernel's own record of the peak resident memory during `call`, less what was resident before. In MB."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
+    before = memory(pid, "VmRSS")
+    result = call()
+    return memory(pid, "VmHWM") - before, result
+
+
+def memory(pid, field):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
 def spread(values, digits=2):
     low, middle, high = min(values), statistics.median(values), max(values)
     return f"median {middle:,.{digits}f}, from {low:,.{digits}f} to {high:,.{digits}f} (n = {len(values)})"

@@ -2,12 +2,17 @@ import os
 from contextlib import contextmanager
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from tests.harness.compose import Compose, NotInstalledError
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
+
+# The tests' tensors are tiny, and threads that spin for them would starve the services that run alongside.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @contextmanager
@@ -18,6 +23,14 @@ def skipping_what_is_not_installed():
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With several test processes, each shared service is started by only one of them."""
+    for item in items:
+        shared = [name for name in ("cluster", "service") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
 
 
 @pytest.hookimpl(wrapper=True)

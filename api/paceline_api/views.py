@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.formats.checkpoint import StoredFile
+from paceline.formats.survey import Survey
 from paceline.store.models import Checkpoint, Share, Worker
 from paceline.store.pages import Page
 from paceline.store.states import Outcome, State
@@ -121,21 +122,21 @@ class FileView(StoredFile):
     name: str
 
 
-class ArrayView(BaseModel):
-    shape: list[int]
-    dtype: str
-
-
-class DatasetView(View):
+class DatasetView(View, Survey):
     id: str
     name: str
     version: int
     sha256: str
     size: int
+    source: str | None
+    file_count: int
     files: list[FileView]
-    arrays: dict[str, ArrayView] | None
-    problem: str | None
+    contents: dict[str, Any] | None
     created_at: datetime
+
+    @classmethod
+    def of(cls, row: Any) -> Self:
+        return cls.model_validate(row).model_copy(update=dict(Survey(**row.survey)))
 
 
 class ShareView(View):
@@ -168,5 +169,4 @@ class TrainerView(View):
     kind: str
     description: str
     parts: list[str]
-    metrics: list[str]
     json_schema: dict[str, Any] = Field(serialization_alias="schema")

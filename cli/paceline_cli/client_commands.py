@@ -42,15 +42,28 @@ def upload(
     as_json: AsJson = False,
 ) -> None:
     """Store files as a dataset."""
-    dataset = Client().upload(files, name)
+    _show_dataset(Client().upload(files, name), as_json)
+
+
+def register(
+    source: Annotated[str, typer.Argument(help="A folder on the servers, or an s3:// prefix.")],
+    name: Annotated[str, typer.Option(help="What specs call it.")],
+    as_json: AsJson = False,
+) -> None:
+    """Make a dataset of files where they lie. The operator must have allowed the place."""
+    _show_dataset(Client().register(source, name), as_json)
+
+
+def _show_dataset(dataset: Json, as_json: bool) -> None:
     if dataset["problem"]:
-        say(f"warning: a job on this dataset will fail: {dataset['problem']}", style="yellow")
+        say(f"warning: only your own code can read this: {dataset['problem']}", style="yellow")
     if as_json:
         print_json(dataset)
         return
     arrays = [f"{key} {tuple(each['shape'])} {each['dtype']}" for key, each in (dataset["arrays"] or {}).items()]
-    fields = [(key, dataset[key]) for key in ("id", "name", "version", "size", "sha256")]
-    print_table(None, [*fields, ("arrays", ", ".join(arrays))])
+    fields = [(key, dataset[key]) for key in ("id", "name", "version", "size", "sha256", "form")]
+    fields += [("arrays", ", ".join(arrays)), ("columns", ", ".join(dataset["columns"] or []))]
+    print_table(None, [field for field in fields if field[1]])
 
 
 def jobs(

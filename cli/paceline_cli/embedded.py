@@ -22,7 +22,7 @@ def embedded_service(
     home = Home(settings.home)
     with ExitStack() as stack:
         stack.enter_context(home.hold())
-        server = stack.enter_context(ForkServer())
+        server = stack.enter_context(ForkServer(settings.rank_env))
         # Imported only now, while the fork server imports torch on another core.
         from paceline.cluster import Cluster
         from paceline_api.app import create_app

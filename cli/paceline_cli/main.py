@@ -14,9 +14,18 @@ from paceline_cli.display import say
 from paceline_cli.run_command import run
 
 COMMANDS: dict[str, list[Any]] = {
-    "Train": [run, client.submit, client.upload, client.pause, client.resume, client.cancel, client.delete],
+    "Train": [
+        run,
+        client.submit,
+        client.upload,
+        client.register,
+        client.pause,
+        client.resume,
+        client.cancel,
+        client.delete,
+    ],
     "Look": [client.jobs, client.status, client.watch, client.metrics, client.events, client.logs, client.workers],
-    "Take the model home": [client.download, model.predict],
+    "Take the model home": [client.download, model.predict, model.export],
     "Serve": [server.up, server.migrate, server.api, server.worker],
 }
 

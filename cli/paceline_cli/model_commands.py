@@ -9,21 +9,37 @@ from paceline.errors import PacelineError
 from paceline.formats.spreadsheet import write_csv
 from paceline_cli.display import say
 
+Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A downloaded checkpoint.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that the checkpoint carries or names.")]
+
 
 def predict(
-    checkpoint: Annotated[Path, typer.Argument(metavar="DIR", help="A downloaded checkpoint.")],
+    checkpoint: Checkpoint,
     data: Annotated[str, typer.Argument(metavar="INPUT", help="A file, a folder, or a builtin: dataset.")],
     out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a prediction for each input row, in order, in your own labels or units."""
     from paceline_trainers import load
 
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
-    predictions = load(checkpoint).predict_dataset(data)
-    rows = predictions.reshape(len(predictions), -1)
-    header = ["prediction"] if rows.shape[1] == 1 else [f"prediction_{index}" for index in range(rows.shape[1])]
+    columns = load(checkpoint, trust_code=trust_code).report(data)
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, [header, *rows.tolist()])
-    say(f"Wrote {len(rows):,} predictions to {out}.")
+        write_csv(file, [list(columns)])
+        write_csv(file, zip(*columns.values(), strict=True))
+    say(f"Wrote {len(next(iter(columns.values()))):,} predictions to {out}.")
+
+
+def export(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    trust_code: TrustCode = False,
+) -> None:
+    """Write the model as ONNX, with its scaling inside."""
+    import paceline_trainers
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    paceline_trainers.export(paceline_trainers.load(checkpoint, trust_code=trust_code), out)
+    say(f"Wrote {out}.")

@@ -11,8 +11,8 @@ from pathlib import Path
 import typer
 
 from paceline.client import ApiError, Client, UnreachableError
-from paceline.client.specs import read_spec
 from paceline.errors import ConflictError, PacelineError
+from paceline.formats.local import LocalSpec
 from paceline.home import Home
 from paceline.settings import Settings
 from paceline.store.states import State
@@ -25,7 +25,7 @@ from paceline_cli.following import follow
 def run(spec: SpecFile, out: Out = None, as_json: AsJson = False) -> None:
     """Submit a job, watch it, and download its best checkpoint. Starts a service if none is running."""
     settings = Settings.load()
-    read_spec(spec)  # a file that cannot be read is refused before any service starts
+    LocalSpec(spec).validated()  # a wrong spec is refused before any service starts
     if out:
         out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

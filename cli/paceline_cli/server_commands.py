@@ -87,7 +87,7 @@ def worker(
 ) -> None:
     """Run one of a cluster's workers. On SIGTERM it checkpoints its jobs and hands them back."""
     settings, stop = Settings.load(), _begin()
-    with ForkServer() as server, _join(settings, stop, timers=False) as cluster:
+    with ForkServer(settings.rank_env) as server, _join(settings, stop, timers=False) as cluster:
         from paceline_worker.devices import Options
         from paceline_worker.worker import Worker
 

@@ -1,16 +1,25 @@
 """Settings, read from PACELINE_* environment variables."""
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from paceline.errors import PacelineError
+from paceline.formats.limits import Limits
 
 MEMORY_BROKER = "memory://"
 
 
-class Settings(BaseSettings):
+def _split(value: object) -> object:
+    return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
+
+
+Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+
+
+class Settings(BaseSettings, Limits):
     model_config = SettingsConfigDict(env_prefix="PACELINE_", env_ignore_empty=True, validate_default=True)
 
     url: str | None = None
@@ -20,6 +29,11 @@ class Settings(BaseSettings):
     database_url: SecretStr | None = None
     broker_url: SecretStr = SecretStr(MEMORY_BROKER)
     storage_url: str | None = None
+    allow_user_code: bool = False
+    rank_env: Words = []
+    """Further variables that ranks may see, by name or pattern."""
+    data_roots: Words = []
+    """The folders and s3:// prefixes from which datasets may be registered."""
     lease_seconds: float = Field(15, ge=2, le=3600)
     stall_seconds: float = Field(600, ge=1, le=7 * 86_400)
     max_queued_jobs: int = Field(20_000, ge=1)
@@ -38,6 +52,10 @@ class Settings(BaseSettings):
         except ValidationError as error:
             lines = [f"PACELINE_{str(each['loc'][0]).upper()}: {each['msg']}" for each in error.errors()]
             raise PacelineError("\n".join(lines)) from None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{name: getattr(self, name) for name in Limits.model_fields})
 
     @property
     def database(self) -> str:

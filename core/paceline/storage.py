@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from urllib.parse import unquote, urlsplit
 
 import obstore
@@ -39,12 +39,14 @@ def _translated(key: str) -> Iterator[None]:
 
 
 class Storage:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, create: bool = True) -> None:
         parts = urlsplit(url)
         self._folder: Path | None = None
         self._store: LocalStore | S3Store
         if parts.scheme == "file" and parts.netloc in ("", "localhost"):
             self._folder = Path(unquote(parts.path))
+            if not (create or self._folder.is_dir()):
+                raise MissingObjectError(f"there is no folder {self._folder}")
             self._store = LocalStore(self._folder, mkdir=True)
         elif parts.scheme == "s3":
             # Callers decide how long to go on trying, so obstore gives up early.
@@ -88,6 +90,15 @@ class Storage:
                 block = obstore.get_range(self._store, key, start=offset, end=min(stop, offset + BLOCK_BYTES))
             yield bytes(block)
 
+    def open(self, key: str) -> IO[bytes]:
+        """An object as a file in which one can seek."""
+        return io.BufferedReader(_Object(self, key), 1 << 20)
+
+    def keys(self) -> Iterator[str]:
+        with _translated(""):
+            for batch in obstore.list(self._store):
+                yield from (each["path"] for each in batch)
+
     def folders(self, prefix: str) -> list[str]:
         """The prefixes directly below `prefix`."""
         with _translated(prefix):
@@ -107,3 +118,27 @@ class Storage:
             self.folders("ready")
         except StorageError:  # SeaweedFS makes a bucket at the first write to it
             self.put("ready", io.BytesIO())
+
+
+class _Object(io.RawIOBase):
+    def __init__(self, storage: Storage, key: str) -> None:
+        self._storage = storage
+        self._key = key
+        self._size = storage.size(key)
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        block = next(self._storage.read(self._key, self._position, min(self._size, self._position + len(buffer))), b"")
+        buffer[: len(block)] = block
+        self._position += len(block)
+        return len(block)

@@ -11,7 +11,14 @@ from tests.harness.services import http_client
 @pytest.fixture
 def backend(database_url, tmp_path):
     cluster = Cluster(
-        Settings(home=tmp_path, database_url=database_url, max_upload_bytes=100_000, max_queued_jobs=5), timers=False
+        Settings(
+            home=tmp_path,
+            database_url=database_url,
+            max_upload_bytes=100_000,
+            max_queued_jobs=5,
+            data_roots=[str(tmp_path / "allowed")],
+        ),
+        timers=False,
     )
     upgrade(cluster.database)
     yield cluster

@@ -52,6 +52,37 @@ def test_a_wrong_dataset_or_array_is_refused_with_what_there_is(http):
     assert detail == 'data.target: no array "lable"; did you mean "label"? Choose from: x, label'
 
 
+def test_a_wrong_column_is_refused_with_the_columns(http):
+    table = "Sales;;\nsize;town;price\n1,5;Oslo;3\n".encode("utf-16")
+    assert upload(http, file="t.csv", content=table).json()["columns"] == ["size", "town", "price"]
+    assert submit(http, train="table", target="Price", ignore=["town"]).status_code == 201
+    for data, detail in [
+        ({"target": "prize"}, 'data.target: no column "prize"; did you mean "price"? Choose from: size, town, price'),
+        ({}, "data.target: name the column to predict. Choose from: size, town, price"),
+        ({"target": "price", "features": ["sise"]}, 'data.features: no column "sise"; did you mean "size"?'),
+        ({"target": "price", "image_size": 8}, "data.image_size: does not apply"),
+    ]:
+        assert submit(http, train="table", **data).json()["detail"].startswith(detail)
+
+
+def test_only_what_lies_within_the_operators_roots_can_be_registered(http, tmp_path):
+    for name in ("allowed/fine", "allowed/linked", "allowed-not"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "t.npz").write_bytes(TABLE)
+    (tmp_path / "allowed/linked/secret").symlink_to(tmp_path / "allowed-not/t.npz")
+    (tmp_path / "allowed/door").symlink_to(tmp_path / "allowed-not")
+
+    def register(source):
+        return http.post("/v1/datasets/register", json={"name": "lying", "source": f"{tmp_path}/{source}"})
+
+    for source in ("allowed-not", "allowed/../allowed-not", "allowed/door", "allowed/linked"):
+        assert "PACELINE_DATA_ROOTS" in register(source).json()["detail"], source
+    assert register("allowed/absent").status_code == 422
+    dataset = register("allowed/fine").json()
+    assert (dataset["sha256"], list(dataset["arrays"])) == (hashlib.sha256(TABLE).hexdigest(), ["x", "label"])
+    assert http.delete(f"/v1/datasets/{dataset['id']}").status_code == 204
+
+
 def test_a_dataset_is_deleted_with_its_objects_but_not_while_a_job_uses_it(http, backend, tmp_path):
     url = f"/v1/datasets/{upload(http, file='../../escape.npz').json()['id']}"
     assert http.get(url).json()["files"][0]["name"] == "escape.npz"

@@ -5,8 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.formats.arrays import DataError, open_arrays
+from paceline.formats.arrays import open_arrays
 from paceline.formats.spreadsheet import write_csv
+from paceline.formats.streams import DataError
 
 
 def test_text_that_a_spreadsheet_would_run_is_quoted_and_numbers_are_left_alone():

@@ -84,8 +84,13 @@ def test_a_path_through_a_union_is_the_one_that_the_user_wrote(trainer, field, m
     assert message in problems(f"trainer: {trainer}\ndata: a")[field]
 
 
+def test_data_is_required_unless_own_code_makes_it():
+    assert problems("trainer: supervised") == {"data.train": "is required"}
+    assert read("trainer: {kind: custom, factory: 'pkg/mine.py:Mine'}").trainer.factory == "pkg.mine:Mine"
+
+
 def test_every_wrong_field_is_named_at_once():
-    assert set(problems("epoch: 1\noptimizer: {lr: 0}")) == {"trainer", "data", "epoch", "optimizer.lr"}
+    assert set(problems("epoch: 1\noptimizer: {lr: 0}")) == {"trainer", "epoch", "optimizer.lr"}
 
 
 CLEAN = BASE + "name: '2026-12-25'\nepochs: 10\noptimizer: {name: SGD, lr: 0.0001, args: {weight_decay: 0.00001}}\n"

@@ -9,6 +9,7 @@ from sqlalchemy import update
 
 from paceline.errors import ConflictError
 from paceline.scheduler.rounds import place
+from paceline.settings import Settings
 from paceline.spec import JobChanges, JobSpec
 from paceline.storage import Storage
 from paceline.store import garbage
@@ -16,7 +17,7 @@ from paceline.store.attempts import Claim, SupersededError
 from paceline.store.checkpoints import Checkpoints
 from paceline.store.database import Database
 from paceline.store.jobs import Jobs
-from paceline.store.models import Epoch, Event, Job, Round, Share, Worker
+from paceline.store.models import Epoch, Event, Garbage, Job, Round, Share, Worker
 from paceline.store.pages import Window
 from paceline.store.states import Order, Outcome
 from paceline.store.workers import Offer, Workers
@@ -27,7 +28,7 @@ class World:
     def __init__(self, url):
         self.database = Database(url)
         upgrade(self.database)
-        self.jobs, self.workers = Jobs(self.database, max_queued=100), Workers(self.database)
+        self.jobs, self.workers = Jobs(self.database, Settings()), Workers(self.database)
 
     def worker(self, name, devices=1, platform="p"):
         offer = Offer(f"id-{name}", name, "cpu", devices, platform, 1, lease_seconds=60)
@@ -47,7 +48,7 @@ class World:
 
     def age(self, seconds, rounds_ran=True):
         """Let time pass, by moving what is stored into the past."""
-        columns = [Worker.lease_until, Worker.seen_at, Share.placed_at, Job.queued_at]
+        columns = [Worker.lease_until, Worker.seen_at, Share.placed_at, Job.queued_at, Garbage.due_at]
         with self.database.write() as session:
             for column in columns if rounds_ran else [*columns, Round.ran_at]:
                 session.execute(update(column.class_).values({column: column - seconds}))
@@ -172,6 +173,20 @@ def test_only_lost_attempts_in_a_row_without_a_checkpoint_count_toward_the_limit
     assert attempt(Outcome.LOST).state == "queued"
 
 
+def test_a_job_outlasts_five_lost_machines_in_a_row_but_not_six(world):
+    offer = world.worker("a")
+    job_id = world.submit()
+    states = []
+    for _ in range(6):
+        world.age(5)
+        world.workers.renew(offer, draining=False)
+        assert world.start()
+        world.age(61)
+        place(world.database)
+        states.append(world.jobs.get(job_id).state)
+    assert states == ["queued"] * 5 + ["failed"]
+
+
 def test_a_gang_ends_when_all_its_workers_have_and_the_best_informed_is_believed(world):
     first, second = world.worker("a"), world.worker("b")
     job_id = world.submit(devices=2)
@@ -241,7 +256,13 @@ def test_only_the_objects_of_listed_checkpoints_outlive_a_lost_attempt(world, tm
     for step in range(1, 8):
         storage.put(f"jobs/{job_id}/attempt-1/step-{step}/file", io.BytesIO(b"x"))
     claim.write(1, [checkpoint(claim, step, improved=step <= 2) for step in range(1, 7)])
+    claim.abandon_objects()
+    garbage.collect(world.database, storage)
+    assert list(tmp_path.rglob("step-7")), "the attempt is live, and may yet commit it"
     claim.end(Outcome.LOST)
+    garbage.collect(world.database, storage)
+    storage.put(f"jobs/{job_id}/attempt-1/step-8/file", io.BytesIO(b"from a worker that woke, and then died"))
+    world.age(61)
     garbage.collect(world.database, storage)
     assert [each.step for each in Checkpoints(world.database).all(job_id)] == [2, 4, 5, 6]
     assert sorted(path.name for path in tmp_path.rglob("step-*")) == ["step-2", "step-4", "step-5", "step-6"]

@@ -3,7 +3,7 @@ import pytest
 from tests.harness.processes import until
 from tests.harness.services import HOOKS, Cluster, Embedded, ranks_of
 
-LEASE_SECONDS = 5
+LEASE_SECONDS = 6
 
 
 def assert_nothing_is_left(client, workers):
@@ -19,7 +19,9 @@ def assert_nothing_is_left(client, workers):
 @pytest.fixture(scope="session")
 def shared_service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("embedded")
-    with Embedded(folder, "--devices", 2, "--accelerator", "cpu", PYTHONPATH=HOOKS) as service:
+    settings = {"PYTHONPATH": HOOKS, "PACELINE_DATA_ROOTS": tmp_path_factory.getbasetemp()}
+    settings |= {"PACELINE_ALLOW_USER_CODE": True, "PACELINE_RANK_ENV": "HF_*", "HF_TOKEN": "x", "UNLISTED": "x"}
+    with Embedded(folder, "--devices", 2, "--accelerator", "cpu", **settings) as service:
         yield service
 
 
@@ -39,6 +41,7 @@ def client(service):
 def shared_cluster(compose, tmp_path_factory):
     settings = {"PYTHONPATH": HOOKS, "PACELINE_LEASE_SECONDS": LEASE_SECONDS}
     with Cluster(compose, tmp_path_factory.mktemp("cluster"), **settings) as cluster:
+        cluster.settings["PACELINE_DATA_ROOTS"] = f"{cluster.settings['PACELINE_STORAGE_URL']}/shared"
         for name in ("east", "west"):
             cluster.add_worker(name, devices=2)
         cluster.add_api()

@@ -1,9 +1,11 @@
 """The jobs that the end-to-end tests run."""
 
 import functools
+import os
+import signal
 
 from tests.harness.processes import until
-from tests.harness.results import result_of, train
+from tests.harness.results import result_of, succeed, train
 from tests.harness.scripts import Script
 
 INTERVAL = 20
@@ -47,6 +49,16 @@ def held_job(client, tmp_path, devices=1, **more):
     script.await_hold()
     await_checkpoint(client, job_id, LAST_BEFORE_HOLD)
     return client.job(job_id), script
+
+
+def kill_in_mid_epoch(client, spec, folder, step, seconds=120):
+    """Run a spec twice: with rank 0 killed just before `step`, and undisturbed."""
+    script = Script(folder, action="hold", at=step)
+    job_id = client.submit(spec | {"name": script.name})["id"]
+    rank = script.await_hold(seconds)
+    await_checkpoint(client, job_id, step - step % spec["checkpoint"]["every_steps"])
+    os.kill(rank, signal.SIGKILL)
+    return succeed(client, job_id, seconds), train(client, spec, seconds)
 
 
 def story(client, job_id):

@@ -15,10 +15,10 @@ class Script:
         (self.folder / "script.json").write_text(json.dumps(script))
         self.name = f"script:{self.folder}"
 
-    def await_hold(self):
+    def await_hold(self, seconds=60):
         """The pid of the rank that is held."""
         held = self.folder / "held"
-        return int(until(lambda: held.exists() and held.read_text(), what="the job to reach its hold"))
+        return int(until(lambda: held.exists() and held.read_text(), seconds, what="the job to reach its hold"))
 
     def release(self):
         (self.folder / "released").touch()

@@ -1,23 +1,27 @@
 """Trains job specs in this process, or on a rank, with no service."""
 
+import io
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
 
+from paceline.formats.limits import Limits
+from paceline.formats.local import local_files
 from paceline.spec import JobSpec, validate
-from paceline_trainers.datasets.decoding import Location
+from paceline_trainers.datasets.cache import Location
 from paceline_trainers.jobs import train_job
 from tests.trainers.ranks import Recorder
 
 
-def train(group, spec, folder, resume=None, stop_at=None):
-    """A path in the spec's data is a folder that holds a dataset's files."""
+def train(group, spec, folder, resume=None, stop_at=None, limits=None):
+    """A path in the spec's data or code is a file, or a folder of them."""
     spec = validate(JobSpec, {"trainer": {"kind": "supervised"}} | spec)
     locations = {}
-    for role, name in spec.data.datasets().items():
-        files = {} if name.startswith("builtin:") else {path.name: path for path in Path(name).iterdir()}
-        locations[role] = Location(name, folder / "cache" / Path(name).name, files)
+    for role, name in spec.uploads().items():
+        files = {} if name.startswith("builtin:") else local_files([Path(name)])
+        locations[role] = Location(name, folder / "cache" / Path(name).name, files, limits or Limits())
     recorder = Recorder(stop_at)
     train_job(spec, locations, Path(tempfile.mkdtemp(dir=folder)), resume=resume, group=group, reporter=recorder)
     return recorder
@@ -28,3 +32,26 @@ def dataset(folder, **arrays):
     path = Path(tempfile.mkdtemp(dir=folder))
     np.savez(path / "data.npz", **arrays)
     return str(path)
+
+
+def written(files, folder):
+    """The path of a new folder that holds `files`."""
+    path = Path(tempfile.mkdtemp(dir=folder))
+    for name, content in files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(path)
+
+
+def train_on(files, folder, spec=None, limits=None, **data):
+    return train(
+        None, {"data": {"train": written(files, folder), **data}, "epochs": 1} | (spec or {}), folder, limits=limits
+    )
+
+
+def zipped(files):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return file.getvalue()

@@ -1,6 +1,6 @@
 """What every registered trainer must do. A new family joins by adding its cases to CASES."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from paceline.formats.roles import BUILTINS
 from paceline.spec import KINDS, JobSpec
 from paceline_trainers import load
 from paceline_trainers.families import FAMILIES
+from tests.harness.compose import ROOT
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import dataset, train
 from tests.trainers.ranks import on_ranks
@@ -20,17 +21,23 @@ class Case:
     data: str
     metric: str
     at_least: float
+    more: dict = field(default_factory=dict)
 
 
 def supervised(**network):
     return {"kind": "supervised", "network": {"dropout": 0.1, **network}}
 
 
+MIXUP = str(ROOT / "examples" / "custom-trainer" / "mixup.py")
+
 CASES = {
     "mlp classification": Case(supervised(name="mlp", hidden=[64]), "builtin:digits", "val/accuracy", 0.9),
     "mlp regression": Case(supervised(name="mlp", hidden=[32]), "builtin:diabetes", "val/r2", 0.3),
     "cnn": Case(supervised(name="cnn", channels=[16, 16], hidden=[64]), "builtin:digits", "val/accuracy", 0.85),
     "resnet": Case(supervised(name="resnet", channels=[16, 32], blocks=1), "builtin:digits", "val/accuracy", 0.85),
+    "custom": Case(
+        {"kind": "custom", "factory": "mixup:Mixup"}, "builtin:digits", "val/accuracy", 0.9, {"code": MIXUP}
+    ),
 }
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -40,7 +47,9 @@ two_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", mar
 
 def spec_of(case, **more):
     """Batches of 50 rows in chunks of 20, 20 and 10."""
-    return {"trainer": case.trainer, "data": {"train": case.data}, "batch_size": 50, "chunk_size": 20} | more
+    return (
+        {"trainer": case.trainer, "data": {"train": case.data}, "batch_size": 50, "chunk_size": 20} | case.more | more
+    )
 
 
 def test_every_kind_has_a_family_and_a_case():
@@ -53,7 +62,8 @@ def test_it_learns_and_reports_the_metrics_that_its_spec_names(case, device, tmp
     spec = spec_of(case, epochs=4, chunk_size=50, optimizer={"lr": 0.005})
     (recorder,) = on_ranks(1, train, spec, tmp_path, device=device)
     assert recorder.epochs[-1][case.metric] >= case.at_least
-    assert set(JobSpec(**recorder.spec).trainer.metric_names()) <= set(recorder.epochs[-1])
+    named = getattr(JobSpec(**recorder.spec).trainer, "metric_names", list)()
+    assert set(named) <= set(recorder.epochs[-1])
 
 
 def assert_resumes(case, ranks, device, tmp_path, **more):
@@ -105,5 +115,5 @@ def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
 
 @every_case
 def test_its_checkpoint_loads_and_predicts_for_each_row(case, tmp_path):
-    model = load(train(None, spec_of(case, epochs=0.2), tmp_path).latest)
+    model = load(train(None, spec_of(case, epochs=0.2), tmp_path).latest, trust_code=True)
     assert len(model.predict_dataset(case.data)) == BUILTINS[case.data]["x"][0]

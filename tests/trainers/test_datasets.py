@@ -3,7 +3,6 @@
 import gzip
 import io
 import struct
-import zipfile
 
 import numpy as np
 import pytest
@@ -11,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.formats.roles import BUILTINS
-from paceline_trainers.datasets.decoding import Decoded, Location, decode
+from paceline_trainers.datasets.arrays import read_array
+from paceline_trainers.datasets.cache import Decoded, Location
 from paceline_trainers.datasets.splits import split_rows
 from paceline_trainers.datasets.targets import guess_task
 from paceline_trainers.engine import TrainingError
 from tests.harness.results import largest_difference
-from tests.trainers.jobs import dataset, train
+from tests.trainers.jobs import dataset, train, train_on, zipped
 
 X = np.random.default_rng(0).integers(0, 256, (30, 4, 6), dtype=np.uint8)
 Y = (np.arange(30) % 3).astype(np.uint8)
@@ -36,21 +36,6 @@ def npz(save=np.savez, **arrays):
 
 def idx(array):
     return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
-
-
-def zipped(files):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return file.getvalue()
-
-
-def train_on(files, folder, name="given", **data):
-    (folder / name).mkdir()
-    for file, content in files.items():
-        (folder / name / file).write_bytes(content)
-    return train(None, {"data": {"train": str(folder / name), **data}, "epochs": 1}, folder)
 
 
 SAME = {
@@ -76,7 +61,7 @@ SAME = {
 
 @pytest.mark.parametrize("files", SAME.values(), ids=SAME)
 def test_each_way_of_saving_gives_the_clean_files_model(files, tmp_path):
-    clean = train_on({"a.npz": npz(x=X, y=Y)}, tmp_path, "clean")
+    clean = train_on({"a.npz": npz(x=X, y=Y)}, tmp_path)
     assert largest_difference(train_on(files, tmp_path).weights, clean.weights) < 1e-6
 
 
@@ -91,7 +76,7 @@ def flipped(content, position):
 
 
 BAD = {
-    "text": ({"a.csv": b"x,y\n1,2\n"}, "a.csv cannot be read: it is not an IDX, .npy or .npz file"),
+    "a pickle": ({"a.bin": b"\x80\x04\x95\0\0\1"}, "a.bin cannot be read: it is not a table.* nor an IDX"),
     "empty": ({"a.npz": b""}, "a.npz cannot be read: it is empty"),
     "a cut zip": ({"a.npz": npz(x=X, y=Y)[:-40]}, "a.npz cannot be read"),
     "a flipped byte": ({"a.npz": flipped(npz(x=X, y=Y), 400)}, "a.npz.* cannot be read: Bad CRC"),
@@ -142,10 +127,11 @@ def test_a_convolutional_network_on_a_table_says_what_to_use(tmp_path):
 @pytest.mark.parametrize("name", BUILTINS)
 def test_the_api_knows_the_built_in_shapes_and_a_second_reader_decodes_nothing(name, tmp_path):
     location = Location(name, tmp_path)
-    assert {array: decode(location, array).values.shape for array in "xy"} == BUILTINS[name]
-    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.npy")}
-    assert isinstance(decode(location, "x").values, np.memmap)
-    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.npy")} == written
+    assert {array: read_array(location, array).values.shape for array in "xy"} == BUILTINS[name]
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*.npy")}
+    assert len(written) == 2
+    assert isinstance(read_array(location, "x").values, np.memmap)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*.npy")} == written
 
 
 @pytest.mark.parametrize(

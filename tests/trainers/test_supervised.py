@@ -7,8 +7,8 @@ import sklearn.metrics
 import torch
 from torch import nn
 
-from paceline.formats.arrays import DataError
 from paceline.formats.checkpoint import CheckpointError
+from paceline.formats.streams import DataError
 from paceline.spec.optimizers import OPTIMIZERS, UNSUITABLE
 from paceline_trainers import load
 from paceline_trainers.engine import TrainingError

@@ -1,5 +1,8 @@
 """The training engine and the built-in trainers. Nothing here needs the service."""
 
+from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer
+from paceline_trainers.exporting import export
 from paceline_trainers.models import Model, load
+from paceline_trainers.scripts import train
 
-__all__ = ["Model", "load"]
+__all__ = ["Batch", "Losses", "Model", "Part", "Run", "Trainer", "export", "load", "train"]

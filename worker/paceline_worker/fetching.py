@@ -1,6 +1,7 @@
 """Brings an attempt's datasets and its checkpoint to the local disk, and checks their hashes."""
 
 import hashlib
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from paceline.formats.checkpoint import StoredFile
 from paceline.patience import patiently
 from paceline.storage import MissingObjectError, Storage
 from paceline.store.attempts import Ledger
-from paceline.store.datasets import file_key
+from paceline.store.datasets import file_key, listing_key
 from paceline.store.models import Checkpoint, Dataset, new_id
 from paceline.store.states import Outcome
 from paceline_worker.outbox import Outbox
@@ -26,18 +27,27 @@ class Fetcher:
         self._check = check
 
     def dataset(self, dataset: Dataset, folder: Path) -> dict[str, Path]:
-        files = {}
-        for index, file in enumerate(dataset.files):
-            files[file["name"]] = path = folder / file["sha256"]
-            try:
-                whole = path.exists() or self._fetch(file_key(dataset.id, index), StoredFile(**file), path)
-            except MissingObjectError:
-                message = f"{file['name']} is not in the object store; {_SAME_STORAGE}"
-                raise EndedEarlyError(Verdict(Outcome.LOST, message)) from None
-            if not whole:
-                message = f"{file['name']} is damaged in the object store; upload it again"
-                raise EndedEarlyError(Verdict(Outcome.FAILED, message, "data"))
-        return files
+        """Its files, in `folder` under their hashes. A registered dataset's come from where they lie."""
+        try:
+            listing = dataset.files
+            if dataset.file_count > len(listing):
+                listing = patiently(lambda: json.load(self._storage.open(listing_key(dataset.id))), self._check)
+            paths = {file["name"]: folder / file["sha256"] for file in listing}
+            wanted = [(index, file) for index, file in enumerate(listing) if not paths[file["name"]].exists()]
+            storage = Storage(dataset.source, create=False) if dataset.source and wanted else self._storage
+            for index, file in wanted:
+                key = file["name"] if dataset.source else file_key(dataset.id, index)
+                if not self._fetch(storage, key, StoredFile(**file), paths[file["name"]]):
+                    fault = (
+                        "has changed since it was registered" if dataset.source else "is damaged in the object store"
+                    )
+                    raise EndedEarlyError(Verdict(Outcome.FAILED, f"{file['name']} {fault}", "data"))
+        except MissingObjectError as error:
+            if dataset.source:
+                message = f"a file registered from {dataset.source} is gone, or this worker cannot see it: {error}"
+                raise EndedEarlyError(Verdict(Outcome.FAILED, message, "data")) from None
+            raise EndedEarlyError(Verdict(Outcome.LOST, f"{error}; {_SAME_STORAGE}")) from None
+        return paths
 
     def newest_whole(self, checkpoints: Sequence[Checkpoint], folder: Path) -> Checkpoint | None:
         """Fetch the latest checkpoint that matches its hashes. The later ones are struck off."""
@@ -69,27 +79,29 @@ class Fetcher:
         states = {}
         for name, file in checkpoint.files.items():
             try:
-                whole = self._fetch(f"{checkpoint.prefix}/{name}", StoredFile(**file), folder / name)
+                whole = self._fetch(self._storage, f"{checkpoint.prefix}/{name}", StoredFile(**file), folder / name)
                 states[name] = "" if whole else "fails its SHA-256"
             except MissingObjectError:
                 states[name] = "is missing"
         return states
 
-    def _fetch(self, key: str, expected: StoredFile, path: Path) -> bool:
+    def _fetch(self, storage: Storage, key: str, expected: StoredFile, path: Path) -> bool:
         # A draft of its own, as another attempt may be fetching the same file into the cache.
         draft = path.with_name(new_id("draft"))
         try:
-            whole = patiently(partial(self._download, key, draft), self._check, self._tell_of_outage) == expected
+            whole = (
+                patiently(partial(self._download, storage, key, draft), self._check, self._tell_of_outage) == expected
+            )
             if whole:
                 draft.replace(path)
             return whole
         finally:
             draft.unlink(missing_ok=True)
 
-    def _download(self, key: str, path: Path) -> StoredFile:
-        digest, size = hashlib.sha256(), self._storage.size(key)
+    def _download(self, storage: Storage, key: str, path: Path) -> StoredFile:
+        digest, size = hashlib.sha256(), storage.size(key)
         with path.open("wb") as file:
-            for block in self._storage.read(key, 0, size):
+            for block in storage.read(key, 0, size):
                 self._check()
                 digest.update(block)
                 file.write(block)

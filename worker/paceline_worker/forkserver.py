@@ -11,14 +11,17 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
 
 from paceline.errors import PacelineError
 from paceline_worker.protocol import Hardware
 
-PASSED_NAMES = ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ")
-PASSED_PREFIXES = ("CUBLAS_", "CUDA_", "GLOO_", "LC_", "MKL_", "NCCL_", "NVIDIA_", "OMP_", "PYTORCH_", "TORCH_")
+PASSED = (
+    *("HOME", "LANG", "LC_*", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ"),
+    *("CUBLAS_*", "CUDA_*", "GLOO_*", "MKL_*", "NCCL_*", "NVIDIA_*", "OMP_*", "PYTORCH_*", "TORCH_*"),
+)
 START_SECONDS = 300
 FORK_SECONDS = 30
 
@@ -28,7 +31,13 @@ class ForkServerError(PacelineError):
 
 
 class ForkServer:
-    def __init__(self) -> None:
+    def __init__(self, also_passed: Sequence[str]) -> None:
+        patterns = (*PASSED, *also_passed)
+        passed = {
+            name: value for name, value in os.environ.items() if any(fnmatchcase(name, each) for each in patterns)
+        }
+        # With this, a set of strings in own code has the same order in every attempt.
+        self._environment = passed | {"PYTHONHASHSEED": "0"}
         self._lock = threading.Lock()
         self._launch()
 
@@ -39,7 +48,7 @@ class ForkServer:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "paceline_worker.ranks.server", str(theirs.fileno())],
-                env={k: v for k, v in os.environ.items() if k in PASSED_NAMES or k.startswith(PASSED_PREFIXES)},
+                env=self._environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the worker, which then has its ranks save

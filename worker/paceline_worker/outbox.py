@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paceline.formats.checkpoint import FILES, MANIFEST, StoredFile, read_manifest
+from paceline.formats.checkpoint import FILES, MANIFEST, CheckpointError, StoredFile, read_manifest
 from paceline.patience import patiently
 from paceline.storage import Storage
 from paceline.store.attempts import Claim, Ledger, Record, SupersededError
@@ -130,10 +130,12 @@ class Outbox:
     def _store(self, upload: _Upload) -> None:
         prefix = f"{attempt_prefix(self._claim.job_id, self._claim.attempt)}/step-{upload.fields['step']}"
         files = read_manifest(upload.folder, needed=()).files | {MANIFEST: StoredFile.of(upload.folder / MANIFEST)}
-        for name in FILES:
+        if not set(files) <= set(FILES):  # own code can write what it likes into a manifest
+            raise CheckpointError(f"a checkpoint may hold only {', '.join(FILES)}")
+        for name in files:
             with (upload.folder / name).open("rb") as file:
                 patiently(partial(self._storage.put, f"{prefix}/{name}", file), self._check_open, self._tell_of_outage)
-        listing = {name: files[name].model_dump() for name in FILES}
+        listing = {name: file.model_dump() for name, file in files.items()}
         self.record(Ledger.commit_checkpoint, upload.fields | {"prefix": prefix, "files": listing})
         shutil.rmtree(upload.folder, ignore_errors=True)
 

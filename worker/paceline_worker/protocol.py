@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from paceline.formats.limits import Limits
 from paceline.spec import JobSpec
 
 SHARED_FAULTS = ("diverged", "time_limit")
@@ -45,6 +46,7 @@ class Briefing(BaseModel):
     rendezvous: Rendezvous
     interface: str
     timeout_seconds: float
+    limits: Limits
 
 
 def send(descriptor: int, type: str, **fields: Any) -> None:

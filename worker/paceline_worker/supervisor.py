@@ -101,13 +101,14 @@ class Supervisor:
 
     def _train(self, share: Assignment, scratch: Path) -> Verdict:
         machine = self._machine
+        if share.spec.factories() and not machine.cluster.settings.allow_user_code:
+            refusal = f'the worker "{machine.offer.name}" runs own code only with PACELINE_ALLOW_USER_CODE=true'
+            return Verdict(Outcome.FAILED, refusal, "user_code")
         fetcher = Fetcher(machine.cluster.storage, self._outbox, self._check)
         stall_seconds = machine.cluster.settings.stall_seconds
         address, interface = find_interface(LOOPBACK if len(share.devices) == share.ranks else machine.advertise)
         with ExitStack() as held:
-            datasets = {
-                role: self._dataset(share, name, fetcher, held) for role, name in share.spec.data.datasets().items()
-            }
+            datasets = {role: self._dataset(share, name, fetcher, held) for role, name in share.spec.uploads().items()}
             listener = None
             if share.first_rank:
                 rendezvous = self._follow(share, fetcher, scratch / "resume")
@@ -136,6 +137,7 @@ class Supervisor:
                     threads=share.threads,
                     rendezvous=rendezvous,
                     interface=interface,
+                    limits=machine.cluster.settings.limits,
                     timeout_seconds=stall_seconds + 5,  # so that the watch, which knows more, speaks first
                 )
                 processes.start(briefing, scratch, listener if rank == 0 and share.ranks > 1 else None)

@@ -22,7 +22,6 @@ def list_trainers() -> Listing[TrainerView]:
                 kind=kind,
                 description=spec.__doc__ or "",
                 parts=list(spec.part_names),
-                metrics=spec.model_validate({"kind": kind}).metric_names(),
                 json_schema=spec.model_json_schema(),
             )
             for kind, spec in KINDS.items()

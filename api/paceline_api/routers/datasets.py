@@ -4,13 +4,13 @@ from typing import IO
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
-from pydantic import field_validator
+from pydantic import Field, field_validator
 from starlette.datastructures import FormData, UploadFile
 
 from paceline.formats.roles import BUILTIN_PREFIX
 from paceline.spec import SpecError, validate
 from paceline.spec.fields import Name, Section
-from paceline_api.dependencies import Paged, TheCluster, limited
+from paceline_api.dependencies import Document, Paged, TheCluster, limited
 from paceline_api.openapi import UPLOAD_BODY
 from paceline_api.views import DatasetView, Listing
 
@@ -19,9 +19,8 @@ router = APIRouter(prefix="/datasets", tags=["datasets"])
 MAX_FILES = 100
 
 
-class _Names(Section):
+class _Named(Section):
     name: Name
-    file: list[Name]
 
     @field_validator("name")
     @classmethod
@@ -31,12 +30,25 @@ class _Names(Section):
         return name
 
 
+class _Names(_Named):
+    file: list[Name]
+
+
+class Registration(_Named):
+    source: str = Field(max_length=4000, description="A folder that the API and the workers see, or an s3:// prefix.")
+
+
+_REGISTRATION = {"required": True, "content": {"application/json": {"schema": Registration.model_json_schema()}}}
+
+
 def _read_form(form: FormData) -> tuple[str, dict[str, IO[bytes]]]:
     uploads = [part for part in form.getlist("file") if isinstance(part, UploadFile)]
     if not uploads or len(uploads) < len(form.getlist("file")):
         raise SpecError({"file": "send one or more files as multipart/form-data; with curl, -F file=@PATH"})
     fields = {"name": form["name"]} if "name" in form else {}
     names = validate(_Names, fields | {"file": [re.split(r"[/\\]", part.filename or "")[-1] for part in uploads]})
+    if {".", ".."} & set(names.file):
+        raise SpecError({"file": "a file needs a name"})
     if repeated := {name for name in names.file if names.file.count(name) > 1}:
         raise SpecError({"file": f'two files are called "{min(repeated)}"'})
     return names.name, {name: part.file for name, part in zip(names.file, uploads, strict=True)}
@@ -54,6 +66,13 @@ async def upload_dataset(request: Request, cluster: TheCluster) -> DatasetView:
         if error.errno != errno.ENOSPC:
             raise
         raise HTTPException(507, "the API's temporary folder has no room for this upload") from None
+
+
+@router.post("/register", status_code=201, openapi_extra={"requestBody": _REGISTRATION})
+def register_dataset(document: Document, cluster: TheCluster) -> DatasetView:
+    """Make a dataset of files where they lie, within PACELINE_DATA_ROOTS. It is pinned by their hashes."""
+    given = validate(Registration, document)
+    return DatasetView.of(cluster.datasets.register(given.name, given.source))
 
 
 @router.get("")

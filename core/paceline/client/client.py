@@ -7,27 +7,27 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from paceline.client.specs import ROLES, local_paths, read_spec
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError
+from paceline.formats.archives import write_zip
 from paceline.formats.checkpoint import FILES, CheckpointError
 from paceline.formats.digests import dataset_sha256, file_sha256
-from paceline.formats.local import local_files
+from paceline.formats.local import LocalSpec, local_files
 from paceline.home import Home
 from paceline.settings import Settings
-from paceline.spec import JobSpec, validate
 from paceline.store.states import AT_REST
 
 PathLike = str | os.PathLike[str]
 
 POLL_SECONDS = 30.0
 DOWNLOAD_TRIES = 5
+MAX_LOOSE_FILES = 100
 
 
 def _job(job_id: str, *rest: str) -> str:
@@ -62,14 +62,23 @@ class Client:
 
     def upload(self, files: PathLike | Iterable[PathLike], name: str | None = None) -> Json:
         """Make one dataset of files, folders or patterns. It is named after them unless `name` is given."""
-        found = local_files(map(Path, [files] if isinstance(files, str | os.PathLike) else files))
-        stems = [file.partition(".")[0] for file in found]
+        paths = [Path(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
+        with _packed(paths) as found:
+            return self._upload(found, name)
+
+    def _upload(self, files: Mapping[str, Path], name: str | None) -> Json:
+        stems = [file.partition(".")[0] for file in files]
         shared = os.path.commonprefix(stems).rstrip("-_ ")  # noqa: RUF071 - of names, not of paths
-        name = name or shared or next(iter(found.values())).absolute().parent.name or "data"
+        name = name or shared or next(iter(files.values())).absolute().parent.name or "data"
         with ExitStack() as stack:
-            parts = [("file", (file, stack.enter_context(path.open("rb")))) for file, path in found.items()]
+            parts = [("file", (file, stack.enter_context(path.open("rb")))) for file, path in files.items()]
             # The answer comes only when the server has stored the last byte, which takes as long as it takes.
             return dict(self._api.call("POST", "/datasets", data={"name": name}, files=parts, timeout=None))
+
+    def register(self, source: str, name: str) -> Json:
+        """Make a dataset of a folder on the servers, or of an s3:// prefix, without copying it."""
+        body = _json_body({"name": name, "source": source})
+        return dict(self._api.call("POST", "/datasets/register", timeout=None, **body))
 
     def datasets(self, name: str | None = None) -> list[Json]:
         return list(self._api.items("/datasets", name=name))
@@ -86,23 +95,20 @@ class Client:
         return self._post_spec(spec, "", dry_run=True)
 
     def _post_spec(self, spec: Mapping[str, Any] | PathLike, key: str, dry_run: bool) -> Json:
-        document, base = (
-            (dict(spec), Path()) if isinstance(spec, Mapping) else (read_spec(Path(spec)), Path(spec).parent)
-        )
-        data = document.get("data")
-        data = {"train": data} if isinstance(data, str) else data
-        if isinstance(data, Mapping):
-            local = {role: paths for role in ROLES if (paths := local_paths(_plain(data.get(role)), base))}
-            if local:  # a wrong spec is refused before its data is sent
-                validate(JobSpec, document | {"data": {**data, **dict.fromkeys(local, "local")}})
-            document["data"] = {**data, **{role: self._dataset_of(paths) for role, paths in local.items()}}
+        local = LocalSpec(spec if isinstance(spec, Mapping) else Path(spec))
+        if local.paths:
+            local.validated()  # a wrong spec is refused before its data is sent
+        document = local.document({role: self._dataset_of(paths) for role, paths in local.paths.items()})
         options = _json_body(document, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
         return dict(self._api.patiently(partial(self._api.call, "POST", "/jobs", **options)))
 
     def _dataset_of(self, paths: list[Path]) -> str:
-        sha256 = dataset_sha256({name: file_sha256(path) for name, path in local_files(paths).items()})
-        known = self._api.get("/datasets", sha256=sha256, limit=1)["items"]
-        return str((known[0] if known else self.upload(paths))["id"])
+        with _packed(paths) as files:
+            sha256 = dataset_sha256({name: file_sha256(path) for name, path in files.items()})
+            # The names too, as a module is imported by its file's name. And an upload, which cannot go stale.
+            same = (each for each in self._api.items("/datasets", sha256=sha256) if not each["source"])
+            known = next((each for each in same if {file["name"] for file in each["files"]} == set(files)), None)
+            return str((known or self._upload(files, None))["id"])
 
     def jobs(
         self, *, state: str | None = None, kind: str | None = None, name: str | None = None, limit: int | None = None
@@ -172,16 +178,17 @@ class Client:
         """Put a checkpoint's files in `folder`, once each has matched its SHA-256. Returns the checkpoint."""
         for tries_left in reversed(range(DOWNLOAD_TRIES)):
             found = dict(self._api.get(_job(job_id, "checkpoints", checkpoint)))
+            names = [name for name in FILES if name in found["files"]]
             Path(folder).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as drafts:
                 try:
-                    for name in FILES:
+                    for name in names:
                         self._api.patiently(partial(self._fetch, job_id, found, Path(drafts, name)))
                 except ApiError as error:
                     if error.status == 404 and tries_left:  # a running job has replaced it meanwhile
                         continue
                     raise
-                for name in FILES:
+                for name in names:
                     Path(drafts, name).replace(Path(folder, name))
             break
         return found
@@ -197,11 +204,18 @@ class Client:
             raise CheckpointError(f"{path.name} of {checkpoint['id']} arrived damaged: its SHA-256 does not match")
 
 
-def _plain(value: object) -> object:
-    """Paths as text."""
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return str(Path(value).absolute()) if isinstance(value, Path) else value
+@contextmanager
+def _packed(paths: list[Path]) -> Iterator[dict[str, Path]]:
+    """The files to send. A tree, or a great many files, goes as one zip."""
+    files = local_files(paths)
+    if len(files) <= MAX_LOOSE_FILES and not any("/" in name for name in files):
+        yield files
+        return
+    with tempfile.NamedTemporaryFile() as archive:
+        write_zip(files, archive)
+        archive.flush()
+        folder = paths[0] if paths[0].is_dir() else paths[0].parent
+        yield {f"{folder.resolve().name}.zip": Path(archive.name)}
 
 
 def _json_body(document: Json, headers: Json | None = None) -> Json:

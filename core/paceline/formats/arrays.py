@@ -1,40 +1,22 @@
 """Reads IDX, .npy and .npz files, gzipped or not, as named arrays. Nothing is unpickled."""
 
-import gzip
 import math
 import re
 import struct
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 
-from paceline.errors import PacelineError
+from paceline.formats.streams import BLOCK_BYTES, DataError, bounded, gunzipped, naming, peek
 
 MAX_ARRAYS = 1000
 MAX_ARRAY_BYTES = 1 << 40
-_BLOCK_BYTES = 1 << 23
+_NPY_MAGIC = b"\x93NUMPY"
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_DAMAGE = (
-    ValueError,
-    EOFError,
-    SyntaxError,
-    RuntimeError,
-    tokenize.TokenError,
-    struct.error,
-    zlib.error,
-    zipfile.BadZipFile,
-    gzip.BadGzipFile,
-)
-
-
-class DataError(PacelineError):
-    """A file cannot be decoded, or its data cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +33,9 @@ class StoredArray:
         """The values in the file's own order, a bounded number at a time."""
         size = self.dtype.itemsize
         left = math.prod(self.shape)
-        with _naming(self.file):
+        with naming(self.file):
             while left:
-                count = min(left, max(1, _BLOCK_BYTES // size))
+                count = min(left, max(1, BLOCK_BYTES // size))
                 data = self.stream.read(count * size)
                 if len(data) < count * size:
                     raise ValueError(f"it ends before the {self.shape} values that its header promises")
@@ -69,7 +51,7 @@ def open_arrays(files: Mapping[str, IO[bytes]]) -> Iterator[dict[str, StoredArra
     with ExitStack() as stack:
         arrays: dict[str, StoredArray] = {}
         for file, stream in sorted(files.items()):
-            with _naming(file):
+            with naming(file):
                 for name, array in _arrays_in(file, stream, stack, alone=len(files) == 1):
                     if name in arrays:
                         raise DataError(
@@ -80,64 +62,34 @@ def open_arrays(files: Mapping[str, IO[bytes]]) -> Iterator[dict[str, StoredArra
         yield arrays
 
 
-@contextmanager
-def _naming(file: str) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        raise DataError(f"{file} cannot be read: {error}") from None
-
-
-class _Bounded:
-    """A stream that refuses one huge read, as a header that lies about its length or a zip's index would ask for."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-
-    def read(self, size: int = -1) -> bytes:
-        if size > _BLOCK_BYTES:
-            raise ValueError(f"its header, index or single value of {size:,} bytes is over {_BLOCK_BYTES:,}")
-        return self._stream.read(size)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-def _bounded(stream: IO[bytes]) -> IO[bytes]:
-    return cast(IO[bytes], _Bounded(stream))
-
-
-def _peek(stream: IO[bytes]) -> bytes:
-    stream.seek(0)
-    start = stream.read(6)
-    stream.seek(0)
-    return start
+def is_array_file(start: bytes) -> bool:
+    """From a file's first bytes, whether it is .npy or IDX."""
+    is_idx = len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _IDX_TYPES and start[3] > 0
+    return is_idx or start.startswith(_NPY_MAGIC)
 
 
 def _arrays_in(file: str, stream: IO[bytes], stack: ExitStack, alone: bool) -> Iterator[tuple[str, StoredArray]]:
-    if _peek(stream).startswith(b"\x1f\x8b"):
-        stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=stream, mode="rb")))
-    start = _peek(stream)
-    if start == b"\x93NUMPY":
-        yield "x" if alone else re.sub(r"(?i)(\.npy)?(\.gz)?$", "", file), _npy(file, stream)
+    start = peek(stream := gunzipped(stream))
+    if start.startswith(_NPY_MAGIC):
+        yield "x" if alone else re.sub(r"(?i)^.*/|(\.npy)?(\.gz)?$", "", file), _npy(file, stream)
     elif start.startswith(b"PK"):
-        archive = stack.enter_context(zipfile.ZipFile(_bounded(stream)))
+        archive = stack.enter_context(zipfile.ZipFile(bounded(stream)))
         members = [name for name in archive.namelist() if re.search(r"(?i)(^|/)[^./][^/]*\.npy$", name)]
         if not 1 <= len(members) <= MAX_ARRAYS:
             raise ValueError(f"it holds {len(members)} .npy arrays; a .npz has 1 to {MAX_ARRAYS}")
         for member in members:
             name = member.rpartition("/")[2][: -len(".npy")]
             yield name, _npy(f'{file} (array "{name}")', stack.enter_context(archive.open(member)))
-    elif len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _IDX_TYPES and start[3]:
+    elif is_array_file(start):
         shape = struct.unpack(f">4x{start[3]}I", stream.read(4 + 4 * start[3]))
         array = StoredArray(file, shape, np.dtype(_IDX_TYPES[start[2]]), False, stream)
         yield "y" if len(shape) == 1 else "x", _checked(array)
     else:
-        raise ValueError("it is not an IDX, .npy or .npz file" if start else "it is empty")
+        raise ValueError("it is not an IDX, .npy or .npz file")
 
 
 def _npy(file: str, stream: IO[bytes]) -> StoredArray:
-    npy, stream = np.lib.format, _bounded(stream)
+    npy, stream = np.lib.format, bounded(stream)
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read_header(stream)
     return _checked(StoredArray(file, shape, dtype, fortran_order, stream))

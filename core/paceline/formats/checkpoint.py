@@ -12,7 +12,9 @@ FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
 STATE = "state.pt"
 MANIFEST = "manifest.json"
-FILES = (WEIGHTS, STATE, MANIFEST)
+CODE = "code.zip"
+"""Only in the checkpoints of a job with uploaded code."""
+FILES = (WEIGHTS, STATE, CODE, MANIFEST)
 
 
 class CheckpointError(PacelineError):

@@ -1,28 +1,91 @@
-"""Which files a user means by some paths."""
+"""Which files a user means by some paths, on the command line or in a spec."""
 
 import glob
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from paceline.errors import NotFoundError, PacelineError
-
-
-def matches(path: Path) -> list[Path]:
-    """The file at `path`, the visible files of that folder, or the files that match that pattern."""
-    path = path.expanduser()
-    if path.is_file():
-        return [path]
-    pattern = f"{glob.escape(str(path))}/*" if path.is_dir() else str(path)
-    return sorted(filter(Path.is_file, map(Path, glob.glob(pattern))))  # noqa: PTH207 - the pattern may be absolute
+from paceline.formats.archives import is_junk
+from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, parse_json, parse_yaml, validate
 
 
 def local_files(paths: Iterable[Path]) -> dict[str, Path]:
-    """One dataset's files, by name."""
+    """One dataset's files, by name. Those of a folder are named by their path within it."""
     files: dict[str, Path] = {}
     for path in paths:
-        if not (found := matches(path)):
+        if not (found := _matches(path.expanduser())):
             raise NotFoundError(f"no file at {path}")
-        for file in found:
-            if files.setdefault(file.name, file) != file:
-                raise PacelineError(f"{files[file.name]} and {file} have the same name")
+        for name, file in found.items():
+            if files.setdefault(name, file) != file:
+                raise PacelineError(f"{files[name]} and {file} have the same name")
     return files
+
+
+def _matches(path: Path) -> dict[str, Path]:
+    """The file at `path`, the files below that folder, or the files that match that pattern."""
+    if path.is_file():
+        return {path.name: path}
+    # The glob module follows links to folders, and takes an absolute pattern; Path's does neither.
+    if path.is_dir():
+        below = glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207
+        return {name: path / name for name in sorted(below) if not is_junk(name) and (path / name).is_file()}
+    return {file.name: file for file in sorted(map(Path, glob.glob(str(path)))) if file.is_file()}  # noqa: PTH207
+
+
+class LocalSpec:
+    """A spec, or its file, with the local files that it names."""
+
+    def __init__(self, spec: Mapping[str, Any] | Path) -> None:
+        self._document = _read(spec) if isinstance(spec, Path) else dict(spec)
+        base = spec.parent if isinstance(spec, Path) else Path()
+        if isinstance(data := self._document.get("data"), str | Path):
+            self._document["data"] = data = {"train": data}
+        named = {role: data.get(role) for role in ("train", "validation")} if isinstance(data, Mapping) else {}
+        named["code"] = self._document.get("code")
+        self.paths = {role: paths for role, value in named.items() if (paths := _paths(value, base))}
+
+    def document(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """The spec, with these names in place of its paths."""
+        data = {role: name for role, name in names.items() if role != "code"}
+        changes = {"code": names["code"]} if "code" in names else {}
+        return self._document | changes | ({"data": {**self._document["data"], **data}} if data else {})
+
+    def validated(self) -> JobSpec:
+        return validate(JobSpec, self.document({role: paths[0].name or "." for role, paths in self.paths.items()}))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_SPEC_BYTES + 1)
+    except OSError as error:
+        raise NotFoundError(f"cannot read {path}: {error.strerror}") from None
+    spec = parse_json(text) if path.suffix.lower() == ".json" else parse_yaml(text)
+    if not isinstance(spec, dict):
+        raise SpecError({"": f"{path} must hold a mapping of keys to values"})
+    return spec
+
+
+def _paths(value: object, base: Path) -> list[Path]:
+    """The paths that a field names, beside the spec or here; none if it names a dataset."""
+    entries = list(value) if isinstance(value, list | tuple) else [value]
+    paths = []
+    for entry in entries:
+        if not isinstance(entry, str | Path) or not 0 < len(str(entry)) < 1000 or "\0" in str(entry):
+            return []
+        path = Path(entry).expanduser()
+        surely_local = entry is not value or isinstance(entry, Path) or entry.startswith(("/", "./", "../", "~/"))
+        # A bare word is a dataset's name even if a folder has it too; ./word and word/ are the folder.
+        found = [each for each in (base / path, path) if _exists(each, folders=surely_local or "/" in str(entry))]
+        if surely_local and not found:
+            raise NotFoundError(f"no file at {base / path}")
+        paths += found[:1]
+    return paths
+
+
+def _exists(path: Path, folders: bool) -> bool:
+    try:
+        return folders if path.is_dir() else bool(_matches(path))
+    except OSError:  # too long for a file's name
+        return False

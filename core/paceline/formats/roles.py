@@ -1,8 +1,10 @@
-"""Decides from names and shapes alone which of a dataset's arrays are the inputs and the target."""
+"""Decides from names and shapes alone which of a dataset's arrays or columns are the inputs and the target."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+from paceline.formats.survey import Survey
 from paceline.spec import DataSpec, SpecError
 from paceline.spec.fields import unknown
 
@@ -16,12 +18,70 @@ BUILTINS: dict[str, Shapes] = {
     "builtin:wine": {"x": (178, 13), "y": (178,)},
 }
 
+_ONLY_FOR = {
+    "features": ("arrays", "table"),
+    "ignore": ("table",),
+    "categories": ("table",),
+    "image_size": ("images",),
+    "augment": ("arrays", "images"),
+}
 _INPUT_WORDS = {"x", "input", "inputs", "image", "images", "features", "data"}
 _TARGET_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
-def choose_arrays(shapes: Shapes, data: DataSpec, role: str = "train") -> tuple[str, str]:
+def check_names(data: DataSpec, role: str, found: Survey, labelled: bool) -> None:
+    """Refuse a spec that names what the dataset lacks, or that leaves open what must be named."""
+    if found.form == "code":
+        raise SpecError({f"data.{role}": "holds Python files, and no data; code is named by `code`"})
+    if found.arrays:
+        choose_arrays({name: array.shape for name, array in found.arrays.items()}, data, role, labelled)
+    if found.columns:
+        choose_columns(found.columns, data, role, labelled)
+    given = [field for field in _ONLY_FOR if getattr(data, field) and found.form not in (None, *_ONLY_FOR[field])]
+    if given and role == "train":
+        raise SpecError({f"data.{field}": f"does not apply to a dataset of {found.form}" for field in given})
+
+
+def find_column(columns: Sequence[str], name: str) -> str | None:
+    """The column of this name or, failing that, the only one that differs from it just in case or spacing."""
+    return name if name in columns else _only([each for each in columns if _folded(each) == _folded(name)])
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a spec says about a table, in the table's own spelling."""
+
+    target: str | None
+    features: list[str]
+    ignore: list[str]
+    categories: list[str]
+
+
+def choose_columns(columns: Sequence[str], data: DataSpec, role: str = "train", labelled: bool = True) -> Columns:
+    named = {"target": [data.target] if data.target else [], "features": data.features or []}
+    named |= {field: getattr(data, field) if role == "train" else [] for field in ("ignore", "categories")}
+    found: dict[str, list[str]] = {field: [] for field in named}
+    for field, names in named.items():
+        for name in names:
+            if not (column := find_column(columns, name)):
+                raise SpecError({f"data.{field if role == 'train' else role}": unknown("column", name, columns)})
+            found[field].append(column)
+    target = _only(found["target"] or [name for name in columns if name.lower() in (*_TARGET_WORDS, "class")])
+    if labelled and not target:
+        raise SpecError({"data.target": f"name the column to predict. Choose from: {', '.join(columns[:50])}"})
+    if target in found["features"]:
+        raise SpecError({"data.features": f'"{target}" is also the target'})
+    return Columns(target, list(dict.fromkeys(found["features"])), found["ignore"], found["categories"])
+
+
+def choose_arrays(shapes: Shapes, data: DataSpec, role: str = "train", labelled: bool = True) -> tuple[str, str | None]:
     """The names of the inputs and of the target, in the dataset that `data` names as `role`."""
+    if len(data.features or []) > 1:
+        raise SpecError({"data.features": f"name one of the arrays {', '.join(shapes)}"})
     named = {"features": data.features[0] if data.features else None, "target": data.target}
     if role == "train":
         wrong = {field: name for field, name in named.items() if name and name not in shapes}
@@ -35,10 +95,9 @@ def choose_arrays(shapes: Shapes, data: DataSpec, role: str = "train") -> tuple[
     flat = [name for name, shape in others.items() if len(shape) == 1]
     if len(shapes) > 1:
         target = target or _by_name(others, _TARGET_WORDS) or _only(list(others)) or _only(flat)
-    if target:
-        inputs = inputs or find_inputs({name: shape for name, shape in shapes.items() if name != target})
-    if not inputs or not target:
-        missing = "features" if target else "target"
+    inputs = inputs or find_inputs({name: shape for name, shape in shapes.items() if name != target})
+    if not inputs or (labelled and not target):
+        missing = "target" if labelled and not target else "features"
         arrays = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
         advice = f"name it in data.{missing}" if len(shapes) > 1 else "it needs both inputs and a target"
         field = f"data.{missing if role == 'train' else role}"

@@ -65,7 +65,7 @@ def _end_lapsed_shares(session: Session) -> None:
             end_share(session, job, worker.id, Outcome.UNCLAIMED, f'the worker "{worker.name}" did not take it up')
         else:
             fate = "was restarted" if worker.retired else "stopped answering"
-            end_share(session, job, worker.id, Outcome.LOST, f'the worker "{worker.name}" {fate}')
+            end_share(session, job, worker.id, Outcome.VANISHED, f'the worker "{worker.name}" {fate}')
 
 
 def _place_queued_jobs(session: Session) -> list[Delivery]:

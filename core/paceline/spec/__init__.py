@@ -1,6 +1,7 @@
 """The job spec: its schema, and how text becomes one."""
 
-from paceline.spec.job import BestSpec, DataSpec, JobChanges, JobSpec, PartSpec, ScheduleSpec, TrainingSpec
+from paceline.spec.data import DataSpec
+from paceline.spec.job import BestSpec, JobChanges, JobSpec, PartSpec, ScheduleSpec, TrainingSpec
 from paceline.spec.optimizers import OptimizerSpec
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.text import MAX_SPEC_BYTES, parse_json, parse_yaml

@@ -5,41 +5,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from paceline.spec.code import FactorySpec
+from paceline.spec.data import DataSpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Fraction, Name, Positive, Section, refuse, unknown
 from paceline.spec.optimizers import OptimizerSpec
-from paceline.spec.trainers import TrainerSpec
+from paceline.spec.trainers import CustomSpec, TrainerSpec
 
 Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
 
-DEFAULT_VALIDATION_FRACTION = 0.1
 HIGHER_IS_BETTER = ("accuracy", "r2")
-
-
-class DataSpec(Section):
-    shorthand = "train"
-
-    train: Name = Field(description="An uploaded dataset's name or id, or one such as builtin:digits.")
-    validation: Name | None = Field(None, description="A second dataset, scored after each epoch.")
-    validation_fraction: Fraction | None = Field(
-        None, description="Without `validation`, the share of `train` to hold out: 0.1, or 0 for none."
-    )
-    target: Name | None = Field(None, description="The array to predict. By default `y`, or the labels.")
-    features: Annotated[list[Name], Field(min_length=1, max_length=1)] | None = Field(
-        None, description="The array to predict from. By default `x`, or the images."
-    )
-
-    @model_validator(mode="after")
-    def _one_validation_set(self) -> Self:
-        if self.validation and self.validation_fraction:
-            refuse({("validation_fraction",): "give this or data.validation, not both"})
-        if not self.validation and self.validation_fraction is None:
-            self.validation_fraction = DEFAULT_VALIDATION_FRACTION
-        return self
-
-    def datasets(self) -> dict[str, str]:
-        """The datasets that the job reads, by the field that names each."""
-        return {"train": self.train} | ({"validation": self.validation} if self.validation else {})
 
 
 class ScheduleSpec(Section):
@@ -135,7 +110,8 @@ class _Subject(Section):
     # A base of its own, so that these fields come first wherever a spec is shown.
     name: Name | None = None
     trainer: TrainerSpec
-    data: DataSpec
+    data: DataSpec = Field(default_factory=DataSpec)
+    code: Name | None = Field(None, description="An uploaded .py or zip with the modules that the spec names.")
 
 
 class JobSpec(TrainingSpec, _Subject):
@@ -145,12 +121,29 @@ class JobSpec(TrainingSpec, _Subject):
 
     @model_validator(mode="after")
     def _fits_the_trainer(self) -> Self:
-        names = self.trainer.part_names
-        wrong = {("parts", part): unknown("part", part, names) for part in self.parts if part not in names}
-        if self.best and self.best.metric not in (metrics := self.trainer.metric_names()):
-            wrong["best", "metric"] = unknown("metric", self.best.metric, metrics)
-        refuse(dict(wrong.items()))
+        wrong: dict[tuple[str, ...], str] = {}
+        if self.code and not self.factories():
+            wrong["code",] = "is not used; name something from it in trainer.network, data.dataset or trainer"
+        if not isinstance(self.trainer, CustomSpec):  # whose parts and metrics are known only once it is built
+            names, metrics = self.trainer.part_names, self.trainer.metric_names()
+            wrong |= {("parts", part): unknown("part", part, names) for part in self.parts if part not in names}
+            if self.best and self.best.metric not in metrics:
+                wrong["best", "metric"] = unknown("metric", self.best.metric, metrics)
+        optional = self.data.dataset or (isinstance(self.trainer, CustomSpec) and not self.data.validation)
+        if not (self.data.train or optional):
+            wrong["data", "train"] = "is required"
+        refuse(wrong)
         return self
+
+    def factories(self) -> list[str]:
+        """The paths of the fields that name the user's own code."""
+        network = getattr(self.trainer, "network", None)
+        fields = {"trainer": self.trainer, "trainer.network": network, "data.dataset": self.data.dataset}
+        return [path for path, section in fields.items() if isinstance(section, FactorySpec)]
+
+    def uploads(self) -> dict[str, str]:
+        """Its datasets and its code, by the name of the field that names each."""
+        return self.data.datasets() | ({"code": self.code} if self.code else {})
 
 
 class JobChanges(Section):

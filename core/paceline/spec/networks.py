@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from paceline.spec.code import FactorySpec
 from paceline.spec.fields import NOT_BOOLEAN, Fraction, Section, tagged
 
 Width = Annotated[int, Field(ge=1, le=65_536), NOT_BOOLEAN]
@@ -44,16 +45,24 @@ class ResnetSpec(_Network):
     blocks: Annotated[int, Field(ge=1, le=64, description="Blocks in each stage."), NOT_BOOLEAN] = 2
 
 
+class CustomNetwork(FactorySpec):
+    """Your own: `factory(shape, outputs, **args)` returns a torch module."""
+
+    name: Literal["custom"] = "custom"
+
+
 def _name_from_options(value: Any) -> Any:
+    if isinstance(value, str) and ":" in value:
+        value = {"factory": value}
     if isinstance(value, dict) and "name" not in value:
-        for option, name in (("blocks", "resnet"), ("channels", "cnn"), ("hidden", "mlp")):
+        for option, name in (("factory", "custom"), ("blocks", "resnet"), ("channels", "cnn"), ("hidden", "mlp")):
             if option in value:
                 return {"name": name, **value}
     return {} if value is None else value
 
 
 NetworkSpec = Annotated[
-    AutoNetwork | MlpSpec | CnnSpec | ResnetSpec,
+    AutoNetwork | MlpSpec | CnnSpec | ResnetSpec | CustomNetwork,
     Field(discriminator="name"),
     tagged("name", default="auto"),
     BeforeValidator(_name_from_options),

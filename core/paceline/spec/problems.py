@@ -31,6 +31,9 @@ SYNONYMS = {
     "random_seed": "seed",
     "grad_clip": "clip_norm",
     "max_grad_norm": "clip_norm",
+    "colour": "color",
+    "exclude": "ignore",
+    "drop": "ignore",
     "timeout": "time_limit_seconds",
 }
 

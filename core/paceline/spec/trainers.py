@@ -1,19 +1,18 @@
 """Each kind of trainer's own options, and what the rest of a spec may say about it."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from paceline.spec.fields import ANY_CASE, Section, tagged
+from paceline.spec.code import FactorySpec
+from paceline.spec.fields import ANY_CASE, NonNegative, Section, tagged
 from paceline.spec.networks import AutoNetwork, NetworkSpec
+
+Task = Annotated[Literal["auto", "classification", "regression"], ANY_CASE]
 
 
 class KindSpec(Section):
-    part_names: ClassVar[tuple[str, ...]]
-
-    def metric_names(self) -> list[str]:
-        """The metrics that a job of this kind may report, and so choose its best checkpoint by."""
-        raise NotImplementedError
+    part_names: ClassVar[tuple[str, ...]] = ()
 
 
 class SupervisedSpec(KindSpec):
@@ -22,15 +21,32 @@ class SupervisedSpec(KindSpec):
     part_names = ("model",)
 
     kind: Literal["supervised"]
-    task: Annotated[Literal["auto", "classification", "regression"], ANY_CASE] = "auto"
+    task: Task = "auto"
     network: NetworkSpec = Field(default_factory=AutoNetwork)
+    balance_classes: bool = Field(False, description="Weigh each class by the inverse of its number of rows.")
+    class_weights: dict[str, NonNegative] = Field({}, description="Weights by label. A class left out weighs 1.")
+
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _a_mapping(cls, weights: Any) -> Any:
+        if weights == "balanced":
+            raise ValueError("must map labels to weights; for balanced classes, set balance_classes: true")
+        return weights
 
     def metric_names(self) -> list[str]:
+        """The metrics that a job may report, and so choose its best checkpoint by."""
         classification = [] if self.task == "regression" else ["train/accuracy", "val/accuracy"]
         regression = [] if self.task == "classification" else ["val/rmse", "val/r2"]
         return ["train/loss", "val/loss", *classification, *regression]
 
 
-KINDS: dict[str, type[KindSpec]] = {"supervised": SupervisedSpec}
+class CustomSpec(KindSpec, FactorySpec):
+    """Your own Trainer: `factory(data, **args)` builds it."""
 
-TrainerSpec = Annotated[SupervisedSpec, Field(discriminator="kind"), tagged("kind")]
+    kind: Literal["custom"]
+    task: Task = "auto"
+
+
+KINDS: dict[str, type[KindSpec]] = {"supervised": SupervisedSpec, "custom": CustomSpec}
+
+TrainerSpec = Annotated[SupervisedSpec | CustomSpec, Field(discriminator="kind"), tagged("kind")]

@@ -53,6 +53,9 @@ class Ledger:
     def resolved(self, spec: Json) -> None:
         lifecycle.set_spec(self.job, validate(JobSpec, spec))
 
+    def contents(self, role: str, contents: Json) -> None:
+        self.session.execute(update(Dataset).where(Dataset.id == self.job.spec["data"][role]).values(contents=contents))
+
     def started(self, progress: Json) -> None:
         self.progress(progress)
         self.attempt.first_step = step = progress["step"]
@@ -107,7 +110,7 @@ class Claim:
                 raise SupersededError
             job.started_at = job.started_at or now(session)
             spec = validate(JobSpec, job.spec)
-            datasets = session.scalars(select(Dataset).where(Dataset.id.in_(spec.data.datasets().values())))
+            datasets = session.scalars(select(Dataset).where(Dataset.id.in_(spec.uploads().values())))
             return Assignment(
                 spec=spec,
                 ranks=job.ranks,
@@ -138,7 +141,7 @@ class Claim:
     def abandon_objects(self) -> None:
         """Have whatever this attempt stored and could not commit removed."""
         with self._database.write() as session:
-            garbage.discard(session, garbage.attempt_prefix(self.job_id, self.attempt), spare_checkpoints=True)
+            garbage.discard_attempt(session, self.job_id, self.attempt)
 
     @contextmanager
     def _fenced(self) -> Iterator[tuple[Ledger, Share]]:

@@ -1,18 +1,25 @@
-"""Uploaded datasets. A name used again makes a new version; a job is pinned to one version's id."""
+"""Uploaded and registered datasets. A name used again makes a new version; a job is pinned to one version's id."""
 
 import hashlib
-from collections.abc import Mapping
+import io
+import json
+import os
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from sqlalchemy import delete, func, or_, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError
-from paceline.formats.arrays import DataError, open_arrays
 from paceline.formats.digests import dataset_sha256
-from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, choose_arrays
-from paceline.spec import DataSpec, SpecError
+from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_names
+from paceline.formats.survey import ArrayHeader, Opener, Survey, survey
+from paceline.settings import Settings
+from paceline.sources import open_source
+from paceline.spec import JobSpec, SpecError
 from paceline.spec.fields import nearest, unknown
+from paceline.spec.trainers import CustomSpec
 from paceline.storage import Storage
 from paceline.store import garbage
 from paceline.store.database import Database, now
@@ -22,6 +29,9 @@ from paceline.store.states import ENDED
 
 UPLOAD_SECONDS = 86_400
 """After this long, the objects of an upload that never got its row are garbage."""
+FILES_IN_ROW = 100
+MAX_CODE_BYTES = 32 << 20
+"""Every checkpoint of a job carries its code."""
 
 
 def file_key(dataset_id: str, index: int) -> str:
@@ -29,27 +39,55 @@ def file_key(dataset_id: str, index: int) -> str:
     return f"{garbage.dataset_prefix(dataset_id)}/{index}"
 
 
+def listing_key(dataset_id: str) -> str:
+    return f"{garbage.dataset_prefix(dataset_id)}/files.json"
+
+
 class Datasets:
-    def __init__(self, database: Database, storage: Storage) -> None:
+    def __init__(self, database: Database, storage: Storage, settings: Settings) -> None:
         self._database = database
         self._storage = storage
+        self._settings = settings
 
     def add(self, name: str, files: Mapping[str, IO[bytes]]) -> Dataset:
-        dataset = Dataset(id=new_id("ds"), name=name, files=[_describe(*each) for each in files.items()])
-        dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in dataset.files})
-        dataset.size = sum(file["size"] for file in dataset.files)
-        try:
-            with open_arrays(files) as arrays:
-                dataset.arrays = {key: {"shape": each.shape, "dtype": each.dtype.name} for key, each in arrays.items()}
-                dataset.problem = None
-        except DataError as error:
-            dataset.arrays, dataset.problem = None, str(error)
+        """Store uploaded files, which must be on disk or able to move there."""
+
+        def open_file(file: str) -> IO[bytes]:
+            copy = os.fdopen(os.dup(files[file].fileno()), "rb")  # a reader may close its own
+            copy.seek(0)
+            return copy
+
+        def store(dataset_id: str) -> None:
+            for index, file in enumerate(files):
+                with open_file(file) as stream:
+                    self._storage.put(file_key(dataset_id, index), stream)
+
+        for stream in files.values():
+            stream.fileno()
+            stream.flush()
+        return self._create(name, None, files, open_file, store)
+
+    def register(self, name: str, location: str) -> Dataset:
+        """Pin files where they lie, by their hashes. Nothing is copied."""
+        url, source, names = open_source(location, self._settings)
+        return self._create(name, url, names, source.open, lambda _: None)
+
+    def _create(
+        self, name: str, source: str | None, names: Collection[str], open_file: Opener, store: Callable[[str], None]
+    ) -> Dataset:
+        with ThreadPoolExecutor(4) as pool:
+            files = list(pool.map(lambda file: _describe(file, open_file(file)), names))
+        dataset = Dataset(id=new_id("ds"), name=name, source=source, files=files[:FILES_IN_ROW], contents=None)
+        dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
+        dataset.size, dataset.file_count = sum(file["size"] for file in files), len(files)
+        dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
 
         prefix = garbage.dataset_prefix(dataset.id)
         with self._database.write() as session:
             garbage.discard(session, prefix, delay=UPLOAD_SECONDS)
-        for index, stream in enumerate(files.values()):
-            self._storage.put(file_key(dataset.id, index), stream)
+        store(dataset.id)
+        if len(files) > FILES_IN_ROW:
+            self._storage.put(listing_key(dataset.id), io.BytesIO(json.dumps(files).encode()))
         with self._database.write() as session:
             if session.get_bind().dialect.name == "postgresql":
                 session.execute(select(func.pg_advisory_xact_lock(func.hashtext(name))))
@@ -73,7 +111,8 @@ class Datasets:
             dataset = find_dataset(session, reference)
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
             session.execute(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update())
-            uses = [Job.spec["data"][role].as_string() == dataset.id for role in ("train", "validation")]
+            fields = (Job.spec["data"]["train"], Job.spec["data"]["validation"], Job.spec["code"])
+            uses = [field.as_string() == dataset.id for field in fields]
             if job := session.scalar(select(Job).where(Job.state.not_in(ENDED), or_(*uses)).limit(1)):
                 raise ConflictError(f'the {job.state} job {job.id} ("{job.name}") uses this dataset')
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
@@ -92,36 +131,41 @@ def find_dataset(session: Session, reference: str) -> Dataset:
     raise NotFoundError(f'no dataset "{reference}"; ' + (f'did you mean "{likely}"?' if likely else "upload it first"))
 
 
-def pin(session: Session, data: DataSpec) -> DataSpec:
-    """Put ids in place of dataset names, and check the names of arrays against each dataset's headers."""
-    pinned: dict[str, str] = {}
+def pin(session: Session, spec: JobSpec) -> JobSpec:
+    """Put ids in place of the names of datasets, and check the spec against each dataset's headers."""
+    spec = spec.model_copy(deep=True)
     problems: dict[str, str] = {}
-    for role, reference in data.datasets().items():
+    for role, reference in spec.uploads().items():
         try:
-            pinned[role], shapes = _pin_one(session, reference)
-            if shapes:  # a file that cannot be read fails the job, where the error has a kind
-                choose_arrays(shapes, data, role)
+            pinned, size, found = _pin_one(session, reference)
+            setattr(spec if role == "code" else spec.data, role, pinned)
+            if role == "code" and (size > MAX_CODE_BYTES or reference in BUILTINS or found.form == "table"):
+                problems[role] = f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"
+            # A file that cannot be read is let through, to fail the job with the error kind `data`.
+            if role != "code" and not spec.data.dataset:
+                check_names(spec.data, role, found, labelled=not isinstance(spec.trainer, CustomSpec))
         except NotFoundError as error:
-            problems[f"data.{role}"] = str(error)
+            problems[role if role == "code" else f"data.{role}"] = str(error)
         except SpecError as error:
             problems |= error.problems
     if problems:
         raise SpecError(problems)
-    return data.model_copy(update=pinned)
+    return spec
 
 
-def _pin_one(session: Session, reference: str) -> tuple[str, Mapping[str, Any]]:
+def _pin_one(session: Session, reference: str) -> tuple[str, int, Survey]:
     if (builtin := reference.lower()).startswith(BUILTIN_PREFIX):
         if builtin not in BUILTINS:
             raise NotFoundError(unknown("dataset", reference, BUILTINS))
-        return builtin, BUILTINS[builtin]
+        arrays = {name: ArrayHeader(shape=shape, dtype="") for name, shape in BUILTINS[builtin].items()}
+        return builtin, 0, Survey(form="arrays", arrays=arrays)
     dataset = find_dataset(session, reference)
     if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update(read=True)):
         raise NotFoundError(f'the dataset "{reference}" has just been deleted')
-    return dataset.id, {name: array["shape"] for name, array in (dataset.arrays or {}).items()}
+    return dataset.id, dataset.size, Survey(**dataset.survey)
 
 
 def _describe(name: str, stream: Any) -> Json:
-    stream.seek(0)
-    digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    return {"name": name, "size": stream.seek(0, 2), "sha256": digest}
+    with stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        return {"name": name, "size": stream.tell(), "sha256": digest}

@@ -1,11 +1,14 @@
 """Where objects are kept, and the removal of those that nothing refers to any more."""
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from paceline.storage import Storage
 from paceline.store.database import Database, now
-from paceline.store.models import Checkpoint, Garbage
+from paceline.store.models import Checkpoint, Garbage, Share
+
+LATER_SWEEPS = (60.0, 3600.0)
+"""A worker that has lost its share may still finish an upload, and die before it says so."""
 
 
 def dataset_prefix(dataset_id: str) -> str:
@@ -20,22 +23,34 @@ def attempt_prefix(job_id: str, attempt: int) -> str:
     return f"{job_prefix(job_id)}/attempt-{attempt}"
 
 
-def discard(session: Session, prefix: str, *, spare_checkpoints: bool = False, delay: float = 0.0) -> None:
-    session.merge(Garbage(prefix=prefix, spare_checkpoints=spare_checkpoints, due_at=now(session) + delay))
+def discard(session: Session, prefix: str, delay: float = 0.0) -> None:
+    session.merge(Garbage(prefix=prefix, sweeps=0, due_at=now(session) + delay))
+
+
+def discard_attempt(session: Session, job_id: str, attempt: int) -> None:
+    """Discard what an attempt has stored, except for its listed checkpoints, once it is over."""
+    prefix = attempt_prefix(job_id, attempt)
+    session.merge(Garbage(prefix=prefix, job_id=job_id, attempt=attempt, sweeps=0, due_at=now(session)))
 
 
 def collect(database: Database, storage: Storage) -> int:
     """Remove some of the garbage that is due, and say how much. Several callers may do so at once."""
+    live = exists().where(Share.job_id == Garbage.job_id, Share.attempt == Garbage.attempt)
     with database.read() as session:
-        due = session.scalars(select(Garbage).where(Garbage.due_at <= now(session)).limit(100)).all()
+        due = session.scalars(select(Garbage).where(Garbage.due_at <= now(session), ~live).limit(100)).all()
     for entry in due:
         doomed = {entry.prefix}
-        if entry.spare_checkpoints:
+        if entry.attempt:
             doomed = set(storage.folders(entry.prefix))
             with database.read() as session:
-                doomed -= set(session.scalars(select(Checkpoint.prefix).where(Checkpoint.prefix.in_(doomed))))
+                doomed -= set(session.scalars(select(Checkpoint.prefix).where(Checkpoint.job_id == entry.job_id)))
         for prefix in doomed:
             storage.delete(prefix)
+        unchanged = (Garbage.prefix == entry.prefix, Garbage.due_at == entry.due_at)
         with database.write() as session:
-            session.execute(delete(Garbage).where(Garbage.prefix == entry.prefix, Garbage.due_at == entry.due_at))
+            if entry.attempt and entry.sweeps < len(LATER_SWEEPS):
+                later = now(session) + LATER_SWEEPS[entry.sweeps]
+                session.execute(update(Garbage).where(*unchanged).values(sweeps=entry.sweeps + 1, due_at=later))
+            else:
+                session.execute(delete(Garbage).where(*unchanged))
     return len(due)

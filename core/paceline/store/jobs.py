@@ -9,6 +9,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from paceline.errors import ConflictError, LimitError
+from paceline.settings import Settings
 from paceline.spec import JobChanges, JobSpec, SpecError, validate
 from paceline.store import checkpoints, datasets, garbage
 from paceline.store.database import Database, now
@@ -19,13 +20,14 @@ from paceline.store.states import AT_REST, ENDED, State, Stop
 
 
 class Jobs:
-    def __init__(self, database: Database, max_queued: int) -> None:
+    def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
-        self._max_queued = max_queued
+        self._max_queued = settings.max_queued_jobs
+        self._allow_user_code = settings.allow_user_code
 
     def dry_run(self, spec: JobSpec) -> JobSpec:
         with self._database.read() as session:
-            return _as_stored(session, spec)
+            return self._as_stored(session, spec)
 
     def submit(self, spec: JobSpec, idempotency_key: str | None = None) -> Job:
         try:
@@ -44,7 +46,7 @@ class Jobs:
                 select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)
             ):
                 raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
-            spec = _as_stored(session, spec)
+            spec = self._as_stored(session, spec)
             job = Job(id=new_id("job"), name=spec.name, state=State.QUEUED, idempotency_key=key)
             job.request_sha256 = request
             job.created_at = job.submitted_at = job.queued_at = now(session)
@@ -102,7 +104,7 @@ class Jobs:
             if stored:
                 _check_room_to_go_on(job, before, after, stored[-1])
             try:
-                datasets.pin(session, after.data)
+                datasets.pin(session, after)
             except SpecError:
                 raise ConflictError("the job cannot be resumed: a dataset that it reads was deleted") from None
 
@@ -124,9 +126,11 @@ class Jobs:
             session.delete(job)
             garbage.discard(session, garbage.job_prefix(job.id))
 
-
-def _as_stored(session: Session, spec: JobSpec) -> JobSpec:
-    return spec.model_copy(update={"name": spec.name or spec.trainer.kind, "data": datasets.pin(session, spec.data)})
+    def _as_stored(self, session: Session, spec: JobSpec) -> JobSpec:
+        if spec.factories() and not self._allow_user_code:
+            refusal = "names your own code, which this service runs only with PACELINE_ALLOW_USER_CODE=true"
+            raise SpecError(dict.fromkeys(spec.factories(), refusal))
+        return datasets.pin(session, spec).model_copy(update={"name": spec.name or spec.trainer.kind})
 
 
 def _changed(before: JobSpec, changes: JobChanges) -> tuple[JobSpec, list[str]]:

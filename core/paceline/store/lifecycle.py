@@ -11,8 +11,10 @@ from paceline.store.models import Attempt, Checkpoint, Event, Job, Share
 from paceline.store.states import ENDED, MOVES, Outcome, State, Stop
 
 MAX_FAILURES = 3
-BACKOFF_SECONDS = (0.0, 0.0, 3.0)
-"""The wait before the next attempt, by the number of failures in a row."""
+BACKOFF_SECONDS = 3.0
+"""The wait before the next attempt, for each failure in a row after the first."""
+_MACHINES_FAULT = (Outcome.VANISHED, Outcome.CUT_OFF)
+"""These count half. They do count, because a job can take its machine down."""
 
 _STOPPING = {
     Stop.PREEMPT: "saving a checkpoint, to make room for another job",
@@ -84,8 +86,7 @@ def _withdraw_unclaimed(session: Session, job: Job, outcome: Outcome) -> None:
         attempt = session.get_one(Attempt, (job.id, job.attempt))
         attempt.outcome = attempt.outcome or outcome
         attempt.ended_at = now(session)
-        if attempt.outcome is not Outcome.FINISHED:
-            garbage.discard(session, garbage.attempt_prefix(job.id, job.attempt), spare_checkpoints=True)
+        garbage.discard_attempt(session, job.id, job.attempt)
         _settle(session, job, attempt)
 
 
@@ -111,10 +112,11 @@ def _settle(session: Session, job: Job, attempt: Attempt) -> None:
 
 
 def _retry(session: Session, job: Job, attempt: Attempt, cause: str) -> None:
-    job.failures += not attempt.checkpointed
-    tries = f"{MAX_FAILURES} attempts in a row made no new checkpoint"
+    if not attempt.checkpointed:
+        job.failures += 0.5 if attempt.outcome in _MACHINES_FAULT else 1
+    tries = "Too many attempts in a row made no new checkpoint"
     if job.failures < MAX_FAILURES:
-        delay = BACKOFF_SECONDS[job.failures]
+        delay = BACKOFF_SECONDS * max(0, job.failures - 1)
         when = f" in {delay:g} s" if delay else ""
         message = f"Attempt {job.attempt} was lost: {cause}. Trying again{when}, from {_restart_point(session, job)}."
         move(session, job, State.QUEUED, "retrying", message)

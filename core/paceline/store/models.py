@@ -68,10 +68,15 @@ class Dataset(Numbered):
     version: Mapped[int]
     sha256: Mapped[str] = mapped_column(index=True)
     size: Mapped[int]
+    file_count: Mapped[int]
     files: Mapped[list[Json]]
-    arrays: Mapped[Json | None]
-    """Each array's shape and type, or null if the headers cannot be read."""
-    problem: Mapped[str | None]
+    """The first of them. The whole list is an object beside the dataset's own."""
+    source: Mapped[str | None]
+    """For a registered dataset, the URL at which its files lie."""
+    survey: Mapped[Json]
+    """What its headers say."""
+    contents: Mapped[Json | None]
+    """What the latest job to decode it found."""
     created_at: Mapped[float]
 
 
@@ -92,8 +97,8 @@ class Job(Numbered):
     reason: Mapped[str | None]
     stop: Mapped[Stop | None]
     attempt: Mapped[int] = mapped_column(default=0)
-    failures: Mapped[int] = mapped_column(default=0)
-    """Attempts in a row that were lost before they committed a checkpoint."""
+    failures: Mapped[float] = mapped_column(default=0)
+    """Attempts in a row that were lost before they committed a checkpoint. Some count half."""
     platform: Mapped[str | None]
     """The device model and the torch version on which the checkpoints were made."""
     threads: Mapped[int | None]
@@ -227,7 +232,10 @@ class Garbage(Base):
     __tablename__ = "garbage"
 
     prefix: Mapped[str] = mapped_column(primary_key=True)
-    spare_checkpoints: Mapped[bool] = mapped_column(default=False)
+    job_id: Mapped[str | None]
+    attempt: Mapped[int | None]
+    """Set for an attempt's prefix, of which the listed checkpoints are spared."""
+    sweeps: Mapped[int]
     due_at: Mapped[float] = mapped_column(index=True)
 
 

@@ -42,17 +42,17 @@ def follow(script, folder, run):
 
 
 def install():
-    from paceline_trainers.families import Supervised
+    from paceline_trainers.engine import Run
 
-    original = Supervised.step
+    original = Run.draw
 
-    def step(self, run):
+    def draw(run):
         if (name := run._spec.name or "").startswith("script:"):
             folder = Path(name.removeprefix("script:"))
             follow(json.loads((folder / "script.json").read_text()), folder, run)
-        original(self, run)
+        return original(run)
 
-    Supervised.step = step
+    Run.draw = draw
 
 
 if "paceline_worker.ranks.server" in sys.orig_argv:

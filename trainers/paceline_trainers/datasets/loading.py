@@ -1,86 +1,170 @@
-"""A job's datasets as sources, with the description that travels in its checkpoints."""
+"""A job's datasets as the engine's sources, with their description."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel
+from torch import Tensor, nn
 
-from paceline.formats.arrays import DataError
-from paceline.formats.roles import choose_arrays
+from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
-from paceline_trainers.datasets.decoding import Decoded, Location, NumpyArray, decode, read_shapes
-from paceline_trainers.datasets.inputs import MAX_CHANNELS, Inputs, image_layout
+from paceline.spec.code import FactorySpec
+from paceline.spec.trainers import SupervisedSpec
+from paceline_trainers.datasets.augment import Augment
+from paceline_trainers.datasets.cache import Decoded, Location, NumpyArray
+from paceline_trainers.datasets.description import Description, some
+from paceline_trainers.datasets.features import TableInputs, choose_features
+from paceline_trainers.datasets.inputs import MAX_CHANNELS, ArrayInputs, image_layout
+from paceline_trainers.datasets.own import DatasetSource, OwnInputs, open_dataset, targets_of
+from paceline_trainers.datasets.reading import Fitted, Reading, read, table_options
 from paceline_trainers.datasets.splits import split_rows
+from paceline_trainers.datasets.tables import Table
 from paceline_trainers.datasets.targets import Target, guess_task, labels_of
-from paceline_trainers.engine import Batch, Splits, TensorSource
+from paceline_trainers.engine import Reporter, Source, Splits, TensorSource
+
+CLASSES_RECORDED = 1000
 
 
-class Description(BaseModel):
-    inputs: Inputs
-    target: Target
-    train_rows: int
-    validation_rows: int
+class Loader:
+    """`locations` is keyed by the fields of `spec.data`. A resumed job passes the description that it has.
 
-    def summary(self) -> str:
-        kind = "rows" if self.inputs.layout == "table" else "images"
-        target = self.target
-        what = f"{target.outputs} classes" if target.classes else f"{target.outputs} number{'s' * (target.outputs > 1)}"
-        return (
-            f"Read {self.train_rows:,} training and {self.validation_rows:,} validation {kind} of shape "
-            f'{self.inputs.shape} from "{self.inputs.array}". The task is {target.task}: {what}, from "{target.array}".'
+    What the spec left to the data, such as the columns to use, is written into `spec`.
+    """
+
+    def __init__(
+        self, spec: JobSpec, locations: Mapping[str, Location], known: Description | None, reporter: Reporter
+    ) -> None:
+        self._spec = spec
+        self._locations = locations
+        self._known = known
+        self._alive = reporter.alive
+        self._reporter = Reporter() if known else reporter  # a job says once what it read
+        self._labelled = isinstance(spec.trainer, SupervisedSpec)
+        self.description = known or Description()
+
+    def load(self) -> Splits:
+        data = self._spec.data
+        if not (data.train or data.dataset):
+            return Splits(None)
+        train, validation = self._load_own(data.dataset) if data.dataset else self._load_files()
+        self.description.train_rows, self.description.validation_rows = len(train), len(validation)
+        self._reporter.event("data", self.description.summary())
+        return Splits(train, validation or None)
+
+    def _split(self, rows: int, targets: Decoded | None, name: str) -> tuple[NumpyArray, NumpyArray]:
+        """The training and the held-out rows. The target is fitted on the first."""
+        spec, fraction = self._spec, self._spec.data.validation_fraction or 0.0
+        if targets is None:
+            return split_rows(rows, fraction, spec.seed, None)
+        spec.trainer.task = task = guess_task(targets) if spec.trainer.task == "auto" else spec.trainer.task
+        training, held_out = split_rows(
+            rows, fraction, spec.seed, labels_of(targets) if task == "classification" else None
         )
+        self.description.target = self.description.target or Target.fit(name, targets, training, task)
+        return training, held_out
 
+    def _encoded(self, targets: Decoded | None) -> Tensor | None:
+        return self.description.target.encode(targets) if targets and self.description.target else None
 
-def load_data(
-    spec: JobSpec,
-    locations: Mapping[str, Location],
-    known: Description | None = None,
-    alive: Callable[[], None] = lambda: None,
-) -> tuple[Splits, Description]:
-    """`locations` is keyed by the fields of `spec.data`. A resumed job passes the description that it has."""
-    names, (inputs, targets) = _read(spec, locations, "train", alive)
-    task = guess_task(targets) if spec.trainer.task == "auto" else spec.trainer.task
-    labels = labels_of(targets) if task == "classification" else None
-    train_rows, held_out = split_rows(len(inputs.values), spec.data.validation_fraction or 0.0, spec.seed, labels)
-    scaling = known.inputs if known else Inputs.fit(names[0], inputs, train_rows, _are_images(spec, inputs), alive)
-    target = known.target if known else Target.fit(names[1], targets, train_rows, task)
-    scale = scaling.scaler()
+    def _load_files(self) -> tuple[Source, Source]:
+        data = self._spec.data
+        reading = read(self._locations["train"], data, "train", self._labelled, None, self._alive)
+        training, held_out = self._split(len(reading), reading.target, reading.target_name)
+        known = self._known.inputs if self._known else None
+        fitted = known if isinstance(known, Fitted) else self._fit(reading, training)
+        self.description.inputs = fitted
+        self._record("train", reading)
+        if reading.images:
+            data.image_size = reading.images.pixels.values.shape[1:3]
+        else:
+            data.features = (
+                [each.name for each in fitted.features] if isinstance(fitted, TableInputs) else [fitted.array]
+            )
+            data.target = reading.target_name if reading.target else None
 
-    def source(inputs: Decoded, targets: Decoded, rows: NumpyArray | None = None) -> TensorSource:
+        train = self._source(reading, fitted, training, augmented=True)
+        if not data.validation:
+            return train, self._source(reading, fitted, held_out)
+        reading = read(self._locations["validation"], data, "validation", bool(reading.target), fitted, self._alive)
+        self._record("validation", reading)
+        return train, self._source(reading, fitted, None)
+
+    def _fit(self, reading: Reading, rows: NumpyArray) -> Fitted:
+        network = self._spec.trainer.network.name if isinstance(self._spec.trainer, SupervisedSpec) else None
+        need = (
+            f"the {network} network"
+            if network in ("cnn", "resnet")
+            else "data.augment"
+            if self._spec.data.augment
+            else None
+        )
+        inputs, shape = reading.inputs, reading.inputs.values.shape[1:]
+        if need and image_layout(shape) == "flat":
+            origin = inputs.file if isinstance(inputs, Table) else inputs.origin
+            advice = "; use mlp" if network in ("cnn", "resnet") else ""
+            raise DataError(f"{need} needs images, but {origin} has rows of shape {shape}{advice}")
+        if isinstance(inputs, Decoded):
+            channels = min(shape[0], shape[2]) if len(shape) == 3 else 1
+            images = bool(need) or (inputs.values.dtype == np.uint8 and channels <= MAX_CHANNELS)
+            return ArrayInputs.fit(reading.inputs_name, inputs, rows, images, self._alive)
+        assert reading.columns
+        names, left_out = choose_features(inputs, reading.columns)
+        reading.contents["left_out"] = left_out
+        if left_out:
+            self._reporter.event("data", f"Left out: {some([f'{name} ({why})' for name, why in left_out.items()])}.")
+        most = self._locations["train"].limits.max_categories
+        fitted = TableInputs.fit(inputs, names, table_options(self._spec.data), rows, most, self._alive)
+        if reading.target and reading.target.values.dtype.kind == "U":
+            fitted.options.categories.append(reading.target_name)
+        return fitted
+
+    def _record(self, role: str, reading: Reading) -> None:
+        contents: dict[str, Any] = reading.contents
+        if reading.target and self._spec.trainer.task == "classification":
+            labels, counts = np.unique(labels_of(reading.target), return_counts=True)
+            contents["classes"] = dict(zip(map(str, labels[:CLASSES_RECORDED]), counts.tolist(), strict=False))
+        if reading.images and reading.images.others:
+            self._reporter.event("data", f"Left out, as they are not images: {some(reading.images.others)}.")
+        self._reporter.contents(role, contents)
+
+    def _source(self, reading: Reading, fitted: Fitted, rows: NumpyArray | None, augmented: bool = False) -> Source:
+        tensor, picker = conform(fitted, reading)
+        augment = self._spec.data.augment
+        encoder = (
+            fitted.encoder(Augment(augment))
+            if augmented and augment and isinstance(fitted, ArrayInputs)
+            else fitted.encoder()
+        )
+        targets = self._encoded(reading.target)
         return TensorSource(
-            {"inputs": scaling.conform(inputs), "targets": target.encode(targets)},
-            subset=None if rows is None or len(rows) == len(inputs.values) else torch.from_numpy(rows),
-            prepare=lambda batch: Batch(inputs=scale(batch["inputs"]), targets=batch["targets"]),
+            {"inputs": tensor} | ({} if targets is None else {"targets": targets}),
+            subset=None if rows is None or len(rows) == len(tensor) else torch.from_numpy(rows),
+            encoder=encoder if isinstance(picker, nn.Identity) else nn.Sequential(picker, encoder),
         )
 
-    if spec.data.validation:
-        validation = source(*_read(spec, locations, "validation", alive)[1])
-    else:
-        validation = source(inputs, targets, held_out)
-    description = Description(
-        inputs=scaling, target=target, train_rows=len(train_rows), validation_rows=len(validation)
-    )
-    return Splits(source(inputs, targets, train_rows), validation or None), description
+    def _load_own(self, factory: FactorySpec) -> tuple[Source, Source]:
+        # Only `supervised` has its targets mapped and scaled. A custom trainer gets its rows as they are.
+        def open_one(role: str) -> tuple[Any, Decoded | None]:
+            dataset = open_dataset(factory, self._locations.get(role), self._alive)
+            targets = targets_of(dataset, factory.factory, self._alive) if self._labelled else None
+            if self._labelled and not targets:
+                raise DataError(f"each row of {factory.factory} must be a pair of inputs and a target")
+            return dataset, targets
+
+        dataset, targets = open_one("train")
+        training, held_out = self._split(len(dataset), targets, "targets")
+        train = DatasetSource(dataset, training, self._encoded(targets))
+        if (inputs := train.fetch(torch.tensor([0])).get("inputs")) is not None and not self._known:
+            self.description.inputs = OwnInputs(
+                network_shape=inputs.shape[1:], dtype=str(inputs.dtype).removeprefix("torch.")
+            )
+        if self._spec.data.validation:
+            dataset, targets = open_one("validation")
+            held_out = np.arange(len(dataset))
+        return train, DatasetSource(dataset, held_out, self._encoded(targets))
 
 
-def _read(
-    spec: JobSpec, locations: Mapping[str, Location], role: str, alive: Callable[[], None]
-) -> tuple[tuple[str, str], tuple[Decoded, Decoded]]:
-    names = choose_arrays(read_shapes(locations[role]), spec.data, role)
-    inputs, targets = (decode(locations[role], name, alive) for name in names)
-    if len(inputs.values) != len(targets.values):
-        raise DataError(
-            f"{inputs.origin} has {len(inputs.values):,} rows, but {targets.origin} has {len(targets.values):,}"
-        )
-    return names, (inputs, targets)
-
-
-def _are_images(spec: JobSpec, inputs: Decoded) -> bool:
-    shape, network = inputs.values.shape[1:], spec.trainer.network.name
-    if network not in ("cnn", "resnet"):
-        channels = min(shape[0], shape[2]) if len(shape) == 3 else 1
-        return inputs.values.dtype == np.uint8 and image_layout(shape) != "table" and channels <= MAX_CHANNELS
-    if image_layout(shape) == "table":
-        raise DataError(f"the {network} network needs images, but {inputs.origin} has rows of shape {shape}; use mlp")
-    return True
+def conform(fitted: Fitted, reading: Reading) -> tuple[Tensor, nn.Module]:
+    """A reading's rows, and a module that puts a chunk of them into the form that the fitted encoder takes."""
+    return fitted.conform(reading.inputs)  # type: ignore[arg-type]  # the reading has checked that the forms match

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paceline_trainers.datasets.decoding import NumpyArray
+from paceline_trainers.datasets.cache import NumpyArray
 from paceline_trainers.engine.randomness import permutation
 
 

@@ -7,8 +7,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from paceline.formats.arrays import DataError
-from paceline_trainers.datasets.decoding import Decoded, NumpyArray
+from paceline.formats.streams import DataError
+from paceline_trainers.datasets.cache import Decoded, NumpyArray
 
 Task = Literal["classification", "regression"]
 Label = bool | int | float | str
@@ -57,9 +57,11 @@ def guess_task(array: Decoded) -> Task:
 
 
 class Target(BaseModel):
-    array: str
+    name: str
     task: Task
     classes: list[Label] = []
+    counts: list[int] = []
+    """Training rows of each class."""
     mean: list[float] = []
     std: list[float] = []
 
@@ -70,13 +72,13 @@ class Target(BaseModel):
             std = values.std(0)
             if not np.isfinite(std).all():
                 raise DataError(f"{array.origin} holds numbers that are too large to scale")
-            return cls(array=name, task=task, mean=values.mean(0).tolist(), std=np.where(std > 0, std, 1.0).tolist())
-        classes = np.unique(labels_of(array)[rows]).tolist()
+            return cls(name=name, task=task, mean=values.mean(0).tolist(), std=np.where(std > 0, std, 1.0).tolist())
+        classes, counts = (each.tolist() for each in np.unique(labels_of(array)[rows], return_counts=True))
         if len(classes) == 1:
             raise DataError(f"{array.origin} has only one class, {classes[0]!r}; there is nothing to tell apart")
         if len(classes) > MAX_CLASSES:
             raise DataError(f"{array.origin} has more than {MAX_CLASSES:,} classes; is the task regression?")
-        return cls(array=name, task=task, classes=classes)
+        return cls(name=name, task=task, classes=classes, counts=counts)
 
     @property
     def outputs(self) -> int:
@@ -90,20 +92,23 @@ class Target(BaseModel):
                 raise DataError(f"{array.origin} has {values.shape[1]} targets a row; training has {self.outputs}")
             return torch.from_numpy((values - self.mean) / self.std).float()
         distinct, first_rows, inverse = np.unique(labels_of(array), return_index=True, return_inverse=True)
-        numbers = {label: number for number, label in enumerate(self.classes)}
-        for label, row in zip(distinct.tolist(), first_rows, strict=True):
+        numbers: dict[Label, int] = {label: number for number, label in enumerate(self.classes)}
+        # A folder's name is text, where an array's label is a number: "3" is the class 3.
+        numbers = {str(label): number for label, number in numbers.items()} | numbers
+        labels = [label if label in numbers else str(label) for label in distinct.tolist()]
+        for label, own, row in zip(labels, distinct.tolist(), first_rows, strict=True):
             if label not in numbers:
                 raise DataError(
-                    f"{array.origin} has the class {label!r} in row {row} (counting from 0), and no training row has"
+                    f"{array.origin} has the class {own!r} in row {row} (counting from 0), and no training row has"
                 )
-        return torch.tensor([numbers[label] for label in distinct.tolist()])[torch.from_numpy(inverse)]
+        return torch.tensor([numbers[label] for label in labels])[torch.from_numpy(inverse)]
 
-    def decode(self, outputs: Tensor) -> NumpyArray:
-        """The user's own labels or units, from a network's outputs."""
+    def finish(self, outputs: Tensor) -> Tensor:
+        """From a network's outputs, each class's probability, or the numbers in the user's own units."""
         if self.task == "classification":
-            return np.asarray(np.array(self.classes)[outputs.argmax(1).numpy()])
-        values = np.asarray(outputs.double().numpy() * self.std + self.mean)
-        return values[:, 0] if self.outputs == 1 else values
+            return outputs.float().softmax(1)
+        outputs = outputs.double()
+        return outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
 
 
 def _numbers(array: Decoded) -> NumpyArray:

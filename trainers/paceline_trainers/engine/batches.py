@@ -1,11 +1,11 @@
 """Where rows come from. A batch is a list of row numbers until a rank fetches its own chunks of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 DEVICE_MEMORY_SHARE = 0.25
 """Data that takes no more than this share of a GPU's free memory lives on it."""
@@ -65,17 +65,17 @@ class Splits:
 
 
 class TensorSource:
-    """Rows of tensors, which may be memory-mapped. They stay in their compact type until `prepare`."""
+    """Rows of tensors, which may be memory-mapped. `inputs` stay compact until `encoder` gets a chunk."""
 
     def __init__(
         self,
         tensors: Mapping[str, Tensor],
         subset: Tensor | None = None,
-        prepare: Callable[[Batch], Batch] | None = None,
+        encoder: nn.Module | None = None,
     ) -> None:
         self._tensors = Batch(tensors)
         self._subset = subset
-        self._prepare = prepare
+        self._encoder = encoder
         self._home = self._device = torch.device("cpu")
 
     def __len__(self) -> int:
@@ -83,6 +83,8 @@ class TensorSource:
 
     def to(self, device: torch.device) -> None:
         self._device = device
+        if self._encoder is not None:
+            self._encoder.to(device)
         if device.type == "cuda":
             size = sum(tensor.nbytes for tensor in self._tensors.values())
             if size <= DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]:
@@ -92,13 +94,13 @@ class TensorSource:
     def fetch(self, indices: Tensor) -> Batch:
         if self._subset is not None:
             indices = self._subset[indices]
-        indices = _send(indices, self._home)
-        batch = Batch(
-            {name: _send(each.index_select(0, indices), self._device) for name, each in self._tensors.items()}
-        )
-        return self._prepare(batch) if self._prepare else batch
+        indices = send(indices, self._home)
+        batch = Batch({name: send(each.index_select(0, indices), self._device) for name, each in self._tensors.items()})
+        if self._encoder is not None:
+            batch["inputs"] = self._encoder(batch["inputs"])
+        return batch
 
 
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
+def send(tensor: Tensor, device: torch.device) -> Tensor:
     # A copy from memory that is not pinned would make the host wait for the GPU.
     return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)

@@ -1,6 +1,5 @@
 """Writes checkpoints off the training path, and loads them."""
 
-import copy
 import json
 import platform
 import shutil
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from paceline import __version__
-from paceline.formats.checkpoint import MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
+from paceline.formats.checkpoint import CODE, MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.reporter import Reporter, Saved
@@ -62,16 +61,24 @@ def check_weights(parts: Mapping[str, Part], group: Group, step: int) -> None:
 
 
 def _snapshot(value: object) -> object:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if type(value) not in (bool, int, float, str, bytes, type(None)):  # it would be saved, and then not load
+        kind = type(value).__name__
+        raise TrainingError(
+            "user_code", f"a trainer's state holds a {kind}; use tensors, numbers, text, lists and dicts"
+        )
+    return value
 
 
 class Writer:
     """Copies a checkpoint's tensors at once, and writes them while training goes on. One at a time."""
 
-    def __init__(self, reporter: Reporter, spec: dict[str, Any], data: dict[str, Any]) -> None:
+    def __init__(self, reporter: Reporter, spec: dict[str, Any], data: dict[str, Any], code: Path | None) -> None:
         self._reporter = reporter
         self._spec = spec
         self._data = data
+        self._code = code
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
@@ -99,6 +106,8 @@ class Writer:
             draft.mkdir(parents=True, exist_ok=True)
             safetensors.torch.save_file(weights, draft / WEIGHTS)
             torch.save(state, draft / STATE)
+            if self._code:
+                shutil.copyfile(self._code, draft / CODE)
             manifest = Manifest(
                 spec=self._spec,
                 epoch=saved.epoch,
@@ -106,7 +115,7 @@ class Writer:
                 metrics=saved.metrics,
                 data=self._data,
                 versions={"paceline": __version__, "torch": torch.__version__, "python": platform.python_version()},
-                files={name: StoredFile.of(draft / name) for name in (WEIGHTS, STATE)},
+                files={name: StoredFile.of(draft / name) for name in (WEIGHTS, STATE, CODE) if (draft / name).exists()},
             )
             (draft / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=1, allow_nan=False) + "\n")
             shutil.rmtree(saved.folder, ignore_errors=True)

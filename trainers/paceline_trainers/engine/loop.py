@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.spec import TrainingSpec
+from paceline.spec.fields import unknown
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Rows, Splits
 from paceline_trainers.engine.errors import TrainingError
@@ -36,7 +37,7 @@ def resolve_precision(spec: TrainingSpec, device: torch.device) -> None:
 
 
 class Loop:
-    """Trains what `build` makes, and writes checkpoints below `folder`."""
+    """Trains what `build` makes, and writes checkpoints below `folder`. Each carries `code`, a zip."""
 
     def __init__(
         self,
@@ -48,6 +49,8 @@ class Loop:
         group: Group | None = None,
         reporter: Reporter | None = None,
         description: dict[str, Any] | None = None,
+        code: Path | None = None,
+        own_code: bool = True,
     ) -> None:
         self._spec = spec = spec.model_copy(deep=True)
         self._splits = splits
@@ -59,8 +62,11 @@ class Loop:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = not spec.deterministic
 
-        Noise(spec.seed, group.device).seed("build")
+        noise = Noise(spec.seed, group.device, own_code)
+        noise.seed("build")
         self.trainer = trainer = build()
+        for name in spec.parts.keys() - trainer.parts.keys():
+            raise TrainingError("user_code", f"parts: the trainer has {unknown('part', name, trainer.parts)}")
         self._modules = nn.ModuleList(part.module for part in trainer.parts.values())
         self._modules.extend(each for each in trainer.state.values() if isinstance(each, nn.Module))
         self._modules.to(group.device)
@@ -69,10 +75,10 @@ class Loop:
 
         self._optimizers = {name: PartOptimizer(name, part, spec.part(name)) for name, part in trainer.parts.items()}
         self._tally = Tally(list(trainer.parts))
-        self._run = Run(spec, group, splits.train, self._optimizers, self._tally, self._flags, reporter.alive)
+        self._run = Run(spec, group, noise, splits.train, self._optimizers, self._tally, self._flags, reporter.alive)
         self._steps_per_epoch = trainer.steps_per_epoch(self._run)
         self._run.total_steps = spec.total_steps(self._steps_per_epoch)
-        self._writer = checkpoints.Writer(reporter, spec.model_dump(mode="json"), description or {})
+        self._writer = checkpoints.Writer(reporter, spec.model_dump(mode="json"), description or {}, code)
         self._pace = Pace(self._run, group)
         self._saved_at = math.inf
         self._best: float | None = None
@@ -175,6 +181,10 @@ class Loop:
         if not (best := self._spec.best or self.trainer.best):
             return False
         names = (best.metric, best.metric.replace("val/", "train/", 1))
+        if self._spec.best and self._splits.validation and best.metric not in values:
+            raise TrainingError(
+                "user_code", f"best.metric: the trainer reports {unknown('metric', best.metric, values)}"
+            )
         value = next((values[name] for name in names if name in values), math.nan)
         if not math.isfinite(value):
             return False

@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+import random
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +20,10 @@ def permutation(rows: int, *place: int | str) -> Tensor:
 class Noise:
     """Seeds the generators that dropout and sampling draw from."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(self, seed: int, device: torch.device, own_code: bool) -> None:
+        """Own code may also draw from `random` and from NumPy, which no built-in trainer does."""
         self._seed = seed
+        self._own_code = own_code
         # torch.manual_seed visits every kind of device, which is too slow to do for each chunk.
         self._generators = [torch.default_generator]
         if device.type == "cuda":
@@ -30,6 +34,9 @@ class Noise:
         value = derive_seed(self._seed, *place)
         for generator in self._generators:
             generator.manual_seed(value)
+        if self._own_code:
+            random.seed(value)
+            np.random.seed(value % 2**32)
 
 
 class Order:

@@ -40,6 +40,9 @@ class Reporter:
     def event(self, kind: str, message: str) -> None:
         """Something that the user should know, in plain words."""
 
+    def contents(self, role: str, contents: dict[str, Any]) -> None:
+        """What was found in the dataset that the spec's `data` names as `role`."""
+
     def resolved(self, spec: dict[str, Any]) -> None:
         """The spec with every `auto` decided."""
 
@@ -54,3 +57,8 @@ class Reporter:
 
     def checkpoint(self, saved: Saved) -> None:
         """Called from another thread, after the metrics of every epoch that the checkpoint covers."""
+
+
+def describe_epoch(epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> str:
+    scores = (f"{name} {value:.4g}" for name, value in values.items() if value is not None)
+    return f"epoch {epoch}, step {step}, {seconds:.2f} s: {', '.join(scores)}"

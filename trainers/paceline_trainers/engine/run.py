@@ -26,6 +26,7 @@ class Run:
         self,
         spec: TrainingSpec,
         group: Group,
+        noise: Noise,
         source: Source | None,
         optimizers: Mapping[str, PartOptimizer],
         tally: Tally,
@@ -44,7 +45,7 @@ class Run:
         self._tally = tally
         self._flags = flags
         self._alive = alive
-        self._noise = Noise(spec.seed, self.device)
+        self._noise = noise
         self._order = Order(spec.seed, len(source) if source else 0, spec.batch_size)
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
         self._place: tuple[int | str, ...] = ()

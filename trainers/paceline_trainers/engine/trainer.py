@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor, nn
 
+from paceline.formats.checkpoint import CheckpointError
 from paceline.spec import BestSpec
 from paceline_trainers.engine.batches import Batch
 
@@ -71,6 +72,10 @@ class Trainer(ABC):
     def score(self, outputs: Batch) -> Mapping[str, float]:
         """Validation metrics, from what `evaluate` gave for the whole set."""
         return {name: values.double().mean().item() for name, values in outputs.items()}
+
+    def predict(self, batch: Batch) -> Tensor:
+        """For `paceline predict` and `export`: a score for each class, standardised targets, or any row of numbers."""
+        raise CheckpointError(f"{type(self).__name__} has no predict method")
 
     def end_epoch(self, run: "Run") -> Mapping[str, float] | None:
         """Runs after validation, alike on every rank. What it returns joins the epoch's metrics."""

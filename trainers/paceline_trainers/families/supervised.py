@@ -2,59 +2,81 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 
-from paceline.spec import JobSpec
-from paceline.spec.networks import AutoNetwork, CnnSpec, MlpSpec, ResnetSpec
-from paceline_trainers.datasets.decoding import NumpyArray
-from paceline_trainers.datasets.loading import Description
-from paceline_trainers.engine import Batch, Losses, Part, Run
-from paceline_trainers.families.family import Family
-from paceline_trainers.networks import build_network
+from paceline.spec.fields import unknown
+from paceline.spec.trainers import SupervisedSpec
+from paceline_trainers.datasets.description import Description
+from paceline_trainers.datasets.targets import Target
+from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer, TrainingError
+from paceline_trainers.networks import build_network, choose_network
 
 
-def _network(spec: JobSpec, data: Description) -> MlpSpec | CnnSpec | ResnetSpec:
-    if not isinstance(network := spec.trainer.network, AutoNetwork):
-        return network
-    return (MlpSpec if data.inputs.layout == "table" else CnnSpec)(dropout=network.dropout)
-
-
-class Supervised(Family):
-    def __init__(self, spec: JobSpec, data: Description) -> None:
+class Supervised(Trainer):
+    def __init__(self, spec: SupervisedSpec, data: Description) -> None:
+        assert data.target
         self.target = data.target
-        self.network = build_network(_network(spec, data), data.inputs.network_shape, data.target.outputs)
+        self.network = build_network(choose_network(spec.network, data.shape), data.shape, data.outputs)
         self.parts = {"model": Part(self.network)}
-
-    @classmethod
-    def resolve(cls, spec: JobSpec, data: Description) -> None:
-        spec.trainer.task, spec.trainer.network = data.target.task, _network(spec, data)
+        self.weights = _ClassWeights(spec, data.target) if spec.balance_classes or spec.class_weights else None
+        self.state = {"class_weights": self.weights} if self.weights else {}
 
     def step(self, run: Run) -> None:
         run.update(self.objective, run.draw())
 
+    def predict(self, batch: Batch) -> Tensor:
+        outputs: Tensor = self.network(batch.inputs).float()
+        if outputs.shape != (expected := (batch.inputs.shape[0], self.target.outputs)):
+            if outputs.dim() == 1 == self.target.outputs:
+                return outputs.unsqueeze(1)
+            raise TrainingError(
+                "user_code", f"the network gives the shape {tuple(outputs.shape)}, and must give {expected}"
+            )
+        return outputs
+
     def objective(self, chunk: Batch) -> Losses:
-        outputs = self.network(chunk.inputs).float()  # (rows, classes) or, like the targets, (rows, outputs)
+        outputs = self.predict(chunk)  # (rows, classes) or, like the targets, (rows, outputs)
         if self.target.task == "regression":
             return Losses(model=functional.mse_loss(outputs, chunk.targets))
-        accuracy = (outputs.argmax(1) == chunk.targets).float().mean()
-        return Losses(model=functional.cross_entropy(outputs, chunk.targets), metrics={"accuracy": accuracy})
+        metrics = {"accuracy": (outputs.argmax(1) == chunk.targets).float().mean()}
+        if not self.weights:
+            return Losses(model=functional.cross_entropy(outputs, chunk.targets), metrics=metrics)
+        weights = self.weights(chunk.targets)
+        total = (weights * functional.cross_entropy(outputs, chunk.targets, reduction="none")).sum()
+        return Losses(model=total / weights.sum().clamp(min=1e-30), metrics=metrics, denominator=weights.sum())
 
     def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
-        outputs = self.network(batch.inputs).float()
+        outputs = self.predict(batch)
         if self.target.task == "regression":
             return {"error": outputs - batch.targets, "target": batch.targets}
         loss = functional.cross_entropy(outputs, batch.targets, reduction="none")
-        return {"loss": loss, "accuracy": (outputs.argmax(1) == batch.targets).float()}
+        weight = self.weights(batch.targets) if self.weights else torch.ones_like(loss)
+        return {"loss": loss, "weight": weight, "correct": (outputs.argmax(1) == batch.targets).float()}
 
     def score(self, outputs: Batch) -> Mapping[str, float]:
         if self.target.task == "classification":
-            return super().score(outputs)
+            loss = (outputs.loss.double() * outputs.weight).sum() / outputs.weight.double().sum().clamp(min=1e-30)
+            return {"loss": loss.item(), "accuracy": outputs.correct.double().mean().item()}
         squared = outputs.error.double().square().mean(0)  # (outputs,)
         variance = outputs.target.double().var(0, correction=0)
         in_units = squared * squared.new_tensor(self.target.std).square()
         r2 = 1 - squared / variance
         return {"loss": squared.mean().item(), "rmse": in_units.mean().sqrt().item(), "r2": r2.mean().item()}
 
-    def predict(self, inputs: Tensor) -> NumpyArray:
-        return self.target.decode(self.network(inputs).float().cpu())
+
+class _ClassWeights(nn.Module):
+    def __init__(self, spec: SupervisedSpec, target: Target) -> None:
+        super().__init__()
+        if target.task != "classification":
+            raise TrainingError("data", "class weights need classes, and the task is regression")
+        labels = [str(label) for label in target.classes]
+        for label in spec.class_weights.keys() - labels:
+            raise TrainingError("data", f"trainer.class_weights: the data has {unknown('class', label, labels)}")
+        weights = torch.tensor([spec.class_weights.get(label, 1.0) for label in labels])
+        counts = torch.tensor(target.counts)
+        self.by_class = nn.Buffer(weights * counts.float().mean() / counts if spec.balance_classes else weights)
+
+    def forward(self, targets: Tensor) -> Tensor:
+        return self.by_class[targets]

@@ -2,13 +2,22 @@
 
 from torch import nn
 
-from paceline.spec.networks import CnnSpec, MlpSpec, ResnetSpec
+from paceline.spec.networks import AutoNetwork, CnnSpec, CustomNetwork, MlpSpec, ResnetSpec
 from paceline_trainers.networks.cnn import cnn
 from paceline_trainers.networks.mlp import mlp
 from paceline_trainers.networks.resnet import resnet
+from paceline_trainers.own_code import call_factory
+
+Chosen = MlpSpec | CnnSpec | ResnetSpec | CustomNetwork
 
 
-def build_network(spec: MlpSpec | CnnSpec | ResnetSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+def choose_network(spec: Chosen | AutoNetwork, shape: tuple[int, ...]) -> Chosen:
+    if not isinstance(spec, AutoNetwork):
+        return spec
+    return (CnnSpec if len(shape) == 3 else MlpSpec)(dropout=spec.dropout)
+
+
+def build_network(spec: Chosen, shape: tuple[int, ...], outputs: int) -> nn.Module:
     """A network from rows of `shape` to `outputs` numbers. An image's shape is (channels, height, width)."""
     match spec:
         case MlpSpec():
@@ -17,3 +26,5 @@ def build_network(spec: MlpSpec | CnnSpec | ResnetSpec, shape: tuple[int, ...], 
             return cnn(spec, shape, outputs)
         case ResnetSpec():
             return resnet(spec, shape, outputs)
+        case CustomNetwork():
+            return call_factory(spec, nn.Module, shape, outputs)

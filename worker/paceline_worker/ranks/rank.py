@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from paceline_trainers.datasets.decoding import Location
+from paceline_trainers.datasets.cache import Location
 from paceline_trainers.engine import Group, Progress, Reporter, Saved, TrainingError
 from paceline_trainers.engine.checkpoints import DiskError
 from paceline_trainers.engine.errors import PeerLostError
+from paceline_trainers.engine.reporter import describe_epoch
 from paceline_trainers.jobs import train_job
 from paceline_worker.protocol import SHARED_FAULTS, Briefing, send
 
@@ -54,6 +55,9 @@ class PipeReporter(Reporter):
     def event(self, kind: str, message: str) -> None:
         self._news("event", kind=kind, message=message)
 
+    def contents(self, role: str, contents: dict[str, Any]) -> None:
+        self._news("contents", role=role, contents=contents)
+
     def resolved(self, spec: dict[str, Any]) -> None:
         self._news("resolved", spec=spec)
 
@@ -67,8 +71,7 @@ class PipeReporter(Reporter):
     def epoch(self, epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> None:
         self._news("epoch", epoch=epoch, step=step, seconds=seconds, values=values)
         if self._rank == 0:
-            scores = (f"{name} {value:.4g}" for name, value in values.items() if value is not None)
-            print(f"epoch {epoch}, step {step}, {seconds:.2f} s: {', '.join(scores)}")
+            print(describe_epoch(epoch, step, seconds, values))
 
     def checkpoint(self, saved: Saved) -> None:
         self._news("checkpoint", **asdict(saved))
@@ -76,6 +79,7 @@ class PipeReporter(Reporter):
 
 def run_rank(briefing_file: Path, reports: int, listener: int | None) -> None:
     briefing = Briefing.model_validate_json(briefing_file.read_bytes())
+    os.chdir(briefing_file.parent)  # whatever own code writes there goes with the attempt's scratch
     reporter = PipeReporter(reports, briefing.rank)
     signal.signal(signal.SIGTERM, reporter.request_stop)
     with suppress(OSError):  # when memory runs out, the kernel is to take a rank and spare the worker
@@ -83,7 +87,7 @@ def run_rank(briefing_file: Path, reports: int, listener: int | None) -> None:
     try:
         print(f"rank {briefing.rank} of {briefing.ranks}: {briefing.device}, threads {briefing.threads}")
         reporter.send("end", outcome=_train(briefing, reporter, listener))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         reporter.send("end", **_verdict(error, briefing))
 
 
@@ -94,14 +98,16 @@ def _train(briefing: Briefing, reporter: Reporter, listener: int | None) -> str:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", briefing.interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={briefing.interface}")
         group.join(briefing.rendezvous.host, briefing.rendezvous.port, briefing.timeout_seconds, listener)
-    locations = {role: Location(each.name, each.cache, each.files) for role, each in briefing.datasets.items()}
+    locations = {
+        role: Location(each.name, each.cache, each.files, briefing.limits) for role, each in briefing.datasets.items()
+    }
     ending = train_job(
         briefing.spec, locations, briefing.folder, resume=briefing.resume, group=group, reporter=reporter
     )
     return ending.value
 
 
-def _verdict(error: Exception, briefing: Briefing) -> dict[str, str | None]:
+def _verdict(error: BaseException, briefing: Briefing) -> dict[str, str | None]:
     if isinstance(error, PeerLostError):
         print(f"lost touch with another rank: {error}")
         return {"outcome": "cut_off", "message": "its ranks lost touch with each other"}
@@ -113,10 +119,16 @@ def _verdict(error: Exception, briefing: Briefing) -> dict[str, str | None]:
         traceback.print_exception(error)
     if isinstance(error, TrainingError):
         return {"outcome": "failed", "error_kind": error.kind, "message": str(error)}
-    if isinstance(error, DiskError | OSError):  # the machine's fault, so another attempt may do better
+    own_code = bool(briefing.spec.factories())
+    if isinstance(
+        error, DiskError if own_code else DiskError | OSError
+    ):  # the machine's fault, so another attempt may do better
         return {"outcome": "lost", "message": str(error)}
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
         advice = f"Resume with a chunk_size below {briefing.spec.chunk_size}, or use a smaller network."
         message = f"Rank {briefing.rank} ran out of memory. {advice}"
         return {"outcome": "failed", "error_kind": "out_of_memory", "message": message}
-    return {"outcome": "failed", "error_kind": "internal", "message": f"{type(error).__name__}: {error}"}
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, ModuleNotFoundError):
+        message += ". It is not in the job's code, and no package on the worker has it."
+    return {"outcome": "failed", "error_kind": "user_code" if own_code else "internal", "message": message}

@@ -1,0 +1,14 @@
+"""How large a dataset may be. An operator sets each as PACELINE_ and its name in capitals."""
+
+from pydantic import BaseModel, ByteSize, Field
+
+
+class Limits(BaseModel):
+    max_expanded_bytes: ByteSize = ByteSize(500 << 30)
+    """What a zip or a gzipped table holds, unpacked."""
+    max_files: int = Field(2_000_000, ge=1)
+    """Entries in a zip, or files in a registered dataset."""
+    max_image_pixels: int = Field(200_000_000, ge=1)
+    max_columns: int = Field(10_000, ge=1)
+    max_categories: int = Field(2000, ge=1)
+    """In one column."""

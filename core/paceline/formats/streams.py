@@ -1,0 +1,76 @@
+"""What every reader of users' files needs: errors that name the file, and reads that cannot run away."""
+
+import csv
+import gzip
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, cast
+
+from paceline.errors import PacelineError
+
+BLOCK_BYTES = 1 << 23
+
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    SyntaxError,
+    RuntimeError,
+    csv.Error,
+    tokenize.TokenError,
+    struct.error,
+    zlib.error,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+)
+
+
+class DataError(PacelineError):
+    """A file cannot be decoded, or its data cannot be used."""
+
+
+class TooLongError(ValueError):
+    """A read was refused for its length."""
+
+
+@contextmanager
+def naming(file: str, *more: type[Exception]) -> Iterator[None]:
+    """Turn the errors of a damaged file into one that names it."""
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *more)
+    try:
+        yield
+    except damage as error:
+        raise DataError(f"{file} cannot be read: {error}") from None
+
+
+def peek(stream: IO[bytes]) -> bytes:
+    stream.seek(0)
+    start = stream.read(8)
+    stream.seek(0)
+    return start
+
+
+def gunzipped(stream: IO[bytes]) -> IO[bytes]:
+    return cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb")) if peek(stream)[:2] == b"\x1f\x8b" else stream
+
+
+class _Bounded:
+    def __init__(self, stream: IO[bytes], limit: int) -> None:
+        self._stream = stream
+        self._limit = limit
+
+    def read(self, size: int = -1) -> bytes:
+        if size > self._limit:
+            raise TooLongError(f"its header, index or single value of {size:,} bytes is over {self._limit:,}")
+        return self._stream.read(size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def bounded(stream: IO[bytes], limit: int = BLOCK_BYTES) -> IO[bytes]:
+    """A stream that refuses one huge read, as a header that lies about its length or a zip's index would ask for."""
+    return cast(IO[bytes], _Bounded(stream, limit))

@@ -1,0 +1,127 @@
+"""A dataset on this machine, and the cache into which it is decoded once."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from paceline.formats.archives import members, open_zip, wrapper_of
+from paceline.formats.limits import Limits
+from paceline.formats.streams import naming
+from paceline.formats.survey import Form, form_of
+from paceline.locks import locked
+
+DECODER_VERSION = 1
+BLOCK_VALUES = 1 << 22
+
+NumpyArray = np.ndarray[Any, Any]
+Alive = Callable[[], None]
+"""Called often during long work, so that it is not taken for a hang."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    values: NumpyArray
+    origin: str
+    """Where the array came from, for messages."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """A dataset's files by their own names, and a folder for what is decoded from them. A built-in one has none."""
+
+    name: str
+    cache: Path
+    files: Mapping[str, Path] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+
+    def open(self, name: str) -> IO[bytes]:
+        return self.files[name].open("rb")
+
+    def form(self) -> Form:
+        return form_of(self.files, self.open, self.limits) if self.files else "arrays"
+
+    def decoded(self, options: object, decode: Callable[[Path], None]) -> Path:
+        """The folder that `decode` fills for these options. The first rank to ask calls it, while the others wait."""
+        key = hashlib.sha256(json.dumps([DECODER_VERSION, options]).encode()).hexdigest()[:16]
+        folder = self.cache / f"decoded-{key}"
+        self.cache.mkdir(parents=True, exist_ok=True)
+        with locked(folder.with_suffix(".lock")):
+            if not folder.exists():
+                draft = folder.with_suffix(".draft")
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                try:
+                    decode(draft)
+                    draft.rename(folder)
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
+        return folder
+
+    @contextmanager
+    def tree(self, zipped: bool) -> Iterator[dict[str, Callable[[], IO[bytes]]]]:
+        """An opener for each file, by name. If `zipped`, for those within the one file."""
+        if not zipped:
+            yield {name: _opener(self.open, name) for name in self.files}
+            return
+        (file,) = self.files
+        with ExitStack() as stack:
+            with naming(file):
+                archive = stack.enter_context(open_zip(stack.enter_context(self.open(file)), self.limits))
+                entries = members(archive, self.limits)
+            yield {name: _opener(archive.open, entry) for name, entry in entries.items()}
+
+    def raw_folder(self, alive: Alive, unwrap: bool = True) -> Path:
+        """The files under their own names, with a .zip unpacked and, if `unwrap`, its wrapping folder left out."""
+        zipped = len(self.files) == 1 and next(iter(self.files)).lower().endswith(".zip")
+
+        def unpack(folder: Path) -> None:
+            with self.tree(zipped) as tree:
+                wrapper = wrapper_of(tree) if zipped and unwrap else ""
+                for name, open_file in tree.items():
+                    with naming(name, FileExistsError, IsADirectoryError, NotADirectoryError):
+                        (path := folder / name.removeprefix(wrapper)).parent.mkdir(parents=True, exist_ok=True)
+                        with open_file() as source, path.open("wb") as target:
+                            shutil.copyfileobj(source, target)
+                    alive()
+
+        return self.decoded(["raw", unwrap, sorted(self.files)], unpack)
+
+
+def _opener(open_file: Callable[[Any], IO[bytes]], what: object) -> Callable[[], IO[bytes]]:
+    return lambda: open_file(what)
+
+
+@contextmanager
+def npy_writer(
+    path: Path, shape: tuple[int, ...], dtype: Any, origin: str, by_column: bool = False
+) -> Iterator[IO[bytes]]:
+    """A .npy file, open after its header. Unlike a memory map, it fails cleanly when the disk is full."""
+    dtype = np.dtype(dtype)
+    if (size := int(np.prod(shape, dtype=object)) * dtype.itemsize) > shutil.disk_usage(path.parent).free:
+        raise OSError(f"{origin} decodes to {size:,} bytes, and the worker's disk has no room for them")
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_2_0(file, {"descr": dtype.str, "fortran_order": by_column, "shape": shape})
+        yield file
+
+
+def mapped(path: Path) -> NumpyArray:
+    # Mapped for writing in private, since torch warns about memory that is read-only.
+    values: NumpyArray = np.load(path, mmap_mode="c")
+    return values
+
+
+def rows_in_block(values: NumpyArray) -> int:
+    """How many rows to work on at once, to keep memory bounded."""
+    return max(1, BLOCK_VALUES * len(values) // values.size)
+
+
+def cores() -> int:
+    return min(16, os.cpu_count() or 1)

@@ -1,0 +1,55 @@
+"""What a job's data is like. It is fitted on the training rows, and travels in every checkpoint."""
+
+from collections import Counter
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from paceline_trainers.datasets.features import TableInputs
+from paceline_trainers.datasets.inputs import ArrayInputs
+from paceline_trainers.datasets.own import OwnInputs
+from paceline_trainers.datasets.targets import Target
+
+SHOWN = 12
+
+
+class Description(BaseModel):
+    inputs: Annotated[ArrayInputs | TableInputs | OwnInputs, Field(discriminator="form")] = OwnInputs()
+    target: Target | None = None
+    train_rows: int = 0
+    validation_rows: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one row of a batch's `inputs`."""
+        return self.inputs.network_shape
+
+    @property
+    def outputs(self) -> int:
+        """The number of classes, or of targets a row."""
+        return self.target.outputs if self.target else 0
+
+    @property
+    def has_images(self) -> bool:
+        return len(self.shape) == 3
+
+    def summary(self) -> str:
+        rows = f"Read {self.train_rows:,} training and {self.validation_rows:,} validation"
+        if isinstance(self.inputs, TableInputs):
+            kinds = Counter(feature.kind for feature in self.inputs.features)
+            names = {kind: [each.name for each in self.inputs.features if each.kind == kind] for kind in kinds}
+            text = f"{rows} rows. Columns by kind: {'; '.join(f'{kind}: {some(names[kind])}' for kind in kinds)}."
+        else:
+            text = f"{rows} {'images' if self.has_images else 'rows'}" + (
+                f" of shape {self.shape}." if self.shape else "."
+            )
+        if not (target := self.target):
+            return text
+        if target.task == "regression":
+            return f'{text} The task is regression on "{target.name}".'
+        counts = [f"{label} ({count:,})" for label, count in zip(target.classes, target.counts, strict=True)]
+        return f'{text} The task is classification by "{target.name}", into {len(counts):,} classes: {some(counts)}.'
+
+
+def some(words: list[str]) -> str:
+    return ", ".join(words[:SHOWN]) + (f" and {len(words) - SHOWN:,} more" if len(words) > SHOWN else "")

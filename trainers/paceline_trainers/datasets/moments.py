@@ -1,0 +1,51 @@
+"""Means and spreads of columns, in bounded memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.formats.streams import DataError
+from paceline_trainers.datasets.cache import Alive, NumpyArray, rows_in_block
+
+
+@dataclass(frozen=True)
+class Moments:
+    mean: list[float]
+    std: list[float]
+    """1 for a column that does not vary."""
+    gaps: list[int]
+    maximum: float
+
+    @classmethod
+    def of(
+        cls,
+        values: NumpyArray,
+        rows: NumpyArray,
+        columns: Callable[[NumpyArray], NumpyArray],
+        origin: str,
+        alive: Alive,
+    ) -> "Moments":
+        """Over `rows` of `values`, leaving out NaN. `columns` makes a block of them (observations, columns)."""
+        seen, maximum = 0, -np.inf
+        count = sums = squares = np.zeros(1)
+        centre = np.full(1, np.nan)
+        for start in range(0, len(rows), step := rows_in_block(values)):
+            block = columns(values[rows[start : start + step]]).astype(np.float64)
+            gaps, largest = np.isnan(block), np.fmax.reduce(block, axis=0)
+            maximum = np.fmax(maximum, np.fmax.reduce(largest))
+            # Sums about one of a column's own values stay exact for timestamps and the like, which lie far from zero.
+            centre = np.where(np.isnan(centre), largest, centre)
+            block -= centre
+            block[gaps] = 0
+            seen, count = seen + len(block), count + len(block) - gaps.sum(0)
+            sums, squares = sums + block.sum(0), squares + np.square(block, out=block).sum(0)
+            alive()
+        shift = sums / np.maximum(count, 1)
+        std = np.sqrt(np.maximum(squares / np.maximum(count, 1) - shift**2, 0))
+        if not np.isfinite(std).all():
+            raise DataError(f"{origin} holds numbers that are too large to scale")
+        mean = np.nan_to_num(centre) + shift
+        return cls(
+            mean.tolist(), np.where(std > 0, std, 1.0).tolist(), (seen - count).astype(int).tolist(), float(maximum)
+        )

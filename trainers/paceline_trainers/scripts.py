@@ -1,0 +1,64 @@
+"""Training from a script or a notebook, in this process and on one device."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paceline.errors import ConflictError, NotFoundError
+from paceline.formats.local import LocalSpec, local_files
+from paceline.formats.roles import BUILTINS
+from paceline_trainers.datasets.cache import Location
+from paceline_trainers.engine import Group, Reporter, Saved
+from paceline_trainers.engine.reporter import describe_epoch
+from paceline_trainers.jobs import train_job
+
+
+class _Console(Reporter):
+    """Prints the news, and keeps two checkpoints: the latest and the best."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = out
+
+    def event(self, kind: str, message: str) -> None:
+        print(message)
+
+    def epoch(self, epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> None:
+        print(describe_epoch(epoch, step, seconds, values))
+
+    def checkpoint(self, saved: Saved) -> None:
+        for name in ("best", "latest") if saved.improved else ("latest",):
+            (link := self._out / f"{name}.new").unlink(missing_ok=True)
+            link.symlink_to(saved.folder.name)
+            link.replace(self._out / name)
+        kept = {(self._out / name).resolve() for name in ("best", "latest")}
+        for folder in self._out.glob("step-*"):
+            if folder.resolve() not in kept:
+                shutil.rmtree(folder)
+
+
+def train(
+    spec: Mapping[str, Any] | str | os.PathLike[str], out: str | os.PathLike[str], *, resume: bool = False
+) -> Path:
+    """Train a spec, or its file, whose data and code are local paths. Returns the best checkpoint's folder.
+
+    `out` gets the links `best` and `latest`. With `resume`, training goes on from the latter if it is there.
+    """
+    local, out = LocalSpec(spec if isinstance(spec, Mapping) else Path(spec)), Path(out)
+    job, latest = local.validated(), out / "latest"
+    if any(out.glob("step-*")) and not resume:
+        raise ConflictError(f"{out} has checkpoints; pass resume=True to go on from them, or give another folder")
+    cuda = job.resources.accelerator == "cuda" or (job.resources.accelerator == "auto" and torch.cuda.is_available())
+    with tempfile.TemporaryDirectory() as cache:
+        locations = {}
+        for role, name in job.uploads().items():
+            if role not in local.paths and name not in BUILTINS:
+                raise NotFoundError(f"no file at {name}")
+            locations[role] = Location(name, Path(cache, role), local_files(local.paths.get(role, [])))
+        group = Group(torch.device("cuda" if cuda else "cpu"))
+        train_job(job, locations, out, resume=latest if latest.exists() else None, group=group, reporter=_Console(out))
+    return out / "best" if (out / "best").exists() else latest
