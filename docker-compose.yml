@@ -10,6 +10,7 @@ x-settings: &settings
   PACELINE_DATABASE_URL: postgresql://paceline:${POSTGRES_PASSWORD:?set it in .env}@postgres:5432/paceline
   PACELINE_BROKER_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
   PACELINE_STORAGE_URL: s3://paceline/objects
+  PACELINE_ALLOW_USER_CODE: ${PACELINE_ALLOW_USER_CODE:-false}
   AWS_ENDPOINT_URL: http://seaweedfs:8333
   AWS_REGION: us-east-1
   AWS_ACCESS_KEY_ID: paceline

@@ -75,6 +75,7 @@ class Compose:
         text = re.sub(r"\b\d{4}\b", lambda match: ports.get(match[0], match[0]), str(text))
         text = re.sub(r"(?<=[@/])(postgres|redis|seaweedfs)(?=:)|0\.0\.0\.0", self.host, text)
         text = text.replace("=/data", f"={self.folder}/seaweedfs")
+        text = re.sub(r"\$\{\w+:-([^}]*)}", r"\1", text)
         return re.sub(r"\$\{(\w+):\?[^}]*}", lambda match: self.secrets[match[1]], text)
 
     def settings(self, service):
