@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 from urllib.parse import unquote, urlsplit
 
 import obstore
@@ -15,8 +15,8 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
 from paceline.errors import NotFoundError, PacelineError
+from paceline.formats.streams import BLOCK_BYTES, seekable
 
-BLOCK_BYTES = 8 << 20
 MAX_PARTS = 10_000  # S3's limit for one object
 
 
@@ -92,7 +92,7 @@ class Storage:
 
     def open(self, key: str) -> IO[bytes]:
         """An object as a file in which one can seek."""
-        return io.BufferedReader(_Object(self, key), 1 << 20)
+        return seekable(lambda start, stop: next(self.read(key, start, stop)), self.size(key), buffer=1 << 20)
 
     def keys(self) -> Iterator[str]:
         with _translated(""):
@@ -118,27 +118,3 @@ class Storage:
             self.folders("ready")
         except StorageError:  # SeaweedFS makes a bucket at the first write to it
             self.put("ready", io.BytesIO())
-
-
-class _Object(io.RawIOBase):
-    def __init__(self, storage: Storage, key: str) -> None:
-        self._storage = storage
-        self._key = key
-        self._size = storage.size(key)
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        block = next(self._storage.read(self._key, self._position, min(self._size, self._position + len(buffer))), b"")
-        buffer[: len(block)] = block
-        self._position += len(block)
-        return len(block)

@@ -121,6 +121,9 @@ SAME = {
     "an id": numbered("CustomerID", first=5001),
     "a name for each row": text([[f"row-{index}", *row] for index, row in enumerate(ROWS)], ["name", *HEADER]),
     **{f"gaps as {gap}": text(gap=gap) for gap in ("NA", "?", "#N/A", "nan", "NULL", "-")},
+    "a label in capitals": CLEAN.replace("kleiner", "KLEINER", 1),
+    "a label with a full stop": CLEAN.replace("kleiner", "kleiner.", 1),
+    "an accent as a character of its own": CLEAN.replace("ü", "u\u0308", 1).replace("ö", "o\u0308", 1),
     "Yes and No": text(truth=("No", "Yes")),
     **{
         f"dates as {day}": text(day=day)
@@ -222,6 +225,13 @@ def test_a_column_with_a_fault_can_be_ignored_or_read_as_categories(tmp_path):
     files = {"t.csv": with_cell(7, 0, "tall")}
     assert train_on(files, tmp_path, ignore="size").spec["data"]["features"] == HEADER[1:5]
     assert "category: size" in train_on(files, tmp_path, features=["size"], categories=["size"]).events[-1]
+
+
+def test_spellings_of_one_label_are_merged_with_an_event_unless_the_spec_keeps_them_apart(tmp_path):
+    files = {"t.csv": CLEAN.replace("kleiner", "Kleiner", 2)}
+    assert 'Read "Kleiner" as "kleiner"' in train_on(files, tmp_path).events[0]
+    assert "into 3 classes" in train_on(files, tmp_path, categories=["label"]).events[0]
+    assert decoded("gene\nAa\nAA\naa\n", tmp_path).columns["gene"].labels == ["Aa", "AA", "aa"]
 
 
 def test_events_say_what_was_read_and_what_was_left_out(tmp_path):

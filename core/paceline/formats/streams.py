@@ -1,12 +1,14 @@
-"""What every reader of users' files needs: errors that name the file, and reads that cannot run away."""
+"""What every reader of users' files needs: errors that name the file, and streams with bounds."""
 
 import csv
 import gzip
+import io
+import os
 import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
@@ -74,3 +76,38 @@ class _Bounded:
 def bounded(stream: IO[bytes], limit: int = BLOCK_BYTES) -> IO[bytes]:
     """A stream that refuses one huge read, as a header that lies about its length or a zip's index would ask for."""
     return cast(IO[bytes], _Bounded(stream, limit))
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read = read
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._size, self._position + len(buffer))
+        block = self._read(self._position, stop) if self._position < stop else b""
+        buffer[: len(block)] = block
+        self._position += len(block)
+        return len(block)
+
+
+def seekable(read: Callable[[int, int], bytes], size: int, buffer: int = 1 << 16) -> IO[bytes]:
+    """A stream over `read(start, stop)`, which may give fewer bytes than it is asked for."""
+    return io.BufferedReader(_Ranges(read, size), buffer)
+
+
+def own_position(file: IO[bytes]) -> IO[bytes]:
+    """An open file as a stream whose position is shared with no other, not even in a forked process."""
+    descriptor = file.fileno()
+    return seekable(lambda start, stop: os.pread(descriptor, stop - start, start), os.fstat(descriptor).st_size)

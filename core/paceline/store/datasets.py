@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import os
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
@@ -14,6 +13,7 @@ from sqlalchemy.orm import Session
 from paceline.errors import ConflictError, NotFoundError
 from paceline.formats.digests import dataset_sha256
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_names
+from paceline.formats.streams import own_position
 from paceline.formats.survey import ArrayHeader, Opener, Survey, survey
 from paceline.settings import Settings
 from paceline.sources import open_source
@@ -50,12 +50,10 @@ class Datasets:
         self._settings = settings
 
     def add(self, name: str, files: Mapping[str, IO[bytes]]) -> Dataset:
-        """Store uploaded files, which must be on disk or able to move there."""
+        """Store uploaded files."""
 
         def open_file(file: str) -> IO[bytes]:
-            copy = os.fdopen(os.dup(files[file].fileno()), "rb")  # a reader may close its own
-            copy.seek(0)
-            return copy
+            return own_position(files[file])
 
         def store(dataset_id: str) -> None:
             for index, file in enumerate(files):
@@ -63,7 +61,7 @@ class Datasets:
                     self._storage.put(file_key(dataset_id, index), stream)
 
         for stream in files.values():
-            stream.fileno()
+            stream.fileno()  # moves a small upload from memory to disk
             stream.flush()
         return self._create(name, None, files, open_file, store)
 

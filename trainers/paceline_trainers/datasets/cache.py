@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,7 @@ import numpy as np
 
 from paceline.formats.archives import members, open_zip, wrapper_of
 from paceline.formats.limits import Limits
-from paceline.formats.streams import naming
+from paceline.formats.streams import naming, own_position
 from paceline.formats.survey import Form, form_of
 from paceline.locks import locked
 
@@ -74,7 +73,7 @@ class Location:
         (file,) = self.files
         with ExitStack() as stack:
             with naming(file):
-                archive = stack.enter_context(open_zip(stack.enter_context(self.open(file)), self.limits))
+                archive = stack.enter_context(open_zip(own_position(stack.enter_context(self.open(file))), self.limits))
                 entries = members(archive, self.limits)
             yield {name: _opener(archive.open, entry) for name, entry in entries.items()}
 
@@ -121,7 +120,3 @@ def mapped(path: Path) -> NumpyArray:
 def rows_in_block(values: NumpyArray) -> int:
     """How many rows to work on at once, to keep memory bounded."""
     return max(1, BLOCK_VALUES * len(values) // values.size)
-
-
-def cores() -> int:
-    return min(16, os.cpu_count() or 1)

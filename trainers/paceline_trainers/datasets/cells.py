@@ -1,6 +1,7 @@
 """What a cell's text may mean: a gap, a number or a date, each as people write it. The readings are DuckDB's SQL."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 TEXT_GAPS = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null")
@@ -31,6 +32,13 @@ def marks_that_fit(cells: Iterable[str]) -> set[str]:
     """The decimal marks with which all of `cells` are numbers."""
     cells = list(cells)
     return {mark for mark, pattern in NUMBER.items() if all(map(re.compile(pattern, re.ASCII).fullmatch, cells))}
+
+
+def spelling(label: str) -> str:
+    """What is the same in "Oslo", "oslo" and "Oslo.". In labels as short as "Aa" and "AA", the case may matter."""
+    text = " ".join(unicodedata.normalize("NFKC", label).split())
+    bare = text.removesuffix(".")
+    return bare.casefold() if len(bare) > 2 or bare.casefold() == "no" else text
 
 
 def trimmed(cell: str) -> str:

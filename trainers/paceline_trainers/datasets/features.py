@@ -13,6 +13,7 @@ from paceline.formats.roles import Columns, find_column
 from paceline.formats.streams import DataError
 from paceline.spec.fields import unknown
 from paceline_trainers.datasets.cache import Alive, NumpyArray
+from paceline_trainers.datasets.cells import spelling
 from paceline_trainers.datasets.moments import Moments
 from paceline_trainers.datasets.tables import Table, TableOptions
 
@@ -142,13 +143,13 @@ def _vocabulary(labels: list[str]) -> set[str]:
 
 
 def _renumber(labels: list[str], categories: list[str]) -> list[float]:
-    """Each label's position among the training set's categories, or -1. An exact match beats one in another case."""
-    known = {each.casefold(): at for at, each in enumerate(categories)} | {
+    """Each label's position among the training set's categories, or -1. An exact match beats another spelling."""
+    known = {spelling(each): at for at, each in enumerate(categories)} | {
         each: at for at, each in enumerate(categories)
     }
     if set(categories) <= {"true", "false"}:
         known |= {word: known[to] for word, to in (_BOOLEANS | {"1": "true", "0": "false"}).items() if to in known}
-    return [float(known.get(label, known.get(label.casefold(), -1))) for label in labels]
+    return [float(known.get(label, known.get(spelling(label), -1))) for label in labels]
 
 
 class _Picker(nn.Module):

@@ -2,10 +2,13 @@
 
 import json
 import math
+import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -15,13 +18,14 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from paceline.formats.archives import wrapper_of
 from paceline.formats.streams import DataError, naming
 from paceline.formats.survey import is_image
-from paceline_trainers.datasets.cache import Alive, Decoded, Location, cores, mapped, npy_writer
+from paceline_trainers.datasets.cache import Alive, Decoded, Location, mapped, npy_writer
 
 SAMPLE = 100
 KEPT_SIDE = 128
 """Images that are all of one size, and no larger than this, keep it."""
 DEFAULT_SIDE = 64
 IMAGES_A_TASK = 32
+MAX_PROCESSES = 16
 
 # Not all that Pillow has: some of the others start another program to read a file.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
@@ -107,31 +111,29 @@ class _Reader:
         names = list(self._files)
         sizes, grey = set(), True
         for name in names[:: math.ceil(len(names) / SAMPLE)]:
-            image = self._read(name, None)
+            image = self.read(name, None)
             sizes.add((image.height, image.width))
             grey &= image.mode == "L"
         keep = len(sizes) == 1 and max(next(iter(sizes))) <= KEPT_SIDE
         return sizes.pop() if keep else (DEFAULT_SIDE, DEFAULT_SIDE), 1 if grey else 3
 
     def write(self, folder: Path, size: Size, channels: int, guessed: bool, alive: Alive) -> None:
-        def pixels(names: list[str]) -> bytes:
-            images = (self._read(name, size).resize(size[::-1], Image.Resampling.BILINEAR) for name in names)
-            return b"".join(_in_channels(image, channels, guessed).tobytes() for image in images)
-
         names = list(self._files)
         tasks = [names[start : start + IMAGES_A_TASK] for start in range(0, len(names), IMAGES_A_TASK)]
-        shape = (len(names), *size, channels)
+        decode = partial(_pixels, size, channels, guessed)
+        # Processes, as most of the time for a small image is Python's. They inherit the open zip with its index.
+        count = min(len(tasks), MAX_PROCESSES, os.cpu_count() or 1)
         with (
-            npy_writer(folder / "pixels.npy", shape, np.uint8, self._origin) as file,
-            ThreadPoolExecutor(cores()) as pool,
+            ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _inherited.append, (self,)) as pool,
+            npy_writer(folder / "pixels.npy", (len(names), *size, channels), np.uint8, self._origin) as file,
         ):
-            for start in range(0, len(tasks), step := 4 * cores()):  # a few at a time, to keep memory bounded
-                for block in pool.map(pixels, tasks[start : start + step]):
+            for start in range(0, len(tasks), step := 8 * count):  # a few at a time, to keep memory bounded
+                for block in pool.map(decode, tasks[start : start + step]):
                     file.write(block)
                     alive()
         (folder / "names.json").write_text(json.dumps([names, self._others]))
 
-    def _read(self, name: str, size: Size | None) -> Image.Image:
+    def read(self, name: str, size: Size | None) -> Image.Image:
         """The image as a viewer shows it, in mode L or RGB. With `size`, a JPEG may come smaller, which is quicker."""
         with naming(f"{self._origin}: {name}", OSError), self._files[name]() as file:
             try:
@@ -145,6 +147,14 @@ class _Reader:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             return _as_seen(image)
+
+
+_inherited: list[_Reader] = []
+
+
+def _pixels(size: Size, channels: int, guessed: bool, names: list[str]) -> bytes:
+    images = (_inherited[0].read(name, size).resize(size[::-1], Image.Resampling.BILINEAR) for name in names)
+    return b"".join(_in_channels(image, channels, guessed).tobytes() for image in images)
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

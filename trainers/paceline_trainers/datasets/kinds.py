@@ -25,6 +25,7 @@ class Column(BaseModel):
     unnamed: bool = False
     labels: list[str] = []
     """Of a category or text. A row holds the label's position here."""
+    respelled: dict[str, str] = {}
     problem: str | None = None
     """Why the column cannot be used. It is an error only for a job that uses it."""
     hint: str | None = None
@@ -127,5 +128,14 @@ class TextColumn:
         self._column.kind = "text" if nearly_all_different and not as_asked else "category"
         if self._column.kind == "text":  # no job can use it as it is, so its words are not kept
             return np.where(gaps, np.nan, 0.0)
-        self._column.labels = self._words[~gaps].tolist()
-        return np.where(gaps, np.nan, np.cumsum(~gaps) - 1.0)
+        codes, labels = np.full(len(gaps), np.nan), self._column.labels
+        known: dict[str, int] = {}
+        for index in np.argsort(-self._rows, kind="stable"):  # so that the commonest spelling is the one kept
+            if not gaps[index]:
+                word = self._words[index]
+                codes[index] = code = known.setdefault(word if as_asked else cells.spelling(word), len(labels))
+                if code == len(labels):
+                    labels.append(word)
+                else:
+                    self._column.respelled[word] = labels[code]
+        return codes

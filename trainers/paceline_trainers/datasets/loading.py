@@ -113,6 +113,11 @@ class Loader:
         reading.contents["left_out"] = left_out
         if left_out:
             self._reporter.event("data", f"Left out: {some([f'{name} ({why})' for name, why in left_out.items()])}.")
+        used = (inputs.columns[name] for name in filter(None, [*names, reading.columns.target]))
+        if merged := [f'"{word}" as "{label}"' for column in used for word, label in column.respelled.items()]:
+            self._reporter.event(
+                "data", f"Read {some(merged)}. To keep them apart, list the column in data.categories."
+            )
         most = self._locations["train"].limits.max_categories
         fitted = TableInputs.fit(inputs, names, table_options(self._spec.data), rows, most, self._alive)
         if reading.target and reading.target.values.dtype.kind == "U":

@@ -48,7 +48,7 @@ class Table:
             )
         if column.kind in ("date", "text"):
             what = "dates" if column.kind == "date" else "text that hardly ever repeats"
-            raise DataError(f"{origin} is the target, and holds {what}; a target is numbers or classes")
+            raise DataError(f"{origin} is the target, and holds {what}. For classes, list it in data.categories")
         return Decoded(np.array(column.labels)[values.astype(int)] if column.kind == "category" else values, origin)
 
 

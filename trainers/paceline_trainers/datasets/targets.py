@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline.formats.streams import DataError
 from paceline_trainers.datasets.cache import Decoded, NumpyArray
+from paceline_trainers.datasets.cells import spelling
 
 Task = Literal["classification", "regression"]
 Label = bool | int | float | str
@@ -94,8 +95,8 @@ class Target(BaseModel):
         distinct, first_rows, inverse = np.unique(labels_of(array), return_index=True, return_inverse=True)
         numbers: dict[Label, int] = {label: number for number, label in enumerate(self.classes)}
         # A folder's name is text, where an array's label is a number: "3" is the class 3.
-        numbers = {str(label): number for label, number in numbers.items()} | numbers
-        labels = [label if label in numbers else str(label) for label in distinct.tolist()]
+        numbers = {spelling(str(label)): number for label, number in numbers.items()} | numbers
+        labels = [label if label in numbers else spelling(str(label)) for label in distinct.tolist()]
         for label, own, row in zip(labels, distinct.tolist(), first_rows, strict=True):
             if label not in numbers:
                 raise DataError(
