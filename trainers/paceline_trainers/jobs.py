@@ -44,7 +44,7 @@ def train_job(
     resolve_precision(spec, group.device)
     spec.resources.accelerator = "cuda" if group.device.type == "cuda" else "cpu"
     if isinstance(spec.trainer, SupervisedSpec):
-        spec.trainer.network = choose_network(spec.trainer.network, data.shape)
+        spec.trainer.network = choose_network(spec.trainer.network, data.shape, data.train_rows)
         if spec.best and spec.best.metric not in (metrics := spec.trainer.metric_names()):
             raise TrainingError("data", f"best.metric: this data gives {unknown('metric', spec.best.metric, metrics)}")
     if spec != given:

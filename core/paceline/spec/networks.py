@@ -16,10 +16,11 @@ class _Network(Section):
     dropout: Fraction = 0.0
 
 
-class AutoNetwork(_Network):
+class AutoNetwork(Section):
     """`cnn` for images and `mlp` for anything else."""
 
     name: Literal["auto"] = "auto"
+    dropout: Fraction | None = Field(None, description="By default 0.5 for a small table, and else 0.")
 
 
 class MlpSpec(_Network):

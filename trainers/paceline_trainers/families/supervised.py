@@ -18,7 +18,8 @@ class Supervised(Trainer):
     def __init__(self, spec: SupervisedSpec, data: Description) -> None:
         assert data.target
         self.target = data.target
-        self.network = build_network(choose_network(spec.network, data.shape), data.shape, data.outputs)
+        network = choose_network(spec.network, data.shape, data.train_rows)
+        self.network = build_network(network, data.shape, data.outputs)
         self.parts = {"model": Part(self.network)}
         self.weights = _ClassWeights(spec, data.target) if spec.balance_classes or spec.class_weights else None
         self.state = {"class_weights": self.weights} if self.weights else {}

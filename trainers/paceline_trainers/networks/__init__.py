@@ -10,11 +10,16 @@ from paceline_trainers.own_code import call_factory
 
 Chosen = MlpSpec | CnnSpec | ResnetSpec | CustomNetwork
 
+FEW_ROWS = 1000
 
-def choose_network(spec: Chosen | AutoNetwork, shape: tuple[int, ...]) -> Chosen:
+
+def choose_network(spec: Chosen | AutoNetwork, shape: tuple[int, ...], rows: int) -> Chosen:
     if not isinstance(spec, AutoNetwork):
         return spec
-    return (CnnSpec if len(shape) == 3 else MlpSpec)(dropout=spec.dropout)
+    if len(shape) != 3 and rows < FEW_ROWS:
+        # So few validation rows pick the best epoch almost by chance. Width and dropout make the epochs more alike.
+        return MlpSpec(hidden=[512, 256], dropout=0.5 if spec.dropout is None else spec.dropout)
+    return (CnnSpec if len(shape) == 3 else MlpSpec)(dropout=spec.dropout or 0.0)
 
 
 def build_network(spec: Chosen, shape: tuple[int, ...], outputs: int) -> nn.Module:
