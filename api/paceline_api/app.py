@@ -10,7 +10,7 @@ from paceline import __version__
 from paceline.cluster import Cluster
 from paceline_api import openapi, problems
 from paceline_api.dependencies import guard
-from paceline_api.routers import checkpoints, cluster, datasets, health, history, jobs
+from paceline_api.routers import artifacts, checkpoints, cluster, datasets, health, history, jobs
 
 DESCRIPTION = """Post a job spec, poll the job, and download its checkpoint.
 
@@ -23,7 +23,7 @@ def create_app(backend: Cluster, token: str) -> FastAPI:
     app.state.cluster, app.state.token, app.state.closing = backend, token, threading.Event()
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    for module in (jobs, history, checkpoints, datasets, cluster):
+    for module in (jobs, history, artifacts, checkpoints, datasets, cluster):
         v1.include_router(module.router)
     app.include_router(v1)
     app.include_router(health.router)

@@ -70,6 +70,18 @@ class EpochView(View):
     values: Values
 
 
+class StepView(View):
+    step: int
+    values: Values
+
+
+class ArtifactView(View):
+    name: str
+    media_type: str
+    step: int
+    created_at: datetime
+
+
 class EventView(View):
     number: int
     time: datetime

@@ -189,6 +189,32 @@ def download(
     print_json(fetched) if as_json else print(fetched["folder"])
 
 
+def artifacts(
+    job_id: JobId,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", show_default="all")] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder to put them in.", show_default="artifacts/ID")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch a job's plots and their data, and print their paths."""
+    fetched = fetch_artifacts(Client(), job_id, out, names or [])
+    if as_json:
+        print_json(fetched)
+    else:
+        print(*(each["path"] for each in fetched), sep="\n") if fetched else say("The job has no artifacts yet.")
+
+
+def fetch_artifacts(client: Client, job_id: str, out: Path | None, names: list[str]) -> list[Json]:
+    folder = out or Path("artifacts", client.job(job_id)["id"])
+    listed = {each["name"]: each for each in client.artifacts(job_id)}
+    fetched = []
+    for name in names or listed:
+        content = client.artifact(job_id, name)
+        folder.mkdir(parents=True, exist_ok=True)
+        (path := folder / Path(name).name).write_bytes(content)
+        fetched.append(listed.get(name, {"name": name}) | {"path": str(path)})
+    return fetched
+
+
 def fetch_checkpoint(client: Client, job_id: str, out: Path | None, which: str) -> Json:
     folder = out or Path("checkpoints", client.job(job_id)["id"])
     found = client.download(job_id, folder, which)

@@ -16,7 +16,7 @@ from paceline.formats.local import LocalSpec
 from paceline.home import Home
 from paceline.settings import Settings
 from paceline.store.states import State
-from paceline_cli.client_commands import Out, SpecFile, fetch_checkpoint
+from paceline_cli.client_commands import Out, SpecFile, fetch_artifacts, fetch_checkpoint
 from paceline_cli.display import AsJson, Json, print_json, say
 from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow
@@ -59,12 +59,17 @@ def _train(client: Client, embedded: bool, spec: Path, key: str, out: Path | Non
         else:
             say(f"The job goes on. Follow it with `paceline watch {job['id']}`, or cancel it.")
         return 130
-    if job["state"] == State.SUCCEEDED:
+    paths = []
+    if job["state"] == State.SUCCEEDED and (job["spec"]["survey"] or {}).get("only"):
+        job["artifacts"] = fetch_artifacts(client, job["id"], out, [])
+        paths = [each["path"] for each in job["artifacts"]]
+    elif job["state"] == State.SUCCEEDED:
         job["checkpoint"] = fetch_checkpoint(client, job["id"], out, "best")
+        paths = [job["checkpoint"]["folder"]]
     if as_json:
         print_json(job)
-    elif "checkpoint" in job:
-        print(job["checkpoint"]["folder"])
+    elif paths:
+        print(*paths, sep="\n")
     return int(job["state"] != State.SUCCEEDED)
 
 

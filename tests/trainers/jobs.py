@@ -23,7 +23,8 @@ def train(group, spec, folder, resume=None, stop_at=None, limits=None):
         files = {} if name.startswith("builtin:") else local_files([Path(name)])
         locations[role] = Location(name, folder / "cache" / Path(name).name, files, limits or Limits())
     recorder = Recorder(stop_at)
-    train_job(spec, locations, Path(tempfile.mkdtemp(dir=folder)), resume=resume, group=group, reporter=recorder)
+    out, warm = Path(tempfile.mkdtemp(dir=folder)), spec.warm_start and Path(spec.warm_start.job)
+    train_job(spec, locations, out, resume=resume, warm_start=warm, group=group, reporter=recorder)
     return recorder
 
 

@@ -41,7 +41,8 @@ class Recorder(Reporter):
 
     def __init__(self, stop_at=None):
         self.epochs, self.saved, self.events = [], [], []
-        self.spec = None
+        self.spec = self.results = None
+        self.figures = {}
         self._stop_at = stop_at
         self._updates = 0
 
@@ -49,8 +50,14 @@ class Recorder(Reporter):
         self._updates += 1
         return self._updates == self._stop_at
 
-    def event(self, kind, message):
+    def event(self, kind, message, step=None):
         self.events.append(message)
+
+    def figure(self, name, step, figure):
+        self.figures[name] = figure
+
+    def summary(self, values):
+        self.results = values
 
     def resolved(self, spec):
         self.spec = spec

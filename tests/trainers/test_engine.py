@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paceline.formats.checkpoint import read_manifest
-from paceline.spec import ScheduleSpec
 from paceline_trainers.engine import Losses, Part, TrainingError
 from paceline_trainers.engine.randomness import Order
-from paceline_trainers.engine.schedules import rate_factor
 from tests.trainers.ranks import on_ranks
 from tests.trainers.toys import Line, fit, points
 
@@ -257,25 +255,6 @@ def test_a_checkpoint_opens_with_plain_torch_and_names_its_step(tmp_path):
     folder = fit(None, Line, {"batch_size": 4, "optimizer": "AdamW"}, tmp_path).latest
     assert torch.load(folder / "state.pt", weights_only=True)["step"] == read_manifest(folder).step == 3
     assert safetensors.torch.load_file(folder / "model.safetensors")["model.weight"].dtype == torch.float32
-
-
-def test_cosine_is_torchs_own_after_a_linear_warm_up():
-    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1.0)
-    reference = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=90, eta_min=1 / 50)
-    expected = [step / 10 for step in range(1, 11)]
-    for _ in range(90):
-        expected.append(reference.get_last_lr()[0])
-        optimizer.step()
-        reference.step()
-    for schedule in (ScheduleSpec(warmup_steps=10), ScheduleSpec(warmup_fraction=0.1)):
-        assert [rate_factor(schedule, step, 100) for step in range(100)] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("ranks", "chunk_size"), [(1, 10), (1, 3), (2, 3)])
-def test_the_rate_at_a_step_depends_on_neither_chunks_nor_ranks(ranks, chunk_size, tmp_path):
-    spec = {"epochs": 4, "chunk_size": chunk_size, "schedule": {"kind": "constant", "warmup_steps": 4}}
-    epochs = on_ranks(ranks, fit, Line, spec, tmp_path)[0].epochs
-    assert [each["train/lr"] for each in epochs] == pytest.approx([0.025, 0.05, 0.075, 0.1])
 
 
 @given(st.integers(0, 2**63 - 1), st.integers(1, 200), st.integers(1, 64), st.integers(0, 3))

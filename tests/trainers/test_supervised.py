@@ -50,7 +50,8 @@ def test_the_engine_agrees_with_a_plain_torch_loop(name, options, tmp_path):
         schedule.step()
         total += loss.item() * len(rows) * (step >= 15)
 
-    assert largest_difference(recorder.weights, network.state_dict(prefix="model.")) < 1e-5
+    weights = network[:-1].state_dict(prefix="model.body.") | network[-1].state_dict(prefix="model.head.")
+    assert largest_difference(recorder.weights, weights) < 1e-5
     assert recorder.epochs[1]["train/loss"] == pytest.approx(total / len(x), abs=1e-5)
 
 

@@ -290,7 +290,7 @@ def test_a_second_job_on_the_same_table_decodes_nothing(tmp_path, monkeypatch):
 
 def test_class_weights_give_the_weighted_mean_of_the_rows_losses(tmp_path):
     data = written({"t.csv": CLEAN}, tmp_path)
-    trainer = {"kind": "supervised", "balance_classes": True, "class_weights": {"kleiner": 3}}
+    trainer = {"kind": "supervised", "network": "mlp", "balance_classes": True, "class_weights": {"kleiner": 3}}
     spec = {"trainer": trainer, "data": {"train": data, "validation": data}, "epochs": 1, "chunk_size": 7}
     recorder = train(None, spec | {"optimizer": {"name": "SGD", "lr": 1e-20}}, tmp_path)
     report, labels = load(recorder.latest).report(data), [row[5] for row in ROWS]

@@ -7,17 +7,19 @@ from pathlib import Path
 from paceline.formats.checkpoint import read_manifest
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec, SpecError
-from paceline.spec.fields import unknown
-from paceline.spec.trainers import SupervisedSpec
+from paceline.spec.trainers import CustomSpec, SupervisedSpec
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.loading import Loader
-from paceline_trainers.engine import Ending, Group, Loop, Reporter, TrainingError
-from paceline_trainers.engine.loop import resolve_precision
+from paceline_trainers.engine import Ending, Group, Loop, Reporter, Trainer, TrainingError
+from paceline_trainers.engine.decisions import Decisions
 from paceline_trainers.engine.randomness import Noise
+from paceline_trainers.engine.rig import Rig, resolve_precision
+from paceline_trainers.engine.survey import survey_rates
 from paceline_trainers.families import FAMILIES
 from paceline_trainers.networks import choose_network
+from paceline_trainers.warm_start import WarmStart
 
 
 def train_job(
@@ -26,17 +28,27 @@ def train_job(
     folder: Path,
     *,
     resume: Path | None = None,
+    warm_start: Path | None = None,
     group: Group | None = None,
     reporter: Reporter | None = None,
 ) -> Ending:
-    """`locations` is keyed like the spec's `uploads()`. Checkpoints go below `folder`."""
+    """`locations` is keyed like the spec's `uploads()`. Checkpoints go below `folder`.
+
+    `warm_start` is the checkpoint that the spec's field of that name stands for. A job that resumes has no use for it.
+    """
     group, reporter = group or Group(), reporter or Reporter()
-    spec, has_own_code = given.model_copy(deep=True), bool(given.factories())
-    known = Description.model_validate(read_manifest(resume, needed=()).data) if resume else None
+    spec, has_own_code, known = given.model_copy(deep=True), bool(given.factories()), None
+    if resume:
+        manifest = read_manifest(resume, needed=())
+        known = Description.model_validate(manifest.data)
+        _keep_choices(spec, JobSpec.model_validate(manifest.spec))
+    warm = WarmStart(warm_start) if warm_start and not resume else None
+    if warm:
+        warm.lend_network(spec)
     Noise(spec.seed, group.device, has_own_code).seed("data")  # a dataset that shuffles does so alike on all ranks
     try:
         code = own_code.unpack(locations["code"]) if spec.code else None
-        loader = Loader(spec, locations, known, reporter)
+        loader = Loader(spec, locations, reporter, known, warm.data if warm else None)
         splits, data = loader.load(), loader.description
     except (DataError, SpecError) as error:
         raise TrainingError("data", str(error)) from error
@@ -45,13 +57,31 @@ def train_job(
     spec.resources.accelerator = "cuda" if group.device.type == "cuda" else "cpu"
     if isinstance(spec.trainer, SupervisedSpec):
         spec.trainer.network = choose_network(spec.trainer.network, data.shape, data.train_rows)
-        if spec.best and spec.best.metric not in (metrics := spec.trainer.metric_names()):
-            raise TrainingError("data", f"best.metric: this data gives {unknown('metric', spec.best.metric, metrics)}")
+    for path, fault in spec.unknown_metrics(validated=bool(splits.validation)).items():
+        raise TrainingError("data", f"{'.'.join(path)}: with this data, {fault}")
+
+    told = False
+
+    def build() -> Trainer:
+        nonlocal told
+        trainer = FAMILIES[spec.trainer.kind](spec.trainer, data)
+        if warm and (account := warm.load_into(trainer, data)) and not told:
+            reporter.event("warm_start", account)
+        told = True
+        return trainer
+
+    new_rig = partial(Rig, build, splits=splits, group=group, own_code=has_own_code, alive=reporter.alive)
+    if isinstance(spec.trainer, CustomSpec) and spec.watches() and not resume:
+        Decisions(spec, new_rig(spec), bool(splits.validation)).rehearse(splits.validation)
+    suggestions = {} if resume else survey_rates(new_rig, spec, reporter)
     if spec != given:
         reporter.resolved(spec.model_dump(mode="json"))
+    if spec.survey and spec.survey.only:
+        reporter.summary(suggestions)
+        return Ending.FINISHED
 
     loop = Loop(
-        partial(FAMILIES[spec.trainer.kind], spec.trainer, data),
+        build,
         spec,
         splits,
         folder,
@@ -62,3 +92,14 @@ def train_job(
         own_code=has_own_code,
     )
     return loop.train(resume)
+
+
+def _keep_choices(spec: JobSpec, stored: JobSpec) -> None:
+    """A script resumes from its own spec, in which a survey's or a warm start's choices were never written."""
+    by_part = ((part.optimizer, stored.part(name).optimizer) for name, part in spec.parts.items())
+    for ours, theirs in [(spec.optimizer, stored.optimizer), *by_part]:
+        if ours and theirs and ours.lr == "auto":
+            ours.lr = theirs.lr
+    if spec.warm_start:
+        spec.trainer = stored.trainer
+        spec.data.image_size = stored.data.image_size

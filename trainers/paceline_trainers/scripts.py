@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from paceline.errors import ConflictError, NotFoundError
+from paceline.formats.figures import Figure, files_of, render
 from paceline.formats.local import LocalSpec, local_files
 from paceline.formats.roles import BUILTINS
 from paceline_trainers.datasets.cache import Location
@@ -23,9 +24,19 @@ class _Console(Reporter):
 
     def __init__(self, out: Path) -> None:
         self._out = out
+        self._figures: dict[str, tuple[int, Figure]] = {}
 
-    def event(self, kind: str, message: str) -> None:
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
         print(message)
+
+    def figure(self, name: str, step: int, figure: Figure) -> None:
+        self._figures[name] = step, figure
+
+    def write_artifacts(self) -> None:
+        (folder := self._out / "artifacts").mkdir(parents=True, exist_ok=True)
+        for name, (step, figure) in self._figures.items():
+            for file in files_of(name):
+                (folder / file).write_bytes(render(file, step, figure))
 
     def epoch(self, epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> None:
         print(describe_epoch(epoch, step, seconds, values))
@@ -46,7 +57,8 @@ def train(
 ) -> Path:
     """Train a spec, or its file, whose data and code are local paths. Returns the best checkpoint's folder.
 
-    `out` gets the links `best` and `latest`. With `resume`, training goes on from the latter if it is there.
+    `out` gets the links `best` and `latest`, and `artifacts`, which is all that a survey alone makes and returns.
+    With `resume`, training goes on from `latest` if it is there. `warm_start` names a checkpoint's folder.
     """
     local, out = LocalSpec(spec if isinstance(spec, Mapping) else Path(spec)), Path(out)
     job, latest = local.validated(), out / "latest"
@@ -60,5 +72,10 @@ def train(
                 raise NotFoundError(f"no file at {name}")
             locations[role] = Location(name, Path(cache, role), local_files(local.paths.get(role, [])))
         group = Group(torch.device("cuda" if cuda else "cpu"))
-        train_job(job, locations, out, resume=latest if latest.exists() else None, group=group, reporter=_Console(out))
-    return out / "best" if (out / "best").exists() else latest
+        console, start = _Console(out), latest if latest.exists() else None
+        warm = Path(job.warm_start.job) if job.warm_start else None
+        try:
+            train_job(job, locations, out, resume=start, warm_start=warm, group=group, reporter=console)
+        finally:
+            console.write_artifacts()
+    return next(path for path in (out / "best", latest, out / "artifacts") if path.exists())

@@ -11,7 +11,7 @@ from paceline.patience import patiently
 from paceline.storage import MissingObjectError, Storage
 from paceline.store.attempts import Ledger
 from paceline.store.datasets import file_key, listing_key
-from paceline.store.models import Checkpoint, Dataset, new_id
+from paceline.store.models import Checkpoint, Dataset, WarmStart, new_id
 from paceline.store.states import Outcome
 from paceline_worker.outbox import Outbox
 from paceline_worker.verdict import EndedEarlyError, Verdict
@@ -73,7 +73,14 @@ class Fetcher:
             message = f"a worker could not fetch the checkpoint at step {checkpoint.step}; {_SAME_STORAGE}"
             raise EndedEarlyError(Verdict(Outcome.LOST, message))
 
-    def _checkpoint(self, checkpoint: Checkpoint, folder: Path) -> dict[str, str]:
+    def warm_start(self, source: WarmStart, folder: Path) -> None:
+        states = self._checkpoint(source, folder)
+        if wrong := ", and ".join(f"{name} {state}" for name, state in states.items() if state):
+            if set(states.values()) == {"is missing"}:
+                raise EndedEarlyError(Verdict(Outcome.LOST, f"for its warm start, {wrong}; {_SAME_STORAGE}"))
+            raise EndedEarlyError(Verdict(Outcome.FAILED, f"warm_start: {wrong}", "data"))
+
+    def _checkpoint(self, checkpoint: Checkpoint | WarmStart, folder: Path) -> dict[str, str]:
         """What is wrong with each file; an empty string if nothing is."""
         folder.mkdir(exist_ok=True)
         states = {}

@@ -39,6 +39,7 @@ class Briefing(BaseModel):
     datasets: dict[str, LocalDataset]
     folder: Path
     resume: Path | None
+    warm_start: Path | None
     rank: int
     ranks: int
     device: str

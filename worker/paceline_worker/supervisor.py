@@ -118,6 +118,9 @@ class Supervisor:
                 port = listener.getsockname()[1]
                 rendezvous = Rendezvous(host=address, port=port, checkpoint=checkpoint.id if checkpoint else None)
                 self._outbox.record(Ledger.publish, rendezvous.model_dump())
+            warm_start = None
+            if share.warm_start and not rendezvous.checkpoint:
+                fetcher.warm_start(share.warm_start, warm_start := scratch / "warm-start")
             for device in share.devices:
                 while not machine.devices[device].acquire(timeout=TICK_SECONDS):
                     self._check()
@@ -131,6 +134,7 @@ class Supervisor:
                     datasets=datasets,
                     folder=scratch / "checkpoints",
                     resume=scratch / "resume" if rendezvous.checkpoint else None,
+                    warm_start=warm_start,
                     rank=rank,
                     ranks=share.ranks,
                     device=f"cuda:{device}" if machine.offer.accelerator == "cuda" else "cpu",

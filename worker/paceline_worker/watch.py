@@ -16,7 +16,7 @@ GRACE_SECONDS = 1.0
 """Once a rank has failed, the others have this long to finish a checkpoint and to say what they saw."""
 MAX_LOG_LINES = 100_000
 
-_RECORDS = ("event", "contents", "resolved", "started", "progress", "epoch")
+_RECORDS = ("event", "contents", "resolved", "started", "progress", "epoch", "figure", "summary")
 
 
 class Watch:

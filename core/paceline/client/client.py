@@ -157,6 +157,20 @@ class Client:
     def metrics(self, job_id: str, after_epoch: int = 0) -> list[Json]:
         return list(self._api.items(_job(job_id, "metrics"), cursor=after_epoch))
 
+    def steps(self, job_id: str) -> list[Json]:
+        """Loss, rate and gradient norm by step. In a long job, each point is the mean of several steps."""
+        return list(self._api.items(_job(job_id, "steps")))
+
+    def artifacts(self, job_id: str) -> list[Json]:
+        return list(self._api.items(_job(job_id, "artifacts")))
+
+    def artifact(self, job_id: str, name: str) -> bytes:
+        def fetch() -> bytes:
+            with self._api.open("GET", _job(job_id, "artifacts", name)) as response:
+                return response.read()
+
+        return self._api.patiently(fetch)
+
     def events(self, job_id: str, after: int = 0) -> list[Json]:
         """Events whose `number` is above `after`."""
         return list(self._api.items(_job(job_id, "events"), cursor=after))

@@ -8,6 +8,7 @@ from typing import Any
 from paceline.errors import NotFoundError, PacelineError
 from paceline.formats.archives import is_junk
 from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, parse_json, parse_yaml, validate
+from paceline.spec.data import ROLES
 
 
 def local_files(paths: Iterable[Path]) -> dict[str, Path]:
@@ -41,7 +42,7 @@ class LocalSpec:
         base = spec.parent if isinstance(spec, Path) else Path()
         if isinstance(data := self._document.get("data"), str | Path):
             self._document["data"] = data = {"train": data}
-        named = {role: data.get(role) for role in ("train", "validation")} if isinstance(data, Mapping) else {}
+        named = {role: data.get(role) for role in ROLES} if isinstance(data, Mapping) else {}
         named["code"] = self._document.get("code")
         self.paths = {role: paths for role, value in named.items() if (paths := _paths(value, base))}
 

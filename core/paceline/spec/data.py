@@ -5,22 +5,19 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from paceline.spec.code import FactorySpec
-from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Fraction, Name, Section, refuse
+from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Fraction, Name, Section, Share, listed, refuse
 
 DEFAULT_VALIDATION_FRACTION = 0.1
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
+ROLES = ("train", "validation", "test")
+"""The fields that name datasets."""
 
 
 def _square(value: Any) -> Any:
     return [value, value] if isinstance(value, int | str) else value
 
 
-Names = Annotated[list[Name], BeforeValidator(_listed)]
+Names = Annotated[list[Name], BeforeValidator(listed)]
 Side = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
-Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), NOT_BOOLEAN]
 
 
 class AugmentSpec(Section):
@@ -41,6 +38,7 @@ class DataSpec(Section):
     validation_fraction: Fraction | None = Field(
         None, description="Without `validation`, the share of `train` to hold out: 0.1, or 0 for none."
     )
+    test: Name | None = Field(None, description="A dataset that is scored once, at the end, with the best checkpoint.")
     target: Name | None = Field(None, description="The column or array to predict.")
     features: Annotated[Names, Field(min_length=1)] | None = Field(
         None, description="The columns, or the one array, to predict from. By default all but ids, or `x`."
@@ -67,4 +65,4 @@ class DataSpec(Section):
 
     def datasets(self) -> dict[str, str]:
         """The datasets that the job reads, by the field that names each."""
-        return {role: name for role in ("train", "validation") if (name := getattr(self, role))}
+        return {role: name for role in ROLES if (name := getattr(self, role))}

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 
@@ -18,6 +18,11 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def listed(value: Any) -> Any:
+    """One item, where a list is wanted, is a list of it."""
+    return [value] if isinstance(value, str | int | float | dict) else value
+
+
 NOT_BOOLEAN = BeforeValidator(_no_boolean)
 ANY_CASE = BeforeValidator(_lower)
 
@@ -25,6 +30,7 @@ Count = Annotated[int, Field(ge=1, le=2**31 - 1), NOT_BOOLEAN]
 Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False), NOT_BOOLEAN]
 NonNegative = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False), NOT_BOOLEAN]
 Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), NOT_BOOLEAN]
+Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), NOT_BOOLEAN]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 
 
@@ -50,6 +56,8 @@ def tagged(key: str, default: str | None = None) -> BeforeValidator:
     def prepare(value: Any) -> Any:
         if isinstance(value, str):
             value = {key: value}
+        if value is None and default:
+            value = {}
         if isinstance(value, dict) and (tag := value.get(key, default)) is not None:
             return {**value, key: _lower(tag)}
         return value
@@ -71,6 +79,21 @@ def unknown(what: str, word: str, known: Iterable[str]) -> str:
     hint = f'; did you mean "{likely}"?' if likely else "."
     choices = f" Choose from: {', '.join(names[:50])}" if names else ""
     return f'no {what} "{word[:200]}"{hint}{choices}'
+
+
+def check_arguments(owner: str, args: dict[str, Any], types: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
+    """Convert the `args` of one of torch's classes to their types, in place. Returns what is wrong, for `refuse`."""
+    wrong: dict[tuple[str, ...], str] = {}
+    for key, value in args.items():
+        if key not in types:
+            wrong["args", key] = unknown(f"{owner} argument", key, types)
+            continue
+        adapter = TypeAdapter(types[key])
+        try:
+            args[key] = adapter.dump_python(adapter.validate_python(value), mode="json")
+        except ValidationError as error:
+            wrong["args", key] = error.errors()[0]["msg"].removeprefix("Value error, ")
+    return wrong
 
 
 def refuse(messages: Mapping[tuple[str, ...], str]) -> None:

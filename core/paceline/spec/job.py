@@ -1,34 +1,22 @@
 """The schema of a job."""
 
 import math
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from paceline.spec.code import FactorySpec
 from paceline.spec.data import DataSpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Fraction, Name, Positive, Section, refuse, unknown
 from paceline.spec.optimizers import OptimizerSpec
+from paceline.spec.schedules import CosineSchedule, ScheduleSpec, SurveySpec
 from paceline.spec.trainers import CustomSpec, TrainerSpec
+from paceline.spec.watches import BestSpec, EarlyStoppingSpec, WatchSpec, stand_in
 
 Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
-
-HIGHER_IS_BETTER = ("accuracy", "r2")
-
-
-class ScheduleSpec(Section):
-    shorthand = "kind"
-
-    kind: Annotated[Literal["constant", "cosine"], ANY_CASE] = "cosine"
-    warmup_steps: Annotated[int, Field(ge=0, le=2**31 - 1), NOT_BOOLEAN] = 0
-    warmup_fraction: Fraction = Field(0.0, description="Warm-up as a share of all the steps.")
-
-    @model_validator(mode="after")
-    def _one_warmup(self) -> Self:
-        if self.warmup_steps and self.warmup_fraction:
-            refuse({("warmup_fraction",): "give this or warmup_steps, not both"})
-        return self
+Decay = Annotated[Fraction, Field(gt=0)]
 
 
 class PartSpec(Section):
@@ -38,6 +26,7 @@ class PartSpec(Section):
     schedule: ScheduleSpec | None = None
     clip_norm: Positive | None = None
     skip_norm: Positive | None = None
+    ema_decay: Decay | None = None
 
 
 class ResourcesSpec(Section):
@@ -52,18 +41,15 @@ class CheckpointSpec(Section):
     keep_last: Count = Field(3, description="The best checkpoint is kept as well.")
 
 
-class BestSpec(Section):
-    shorthand = "metric"
+class WarmStartSpec(Section):
+    shorthand = "job"
 
-    metric: Name
-    mode: Annotated[Literal["min", "max"], ANY_CASE] | None = Field(
-        None, description="By default max for accuracy and r2, else min."
-    )
+    job: Name = Field(description="The id of the job whose weights this one begins with.")
+    checkpoint: Name = Field("best", description="`best`, `latest` or a checkpoint's id.")
 
-    @model_validator(mode="after")
-    def _mode_from_metric(self) -> Self:
-        self.mode = self.mode or ("max" if self.metric.endswith(HIGHER_IS_BETTER) else "min")
-        return self
+
+def _off_is_none(value: object) -> object:
+    return None if value is False else value
 
 
 class TrainingSpec(Section):
@@ -78,11 +64,16 @@ class TrainingSpec(Section):
     precision: Annotated[Literal["auto", "fp32", "bf16"], ANY_CASE] = "auto"
     deterministic: bool = Field(True, description="Use only kernels that give the same bits each time.")
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
-    schedule: ScheduleSpec = Field(default_factory=lambda: ScheduleSpec(warmup_fraction=0.1))
+    schedule: ScheduleSpec = Field(default_factory=lambda: CosineSchedule(warmup_fraction=0.1))
+    survey: SurveySpec | None = None
     clip_norm: Positive | None = Field(None, description="Scale a gradient down to this norm.")
     skip_norm: Positive | None = Field(None, description="Skip an update whose gradient has a larger norm.")
+    max_skips: Count = Field(20, description="This many skipped updates in a row fail the job as diverged.")
+    ema_decay: Decay | None = Field(None, description="Score and deliver a moving average of the weights.")
     parts: dict[str, PartSpec] = Field({})
     best: BestSpec | None = Field(None, description="The metric that picks the best checkpoint.")
+    early_stopping: Annotated[EarlyStoppingSpec | None, BeforeValidator(_off_is_none)] = None
+    validate_every_steps: Count | None = Field(None, description="Score one batch of validation rows so often.")
     resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
     checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
     time_limit_seconds: Positive | None = Field(None, description="Seconds of training, over all attempts.")
@@ -105,6 +96,21 @@ class TrainingSpec(Section):
         own = self.parts.get(name, PartSpec())
         return PartSpec(**{field: value or getattr(self, field) for field, value in own})
 
+    def watches(self) -> dict[tuple[str, ...], WatchSpec]:
+        """The sections that watch a metric, by their paths."""
+        sections = {("best",): self.best, ("early_stopping",): self.early_stopping, ("schedule",): self.schedule}
+        schedules = {("parts", name, "schedule"): part.schedule for name, part in self.parts.items()}
+        return {path: each for path, each in [*sections.items(), *schedules.items()] if isinstance(each, WatchSpec)}
+
+    def optimizers(self, parts: Iterable[str]) -> dict[str, tuple[OptimizerSpec, list[str]]]:
+        """Each optimizer section that is in force, by its path, with the names of the parts that it trains."""
+        sections: dict[str, tuple[OptimizerSpec, list[str]]] = {}
+        for name in parts:
+            own = self.parts.get(name, PartSpec()).optimizer
+            path = f"parts.{name}.optimizer" if own else "optimizer"
+            sections.setdefault(path, (own or self.optimizer, []))[1].append(name)
+        return sections
+
 
 class _Subject(Section):
     # A base of its own, so that these fields come first wherever a spec is shown.
@@ -112,6 +118,7 @@ class _Subject(Section):
     trainer: TrainerSpec
     data: DataSpec = Field(default_factory=DataSpec)
     code: Name | None = Field(None, description="An uploaded .py or zip with the modules that the spec names.")
+    warm_start: WarmStartSpec | None = None
 
 
 class JobSpec(TrainingSpec, _Subject):
@@ -125,15 +132,30 @@ class JobSpec(TrainingSpec, _Subject):
         if self.code and not self.factories():
             wrong["code",] = "is not used; name something from it in trainer.network, data.dataset or trainer"
         if not isinstance(self.trainer, CustomSpec):  # whose parts and metrics are known only once it is built
-            names, metrics = self.trainer.part_names, self.trainer.metric_names()
+            names = self.trainer.part_names
             wrong |= {("parts", part): unknown("part", part, names) for part in self.parts if part not in names}
-            if self.best and self.best.metric not in metrics:
-                wrong["best", "metric"] = unknown("metric", self.best.metric, metrics)
-        optional = self.data.dataset or (isinstance(self.trainer, CustomSpec) and not self.data.validation)
+        validated = bool(self.data.validation or self.data.validation_fraction)
+        wrong |= self.unknown_metrics(validated)
+        if self.validate_every_steps and not validated:
+            wrong["validate_every_steps",] = "needs validation data"
+        optional = self.data.dataset or (isinstance(self.trainer, CustomSpec) and not self.data.datasets())
         if not (self.data.train or optional):
             wrong["data", "train"] = "is required"
         refuse(wrong)
         return self
+
+    def unknown_metrics(self, validated: bool) -> dict[tuple[str, ...], str]:
+        """What is wrong with each field that names a metric, as far as the trainer's kind and task tell."""
+        if isinstance(self.trainer, CustomSpec):
+            return {}
+        names = self.trainer.metric_names()
+        wrong: dict[tuple[str, ...], str] = {}
+        for path, watch in self.watches().items():
+            if watch.metric and watch.metric not in names:
+                wrong[*path, "metric"] = unknown("metric", watch.metric, names)
+            elif watch.metric and not validated and watch is not self.best and stand_in(watch.metric) not in names:
+                wrong[*path, "metric"] = f'"{watch.metric}" needs validation data'
+        return wrong
 
     def factories(self) -> list[str]:
         """The paths of the fields that name the user's own code."""

@@ -59,7 +59,7 @@ def _name_from_options(value: Any) -> Any:
         for option, name in (("factory", "custom"), ("blocks", "resnet"), ("channels", "cnn"), ("hidden", "mlp")):
             if option in value:
                 return {"name": name, **value}
-    return {} if value is None else value
+    return value
 
 
 NetworkSpec = Annotated[

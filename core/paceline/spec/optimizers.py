@@ -1,10 +1,21 @@
 """torch.optim's optimizers and their arguments, so that a wrong one is refused without importing torch."""
 
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from paceline.spec.fields import NOT_BOOLEAN, Fraction, NonNegative, Positive, Section, refuse, unknown
+from paceline.spec.fields import (
+    NOT_BOOLEAN,
+    Fraction,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    check_arguments,
+    listed,
+    refuse,
+    unknown,
+)
 
 
 class Optimizer(NamedTuple):
@@ -42,12 +53,49 @@ UNSUITABLE = {
 }
 
 
+_POSITIVE = TypeAdapter[float](Positive)
+
+
+def _auto_or_positive(value: Any) -> Any:
+    # By hand, as a union would report one error for each of its members.
+    return "auto" if str(value).strip().lower() == "auto" else _POSITIVE.validate_python(value)
+
+
+Rate = Annotated[Positive | Literal["auto"], BeforeValidator(_auto_or_positive)]
+
+
+class GroupSpec(Section):
+    """Settings for some of a part's parameters. Each belongs to the first group that matches it."""
+
+    shorthand = "match"
+
+    match: Name = Field(description="A module's or a parameter's name, in which * stands for anything.")
+    lr: Positive | None = Field(None, description="Its own peak rate.")
+    lr_scale: Positive | None = Field(None, description="Its peak rate, as a multiple of the optimizer's.")
+    weight_decay: NonNegative | None = None
+    frozen: bool = False
+
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        if self.lr and self.lr_scale:
+            refuse({("lr_scale",): "give this or lr, not both"})
+        if self.frozen and (self.lr or self.lr_scale or self.weight_decay):
+            refuse({("frozen",): "a frozen group takes no rate and no weight decay"})
+        return self
+
+
 class OptimizerSpec(Section):
     shorthand = "name"
 
     name: str = Field("AdamW", description="A class of torch.optim.", examples=["AdamW", "SGD"])
-    lr: Positive | None = Field(None, description="The peak learning rate. The default suits the optimizer.")
+    lr: Rate | None = Field(None, description="The peak learning rate, or `auto`. The default suits the optimizer.")
     args: dict[str, Any] = Field({}, description="The optimizer's other arguments, by torch's names.")
+    groups: Annotated[list[GroupSpec], BeforeValidator(listed), Field(max_length=200)] = Field([])
+
+    @property
+    def peak(self) -> float:
+        """Until a survey has replaced `auto`, the default stands in."""
+        return self.lr if isinstance(self.lr, float) else OPTIMIZERS[self.name].default_lr
 
     @field_validator("name")
     @classmethod
@@ -63,18 +111,12 @@ class OptimizerSpec(Section):
     def _check_arguments(self) -> Self:
         optimizer = OPTIMIZERS[self.name]
         self.lr = self.lr or optimizer.default_lr
-        wrong: dict[tuple[str, ...], str] = {}
-        for key, value in self.args.items():
-            if key == "lr":
-                wrong["args", key] = 'the rate goes beside "args", as "lr"'
-            elif key not in optimizer.arguments:
-                wrong["args", key] = unknown(f"{self.name} argument", key, optimizer.arguments)
-            else:
-                adapter = TypeAdapter(optimizer.arguments[key])
-                try:
-                    self.args[key] = adapter.dump_python(adapter.validate_python(value), mode="json")
-                except ValidationError as error:
-                    wrong["args", key] = error.errors()[0]["msg"].removeprefix("Value error, ")
+        wrong = check_arguments(self.name, self.args, optimizer.arguments)
+        if "lr" in self.args:
+            wrong["args", "lr"] = 'the rate goes beside "args", as "lr"'
+        for index, group in enumerate(self.groups):
+            if group.weight_decay is not None and "weight_decay" not in optimizer.arguments:
+                wrong["groups", str(index), "weight_decay"] = f"{self.name} has no weight decay"
         if self.args.get("nesterov") is True and (not self.args.get("momentum") or self.args.get("dampening")):
             wrong["args", "nesterov"] = "needs a momentum above 0, and no dampening"
         refuse(wrong)

@@ -34,6 +34,14 @@ SYNONYMS = {
     "colour": "color",
     "exclude": "ignore",
     "drop": "ignore",
+    "gamma": "factor",
+    "step_size": "every_epochs",
+    "milestones": "at_epochs",
+    "monitor": "metric",
+    "ema": "ema_decay",
+    "freeze": "frozen",
+    "param_groups": "groups",
+    "init_from": "warm_start",
     "timeout": "time_limit_seconds",
 }
 
@@ -98,27 +106,28 @@ def _follow(root: type[BaseModel], location: tuple[int | str, ...]) -> tuple[lis
     """The path as the user wrote it, without pydantic's union tags, and the section that it ends in."""
     path: list[str] = []
     section = root
-    steps = iter(location)
-    for step in steps:
-        path.append(str(step))
-        field = section.model_fields.get(str(step))
+    steps = list(location)
+    while steps:
+        path.append(str(steps.pop(0)))
+        field = section.model_fields.get(path[-1])
         if field is None or not (inner := _sections(field.annotation)):
             continue
-        if isinstance(key := field.discriminator, str):
-            tag = next(steps, None)
-            inner = [each for each in inner if tag in get_args(each.model_fields[key].annotation)] or inner
         section = inner[0]
+        if len(inner) > 1 and steps:
+            key = field.discriminator if isinstance(field.discriminator, str) else "kind"
+            by_tag = {get_args(each.model_fields[key].annotation)[0]: each for each in inner}
+            section = by_tag[steps.pop(0)] if steps[0] in by_tag else section
     return path, section
 
 
 def _paths(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    if section is OptimizerSpec:
+        yield from (f"{prefix}args.{name}" for each in OPTIMIZERS.values() for name in each.arguments)
     for name, field in section.model_fields.items():
         yield prefix + name
         if get_origin(field.annotation) is not dict:
             for inner in _sections(field.annotation):
                 yield from _paths(inner, f"{prefix}{name}.")
-    if section is OptimizerSpec:
-        yield from (f"{prefix}args.{name}" for each in OPTIMIZERS.values() for name in each.arguments)
 
 
 def _likely(key: str, known: list[str]) -> str | None:
@@ -130,6 +139,6 @@ def _unknown_key(root: type[BaseModel], section: type[BaseModel], wrong: list[st
     # Later entries win, so a field of this section beats one of the same name elsewhere.
     candidates = [*_paths(root)][::-1] + [*_paths(section)][::-1] + list(section.model_fields)
     places = {path.rpartition(".")[2]: path for path in candidates if path != ".".join(wrong)}
-    if likely := _likely(wrong[-1].rpartition(".")[2], list(places)):
-        return f'unknown key; did you mean "{places[likely]}"?'
-    return f"unknown key. The keys here are: {', '.join(section.model_fields)}"
+    likely = _likely(wrong[-1].rpartition(".")[2], list(places))
+    hint = f'; did you mean "{places[likely]}"?' if likely else "."
+    return f"unknown key{hint} The keys here are: {', '.join(section.model_fields)}"

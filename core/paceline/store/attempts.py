@@ -11,7 +11,19 @@ from paceline.errors import NotFoundError
 from paceline.spec import JobSpec, validate
 from paceline.store import checkpoints, garbage, lifecycle
 from paceline.store.database import Database, now
-from paceline.store.models import Attempt, Checkpoint, Dataset, Epoch, Job, Json, LogLine, Share, new_id
+from paceline.store.models import (
+    Attempt,
+    Checkpoint,
+    Dataset,
+    Epoch,
+    Figure,
+    Job,
+    Json,
+    LogLine,
+    Share,
+    WarmStart,
+    new_id,
+)
 from paceline.store.states import Outcome
 
 
@@ -30,6 +42,7 @@ class Assignment:
     threads: int
     datasets: dict[str, Dataset]
     checkpoints: Sequence[Checkpoint]
+    warm_start: WarmStart | None
 
 
 @dataclass(frozen=True)
@@ -40,8 +53,8 @@ class Ledger:
     job: Job
     attempt: Attempt
 
-    def event(self, kind: str, message: str) -> None:
-        lifecycle.add_event(self.session, self.job, kind, message)
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        lifecycle.add_event(self.session, self.job, kind, message, step)
 
     def log(self, rank: int, lines: Sequence[str]) -> None:
         common = {"job_id": self.job.id, "attempt": self.attempt.number, "rank": rank, "time": now(self.session)}
@@ -70,6 +83,12 @@ class Ledger:
     def epoch(self, epoch: int, step: int, seconds: float, values: Json) -> None:
         self.session.merge(Epoch(job_id=self.job.id, epoch=epoch, step=step, seconds=seconds, values=values))
         self.job.metrics = values
+
+    def summary(self, values: Json) -> None:
+        self.job.metrics = values
+
+    def figure(self, name: str, step: int, data: Json) -> None:
+        self.session.merge(Figure(job_id=self.job.id, name=name, step=step, data=data, created_at=now(self.session)))
 
     def commit_checkpoint(self, fields: Json) -> None:
         """List a checkpoint whose last byte is stored, and only then let go of older ones."""
@@ -119,6 +138,7 @@ class Claim:
                 threads=job.threads or 1,
                 datasets={dataset.id: dataset for dataset in datasets},
                 checkpoints=checkpoints.of_job(session, job.id),
+                warm_start=session.get(WarmStart, job.id),
             )
 
     def rendezvous(self) -> Json | None:

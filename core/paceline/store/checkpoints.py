@@ -7,6 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
+from paceline.spec.fields import unknown
 from paceline.store import garbage
 from paceline.store.database import Database
 from paceline.store.lifecycle import find_job
@@ -36,6 +37,17 @@ def of_job(session: Session, job_id: str) -> Sequence[Checkpoint]:
     return session.scalars(query).all()
 
 
+def find(session: Session, job_id: str, which: str) -> tuple[Checkpoint, bool]:
+    """The checkpoint called `latest`, `best` or by its id, and whether it is the best."""
+    checkpoints = of_job(session, find_job(session, job_id).id)
+    if not (best := best_of(checkpoints)):
+        raise NotFoundError(f"the job {job_id} has no checkpoint")
+    named = {"best": best, "latest": checkpoints[-1]} | {each.id: each for each in checkpoints}
+    if which not in named:
+        raise NotFoundError(f"the job {job_id} has {unknown('checkpoint', which, named)}")
+    return named[which], named[which] is best
+
+
 def remove(session: Session, checkpoint: Checkpoint) -> None:
     session.delete(checkpoint)
     garbage.discard(session, checkpoint.prefix)
@@ -50,11 +62,5 @@ class Checkpoints:
             return of_job(session, find_job(session, job_id).id)
 
     def find(self, job_id: str, which: str) -> tuple[Checkpoint, bool]:
-        """The checkpoint called `latest`, `best` or by its id, and whether it is the best."""
-        checkpoints = self.all(job_id)
-        if not (best := best_of(checkpoints)):
-            raise NotFoundError(f"the job {job_id} has no checkpoint")
-        named = {each.id: each for each in checkpoints} | {"latest": checkpoints[-1], "best": best}
-        if which not in named:
-            raise NotFoundError(f'the job {job_id} has no checkpoint "{which}"; give latest, best or an id')
-        return named[which], named[which] is best
+        with self._database.read() as session:
+            return find(session, job_id, which)

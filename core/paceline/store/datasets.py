@@ -18,6 +18,7 @@ from paceline.formats.survey import ArrayHeader, Opener, Survey, survey
 from paceline.settings import Settings
 from paceline.sources import open_source
 from paceline.spec import JobSpec, SpecError
+from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
 from paceline.spec.trainers import CustomSpec
 from paceline.storage import Storage
@@ -109,7 +110,7 @@ class Datasets:
             dataset = find_dataset(session, reference)
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
             session.execute(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update())
-            fields = (Job.spec["data"]["train"], Job.spec["data"]["validation"], Job.spec["code"])
+            fields = (*(Job.spec["data"][role] for role in ROLES), Job.spec["code"])
             uses = [field.as_string() == dataset.id for field in fields]
             if job := session.scalar(select(Job).where(Job.state.not_in(ENDED), or_(*uses)).limit(1)):
                 raise ConflictError(f'the {job.state} job {job.id} ("{job.name}") uses this dataset')

@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 
 from paceline.storage import Storage
 from paceline.store.database import Database, now
-from paceline.store.models import Checkpoint, Garbage, Share
+from paceline.store.models import Checkpoint, Garbage, Share, WarmStart
 
 LATER_SWEEPS = (60.0, 3600.0)
 """A worker that has lost its share may still finish an upload, and die before it says so."""
@@ -39,13 +39,7 @@ def collect(database: Database, storage: Storage) -> int:
     with database.read() as session:
         due = session.scalars(select(Garbage).where(Garbage.due_at <= now(session), ~live).limit(100)).all()
     for entry in due:
-        doomed = {entry.prefix}
-        if entry.attempt:
-            doomed = set(storage.folders(entry.prefix))
-            with database.read() as session:
-                doomed -= set(session.scalars(select(Checkpoint.prefix).where(Checkpoint.job_id == entry.job_id)))
-        for prefix in doomed:
-            storage.delete(prefix)
+        _sweep(storage, entry.prefix, _in_use(database, entry.prefix))
         unchanged = (Garbage.prefix == entry.prefix, Garbage.due_at == entry.due_at)
         with database.write() as session:
             if entry.attempt and entry.sweeps < len(LATER_SWEEPS):
@@ -54,3 +48,20 @@ def collect(database: Database, storage: Storage) -> int:
             else:
                 session.execute(delete(Garbage).where(*unchanged))
     return len(due)
+
+
+def _in_use(database: Database, prefix: str) -> set[str]:
+    """The prefixes that must stay, of the job that `prefix` belongs to."""
+    owner = prefix.split("/")[1]
+    with database.read() as session:
+        # In this order: a warm start is committed before the checkpoint that it begins from can be removed.
+        listed = set(session.scalars(select(Checkpoint.prefix).where(Checkpoint.job_id == owner)))
+        return listed | set(session.scalars(select(WarmStart.prefix).where(WarmStart.source_job_id == owner)))
+
+
+def _sweep(storage: Storage, prefix: str, in_use: set[str]) -> None:
+    if any(each.startswith(f"{prefix}/") for each in in_use):
+        for folder in storage.folders(prefix):
+            _sweep(storage, folder, in_use)
+    elif prefix not in in_use:
+        storage.delete(prefix)

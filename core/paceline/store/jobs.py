@@ -2,19 +2,20 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import delete, select
 from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, JobSpec, SpecError, validate
-from paceline.store import checkpoints, datasets, garbage
+from paceline.store import checkpoints, datasets, garbage, warm_starts
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, ask_to_stop, find_job, move, set_spec
-from paceline.store.models import Checkpoint, Epoch, Job, new_id
+from paceline.store.models import Checkpoint, Epoch, Figure, Job, WarmStart, new_id
 from paceline.store.pages import Page, Window, read_page
 from paceline.store.states import AT_REST, ENDED, State, Stop
 
@@ -27,7 +28,7 @@ class Jobs:
 
     def dry_run(self, spec: JobSpec) -> JobSpec:
         with self._database.read() as session:
-            return self._as_stored(session, spec)
+            return self._as_stored(session, spec)[0]
 
     def submit(self, spec: JobSpec, idempotency_key: str | None = None) -> Job:
         try:
@@ -46,13 +47,16 @@ class Jobs:
                 select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)
             ):
                 raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
-            spec = self._as_stored(session, spec)
+            spec, warm_start = self._as_stored(session, spec)
             job = Job(id=new_id("job"), name=spec.name, state=State.QUEUED, idempotency_key=key)
             job.request_sha256 = request
             job.created_at = job.submitted_at = job.queued_at = now(session)
             set_spec(job, spec)
             session.add(job)
             session.flush()
+            if warm_start:
+                warm_start.job_id = job.id
+                session.add(warm_start)
             add_event(session, job, "submitted", "Submitted.")
             return job
 
@@ -69,6 +73,16 @@ class Jobs:
         """A page of the job's epochs, events, log lines or attempts, in the order of `key`."""
         with self._database.read() as session:
             return read_page(session, key, [key.class_.job_id == find_job(session, job_id).id], window)
+
+    def figures(self, job_id: str) -> Sequence[Figure]:
+        """Without their data."""
+        with self._database.read() as session:
+            query = select(Figure).where(Figure.job_id == find_job(session, job_id).id).options(defer(Figure.data))
+            return session.scalars(query.order_by(Figure.name)).all()
+
+    def figure(self, job_id: str, name: str) -> Figure | None:
+        with self._database.read() as session:
+            return session.get(Figure, (find_job(session, job_id).id, name))
 
     def cancel(self, job_id: str) -> Job:
         with self._database.write() as session:
@@ -99,6 +113,8 @@ class Jobs:
             if job.state not in AT_REST:
                 raise ConflictError(f"the job is {job.state}; only a paused or ended job can be resumed")
             before = validate(JobSpec, job.spec)
+            if job.state is State.SUCCEEDED and before.survey and before.survey.only:
+                raise ConflictError("the job is a survey, and is done; to train, submit its spec without `survey.only`")
             after, notes = _changed(before, changes)
             stored = checkpoints.of_job(session, job.id)
             if stored:
@@ -123,14 +139,16 @@ class Jobs:
             job = find_job(session, job_id, lock=True)
             if job.state not in ENDED:
                 raise ConflictError(f"the job is {job.state}; cancel it before deleting it")
+            warm_starts.release(session, job.id)
             session.delete(job)
             garbage.discard(session, garbage.job_prefix(job.id))
 
-    def _as_stored(self, session: Session, spec: JobSpec) -> JobSpec:
+    def _as_stored(self, session: Session, spec: JobSpec) -> tuple[JobSpec, WarmStart | None]:
         if spec.factories() and not self._allow_user_code:
             refusal = "names your own code, which this service runs only with PACELINE_ALLOW_USER_CODE=true"
             raise SpecError(dict.fromkeys(spec.factories(), refusal))
-        return datasets.pin(session, spec).model_copy(update={"name": spec.name or spec.trainer.kind})
+        spec = datasets.pin(session, spec).model_copy(update={"name": spec.name or spec.trainer.kind})
+        return spec, warm_starts.pin(session, spec.warm_start) if spec.warm_start else None
 
 
 def _changed(before: JobSpec, changes: JobChanges) -> tuple[JobSpec, list[str]]:
@@ -164,6 +182,8 @@ def _check_room_to_go_on(job: Job, before: JobSpec, after: JobSpec, latest: Chec
             raise SpecError({"epochs": f"must be more than the {done:.4g} that are done"})
         if job.state is State.SUCCEEDED:
             raise ConflictError(f"the job has done all of its {done:.4g} epochs; resume it with more `epochs`")
+    elif job.state is State.SUCCEEDED and after.epochs == before.epochs:
+        raise ConflictError(f"the job stopped early, after {done:.4g} epochs; to go on, resume it with other `epochs`")
     elif after.time_limit_seconds and after.time_limit_seconds <= latest.seconds:
         raise ConflictError(
             f"the job has trained for {latest.seconds:.1f} s; resume it with a larger `time_limit_seconds`"

@@ -97,7 +97,7 @@ def _settle(session: Session, job: Job, attempt: Attempt) -> None:
     if job.stop is Stop.CANCEL:
         move(session, job, State.CANCELLED, "cancelled", "Cancelled; its devices are free.")
     elif attempt.outcome is Outcome.FINISHED:
-        move(session, job, State.SUCCEEDED, "succeeded", "Finished; the final checkpoint is stored.")
+        move(session, job, State.SUCCEEDED, "succeeded", "Finished; its results are stored.")
     elif attempt.outcome is Outcome.FAILED:
         _fail(session, job, attempt.error_kind or "internal", cause)
     elif job.stop is Stop.PAUSE:

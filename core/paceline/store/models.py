@@ -226,6 +226,30 @@ class Checkpoint(Numbered):
     created_at: Mapped[float]
 
 
+class WarmStart(Base):
+    """The files of another job's checkpoint that a job begins from. They are kept while this row is."""
+
+    __tablename__ = "warm_starts"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    source_job_id: Mapped[str] = mapped_column(index=True)
+    checkpoint_id: Mapped[str]
+    prefix: Mapped[str]
+    files: Mapped[Json]
+
+
+class Figure(Base):
+    """The data of an artifact. It is small, and as a row it is fenced, ordered and deleted like the metrics."""
+
+    __tablename__ = "figures"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    step: Mapped[int]
+    data: Mapped[Json]
+    created_at: Mapped[float]
+
+
 class Garbage(Base):
     """Objects to be removed. The row is written first, so that no crash can orphan them."""
 
@@ -234,7 +258,7 @@ class Garbage(Base):
     prefix: Mapped[str] = mapped_column(primary_key=True)
     job_id: Mapped[str | None]
     attempt: Mapped[int | None]
-    """Set for an attempt's prefix, of which the listed checkpoints are spared."""
+    """Set for an attempt's prefix, which is swept once the attempt is over, and again later."""
     sweeps: Mapped[int]
     due_at: Mapped[float] = mapped_column(index=True)
 

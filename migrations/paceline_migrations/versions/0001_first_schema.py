@@ -189,4 +189,25 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("job_id", "worker_id", name=op.f("pk_shares")),
     )
     op.create_index(op.f("ix_shares_worker_id"), "shares", ["worker_id"], unique=False)
+    op.create_table(
+        "warm_starts",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("source_job_id", sa.Text(), nullable=False),
+        sa.Column("checkpoint_id", sa.Text(), nullable=False),
+        sa.Column("prefix", sa.Text(), nullable=False),
+        sa.Column("files", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_warm_starts_job_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("job_id", name=op.f("pk_warm_starts")),
+    )
+    op.create_index(op.f("ix_warm_starts_source_job_id"), "warm_starts", ["source_job_id"], unique=False)
+    op.create_table(
+        "figures",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("step", sa.BigInteger(), nullable=False),
+        sa.Column("data", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_figures_job_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("job_id", "name", name=op.f("pk_figures")),
+    )
     op.execute("INSERT INTO rounds (id, ran_at) VALUES (1, 0)")

@@ -27,17 +27,24 @@ CLASSES_RECORDED = 1000
 
 
 class Loader:
-    """`locations` is keyed by the fields of `spec.data`. A resumed job passes the description that it has.
+    """`locations` is keyed by the fields of `spec.data`. A resumed job passes the description that it has, and a
+    warm start that of the `earlier` job, whose scaling is kept where it suits the data.
 
     What the spec left to the data, such as the columns to use, is written into `spec`.
     """
 
     def __init__(
-        self, spec: JobSpec, locations: Mapping[str, Location], known: Description | None, reporter: Reporter
+        self,
+        spec: JobSpec,
+        locations: Mapping[str, Location],
+        reporter: Reporter,
+        known: Description | None = None,
+        earlier: Description | None = None,
     ) -> None:
         self._spec = spec
         self._locations = locations
         self._known = known
+        self._earlier = earlier
         self._alive = reporter.alive
         self._reporter = Reporter() if known else reporter  # a job says once what it read
         self._labelled = isinstance(spec.trainer, SupervisedSpec)
@@ -47,10 +54,11 @@ class Loader:
         data = self._spec.data
         if not (data.train or data.dataset):
             return Splits(None)
-        train, validation = self._load_own(data.dataset) if data.dataset else self._load_files()
+        sources = self._load_own(data.dataset) if data.dataset else self._load_files()
+        train, validation = sources["train"], sources["validation"]
         self.description.train_rows, self.description.validation_rows = len(train), len(validation)
         self._reporter.event("data", self.description.summary())
-        return Splits(train, validation or None)
+        return Splits(train, validation or None, sources.get("test"))
 
     def _split(self, rows: int, targets: Decoded | None, name: str) -> tuple[NumpyArray, NumpyArray]:
         """The training and the held-out rows. The target is fitted on the first."""
@@ -61,18 +69,33 @@ class Loader:
         training, held_out = split_rows(
             rows, fraction, spec.seed, labels_of(targets) if task == "classification" else None
         )
-        self.description.target = self.description.target or Target.fit(name, targets, training, task)
+        if not self.description.target:
+            self.description.target = target = Target.fit(name, targets, training, task)
+            earlier = self._earlier.target if self._earlier else None
+            if earlier and (earlier.task, earlier.name, earlier.outputs) == (task, name, target.outputs):
+                target.mean, target.std = earlier.mean, earlier.std
         return training, held_out
 
     def _encoded(self, targets: Decoded | None) -> Tensor | None:
         return self.description.target.encode(targets) if targets and self.description.target else None
 
-    def _load_files(self) -> tuple[Source, Source]:
+    def _other_roles(self) -> list[str]:
+        return [role for role in self._spec.data.datasets() if role != "train"]
+
+    def _load_files(self) -> dict[str, Source]:
         data = self._spec.data
+        earlier = self._earlier.inputs if self._earlier else None
+        if (
+            isinstance(earlier, ArrayInputs)
+            and earlier.layout != "flat"
+            and self._locations["train"].form() == "images"
+        ):
+            _, height, width = earlier.network_shape
+            data.image_size = data.image_size or (height, width)
         reading = read(self._locations["train"], data, "train", self._labelled, None, self._alive)
         training, held_out = self._split(len(reading), reading.target, reading.target_name)
         known = self._known.inputs if self._known else None
-        fitted = known if isinstance(known, Fitted) else self._fit(reading, training)
+        fitted = known if isinstance(known, Fitted) else self._as_earlier(self._fit(reading, training))
         self.description.inputs = fitted
         self._record("train", reading)
         if reading.images:
@@ -83,12 +106,30 @@ class Loader:
             )
             data.target = reading.target_name if reading.target else None
 
-        train = self._source(reading, fitted, training, augmented=True)
-        if not data.validation:
-            return train, self._source(reading, fitted, held_out)
-        reading = read(self._locations["validation"], data, "validation", bool(reading.target), fitted, self._alive)
-        self._record("validation", reading)
-        return train, self._source(reading, fitted, None)
+        sources = {"train": self._source(reading, fitted, training, augmented=True)}
+        sources["validation"] = self._source(reading, fitted, held_out)
+        for role in self._other_roles():
+            other = read(self._locations[role], data, role, bool(reading.target), fitted, self._alive)
+            self._record(role, other)
+            sources[role] = self._source(other, fitted, None)
+        return sources
+
+    def _as_earlier(self, fitted: Fitted) -> Fitted:
+        if not self._earlier:
+            return fitted
+        earlier, before = self._earlier.inputs, fitted
+        if isinstance(fitted, ArrayInputs) and isinstance(earlier, ArrayInputs):
+            same_units = fitted.layout == "flat" or fitted.dtype == earlier.dtype
+            if same_units and fitted.network_shape == earlier.network_shape:
+                fitted = fitted.model_copy(update={"mean": earlier.mean, "std": earlier.std})
+        elif isinstance(fitted, TableInputs) and isinstance(earlier, TableInputs):
+            ours, theirs = ({each.name: each.kind for each in inputs.features} for inputs in (fitted, earlier))
+            if ours == theirs:
+                fitted = fitted.model_copy(update={"features": earlier.features})
+        differ = "differ from the earlier job's in their columns, shape or type, and so are scaled anew"
+        kept = "are scaled, and any categories numbered, as in the earlier job"
+        self._reporter.event("warm_start", f"The inputs {differ if fitted is before else kept}.")
+        return fitted
 
     def _fit(self, reading: Reading, rows: NumpyArray) -> Fitted:
         network = self._spec.trainer.network.name if isinstance(self._spec.trainer, SupervisedSpec) else None
@@ -146,9 +187,10 @@ class Loader:
             {"inputs": tensor} | ({} if targets is None else {"targets": targets}),
             subset=None if rows is None or len(rows) == len(tensor) else torch.from_numpy(rows),
             encoder=encoder if isinstance(picker, nn.Identity) else nn.Sequential(picker, encoder),
+            names=reading.images.names if reading.images else (),
         )
 
-    def _load_own(self, factory: FactorySpec) -> tuple[Source, Source]:
+    def _load_own(self, factory: FactorySpec) -> dict[str, Source]:
         # Only `supervised` has its targets mapped and scaled. A custom trainer gets its rows as they are.
         def open_one(role: str) -> tuple[Any, Decoded | None]:
             dataset = open_dataset(factory, self._locations.get(role), self._alive)
@@ -164,10 +206,12 @@ class Loader:
             self.description.inputs = OwnInputs(
                 network_shape=inputs.shape[1:], dtype=str(inputs.dtype).removeprefix("torch.")
             )
-        if self._spec.data.validation:
-            dataset, targets = open_one("validation")
-            held_out = np.arange(len(dataset))
-        return train, DatasetSource(dataset, held_out, self._encoded(targets))
+        sources: dict[str, Source] = {"train": train}
+        sources["validation"] = DatasetSource(dataset, held_out, self._encoded(targets))
+        for role in self._other_roles():
+            dataset, targets = open_one(role)
+            sources[role] = DatasetSource(dataset, np.arange(len(dataset)), self._encoded(targets))
+        return sources
 
 
 def conform(fitted: Fitted, reading: Reading) -> tuple[Tensor, nn.Module]:

@@ -81,6 +81,9 @@ class DatasetSource:
     def __len__(self) -> int:
         return len(self._rows)
 
+    def name_of(self, index: int) -> str:
+        return f"row {self._rows[index]}"
+
     def to(self, device: torch.device) -> None:
         self._device = device
 

@@ -1,6 +1,6 @@
 """Where rows come from. A batch is a list of row numbers until a rank fetches its own chunks of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,6 +35,9 @@ class Source(Protocol):
 
     def fetch(self, indices: Tensor) -> Batch: ...
 
+    def name_of(self, index: int) -> str:
+        """How the user would find this row in their data."""
+
     def to(self, device: torch.device) -> None:
         """From now on, deliver batches on `device`."""
 
@@ -62,6 +65,7 @@ class Rows:
 class Splits:
     train: Source | None
     validation: Source | None = None
+    test: Source | None = None
 
 
 class TensorSource:
@@ -72,14 +76,20 @@ class TensorSource:
         tensors: Mapping[str, Tensor],
         subset: Tensor | None = None,
         encoder: nn.Module | None = None,
+        names: Sequence[str] = (),
     ) -> None:
         self._tensors = Batch(tensors)
         self._subset = subset
         self._encoder = encoder
+        self._names = names
         self._home = self._device = torch.device("cpu")
 
     def __len__(self) -> int:
         return self._tensors.rows if self._subset is None else len(self._subset)
+
+    def name_of(self, index: int) -> str:
+        row = index if self._subset is None else int(self._subset[index])
+        return self._names[row] if self._names else f"row {row}"
 
     def to(self, device: torch.device) -> None:
         self._device = device

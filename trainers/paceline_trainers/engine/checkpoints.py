@@ -19,7 +19,7 @@ from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.reporter import Reporter, Saved
 from paceline_trainers.engine.tally import diverged
-from paceline_trainers.engine.trainer import Part
+from paceline_trainers.engine.trainer import Part, plain_key
 
 
 class DiskError(Exception):
@@ -27,9 +27,9 @@ class DiskError(Exception):
 
 
 def weights_of(parts: Mapping[str, Part]) -> dict[str, Tensor]:
-    """The live tensors, keyed `part.parameter`, without the prefix that torch.compile adds."""
+    """The live tensors, keyed `part.parameter`."""
     return {
-        f"{name}.{key}".replace("._orig_mod.", "."): tensor
+        f"{name}.{plain_key(key)}": tensor
         for name, part in parts.items()
         for key, tensor in part.module.state_dict().items()
     }

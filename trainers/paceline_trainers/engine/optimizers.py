@@ -1,41 +1,106 @@
-"""One part's optimizer, with its schedule and its rules for clipping and skipping."""
+"""One part's optimizer, with its groups, its schedule and its rules for clipping and skipping."""
 
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from paceline.spec import OptimizerSpec, PartSpec, ScheduleSpec
+from paceline.spec import OptimizerSpec, PartSpec, TrainingSpec
+from paceline.spec.fields import unknown
+from paceline.spec.optimizers import GroupSpec
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.schedules import rate_factor
-from paceline_trainers.engine.trainer import Part
+from paceline_trainers.engine.schedules import Settings
+from paceline_trainers.engine.trainer import Part, plain_key
 
 FUSED = ("Adam", "AdamW", "SGD")
+
+
+def _group_of(groups: Sequence[GroupSpec], part: str, key: str) -> int | None:
+    """The first group that matches a parameter or a module that holds it, with or without the part's name."""
+    for index, group in enumerate(groups):
+        patterns = (group.match, f"{group.match}.*")
+        if any(fnmatchcase(name, pattern) for name in (key, f"{part}.{key}") for pattern in patterns):
+            return index
+    return None
+
+
+def _parameters(part: Part) -> dict[str, nn.Parameter]:
+    return {plain_key(key): parameter for key, parameter in part.module.named_parameters()}
+
+
+def check_groups(spec: TrainingSpec, parts: Mapping[str, Part]) -> None:
+    for path, (optimizer, names) in spec.optimizers(parts).items():
+        keys = [(name, key) for name in names for key in _parameters(parts[name])]
+        used = {_group_of(optimizer.groups, *each) for each in keys}
+        for index, group in enumerate(optimizer.groups):
+            if index not in used:
+                shadowed = any(_group_of([group], *each) == 0 for each in keys)
+                fault = (
+                    f'all that "{group.match}" matches belongs to earlier groups; put it before them'
+                    if shadowed
+                    else unknown("parameter matches", group.match, dict.fromkeys(key for _, key in keys))
+                )
+                raise TrainingError("user_code", f"{path}.groups.{index}.match: {fault}")
 
 
 class PartOptimizer:
     def __init__(self, name: str, part: Part, spec: PartSpec) -> None:
         self.name = name
-        self.parameters = [parameter for parameter in part.module.parameters() if parameter.requires_grad]
         self.spec = spec
-        self.rate = 0.0
-        self._schedule = spec.schedule or ScheduleSpec()
-        chosen = spec.optimizer or OptimizerSpec()
-        self._peak = chosen.lr or 0.0
-        arguments: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in chosen.args.items()}
-        if chosen.name in FUSED:
-            arguments["fused"] = True
+        self.rates: dict[str, float] = {}
+        """Those in force, by the last words of their metrics' names."""
+        self._chosen = chosen = spec.optimizer or OptimizerSpec()
+        members: dict[int | None, list[nn.Parameter]] = {}
+        for key, parameter in _parameters(part).items():
+            index = _group_of(chosen.groups, name, key)
+            if index is not None and chosen.groups[index].frozen:
+                parameter.requires_grad_(False)
+            if parameter.requires_grad:
+                members.setdefault(index, []).append(parameter)
+        if not members:
+            raise TrainingError("user_code", f'the part "{name}" has no parameter that is not frozen')
+        self.parameters = [parameter for each in members.values() for parameter in each]
+        self._indices = list(members)
+        self._own_rates = [
+            index is not None and bool(chosen.groups[index].lr or chosen.groups[index].lr_scale) for index in members
+        ]
         # Fused Adam can skip on the device. Fused SGD, skipping its first step, leaves its momentum unset.
         self._skips_on_device = chosen.name in ("Adam", "AdamW")
-        try:
-            self.optimizer = getattr(torch.optim, chosen.name)(self.parameters, lr=self._peak, **arguments)
-        except (TypeError, ValueError) as error:
-            raise TrainingError("user_code", f'{chosen.name} cannot train the part "{name}": {error}') from error
+        self.optimizer = self._make(list(members.items()), {"fused": True} if chosen.name in FUSED else {})
 
-    def set_rate(self, step: int, total_steps: int) -> None:
-        self.rate = self._peak * rate_factor(self._schedule, step, total_steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.rate
+    def _make(self, members: list[tuple[int | None, list[nn.Parameter]]], more: dict[str, Any]) -> Any:
+        chosen = self._chosen
+        groups = [{"params": parameters, **self._options(index, chosen.peak)} for index, parameters in members]
+        arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in chosen.args.items()}
+        try:
+            return getattr(torch.optim, chosen.name)(groups, lr=chosen.peak, **arguments, **more)
+        except (TypeError, ValueError) as error:
+            raise TrainingError("user_code", f'{chosen.name} cannot train the part "{self.name}": {error}') from error
+
+    def _options(self, index: int | None, peak: float) -> dict[str, float]:
+        if index is None:
+            return {"lr": peak}
+        group = self._chosen.groups[index]
+        decay = {} if group.weight_decay is None else {"weight_decay": group.weight_decay}
+        return {"lr": group.lr or peak * (group.lr_scale or 1), **decay}
+
+    def blank(self) -> Any:
+        """The same optimizer on throwaway weights. Its first group has the plain rate, which no real one may have."""
+        return self._make([(index, [nn.Parameter(torch.zeros(1))]) for index in (None, *self._indices)], {})
+
+    def at_peak(self, peak: float | None) -> Settings:
+        """For the groups of `blank`, had the spec given this rate; by default its own."""
+        return [{"lr": self._options(index, peak or self._chosen.peak)["lr"]} for index in (None, *self._indices)]
+
+    def set(self, settings: Settings) -> None:
+        """`settings` are for the groups of `blank`."""
+        self.rates = {"lr": settings[0]["lr"]}
+        for position, group in enumerate(self.optimizer.param_groups):
+            group.update(settings[position + 1])
+            if self._own_rates[position]:
+                self.rates[f"group_{self._indices[position]}/lr"] = group["lr"]
 
     def step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor]:
         """Step on `gradient`, of which the parameters' own are views. Returns its norm, and if it was sound."""

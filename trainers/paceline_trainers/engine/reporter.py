@@ -1,8 +1,11 @@
 """Where the engine's news goes, and where a request to stop comes from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from paceline.formats.figures import Figure
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,14 @@ class Reporter:
     def alive(self) -> None:
         """Called often, and only while work gets done."""
 
-    def event(self, kind: str, message: str) -> None:
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
         """Something that the user should know, in plain words."""
+
+    def figure(self, name: str, step: int, figure: Figure) -> None:
+        """An artifact's data. It replaces any earlier one of that name."""
+
+    def summary(self, values: dict[str, float]) -> None:
+        """The results of a job that has no epochs."""
 
     def contents(self, role: str, contents: dict[str, Any]) -> None:
         """What was found in the dataset that the spec's `data` names as `role`."""
@@ -59,6 +68,9 @@ class Reporter:
         """Called from another thread, after the metrics of every epoch that the checkpoint covers."""
 
 
+def describe_scores(values: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in values.items() if value is not None)
+
+
 def describe_epoch(epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> str:
-    scores = (f"{name} {value:.4g}" for name, value in values.items() if value is not None)
-    return f"epoch {epoch}, step {step}, {seconds:.2f} s: {', '.join(scores)}"
+    return f"epoch {epoch}, step {step}, {seconds:.2f} s: {describe_scores(values)}"

@@ -4,6 +4,7 @@ A batch is cut into chunks of `chunk_size` whatever the number of ranks, and the
 ranks. Noise belongs to the chunk. So the result depends on the number of ranks only through rounding.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
@@ -109,7 +110,8 @@ class Run:
             norm, sound = part.step(gradient, reduced[part.name], wanted.get(part.name))
             outcomes += [norm, sound, wanted.get(part.name, one)]
         values = torch.cat([scalars, torch.stack(outcomes)])
-        self._tally.add(Update(self.step, rows, list(losses), list(metrics), gate is not None, values))
+        rates = [part.rates for part in buffer.parts]
+        self._tally.add(Update(self.step, rows, list(losses), rates, list(metrics), gate is not None, values))
         self.rows_seen += rows
 
     @torch.no_grad()
@@ -139,7 +141,10 @@ class Run:
             raise TrainingError("user_code", "a batch needs at least one row")
         self._calls += 1
         size = self._spec.rows_a_chunk
-        mine = range(self._group.rank * size, batch.rows, self._group.size * size)
+        # Runs of chunks, the longer ones first. Two ranks then add up to three chunks in the order that one does.
+        chunks, rank = math.ceil(batch.rows / size), self._group.rank
+        first, end = (math.ceil(each * chunks / self._group.size) for each in (rank, rank + 1))
+        mine = range(first * size, end * size, size)
         for start in mine or [0]:
             self._noise.seed(*self._place, self._calls, start // size)
             yield start, batch.chunk(start, start + size), bool(mine)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import Tensor, nn
 
 from paceline.formats.checkpoint import CheckpointError
+from paceline.formats.figures import Figure
 from paceline.spec import BestSpec
-from paceline_trainers.engine.batches import Batch
+from paceline_trainers.engine.batches import Batch, Source
 
 if TYPE_CHECKING:
     from paceline_trainers.engine.run import Run
@@ -29,6 +30,11 @@ class Part:
     """Modules that one optimizer owns. The spec sets its optimizer, schedule and clipping by its name."""
 
     module: nn.Module
+
+
+def plain_key(key: str) -> str:
+    """A weight's name without the prefix that torch.compile adds."""
+    return key.replace("_orig_mod.", "")
 
 
 class Losses:
@@ -72,6 +78,10 @@ class Trainer(ABC):
     def score(self, outputs: Batch) -> Mapping[str, float]:
         """Validation metrics, from what `evaluate` gave for the whole set."""
         return {name: values.double().mean().item() for name, values in outputs.items()}
+
+    def figures(self, outputs: Batch, source: Source) -> Mapping[str, Figure]:
+        """Artifacts, by name, from what `evaluate` gave for each row of `source`. Called on one rank only."""
+        return {}
 
     def predict(self, batch: Batch) -> Tensor:
         """For `paceline predict` and `export`: a score for each class, standardised targets, or any row of numbers."""

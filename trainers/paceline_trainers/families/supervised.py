@@ -6,18 +6,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paceline.formats.figures import Figure
 from paceline.spec.fields import unknown
 from paceline.spec.trainers import SupervisedSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.targets import Target
-from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer, TrainingError
+from paceline_trainers.engine import Batch, Losses, Part, Run, Source, Trainer, TrainingError
+from paceline_trainers.families import diagnosis
 from paceline_trainers.networks import build_network, choose_network
 
 
 class Supervised(Trainer):
     def __init__(self, spec: SupervisedSpec, data: Description) -> None:
         assert data.target
-        self.target = data.target
+        self.data, self.target = data, data.target
         network = choose_network(spec.network, data.shape, data.train_rows)
         self.network = build_network(network, data.shape, data.outputs)
         self.parts = {"model": Part(self.network)}
@@ -54,17 +56,26 @@ class Supervised(Trainer):
             return {"error": outputs - batch.targets, "target": batch.targets}
         loss = functional.cross_entropy(outputs, batch.targets, reduction="none")
         weight = self.weights(batch.targets) if self.weights else torch.ones_like(loss)
-        return {"loss": loss, "weight": weight, "correct": (outputs.argmax(1) == batch.targets).float()}
+        probability, predicted = outputs.softmax(1).amax(1), outputs.argmax(1)
+        return Batch(loss=loss, weight=weight, target=batch.targets, predicted=predicted, probability=probability)
 
     def score(self, outputs: Batch) -> Mapping[str, float]:
         if self.target.task == "classification":
             loss = (outputs.loss.double() * outputs.weight).sum() / outputs.weight.double().sum().clamp(min=1e-30)
-            return {"loss": loss.item(), "accuracy": outputs.correct.double().mean().item()}
+            return {"loss": loss.item(), "accuracy": (outputs.predicted == outputs.target).double().mean().item()}
         squared = outputs.error.double().square().mean(0)  # (outputs,)
         variance = outputs.target.double().var(0, correction=0)
         in_units = squared * squared.new_tensor(self.target.std).square()
         r2 = 1 - squared / variance
         return {"loss": squared.mean().item(), "rmse": in_units.mean().sqrt().item(), "r2": r2.mean().item()}
+
+    def figures(self, outputs: Batch, source: Source) -> Mapping[str, Figure]:
+        if self.target.task == "regression":
+            return {"predictions": diagnosis.predictions(self.target, outputs.target, outputs.target + outputs.error)}
+        return {
+            "confusion": diagnosis.confusion(self.target, outputs.target, outputs.predicted),
+            "mistakes": diagnosis.mistakes(self.data, outputs, source),
+        }
 
 
 class _ClassWeights(nn.Module):

@@ -1,5 +1,7 @@
 """The built-in networks. They use GroupNorm, whose result does not depend on how a batch is divided."""
 
+from collections import OrderedDict
+
 from torch import nn
 
 from paceline.spec.networks import AutoNetwork, CnnSpec, CustomNetwork, MlpSpec, ResnetSpec
@@ -26,10 +28,12 @@ def build_network(spec: Chosen, shape: tuple[int, ...], outputs: int) -> nn.Modu
     """A network from rows of `shape` to `outputs` numbers. An image's shape is (channels, height, width)."""
     match spec:
         case MlpSpec():
-            return mlp(shape, spec.hidden, outputs, spec.dropout)
+            layers = mlp(shape, spec.hidden, outputs, spec.dropout)
         case CnnSpec():
-            return cnn(spec, shape, outputs)
+            layers = cnn(spec, shape, outputs)
         case ResnetSpec():
-            return resnet(spec, shape, outputs)
+            layers = resnet(spec, shape, outputs)
         case CustomNetwork():
             return call_factory(spec, nn.Module, shape, outputs)
+    # Parameter groups go by these names.
+    return nn.Sequential(OrderedDict(body=layers[:-1], head=layers[-1]))

@@ -14,12 +14,12 @@ def group_norm(channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(math.gcd(channels, 8), channels)
 
 
-def channels_last(network: nn.Module) -> nn.Module:
+def channels_last(network: nn.Sequential) -> nn.Sequential:
     """Convolutions are faster with the channels innermost in memory."""
     return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
-def cnn(spec: CnnSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+def cnn(spec: CnnSpec, shape: tuple[int, ...], outputs: int) -> nn.Sequential:
     channels, height, width = shape
     layers = nn.Sequential()
     for wider in spec.channels:

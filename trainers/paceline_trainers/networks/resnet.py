@@ -33,7 +33,7 @@ class GlobalMean(nn.Module):
         return images.mean(dim=(2, 3))
 
 
-def resnet(spec: ResnetSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+def resnet(spec: ResnetSpec, shape: tuple[int, ...], outputs: int) -> nn.Sequential:
     channels = spec.channels[0]
     if min(shape[1:]) >= LARGE_SIDE:
         layers = nn.Sequential(nn.Conv2d(shape[0], channels, 7, 2, padding=3, bias=False), nn.MaxPool2d(3, 2, 1))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from paceline.formats.figures import Figure, stem_of
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.engine import Group, Progress, Reporter, Saved, TrainingError
 from paceline_trainers.engine.checkpoints import DiskError
@@ -52,8 +53,14 @@ class PipeReporter(Reporter):
             self._last_sign = clock
             self.send("alive")
 
-    def event(self, kind: str, message: str) -> None:
-        self._news("event", kind=kind, message=message)
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        self._news("event", kind=kind, message=message, step=step)
+
+    def figure(self, name: str, step: int, figure: Figure) -> None:
+        self._news("figure", name=stem_of(name), step=step, data=figure.as_json())
+
+    def summary(self, values: dict[str, float]) -> None:
+        self._news("summary", values=values)
 
     def contents(self, role: str, contents: dict[str, Any]) -> None:
         self._news("contents", role=role, contents=contents)
@@ -102,7 +109,13 @@ def _train(briefing: Briefing, reporter: Reporter, listener: int | None) -> str:
         role: Location(each.name, each.cache, each.files, briefing.limits) for role, each in briefing.datasets.items()
     }
     ending = train_job(
-        briefing.spec, locations, briefing.folder, resume=briefing.resume, group=group, reporter=reporter
+        briefing.spec,
+        locations,
+        briefing.folder,
+        resume=briefing.resume,
+        warm_start=briefing.warm_start,
+        group=group,
+        reporter=reporter,
     )
     return ending.value
 

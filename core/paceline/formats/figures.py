@@ -1,0 +1,93 @@
+"""The data of a job's artifacts. Ranks report only these; the plots are drawn when somebody asks for one."""
+
+import json
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+CURVES = "curves"
+
+Numbers = list[float | None]
+
+
+class _Figure(BaseModel):
+    def as_json(self) -> dict[str, Any]:
+        """With null for each number that is not finite."""
+        return dict(json.loads(self.model_dump_json()))
+
+
+class Curves(_Figure):
+    """Each value is the mean over the steps since the point before, or None if none of them had one."""
+
+    kind: Literal["curves"] = "curves"
+    steps: list[int]
+    values: dict[str, Numbers]
+
+
+class RateSurvey(_Figure):
+    kind: Literal["survey"] = "survey"
+    rates: list[float]
+    losses: Numbers
+    smoothed: Numbers
+    suggested_lr: float
+    ending: str
+
+
+class Confusion(_Figure):
+    kind: Literal["confusion"] = "confusion"
+    classes: list[str]
+    counts: list[list[int]]
+    """Rows of the data, by their actual class and then by the predicted one."""
+
+
+class Mistake(BaseModel):
+    row: str
+    actual: str
+    predicted: str
+    probability: float | None
+    """That the model gave to the predicted class."""
+    image: str | None = None
+    """A PNG, in base64."""
+
+
+class Mistakes(_Figure):
+    """The wrong predictions with the largest losses, the worst first."""
+
+    kind: Literal["mistakes"] = "mistakes"
+    items: list[Mistake]
+
+
+class Predictions(_Figure):
+    """In the target's own units, for each of its first outputs."""
+
+    kind: Literal["predictions"] = "predictions"
+    target: str
+    actual: list[Numbers]
+    predicted: list[Numbers]
+
+
+Figure = Curves | RateSurvey | Confusion | Mistakes | Predictions
+
+FIGURE = TypeAdapter[Figure](Annotated[Figure, Field(discriminator="kind")])
+
+
+def stem_of(name: str) -> str:
+    """A figure's name, which own code may have chosen, made safe for a path or a header."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:100]
+
+
+def files_of(name: str) -> dict[str, str]:
+    """The artifacts that a figure gives, with their media types."""
+    stem = stem_of(name)
+    return {f"{stem}.png": "image/png", f"{stem}.json": "application/json"}
+
+
+def render(file: str, step: int, figure: Figure) -> bytes:
+    """One of the artifacts in `files_of`."""
+    stem, _, suffix = file.rpartition(".")
+    if suffix == "json":
+        return figure.model_dump_json().encode()
+    from paceline.formats.plots import draw  # matplotlib takes half a second to import
+
+    return draw(figure, f"{stem}, at step {step:,}" if step else stem)

@@ -1,0 +1,159 @@
+"""Draws a figure's data as a PNG."""
+
+import base64
+import io
+import math
+import threading
+import warnings
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from PIL import Image
+
+from paceline.formats.figures import Confusion, Curves, Figure, Mistakes, Numbers, Predictions, RateSurvey
+
+MAX_PANELS = 12
+MAX_LABEL = 24
+LABELLED_CELLS = 20
+"""A confusion matrix of up to this many classes has its counts written in."""
+
+# Labels are users' text, in which a dollar sign starts no formula.
+_STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_drawing = threading.Lock()  # matplotlib's settings and its cache of fonts are global
+
+
+def draw(figure: Figure, title: str) -> bytes:
+    # A letter that the font lacks is drawn as a box, with a warning.
+    with _drawing, matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
+        canvas = Canvas(dpi=120, layout="constrained")
+        match figure:
+            case Curves():
+                _curves(canvas, figure)
+            case RateSurvey():
+                _survey(canvas, figure)
+            case Confusion():
+                _confusion(canvas, figure)
+            case Mistakes():
+                _mistakes(canvas, figure)
+            case Predictions():
+                _predictions(canvas, figure)
+        canvas.suptitle(title)
+        canvas.savefig(png := io.BytesIO(), format="png")
+    return png.getvalue()
+
+
+def _short(label: str, most: int = MAX_LABEL) -> str:
+    label = " ".join(label.split())
+    return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}"
+
+
+def _floats(numbers: Numbers) -> np.typing.NDArray[np.float64]:
+    return np.array(numbers, dtype=np.float64)  # None becomes NaN
+
+
+def _panels(canvas: Canvas, count: int, columns: int, width: float, height: float) -> list[Axes]:
+    columns, rows = min(columns, count), math.ceil(count / columns)
+    canvas.set_size_inches(max(5, columns * width), rows * height + 0.4)
+    return [canvas.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def _logarithmic(axes: Axes, which: str, decades: float) -> None:
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    if decades < 3:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))  # matplotlib's own labels are formulas
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _curves(canvas: Canvas, curves: Curves) -> None:
+    """A panel for each quantity, with a line for each part and each set of rows."""
+    panels: dict[str, list[str]] = {"loss": []}
+    for name, values in curves.values.items():
+        if any(values):
+            panels.setdefault(name.rpartition("/")[2].removeprefix("clipped_"), []).append(name)
+    order = sorted(panels, key=lambda name: name in ("lr", "grad_norm", "skipped"))[:MAX_PANELS]
+    steps = np.array(curves.steps)
+    for axes, quantity in zip(_panels(canvas, len(order), 2, 5, 3), order, strict=True):
+        lines = {name: _floats(curves.values[name]) for name in sorted(panels[quantity], key=_by_epoch)}
+        for name, line in lines.items():
+            known = np.isfinite(line)
+            marker = "o" if _by_epoch(name) and known.sum() <= 100 else "." if known.sum() < 20 else ""
+            axes.plot(steps[known], line[known], marker=marker, markersize=4, linewidth=1, label=_short(name, 40))
+        everything = np.concatenate([[np.nan], *lines.values()])
+        low, high = np.nanmin(everything), np.nanmax(everything)
+        if quantity in ("loss", "grad_norm") and 0 < low * 10 < high:
+            _logarithmic(axes, "y", math.log10(high / low))
+        axes.set(xlabel="step", title=_short(quantity))
+        axes.grid(alpha=0.25)
+        axes.legend(frameon=False)
+
+
+def _by_epoch(name: str) -> bool:
+    return name.startswith(("val/", "test/"))
+
+
+def _survey(canvas: Canvas, survey: RateSurvey) -> None:
+    (axes,) = _panels(canvas, 1, 1, 7, 4)
+    smoothed = _floats(survey.smoothed)
+    axes.plot(survey.rates, _floats(survey.losses), color="C0", alpha=0.3, linewidth=1, label="each step")
+    axes.plot(survey.rates, smoothed, color="C0", label="smoothed")
+    axes.axvline(survey.suggested_lr, color="C1", linestyle="--", label=f"suggested: {survey.suggested_lr:g}")
+    if np.isfinite(smoothed[0]):  # the blow-up at the end would flatten all the rest
+        low, high = np.nanmin(smoothed), np.nanmax(smoothed[: np.nanargmin(smoothed) + 1])
+        span = high - low or abs(high) or 1
+        axes.set_ylim(low - 0.15 * span, high + 0.5 * span)
+    _logarithmic(axes, "x", math.log10(survey.rates[-1] / survey.rates[0]))
+    axes.set(xlabel="learning rate", ylabel="training loss", title=f"The survey {survey.ending}.")
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+
+
+def _confusion(canvas: Canvas, confusion: Confusion) -> None:
+    counts, labels = np.array(confusion.counts), [_short(label) for label in confusion.classes]
+    side = 3.5 + min(0.3 * len(labels), 7)
+    (axes,) = _panels(canvas, 1, 1, side + 1, side)
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    canvas.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the actual class", shrink=0.7)
+    axes.set_xticks(range(len(labels)), labels, rotation=90 if max(map(len, labels)) > 3 else 0)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlabel="predicted", ylabel="actual")
+    for row, column in np.argwhere(counts) if len(labels) <= LABELLED_CELLS else []:
+        color = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=color, fontsize=8)
+
+
+def _mistakes(canvas: Canvas, mistakes: Mistakes) -> None:
+    items = mistakes.items
+    cells = [
+        [_short(each.row), _short(each.actual), _short(each.predicted), f"{each.probability or 0:.0%}"]
+        for each in items
+    ]
+    if items and items[0].image:
+        for axes, each, cell in zip(_panels(canvas, len(items), 6, 1.8, 2.1), items, cells, strict=True):
+            image = Image.open(io.BytesIO(base64.b64decode(each.image or "")), formats=["PNG"])
+            axes.imshow(np.asarray(image.convert("RGB")), interpolation="nearest")
+            axes.set_title("{}\nis {}\ntaken for {} ({})".format(*cell), fontsize=8)
+            axes.set_axis_off()
+        return
+    (axes,) = _panels(canvas, 1, 1, 7, 0.3 + 0.24 * len(items))
+    axes.set_axis_off()
+    if not items:
+        axes.text(0.5, 0.5, "There are no mistakes.", ha="center", va="center")
+        return
+    header = ["where", "actual", "predicted", "with probability"]
+    axes.table(cells, colLabels=header, cellLoc="center", colColours=["0.9"] * 4, bbox=[0, 0, 1, 1])  # type: ignore[arg-type]
+
+
+def _predictions(canvas: Canvas, figure: Predictions) -> None:
+    outputs = len(figure.actual)
+    for index, axes in enumerate(_panels(canvas, outputs, 2, 4.5, 4.2)):
+        actual, predicted = _floats(figure.actual[index]), _floats(figure.predicted[index])
+        axes.scatter(actual, predicted, s=12, alpha=0.8 if len(actual) < 200 else 0.3, linewidths=0)
+        axes.axline((actual[0], actual[0]), slope=1, color="0.4", linewidth=1)
+        name = _short(figure.target) + (f" {index}" if outputs > 1 else "")
+        axes.set(xlabel=f"actual {name}", ylabel=f"predicted {name}")
+        axes.grid(alpha=0.25)

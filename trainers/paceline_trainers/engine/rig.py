@@ -1,0 +1,150 @@
+"""A trainer that is ready to take steps and be scored: on its device, with its optimizers, alike on all ranks."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.spec import TrainingSpec
+from paceline.spec.fields import unknown
+from paceline_trainers.engine import checkpoints
+from paceline_trainers.engine.average import Average
+from paceline_trainers.engine.batches import Batch, Rows, Splits
+from paceline_trainers.engine.errors import TrainingError
+from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.optimizers import PartOptimizer, check_groups
+from paceline_trainers.engine.randomness import Noise
+from paceline_trainers.engine.run import Run
+from paceline_trainers.engine.schedules import Schedule
+from paceline_trainers.engine.tally import FLAGS, Tally
+from paceline_trainers.engine.trainer import Stateful, Trainer
+
+
+def resolve_precision(spec: TrainingSpec, device: torch.device) -> None:
+    if spec.precision == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        spec.precision = "bf16" if native else "fp32"
+
+
+class Rig:
+    def __init__(
+        self,
+        build: Callable[[], Trainer],
+        spec: TrainingSpec,
+        splits: Splits,
+        group: Group,
+        own_code: bool,
+        alive: Callable[[], None],
+        flags: Callable[[], tuple[bool, ...]] = lambda: (False,) * len(FLAGS),
+    ) -> None:
+        self._group = group
+        resolve_precision(spec, group.device)
+        torch.use_deterministic_algorithms(spec.deterministic)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = not spec.deterministic
+
+        noise = Noise(spec.seed, group.device, own_code)
+        noise.seed("build")
+        self.trainer = trainer = build()
+        for name in spec.parts.keys() - trainer.parts.keys():
+            raise TrainingError("user_code", f"parts: the trainer has {unknown('part', name, trainer.parts)}")
+        check_groups(spec, trainer.parts)
+        self.modules = nn.ModuleList(part.module for part in trainer.parts.values())
+        self.modules.extend(each for each in trainer.state.values() if isinstance(each, nn.Module))
+        self.modules.to(group.device).train()
+        self._share(self.modules.parameters())  # a seed gives all ranks the same only if their processors round alike
+        for source in filter(None, (splits.train, splits.validation, splits.test)):
+            source.to(group.device)
+
+        rules = {name: spec.part(name) for name in trainer.parts}
+        self.optimizers = {name: PartOptimizer(name, part, rules[name]) for name, part in trainer.parts.items()}
+        self._averages = {
+            name: Average(self.optimizers[name].parameters, each.ema_decay)
+            for name, each in rules.items()
+            if each.ema_decay
+        }
+        self.tally = Tally(rules, spec.max_skips)
+        self.run = run = Run(spec, group, noise, splits.train, self.optimizers, self.tally, flags, alive)
+        self.steps_per_epoch = trainer.steps_per_epoch(run)
+        run.total_steps = spec.total_steps(self.steps_per_epoch)
+        self.schedules = {
+            name: Schedule(rules[name].schedule or spec.schedule, self.steps_per_epoch, run.total_steps, each.blank)
+            for name, each in self.optimizers.items()
+        }
+
+    @property
+    def rates(self) -> dict[str, dict[str, float]]:
+        return {name: each.rates for name, each in self.optimizers.items()}
+
+    def step(self, peaks: Mapping[str, float] | None = None) -> None:
+        """With `peaks`, no schedule applies: each part trains at the rate given there, or else at its own peak."""
+        run = self.run
+        for name, optimizer in self.optimizers.items():
+            optimizer.set(self.schedules[name].at(run.step) if peaks is None else optimizer.at_peak(peaks.get(name)))
+        run.enter("step", run.step)
+        self.trainer.step(run)
+        for average in self._averages.values():
+            average.update(run.step)
+        # On a CPU there is no queue of kernels to keep full, and a slow step should not delay a stop.
+        self.tally.catch_up(before_step=run.step if run.device.type == "cuda" else math.inf)
+        run.step += 1
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within this, the networks have the weights that are scored and delivered."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self._share(self.modules.buffers())
+        self.modules.eval()
+        yield
+        self.modules.train()
+
+    def score(self, prefix: str, rows: Rows) -> tuple[dict[str, float], Batch]:
+        """The trainer's scores for these rows, and what it made them from."""
+        self.run.enter("validation")  # the same noise each time
+        outputs = self.run.map(self.trainer.evaluate, rows)
+        scores = self.trainer.score(outputs)
+        # Rank 0's arithmetic decides, as another processor may round a mean differently.
+        shared = torch.tensor(list(scores.values()), dtype=torch.float64, device=self._group.device)
+        self._group.broadcast(shared)
+        return {f"{prefix}/{name}": value for name, value in zip(scores, shared.tolist(), strict=True)}, outputs
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the networks' weights. Take both within `averaged`."""
+        saved = {
+            kind: {name: each.state_dict() for name, each in held.items()} for kind, held in self._stateful().items()
+        }
+        return {"step": self.run.step, "draws": self.run.draws, "tally": self.tally.state_dict(), **saved}
+
+    def restore(self, folder: Path, state: Mapping[str, Any]) -> None:
+        checkpoints.load_weights(self.trainer.parts, folder)
+        self.run.step, self.run.draws = state["step"], state["draws"]
+        self.tally.load_state_dict(state["tally"])
+        for kind, held in self._stateful().items():
+            for name, each in held.items():
+                each.load_state_dict(state[kind][name])
+        self._swap()
+
+    def _stateful(self) -> dict[str, Mapping[str, Stateful]]:
+        optimizers = {name: each.optimizer for name, each in self.optimizers.items()}
+        return {"optimizers": optimizers, "averages": self._averages, "trainer": self.trainer.state}
+
+    def _swap(self) -> None:
+        for average in self._averages.values():
+            average.swap()
+
+    def _share(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self._group.size > 1 else ():
+            dense = tensor.detach().contiguous()
+            self._group.broadcast(dense)
+            tensor.detach().copy_(dense)

@@ -1,0 +1,86 @@
+"""Scores a job on the rows that it does not train on, and reports the trainer's figures for them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from paceline.spec import TrainingSpec
+from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
+from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.randomness import Order
+from paceline_trainers.engine.reporter import Reporter
+from paceline_trainers.engine.rig import Rig
+
+
+class Scoring:
+    """Its methods are called while the rig is `evaluating`."""
+
+    def __init__(self, spec: TrainingSpec, rig: Rig, splits: Splits, group: Group, reporter: Reporter) -> None:
+        self._rig = rig
+        self._splits = splits
+        self._draws_figures = group.rank == 0
+        self._reporter = reporter
+        self._order = Order(spec.seed, len(splits.validation or ()), spec.batch_size)
+        self._outputs = Batch()
+        # Only for a test set. They travel in each checkpoint, as the best may be from an attempt on other machines.
+        self._best_weights: dict[str, Tensor] = {}
+        self._best_step = 0
+
+    def one_batch(self, number: int) -> dict[str, float]:
+        """The scores of the n-th batch of validation rows, which come round in shuffled passes."""
+        if not self._splits.validation:
+            return {}
+        with self._rig.averaged():
+            return self._rig.score("val_batch", Rows(self._splits.validation, self._order.batch(number)))[0]
+
+    def validate(self) -> dict[str, float]:
+        if not self._splits.validation:
+            return {}
+        with self._rig.averaged():
+            scores, self._outputs = self._rig.score("val", Rows.of(self._splits.validation))
+        return scores
+
+    def end_epoch(self, improved: bool) -> None:
+        """The figures and the test set follow the best checkpoint: the latest, until one has improved."""
+        outputs, self._outputs = self._outputs, Batch()
+        if self._best_step and not improved:
+            return
+        with self._rig.averaged():
+            if improved:
+                self._best_step = self._rig.run.step
+                self._best_weights = self._copy_of_weights() if self._splits.test else {}
+            if self._splits.validation:
+                self._report_figures("val", outputs, self._splits.validation, self._rig.run.step)
+
+    def test(self) -> tuple[int, dict[str, float]]:
+        """The step of the best checkpoint, and its scores."""
+        rig, step = self._rig, self._best_step or self._rig.run.step
+        if not self._splits.test:
+            return step, {}
+        with rig.averaged():
+            latest = self._copy_of_weights()
+            rig.modules.load_state_dict(self._best_weights or latest)
+            scores, outputs = rig.score("test", Rows.of(self._splits.test))
+            self._report_figures("test", outputs, self._splits.test, step)
+            rig.modules.load_state_dict(latest)
+        return step, scores
+
+    def add_to_series(self, scores: Mapping[str, float]) -> None:
+        for name, value in scores.items():
+            if math.isfinite(value):
+                self._rig.tally.series.add(self._rig.run.step - 1, name, value)
+
+    def _copy_of_weights(self) -> dict[str, Tensor]:
+        return {key: each.to("cpu", copy=True) for key, each in self._rig.modules.state_dict().items()}
+
+    def _report_figures(self, prefix: str, outputs: Batch, source: Source, step: int) -> None:
+        for name, figure in self._rig.trainer.figures(outputs, source).items() if self._draws_figures else ():
+            self._reporter.figure(f"{prefix}-{name}", step, figure)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_step": self._best_step, "best_weights": self._best_weights}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._best_step, self._best_weights = state["best_step"], state["best_weights"]

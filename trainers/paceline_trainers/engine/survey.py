@@ -1,0 +1,115 @@
+"""The learning-rate survey. It steps a trainer of its own, and so leaves no trace in the job's."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from paceline.formats.figures import RateSurvey
+from paceline.spec import TrainingSpec
+from paceline.spec.schedules import SurveySpec
+from paceline_trainers.engine.reporter import Reporter
+from paceline_trainers.engine.rig import Rig
+from paceline_trainers.engine.tally import diverged
+
+Floats = np.typing.NDArray[np.float64]
+
+WINDOW_SHARE = 0.05
+"""The loss is smoothed over this share of the survey's steps."""
+LEFT_TO_FALL = 0.05
+
+
+def survey_rates(new_rig: Callable[[TrainingSpec], Rig], spec: TrainingSpec, reporter: Reporter) -> dict[str, float]:
+    """Replace each `auto` rate in `spec`, and return the suggestions. With `survey.only`, survey given rates too."""
+    options = spec.survey or SurveySpec()
+    sections = [spec.optimizer, *(part.optimizer for part in spec.parts.values())]
+    if not (options.only or any(each and each.lr == "auto" for each in sections)):
+        return {}
+
+    def trial_rig() -> Rig:
+        # Only an update that is not finite is skipped, and the first of those ends the survey.
+        trial = spec.model_copy(update={"skip_norm": None, "max_skips": 2**31}, deep=True)
+        for part in trial.parts.values():
+            part.skip_norm = None
+        return new_rig(trial)
+
+    rig: Rig | None = trial_rig()
+    suggestions = {}
+    for path, (optimizer, parts) in spec.optimizers(list(rig.optimizers) if rig else []).items():
+        if not (options.only or optimizer.lr == "auto"):
+            continue
+        curve, rig = _sweep(rig or trial_rig(), parts, options, optimizer.peak), None
+        whose = [] if path == "optimizer" else parts
+        reporter.figure("-".join(["survey", *whose]), 0, curve)
+        found = f"The survey {curve.ending}, after {len(curve.rates)} steps"
+        reporter.event("survey", f"{found}. It suggests {path}.lr: {curve.suggested_lr:g}.")
+        suggestions["/".join(["survey", *whose, "suggested_lr"])] = curve.suggested_lr
+        if optimizer.lr == "auto":
+            optimizer.lr = curve.suggested_lr
+    spec.optimizer.lr = spec.optimizer.peak  # which no part uses, if it is still `auto`
+    return suggestions
+
+
+def _sweep(rig: Rig, parts: Sequence[str], options: SurveySpec, fallback: float) -> RateSurvey:
+    """Raise the rate of `parts`. Any other part trains at its peak rate."""
+    space = np.geomspace if options.spacing == "exponential" else np.linspace
+    rates = space(options.min_lr, options.max_lr, options.steps).tolist()
+    window = max(3, round(WINDOW_SHARE * options.steps)) | 1
+    series, prefixes = rig.tally.series, rig.tally.prefixes
+    losses: list[float] = []
+    weights: list[float] = []
+    ending = "reached its highest rate"
+    for step, rate in enumerate(rates):
+        rig.step(dict.fromkeys(parts, rate))
+        if rig.tally.is_skipping():
+            ending = "stopped at a loss that was not finite"
+            break
+        points = [series.at(step, f"{prefixes[name]}loss") for name in parts]
+        weights.append(min(weight for _, weight in points))
+        losses.append(sum(total / weight for total, weight in points) if weights[-1] else 0.0)
+        if _has_blown_up(np.array(losses), np.array(weights), window):
+            ending = "stopped when the loss had risen far above its start"
+            break
+    if not any(weights):
+        raise diverged(f"the survey had no finite loss, even at a rate of {options.min_lr:g}")
+
+    smoothed = _smooth(np.array(losses), np.array(weights), window)
+    if not (suggested := suggest(np.array(rates[: len(losses)]), smoothed)):
+        ending += "; the loss never fell, so the optimizer's usual rate stands"
+    unseen = [None] * (step + 1 - len(losses))
+    return RateSurvey(
+        rates=rates[: step + 1],
+        losses=[*(loss if weight else None for loss, weight in zip(losses, weights, strict=True)), *unseen],
+        smoothed=[*smoothed.tolist(), *unseen],
+        # Two digits are all that a survey knows, and they hide the rounding of another number of ranks.
+        suggested_lr=float(f"{suggested or fallback:.2g}"),
+        ending=ending,
+    )
+
+
+def _smooth(losses: Floats, weights: Floats, window: int) -> Floats:
+    """A centred mean, which does not lag. A short last batch counts by its rows."""
+    total, weight = (
+        np.convolve(each, np.ones(window))[window // 2 :][: len(losses)] for each in (losses * weights, weights)
+    )
+    return np.asarray(total / np.where(weight > 0, weight, math.nan))
+
+
+def _has_blown_up(losses: Floats, weights: Floats, window: int) -> bool:
+    """Judged by differences and not by ratios, as a loss may be negative or near zero."""
+    if len(losses) <= window or not weights[:window].any():
+        return False
+    smoothed = _smooth(losses, weights, window)
+    start = np.average(losses[:window], weights=weights[:window])
+    noise = losses[:window][weights[:window] > 0].std()
+    return bool(smoothed[-1] - start > max(abs(start), start - np.nanmin(smoothed), 4 * noise))
+
+
+def suggest(rates: Floats, smoothed: Floats) -> float | None:
+    """The rate at which the loss has done nearly all of its falling. None if it does not fall."""
+    lowest = int(np.nanargmin(smoothed))
+    highest = int(np.nanargmax(smoothed[: lowest + 1]))
+    if highest == lowest:
+        return None
+    enough = smoothed[lowest] + LEFT_TO_FALL * (smoothed[highest] - smoothed[lowest])
+    return float(rates[highest + np.argmax(smoothed[highest:] <= enough)])
