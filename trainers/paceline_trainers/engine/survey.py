@@ -17,6 +17,8 @@ Floats = np.typing.NDArray[np.float64]
 WINDOW_SHARE = 0.05
 """The loss is smoothed over this share of the survey's steps."""
 LEFT_TO_FALL = 0.05
+MAX_BOOST = 2.0
+"""A job warms up and decays, and so does best at a higher peak than the rate that ends a short survey's fall."""
 
 
 def survey_rates(new_rig: Callable[[TrainingSpec], Rig], spec: TrainingSpec, reporter: Reporter) -> dict[str, float]:
@@ -106,10 +108,11 @@ def _has_blown_up(losses: Floats, weights: Floats, window: int) -> bool:
 
 
 def suggest(rates: Floats, smoothed: Floats) -> float | None:
-    """The rate at which the loss has done nearly all of its falling. None if it does not fall."""
+    """A rate between the one at which the loss has nearly done falling, and that of its minimum. None with no fall."""
     lowest = int(np.nanargmin(smoothed))
     highest = int(np.nanargmax(smoothed[: lowest + 1]))
     if highest == lowest:
         return None
     enough = smoothed[lowest] + LEFT_TO_FALL * (smoothed[highest] - smoothed[lowest])
-    return float(rates[highest + np.argmax(smoothed[highest:] <= enough)])
+    fallen = float(rates[highest + np.argmax(smoothed[highest:] <= enough)])
+    return min(MAX_BOOST * fallen, math.sqrt(fallen * rates[lowest]))
