@@ -1,16 +1,16 @@
-# A small ResNet with augmentation and two cycles, of 3 epochs and then 12. The test set is scored once, at the end.
+# A small ResNet with augmentation and two cycles, of 3 epochs and then 15. The test set is scored once, at the end.
 name: fashion-resnet
 trainer:
   kind: supervised
-  network: {name: resnet, channels: [16, 64, 128], blocks: 1}
+  network: {name: resnet, channels: [16, 32, 64, 128], blocks: 1}
 data:
   train: /usr/share/datasets/fashion-mnist/train-*
   test: /usr/share/datasets/fashion-mnist/t10k-*
   validation_fraction: 0.05
   augment: {flip: true, shift: 1}
-epochs: 15
-optimizer: {name: AdamW, lr: 0.004, args: {weight_decay: 0.1}}
-schedule: {kind: cosine, warmup_epochs: 0.3, cycles: 2, cycle_multiplier: 4, floor: 0}
-ema_decay: 0.998
+epochs: 18
+batch_size: 64
+optimizer: {name: AdamW, lr: 0.002, args: {weight_decay: 0.1}}
+schedule: {kind: cosine, warmup_epochs: 0.3, cycles: 2, cycle_multiplier: 5, floor: 0}
+ema_decay: 0.999
 best: val/accuracy
-resources: {devices: 2}

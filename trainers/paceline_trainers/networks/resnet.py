@@ -28,9 +28,11 @@ class Block(nn.Module):
         return total.relu()
 
 
-class GlobalMean(nn.Module):
+class GlobalMax(nn.Module):
+    """After GroupNorm, a network learns much sooner from each channel's maximum than from its mean."""
+
     def forward(self, images: Tensor) -> Tensor:
-        return images.mean(dim=(2, 3))
+        return images.amax(dim=(2, 3))
 
 
 def resnet(spec: ResnetSpec, shape: tuple[int, ...], outputs: int) -> nn.Sequential:
@@ -44,4 +46,4 @@ def resnet(spec: ResnetSpec, shape: tuple[int, ...], outputs: int) -> nn.Sequent
         for block in range(spec.blocks):
             layers.append(Block(channels, wider, stride=2 if stage and not block else 1))
             channels = wider
-    return channels_last(layers.extend([GlobalMean(), nn.Dropout(spec.dropout), nn.Linear(channels, outputs)]))
+    return channels_last(layers.extend([GlobalMax(), nn.Dropout(spec.dropout), nn.Linear(channels, outputs)]))
