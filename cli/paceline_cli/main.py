@@ -25,7 +25,7 @@ COMMANDS: dict[str, list[Any]] = {
         client.delete,
     ],
     "Look": [client.jobs, client.status, client.watch, client.metrics, client.events, client.logs, client.workers],
-    "Take the model home": [client.download, client.artifacts, model.predict, model.export],
+    "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
     "Serve": [server.up, server.migrate, server.api, server.worker],
 }
 

@@ -16,20 +16,42 @@ TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that
 def predict(
     checkpoint: Checkpoint,
     data: Annotated[str, typer.Argument(metavar="INPUT", help="A file, a folder, or a builtin: dataset.")],
-    out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+    out: Annotated[Path, typer.Option(help="The .csv or .npy file to write.")],
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a prediction for each input row, in order, in your own labels or units."""
+    """Write a prediction for each input row, in order, in your own labels or units; or its code, or its energy."""
+    import numpy as np
+
     from paceline_trainers import load
 
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
-    columns = load(checkpoint, trust_code=trust_code).report(data)
+    model, as_array = load(checkpoint, trust_code=trust_code), out.suffix.lower() == ".npy"
+    columns = {"": model.predict_dataset(data)} if as_array else model.report(data)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with out.open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, [list(columns)])
-        write_csv(file, zip(*columns.values(), strict=True))
+    if as_array:
+        with out.open("wb") as binary:
+            np.save(binary, columns[""])
+    else:
+        with out.open("w", encoding="utf-8", newline="") as file:
+            write_csv(file, [list(columns)])
+            write_csv(file, zip(*columns.values(), strict=True))
     say(f"Wrote {len(next(iter(columns.values()))):,} predictions to {out}.")
+
+
+def sample(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, typer.Option(help="The file to write: .npy, .png for images, or .csv for a table.")],
+    rows: Annotated[int, typer.Option("--number", "-n", help="How many to draw.")] = 64,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same samples.")] = 0,
+    label: Annotated[str | None, typer.Option("--class", help="The class that a conditional model is to draw.")] = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Draw new images or rows from a generative model."""
+    from paceline_trainers import load
+
+    load(checkpoint, trust_code=trust_code).sampler().write(out, rows, seed, label)
+    say(f"Wrote {rows:,} samples to {out}.")
 
 
 def export(

@@ -7,6 +7,7 @@ import pytest
 
 from paceline.formats.roles import BUILTINS
 from paceline.spec import KINDS, JobSpec
+from paceline.spec.watches import HIGHER_IS_BETTER
 from paceline_trainers import load
 from paceline_trainers.families import FAMILIES
 from tests.harness.compose import ROOT
@@ -20,7 +21,8 @@ class Case:
     trainer: dict
     data: str
     metric: str
-    at_least: float
+    bound: float
+    """The metric gets above it or, if lower is better, below."""
     more: dict = field(default_factory=dict)
 
 
@@ -28,6 +30,14 @@ def supervised(**network):
     return {"kind": "supervised", "network": {"dropout": 0.1, **network}}
 
 
+def generative(kind, data, bound, **options):
+    """Untrained, each gives samples that are at least half as far again from the data as `bound`."""
+    network = {"channels": [8], "hidden": [32]} if data == "builtin:digits" else {"hidden": [32, 32]}
+    return Case({"kind": kind, "network": network, **options}, data, "val/sample_distance", bound)
+
+
+CHAINS = {"langevin_steps": 5, "fresh_share": 0.25, "buffer_size": 120}
+LEVELS = {"method": "score_matching", "langevin_steps": 2, "levels": 6}
 MIXUP = str(ROOT / "examples" / "custom-trainer" / "mixup.py")
 
 CASES = {
@@ -35,6 +45,13 @@ CASES = {
     "mlp regression": Case(supervised(name="mlp", hidden=[32]), "builtin:diabetes", "val/r2", 0.3),
     "cnn": Case(supervised(name="cnn", channels=[16, 16], hidden=[64]), "builtin:digits", "val/accuracy", 0.85),
     "resnet": Case(supervised(name="resnet", channels=[16, 32], blocks=1), "builtin:digits", "val/accuracy", 0.85),
+    "vae": generative("vae", "builtin:digits", 0.3, conditional=True, beta_ramp_epochs=1),
+    "gaussian vae": generative("vae", "builtin:diabetes", 0.3),
+    "non_saturating": generative("gan", "builtin:digits", 0.3, conditional=True),
+    "wgan_gp": generative("gan", "builtin:digits", 0.3, method="wgan_gp"),
+    "vae_gan": generative("vae_gan", "builtin:digits", 0.3, margin=0.03),
+    "contrastive_divergence": generative("energy", "builtin:digits", 0.3, **CHAINS),
+    "score_matching": generative("energy", "builtin:digits", 0.3, **LEVELS),
     "custom": Case(
         {"kind": "custom", "factory": "mixup:Mixup"}, "builtin:digits", "val/accuracy", 0.9, {"code": MIXUP}
     ),
@@ -61,9 +78,8 @@ def test_every_kind_has_a_family_and_a_case():
 def test_it_learns_and_reports_the_metrics_that_its_spec_names(case, device, tmp_path):
     spec = spec_of(case, epochs=4, chunk_size=50, optimizer={"lr": 0.005})
     (recorder,) = on_ranks(1, train, spec, tmp_path, device=device)
-    assert recorder.epochs[-1][case.metric] >= case.at_least
-    named = getattr(JobSpec(**recorder.spec).trainer, "metric_names", list)()
-    assert set(named) <= set(recorder.epochs[-1])
+    assert (recorder.epochs[-1][case.metric] >= case.bound) == case.metric.endswith(HIGHER_IS_BETTER)
+    assert set(JobSpec(**recorder.spec).trainer.metric_names()) <= set(recorder.epochs[-1])
 
 
 def assert_resumes(case, ranks, device, tmp_path, **more):
@@ -110,10 +126,18 @@ def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
     spec = spec_of(case, data={"train": dataset(tmp_path, x=x, y=[0, 1])}, epochs=5, chunk_size=1)
     recorder = on_ranks(3, train, spec, tmp_path)[0]
     assert [epoch["step"] for epoch in recorder.epochs] == [1, 2, 3, 4, 5]
-    assert recorder.epochs[-1]["train/loss"] < recorder.epochs[0]["train/loss"]
+    assert set(JobSpec(**recorder.spec).trainer.metric_names(validated=False)) <= set(recorder.epochs[-1])
+    if case.metric.endswith(HIGHER_IS_BETTER):
+        assert recorder.epochs[-1]["train/loss"] < recorder.epochs[0]["train/loss"]
+    else:
+        assert len({epoch["train/sample_distance"] for epoch in recorder.epochs}) == 5
 
 
 @every_case
-def test_its_checkpoint_loads_and_predicts_for_each_row(case, tmp_path):
+def test_its_checkpoint_loads_and_predicts_or_samples(case, tmp_path):
     model = load(train(None, spec_of(case, epochs=0.2), tmp_path).latest, trust_code=True)
-    assert len(model.predict_dataset(case.data)) == BUILTINS[case.data]["x"][0]
+    rows, *shape = BUILTINS[case.data]["x"]
+    if case.metric == "val/sample_distance":
+        assert model.sample(3).shape == (3, *shape)
+    if case.trainer["kind"] != "gan":
+        assert len(model.predict_dataset(case.data)) == rows

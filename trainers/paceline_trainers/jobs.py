@@ -7,6 +7,7 @@ from pathlib import Path
 from paceline.formats.checkpoint import read_manifest
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec, SpecError
+from paceline.spec.generative import GenerativeSpec
 from paceline.spec.trainers import CustomSpec, SupervisedSpec
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Location
@@ -18,6 +19,7 @@ from paceline_trainers.engine.randomness import Noise
 from paceline_trainers.engine.rig import Rig, resolve_precision
 from paceline_trainers.engine.survey import survey_rates
 from paceline_trainers.families import FAMILIES
+from paceline_trainers.families.defaults import resolve
 from paceline_trainers.networks import choose_network
 from paceline_trainers.warm_start import WarmStart
 
@@ -57,6 +59,8 @@ def train_job(
     spec.resources.accelerator = "cuda" if group.device.type == "cuda" else "cpu"
     if isinstance(spec.trainer, SupervisedSpec):
         spec.trainer.network = choose_network(spec.trainer.network, data.shape, data.train_rows)
+    elif isinstance(spec.trainer, GenerativeSpec):
+        resolve(spec.trainer, data)
     for path, fault in spec.unknown_metrics(validated=bool(splits.validation)).items():
         raise TrainingError("data", f"{'.'.join(path)}: with this data, {fault}")
 
@@ -72,7 +76,7 @@ def train_job(
 
     new_rig = partial(Rig, build, splits=splits, group=group, own_code=has_own_code, alive=reporter.alive)
     if isinstance(spec.trainer, CustomSpec) and spec.watches() and not resume:
-        Decisions(spec, new_rig(spec), bool(splits.validation)).rehearse(splits.validation)
+        Decisions(spec, new_rig(spec), bool(splits.validation)).rehearse(splits)
     suggestions = {} if resume else survey_rates(new_rig, spec, reporter)
     if spec != given:
         reporter.resolved(spec.model_dump(mode="json"))

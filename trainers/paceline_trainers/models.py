@@ -1,4 +1,4 @@
-"""A downloaded checkpoint, ready to predict with no service."""
+"""A downloaded checkpoint, ready to predict or sample with no service."""
 
 import csv
 import os
@@ -25,9 +25,12 @@ from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.loading import conform
 from paceline_trainers.datasets.own import DatasetSource, OwnInputs, open_dataset
 from paceline_trainers.datasets.reading import Reading, read_inputs
+from paceline_trainers.datasets.targets import Label
 from paceline_trainers.engine import Batch, Rows, Source, TensorSource
 from paceline_trainers.engine.checkpoints import load_state, load_weights
 from paceline_trainers.families import FAMILIES
+from paceline_trainers.families.generative import Generative
+from paceline_trainers.sampling import Sampler
 
 PathLike = str | os.PathLike[str]
 
@@ -58,7 +61,24 @@ class Model:
             for name, state in load_state(folder)["trainer"].items():
                 self.trainer.state[name].load_state_dict(state)
             self.modules.extend(each for each in self.trainer.state.values() if isinstance(each, nn.Module))
+        self.target = None if isinstance(self.trainer, Generative) else self.data.target
+        """What `predict` gives, where that is not a code or an energy."""
+        if isinstance(self.trainer, Generative):
+            self.modules.append(self.trainer.space)
         self.modules.eval()
+
+    def sample(self, rows: int, *, seed: int = 0, label: Label | None = None) -> NumpyArray:
+        """New rows in the data's own shape and units. A table's are records, as `pandas.DataFrame` takes them.
+
+        A conditional model draws the class `label`, or else each class as often as training had it.
+        """
+        return self.sampler().draw(rows, seed, label)
+
+    def sampler(self) -> Sampler:
+        if not isinstance(self.trainer, Generative):
+            kinds = "vae, gan, vae_gan and energy can"
+            raise CheckpointError(f"a {self.spec.trainer.kind} model cannot draw samples; {kinds}")
+        return Sampler(self.trainer, self.data)
 
     def predict(self, rows: Any) -> NumpyArray:
         """Predictions in the user's own labels or units.
@@ -95,7 +115,7 @@ class Model:
             columns |= {
                 f"prediction_{index}": each for index, each in enumerate(predictions.reshape(len(outputs), -1).T)
             }
-        classes = self.data.target.classes if self.data.target else []
+        classes = self.target.classes if self.target else []
         return columns | {f"probability_{label}": outputs[:, index] for index, label in enumerate(classes)}
 
     def inputs(self, dataset: PathLike) -> NumpyArray:
@@ -104,9 +124,9 @@ class Model:
             return Rows.of(source).chunk(0, len(source)).inputs.to(self.data.inputs.example().dtype).numpy()
 
     def forward(self, batch: Batch) -> Tensor:
-        """For an encoded batch: probabilities, numbers in the user's units, or a custom trainer's own outputs."""
+        """For an encoded batch: probabilities, numbers in the user's units, or the trainer's own outputs."""
         outputs = self.trainer.predict(batch)
-        target = self.data.target
+        target = self.target
         if target and outputs.shape[1:] != (target.outputs,):
             raise CheckpointError(
                 f"predict gives rows of shape {tuple(outputs.shape[1:])}, for {target.outputs} outputs"
@@ -141,8 +161,8 @@ class Model:
         return torch.cat([self.forward(rows.chunk(at, at + size)) for at in range(0, rows.rows, size)]).numpy()
 
     def _predictions(self, outputs: NumpyArray) -> NumpyArray:
-        if self.data.target and self.data.target.classes:
-            return np.asarray(np.array(self.data.target.classes)[outputs.argmax(1)])
+        if self.target and self.target.classes:
+            return np.asarray(np.array(self.target.classes)[outputs.argmax(1)])
         return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
 
 

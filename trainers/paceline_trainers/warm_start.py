@@ -8,8 +8,9 @@ from torch import nn
 
 from paceline.formats.checkpoint import WEIGHTS, CheckpointError, read_manifest
 from paceline.spec import JobSpec
+from paceline.spec.generative import GanSpec, VaeGanSpec, VaeSpec
 from paceline.spec.networks import AutoNetwork, CustomNetwork
-from paceline.spec.trainers import SupervisedSpec
+from paceline.spec.trainers import CustomSpec
 from paceline_trainers.datasets.description import Description, some
 from paceline_trainers.datasets.targets import Target
 from paceline_trainers.engine import Trainer, TrainingError
@@ -32,8 +33,10 @@ class WarmStart:
     def lend_network(self, spec: JobSpec) -> None:
         """A spec that names no network gets the earlier job's."""
         ours, theirs = spec.trainer, self._spec.trainer
-        if not (isinstance(ours, SupervisedSpec) and isinstance(theirs, SupervisedSpec)):
+        if isinstance(ours, CustomSpec) or isinstance(theirs, CustomSpec) or ours.kind != theirs.kind:
             return
+        if isinstance(ours, VaeSpec | GanSpec | VaeGanSpec):
+            ours.latent = ours.latent or getattr(theirs, "latent", None)
         if isinstance(ours.network, AutoNetwork):
             if isinstance(theirs.network, CustomNetwork):
                 own = f"the earlier job's network is its own code, {theirs.network.factory}"

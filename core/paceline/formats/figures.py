@@ -67,7 +67,23 @@ class Predictions(_Figure):
     predicted: list[Numbers]
 
 
-Figure = Curves | RateSurvey | Confusion | Mistakes | Predictions
+class Grid(_Figure):
+    """Pictures side by side, as one PNG in base64."""
+
+    kind: Literal["grid"] = "grid"
+    image: str
+    rows: list[str]
+    """A caption for each row of pictures."""
+
+
+class Scatter(_Figure):
+    kind: Literal["scatter"] = "scatter"
+    axes: tuple[str, str]
+    points: dict[str, tuple[Numbers, Numbers]]
+    """By the name of each group."""
+
+
+Figure = Curves | RateSurvey | Confusion | Mistakes | Predictions | Grid | Scatter
 
 FIGURE = TypeAdapter[Figure](Annotated[Figure, Field(discriminator="kind")])
 

@@ -13,7 +13,17 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
 
-from paceline.formats.figures import Confusion, Curves, Figure, Mistakes, Numbers, Predictions, RateSurvey
+from paceline.formats.figures import (
+    Confusion,
+    Curves,
+    Figure,
+    Grid,
+    Mistakes,
+    Numbers,
+    Predictions,
+    RateSurvey,
+    Scatter,
+)
 
 MAX_PANELS = 12
 MAX_LABEL = 24
@@ -40,6 +50,10 @@ def draw(figure: Figure, title: str) -> bytes:
                 _mistakes(canvas, figure)
             case Predictions():
                 _predictions(canvas, figure)
+            case Grid():
+                _grid(canvas, figure)
+            case Scatter():
+                _scatter(canvas, figure)
         canvas.suptitle(title)
         canvas.savefig(png := io.BytesIO(), format="png")
     return png.getvalue()
@@ -52,6 +66,10 @@ def _short(label: str, most: int = MAX_LABEL) -> str:
 
 def _floats(numbers: Numbers) -> np.typing.NDArray[np.float64]:
     return np.array(numbers, dtype=np.float64)  # None becomes NaN
+
+
+def _pixels(png: str) -> np.typing.NDArray[np.uint8]:
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(png)), formats=["PNG"]).convert("RGB"))
 
 
 def _panels(canvas: Canvas, count: int, columns: int, width: float, height: float) -> list[Axes]:
@@ -134,8 +152,7 @@ def _mistakes(canvas: Canvas, mistakes: Mistakes) -> None:
     ]
     if items and items[0].image:
         for axes, each, cell in zip(_panels(canvas, len(items), 6, 1.8, 2.1), items, cells, strict=True):
-            image = Image.open(io.BytesIO(base64.b64decode(each.image or "")), formats=["PNG"])
-            axes.imshow(np.asarray(image.convert("RGB")), interpolation="nearest")
+            axes.imshow(_pixels(each.image or ""), interpolation="nearest")
             axes.set_title("{}\nis {}\ntaken for {} ({})".format(*cell), fontsize=8)
             axes.set_axis_off()
         return
@@ -157,3 +174,24 @@ def _predictions(canvas: Canvas, figure: Predictions) -> None:
         name = _short(figure.target) + (f" {index}" if outputs > 1 else "")
         axes.set(xlabel=f"actual {name}", ylabel=f"predicted {name}")
         axes.grid(alpha=0.25)
+
+
+def _grid(canvas: Canvas, grid: Grid) -> None:
+    pixels = _pixels(grid.image)
+    height, width, _ = pixels.shape
+    (axes,) = _panels(canvas, 1, 1, 6.5, min(max(6 * height / width, 1), 10))
+    axes.imshow(pixels, interpolation="nearest")
+    middles = (np.arange(len(grid.rows)) + 0.5) * height / max(1, len(grid.rows))
+    axes.set_yticks(middles, [_short(each) for each in grid.rows])
+    axes.set_xticks([])
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def _scatter(canvas: Canvas, scatter: Scatter) -> None:
+    (axes,) = _panels(canvas, 1, 1, 5.5, 5)
+    for name, (xs, ys) in scatter.points.items():
+        axes.scatter(_floats(xs), _floats(ys), s=9, alpha=0.5, linewidths=0, label=_short(name))
+    axes.set(xlabel=_short(scatter.axes[0], 40), ylabel=_short(scatter.axes[1], 40))
+    axes.grid(alpha=0.25)
+    canvas.legend(frameon=False, loc="outside lower center", ncols=4, markerscale=2)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from paceline.formats.survey import Survey
 from paceline.spec import DataSpec, SpecError
 from paceline.spec.fields import unknown
+from paceline.spec.kind import Labels
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -29,14 +30,14 @@ _INPUT_WORDS = {"x", "input", "inputs", "image", "images", "features", "data"}
 _TARGET_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
-def check_names(data: DataSpec, role: str, found: Survey, labelled: bool) -> None:
+def check_names(data: DataSpec, role: str, found: Survey, labels: Labels) -> None:
     """Refuse a spec that names what the dataset lacks, or that leaves open what must be named."""
     if found.form == "code":
         raise SpecError({f"data.{role}": "holds Python files, and no data; code is named by `code`"})
     if found.arrays:
-        choose_arrays({name: array.shape for name, array in found.arrays.items()}, data, role, labelled)
+        choose_arrays({name: array.shape for name, array in found.arrays.items()}, data, role, labels)
     if found.columns:
-        choose_columns(found.columns, data, role, labelled)
+        choose_columns(found.columns, data, role, labels)
     given = [field for field in _ONLY_FOR if getattr(data, field) and found.form not in (None, *_ONLY_FOR[field])]
     if given and role == "train":
         raise SpecError({f"data.{field}": f"does not apply to a dataset of {found.form}" for field in given})
@@ -61,7 +62,7 @@ class Columns:
     categories: list[str]
 
 
-def choose_columns(columns: Sequence[str], data: DataSpec, role: str = "train", labelled: bool = True) -> Columns:
+def choose_columns(columns: Sequence[str], data: DataSpec, role: str = "train", labels: Labels = "needed") -> Columns:
     named = {"target": [data.target] if data.target else [], "features": data.features or []}
     named |= {field: getattr(data, field) if role == "train" else [] for field in ("ignore", "categories")}
     found: dict[str, list[str]] = {field: [] for field in named}
@@ -71,14 +72,19 @@ def choose_columns(columns: Sequence[str], data: DataSpec, role: str = "train", 
                 raise SpecError({f"data.{field if role == 'train' else role}": unknown("column", name, columns)})
             found[field].append(column)
     target = _only(found["target"] or [name for name in columns if name.lower() in (*_TARGET_WORDS, "class")])
-    if labelled and not target:
-        raise SpecError({"data.target": f"name the column to predict. Choose from: {', '.join(columns[:50])}"})
+    target = None if labels == "unused" else target
+    if labels == "needed" and not target:
+        raise SpecError(
+            {"data.target": f"name the column that holds the target. Choose from: {', '.join(columns[:50])}"}
+        )
     if target in found["features"]:
         raise SpecError({"data.features": f'"{target}" is also the target'})
     return Columns(target, list(dict.fromkeys(found["features"])), found["ignore"], found["categories"])
 
 
-def choose_arrays(shapes: Shapes, data: DataSpec, role: str = "train", labelled: bool = True) -> tuple[str, str | None]:
+def choose_arrays(
+    shapes: Shapes, data: DataSpec, role: str = "train", labels: Labels = "needed"
+) -> tuple[str, str | None]:
     """The names of the inputs and of the target, in the dataset that `data` names as `role`."""
     if len(data.features or []) > 1:
         raise SpecError({"data.features": f"name one of the arrays {', '.join(shapes)}"})
@@ -96,13 +102,13 @@ def choose_arrays(shapes: Shapes, data: DataSpec, role: str = "train", labelled:
     if len(shapes) > 1:
         target = target or _by_name(others, _TARGET_WORDS) or _only(list(others)) or _only(flat)
     inputs = inputs or find_inputs({name: shape for name, shape in shapes.items() if name != target})
-    if not inputs or (labelled and not target):
-        missing = "target" if labelled and not target else "features"
+    if (unlabelled := labels == "needed" and not target) or not inputs:
+        missing = "target" if unlabelled else "features"
         arrays = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
         advice = f"name it in data.{missing}" if len(shapes) > 1 else "it needs both inputs and a target"
         field = f"data.{missing if role == 'train' else role}"
         raise SpecError({field: f"cannot tell the {missing} among the arrays {arrays}; {advice}"})
-    return inputs, target
+    return inputs, None if labels == "unused" else target
 
 
 def find_inputs(shapes: Shapes) -> str | None:

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
-from paceline.spec.code import FactorySpec
 from paceline.spec.data import DataSpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Fraction, Name, Positive, Section, refuse, unknown
 from paceline.spec.optimizers import OptimizerSpec
@@ -17,6 +16,8 @@ from paceline.spec.watches import BestSpec, EarlyStoppingSpec, WatchSpec, stand_
 Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
 Decay = Annotated[Fraction, Field(gt=0)]
+
+_TRAINER = TypeAdapter[TrainerSpec](TrainerSpec)
 
 
 class PartSpec(Section):
@@ -126,14 +127,28 @@ class JobSpec(TrainingSpec, _Subject):
 
     priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000), NOT_BOOLEAN] = 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_kind(cls, value: Any) -> Any:
+        try:
+            return _TRAINER.validate_python(value["trainer"]).with_defaults(value)
+        except (ValidationError, KeyError, TypeError):  # which the fields will report
+            return value
+
     @model_validator(mode="after")
     def _fits_the_trainer(self) -> Self:
         wrong: dict[tuple[str, ...], str] = {}
         if self.code and not self.factories():
-            wrong["code",] = "is not used; name something from it in trainer.network, data.dataset or trainer"
+            wrong["code",] = "is not used; name something from it as a network, a dataset or the trainer"
         if not isinstance(self.trainer, CustomSpec):  # whose parts and metrics are known only once it is built
             names = self.trainer.part_names
             wrong |= {("parts", part): unknown("part", part, names) for part in self.parts if part not in names}
+        if not self.trainer.loss_guides_rate:
+            why = "the loss of a contest between two sides is no guide to a rate, so there is no survey; give a number"
+            sections = {("optimizer",): self.optimizer}.items()
+            by_part = ((("parts", name, "optimizer"), part.optimizer) for name, part in self.parts.items())
+            wrong |= {(*path, "lr"): why for path, each in [*sections, *by_part] if each and each.lr == "auto"}
+            wrong |= {("survey",): why} if self.survey else {}
         validated = bool(self.data.validation or self.data.validation_fraction)
         wrong |= self.unknown_metrics(validated)
         if self.validate_every_steps and not validated:
@@ -148,20 +163,20 @@ class JobSpec(TrainingSpec, _Subject):
         """What is wrong with each field that names a metric, as far as the trainer's kind and task tell."""
         if isinstance(self.trainer, CustomSpec):
             return {}
-        names = self.trainer.metric_names()
+        reported = self.trainer.metric_names(validated)
+        names = list(dict.fromkeys([*self.trainer.metric_names(), *reported]))
         wrong: dict[tuple[str, ...], str] = {}
         for path, watch in self.watches().items():
             if watch.metric and watch.metric not in names:
                 wrong[*path, "metric"] = unknown("metric", watch.metric, names)
-            elif watch.metric and not validated and watch is not self.best and stand_in(watch.metric) not in names:
+            elif watch.metric and not validated and watch is not self.best and stand_in(watch.metric) not in reported:
                 wrong[*path, "metric"] = f'"{watch.metric}" needs validation data'
         return wrong
 
     def factories(self) -> list[str]:
         """The paths of the fields that name the user's own code."""
-        network = getattr(self.trainer, "network", None)
-        fields = {"trainer": self.trainer, "trainer.network": network, "data.dataset": self.data.dataset}
-        return [path for path, section in fields.items() if isinstance(section, FactorySpec)]
+        whole = {"trainer": isinstance(self.trainer, CustomSpec), "data.dataset": self.data.dataset}
+        return [*(f"trainer.{name}" for name in self.trainer.factories()), *filter(whole.get, whole)]
 
     def uploads(self) -> dict[str, str]:
         """Its datasets and its code, by the name of the field that names each."""

@@ -42,6 +42,9 @@ SYNONYMS = {
     "freeze": "frozen",
     "param_groups": "groups",
     "init_from": "warm_start",
+    "latent_dim": "latent",
+    "z_dim": "latent",
+    "n_critic": "critic_steps",
     "timeout": "time_limit_seconds",
 }
 

@@ -1,18 +1,16 @@
 """Each kind of trainer's own options, and what the rest of a spec may say about it."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from paceline.spec.code import FactorySpec
-from paceline.spec.fields import ANY_CASE, NonNegative, Section, tagged
+from paceline.spec.fields import ANY_CASE, NonNegative, tagged
+from paceline.spec.generative import EnergySpec, GanSpec, VaeGanSpec, VaeSpec
+from paceline.spec.kind import KindSpec, Labels
 from paceline.spec.networks import AutoNetwork, NetworkSpec
 
 Task = Annotated[Literal["auto", "classification", "regression"], ANY_CASE]
-
-
-class KindSpec(Section):
-    part_names: ClassVar[tuple[str, ...]] = ()
 
 
 class SupervisedSpec(KindSpec):
@@ -33,11 +31,15 @@ class SupervisedSpec(KindSpec):
             raise ValueError("must map labels to weights; for balanced classes, set balance_classes: true")
         return weights
 
-    def metric_names(self) -> list[str]:
-        """The metrics that a job may report, and so choose its best checkpoint by."""
+    @property
+    def labels(self) -> Labels:
+        return "needed"
+
+    def metric_names(self, validated: bool = True) -> list[str]:
         classification = [] if self.task == "regression" else ["train/accuracy", "val/accuracy"]
         regression = [] if self.task == "classification" else ["val/rmse", "val/r2"]
-        return ["train/loss", "val/loss", *classification, *regression]
+        names = ["train/loss", "val/loss", *classification, *regression]
+        return [name for name in names if validated or name.startswith("train/")]
 
 
 class CustomSpec(KindSpec, FactorySpec):
@@ -47,6 +49,17 @@ class CustomSpec(KindSpec, FactorySpec):
     task: Task = "auto"
 
 
-KINDS: dict[str, type[KindSpec]] = {"supervised": SupervisedSpec, "custom": CustomSpec}
+KINDS: dict[str, type[KindSpec]] = {
+    "supervised": SupervisedSpec,
+    "vae": VaeSpec,
+    "gan": GanSpec,
+    "vae_gan": VaeGanSpec,
+    "energy": EnergySpec,
+    "custom": CustomSpec,
+}
 
-TrainerSpec = Annotated[SupervisedSpec | CustomSpec, Field(discriminator="kind"), tagged("kind")]
+TrainerSpec = Annotated[
+    SupervisedSpec | VaeSpec | GanSpec | VaeGanSpec | EnergySpec | CustomSpec,
+    Field(discriminator="kind"),
+    tagged("kind"),
+]

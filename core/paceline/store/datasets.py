@@ -20,7 +20,6 @@ from paceline.sources import open_source
 from paceline.spec import JobSpec, SpecError
 from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
-from paceline.spec.trainers import CustomSpec
 from paceline.storage import Storage
 from paceline.store import garbage
 from paceline.store.database import Database, now
@@ -142,7 +141,7 @@ def pin(session: Session, spec: JobSpec) -> JobSpec:
                 problems[role] = f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"
             # A file that cannot be read is let through, to fail the job with the error kind `data`.
             if role != "code" and not spec.data.dataset:
-                check_names(spec.data, role, found, labelled=not isinstance(spec.trainer, CustomSpec))
+                check_names(spec.data, role, found, spec.trainer.labels)
         except NotFoundError as error:
             problems[role if role == "code" else f"data.{role}"] = str(error)
         except SpecError as error:

@@ -28,9 +28,15 @@ class Feature(BaseModel):
     kind: Literal["number", "date", "category"]
     mean: float = 0.0
     std: float = 1.0
+    low: float = 0.0
+    high: float = 0.0
+    unit: float = 0.0
+    """If not 0, every training value is a multiple of it."""
     flagged: bool = False
     """Training rows have gaps in it, so the network is told of each."""
     categories: list[str] = []
+    spellings: dict[str, str] = {}
+    """How the training rows write "true" and "false"."""
 
 
 class TableInputs(BaseModel):
@@ -38,6 +44,8 @@ class TableInputs(BaseModel):
     features: list[Feature]
     options: TableOptions
     """How to read another file with these columns."""
+    target_position: int = 0
+    """How many of the features stand left of the target."""
 
     @classmethod
     def fit(
@@ -58,6 +66,8 @@ class TableInputs(BaseModel):
                 codes = np.unique(table.values[rows, position])
                 labels = [column.labels[int(code)] for code in codes[~np.isnan(codes)]]
                 feature.categories = sorted(_vocabulary(labels), key=lambda label: (label.casefold(), label))
+                if set(feature.categories) != set(labels):
+                    feature.spellings = {_BOOLEANS[label.lower()]: label for label in sorted(labels)}
                 if len(feature.categories) > most:
                     raise DataError(
                         f'{table.file}: the column "{column.name}" has {len(feature.categories):,} categories, and '
@@ -65,6 +75,7 @@ class TableInputs(BaseModel):
                     )
             else:
                 feature.mean, feature.std = moments.mean[index], moments.std[index]
+                feature.low, feature.high, feature.unit = moments.low[index], moments.high[index], moments.unit[index]
             features.append(feature)
         orders = {column.hint for _, column in columns if column.kind == "date" and column.hint}
         later = TableOptions(
@@ -84,7 +95,11 @@ class TableInputs(BaseModel):
         return torch.zeros(2, len(self.features), dtype=torch.float64 if far_from_zero else torch.float32)
 
     def encoder(self) -> nn.Module:
-        return _Encoder(self.features)
+        return _Encoder(self.in_order())
+
+    def in_order(self) -> list[tuple[int, Feature]]:
+        """By name, with their positions, so that the order of a file's columns does not change the model."""
+        return sorted(enumerate(self.features), key=lambda item: (item[1].name.casefold(), item[1].name))
 
     def conform(self, table: Table) -> tuple[Tensor, nn.Module]:
         """Another table's matrix, and a module that picks these features from its rows, matching them by name."""
@@ -172,10 +187,8 @@ class _Picker(nn.Module):
 class _Encoder(nn.Module):
     """Gives standardised numbers, flags for gaps, one-hot categories, and where dates fall in their cycles."""
 
-    def __init__(self, features: list[Feature]) -> None:
+    def __init__(self, ordered: list[tuple[int, Feature]]) -> None:
         super().__init__()
-        # In the order of the names, so that the order of a file's columns does not change the model.
-        ordered = sorted(enumerate(features), key=lambda item: (item[1].name.casefold(), item[1].name))
         numbers = [(at, each) for at, each in ordered if each.kind != "category"]
         slots = [(at, code) for at, each in ordered for code in range(len(each.categories))]
         cycles = [(at, period) for at, each in ordered if each.kind == "date" for period in _CYCLES]

@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
@@ -25,6 +26,13 @@ def image_layout(shape: tuple[int, ...]) -> Layout:
     return "hw" if len(shape) == 2 else "flat"
 
 
+def are_greys(array: Decoded) -> bool:
+    """Whether an array of floats looks like pixels that were scaled to [0, 1] or [-1, 1]."""
+    shape = array.values.shape[1:]
+    wide = len(shape) in (2, 3) and sorted(shape)[-2] > MAX_CHANNELS
+    return wide and array.values.dtype.kind == "f" and bool(np.abs(array.values[:256]).max() <= 1)
+
+
 class ArrayInputs(BaseModel):
     form: Literal["arrays"] = "arrays"
     array: str
@@ -32,7 +40,10 @@ class ArrayInputs(BaseModel):
     """Of one row, as it is stored."""
     dtype: str
     layout: Layout
-    maximum: float
+    whole: bool
+    """Whether all values are whole numbers."""
+    low: list[float]
+    high: list[float]
     mean: list[float]
     std: list[float]
     """For each channel of an image, or each column of anything else."""
@@ -45,9 +56,8 @@ class ArrayInputs(BaseModel):
             rows = rows[:: math.ceil(len(rows) / IMAGES_TO_FIT)]
         found = Moments.of(values, rows, lambda block: _by_column(block, layout), array.origin, alive)
         stored = {"array": name, "shape": values.shape[1:], "dtype": values.dtype.name}
-        return cls.model_validate(
-            stored | {"layout": layout, "maximum": found.maximum, "mean": found.mean, "std": found.std}
-        )
+        spread = {"whole": all(found.unit), "low": found.low, "high": found.high, "mean": found.mean, "std": found.std}
+        return cls.model_validate(stored | {"layout": layout} | spread)
 
     @property
     def network_shape(self) -> tuple[int, ...]:
@@ -63,6 +73,10 @@ class ArrayInputs(BaseModel):
     def encoder(self, augment: nn.Module | None = None) -> nn.Module:
         return _Scaler(self, augment)
 
+    def as_stored(self, rows: Tensor) -> Tensor:
+        """Rows of `network_shape`, laid out as the data's are."""
+        return (rows.permute(0, 2, 3, 1) if self.layout == "hwc" else rows).reshape(len(rows), *self.shape)
+
     def conform(self, array: Decoded) -> tuple[Tensor, nn.Module]:
         """Another array's rows as a tensor of this shape, or an error if they are not the same kind of thing."""
         values = _numeric(array)
@@ -71,11 +85,11 @@ class ArrayInputs(BaseModel):
         if not flattened and [side for side in shape if side != 1] != [side for side in self.shape if side != 1]:
             raise DataError(f"{array.origin} has rows of shape {shape}, but the training rows have {self.shape}")
         if self.layout != "flat" and values.dtype.name != self.dtype:
-            maximum = float(values[:IMAGES_TO_FIT].max())
-            if 0 < min(maximum, self.maximum) <= 1 and max(maximum, self.maximum) > 8:
+            maximum, trained = float(values[:IMAGES_TO_FIT].max()), max(self.high)
+            if 0 < min(maximum, trained) <= 1 and max(maximum, trained) > 8:
                 raise DataError(
                     f"{array.origin} has {values.dtype} values up to {maximum:g}, but the training images have "
-                    f"{self.dtype} values up to {self.maximum:g}; use the same scale"
+                    f"{self.dtype} values up to {trained:g}; use the same scale"
                 )
         return torch.from_numpy(values.reshape(len(values), *self.shape)), nn.Identity()
 

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
 from paceline.spec.code import FactorySpec
-from paceline.spec.trainers import SupervisedSpec
+from paceline.spec.generative import GenerativeSpec
+from paceline.spec.kind import Labels
+from paceline.spec.trainers import CustomSpec
 from paceline_trainers.datasets.augment import Augment
 from paceline_trainers.datasets.cache import Decoded, Location, NumpyArray
 from paceline_trainers.datasets.description import Description, some
 from paceline_trainers.datasets.features import TableInputs, choose_features
-from paceline_trainers.datasets.inputs import MAX_CHANNELS, ArrayInputs, image_layout
+from paceline_trainers.datasets.inputs import MAX_CHANNELS, ArrayInputs, are_greys, image_layout
 from paceline_trainers.datasets.own import DatasetSource, OwnInputs, open_dataset, targets_of
 from paceline_trainers.datasets.reading import Fitted, Reading, read, table_options
 from paceline_trainers.datasets.splits import split_rows
@@ -24,6 +26,8 @@ from paceline_trainers.datasets.targets import Target, guess_task, labels_of
 from paceline_trainers.engine import Reporter, Source, Splits, TensorSource
 
 CLASSES_RECORDED = 1000
+ROWS_FOR_RANGE = 256
+"""Of a Dataset of the user's own, in which a generative trainer looks for the range of the values."""
 
 
 class Loader:
@@ -47,7 +51,7 @@ class Loader:
         self._earlier = earlier
         self._alive = reporter.alive
         self._reporter = Reporter() if known else reporter  # a job says once what it read
-        self._labelled = isinstance(spec.trainer, SupervisedSpec)
+        self._labels = spec.trainer.labels
         self.description = known or Description()
 
     def load(self) -> Splits:
@@ -65,7 +69,11 @@ class Loader:
         spec, fraction = self._spec, self._spec.data.validation_fraction or 0.0
         if targets is None:
             return split_rows(rows, fraction, spec.seed, None)
-        spec.trainer.task = task = guess_task(targets) if spec.trainer.task == "auto" else spec.trainer.task
+        if not isinstance(spec.trainer, GenerativeSpec):
+            spec.trainer.task = task = guess_task(targets) if spec.trainer.task == "auto" else spec.trainer.task
+        elif (task := guess_task(targets)) == "regression":
+            advice = "if its numbers are classes, list it in data.categories"
+            raise DataError(f"a conditional model needs classes, and {targets.origin} holds quantities; {advice}")
         training, held_out = split_rows(
             rows, fraction, spec.seed, labels_of(targets) if task == "classification" else None
         )
@@ -92,7 +100,7 @@ class Loader:
         ):
             _, height, width = earlier.network_shape
             data.image_size = data.image_size or (height, width)
-        reading = read(self._locations["train"], data, "train", self._labelled, None, self._alive)
+        reading = read(self._locations["train"], data, "train", self._labels, None, self._alive)
         training, held_out = self._split(len(reading), reading.target, reading.target_name)
         known = self._known.inputs if self._known else None
         fitted = known if isinstance(known, Fitted) else self._as_earlier(self._fit(reading, training))
@@ -108,8 +116,9 @@ class Loader:
 
         sources = {"train": self._source(reading, fitted, training, augmented=True)}
         sources["validation"] = self._source(reading, fitted, held_out)
+        labels: Labels = "needed" if reading.target else self._labels
         for role in self._other_roles():
-            other = read(self._locations[role], data, role, bool(reading.target), fitted, self._alive)
+            other = read(self._locations[role], data, role, labels, fitted, self._alive)
             self._record(role, other)
             sources[role] = self._source(other, fitted, None)
         return sources
@@ -132,7 +141,8 @@ class Loader:
         return fitted
 
     def _fit(self, reading: Reading, rows: NumpyArray) -> Fitted:
-        network = self._spec.trainer.network.name if isinstance(self._spec.trainer, SupervisedSpec) else None
+        trainer = self._spec.trainer
+        network = None if isinstance(trainer, CustomSpec) else trainer.network.name
         need = (
             f"the {network} network"
             if network in ("cnn", "resnet")
@@ -147,7 +157,8 @@ class Loader:
             raise DataError(f"{need} needs images, but {origin} has rows of shape {shape}{advice}")
         if isinstance(inputs, Decoded):
             channels = min(shape[0], shape[2]) if len(shape) == 3 else 1
-            images = bool(need) or (inputs.values.dtype == np.uint8 and channels <= MAX_CHANNELS)
+            pixels = inputs.values.dtype == np.uint8 or (isinstance(trainer, GenerativeSpec) and are_greys(inputs))
+            images = bool(need) or (pixels and channels <= MAX_CHANNELS)
             return ArrayInputs.fit(reading.inputs_name, inputs, rows, images, self._alive)
         assert reading.columns
         names, left_out = choose_features(inputs, reading.columns)
@@ -161,13 +172,15 @@ class Loader:
             )
         most = self._locations["train"].limits.max_categories
         fitted = TableInputs.fit(inputs, names, table_options(self._spec.data), rows, most, self._alive)
+        order = list(inputs.columns)
+        fitted.target_position = sum(order.index(name) < order.index(reading.columns.target or name) for name in names)
         if reading.target and reading.target.values.dtype.kind == "U":
             fitted.options.categories.append(reading.target_name)
         return fitted
 
     def _record(self, role: str, reading: Reading) -> None:
         contents: dict[str, Any] = reading.contents
-        if reading.target and self._spec.trainer.task == "classification":
+        if reading.target and self.description.target and self.description.target.classes:
             labels, counts = np.unique(labels_of(reading.target), return_counts=True)
             contents["classes"] = dict(zip(map(str, labels[:CLASSES_RECORDED]), counts.tolist(), strict=False))
         if reading.images and reading.images.others:
@@ -191,21 +204,20 @@ class Loader:
         )
 
     def _load_own(self, factory: FactorySpec) -> dict[str, Source]:
-        # Only `supervised` has its targets mapped and scaled. A custom trainer gets its rows as they are.
+        # A built-in trainer has its targets mapped and scaled. A custom trainer gets its rows as they are.
         def open_one(role: str) -> tuple[Any, Decoded | None]:
             dataset = open_dataset(factory, self._locations.get(role), self._alive)
-            targets = targets_of(dataset, factory.factory, self._alive) if self._labelled else None
-            if self._labelled and not targets:
+            targets = targets_of(dataset, factory.factory, self._alive) if self._labels == "needed" else None
+            if self._labels == "needed" and not targets:
                 raise DataError(f"each row of {factory.factory} must be a pair of inputs and a target")
             return dataset, targets
 
         dataset, targets = open_one("train")
         training, held_out = self._split(len(dataset), targets, "targets")
         train = DatasetSource(dataset, training, self._encoded(targets))
-        if (inputs := train.fetch(torch.tensor([0])).get("inputs")) is not None and not self._known:
-            self.description.inputs = OwnInputs(
-                network_shape=inputs.shape[1:], dtype=str(inputs.dtype).removeprefix("torch.")
-            )
+        seen = min(len(train), ROWS_FOR_RANGE if isinstance(self._spec.trainer, GenerativeSpec) else 1)
+        if (inputs := train.fetch(torch.arange(seen)).get("inputs")) is not None and not self._known:
+            self.description.inputs = OwnInputs.like(inputs)
         sources: dict[str, Source] = {"train": train}
         sources["validation"] = DatasetSource(dataset, held_out, self._encoded(targets))
         for role in self._other_roles():

@@ -27,6 +27,15 @@ class OwnInputs(BaseModel):
     form: Literal["own"] = "own"
     network_shape: tuple[int, ...] = ()
     dtype: str = "float32"
+    low: float = 0.0
+    high: float = 0.0
+    """The range of the finite values in the first rows."""
+
+    @classmethod
+    def like(cls, rows: Tensor) -> "OwnInputs":
+        finite = rows[rows.isfinite()].double()
+        low, high = (finite.min().item(), finite.max().item()) if len(finite) else (0.0, 0.0)
+        return cls(network_shape=rows.shape[1:], dtype=str(rows.dtype).removeprefix("torch."), low=low, high=high)
 
     def example(self) -> Tensor:
         return torch.zeros(2, *self.network_shape, dtype=getattr(torch, self.dtype))

@@ -7,6 +7,7 @@ from paceline.formats.roles import Columns, check_names, choose_arrays, choose_c
 from paceline.formats.streams import DataError
 from paceline.formats.survey import Survey
 from paceline.spec import DataSpec
+from paceline.spec.kind import Labels
 from paceline_trainers.datasets.arrays import read_array, read_shapes
 from paceline_trainers.datasets.cache import Alive, Decoded, Location
 from paceline_trainers.datasets.features import TableInputs
@@ -35,24 +36,25 @@ def table_options(data: DataSpec) -> TableOptions:
     return TableOptions(categories=data.categories, decimal=data.decimal, date_order=data.date_order)
 
 
-def read(location: Location, data: DataSpec, role: str, labelled: bool, like: Fitted | None, alive: Alive) -> Reading:
-    """For training. Without `labelled`, a target is optional. A validation set is read `like` the training set."""
+def read(location: Location, data: DataSpec, role: str, labels: Labels, like: Fitted | None, alive: Alive) -> Reading:
+    """For training. A validation set is read `like` the training set."""
     form = location.form()
-    check_names(data, role, Survey(form=form), labelled)
+    check_names(data, role, Survey(form=form), labels)
     _check_form(location, form, like)
     if form == "table":
         options = like.options if isinstance(like, TableInputs) else table_options(data)
         table = read_table(location, options, alive)
-        columns = choose_columns(list(table.columns), data, role, labelled)
+        columns = choose_columns(list(table.columns), data, role, labels)
         reading = Reading(table, table.target(columns.target) if columns.target else None, columns=columns)
         reading.target_name = columns.target or ""
         reading.contents["columns"] = {name: column.kind for name, column in table.columns.items()}
     elif form == "images":
         images = _images(location, data.image_size, like, alive)
-        reading = Reading(images.pixels, images.labels(labelled), target_name="folder", images=images)
+        classes = None if labels == "unused" else images.labels(labels == "needed")
+        reading = Reading(images.pixels, classes, target_name="folder", images=images)
         reading.contents["not_images"] = len(images.others)
     else:
-        inputs, target = choose_arrays(read_shapes(location), data, role, labelled)
+        inputs, target = choose_arrays(read_shapes(location), data, role, labels)
         reading = Reading(read_array(location, inputs, alive), inputs_name=inputs)
         if target:
             reading.target, reading.target_name = read_array(location, target, alive), target

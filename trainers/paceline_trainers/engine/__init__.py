@@ -6,6 +6,7 @@ from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.loop import Ending, Loop
 from paceline_trainers.engine.reporter import Progress, Reporter, Saved
 from paceline_trainers.engine.run import Run
+from paceline_trainers.engine.tally import diverged
 from paceline_trainers.engine.trainer import Losses, Part, Stateful, Trainer
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "TensorSource",
     "Trainer",
     "TrainingError",
+    "diverged",
 ]

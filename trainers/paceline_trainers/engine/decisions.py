@@ -9,7 +9,7 @@ from paceline.spec import TrainingSpec
 from paceline.spec.fields import unknown
 from paceline.spec.schedules import PlateauSchedule
 from paceline.spec.watches import BestSpec, WatchSpec, stand_in
-from paceline_trainers.engine.batches import Rows, Source
+from paceline_trainers.engine.batches import Rows, Splits
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.rig import Rig
 
@@ -81,7 +81,7 @@ class Decisions:
     def _missing(self, names: Collection[str]) -> list[Watch]:
         return [watch for watch in self._required() if not watch.name_among(names, self._validated)]
 
-    def rehearse(self, validation: Source | None) -> None:
+    def rehearse(self, splits: Splits) -> None:
         """Refuse a metric that the trainer does not report. Only running it can tell, so this uses up the rig."""
         rig, values = self._rig, dict[str, float]()
         while rig.run.step < min(rig.steps_per_epoch, rig.run.total_steps):
@@ -91,7 +91,9 @@ class Decisions:
                 break
         if values and self._missing(values):
             with rig.evaluating():
-                values |= rig.score("val", Rows.of(validation))[0] if validation else {}
+                values |= rig.score("val", Rows.of(splits.validation))[0] if splits.validation else {}
+                if source := splits.validation or splits.train:
+                    values |= rig.review("val" if splits.validation else "train", source)[0]
                 self._check([*values, *(rig.trainer.end_epoch(rig.run) or {})])
 
     def _check(self, names: Collection[str]) -> None:

@@ -137,7 +137,7 @@ class Loop:
         rig, run = self.rig, self._run
         values = self._tally.epoch_values(rig.rates)
         with rig.evaluating():
-            self._scoring.add_to_series(scores := self._scoring.validate())
+            self._scoring.add_to_series(scores := self._scoring.validate(self._epoch))
             run.enter("end_epoch", run.step)
             values |= {**scores, **(rig.trainer.end_epoch(run) or {})}
             verdict = self._decisions.after_epoch(self._epoch, values, whole)

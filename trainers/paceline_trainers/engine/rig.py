@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.formats.figures import Figure
 from paceline.spec import TrainingSpec
 from paceline.spec.fields import unknown
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.average import Average
-from paceline_trainers.engine.batches import Batch, Rows, Splits
+from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.optimizers import PartOptimizer, check_groups
@@ -113,11 +114,18 @@ class Rig:
         """The trainer's scores for these rows, and what it made them from."""
         self.run.enter("validation")  # the same noise each time
         outputs = self.run.map(self.trainer.evaluate, rows)
-        scores = self.trainer.score(outputs)
+        return self._agreed(prefix, self.trainer.score(outputs)), outputs
+
+    def review(self, prefix: str, source: Source) -> tuple[dict[str, float], Mapping[str, Figure]]:
+        self.run.enter("review")
+        scores, figures = self.trainer.review(self.run, source)
+        return self._agreed(prefix, scores) if scores else {}, figures
+
+    def _agreed(self, prefix: str, scores: Mapping[str, float]) -> dict[str, float]:
         # Rank 0's arithmetic decides, as another processor may round a mean differently.
         shared = torch.tensor(list(scores.values()), dtype=torch.float64, device=self._group.device)
         self._group.broadcast(shared)
-        return {f"{prefix}/{name}": value for name, value in zip(scores, shared.tolist(), strict=True)}, outputs
+        return {f"{prefix}/{name}": value for name, value in zip(scores, shared.tolist(), strict=True)}
 
     def state_dict(self) -> dict[str, Any]:
         """All but the networks' weights. Take both within `averaged`."""

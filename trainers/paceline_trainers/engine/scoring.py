@@ -35,12 +35,20 @@ class Scoring:
         with self._rig.averaged():
             return self._rig.score("val_batch", Rows(self._splits.validation, self._order.batch(number)))[0]
 
-    def validate(self) -> dict[str, float]:
-        if not self._splits.validation:
+    def validate(self, epoch: int) -> dict[str, float]:
+        rig, validation, scores = self._rig, self._splits.validation, dict[str, float]()
+        if not (source := validation or self._splits.train):
             return {}
-        with self._rig.averaged():
-            scores, self._outputs = self._rig.score("val", Rows.of(self._splits.validation))
-        return scores
+        with rig.averaged():
+            if validation:
+                scores, self._outputs = rig.score("val", Rows.of(validation))
+            more, figures = rig.review("val" if validation else "train", source)
+        # Past the first hundred epochs, ninety are kept of each power of ten.
+        kept = [f"-epoch-{epoch:03}"] if epoch % 10 ** max(0, len(str(epoch)) - 2) == 0 else []
+        for name, figure in figures.items() if self._draws_figures else ():
+            for suffix in ("", *kept):
+                self._reporter.figure(name + suffix, rig.run.step, figure)
+        return scores | more
 
     def end_epoch(self, improved: bool) -> None:
         """The figures and the test set follow the best checkpoint: the latest, until one has improved."""
@@ -64,6 +72,7 @@ class Scoring:
             rig.modules.load_state_dict(self._best_weights or latest)
             scores, outputs = rig.score("test", Rows.of(self._splits.test))
             self._report_figures("test", outputs, self._splits.test, step)
+            scores |= rig.review("test", self._splits.test)[0]
             rig.modules.load_state_dict(latest)
         return step, scores
 

@@ -83,6 +83,13 @@ class Trainer(ABC):
         """Artifacts, by name, from what `evaluate` gave for each row of `source`. Called on one rank only."""
         return {}
 
+    def review(self, run: "Run", source: Source) -> tuple[Mapping[str, float], Mapping[str, Figure]]:
+        """Scores and artifacts that are not made row by row, such as those of samples. Every rank runs it each epoch.
+
+        `source` is the validation set or, without one, the training set. The noise is the same each time.
+        """
+        return {}, {}
+
     def predict(self, batch: Batch) -> Tensor:
         """For `paceline predict` and `export`: a score for each class, standardised targets, or any row of numbers."""
         raise CheckpointError(f"{type(self).__name__} has no predict method")

@@ -3,15 +3,32 @@
 from collections.abc import Callable
 from typing import Any
 
+from paceline.spec.generative import EnergySpec
 from paceline.spec.trainers import CustomSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.engine import Trainer
+from paceline_trainers.families.contrastive_divergence import ContrastiveDivergence
+from paceline_trainers.families.gan import Gan
+from paceline_trainers.families.score_matching import ScoreMatching
 from paceline_trainers.families.supervised import Supervised
+from paceline_trainers.families.vae import Vae
+from paceline_trainers.families.vae_gan import VaeGan
 from paceline_trainers.own_code import call_factory
+
+
+def _energy(spec: EnergySpec, data: Description) -> Trainer:
+    return (ScoreMatching if spec.method == "score_matching" else ContrastiveDivergence)(spec, data)
 
 
 def _custom(spec: CustomSpec, data: Description) -> Trainer:
     return call_factory(spec, Trainer, data)  # type: ignore[type-abstract]
 
 
-FAMILIES: dict[str, Callable[[Any, Description], Trainer]] = {"supervised": Supervised, "custom": _custom}
+FAMILIES: dict[str, Callable[[Any, Description], Trainer]] = {
+    "supervised": Supervised,
+    "vae": Vae,
+    "gan": Gan,
+    "vae_gan": VaeGan,
+    "energy": _energy,
+    "custom": _custom,
+}

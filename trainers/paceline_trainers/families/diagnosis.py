@@ -1,11 +1,8 @@
 """The figures that show where a model's predictions go wrong."""
 
-import base64
-import io
 import math
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from paceline.formats.figures import Confusion, Mistake, Mistakes, Predictions
@@ -13,6 +10,7 @@ from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.targets import Target
 from paceline_trainers.engine import Batch, Source
+from paceline_trainers.families.pictures import as_text, tiled
 
 MAX_CLASSES = 40
 MISTAKES = 24
@@ -58,14 +56,7 @@ def _thumbnails(data: Description, images: Tensor) -> list[str]:
     if isinstance(data.inputs, ArrayInputs):
         images = images * torch.tensor(data.inputs.std).view(-1, 1, 1) + torch.tensor(data.inputs.mean).view(-1, 1, 1)
     low, high = images.min().clamp(max=0), images.max()
-    pixels = ((images - low) / (high - low).clamp(min=1e-30) * 255).round().to(torch.uint8).permute(0, 2, 3, 1)
-    encoded = []
-    for each in pixels.numpy():
-        image = Image.fromarray(each[..., :3] if each.shape[2] >= 3 else each[..., 0])
-        image.thumbnail(THUMBNAIL)
-        image.save(png := io.BytesIO(), "PNG")
-        encoded.append(base64.b64encode(png.getvalue()).decode())
-    return encoded
+    return [as_text(tiled(each[None], 1), THUMBNAIL) for each in (images - low) / (high - low).clamp(min=1e-30) * 2 - 1]
 
 
 def predictions(target: Target, actual: Tensor, predicted: Tensor) -> Predictions:

@@ -1,0 +1,204 @@
+"""The options of the trainers whose models draw new rows. One that is None is decided by the data."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from paceline.spec.code import FactorySpec
+from paceline.spec.fields import ANY_CASE, Count, Name, NonNegative, Positive, Share, refuse
+from paceline.spec.kind import KindSpec, Labels
+from paceline.spec.networks import AutoNetwork, NetworkSpec, Width
+
+SHORTEST_DEFAULT_EPOCH = 300
+
+Repeats = Annotated[Count, Field(le=10_000)]
+Latent = Annotated[Width | None, Field(description="The width of the code.")]
+Conditional = Annotated[bool, Field(description="Learn each class of the target apart, so that one can be asked for.")]
+Reader = Annotated[FactorySpec | None, Field(description="Your own: `factory(shape, outputs, **args)`.")]
+Maker = Annotated[FactorySpec | None, Field(description="Your own: `factory(shape, inputs, **args)`.")]
+
+
+class GenerativeSpec(KindSpec):
+    own_networks: ClassVar[tuple[str, ...]]
+
+    kind: str
+    network: NetworkSpec = Field(default_factory=AutoNetwork)
+    min_steps_per_epoch: Count = Field(1, description=f"{SHORTEST_DEFAULT_EPOCH} if the job gives no `epochs`.")
+
+    @model_validator(mode="after")
+    def _network_fits(self) -> Self:
+        if self.network.name == "resnet":
+            refuse({("network",): f"a {self.kind} takes mlp or cnn, and not resnet"})
+        if self.network.name == "custom" and "network" not in self.own_networks:
+            fields = ", ".join(f"trainer.{name}" for name in self.own_networks)
+            refuse({("network",): f"a {self.kind} has several networks; name your own in {fields}"})
+        return self
+
+    @property
+    def labels(self) -> Labels:
+        return "needed" if getattr(self, "conditional", False) else "unused"
+
+    def job_defaults(self) -> dict[str, Any]:
+        """Those that differ from every other job's."""
+        raise NotImplementedError
+
+    def reported(self) -> tuple[list[str], list[str]]:
+        """The metrics of training and those of validation, without their prefixes."""
+        raise NotImplementedError
+
+    def metric_names(self, validated: bool = True) -> list[str]:
+        training, validation = self.reported()
+        scored = [*validation, "sample_distance"]
+        rest = [f"val/{name}" for name in scored] if validated else ["train/sample_distance"]
+        return [*(f"train/{name}" for name in training), *rest]
+
+    def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        # In bf16, noise and penalties on gradients would drown in rounding.
+        defaults = {"precision": "fp32"} | self.job_defaults()
+        job = defaults | given | {"optimizer": _over(defaults["optimizer"], given.get("optimizer"))}
+        if isinstance(parts := given.get("parts"), dict):
+            job["parts"] = {
+                name: part | {"optimizer": _over(defaults["optimizer"], part["optimizer"])}
+                if isinstance(part, dict) and part.get("optimizer")
+                else part
+                for name, part in parts.items()
+            }
+        if "epochs" not in given and "min_steps_per_epoch" not in self.model_fields_set:
+            job["trainer"] = self.model_copy(update={"min_steps_per_epoch": SHORTEST_DEFAULT_EPOCH})
+        return job
+
+
+def _over(default: dict[str, Any], given: Any) -> Any:
+    """An optimizer section that gives only a rate keeps the kind's betas. Another class of optimizer keeps nothing."""
+    given = {"name": given} if isinstance(given, str) else {} if given is None else given
+    if not isinstance(given, dict) or str(given.get("name", "adam")).strip().lower() not in ("adam", "adamw"):
+        return given
+    args = given.get("args", {})
+    return default | given | {"args": default.get("args", {}) | args if isinstance(args, dict) else args}
+
+
+def _adam(lr: float, *betas: float) -> dict[str, Any]:
+    return {"name": "Adam", "lr": lr, "args": {"betas": list(betas)} if betas else {}}
+
+
+class VaeSpec(GenerativeSpec):
+    """A variational autoencoder."""
+
+    part_names = ("model",)
+    own_networks = ("encoder", "decoder")
+
+    kind: Literal["vae"]
+    latent: Latent = None
+    likelihood: Annotated[Literal["auto", "bernoulli", "gaussian"], ANY_CASE] = "auto"
+    beta: NonNegative = Field(1.0, description="The weight of the KL term in training.")
+    beta_ramp_epochs: NonNegative = Field(0.0, description="Beta rises from 0 over so many epochs.")
+    conditional: Conditional = False
+    encoder: Reader = None
+    decoder: Maker = None
+
+    def job_defaults(self) -> dict[str, Any]:
+        return {"optimizer": _adam(3e-3), "clip_norm": 200}
+
+    def reported(self) -> tuple[list[str], list[str]]:
+        terms = ["loss", "reconstruction", "kl"]
+        return terms, terms
+
+
+class GanSpec(GenerativeSpec):
+    """A generative adversarial network."""
+
+    part_names = ("generator", "discriminator")
+    own_networks = part_names
+
+    kind: Literal["gan"]
+    method: Annotated[Literal["non_saturating", "wgan_gp"], ANY_CASE] = "non_saturating"
+    latent: Latent = None
+    penalty: NonNegative | None = Field(None, description="The weight of R1, or of the gradient penalty.")
+    critic_steps: Repeats | None = Field(None, description="Updates of the discriminator in a step.")
+    generator_steps: Repeats = 1
+    conditional: Conditional = False
+    generator: Maker = None
+    discriminator: Reader = None
+
+    @property
+    def loss_guides_rate(self) -> bool:
+        return False
+
+    def job_defaults(self) -> dict[str, Any]:
+        return {"optimizer": _adam(2e-3, 0.5, 0.99), "ema_decay": 0.995}
+
+    def reported(self) -> tuple[list[str], list[str]]:
+        return ["generator/loss", "discriminator/loss", "real", "fake", "penalty"], []
+
+
+class VaeGanSpec(GenerativeSpec):
+    """A VAE whose reconstructions are judged in the features of a discriminator."""
+
+    part_names = ("encoder", "decoder", "discriminator")
+    own_networks = part_names
+
+    kind: Literal["vae_gan"]
+    latent: Latent = None
+    alpha: Share = Field(0.5, description="The adversarial share of the decoder's loss.")
+    feature_layer: Name | None = Field(None, description="A module of the discriminator, whose outputs are compared.")
+    equilibrium: Positive = 0.68
+    margin: Positive = Field(0.4, description="A part rests when a cross-entropy is so far from the equilibrium.")
+    encoder: Reader = None
+    decoder: Maker = None
+    discriminator: Reader = None
+
+    @property
+    def loss_guides_rate(self) -> bool:
+        return False
+
+    def job_defaults(self) -> dict[str, Any]:
+        return {"optimizer": _adam(1e-3, 0.5, 0.99), "ema_decay": 0.995}
+
+    def reported(self) -> tuple[list[str], list[str]]:
+        terms = ["kl", "reconstruction", "reconstruction_mse"]
+        return [*(f"{part}/loss" for part in self.part_names), *terms, "real", "fake"], terms
+
+
+class EnergySpec(GenerativeSpec):
+    """An energy-based model."""
+
+    part_names = ("model",)
+    own_networks = ("network",)
+    only_for: ClassVar[dict[str, tuple[str, ...]]] = {
+        "contrastive_divergence": ("step_size", "noise", "alpha", "buffer_size", "fresh_share"),
+        "score_matching": ("levels", "max_sigma", "min_sigma"),
+    }
+
+    kind: Literal["energy"]
+    method: Annotated[Literal["contrastive_divergence", "score_matching"], ANY_CASE] = "contrastive_divergence"
+    langevin_steps: Repeats | None = Field(None, description="For each batch of negatives, or at each noise level.")
+    step_size: Positive | None = Field(None, description="A Langevin step goes this many gradients downhill.")
+    noise: NonNegative | None = Field(None, description="The spread of the noise that a Langevin step adds.")
+    alpha: NonNegative | None = Field(None, description="The weight of the squared energies.")
+    buffer_size: Annotated[Count, Field(le=10_000_000)] | None = Field(None, description="Chains that are kept.")
+    fresh_share: Annotated[Share, Field(ge=0.001)] | None = Field(None, description="Chains that start from noise.")
+    levels: Annotated[Count, Field(ge=2, le=10_000)] | None = Field(None, description="Of noise, in equal ratios.")
+    max_sigma: Positive | None = None
+    min_sigma: Positive | None = None
+
+    @model_validator(mode="after")
+    def _fits_the_method(self) -> Self:
+        others = ((method, name) for method, names in self.only_for.items() for name in names if method != self.method)
+        refuse({(name,): f"applies only to {method}" for method, name in others if getattr(self, name) is not None})
+        if self.max_sigma and self.min_sigma and self.max_sigma <= self.min_sigma:
+            refuse({("max_sigma",): f"must be above min_sigma, which is {self.min_sigma:g}"})
+        return self
+
+    @property
+    def loss_guides_rate(self) -> bool:
+        return self.method == "score_matching"
+
+    def job_defaults(self) -> dict[str, Any]:
+        if self.method == "score_matching":
+            return {"optimizer": _adam(3e-3, 0.9, 0.99), "ema_decay": 0.995}
+        return {"optimizer": _adam(1e-3, 0.0, 0.99), "ema_decay": 0.995}
+
+    def reported(self) -> tuple[list[str], list[str]]:
+        if self.method == "score_matching":
+            return ["loss"], ["loss"]
+        return ["loss", "data_energy", "negative_energy", "regulariser"], ["energy"]

@@ -1,0 +1,67 @@
+"""A GAN: the logistic loss with R1, or the Wasserstein loss with a gradient penalty."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from paceline.formats.checkpoint import CheckpointError
+from paceline.spec import BestSpec
+from paceline.spec.generative import GanSpec
+from paceline_trainers.datasets.description import Description
+from paceline_trainers.engine import Batch, Losses, Part, Run
+from paceline_trainers.families.generative import Generative, by_row, gradient
+from paceline_trainers.networks.generative import maker, reader
+
+
+class Gan(Generative):
+    best = BestSpec(metric="val/sample_distance")
+
+    def __init__(self, spec: GanSpec, data: Description) -> None:
+        super().__init__(spec, data)
+        assert spec.latent
+        self.spec, self.latent = spec, spec.latent
+        shape, classes = self.space.shape, len(self.classes)
+        self.generator = maker(spec.generator or spec.network, shape, spec.latent + classes)
+        self.discriminator = reader(spec.discriminator or spec.network, shape, 1 + classes)
+        self.parts = {"generator": Part(self.generator), "discriminator": Part(self.discriminator)}
+
+    def step(self, run: Run) -> None:
+        for _ in range(self.spec.critic_steps or 1):
+            run.update(self.critic_objective, run.draw())
+        for _ in range(self.spec.generator_steps):
+            run.update(self.generator_objective, run.draw())
+
+    def critic_objective(self, chunk: Batch) -> Losses:
+        real = self.space(chunk.inputs)
+        with torch.no_grad():
+            fake = self.sample(chunk)
+        weight, penalty = self.spec.penalty or 0.0, real.new_zeros(())
+        if self.spec.method == "non_saturating":
+            scores = self._judge(real.requires_grad_(bool(weight)), chunk)
+            on_real, on_fake = functional.softplus(-scores), functional.softplus(self._judge(fake, chunk))
+            if weight:
+                penalty = by_row(gradient(scores, real, trainable=True).square()).mean()
+        else:
+            on_real, on_fake = -self._judge(real, chunk), self._judge(fake, chunk)
+            if weight:
+                share = torch.rand(chunk.rows, *[1] * len(self.space.shape), device=real.device)
+                between = torch.lerp(real, fake, share).requires_grad_()
+                slopes = gradient(self._judge(between, chunk), between, trainable=True)
+                penalty = (slopes.flatten(1).norm(dim=1) - 1).square().mean()
+        terms = {"real": on_real.mean(), "fake": on_fake.mean(), "penalty": penalty}
+        return Losses(discriminator=terms["real"] + terms["fake"] + weight * penalty, metrics=terms)
+
+    def generator_objective(self, chunk: Batch) -> Losses:
+        scores = self._judge(self.sample(chunk), chunk)
+        return Losses(generator=(-scores if self.spec.method == "wgan_gp" else functional.softplus(-scores)).mean())
+
+    def sample(self, chunk: Batch) -> Tensor:
+        return self.space.shaped(self.generator(self.conditioned(self.noise(chunk, self.latent), chunk)))
+
+    def predict(self, batch: Batch) -> Tensor:
+        raise CheckpointError("a GAN has no encoder, and so predicts nothing; use `paceline sample`")
+
+    def _judge(self, points: Tensor, chunk: Batch) -> Tensor:
+        """One score that all classes share, plus that of the row's own class."""
+        scores: Tensor = self.discriminator(points).float()
+        return by_row(scores * self.conditioned(torch.ones_like(scores[:, :1]), chunk))
