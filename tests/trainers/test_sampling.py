@@ -91,7 +91,7 @@ def test_a_conditional_model_draws_the_class_that_is_asked_for(kind, tmp_path):
         assert rows.dtype.names[:3] == ("price", "label", "rooms")
         assert set(rows["label"]) == {label.lower()}
         assert np.median(rows["price"]) == pytest.approx(price, abs=500)
-    assert (model.sample(2000)["label"] == "house").mean() == pytest.approx(0.3, abs=0.05)
+    assert (model.sample(5000)["label"] == "house").mean() == pytest.approx(shop().count("house") / 600, abs=0.02)
     with pytest.raises(PacelineError, match=r'no class "hose"; did you mean "house".*flat, house'):
         model.sample(1, label="hose")
 

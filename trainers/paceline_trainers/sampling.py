@@ -66,7 +66,8 @@ class Sampler:
 
     def _chunks(self, rows: int, seed: int, label: Label | None) -> Iterator[tuple[Tensor, Tensor]]:
         """Points and their classes. Every chunk is drawn whole, so that asking for more keeps the first rows."""
-        if not 1 <= rows <= (most := MAX_VALUES // math.prod(self._space.shape)):
+        most = MAX_VALUES // math.prod(self._space.shape)
+        if not 1 <= rows <= most:
             raise PacelineError(f"ask for 1 to {most:,} samples at a time; another seed gives others")
         shares = self._shares(label)
         for start in range(0, rows, CHUNK):

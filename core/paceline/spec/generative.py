@@ -125,7 +125,7 @@ class GanSpec(GenerativeSpec):
         return False
 
     def job_defaults(self) -> dict[str, Any]:
-        return {"optimizer": _adam(2e-3, 0.5, 0.99), "ema_decay": 0.995}
+        return {"optimizer": _adam(5e-4, 0.5, 0.99), "ema_decay": 0.995}
 
     def reported(self) -> tuple[list[str], list[str]]:
         return ["generator/loss", "discriminator/loss", "real", "fake", "penalty"], []

@@ -34,10 +34,12 @@ def _suited(spec: GenerativeSpec, space: Space) -> dict[str, Any]:
     match spec:
         case VaeSpec():
             return {"latent": code, "likelihood": "bernoulli" if image and space.has_shares else "gaussian"}
-        case GanSpec(method="non_saturating"):
-            return {"latent": 2 * code, "penalty": 0.5 if image else 0.05, "critic_steps": 1 if image else 2}
+        case GanSpec(method="non_saturating") if image:
+            return {"latent": 2 * code, "critic_steps": 1, "penalty": 0.5}
+        case GanSpec() if image:
+            return {"latent": 2 * code, "critic_steps": 2, "penalty": 10.0}
         case GanSpec():
-            return {"latent": 2 * code, "penalty": 10.0 if image else 0.1, "critic_steps": 2}
+            return {"latent": 3 * code, "critic_steps": 2, "penalty": 0.02}
         case VaeGanSpec():
             built_in = isinstance(spec.network, MlpSpec | CnnSpec) and not spec.discriminator
             stages = len(spec.network.channels) if isinstance(spec.network, CnnSpec) else 0
@@ -46,7 +48,7 @@ def _suited(spec: GenerativeSpec, space: Space) -> dict[str, Any]:
         case EnergySpec(method="score_matching"):
             largest = max(math.sqrt(size) / 3, 2.0, 2 * (spec.min_sigma or 0))
             smallest = min(0.03 if image else 0.01, (spec.max_sigma or 1) / 2)
-            return {"langevin_steps": 8 if image else 20, "levels": 24 if image else 12} | {
+            return {"langevin_steps": 8 if image else 10, "levels": 24 if image else 12} | {
                 "max_sigma": round(largest, 2),
                 "min_sigma": smallest,
             }
@@ -54,4 +56,4 @@ def _suited(spec: GenerativeSpec, space: Space) -> dict[str, Any]:
             chains = {"buffer_size": min(10_000, max(256, BUFFER_VALUES // size)), "fresh_share": 0.05}
             if image:
                 return chains | {"langevin_steps": 20, "step_size": 1.0, "noise": 0.02, "alpha": 0.1}
-            return chains | {"langevin_steps": 20, "step_size": 0.01, "noise": 0.02, "alpha": 0.1}
+            return chains | {"langevin_steps": 10, "step_size": 0.01, "noise": 0.02, "alpha": 0.1}

@@ -1,5 +1,7 @@
 """A GAN: the logistic loss with R1, or the Wasserstein loss with a gradient penalty."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,7 +12,7 @@ from paceline.spec.generative import GanSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.engine import Batch, Losses, Part, Run
 from paceline_trainers.families.generative import Generative, by_row, gradient
-from paceline_trainers.networks.generative import maker, reader
+from paceline_trainers.networks.generative import critic, maker
 
 
 class Gan(Generative):
@@ -22,7 +24,7 @@ class Gan(Generative):
         self.spec, self.latent = spec, spec.latent
         shape, classes = self.space.shape, len(self.classes)
         self.generator = maker(spec.generator or spec.network, shape, spec.latent + classes)
-        self.discriminator = reader(spec.discriminator or spec.network, shape, 1 + classes)
+        self.discriminator = critic(spec.discriminator or spec.network, shape, 1 + classes)
         self.parts = {"generator": Part(self.generator), "discriminator": Part(self.discriminator)}
 
     def step(self, run: Run) -> None:
@@ -56,7 +58,12 @@ class Gan(Generative):
         return Losses(generator=(-scores if self.spec.method == "wgan_gp" else functional.softplus(-scores)).mean())
 
     def sample(self, chunk: Batch) -> Tensor:
-        return self.space.shaped(self.generator(self.conditioned(self.noise(chunk, self.latent), chunk)))
+        codes = self.noise(chunk, self.latent)
+        if not self.space.is_image:
+            # A smooth map of smooth noise must leave a trail of rows between clusters. Signs let it jump.
+            smooth = math.ceil(self.latent / 3)
+            codes = torch.cat([codes[:, :smooth] / 2, codes[:, smooth:].sign()], 1)
+        return self.space.shaped(self.generator(self.conditioned(codes, chunk)))
 
     def predict(self, batch: Batch) -> Tensor:
         raise CheckpointError("a GAN has no encoder, and so predicts nothing; use `paceline sample`")

@@ -1,6 +1,5 @@
 """The built-in energy networks. Their activations are smooth, as it is their gradients that draw samples."""
 
-import os
 from itertools import pairwise
 
 import torch
@@ -9,25 +8,18 @@ from torch import Tensor, nn
 from paceline.spec.networks import CnnSpec
 from paceline_trainers.networks import Chosen
 from paceline_trainers.networks.cnn import channels_last
-from paceline_trainers.networks.generative import Shape, halvings, reader, stage
+from paceline_trainers.networks.generative import Shape, critic, halvings, stage
 from paceline_trainers.networks.mlp import mlp
 
-GAIN = float(os.environ.get("GAIN", 4))
+HE_GAIN = 2.4
+"""About the square root of 6: it turns torch's first weights into He's, so that a signal keeps its size."""
 
 
 def energy(spec: Chosen, shape: Shape) -> nn.Module:
     """From (rows, *shape) to (rows, 1)."""
     if isinstance(spec, CnnSpec):
         return channels_last(nn.Sequential(_Pyramid(spec, shape)))
-    network = reader(spec, shape, 1, nn.SiLU)
-    if spec.name == "mlp":
-        layers = [each for each in network.modules() if isinstance(each, nn.Linear)]
-        with torch.no_grad():
-            for each in layers[:-1]:
-                each.weight.mul_(2.4)
-            layers[0].weight.mul_(GAIN / 2.4)
-            layers[0].bias.mul_(GAIN / 2.4)
-    return network
+    return critic(spec, shape, 1, nn.SiLU, HE_GAIN)
 
 
 class _Pyramid(nn.Module):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 from paceline.spec.code import FactorySpec
@@ -22,6 +23,8 @@ from paceline_trainers.own_code import call_factory
 Shape = tuple[int, ...]
 
 LEAKY = partial(nn.LeakyReLU, 0.2)
+SHARPNESS = 4.0
+"""With torch's first weights, an MLP is slow to learn detail that is much finer than the data's whole spread."""
 
 
 def choose(spec: Chosen | AutoNetwork, shape: Shape) -> Chosen:
@@ -61,6 +64,21 @@ def reader(
     for before, after in pairwise(shapes):
         layers.extend([stage(before, after[0]), activation()])
     return _named(layers.extend(mlp(shapes[-1], spec.hidden, outputs, spec.dropout, activation)))
+
+
+def critic(
+    spec: Chosen | FactorySpec, shape: Shape, outputs: int, activation: Callable[[], nn.Module] = LEAKY, gain: float = 1
+) -> nn.Module:
+    """A reader that must tell close rows apart. An MLP's first layer starts larger, and its later ones by `gain`."""
+    network = reader(spec, shape, outputs, activation)
+    if isinstance(spec, MlpSpec):
+        *hidden, _ = (each for each in network.modules() if isinstance(each, nn.Linear))
+        with torch.no_grad():
+            for each in hidden[1:]:
+                each.weight.mul_(gain)
+            for parameter in hidden[0].parameters() if hidden else ():
+                parameter.mul_(SHARPNESS)
+    return network
 
 
 def maker(spec: Chosen | FactorySpec, shape: Shape, inputs: int) -> nn.Module:
