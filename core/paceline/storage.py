@@ -18,6 +18,8 @@ from paceline.errors import NotFoundError, PacelineError
 from paceline.formats.streams import BLOCK_BYTES, seekable
 
 MAX_PARTS = 10_000  # S3's limit for one object
+READ_BYTES = 1 << 22
+"""The allocator keeps a block for each thread that has read one, so larger ones swell the API."""
 
 
 class StorageError(PacelineError):
@@ -85,9 +87,9 @@ class Storage:
 
     def read(self, key: str, start: int, stop: int) -> Iterator[bytes]:
         """Bytes `start` to `stop`. Each block is its own request, so a slow reader meets no timeout."""
-        for offset in range(start, stop, BLOCK_BYTES):
+        for offset in range(start, stop, READ_BYTES):
             with _translated(key):
-                block = obstore.get_range(self._store, key, start=offset, end=min(stop, offset + BLOCK_BYTES))
+                block = obstore.get_range(self._store, key, start=offset, end=min(stop, offset + READ_BYTES))
             yield bytes(block)
 
     def open(self, key: str) -> IO[bytes]:

@@ -4,12 +4,14 @@ import pytest
 
 from paceline.spec import JobSpec, SpecError, parse_yaml, validate
 
+WGAN = "{kind: gan, method: wgan_gp}"
+
 
 def read(trainer, more=""):
     return validate(JobSpec, parse_yaml(f"trainer: {trainer}\ndata: builtin:digits\n{more}".encode()))
 
 
-@pytest.mark.parametrize("trainer", ["vae", "gan", "vae_gan", "energy", "{kind: energy, method: Score_Matching}"])
+@pytest.mark.parametrize("trainer", ["vae", "gan", WGAN, "vae_gan", "energy", "{kind: energy, method: Score_Matching}"])
 @pytest.mark.parametrize("more", ["", "epochs: 2\nema_decay: null\nclip_norm: null\noptimizer: SGD"])
 def test_a_stored_spec_reads_back_the_same(trainer, more):
     spec = read(trainer, more)
@@ -26,6 +28,19 @@ def test_a_kinds_defaults_fill_only_what_the_spec_leaves_out():
     assert (spec.optimizer.lr, own.lr, spec.ema_decay, spec.trainer.min_steps_per_epoch) == (0.5, 0.25, None, 1)
     assert spec.optimizer.args["betas"] == own.args["betas"] == plain.optimizer.args["betas"]
     assert "betas" not in read("gan", "optimizer: SGD").optimizer.args
+
+
+@pytest.mark.parametrize(
+    ("more", "rates"),
+    [
+        ("", [3e-4, 2e-3]),
+        ("parts: {discriminator: {clip_norm: 1}}", [3e-4, 2e-3]),
+        ("parts: {discriminator: {optimizer: {lr: 0.5}}}", [3e-4, 0.5]),
+        ("optimizer: {lr: 0.5}", [0.5, 0.5]),
+    ],
+)
+def test_a_wasserstein_critic_is_quicker_unless_the_spec_sets_its_rate(more, rates):
+    assert [read(WGAN, more).part(name).optimizer.lr for name in ("generator", "discriminator")] == rates
 
 
 @pytest.mark.parametrize(

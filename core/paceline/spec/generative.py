@@ -10,6 +10,7 @@ from paceline.spec.kind import KindSpec, Labels
 from paceline.spec.networks import AutoNetwork, NetworkSpec, Width
 
 SHORTEST_DEFAULT_EPOCH = 300
+CRITIC_RATE = 2e-3
 
 Repeats = Annotated[Count, Field(le=10_000)]
 Latent = Annotated[Width | None, Field(description="The width of the code.")]
@@ -54,7 +55,7 @@ class GenerativeSpec(KindSpec):
 
     def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         # In bf16, noise and penalties on gradients would drown in rounding.
-        defaults = {"precision": "fp32"} | self.job_defaults()
+        defaults: dict[str, Any] = {"precision": "fp32"} | self.job_defaults()
         job = defaults | given | {"optimizer": _over(defaults["optimizer"], given.get("optimizer"))}
         if isinstance(parts := given.get("parts"), dict):
             job["parts"] = {
@@ -125,7 +126,17 @@ class GanSpec(GenerativeSpec):
         return False
 
     def job_defaults(self) -> dict[str, Any]:
-        return {"optimizer": _adam(5e-4, 0.5, 0.99), "ema_decay": 0.995}
+        optimizer = _adam(3e-4, 0.0, 0.99) if self.method == "wgan_gp" else _adam(5e-4, 0.5, 0.99)
+        return {"optimizer": optimizer, "ema_decay": 0.995}
+
+    def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A Wasserstein critic that lags lets the generator circle each cluster, whose average then shrinks."""
+        parts = given.get("parts") or {}
+        if self.method == "wgan_gp" and not given.get("optimizer") and isinstance(parts, dict):
+            critic = parts.get("discriminator") or {}
+            if isinstance(critic, dict):
+                given = given | {"parts": parts | {"discriminator": {"optimizer": {"lr": CRITIC_RATE}} | critic}}
+        return super().with_defaults(given)
 
     def reported(self) -> tuple[list[str], list[str]]:
         return ["generator/loss", "discriminator/loss", "real", "fake", "penalty"], []

@@ -170,7 +170,8 @@ def _column(feature: Feature, values: NumpyArray | None, chosen: NumpyArray | No
         return np.asarray(np.array([*(feature.spellings.get(each, each) for each in feature.categories), ""])[chosen])
     unit = feature.unit if feature.kind == "date" else min(feature.unit, 1)
     decimals = DIGITS - 1 - math.floor(math.log10(feature.std))
-    values = ((values / unit).round() * unit if unit else values.round(decimals)).clip(feature.low, feature.high) + 0.0
+    rounded = (values / unit).round() * unit if unit else values.round(decimals)
+    values = np.asarray(rounded.clip(feature.low, feature.high) + 0.0)
     if chosen is not None:
         values[chosen == 1] = np.nan
     if feature.kind == "date":

@@ -29,9 +29,9 @@ class ContrastiveDivergence(Generative):
         self.steps, self.step_size, self.fresh_share = spec.langevin_steps, spec.step_size, spec.fresh_share
         self.spread, self.alpha = spec.noise or 0.0, spec.alpha or 0.0
         self.network = (
-            reader(spec.network, self.space.shape, 1, nn.SiLU)
+            reader(self.layout, self.space.shape, 1, nn.SiLU)
             if self.space.is_image
-            else energy(spec.network, self.space.shape)
+            else energy(self.layout, self.space.shape)
         )
         self.parts = {"model": Part(self.network)}
         self.chains = _Chains(spec.buffer_size, self.space.shape)

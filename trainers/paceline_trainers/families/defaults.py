@@ -39,7 +39,7 @@ def _suited(spec: GenerativeSpec, space: Space) -> dict[str, Any]:
         case GanSpec() if image:
             return {"latent": 2 * code, "critic_steps": 2, "penalty": 10.0}
         case GanSpec():
-            return {"latent": 3 * code, "critic_steps": 2, "penalty": 0.02}
+            return {"latent": 3 * code, "critic_steps": 2, "penalty": 0.1 if spec.method == "wgan_gp" else 0.02}
         case VaeGanSpec():
             built_in = isinstance(spec.network, MlpSpec | CnnSpec) and not spec.discriminator
             stages = len(spec.network.channels) if isinstance(spec.network, CnnSpec) else 0

@@ -23,8 +23,8 @@ class Gan(Generative):
         assert spec.latent
         self.spec, self.latent = spec, spec.latent
         shape, classes = self.space.shape, len(self.classes)
-        self.generator = maker(spec.generator or spec.network, shape, spec.latent + classes)
-        self.discriminator = critic(spec.discriminator or spec.network, shape, 1 + classes)
+        self.generator = maker(spec.generator or self.layout, shape, spec.latent + classes)
+        self.discriminator = critic(spec.discriminator or self.layout, shape, 1 + classes)
         self.parts = {"generator": Part(self.generator), "discriminator": Part(self.discriminator)}
 
     def step(self, run: Run) -> None:

@@ -13,6 +13,7 @@ from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.spaces import space_of
 from paceline_trainers.engine import Batch, Rows, Run, Source, Stateful, Trainer, diverged
 from paceline_trainers.families import pictures
+from paceline_trainers.networks.generative import choose
 
 DIRECTIONS = 128
 
@@ -23,6 +24,7 @@ class Generative(Trainer):
 
     def __init__(self, spec: GenerativeSpec, data: Description) -> None:
         self.space = space_of(data)
+        self.layout = choose(spec.network, self.space.shape)
         self.classes = [str(label) for label in data.target.classes] if data.target else []
         self.state: dict[str, Stateful] = {"space": self.space}
         self._min_steps = spec.min_steps_per_epoch

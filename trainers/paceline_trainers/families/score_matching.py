@@ -26,7 +26,7 @@ class ScoreMatching(Generative):
         self.steps = spec.langevin_steps
         self.sigmas: list[float] = np.geomspace(spec.max_sigma, spec.min_sigma, spec.levels).tolist()
         first, *others = self.space.shape
-        self.network = energy(spec.network, (first + 1, *others))
+        self.network = energy(self.layout, (first + 1, *others))
         self.parts = {"model": Part(self.network)}
 
     def step(self, run: Run) -> None:

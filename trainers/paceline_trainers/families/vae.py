@@ -26,8 +26,8 @@ class Vae(Generative):
         assert spec.latent
         self.spec, self.latent, self.beta = spec, spec.latent, spec.beta
         shape = self.space.shape
-        self.encoder = reader(spec.encoder or spec.network, shape, 2 * spec.latent)
-        self.decoder = maker(spec.decoder or spec.network, shape, spec.latent + len(self.classes))
+        self.encoder = reader(spec.encoder or self.layout, shape, 2 * spec.latent)
+        self.decoder = maker(spec.decoder or self.layout, shape, spec.latent + len(self.classes))
         self.likelihood = (_Bernoulli if spec.likelihood == "bernoulli" else _Gaussian)(self.space)
         modules = {"encoder": self.encoder, "decoder": self.decoder, "likelihood": self.likelihood}
         self.parts = {"model": Part(nn.ModuleDict(modules))}

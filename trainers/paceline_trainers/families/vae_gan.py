@@ -23,9 +23,9 @@ class VaeGan(Generative):
         assert spec.latent
         self.spec, self.latent = spec, spec.latent
         shape = self.space.shape
-        self.encoder = reader(spec.encoder or spec.network, shape, 2 * spec.latent)
-        self.decoder = maker(spec.decoder or spec.network, shape, spec.latent)
-        self.discriminator = reader(spec.discriminator or spec.network, shape, 1)
+        self.encoder = reader(spec.encoder or self.layout, shape, 2 * spec.latent)
+        self.decoder = maker(spec.decoder or self.layout, shape, spec.latent)
+        self.discriminator = reader(spec.discriminator or self.layout, shape, 1)
         self.parts = {name: Part(getattr(self, name)) for name in spec.part_names}
         layers = {name: module for name, module in self.discriminator.named_modules() if name}
         if spec.feature_layer not in layers:

@@ -96,7 +96,7 @@ def maker(spec: Chosen | FactorySpec, shape: Shape, inputs: int) -> nn.Module:
 
 def _named(layers: nn.Sequential, head: int = 1) -> nn.Sequential:
     """Parameter groups go by these names."""
-    return channels_last(nn.Sequential(OrderedDict(body=layers[:-head], head=nn.Sequential(*layers[-head:]))))
+    return channels_last(nn.Sequential(OrderedDict(body=layers[:-head], head=nn.Sequential(*list(layers)[-head:]))))
 
 
 def _checked(spec: FactorySpec, network: nn.Module, shape: Shape) -> nn.Module:
