@@ -4,4 +4,4 @@ trainer: {kind: energy, method: score_matching}
 data:
   train: /usr/share/datasets/fashion-mnist/train-*
   validation: /usr/share/datasets/fashion-mnist/t10k-*
-epochs: 4
+epochs: 14

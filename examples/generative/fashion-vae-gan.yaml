@@ -4,4 +4,4 @@ trainer: {kind: vae_gan}
 data:
   train: /usr/share/datasets/fashion-mnist/train-*
   validation: /usr/share/datasets/fashion-mnist/t10k-*
-epochs: 3
+epochs: 6

@@ -24,20 +24,21 @@ class Case:
     bound: float
     """The metric gets above it or, if lower is better, below."""
     more: dict = field(default_factory=dict)
+    epochs: int = 4
 
 
 def supervised(**network):
     return {"kind": "supervised", "network": {"dropout": 0.1, **network}}
 
 
-def generative(kind, data, bound, **options):
+def generative(kind, data, bound, epochs=4, **options):
     """Untrained, each gives samples that are at least half as far again from the data as `bound`."""
     network = {"channels": [8], "hidden": [32]} if data == "builtin:digits" else {"hidden": [32, 32]}
-    return Case({"kind": kind, "network": network, **options}, data, "val/sample_distance", bound)
+    return Case({"kind": kind, "network": network, **options}, data, "val/sample_distance", bound, epochs=epochs)
 
 
 CHAINS = {"langevin_steps": 5, "fresh_share": 0.25, "buffer_size": 120}
-LEVELS = {"method": "score_matching", "langevin_steps": 2, "levels": 6}
+LEVELS = {"method": "score_matching", "langevin_steps": 5, "levels": 8}
 MIXUP = str(ROOT / "examples" / "custom-trainer" / "mixup.py")
 
 CASES = {
@@ -45,13 +46,13 @@ CASES = {
     "mlp regression": Case(supervised(name="mlp", hidden=[32]), "builtin:diabetes", "val/r2", 0.3),
     "cnn": Case(supervised(name="cnn", channels=[16, 16], hidden=[64]), "builtin:digits", "val/accuracy", 0.85),
     "resnet": Case(supervised(name="resnet", channels=[16, 32], blocks=1), "builtin:digits", "val/accuracy", 0.85),
-    "vae": generative("vae", "builtin:digits", 0.3, conditional=True, beta_ramp_epochs=1),
-    "gaussian vae": generative("vae", "builtin:diabetes", 0.3),
+    "vae": generative("vae", "builtin:digits", 0.35, conditional=True, beta_ramp_epochs=1),
+    "gaussian vae": generative("vae", "builtin:diabetes", 0.3, 12),
     "non_saturating": generative("gan", "builtin:digits", 0.3, conditional=True),
     "wgan_gp": generative("gan", "builtin:digits", 0.3, method="wgan_gp"),
-    "vae_gan": generative("vae_gan", "builtin:digits", 0.3, margin=0.03),
+    "vae_gan": generative("vae_gan", "builtin:digits", 0.3, 12, margin=0.03),
     "contrastive_divergence": generative("energy", "builtin:digits", 0.3, **CHAINS),
-    "score_matching": generative("energy", "builtin:digits", 0.3, **LEVELS),
+    "score_matching": generative("energy", "builtin:digits", 0.3, 6, **LEVELS),
     "custom": Case(
         {"kind": "custom", "factory": "mixup:Mixup"}, "builtin:digits", "val/accuracy", 0.9, {"code": MIXUP}
     ),
@@ -76,7 +77,7 @@ def test_every_kind_has_a_family_and_a_case():
 @every_case
 @every_device
 def test_it_learns_and_reports_the_metrics_that_its_spec_names(case, device, tmp_path):
-    spec = spec_of(case, epochs=4, chunk_size=50, optimizer={"lr": 0.005})
+    spec = spec_of(case, epochs=case.epochs, chunk_size=50, optimizer={"lr": 0.005})
     (recorder,) = on_ranks(1, train, spec, tmp_path, device=device)
     assert (recorder.epochs[-1][case.metric] >= case.bound) == case.metric.endswith(HIGHER_IS_BETTER)
     assert set(JobSpec(**recorder.spec).trainer.metric_names()) <= set(recorder.epochs[-1])

@@ -221,6 +221,13 @@ def test_annealed_sampling_of_an_exact_energy_gives_its_distribution(tmp_path):
     assert (samples.mean().item(), samples.std().item()) == pytest.approx((1.5, 0.1), abs=0.01)
 
 
+def test_annealed_sampling_of_images_stays_in_range_where_the_energy_has_no_floor(tmp_path):
+    images = dataset(tmp_path, x=np.random.default_rng(0).integers(0, 256, (20, 8, 8), dtype=np.uint8))
+    trainer, _ = built(tmp_path, {"kind": "energy", "method": "score_matching"}, images)
+    trainer.energy = lambda points, sigma: -(points**4 / sigma**2).sum((1, 2, 3))
+    assert trainer.sample(Batch(rows_wanted=torch.zeros(5))).abs().max() == 1
+
+
 def test_the_sliced_distance_is_scipys_in_one_dimension_and_a_shifts_mean_projection_in_two():
     torch.manual_seed(0)
     few, many = torch.randn(50, 1), torch.rand(200, 1) * 3

@@ -84,8 +84,8 @@ def test_a_table_comes_back_with_its_columns_units_and_categories(trainer, tmp_p
 
 @pytest.mark.parametrize("kind", ["vae", "gan"])
 def test_a_conditional_model_draws_the_class_that_is_asked_for(kind, tmp_path):
-    trainer = {"kind": kind, "conditional": True, "network": {"hidden": [64, 64]}}
-    model = model_of(trainer, written({"shop.csv": shop()}, tmp_path), tmp_path, epochs=4, batch_size=8)
+    trainer = {"kind": kind, "conditional": True, "min_steps_per_epoch": 1200 if kind == "gan" else 300}
+    model = model_of(trainer, written({"shop.csv": shop()}, tmp_path), tmp_path, batch_size=32)
     for label, price in (("House", 5000), ("flat", 1000)):
         rows = model.sample(300, label=label)
         assert rows.dtype.names[:3] == ("price", "label", "rooms")

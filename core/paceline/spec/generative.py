@@ -150,7 +150,7 @@ class VaeGanSpec(GenerativeSpec):
 
     kind: Literal["vae_gan"]
     latent: Latent = None
-    alpha: Share = Field(0.5, description="The adversarial share of the decoder's loss.")
+    alpha: Share | None = Field(None, description="The adversarial share of the decoder's loss.")
     feature_layer: Name | None = Field(None, description="A module of the discriminator, whose outputs are compared.")
     equilibrium: Positive = 0.68
     margin: Positive = Field(0.4, description="A part rests when a cross-entropy is so far from the equilibrium.")

@@ -41,14 +41,13 @@ def _suited(spec: GenerativeSpec, space: Space) -> dict[str, Any]:
         case GanSpec():
             return {"latent": 3 * code, "critic_steps": 2, "penalty": 0.1 if spec.method == "wgan_gp" else 0.02}
         case VaeGanSpec():
-            built_in = isinstance(spec.network, MlpSpec | CnnSpec) and not spec.discriminator
-            stages = len(spec.network.channels) if isinstance(spec.network, CnnSpec) else 0
-            layer = f"body.{2 * stages - 1}" if stages else "body"
-            return {"latent": code, "feature_layer": layer if built_in else None}
+            # The features' distance grows with a row's size. At an even share, it drowns out the contest.
+            alpha = max(0.9, round(size / (size + 16), 5))
+            return {"latent": code, "alpha": alpha, "feature_layer": _first_activation(spec)}
         case EnergySpec(method="score_matching"):
             largest = max(math.sqrt(size) / 3, 2.0, 2 * (spec.min_sigma or 0))
-            smallest = min(0.03 if image else 0.01, (spec.max_sigma or 1) / 2)
-            return {"langevin_steps": 8 if image else 10, "levels": 24 if image else 12} | {
+            smallest = min(0.1 if image else 0.01, (spec.max_sigma or 1) / 2)
+            return {"langevin_steps": 4 if image else 10, "levels": 24 if image else 12} | {
                 "max_sigma": round(largest, 2),
                 "min_sigma": smallest,
             }
@@ -57,3 +56,13 @@ def _suited(spec: GenerativeSpec, space: Space) -> dict[str, Any]:
             if image:
                 return chains | {"langevin_steps": 20, "step_size": 1.0, "noise": 0.02, "alpha": 0.1}
             return chains | {"langevin_steps": 10, "step_size": 0.01, "noise": 0.02, "alpha": 0.1}
+
+
+def _first_activation(spec: VaeGanSpec) -> str | None:
+    """Of a built-in discriminator. Later features tell real from fake, and forget which row they saw."""
+    match None if spec.discriminator else spec.network:
+        case CnnSpec():
+            return "body.1"
+        case MlpSpec(hidden=hidden):
+            return "body.2" if hidden else "body"
+    return None

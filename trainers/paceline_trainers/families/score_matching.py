@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -42,12 +43,11 @@ class ScoreMatching(Generative):
     def sample(self, chunk: Batch) -> Tensor:
         """Annealed Langevin dynamics, and at last one step of denoising."""
         points = self.noise(chunk, *self.space.shape) * math.hypot(1, self.sigmas[0])
-        for sigma in self.sigmas:
-            level = self._level(points, sigma)
-            for _ in range(self.steps):
-                downhill = points - STEP * sigma**2 * self._slopes(points, level)
-                points = downhill + sigma * math.sqrt(STEP * (2 - STEP)) * torch.randn_like(points)
-        return points - self.sigmas[-1] ** 2 * self._slopes(points, level)
+        for sigma, following in pairwise(np.repeat(self.sigmas, self.steps).tolist()):
+            # The noise that a point still holds shrinks with the level, or the network would meet more than it knows.
+            downhill = self._denoised(points, sigma).lerp(points, (1 - STEP) * following / sigma)
+            points = downhill + following * math.sqrt(STEP * (2 - STEP)) * torch.randn_like(points)
+        return self._denoised(points, self.sigmas[-1])
 
     def energy(self, points: Tensor, sigma: Tensor) -> Tensor:
         """That of standard normal data under this noise, plus the network's, which is of one size at every level."""
@@ -58,6 +58,11 @@ class ScoreMatching(Generative):
 
     def _level(self, points: Tensor, sigma: float) -> Tensor:
         return points.new_full((points.shape[0], *[1] * len(self.space.shape)), sigma)
+
+    def _denoised(self, points: Tensor, sigma: float) -> Tensor:
+        """Far from the data an image's energy may fall for ever. The pixels' range keeps a chain from following it."""
+        clean = points - sigma**2 * self._slopes(points, self._level(points, sigma))
+        return clean.clamp(-1, 1) if self.space.is_image else clean
 
     def _slopes(self, points: Tensor, sigma: Tensor, trainable: bool = False) -> Tensor:
         with torch.enable_grad():

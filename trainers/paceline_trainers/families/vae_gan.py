@@ -46,7 +46,7 @@ class VaeGan(Generative):
         fake_scores, _ = self._judge(self.sample(chunk))
         terms |= {"real": functional.softplus(-real_scores), "fake": functional.softplus(fake_scores)}
         means = {name: values.mean() for name, values in terms.items()}
-        contest, alpha = means["real"] + means["fake"], self.spec.alpha
+        contest, alpha = means["real"] + means["fake"], self.spec.alpha or 0.0
         return Losses(
             encoder=means["kl"] + means["reconstruction"],
             decoder=(1 - alpha) * means["reconstruction"] - alpha * contest,
