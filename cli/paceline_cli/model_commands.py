@@ -19,7 +19,7 @@ def predict(
     out: Annotated[Path, typer.Option(help="The .csv or .npy file to write.")],
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a prediction for each input row, in order, in your own labels or units; or its code, or its energy."""
+    """Write a prediction for each input row, in order, in your own labels or units; or its embedding or energy."""
     import numpy as np
 
     from paceline_trainers import load

@@ -37,6 +37,12 @@ def generative(kind, data, bound, epochs=4, **options):
     return Case({"kind": kind, "network": network, **options}, data, "val/sample_distance", bound, epochs=epochs)
 
 
+def encoder(kind, method, **options):
+    """With one label a class, the untrained encoders get under 0.7."""
+    trainer = {"kind": kind, "method": method, "network": {"hidden": [128]}, "probe_labels": 1, **options}
+    return Case(trainer, "builtin:digits", "val/probe_accuracy", 0.7, epochs=6)
+
+
 CHAINS = {"langevin_steps": 5, "fresh_share": 0.25, "buffer_size": 120}
 LEVELS = {"method": "score_matching", "langevin_steps": 5, "levels": 8}
 MIXUP = str(ROOT / "examples" / "custom-trainer" / "mixup.py")
@@ -53,6 +59,14 @@ CASES = {
     "vae_gan": generative("vae_gan", "builtin:digits", 0.3, 12, margin=0.03),
     "contrastive_divergence": generative("energy", "builtin:digits", 0.3, **CHAINS),
     "score_matching": generative("energy", "builtin:digits", 0.3, 6, **LEVELS),
+    "simclr": encoder("contrastive", "simclr"),
+    "moco": encoder("contrastive", "moco", queue_size=120),
+    "byol": encoder("contrastive", "byol"),
+    "simsiam": encoder("contrastive", "simsiam"),
+    "barlow": encoder("contrastive", "barlow", projection=16),
+    "mib": encoder("multiview", "mib"),
+    "infomax": encoder("multiview", "infomax"),
+    "dvib": encoder("multiview", "dvib"),
     "custom": Case(
         {"kind": "custom", "factory": "mixup:Mixup"}, "builtin:digits", "val/accuracy", 0.9, {"code": MIXUP}
     ),
@@ -127,8 +141,11 @@ def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
     spec = spec_of(case, data={"train": dataset(tmp_path, x=x, y=[0, 1])}, epochs=5, chunk_size=1)
     recorder = on_ranks(3, train, spec, tmp_path)[0]
     assert [epoch["step"] for epoch in recorder.epochs] == [1, 2, 3, 4, 5]
-    assert set(JobSpec(**recorder.spec).trainer.metric_names(validated=False)) <= set(recorder.epochs[-1])
-    if case.metric.endswith(HIGHER_IS_BETTER):
+    names = set(JobSpec(**recorder.spec).trainer.metric_names(validated=False))
+    assert names - {"train/probe_accuracy"} <= set(recorder.epochs[-1])  # the probe has no row left to ask about
+    if case.metric == "val/probe_accuracy":
+        assert len({epoch["train/spread"] for epoch in recorder.epochs}) == 5
+    elif case.metric.endswith(HIGHER_IS_BETTER):
         assert recorder.epochs[-1]["train/loss"] < recorder.epochs[0]["train/loss"]
     else:
         assert len({epoch["train/sample_distance"] for epoch in recorder.epochs}) == 5

@@ -8,6 +8,7 @@ from paceline.formats.checkpoint import read_manifest
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec, SpecError
 from paceline.spec.generative import GenerativeSpec
+from paceline.spec.representation import RepresentationSpec
 from paceline.spec.trainers import CustomSpec, SupervisedSpec
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Location
@@ -18,7 +19,7 @@ from paceline_trainers.engine.decisions import Decisions
 from paceline_trainers.engine.randomness import Noise
 from paceline_trainers.engine.rig import Rig, resolve_precision
 from paceline_trainers.engine.survey import survey_rates
-from paceline_trainers.families import FAMILIES
+from paceline_trainers.families import FAMILIES, encoder_defaults
 from paceline_trainers.families.defaults import resolve
 from paceline_trainers.networks import choose_network
 from paceline_trainers.warm_start import WarmStart
@@ -61,6 +62,8 @@ def train_job(
         spec.trainer.network = choose_network(spec.trainer.network, data.shape, data.train_rows)
     elif isinstance(spec.trainer, GenerativeSpec):
         resolve(spec.trainer, data)
+    elif isinstance(spec.trainer, RepresentationSpec):
+        encoder_defaults.resolve(spec.trainer, data, spec.batch_size)
     for path, fault in spec.unknown_metrics(validated=bool(splits.validation)).items():
         raise TrainingError("data", f"{'.'.join(path)}: with this data, {fault}")
 
@@ -69,7 +72,7 @@ def train_job(
     def build() -> Trainer:
         nonlocal told
         trainer = FAMILIES[spec.trainer.kind](spec.trainer, data)
-        if warm and (account := warm.load_into(trainer, data)) and not told:
+        if warm and (account := warm.load_into(trainer, spec.trainer.kind, data)) and not told:
             reporter.event("warm_start", account)
         told = True
         return trainer

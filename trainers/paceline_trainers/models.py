@@ -18,6 +18,7 @@ from paceline.formats.local import local_files
 from paceline.formats.roles import BUILTINS
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
+from paceline.spec.unsupervised import UnsupervisedSpec
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Decoded, Location, NumpyArray
 from paceline_trainers.datasets.description import Description
@@ -30,6 +31,7 @@ from paceline_trainers.engine import Batch, Rows, Source, TensorSource
 from paceline_trainers.engine.checkpoints import load_state, load_weights
 from paceline_trainers.families import FAMILIES
 from paceline_trainers.families.generative import Generative
+from paceline_trainers.families.representation import Representation
 from paceline_trainers.sampling import Sampler
 
 PathLike = str | os.PathLike[str]
@@ -61,7 +63,7 @@ class Model:
             for name, state in load_state(folder)["trainer"].items():
                 self.trainer.state[name].load_state_dict(state)
             self.modules.extend(each for each in self.trainer.state.values() if isinstance(each, nn.Module))
-        self.target = None if isinstance(self.trainer, Generative) else self.data.target
+        self.target = None if isinstance(self.spec.trainer, UnsupervisedSpec) else self.data.target
         """What `predict` gives, where that is not a code or an energy."""
         if isinstance(self.trainer, Generative):
             self.modules.append(self.trainer.space)
@@ -163,7 +165,8 @@ class Model:
     def _predictions(self, outputs: NumpyArray) -> NumpyArray:
         if self.target and self.target.classes:
             return np.asarray(np.array(self.target.classes)[outputs.argmax(1)])
-        return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
+        one_number = outputs.shape[1:] == (1,) and not isinstance(self.trainer, Representation)
+        return outputs[:, 0] if one_number else outputs
 
 
 @contextmanager

@@ -17,6 +17,9 @@ from paceline_trainers.engine import Trainer, TrainingError
 from paceline_trainers.engine.checkpoints import weights_of
 from paceline_trainers.engine.trainer import plain_key
 
+_ENCODERS = {"supervised": "model.", "contrastive": "model.encoder.", "multiview": "encoder.first."}
+"""The kinds that can begin from each other's network, and where each keeps it."""
+
 
 class WarmStart:
     """Reads only the weights and the manifest, so no code of the earlier job runs."""
@@ -33,7 +36,9 @@ class WarmStart:
     def lend_network(self, spec: JobSpec) -> None:
         """A spec that names no network gets the earlier job's."""
         ours, theirs = spec.trainer, self._spec.trainer
-        if isinstance(ours, CustomSpec) or isinstance(theirs, CustomSpec) or ours.kind != theirs.kind:
+        if isinstance(ours, CustomSpec) or isinstance(theirs, CustomSpec):
+            return
+        if ours.kind != theirs.kind and not (ours.kind in _ENCODERS and theirs.kind in _ENCODERS):
             return
         if isinstance(ours, VaeSpec | GanSpec | VaeGanSpec):
             ours.latent = ours.latent or getattr(theirs, "latent", None)
@@ -44,10 +49,15 @@ class WarmStart:
             dropout = {} if ours.network.dropout is None else {"dropout": ours.network.dropout}
             ours.network = theirs.network.model_copy(update=dropout)
 
-    def load_into(self, trainer: Trainer, data: Description) -> str:
+    def load_into(self, trainer: Trainer, kind: str, data: Description) -> str:
         """Copy each weight that has the same name and shape, and say what was and was not."""
         stored, live = safetensors.torch.load_file(self._folder / WEIGHTS), weights_of(trainer.parts)
         head = _head(trainer, data.outputs) if _meaning(data.target) != _meaning(self.data.target) else set()
+        if (theirs := self._spec.trainer.kind) != kind and kind in _ENCODERS and theirs in _ENCODERS:
+            stored = {_moved(key, _ENCODERS[theirs], _ENCODERS[kind]): each for key, each in stored.items()}
+            head = _head(trainer, data.outputs) if kind == "supervised" else set()
+        elif kind in _ENCODERS.keys() - {"supervised"}:
+            head = set()  # an encoder's labels shape none of its layers
         anew: dict[str, list[str]] = {}
         for key, tensor in live.items():
             if key not in stored:
@@ -60,15 +70,19 @@ class WarmStart:
                 tensor.copy_(stored[key])
         left_out = {key for keys in anew.values() for key in keys}
         if not (loaded := [key for key in live if key not in left_out]):
-            theirs, ours = (some([f"{key} {tuple(each.shape)}" for key, each in one.items()]) for one in (stored, live))
+            there, here = (some([f"{key} {tuple(each.shape)}" for key, each in one.items()]) for one in (stored, live))
             raise TrainingError(
-                "user_code", f"warm_start: no weight fits. The checkpoint has {theirs}; this job has {ours}"
+                "user_code", f"warm_start: no weight fits. The checkpoint has {there}; this job has {here}"
             )
         sentences = [f"From the checkpoint of step {self._manifest.step}, loaded {some(loaded)}."]
         sentences += [f"Made anew, as {why}: {some(keys)}." for why, keys in anew.items()]
         if unused := [key for key in stored if key not in live]:
             sentences.append(f"Not used: {some(unused)}.")
         return " ".join(sentences)
+
+
+def _moved(key: str, source: str, destination: str) -> str:
+    return destination + key.removeprefix(source) if key.startswith(source) else key
 
 
 def _meaning(target: Target | None) -> object:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from paceline.formats.survey import Survey
 from paceline.spec import DataSpec, SpecError
@@ -20,6 +21,7 @@ BUILTINS: dict[str, Shapes] = {
 }
 
 _ONLY_FOR = {
+    "views": ("arrays", "table"),
     "features": ("arrays", "table"),
     "ignore": ("table",),
     "categories": ("table",),
@@ -34,10 +36,11 @@ def check_names(data: DataSpec, role: str, found: Survey, labels: Labels) -> Non
     """Refuse a spec that names what the dataset lacks, or that leaves open what must be named."""
     if found.form == "code":
         raise SpecError({f"data.{role}": "holds Python files, and no data; code is named by `code`"})
-    if found.arrays:
-        choose_arrays({name: array.shape for name, array in found.arrays.items()}, data, role, labels)
-    if found.columns:
-        choose_columns(found.columns, data, role, labels)
+    for view in data.by_view():
+        if found.arrays:
+            choose_arrays({name: array.shape for name, array in found.arrays.items()}, view, role, labels)
+        if found.columns:
+            choose_columns(found.columns, view, role, labels)
     given = [field for field in _ONLY_FOR if getattr(data, field) and found.form not in (None, *_ONLY_FOR[field])]
     if given and role == "train":
         raise SpecError({f"data.{field}": f"does not apply to a dataset of {found.form}" for field in given})
@@ -68,9 +71,12 @@ def choose_columns(columns: Sequence[str], data: DataSpec, role: str = "train", 
     found: dict[str, list[str]] = {field: [] for field in named}
     for field, names in named.items():
         for name in names:
-            if not (column := find_column(columns, name)):
-                raise SpecError({f"data.{field if role == 'train' else role}": unknown("column", name, columns)})
-            found[field].append(column)
+            matches = [column] if (column := find_column(columns, name)) else []
+            if field == "features" and data.views and not matches:
+                matches = [each for each in columns if fnmatchcase(each.casefold(), name.casefold())]
+            if not matches and not (field == "target" and labels == "partial" and role != "train"):
+                raise SpecError({_path(field, data, role): unknown("column", name, columns)})
+            found[field] += matches
     target = _only(found["target"] or [name for name in columns if name.lower() in (*_TARGET_WORDS, "class")])
     target = None if labels == "unused" else target
     if labels == "needed" and not target:
@@ -78,7 +84,7 @@ def choose_columns(columns: Sequence[str], data: DataSpec, role: str = "train", 
             {"data.target": f"name the column that holds the target. Choose from: {', '.join(columns[:50])}"}
         )
     if target in found["features"]:
-        raise SpecError({"data.features": f'"{target}" is also the target'})
+        raise SpecError({_path("features", data, "train"): f'"{target}" is also the target'})
     return Columns(target, list(dict.fromkeys(found["features"])), found["ignore"], found["categories"])
 
 
@@ -86,6 +92,10 @@ def choose_arrays(
     shapes: Shapes, data: DataSpec, role: str = "train", labels: Labels = "needed"
 ) -> tuple[str, str | None]:
     """The names of the inputs and of the target, in the dataset that `data` names as `role`."""
+    if data.views:
+        _check_views(shapes, data, role)
+        other_view = {name for (name,) in data.views} - set(data.features or [])
+        shapes = {name: shape for name, shape in shapes.items() if name not in other_view}
     if len(data.features or []) > 1:
         raise SpecError({"data.features": f"name one of the arrays {', '.join(shapes)}"})
     named = {"features": data.features[0] if data.features else None, "target": data.target}
@@ -109,6 +119,24 @@ def choose_arrays(
         field = f"data.{missing if role == 'train' else role}"
         raise SpecError({field: f"cannot tell the {missing} among the arrays {arrays}; {advice}"})
     return inputs, None if labels == "unused" else target
+
+
+def _check_views(shapes: Shapes, data: DataSpec, role: str) -> None:
+    path, views = _path("features", data, role), data.views or []
+    for name, *more in views:
+        if more:
+            raise SpecError({path: f"each view is one of the arrays {', '.join(shapes)}"})
+        if name not in shapes:
+            raise SpecError({path: unknown("array", name, shapes)})
+        if name == data.target:
+            raise SpecError({path: f'"{name}" is also the target'})
+    if len({tuple(shapes[name][:1]) for (name,) in views}) > 1:
+        found = " and ".join(f'"{name}" has the shape {tuple(shapes[name])}' for (name,) in views)
+        raise SpecError({path: f"the views need the same number of rows, but {found}"})
+
+
+def _path(field: str, data: DataSpec, role: str) -> str:
+    return f"data.{role if role != 'train' else 'views' if field == 'features' and data.views else field}"
 
 
 def find_inputs(shapes: Shapes) -> str | None:

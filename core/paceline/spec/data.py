@@ -43,6 +43,9 @@ class DataSpec(Section):
     features: Annotated[Names, Field(min_length=1)] | None = Field(
         None, description="The columns, or the one array, to predict from. By default all but ids, or `x`."
     )
+    views: Annotated[list[Annotated[Names, Field(min_length=1)]], Field(min_length=2, max_length=2)] | None = Field(
+        None, description="For `multiview`: two arrays, or two lists of columns."
+    )
     ignore: Names = Field([], description="Columns to leave out.")
     categories: Names = Field([], description="Columns to read as categories, even if they hold numbers.")
     decimal: Literal[".", ","] | None = Field(None, description="The decimal mark, where a table does not show it.")
@@ -62,6 +65,24 @@ class DataSpec(Section):
         if not self.validation and self.validation_fraction is None:
             self.validation_fraction = DEFAULT_VALIDATION_FRACTION
         return self
+
+    @model_validator(mode="after")
+    def _views_stand_alone(self) -> Self:
+        if self.views:
+            refuse(
+                {
+                    (name,): "give this or data.views, not both"
+                    for name in ("features", "dataset")
+                    if getattr(self, name)
+                }
+            )
+            if set(self.views[0]) == set(self.views[1]):
+                refuse({("views",): "names the same view twice; for two augmentations, leave it out"})
+        return self
+
+    def by_view(self) -> list[Self]:
+        """For each view, this section with that view as its features. Without views, this section itself."""
+        return [self.model_copy(update={"features": view}) for view in self.views] if self.views else [self]
 
     def datasets(self) -> dict[str, str]:
         """The datasets that the job reads, by the field that names each."""

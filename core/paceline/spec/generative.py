@@ -6,10 +6,10 @@ from pydantic import Field, model_validator
 
 from paceline.spec.code import FactorySpec
 from paceline.spec.fields import ANY_CASE, Count, Name, NonNegative, Positive, Share, refuse
-from paceline.spec.kind import KindSpec, Labels
-from paceline.spec.networks import AutoNetwork, NetworkSpec, Width
+from paceline.spec.kind import Labels
+from paceline.spec.networks import Width
+from paceline.spec.unsupervised import UnsupervisedSpec, adam
 
-SHORTEST_DEFAULT_EPOCH = 300
 CRITIC_RATE = 2e-3
 
 Repeats = Annotated[Count, Field(le=10_000)]
@@ -19,12 +19,8 @@ Reader = Annotated[FactorySpec | None, Field(description="Your own: `factory(sha
 Maker = Annotated[FactorySpec | None, Field(description="Your own: `factory(shape, inputs, **args)`.")]
 
 
-class GenerativeSpec(KindSpec):
+class GenerativeSpec(UnsupervisedSpec):
     own_networks: ClassVar[tuple[str, ...]]
-
-    kind: str
-    network: NetworkSpec = Field(default_factory=AutoNetwork)
-    min_steps_per_epoch: Count = Field(1, description=f"{SHORTEST_DEFAULT_EPOCH} if the job gives no `epochs`.")
 
     @model_validator(mode="after")
     def _network_fits(self) -> Self:
@@ -39,10 +35,6 @@ class GenerativeSpec(KindSpec):
     def labels(self) -> Labels:
         return "needed" if getattr(self, "conditional", False) else "unused"
 
-    def job_defaults(self) -> dict[str, Any]:
-        """Those that differ from every other job's."""
-        raise NotImplementedError
-
     def reported(self) -> tuple[list[str], list[str]]:
         """The metrics of training and those of validation, without their prefixes."""
         raise NotImplementedError
@@ -55,31 +47,7 @@ class GenerativeSpec(KindSpec):
 
     def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         # In bf16, noise and penalties on gradients would drown in rounding.
-        defaults: dict[str, Any] = {"precision": "fp32"} | self.job_defaults()
-        job = defaults | given | {"optimizer": _over(defaults["optimizer"], given.get("optimizer"))}
-        if isinstance(parts := given.get("parts"), dict):
-            job["parts"] = {
-                name: part | {"optimizer": _over(defaults["optimizer"], part["optimizer"])}
-                if isinstance(part, dict) and part.get("optimizer")
-                else part
-                for name, part in parts.items()
-            }
-        if "epochs" not in given and "min_steps_per_epoch" not in self.model_fields_set:
-            job["trainer"] = self.model_copy(update={"min_steps_per_epoch": SHORTEST_DEFAULT_EPOCH})
-        return job
-
-
-def _over(default: dict[str, Any], given: Any) -> Any:
-    """An optimizer section that gives only a rate keeps the kind's betas. Another class of optimizer keeps nothing."""
-    given = {"name": given} if isinstance(given, str) else {} if given is None else given
-    if not isinstance(given, dict) or str(given.get("name", "adam")).strip().lower() not in ("adam", "adamw"):
-        return given
-    args = given.get("args", {})
-    return default | given | {"args": default.get("args", {}) | args if isinstance(args, dict) else args}
-
-
-def _adam(lr: float, *betas: float) -> dict[str, Any]:
-    return {"name": "Adam", "lr": lr, "args": {"betas": list(betas)} if betas else {}}
+        return {"precision": "fp32"} | super().with_defaults(given)
 
 
 class VaeSpec(GenerativeSpec):
@@ -98,7 +66,7 @@ class VaeSpec(GenerativeSpec):
     decoder: Maker = None
 
     def job_defaults(self) -> dict[str, Any]:
-        return {"optimizer": _adam(3e-3), "clip_norm": 200}
+        return {"optimizer": adam(3e-3), "clip_norm": 200}
 
     def reported(self) -> tuple[list[str], list[str]]:
         terms = ["loss", "reconstruction", "kl"]
@@ -126,7 +94,7 @@ class GanSpec(GenerativeSpec):
         return False
 
     def job_defaults(self) -> dict[str, Any]:
-        optimizer = _adam(3e-4, 0.0, 0.99) if self.method == "wgan_gp" else _adam(5e-4, 0.5, 0.99)
+        optimizer = adam(3e-4, 0.0, 0.99) if self.method == "wgan_gp" else adam(5e-4, 0.5, 0.99)
         return {"optimizer": optimizer, "ema_decay": 0.995}
 
     def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -163,7 +131,7 @@ class VaeGanSpec(GenerativeSpec):
         return False
 
     def job_defaults(self) -> dict[str, Any]:
-        return {"optimizer": _adam(1e-3, 0.5, 0.99), "ema_decay": 0.995}
+        return {"optimizer": adam(1e-3, 0.5, 0.99), "ema_decay": 0.995}
 
     def reported(self) -> tuple[list[str], list[str]]:
         terms = ["kl", "reconstruction", "reconstruction_mse"]
@@ -175,7 +143,7 @@ class EnergySpec(GenerativeSpec):
 
     part_names = ("model",)
     own_networks = ("network",)
-    only_for: ClassVar[dict[str, tuple[str, ...]]] = {
+    only_for: ClassVar = {
         "contrastive_divergence": ("step_size", "noise", "alpha", "buffer_size", "fresh_share"),
         "score_matching": ("levels", "max_sigma", "min_sigma"),
     }
@@ -194,8 +162,7 @@ class EnergySpec(GenerativeSpec):
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:
-        others = ((method, name) for method, names in self.only_for.items() for name in names if method != self.method)
-        refuse({(name,): f"applies only to {method}" for method, name in others if getattr(self, name) is not None})
+        refuse(self.foreign_options(self.method))
         if self.max_sigma and self.min_sigma and self.max_sigma <= self.min_sigma:
             refuse({("max_sigma",): f"must be above min_sigma, which is {self.min_sigma:g}"})
         return self
@@ -206,8 +173,8 @@ class EnergySpec(GenerativeSpec):
 
     def job_defaults(self) -> dict[str, Any]:
         if self.method == "score_matching":
-            return {"optimizer": _adam(3e-3, 0.9, 0.99), "ema_decay": 0.995}
-        return {"optimizer": _adam(1e-3, 0.0, 0.99), "ema_decay": 0.995}
+            return {"optimizer": adam(3e-3, 0.9, 0.99), "ema_decay": 0.995}
+        return {"optimizer": adam(1e-3, 0.0, 0.99), "ema_decay": 0.995}
 
     def reported(self) -> tuple[list[str], list[str]]:
         if self.method == "score_matching":

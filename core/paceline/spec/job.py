@@ -137,7 +137,7 @@ class JobSpec(TrainingSpec, _Subject):
 
     @model_validator(mode="after")
     def _fits_the_trainer(self) -> Self:
-        wrong: dict[tuple[str, ...], str] = {}
+        wrong = self.trainer.misfits(self.data, self.batch_size, self.parts)
         if self.code and not self.factories():
             wrong["code",] = "is not used; name something from it as a network, a dataset or the trainer"
         if not isinstance(self.trainer, CustomSpec):  # whose parts and metrics are known only once it is built

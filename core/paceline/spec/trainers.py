@@ -9,6 +9,7 @@ from paceline.spec.fields import ANY_CASE, NonNegative, tagged
 from paceline.spec.generative import EnergySpec, GanSpec, VaeGanSpec, VaeSpec
 from paceline.spec.kind import KindSpec, Labels
 from paceline.spec.networks import AutoNetwork, NetworkSpec
+from paceline.spec.representation import ContrastiveSpec, MultiviewSpec
 
 Task = Annotated[Literal["auto", "classification", "regression"], ANY_CASE]
 
@@ -55,11 +56,13 @@ KINDS: dict[str, type[KindSpec]] = {
     "gan": GanSpec,
     "vae_gan": VaeGanSpec,
     "energy": EnergySpec,
+    "contrastive": ContrastiveSpec,
+    "multiview": MultiviewSpec,
     "custom": CustomSpec,
 }
 
 TrainerSpec = Annotated[
-    SupervisedSpec | VaeSpec | GanSpec | VaeGanSpec | EnergySpec | CustomSpec,
+    SupervisedSpec | VaeSpec | GanSpec | VaeGanSpec | EnergySpec | ContrastiveSpec | MultiviewSpec | CustomSpec,
     Field(discriminator="kind"),
     tagged("kind"),
 ]

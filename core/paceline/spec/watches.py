@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from paceline.spec.fields import ANY_CASE, Count, Name, NonNegative, Section
 
-HIGHER_IS_BETTER = ("accuracy", "r2")
+HIGHER_IS_BETTER = ("accuracy", "r2", "spread", "mutual_information")
 
 Mode = Annotated[Literal["min", "max"], ANY_CASE]
 
@@ -18,7 +18,7 @@ def stand_in(metric: str) -> str:
 
 class WatchSpec(Section):
     metric: Name | None = Field(None, description="By default the one that picks the best checkpoint.")
-    mode: Mode | None = Field(None, description="By default max for accuracy and r2, else min.")
+    mode: Mode | None = Field(None, description="By default max for accuracy, r2 and the like, else min.")
 
     @model_validator(mode="after")
     def _mode_from_metric(self) -> Self:

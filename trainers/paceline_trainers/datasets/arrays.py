@@ -20,17 +20,18 @@ def read_shapes(location: Location) -> Shapes:
         return {name: array.shape for name, array in _open(location, stack).items()}
 
 
-def read_array(location: Location, name: str, alive: Alive = lambda: None) -> Decoded:
+def read_array(location: Location, name: str, alive: Alive = lambda: None, gaps: bool = False) -> Decoded:
+    """With `gaps`, it may hold NaN."""
     with ExitStack() as stack:
         stored = _open(location, stack)[name] if location.files else None
 
         def decode(folder: Path) -> None:
             if stored:
-                _convert(stored, folder / "values.npy", alive)
+                _convert(stored, folder / "values.npy", alive, gaps)
             else:
                 np.save(folder / "values.npy", _builtin(location.name)[name])
 
-        folder = location.decoded(["array", name], decode)
+        folder = location.decoded(["array", name, gaps], decode)
     return Decoded(mapped(folder / "values.npy"), stored.file if stored else location.name)
 
 
@@ -55,14 +56,14 @@ def _stored_type(array: StoredArray) -> np.dtype[Any]:
     return np.dtype(np.float64) if dtype.kind == "f" and dtype.itemsize > 8 else dtype
 
 
-def _convert(array: StoredArray, path: Path, alive: Alive) -> None:
+def _convert(array: StoredArray, path: Path, alive: Alive, gaps: bool) -> None:
     if not array.shape or not all(array.shape):
         raise DataError(f"{array.file} is empty: its shape is {array.shape}")
     dtype = _stored_type(array)
     with npy_writer(path, array.shape, dtype, array.file, array.fortran_order) as file:
         done = 0
         for block in array.blocks():
-            if dtype.kind == "f" and not (finite := np.isfinite(block)).all():
+            if dtype.kind == "f" and not (finite := np.isfinite(block) | (gaps and np.isnan(block))).all():
                 first = int(finite.argmin())
                 row = np.unravel_index(done + first, array.shape, "F" if array.fortran_order else "C")[0]
                 raise DataError(f"{array.file} holds {block[first]} in row {row} (counting from 0)")

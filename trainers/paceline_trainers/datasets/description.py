@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from paceline.spec.kind import Labels
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.own import OwnInputs
@@ -13,8 +14,13 @@ from paceline_trainers.datasets.targets import Target
 SHOWN = 12
 
 
+Inputs = Annotated[ArrayInputs | TableInputs | OwnInputs, Field(discriminator="form")]
+
+
 class Description(BaseModel):
-    inputs: Annotated[ArrayInputs | TableInputs | OwnInputs, Field(discriminator="form")] = OwnInputs()
+    inputs: Inputs = OwnInputs()
+    second: Inputs | None = None
+    """If the data has two views, `inputs` is the first. A batch has this one as `second`."""
     target: Target | None = None
     train_rows: int = 0
     validation_rows: int = 0
@@ -33,7 +39,7 @@ class Description(BaseModel):
     def has_images(self) -> bool:
         return len(self.shape) == 3
 
-    def summary(self) -> str:
+    def summary(self, labels: Labels) -> str:
         rows = f"Read {self.train_rows:,} training and {self.validation_rows:,} validation"
         if isinstance(self.inputs, TableInputs):
             kinds = Counter(feature.kind for feature in self.inputs.features)
@@ -43,12 +49,15 @@ class Description(BaseModel):
             text = f"{rows} {'images' if self.has_images else 'rows'}" + (
                 f" of shape {self.shape}." if self.shape else "."
             )
+        if self.second:
+            text += f" The second view has rows of shape {self.second.network_shape}."
         if not (target := self.target):
             return text
         if target.task == "regression":
             return f'{text} The task is regression on "{target.name}".'
         counts = [f"{label} ({count:,})" for label, count in zip(target.classes, target.counts, strict=True)]
-        return f'{text} The task is classification by "{target.name}", into {len(counts):,} classes: {some(counts)}.'
+        use = f"{sum(target.counts):,} rows are labelled" if labels == "partial" else "The task is classification"
+        return f'{text} {use} by "{target.name}", into {len(counts):,} classes: {some(counts)}.'
 
 
 def some(words: list[str]) -> str:

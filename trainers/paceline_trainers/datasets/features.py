@@ -97,6 +97,11 @@ class TableInputs(BaseModel):
     def encoder(self) -> nn.Module:
         return _Encoder(self.in_order())
 
+    def owners(self) -> Tensor:
+        """For each number that the encoder gives, which feature it comes from, counting in their order by name."""
+        encoder = _Encoder(list(enumerate(each for _, each in self.in_order())))
+        return torch.cat([encoder.numbers, encoder.flagged, encoder.slots, encoder.dates, encoder.dates])
+
     def in_order(self) -> list[tuple[int, Feature]]:
         """By name, with their positions, so that the order of a file's columns does not change the model."""
         return sorted(enumerate(self.features), key=lambda item: (item[1].name.casefold(), item[1].name))

@@ -45,8 +45,8 @@ class Images:
     others: list[str]
     """The files that are not images."""
 
-    def labels(self, required: bool) -> Decoded | None:
-        """Each image's class, which is the name of its folder."""
+    def labels(self, required: bool, partial: bool) -> Decoded | None:
+        """Each image's class, which is the name of its folder. If they are `partial`, a loose image's is empty."""
         origin, wrapper = self.pixels.origin, wrapper_of(self.names)
         paths = [name.removeprefix(wrapper).split("/") for name in self.names]
         if all(len(path) == 1 for path in paths):
@@ -56,13 +56,14 @@ class Images:
         if loose := next((name for name, path in zip(self.names, paths, strict=True) if len(path) == 1), None):
             if required:
                 raise DataError(f"{origin}: {loose} is not in the folder of a class")
-            return None
+            if not partial:
+                return None
         if {path[0].lower() for path in paths} <= _SPLITS:
             folders = " and ".join(sorted({path[0] for path in paths}))
             raise DataError(
                 f"{origin} has the folders {folders}; make each a dataset, for data.train and data.validation"
             )
-        return Decoded(np.array([path[0] for path in paths]), origin)
+        return Decoded(np.array([path[0] if path[1:] else "" for path in paths]), origin)
 
 
 class _ColourError(Exception):

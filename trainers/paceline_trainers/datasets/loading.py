@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from paceline.formats.streams import DataError
-from paceline.spec import JobSpec
+from paceline.spec import DataSpec, JobSpec
 from paceline.spec.code import FactorySpec
-from paceline.spec.generative import GenerativeSpec
 from paceline.spec.kind import Labels
 from paceline.spec.trainers import CustomSpec
+from paceline.spec.unsupervised import UnsupervisedSpec
 from paceline_trainers.datasets.augment import Augment
 from paceline_trainers.datasets.cache import Decoded, Location, NumpyArray
 from paceline_trainers.datasets.description import Description, some
@@ -22,12 +22,13 @@ from paceline_trainers.datasets.own import DatasetSource, OwnInputs, open_datase
 from paceline_trainers.datasets.reading import Fitted, Reading, read, table_options
 from paceline_trainers.datasets.splits import split_rows
 from paceline_trainers.datasets.tables import Table
-from paceline_trainers.datasets.targets import Target, guess_task, labels_of
+from paceline_trainers.datasets.targets import UNLABELLED, Target, guess_task, labelled, labels_of
+from paceline_trainers.datasets.views import PairedSource
 from paceline_trainers.engine import Reporter, Source, Splits, TensorSource
 
 CLASSES_RECORDED = 1000
 ROWS_FOR_RANGE = 256
-"""Of a Dataset of the user's own, in which a generative trainer looks for the range of the values."""
+"""Of a Dataset of the user's own, in which an unsupervised trainer looks for the range of the values."""
 
 
 class Loader:
@@ -61,15 +62,17 @@ class Loader:
         sources = self._load_own(data.dataset) if data.dataset else self._load_files()
         train, validation = sources["train"], sources["validation"]
         self.description.train_rows, self.description.validation_rows = len(train), len(validation)
-        self._reporter.event("data", self.description.summary())
+        self._reporter.event("data", self.description.summary(self._labels))
         return Splits(train, validation or None, sources.get("test"))
 
     def _split(self, rows: int, targets: Decoded | None, name: str) -> tuple[NumpyArray, NumpyArray]:
         """The training and the held-out rows. The target is fitted on the first."""
         spec, fraction = self._spec, self._spec.data.validation_fraction or 0.0
-        if targets is None:
+        if targets and self._labels == "partial":
+            self._fit_partial(targets, name)
+        if targets is None or self._labels == "partial":  # whose labels must not change the model, even by the split
             return split_rows(rows, fraction, spec.seed, None)
-        if not isinstance(spec.trainer, GenerativeSpec):
+        if not isinstance(spec.trainer, UnsupervisedSpec):
             spec.trainer.task = task = guess_task(targets) if spec.trainer.task == "auto" else spec.trainer.task
         elif (task := guess_task(targets)) == "regression":
             advice = "if its numbers are classes, list it in data.categories"
@@ -84,8 +87,21 @@ class Loader:
                 target.mean, target.std = earlier.mean, earlier.std
         return training, held_out
 
+    def _fit_partial(self, targets: Decoded, name: str) -> None:
+        _, known = labelled(targets)
+        if len(known.values) and guess_task(known) == "classification" and len(np.unique(labels_of(known))) > 1:
+            self.description.target = Target.fit(name, known, np.arange(len(known.values)), "classification")
+        else:
+            self._reporter.event("data", f"There is no probe, as {targets.origin} does not hold two or more classes.")
+
     def _encoded(self, targets: Decoded | None) -> Tensor | None:
-        return self.description.target.encode(targets) if targets and self.description.target else None
+        if not targets or not (target := self.description.target):
+            return None
+        if self._labels != "partial":
+            return target.encode(targets)
+        rows, known = labelled(targets)
+        encoded = torch.full([len(rows)], UNLABELLED)
+        return encoded.masked_scatter(torch.from_numpy(rows), target.encode(known)) if rows.any() else encoded
 
     def _other_roles(self) -> list[str]:
         return [role for role in self._spec.data.datasets() if role != "train"]
@@ -100,7 +116,8 @@ class Loader:
         ):
             _, height, width = earlier.network_shape
             data.image_size = data.image_size or (height, width)
-        reading = read(self._locations["train"], data, "train", self._labels, None, self._alive)
+        first, *second = data.by_view()
+        reading = read(self._locations["train"], first, "train", self._labels, None, self._alive)
         training, held_out = self._split(len(reading), reading.target, reading.target_name)
         known = self._known.inputs if self._known else None
         fitted = known if isinstance(known, Fitted) else self._as_earlier(self._fit(reading, training))
@@ -109,17 +126,33 @@ class Loader:
         if reading.images:
             data.image_size = reading.images.pixels.values.shape[1:3]
         else:
-            data.features = (
+            first.features = (
                 [each.name for each in fitted.features] if isinstance(fitted, TableInputs) else [fitted.array]
             )
             data.target = reading.target_name if reading.target else None
 
         sources = {"train": self._source(reading, fitted, training, augmented=True)}
         sources["validation"] = self._source(reading, fitted, held_out)
-        labels: Labels = "needed" if reading.target else self._labels
+        labels: Labels = "needed" if reading.target and self._labels != "partial" else self._labels
         for role in self._other_roles():
-            other = read(self._locations[role], data, role, labels, fitted, self._alive)
+            other = read(self._locations[role], first, role, labels, fitted, self._alive)
             self._record(role, other)
+            sources[role] = self._source(other, fitted, None)
+        for view in second:
+            others = self._load_second(view, training, held_out)
+            sources = {role: PairedSource(source, others[role]) for role, source in sources.items()}
+        return sources
+
+    def _load_second(self, view: DataSpec, training: NumpyArray, held_out: NumpyArray) -> dict[str, Source]:
+        reading = read(self._locations["train"], view, "train", "unused", None, self._alive)
+        known = self.description.second
+        self.description.second = fitted = (
+            known if isinstance(known, Fitted) else self._fit(reading, training, second=True)
+        )
+        sources = {"train": self._source(reading, fitted, training)}
+        sources["validation"] = self._source(reading, fitted, held_out)
+        for role in self._other_roles():
+            other = read(self._locations[role], view, role, "partial", fitted, self._alive)
             sources[role] = self._source(other, fitted, None)
         return sources
 
@@ -140,9 +173,9 @@ class Loader:
         self._reporter.event("warm_start", f"The inputs {differ if fitted is before else kept}.")
         return fitted
 
-    def _fit(self, reading: Reading, rows: NumpyArray) -> Fitted:
+    def _fit(self, reading: Reading, rows: NumpyArray, second: bool = False) -> Fitted:
         trainer = self._spec.trainer
-        network = None if isinstance(trainer, CustomSpec) else trainer.network.name
+        network = None if isinstance(trainer, CustomSpec) or second else trainer.network.name
         need = (
             f"the {network} network"
             if network in ("cnn", "resnet")
@@ -157,7 +190,7 @@ class Loader:
             raise DataError(f"{need} needs images, but {origin} has rows of shape {shape}{advice}")
         if isinstance(inputs, Decoded):
             channels = min(shape[0], shape[2]) if len(shape) == 3 else 1
-            pixels = inputs.values.dtype == np.uint8 or (isinstance(trainer, GenerativeSpec) and are_greys(inputs))
+            pixels = inputs.values.dtype == np.uint8 or (isinstance(trainer, UnsupervisedSpec) and are_greys(inputs))
             images = bool(need) or (pixels and channels <= MAX_CHANNELS)
             return ArrayInputs.fit(reading.inputs_name, inputs, rows, images, self._alive)
         assert reading.columns
@@ -181,7 +214,8 @@ class Loader:
     def _record(self, role: str, reading: Reading) -> None:
         contents: dict[str, Any] = reading.contents
         if reading.target and self.description.target and self.description.target.classes:
-            labels, counts = np.unique(labels_of(reading.target), return_counts=True)
+            known = labelled(reading.target)[1] if self._labels == "partial" else reading.target
+            labels, counts = np.unique(labels_of(known) if len(known.values) else [], return_counts=True)
             contents["classes"] = dict(zip(map(str, labels[:CLASSES_RECORDED]), counts.tolist(), strict=False))
         if reading.images and reading.images.others:
             self._reporter.event("data", f"Left out, as they are not images: {some(reading.images.others)}.")
@@ -207,7 +241,8 @@ class Loader:
         # A built-in trainer has its targets mapped and scaled. A custom trainer gets its rows as they are.
         def open_one(role: str) -> tuple[Any, Decoded | None]:
             dataset = open_dataset(factory, self._locations.get(role), self._alive)
-            targets = targets_of(dataset, factory.factory, self._alive) if self._labels == "needed" else None
+            wanted = self._labels in ("needed", "partial")
+            targets = targets_of(dataset, factory.factory, self._alive) if wanted else None
             if self._labels == "needed" and not targets:
                 raise DataError(f"each row of {factory.factory} must be a pair of inputs and a target")
             return dataset, targets
@@ -215,7 +250,7 @@ class Loader:
         dataset, targets = open_one("train")
         training, held_out = self._split(len(dataset), targets, "targets")
         train = DatasetSource(dataset, training, self._encoded(targets))
-        seen = min(len(train), ROWS_FOR_RANGE if isinstance(self._spec.trainer, GenerativeSpec) else 1)
+        seen = min(len(train), ROWS_FOR_RANGE if isinstance(self._spec.trainer, UnsupervisedSpec) else 1)
         if (inputs := train.fetch(torch.arange(seen)).get("inputs")) is not None and not self._known:
             self.description.inputs = OwnInputs.like(inputs)
         sources: dict[str, Source] = {"train": train}

@@ -38,26 +38,26 @@ def table_options(data: DataSpec) -> TableOptions:
 
 def read(location: Location, data: DataSpec, role: str, labels: Labels, like: Fitted | None, alive: Alive) -> Reading:
     """For training. A validation set is read `like` the training set."""
-    form = location.form()
+    form, partial = location.form(), labels == "partial"
     check_names(data, role, Survey(form=form), labels)
     _check_form(location, form, like)
     if form == "table":
         options = like.options if isinstance(like, TableInputs) else table_options(data)
         table = read_table(location, options, alive)
         columns = choose_columns(list(table.columns), data, role, labels)
-        reading = Reading(table, table.target(columns.target) if columns.target else None, columns=columns)
+        reading = Reading(table, table.target(columns.target, partial) if columns.target else None, columns=columns)
         reading.target_name = columns.target or ""
         reading.contents["columns"] = {name: column.kind for name, column in table.columns.items()}
     elif form == "images":
         images = _images(location, data.image_size, like, alive)
-        classes = None if labels == "unused" else images.labels(labels == "needed")
+        classes = None if labels == "unused" else images.labels(labels == "needed", partial)
         reading = Reading(images.pixels, classes, target_name="folder", images=images)
         reading.contents["not_images"] = len(images.others)
     else:
         inputs, target = choose_arrays(read_shapes(location), data, role, labels)
         reading = Reading(read_array(location, inputs, alive), inputs_name=inputs)
         if target:
-            reading.target, reading.target_name = read_array(location, target, alive), target
+            reading.target, reading.target_name = read_array(location, target, alive, gaps=partial), target
     if reading.target and isinstance(reading.inputs, Decoded) and len(reading.target.values) != len(reading):
         counts = f"{len(reading):,} rows, but {reading.target.origin} has {len(reading.target.values):,}"
         raise DataError(f"{reading.inputs.origin} has {counts}")

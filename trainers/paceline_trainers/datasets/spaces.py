@@ -83,10 +83,10 @@ class Space(nn.Module):
 
 
 def space_of(data: Description) -> Space:
-    return _TableSpace(data.inputs) if isinstance(data.inputs, TableInputs) else _ArraySpace(data.inputs)
+    return _TableSpace(data.inputs) if isinstance(data.inputs, TableInputs) else ArraySpace(data.inputs)
 
 
-class _ArraySpace(Space):
+class ArraySpace(Space):
     def __init__(self, inputs: ArrayInputs | OwnInputs) -> None:
         own, shape = isinstance(inputs, OwnInputs), inputs.network_shape
         mean, std = ([0.0], [1.0]) if isinstance(inputs, OwnInputs) else (inputs.mean, inputs.std)
@@ -108,6 +108,9 @@ class _ArraySpace(Space):
     def forward(self, inputs: Tensor) -> Tensor:
         points = torch.addcmul(self.offset, inputs.float(), self.factor)
         return points.clamp_(-1, 1) if self.is_image else points
+
+    def as_inputs(self, points: Tensor) -> Tensor:
+        return (points - self.offset) / self.factor
 
     def as_data(self, points: Tensor) -> NumpyArray:
         values, inputs = self.in_units(self.hardened(points)), self._inputs

@@ -39,17 +39,20 @@ class Table:
             raise DataError(f'{self.file}: the column "{name}" {column.problem}')
         return list(self.columns).index(name), column
 
-    def target(self, name: str) -> Decoded:
+    def target(self, name: str, partial: bool) -> Decoded:
+        """If it is `partial`, a gap is NaN or an empty word."""
         position, column = self.usable(name)
         origin, values = f'{self.file} (column "{name}")', np.array(self.values[:, position])
-        if (gaps := np.isnan(values)).any():
+        if (gaps := np.isnan(values)).any() and not partial:
             raise DataError(
                 f"{origin} is the target, and has {gaps.sum():,} gaps; the first is in row {gaps.argmax() + 1}"
             )
         if column.kind in ("date", "text"):
             what = "dates" if column.kind == "date" else "text that hardly ever repeats"
             raise DataError(f"{origin} is the target, and holds {what}. For classes, list it in data.categories")
-        return Decoded(np.array(column.labels)[values.astype(int)] if column.kind == "category" else values, origin)
+        if column.kind == "category":
+            values = np.array([*column.labels, ""])[np.where(gaps, -1, values).astype(int)]
+        return Decoded(values, origin)
 
 
 def read_table(location: Location, options: TableOptions, alive: Alive = lambda: None) -> Table:

@@ -16,6 +16,9 @@ Label = bool | int | float | str
 
 FEW_VALUES = 20
 MAX_CLASSES = 100_000
+NO_LABEL = ("", "-1", "unlabelled", "unlabeled")
+UNLABELLED = -1
+"""A batch's target, for a row that has none."""
 
 
 def _flat(array: Decoded) -> NumpyArray:
@@ -40,6 +43,20 @@ def labels_of(array: Decoded) -> NumpyArray:
         return np.char.decode(values, "utf-8", "backslashreplace")
     whole = values.dtype.kind == "f" and (values % 1 == 0).all() and np.abs(values).max() < 2**53
     return values.astype(np.int64) if whole else values
+
+
+def labelled(array: Decoded) -> tuple[NumpyArray, Decoded]:
+    """Of a partial target: which rows have one, and theirs. -1 marks a gap, unless it is one of just two classes."""
+    values = _flat(array)
+    if values.dtype.kind in "US":
+        known = ~np.isin(np.char.lower(labels_of(array)), NO_LABEL)
+    elif values.ndim > 1:
+        known = np.asarray(np.nan_to_num(values).any(1))
+    else:
+        known = ~np.isnan(values)
+        if np.unique(values[known]).tolist() != [-1, 1]:
+            known &= values != -1
+    return known, Decoded(values[known], array.origin)
 
 
 def guess_task(array: Decoded) -> Task:

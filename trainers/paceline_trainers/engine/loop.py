@@ -156,6 +156,7 @@ class Loop:
             verdict.events.append(("tested", scored))
         if tested_step == run.step:
             self._metrics = _plain(values | tested)
+        verdict.events += rig.trainer.notices(values).items()
         if advice := self._pace.advice():
             verdict.events.append(("advice", advice))
         for kind, message in verdict.events:

@@ -48,6 +48,7 @@ def check_groups(spec: TrainingSpec, parts: Mapping[str, Part]) -> None:
 class PartOptimizer:
     def __init__(self, name: str, part: Part, spec: PartSpec) -> None:
         self.name = name
+        self.module = part.module
         self.spec = spec
         self.rates: dict[str, float] = {}
         """Those in force, by the last words of their metrics' names."""

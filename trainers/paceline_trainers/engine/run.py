@@ -16,6 +16,7 @@ from paceline_trainers.engine.batches import Batch, Rows, Source
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.gradients import SCALARS, GradientBuffer
 from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.joint import Embed, Slopes, buffers_restored
 from paceline_trainers.engine.optimizers import PartOptimizer
 from paceline_trainers.engine.randomness import Noise, Order
 from paceline_trainers.engine.tally import FLAGS, Tally, Update
@@ -39,9 +40,11 @@ class Run:
         self.draws = 0
         self.rows_seen = 0
         self.device = group.device
+        self.batch_size = spec.batch_size
         self._spec = spec
         self._group = group
-        self._source = source
+        self.source = source
+        """The training rows."""
         self._optimizers = optimizers
         self._tally = tally
         self._flags = flags
@@ -64,10 +67,10 @@ class Run:
 
     def draw(self) -> Rows:
         """The next batch of training rows."""
-        if self._source is None:
+        if self.source is None:
             raise TrainingError("user_code", "draw() needs training data")
         self.draws += 1
-        return Rows(self._source, self._order.batch(self.draws - 1))
+        return Rows(self.source, self._order.batch(self.draws - 1))
 
     def update(self, objective: Objective, batch: Batch | Rows, gate: Gate | None = None) -> None:
         """Step each part that `objective` gives a loss for, on the gradient of the whole batch."""
@@ -114,6 +117,33 @@ class Run:
         self._tally.add(Update(self.step, rows, list(losses), rates, list(metrics), gate is not None, values))
         self.rows_seen += rows
 
+    def update_jointly(self, embed: Embed, objective: Callable[[Batch], Losses], batch: Batch | Rows) -> None:
+        """Like `update`, for a loss that ties rows together. Only one chunk's graph is held at a time.
+
+        `embed` gives tensors for each row of a chunk. `objective` gets those of the whole batch, alike on every rank.
+        """
+        size, calls = self._spec.rows_a_chunk, self._calls
+        kept: list[Mapping[str, Tensor]] = []
+
+        def keep(chunk: Batch) -> Mapping[str, Tensor]:
+            with torch.enable_grad():
+                kept.append(embed(chunk))
+            return kept[0]
+
+        if len(self._starts(batch.rows)) <= 1:
+            whole = self.map(keep, batch)
+        else:
+            with buffers_restored(each.module for each in self._optimizers.values()):
+                whole = self.map(embed, batch)
+        slopes = Slopes(objective, whole, self._optimizers)
+
+        def replay(chunk: Batch) -> Losses:
+            start = int(chunk.numbers[0])
+            return slopes.losses_of(kept[0] if kept else embed(batch.chunk(start, start + size)), start)
+
+        self._calls = calls  # each chunk meets the same noise again
+        self.update(replay, Batch(numbers=torch.arange(batch.rows)))
+
     @torch.no_grad()
     def map(self, function: Callable[[Batch], Mapping[str, Tensor]], batch: Batch | Rows) -> Batch:
         """Apply `function` to each chunk, without gradients. Every rank gets the outputs for every row."""
@@ -140,16 +170,20 @@ class Run:
         if not batch.rows:
             raise TrainingError("user_code", "a batch needs at least one row")
         self._calls += 1
-        size = self._spec.rows_a_chunk
-        # Runs of chunks, the longer ones first. Two ranks then add up to three chunks in the order that one does.
-        chunks, rank = math.ceil(batch.rows / size), self._group.rank
-        first, end = (math.ceil(each * chunks / self._group.size) for each in (rank, rank + 1))
-        mine = range(first * size, end * size, size)
+        size, mine = self._spec.rows_a_chunk, self._starts(batch.rows)
         for start in mine or [0]:
             self._noise.seed(*self._place, self._calls, start // size)
             yield start, batch.chunk(start, start + size), bool(mine)
             self._alive()
         self._noise.seed(*self._place, self._calls)  # what the trainer draws next is alike on all ranks
+
+    def _starts(self, rows: int) -> range:
+        """The first row of each of this rank's chunks."""
+        size = self._spec.rows_a_chunk
+        # Runs of chunks, the longer ones first. Two ranks then add up to three chunks in the order that one does.
+        chunks, rank = math.ceil(rows / size), self._group.rank
+        first, end = (math.ceil(each * chunks / self._group.size) for each in (rank, rank + 1))
+        return range(first * size, end * size, size)
 
     def _precision(self) -> AbstractContextManager[object]:
         if self._spec.precision == "bf16":

@@ -97,3 +97,7 @@ class Trainer(ABC):
     def end_epoch(self, run: "Run") -> Mapping[str, float] | None:
         """Runs after validation, alike on every rank. What it returns joins the epoch's metrics."""
         return None
+
+    def notices(self, values: Mapping[str, float]) -> Mapping[str, str]:
+        """Events for the user, by their kind, given an epoch's metrics."""
+        return {}

@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.spec.generative import EnergySpec
+from paceline.spec.representation import MultiviewSpec
 from paceline.spec.trainers import CustomSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.engine import Trainer
+from paceline_trainers.families.contrastive import Contrastive
 from paceline_trainers.families.contrastive_divergence import ContrastiveDivergence
+from paceline_trainers.families.dvib import Dvib
 from paceline_trainers.families.gan import Gan
+from paceline_trainers.families.mib import Mib
 from paceline_trainers.families.score_matching import ScoreMatching
 from paceline_trainers.families.supervised import Supervised
 from paceline_trainers.families.vae import Vae
@@ -18,6 +22,10 @@ from paceline_trainers.own_code import call_factory
 
 def _energy(spec: EnergySpec, data: Description) -> Trainer:
     return (ScoreMatching if spec.method == "score_matching" else ContrastiveDivergence)(spec, data)
+
+
+def _multiview(spec: MultiviewSpec, data: Description) -> Trainer:
+    return (Dvib if spec.method == "dvib" else Mib)(spec, data)
 
 
 def _custom(spec: CustomSpec, data: Description) -> Trainer:
@@ -30,5 +38,7 @@ FAMILIES: dict[str, Callable[[Any, Description], Trainer]] = {
     "gan": Gan,
     "vae_gan": VaeGan,
     "energy": _energy,
+    "contrastive": Contrastive,
+    "multiview": _multiview,
     "custom": _custom,
 }

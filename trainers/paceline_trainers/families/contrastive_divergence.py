@@ -11,6 +11,7 @@ from paceline.spec.generative import EnergySpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.engine import Batch, Losses, Part, Run, diverged
 from paceline_trainers.families.generative import Generative, gradient
+from paceline_trainers.families.ring_buffer import RingBuffer
 from paceline_trainers.networks.energies import energy
 from paceline_trainers.networks.generative import reader
 
@@ -94,13 +95,8 @@ class ContrastiveDivergence(Generative):
         return Batch(negatives=negatives, negative_energy=self.energy(negatives))
 
 
-class _Chains(nn.Module):
+class _Chains(RingBuffer):
     """The replay buffer: the latest negatives, alike on every rank."""
-
-    def __init__(self, size: int, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.points = nn.Buffer(torch.zeros(size, *shape))
-        self.added = 0
 
     def draw(self, fresh: Tensor, share: float) -> Tensor:
         """As many starts as `fresh` has rows, about `share` of them those rows."""
@@ -108,14 +104,3 @@ class _Chains(nn.Module):
             return fresh
         old = self.points[torch.randint(min(self.added, len(self.points)), [len(fresh)], device=fresh.device)]
         return torch.where(torch.rand(len(fresh), *[1] * (fresh.dim() - 1), device=fresh.device) < share, fresh, old)
-
-    def add(self, points: Tensor) -> None:
-        points = points[: len(self.points)]
-        self.points[(self.added + torch.arange(len(points), device=points.device)) % len(self.points)] = points
-        self.added += len(points)
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.added)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.added = int(state)

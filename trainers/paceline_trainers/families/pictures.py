@@ -1,4 +1,4 @@
-"""Shows points of a generative model's space: images in a grid, and other rows as dots."""
+"""Shows points of a model's space: images in a grid, and other rows as dots."""
 
 import base64
 import io
@@ -15,6 +15,7 @@ from paceline_trainers.datasets.spaces import Space
 COLUMNS = 10
 MAX_GRID = (720, 720)
 MAX_DOTS = 500
+COMPONENTS = ("first component", "second component")
 
 
 def tiled(images: Tensor, columns: int) -> Image.Image:
@@ -40,12 +41,15 @@ def grid(images: Tensor, captions: list[str], columns: int = COLUMNS) -> Grid:
 def pairs(space: Space, originals: Tensor, reconstructions: Tensor) -> Grid | Scatter:
     if not space.is_image:
         return dots(space, {"data": originals, "reconstructions": reconstructions})
-    columns = min(COLUMNS, len(originals))
-    rows = min(4, len(originals) // columns)
-    both = torch.stack(
-        [each[: rows * columns].unflatten(0, (rows, columns)) for each in (originals, reconstructions)], 1
-    )
-    return grid(both.flatten(0, 2), ["data", "reconstruction"] * rows, columns)
+    return stacked(originals, reconstructions, ["data", "reconstruction"])
+
+
+def stacked(upper: Tensor, lower: Tensor, captions: list[str]) -> Grid:
+    """Each of the first images above its partner."""
+    columns = min(COLUMNS, len(upper))
+    rows = min(4, len(upper) // columns)
+    both = torch.stack([each[: rows * columns].unflatten(0, (rows, columns)) for each in (upper, lower)], 1)
+    return grid(both.flatten(0, 2), captions * rows, columns)
 
 
 def dots(space: Space, groups: Mapping[str, Tensor]) -> Scatter:
@@ -53,9 +57,18 @@ def dots(space: Space, groups: Mapping[str, Tensor]) -> Scatter:
     if space.shape == (2,) and len(space.names) == 2:
         axes, places = (space.names[0], space.names[1]), [space.in_units(each) for each in groups.values()]
     else:
-        flat = [functional.pad(each.flatten(1).double().cpu(), (0, 1)) for each in groups.values()]
-        centre = flat[0].mean(0)
-        directions = torch.linalg.svd(torch.cat([flat[0] - centre, 0 * flat[0][:1]]), full_matrices=False).Vh[:2]
-        axes, places = ("first component", "second component"), [(each - centre) @ directions.T for each in flat]
-    points = {name: each[:MAX_DOTS].T.tolist() for name, each in zip(groups, places, strict=True)}
+        axes, places = COMPONENTS, components(*groups.values())
+    return scatter(axes, dict(zip(groups, places, strict=True)))
+
+
+def components(*groups: Tensor) -> list[Tensor]:
+    """Each group's rows along the first group's two main directions."""
+    flat = [functional.pad(each.flatten(1).double().cpu().nan_to_num(0, 0, 0), (0, 1)) for each in groups]
+    centre = flat[0].mean(0)
+    directions = torch.linalg.svd(torch.cat([flat[0] - centre, 0 * flat[0][:1]]), full_matrices=False).Vh[:2]
+    return [(each - centre) @ directions.T for each in flat]
+
+
+def scatter(axes: tuple[str, str], groups: Mapping[str, Tensor]) -> Scatter:
+    points = {name: each[:MAX_DOTS].T.tolist() for name, each in groups.items()}
     return Scatter.model_validate({"axes": axes, "points": points})

@@ -1,0 +1,57 @@
+"""The gradient of a loss over the whole batch, dealt back to the chunks (Gao et al. 2021)."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from paceline_trainers.engine.batches import Batch
+from paceline_trainers.engine.errors import TrainingError
+from paceline_trainers.engine.optimizers import PartOptimizer
+from paceline_trainers.engine.trainer import Losses
+
+Embed = Callable[[Batch], Mapping[str, Tensor]]
+
+
+class Slopes:
+    """Each part's loss, differentiated by every row's tensors, and by the weights that the objective uses itself."""
+
+    def __init__(self, objective: Callable[[Batch], Losses], whole: Batch, parts: Mapping[str, PartOptimizer]) -> None:
+        leaves = {name: each.float().requires_grad_() for name, each in whole.items() if each.is_floating_point()}
+        losses = objective(Batch(whole, **leaves))
+        if not isinstance(losses, Losses) or losses.denominator is not None or not set(losses.parts) <= set(parts):
+            raise TrainingError(
+                "user_code", f"a joint objective returns Losses for {tuple(parts)}, with no denominator"
+            )
+        self._rows = whole.rows
+        self._metrics = {name: value.detach() for name, value in losses.metrics.items()}
+        self._values = {name: loss.detach() for name, loss in losses.parts.items()}
+        self._by_row: dict[str, dict[str, Tensor]] = {}
+        self._by_weight: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        for position, (part, loss) in enumerate(losses.parts.items(), start=1):
+            weights, more = parts[part].parameters, position < len(losses.parts)
+            found = torch.autograd.grad(loss, [*leaves.values(), *weights], retain_graph=more, allow_unused=True)
+            self._by_row[part] = {name: each for name, each in zip(leaves, found, strict=False) if each is not None}
+            self._by_weight[part] = [
+                pair for pair in zip(weights, found[len(leaves) :], strict=True) if pair[1] is not None
+            ]
+
+    def losses_of(self, outputs: Mapping[str, Tensor], start: int) -> Losses:
+        """Stand-ins with the whole batch's values. Their mean over the rows of all chunks has its gradient, too."""
+        rows, losses = Batch(outputs).rows, {}
+        for part, value in self._values.items():
+            pairs = [(outputs[name], each[start : start + rows]) for name, each in self._by_row[part].items()]
+            pairs += self._by_weight[part] if start == 0 else []
+            total = sum(((tensor * slope).sum() for tensor, slope in pairs), value.new_zeros((), requires_grad=True))
+            losses[part] = value + (total - total.detach()) * (self._rows / rows)
+        return Losses(metrics=self._metrics, denominator=None, **losses)
+
+
+@contextmanager
+def buffers_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """So that running statistics see a chunk once, although the network sees it twice."""
+    before = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
+    yield
+    for buffer, values in before:
+        buffer.copy_(values)
