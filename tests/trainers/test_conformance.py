@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_diabetes, load_digits
 
 from paceline.formats.roles import BUILTINS
 from paceline.spec import KINDS, JobSpec
@@ -98,7 +99,10 @@ def test_it_learns_and_reports_the_metrics_that_its_spec_names(case, device, tmp
 
 
 def assert_resumes(case, ranks, device, tmp_path, **more):
-    spec = spec_of(case, epochs=1.5, **more)
+    """On 400 rows, an epoch has seven or eight steps, and a buffer of 120 has wrapped around before the stop."""
+    x, y = {"builtin:digits": load_digits, "builtin:diabetes": load_diabetes}[case.data](return_X_y=True)
+    x = x.reshape(-1, 8, 8).astype(np.uint8) if case.data == "builtin:digits" else x
+    spec = spec_of(case, data={"train": dataset(tmp_path, x=x[:400], y=y[:400])}, epochs=1.5, **more)
     whole = on_ranks(ranks, train, spec, tmp_path, device=device)[0]
     before = on_ranks(ranks, train, spec, tmp_path, None, 5, device=device)[0]
     after = on_ranks(ranks, train, before.spec, tmp_path, before.latest, device=device)[0]

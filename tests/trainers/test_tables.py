@@ -160,7 +160,7 @@ def test_the_clean_file_is_read_as_it_was_written(tmp_path):
     ] * 2
     expected = [[row[0], row[1] or np.nan, row[3].replace(tzinfo=UTC).timestamp()] for row in ROWS]
     np.testing.assert_array_equal(table.values[:, [0, 1, 3]], expected)
-    assert table.target("town").values.tolist() == [row[2] for row in ROWS]
+    assert table.target("town", partial=False).values.tolist() == [row[2] for row in ROWS]
 
 
 @pytest.mark.parametrize("content", SAME.values(), ids=SAME)
@@ -224,7 +224,7 @@ def test_the_spec_settles_what_a_file_leaves_in_doubt(tmp_path):
 def test_a_column_with_a_fault_can_be_ignored_or_read_as_categories(tmp_path):
     files = {"t.csv": with_cell(7, 0, "tall")}
     assert train_on(files, tmp_path, ignore="size").spec["data"]["features"] == HEADER[1:5]
-    assert "category: size" in train_on(files, tmp_path, features=["size"], categories=["size"]).events[-1]
+    assert "category: size" in train_on(files, tmp_path, features=["size"], categories=["size"]).events[-2]
 
 
 def test_spellings_of_one_label_are_merged_with_an_event_unless_the_spec_keeps_them_apart(tmp_path):
@@ -235,7 +235,7 @@ def test_spellings_of_one_label_are_merged_with_an_event_unless_the_spec_keeps_t
 
 
 def test_events_say_what_was_read_and_what_was_left_out(tmp_path):
-    left_out, summary = train_on({"t.csv": numbered("id")}, tmp_path, validation_fraction=0).events
+    left_out, summary, _ = train_on({"t.csv": numbered("id")}, tmp_path, validation_fraction=0).events
     assert left_out == "Left out: id (an index)."
     assert "number: size, price; category: town, member; date: sold" in summary
     assert f"größer ({sum(row[0] > 0 for row in ROWS)})" in summary
