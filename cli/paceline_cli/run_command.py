@@ -28,7 +28,8 @@ def run(spec: SpecFile, out: Out = None, as_json: AsJson = False) -> None:
     LocalSpec(spec).validated()  # a wrong spec is refused before any service starts
     if out:
         out.mkdir(parents=True, exist_ok=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     key = str(uuid.uuid4())
     while True:
         try:

@@ -58,7 +58,7 @@ def test_a_wrong_column_is_refused_with_the_columns(http):
     assert submit(http, train="table", target="Price", ignore=["town"]).status_code == 201
     for data, detail in [
         ({"target": "prize"}, 'data.target: no column "prize"; did you mean "price"? Choose from: size, town, price'),
-        ({}, "data.target: name the column to predict. Choose from: size, town, price"),
+        ({}, "data.target: name the column that holds the target. Choose from: size, town, price"),
         ({"target": "price", "features": ["sise"]}, 'data.features: no column "sise"; did you mean "size"?'),
         ({"target": "price", "image_size": 8}, "data.image_size: does not apply"),
     ]:

@@ -88,7 +88,7 @@ def test_one_colour_image_among_many_grey_ones_keeps_its_colour(tmp_path):
 
 def test_a_class_from_a_mac_has_its_name_as_it_was_typed(tmp_path):
     files = {unicodedata.normalize("NFD", f"{name}/a.png"): saved(PIXELS[0]) for name in ("café", "thé")}
-    assert read({"a.zip": zipped(files)}, tmp_path).labels(True).values.tolist() == ["café", "thé"]
+    assert read({"a.zip": zipped(files)}, tmp_path).labels(True, partial=False).values.tolist() == ["café", "thé"]
 
 
 def test_predictions_name_each_file_and_a_validation_set_may_lack_classes(tmp_path):
