@@ -3,7 +3,9 @@
 import io
 import tempfile
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -11,6 +13,9 @@ from paceline.formats.limits import Limits
 from paceline.formats.local import local_files
 from paceline.spec import JobSpec, validate
 from paceline_trainers.datasets.cache import Location
+from paceline_trainers.families.contrastive_divergence import ContrastiveDivergence
+from paceline_trainers.families.generative import Generative
+from paceline_trainers.families.score_matching import ScoreMatching
 from paceline_trainers.jobs import train_job
 from tests.trainers.ranks import Recorder
 
@@ -56,3 +61,11 @@ def zipped(files):
         for name, content in files.items():
             archive.writestr(name, content)
     return file.getvalue()
+
+
+def train_quickly(*arguments):
+    """Each review draws 50 samples. In small chunks, a thousand would take far longer than the steps."""
+    with ExitStack() as stack:
+        for family in (Generative, ContrastiveDivergence, ScoreMatching):
+            stack.enter_context(mock.patch.object(family, "reviewed", {"images": 50, "rows": 50}))
+        return train(*arguments)

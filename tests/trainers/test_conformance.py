@@ -11,12 +11,9 @@ from paceline.spec import KINDS, JobSpec
 from paceline.spec.watches import HIGHER_IS_BETTER
 from paceline_trainers import load
 from paceline_trainers.families import FAMILIES
-from paceline_trainers.families.contrastive_divergence import ContrastiveDivergence
-from paceline_trainers.families.generative import Generative
-from paceline_trainers.families.score_matching import ScoreMatching
 from tests.harness.compose import ROOT
 from tests.harness.results import largest_difference
-from tests.trainers.jobs import dataset, train
+from tests.trainers.jobs import dataset, train, train_quickly
 from tests.trainers.ranks import on_ranks
 
 
@@ -88,13 +85,6 @@ def spec_of(case, **more):
     )
 
 
-def quickly(group, *arguments):
-    """Trains on a rank whose reviews draw 50 samples. In small chunks, a thousand would take longer than the steps."""
-    for family in (Generative, ContrastiveDivergence, ScoreMatching):
-        family.reviewed = {"images": 50, "rows": 50}
-    return train(group, *arguments)
-
-
 def test_every_kind_has_a_family_and_a_case():
     assert set(KINDS) == set(FAMILIES) == {case.trainer["kind"] for case in CASES.values()}
 
@@ -113,9 +103,9 @@ def assert_resumes(case, ranks, device, tmp_path, **more):
     x, y = {"builtin:digits": load_digits, "builtin:diabetes": load_diabetes}[case.data](return_X_y=True)
     x = x.reshape(-1, 8, 8).astype(np.uint8) if case.data == "builtin:digits" else x
     spec = spec_of(case, data={"train": dataset(tmp_path, x=x[:400], y=y[:400])}, epochs=1.5, **more)
-    whole = on_ranks(ranks, quickly, spec, tmp_path, device=device)[0]
-    before = on_ranks(ranks, quickly, spec, tmp_path, None, 5, device=device)[0]
-    after = on_ranks(ranks, quickly, before.spec, tmp_path, before.latest, device=device)[0]
+    whole = on_ranks(ranks, train_quickly, spec, tmp_path, device=device)[0]
+    before = on_ranks(ranks, train_quickly, spec, tmp_path, None, 5, device=device)[0]
+    after = on_ranks(ranks, train_quickly, before.spec, tmp_path, before.latest, device=device)[0]
     assert not before.epochs
     assert largest_difference(before.weights, whole.weights) > 0
     assert largest_difference(after.weights, whole.weights) == 0
@@ -144,7 +134,7 @@ def test_bf16_resumes_bit_for_bit(device, tmp_path):
 def test_one_rank_agrees_with_two_after_thirty_steps_of_sgd(case, device, tmp_path):
     steps_an_epoch = -(-round(BUILTINS[case.data]["x"][0] * 0.9) // 50)
     spec = spec_of(case, epochs=30 / steps_an_epoch, optimizer={"name": "SGD", "lr": 0.02}, precision="fp32")
-    one, two = (on_ranks(ranks, quickly, spec, tmp_path, device=device)[0] for ranks in (1, 2))
+    one, two = (on_ranks(ranks, train_quickly, spec, tmp_path, device=device)[0] for ranks in (1, 2))
     assert one.saved[-1].step == two.saved[-1].step == 30
     assert largest_difference(one.weights, two.weights) < 1e-5
 
@@ -153,7 +143,7 @@ def test_one_rank_agrees_with_two_after_thirty_steps_of_sgd(case, device, tmp_pa
 def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
     x = np.random.default_rng(0).integers(0, 16, (2, *BUILTINS[case.data]["x"][1:]), dtype=np.uint8)
     spec = spec_of(case, data={"train": dataset(tmp_path, x=x, y=[0, 1])}, epochs=5, chunk_size=1)
-    recorder = on_ranks(3, quickly, spec, tmp_path)[0]
+    recorder = on_ranks(3, train_quickly, spec, tmp_path)[0]
     assert [epoch["step"] for epoch in recorder.epochs] == [1, 2, 3, 4, 5]
     names = set(JobSpec(**recorder.spec).trainer.metric_names(validated=False))
     assert names - {"train/probe_accuracy"} <= set(recorder.epochs[-1])  # the probe has no row left to ask about
@@ -167,7 +157,7 @@ def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
 
 @every_case
 def test_its_checkpoint_loads_and_predicts_or_samples(case, tmp_path):
-    model = load(train(None, spec_of(case, epochs=0.2), tmp_path).latest, trust_code=True)
+    model = load(train_quickly(None, spec_of(case, epochs=0.2), tmp_path).latest, trust_code=True)
     rows, *shape = BUILTINS[case.data]["x"]
     if case.metric == "val/sample_distance":
         assert model.sample(3).shape == (3, *shape)

@@ -11,7 +11,7 @@ from torch import distributions
 from paceline_trainers import Batch, load
 from paceline_trainers.families.generative import sliced_distance
 from tests.harness.results import largest_difference
-from tests.trainers.jobs import dataset, train, written
+from tests.trainers.jobs import dataset, train, train_quickly, written
 
 ROWS = np.random.default_rng(0).normal(size=(40, 3))
 SMALL = {"network": {"hidden": [16]}}
@@ -22,7 +22,7 @@ def built(folder, trainer, data=None):
     """A trainer after a few steps, and a batch of all its rows."""
     data = data or dataset(folder, x=ROWS * [1, 10, 100] + 5, y=np.arange(40) % 3)
     spec = {"trainer": SMALL | trainer, "data": {"train": data, "validation_fraction": 0}, "epochs": 1}
-    model = load(train(None, spec | {"batch_size": 10}, folder).latest)
+    model = load(train_quickly(None, spec | {"batch_size": 10}, folder).latest)
     inputs = model.data.inputs.encoder()(torch.from_numpy(model.inputs(data)))
     torch.manual_seed(0)
     return model.trainer, Batch(inputs=inputs, targets=torch.arange(len(inputs)) % 3)
