@@ -17,7 +17,7 @@ Floats = np.typing.NDArray[np.float64]
 WINDOW_SHARE = 0.05
 """The loss is smoothed over this share of the survey's steps."""
 LEFT_TO_FALL = 0.05
-MAX_BOOST = 2.0
+MAX_BOOST = 4.0
 """A job warms up and decays, and so does best at a higher peak than the rate that ends a short survey's fall."""
 
 
@@ -108,11 +108,13 @@ def _has_blown_up(losses: Floats, weights: Floats, window: int) -> bool:
 
 
 def suggest(rates: Floats, smoothed: Floats) -> float | None:
-    """A rate between the one at which the loss has nearly done falling, and that of its minimum. None with no fall."""
+    """The middle of the loss's valley, whose walls are steep where its lowest point is noise. None with no fall."""
     lowest = int(np.nanargmin(smoothed))
     highest = int(np.nanargmax(smoothed[: lowest + 1]))
     if highest == lowest:
         return None
     enough = smoothed[lowest] + LEFT_TO_FALL * (smoothed[highest] - smoothed[lowest])
     fallen = float(rates[highest + np.argmax(smoothed[highest:] <= enough)])
-    return min(MAX_BOOST * fallen, math.sqrt(fallen * rates[lowest]))
+    halfway_back = np.flatnonzero(smoothed[lowest:] > (smoothed[lowest] + smoothed[highest]) / 2)
+    risen = rates[lowest + halfway_back[0]] if len(halfway_back) else rates[-1]
+    return min(MAX_BOOST * fallen, math.sqrt(fallen * risen))
