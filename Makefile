@@ -13,8 +13,9 @@ install: .venv/installed
 run: install
 	$(BIN)/paceline run examples/digits.yaml
 
+# Three processes fill two cores, as many tests wait for a server or a lease.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .
