@@ -81,6 +81,8 @@ class Scatter(_Figure):
     axes: tuple[str, str]
     points: dict[str, tuple[Numbers, Numbers]]
     """By the name of each group."""
+    grey: list[str] = Field(default_factory=list)
+    """The groups that are only a background, and take none of the ten colours."""
 
 
 Figure = Curves | RateSurvey | Confusion | Mistakes | Predictions | Grid | Scatter

@@ -191,7 +191,8 @@ def _grid(canvas: Canvas, grid: Grid) -> None:
 def _scatter(canvas: Canvas, scatter: Scatter) -> None:
     (axes,) = _panels(canvas, 1, 1, 5.5, 5)
     for name, (xs, ys) in scatter.points.items():
-        axes.scatter(_floats(xs), _floats(ys), s=9, alpha=0.5, linewidths=0, label=_short(name))
+        colour = ("0.8", "0.65")[scatter.grey.index(name) % 2] if name in scatter.grey else None
+        axes.scatter(_floats(xs), _floats(ys), s=14, color=colour, alpha=0.7, linewidths=0, label=_short(name))
     axes.set(xlabel=_short(scatter.axes[0], 40), ylabel=_short(scatter.axes[1], 40))
     axes.grid(alpha=0.25)
     canvas.legend(frameon=False, loc="outside lower center", ncols=4, markerscale=2)
