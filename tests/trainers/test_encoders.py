@@ -83,6 +83,7 @@ def test_images_outside_a_class_folder_are_unlabelled_and_their_views_are_shown(
     assert recorder.epochs[-1]["train/probe_accuracy"] == 1
     points = recorder.figures["embeddings"].points
     assert {name: len(xs) for name, (xs, _) in points.items()} == {"(no label)": 12, "dark": 6, "light": 6}
+    assert set(points) - set(recorder.figures["embeddings"].grey) == {"dark", "light"}
     assert recorder.figures["views"].rows[:2] == ["first view", "second view"]
     assert all(render(f"{name}.png", 1, recorder.figures[name])[1:4] == b"PNG" for name in ("views", "embeddings"))
 

@@ -69,6 +69,6 @@ def components(*groups: Tensor) -> list[Tensor]:
     return [(each - centre) @ directions.T for each in flat]
 
 
-def scatter(axes: tuple[str, str], groups: Mapping[str, Tensor]) -> Scatter:
+def scatter(axes: tuple[str, str], groups: Mapping[str, Tensor], grey: Sequence[str] = ()) -> Scatter:
     points = {name: each[:MAX_DOTS].T.tolist() for name, each in groups.items()}
-    return Scatter.model_validate({"axes": axes, "points": points})
+    return Scatter.model_validate({"axes": axes, "points": points, "grey": grey})

@@ -100,8 +100,9 @@ class Representation(Trainer):
         (places,), names = pictures.components(seen.embeddings), self.classes[:COLOURS]
         targets = seen.targets.cpu() if names else torch.full([seen.rows], UNLABELLED)
         groups = {"(no label)": places[targets == UNLABELLED], "(other classes)": places[targets >= COLOURS]}
+        grey = list(groups) if names else []
         groups |= {name: places[targets == number] for number, name in enumerate(names)}
-        return pictures.scatter(pictures.COMPONENTS, {name: each for name, each in groups.items() if len(each)})
+        return pictures.scatter(pictures.COMPONENTS, {name: each for name, each in groups.items() if len(each)}, grey)
 
     def _show(self, first: Tensor, second: Tensor) -> Figure:
         one, other = (view.space for view in self.views)
