@@ -1,6 +1,7 @@
 """Where objects are kept, and the removal of those that nothing refers to any more."""
 
 from sqlalchemy import delete, exists, select, update
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from paceline.storage import Storage
@@ -24,13 +25,20 @@ def attempt_prefix(job_id: str, attempt: int) -> str:
 
 
 def discard(session: Session, prefix: str, delay: float = 0.0) -> None:
-    session.merge(Garbage(prefix=prefix, sweeps=0, due_at=now(session) + delay))
+    _record(session, prefix, due_at=now(session) + delay)
 
 
 def discard_attempt(session: Session, job_id: str, attempt: int) -> None:
     """Discard what an attempt has stored, except for its listed checkpoints, once it is over."""
-    prefix = attempt_prefix(job_id, attempt)
-    session.merge(Garbage(prefix=prefix, job_id=job_id, attempt=attempt, sweeps=0, due_at=now(session)))
+    _record(session, attempt_prefix(job_id, attempt), job_id=job_id, attempt=attempt, due_at=now(session))
+
+
+def _record(session: Session, prefix: str, **values: object) -> None:
+    """In one statement, as a janitor may remove the prefix's row, or another writer add it, at any moment."""
+    dialect = postgresql if session.get_bind().dialect.name == "postgresql" else sqlite
+    values |= {"sweeps": 0}
+    row = dialect.insert(Garbage).values(prefix=prefix, **values)
+    session.execute(row.on_conflict_do_update(index_elements=[Garbage.prefix], set_=values))
 
 
 def collect(database: Database, storage: Storage) -> int:
