@@ -1,0 +1,59 @@
+// The bar at the top: the sections, and the user's own panel.
+
+import { request } from "./api.js";
+import { complain } from "./dialogs.js";
+import { h, patch } from "./dom.js";
+import { bytes, count, sentence } from "./format.js";
+import { signOut } from "./session.js";
+import { THEMES, setTheme, theme } from "./theme.js";
+import { button, facts, segments } from "./widgets.js";
+
+const SECTIONS = ["jobs", "datasets", "workers"];
+
+const bar = document.getElementById("bar");
+
+export function drawBar(me, section) {
+  bar.hidden = !me;
+  if (!me) return patch(bar);
+  const redraw = (user = me) => bar.hidden || drawBar(user, section);
+  const link = (name) =>
+    h("a", { href: `#/${name}`, "aria-current": name === section ? "page" : null }, sentence(name));
+  const ontoggle = (event) => event.newState === "open" && request("me").then(redraw, complain);
+  patch(
+    bar,
+    h("a.brand", { href: "#/jobs" }, h("img", { src: "static/icon.svg", alt: "", width: 26, height: 26 }), "Paceline"),
+    h("nav", { "aria-label": "Sections" }, SECTIONS.map(link)),
+    h("a.button.primary", { href: "#/new" }, "New job"),
+    h("button.button.user", { type: "button", popovertarget: "account" }, h("span", me.name)),
+    h("div.card", { id: "account", popover: "auto", ontoggle }, account(me, redraw)),
+  );
+}
+
+function account({ name, admin, usage, limits }, redraw) {
+  const used = (key, format) => format(usage[key]) + (limits[key] == null ? "" : ` of ${format(limits[key])}`);
+  function choose(chosen) {
+    setTheme(chosen);
+    redraw();
+  }
+  return h(
+    "div.stack",
+    h("div", h("h2", name), admin && h("small", "The administrator, who sees every user's work.")),
+    facts("usage", [
+      ["Devices in use", used("devices", count)],
+      ["Queued jobs", used("queued_jobs", count)],
+      ["Stored", used("stored_bytes", bytes)],
+      limits.priority != null && ["Highest priority", count(limits.priority)],
+    ]),
+    segments(
+      "Theme",
+      THEMES.map((each) => [each, sentence(each)]),
+      theme(),
+      choose,
+    ),
+    h(
+      "div.actions",
+      h("a", { href: "docs" }, "API reference"),
+      button("Sign out", () => signOut()),
+    ),
+  );
+}

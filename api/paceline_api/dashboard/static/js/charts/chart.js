@@ -1,0 +1,157 @@
+// One line chart, with a legend that reads out the values under the cursor, or else the latest.
+
+import uPlot from "../../vendor/uplot/uPlot.esm.js";
+import { h, patch } from "../dom.js";
+import { count, number } from "../format.js";
+import { colour } from "../theme.js";
+import { FONT, xAxis, yAxis, yScale } from "./axes.js";
+import { drawMarks } from "./marks.js";
+
+/** The number of `--series-N` colours. */
+export const MAX_SERIES = 8;
+
+const HEIGHT = 210;
+const FEW_POINTS = 24;
+
+const isNumber = (value) => value != null;
+
+export class Chart {
+  #canvas = h("div.plot", { tabindex: 0, role: "img", onkeydown: (event) => this.#key(event) });
+  #position = h("small");
+  #legend = h("div.legend");
+  #hidden = new Set();
+  #resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
+  #plot;
+  #view;
+  #shape;
+  #zoom = null;
+
+  constructor(title) {
+    this.title = title;
+    this.element = h("figure.card.chart", h("figcaption", h("h2", title), this.#position), this.#canvas, this.#legend);
+    this.#canvas.onblur = () => this.#plot.setCursor({ left: -10, top: -10 }, true, true);
+    this.#resizing.observe(this.#canvas);
+  }
+
+  /**
+   * `lines` are `{key, label, colour, values}`, with a value for each of `xs`: null for a gap, undefined to draw across.
+   * `marks` are `{x, label}`. `unit` names what x counts.
+   */
+  show(view) {
+    const { xs, lines, unit } = (this.#view = view);
+    const log = view.log && lines.every((line) => line.values.every((value) => !isNumber(value) || value > 0));
+    const shape = JSON.stringify([unit, log, colour("text"), lines.map((line) => line.key)]);
+    const data = [xs, ...lines.map((line) => line.values)];
+    if (shape === this.#shape) {
+      this.#plot.setData(data);
+    } else {
+      this.#plot?.destroy();
+      [this.#shape, this.#zoom] = [shape, null];
+      this.#plot = new uPlot(this.#options(log), data, this.#canvas);
+    }
+    const marked = view.marks.map((mark) => `; ${mark.label} at ${number(mark.x)}`).join("");
+    this.#canvas.ariaLabel = `${this.title} up to ${unit} ${count(xs.at(-1))}${marked}. Arrow keys read the values.`;
+    this.#readOut();
+  }
+
+  destroy() {
+    this.#resizing.disconnect();
+    this.#plot?.destroy();
+    this.#plot = null;
+    this.element.remove();
+  }
+
+  #size() {
+    return { width: this.#canvas.clientWidth || 300, height: HEIGHT };
+  }
+
+  #options(log) {
+    const ink = { text: colour("muted"), grid: colour("line"), mark: colour("warn") };
+    const series = this.#view.lines.map((line) => ({
+      stroke: colour(`series-${line.colour}`),
+      width: 1.75,
+      show: !this.#hidden.has(line.key),
+      points: { show: fewPoints, size: 5, fill: colour(`series-${line.colour}`) },
+    }));
+    const unzoom = () => () => this.#zoomTo(null);
+    return {
+      ...this.#size(),
+      padding: [16, 14, 0, 0],
+      legend: { show: false },
+      cursor: {
+        y: false,
+        sync: { key: this.#view.unit },
+        drag: { setScale: false, dist: 8 },
+        bind: { dblclick: unzoom },
+      },
+      scales: { x: { time: false, range: () => this.#zoom ?? this.#extent() }, y: yScale(log) },
+      axes: [xAxis(ink), yAxis(ink, log)],
+      series: [{}, ...series],
+      hooks: {
+        draw: [(plot) => drawMarks(plot, this.#view.marks, ink, FONT)],
+        setCursor: [() => this.#readOut()],
+        setSelect: [(plot) => this.#zoomToSelection(plot)],
+      },
+    };
+  }
+
+  /** Wide enough for the marks too: a pause comes after the last whole epoch. */
+  #extent() {
+    const { xs, marks } = this.#view;
+    const shown = [xs[0], xs.at(-1), ...marks.map((mark) => mark.x)];
+    const [min, max] = [Math.min(...shown), Math.max(...shown)];
+    return min < max ? [min, max] : [min - 1, max + 1];
+  }
+
+  #zoomToSelection(plot) {
+    const { left, width } = plot.select;
+    if (!width) return;
+    plot.setSelect({ left: 0, width: 0 }, false);
+    this.#zoomTo([plot.posToVal(left, "x"), plot.posToVal(left + width, "x")]);
+  }
+
+  #zoomTo(range) {
+    this.#zoom = range;
+    const [min, max] = range ?? this.#extent();
+    this.#plot.setScale("x", { min, max });
+    this.#readOut();
+  }
+
+  #readOut() {
+    const { xs, lines, unit } = this.#view;
+    const at = this.#plot?.cursor.idx ?? xs.length - 1;
+    const reset = h("button.link", { type: "button", onclick: () => this.#zoomTo(null) }, "Reset zoom");
+    patch(this.#position, this.#zoom && reset, `${unit} ${count(xs[at] ?? xs.at(-1))}`);
+    const entry = ({ key, label, colour: index, values }, place) => {
+      const value = values[this.#plot?.cursor.idx ?? values.findLastIndex((each) => each !== undefined)];
+      const pressed = {
+        type: "button",
+        "aria-pressed": !this.#hidden.has(key),
+        onclick: () => this.#toggle(key, place),
+      };
+      return h("button", pressed, h(`i.swatch.series-${index}`), h("span", label), h("b", number(value)));
+    };
+    patch(this.#legend, lines.map(entry));
+  }
+
+  #toggle(key, place) {
+    const show = this.#hidden.delete(key);
+    if (!show) this.#hidden.add(key);
+    this.#plot.setSeries(place + 1, { show });
+    this.#readOut();
+  }
+
+  #key(event) {
+    const { xs } = this.#view;
+    const now = this.#plot.cursor.idx ?? xs.length - 1;
+    const stride = Math.ceil(xs.length / 100);
+    const to = { ArrowLeft: now - stride, ArrowRight: now + stride, Home: 0, End: Infinity }[event.key];
+    if (to === undefined || event.altKey) return;
+    event.preventDefault();
+    const x = xs[Math.max(0, Math.min(to, xs.length - 1))];
+    this.#plot.setCursor({ left: this.#plot.valToPos(x, "x"), top: 1 }, true, true);
+  }
+}
+
+const fewPoints = (plot, index, first, last) =>
+  plot.data[index].slice(first, last + 1).filter(isNumber).length <= FEW_POINTS;

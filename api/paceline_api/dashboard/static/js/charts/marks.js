@@ -1,0 +1,50 @@
+// The places at which a job was interrupted, as dashed lines across its curves.
+
+import uPlot from "../../vendor/uplot/uPlot.esm.js";
+
+const LABELS = {
+  paused: "paused",
+  retrying: "recovered",
+  requeued: "preempted",
+  handed_back: "moved",
+  changed: "changed",
+  resumed: "resumed",
+};
+
+/** `{step, label}` for each step at which something happened. Of a pause and its resume, the pause is named. */
+export function interruptions(events) {
+  const marks = new Map();
+  for (const { kind, step } of events) {
+    if (Object.hasOwn(LABELS, kind) && step && !marks.has(step)) marks.set(step, { step, label: LABELS[kind] });
+  }
+  return [...marks.values()].sort((a, b) => a.step - b.step);
+}
+
+export function drawMarks(plot, marks, ink, font) {
+  const { ctx, bbox, scales } = plot;
+  const pixel = uPlot.pxRatio;
+  let labelledTo = -Infinity;
+  ctx.save();
+  ctx.font = font.replace(/^\d+/, (size) => size * pixel);
+  Object.assign(ctx, {
+    strokeStyle: ink.mark,
+    fillStyle: ink.mark,
+    lineWidth: pixel,
+    textAlign: "left",
+    textBaseline: "bottom",
+  });
+  ctx.setLineDash([4 * pixel, 3 * pixel]);
+  for (const { x, label } of marks.filter((mark) => mark.x >= scales.x.min && mark.x <= scales.x.max)) {
+    const at = Math.round(plot.valToPos(x, "x", true)) + 0.5;
+    ctx.beginPath();
+    ctx.moveTo(at, bbox.top);
+    ctx.lineTo(at, bbox.top + bbox.height);
+    ctx.stroke();
+    const { width } = ctx.measureText(label);
+    const left = Math.min(at - width / 2, ctx.canvas.width - width);
+    if (left < labelledTo + 6 * pixel) continue;
+    ctx.fillText(label, left, bbox.top - 2 * pixel);
+    labelledTo = left + width;
+  }
+  ctx.restore();
+}

@@ -1,0 +1,65 @@
+// Questions, and news of what an action did.
+
+import { ApiError } from "./api.js";
+import { h, patch } from "./dom.js";
+import { sentence } from "./format.js";
+import { button, notice } from "./widgets.js";
+
+export function toast(text, tone = "good") {
+  const shown = h(`p.toast.${tone}`, text);
+  document.getElementById("toasts").append(shown);
+  setTimeout(() => shown.remove(), tone === "good" ? 4000 : 10_000);
+}
+
+/** What to tell the user. An error that is not the API's is a bug, and so also goes to the console. */
+export function explain(error) {
+  if (!(error instanceof ApiError)) reportError(error);
+  return error.fields?.some((each) => each.field) ? error.message : sentence(error.message);
+}
+
+export function complain(error) {
+  if (error.name !== "AbortError") toast(explain(error), "bad");
+}
+
+/**
+ * A modal form. Confirming calls `act(formData, signal)`; if that fails the dialog stays open and says why.
+ * Resolves, once it has closed, to whether it was done.
+ */
+export function ask({ title, body, confirm, dismiss = "Cancel", kind = "primary", act }) {
+  const closed = new AbortController();
+  const problem = h("div", { role: "alert" });
+  const go = h(`button.button.${kind}`, confirm);
+  const actions = h(
+    "div.actions",
+    button(dismiss, () => dialog.close()),
+    go,
+  );
+  const form = h("form.stack", { onsubmit }, h("h2", { id: "dialog-title" }, title), body, problem, actions);
+  const dialog = h("dialog.card", { "aria-labelledby": "dialog-title" }, form);
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (go.ariaDisabled) return;
+    go.ariaDisabled = "true";
+    patch(problem);
+    try {
+      await act?.(new FormData(form), closed.signal);
+      dialog.close("done");
+    } catch (error) {
+      if (!closed.signal.aborted) patch(problem, notice("bad", explain(error)));
+      go.ariaDisabled = null;
+    }
+  }
+
+  document.body.append(dialog);
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.onclose = () => {
+      closed.abort();
+      dialog.remove();
+      resolve(dialog.returnValue === "done");
+    };
+  });
+}
+
+export const closeDialogs = () => document.querySelectorAll("dialog").forEach((dialog) => dialog.close());

@@ -1,0 +1,91 @@
+// Signs in, and shows the page that the address names.
+
+import { request } from "./api.js";
+import { drawBar } from "./bar.js";
+import { ask, closeDialogs, explain, toast } from "./dialogs.js";
+import { h } from "./dom.js";
+import { comparePage } from "./pages/compare.js";
+import { datasetsPage } from "./pages/datasets.js";
+import { jobPage } from "./pages/job/page.js";
+import { jobsPage } from "./pages/jobs.js";
+import { newJobPage } from "./pages/new-job.js";
+import { signInPage, whoIs } from "./pages/sign-in.js";
+import { workersPage } from "./pages/workers.js";
+import { signIn, takeLinkedToken, token, watchSession } from "./session.js";
+import { latestOnly, poll } from "./timing.js";
+import { empty, setTitle } from "./widgets.js";
+
+// A page is `async (root, {me, path, query, signal})`. It may run until the signal is aborted.
+const ROUTES = [
+  [/^(?:\/|\/jobs)?$/, "jobs", jobsPage],
+  [/^\/jobs\/([\w-]+)(?:\/(\w+))?$/, "jobs", jobPage],
+  [/^\/compare$/, "jobs", comparePage],
+  [/^\/datasets$/, "datasets", datasetsPage],
+  [/^\/workers$/, "workers", workersPage],
+  [/^\/new$/, "new", newJobPage],
+];
+
+const main = document.getElementById("page");
+let me = null;
+let whySignedOut = null;
+
+function deadEnd(title, why) {
+  setTitle(title);
+  main.replaceChildren(empty(title, why, h("a.button", { href: "#/jobs" }, "Go to the jobs")));
+}
+
+/** Any site can link here with a token of its choosing, so such a link never replaces a session unasked. */
+async function followLink(linked) {
+  if (linked === token()) return;
+  try {
+    const { name } = await whoIs(linked);
+    const body = h("p", "This browser is already signed in. The link that you opened is for ", h("b", name), ".");
+    if (token() && !(await ask({ title: "Switch user?", body, confirm: "Switch", dismiss: "Stay as I am" }))) return;
+    signIn(linked);
+    me = null;
+  } catch (error) {
+    if (token()) toast(explain(error), "bad");
+    else whySignedOut = explain(error);
+  }
+}
+
+async function identify(signal) {
+  const known = new AbortController();
+  await poll(2, AbortSignal.any([signal, known.signal]), async () => {
+    me = await request("me", { signal });
+    known.abort();
+  });
+  signal.throwIfAborted();
+}
+
+async function showPage(signal) {
+  closeDialogs();
+  const linked = takeLinkedToken();
+  if (linked) await followLink(linked);
+  if (token() && !me) await identify(signal);
+
+  const [, address, search] = location.hash.match(/^#?([^?]*)\??(.*)/s);
+  const [pattern, section, page] = ROUTES.find(([each]) => each.test(address)) ?? [];
+  const root = h("div.stack");
+  const navigated = main.firstElementChild?.tagName !== "NOSCRIPT";
+  drawBar(me, section);
+  main.replaceChildren(root);
+  if (navigated) main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+  if (!me) return signInPage(root, whySignedOut, sessionChanged);
+  if (!page) return deadEnd("No such page", "The address may be mistyped.");
+  await page(root, { me, path: address.match(pattern).slice(1), query: new URLSearchParams(search), signal });
+}
+
+const show = latestOnly(new AbortController().signal, showPage, (error) =>
+  deadEnd(error.status === 404 ? "Not found" : "Something went wrong", explain(error)),
+);
+
+function sessionChanged(why) {
+  [me, whySignedOut] = [null, why];
+  show();
+}
+
+watchSession(sessionChanged);
+addEventListener("hashchange", () => show());
+show();

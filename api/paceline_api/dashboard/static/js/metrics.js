@@ -1,0 +1,38 @@
+// Which metrics matter most, and which belong in one chart.
+
+const SCORES = [
+  "accuracy",
+  "probe_accuracy",
+  "return",
+  "cost",
+  "rmse",
+  "sample_distance",
+  "reconstruction_mse",
+  "loss",
+];
+const HOUSEKEEPING = /(^|\/)(lr|skipped|rested|beta)$|grad_norm$/;
+
+export const SPLITS = ["train", "val", "test", "val_batch"];
+
+/** `val/loss` is the quantity `loss` of the split `val`. A name of the user's own may have no split. */
+export function parts(name) {
+  const [split, ...rest] = name.split("/");
+  return SPLITS.includes(split) && rest.length ? { split, quantity: rest.join("/") } : { split: null, quantity: name };
+}
+
+export const isHousekeeping = (name) => HOUSEKEEPING.test(name);
+
+function rank(name) {
+  const { split, quantity } = parts(name);
+  if (isHousekeeping(name)) return 1000;
+  return (SCORES.includes(quantity) ? SCORES.indexOf(quantity) : 50) + (split === "val" ? 0 : 100);
+}
+
+/** The scores on validation data first, and rates and norms last. */
+export const byImportance = (names) => [...names].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
+
+/** The name of the one metric that says best how a job is doing. */
+export function headline(job) {
+  const chosen = job.spec.best?.metric;
+  return Object.hasOwn(job.metrics, chosen) ? chosen : byImportance(Object.keys(job.metrics))[0];
+}

@@ -1,0 +1,144 @@
+// Several jobs: their curves overlaid, and the fields in which their specs differ.
+
+import { all, request } from "../api.js";
+import { Board } from "../charts/board.js";
+import { MAX_SERIES } from "../charts/chart.js";
+import { metricNames } from "../charts/series.js";
+import { complain } from "../dialogs.js";
+import { h, patch } from "../dom.js";
+import { NONE, number } from "../format.js";
+import { byImportance, isHousekeeping } from "../metrics.js";
+import { fields } from "../specs.js";
+import { latestOnly, poll } from "../timing.js";
+import * as ui from "../widgets.js";
+
+export async function comparePage(root, { query, signal }) {
+  const ids = [...new Set(query.get("jobs")?.match(/[\w-]+/g))].slice(0, MAX_SERIES);
+  ui.setTitle("Compare");
+  root.append(ui.heading("Compare"));
+  if (ids.length < 2) {
+    const advice = `Tick 2 to ${MAX_SERIES} jobs in the list, and press Compare.`;
+    return root.append(ui.empty("Nothing to compare", advice, h("a.button", { href: "#/jobs" }, "Go to the jobs")));
+  }
+
+  const jobs = await Promise.all(ids.map((id) => request(`jobs/${id}`, { signal })));
+  const runs = jobs.map((job, colour) => ({ job, colour, label: labelOf(job, jobs), epoch: [], step: [], read: {} }));
+  const tables = h("div.stack");
+  const source = {
+    unit: () => (jobs.every((job) => job.spec.epochs < 2) ? "step" : "epoch"),
+    unitChanged: () => refresh(),
+    panels: (unit) => panels(runs, unit),
+    whyEmpty: (unit) => `None of these jobs has metrics by ${unit} so far.`,
+  };
+  const board = new Board(source, signal);
+
+  // By polling: a browser allows a host six connections, which as many streams would use up.
+  const refresh = latestOnly(
+    signal,
+    (own) =>
+      poll(2, own, async () => {
+        const changed = await Promise.all(runs.map((run) => update(run, board.unit, own)));
+        patch(tables, sideBySide(runs));
+        if (changed.includes(true)) board.draw();
+      }),
+    complain,
+  );
+
+  root.append(tables, board.element);
+  refresh();
+}
+
+const labelOf = (job, jobs) =>
+  jobs.some((other) => other !== job && other.name === job.name) ? `${job.name} (${job.id.slice(-4)})` : job.name;
+
+/** Read what is new of a run, and say whether anything was. */
+async function update(run, unit, signal) {
+  const path = `jobs/${run.job.id}`;
+  const job = (run.job = await request(path, { signal }));
+  const version = `${job.state} ${job.attempt}`;
+  const same = run.read[unit] === version;
+  if (same && job.state !== "running") return false;
+  if (unit === "step") {
+    run.step = await all(`${path}/steps`, { signal });
+  } else {
+    const kept = same ? run.epoch : [];
+    run.epoch = kept.concat(await all(`${path}/metrics`, { cursor: kept.at(-1)?.epoch, signal }));
+  }
+  run.read[unit] = version;
+  return true;
+}
+
+function panels(runs, unit) {
+  const names = runs.map((run) => metricNames(run[unit]));
+  return byImportance(new Set(names.flatMap((each) => [...each]))).map((metric) => ({
+    title: metric,
+    lines: runs
+      .filter((_, at) => names[at].has(metric))
+      .map((run) => ({ key: run.job.id, label: run.label, colour: run.colour, rows: run[unit], metric })),
+  }));
+}
+
+/** One table with a column for each job: how it stands, its latest scores, and its spec where the specs differ. */
+function sideBySide(runs) {
+  const jobs = runs.map((run) => run.job);
+  const specs = jobs.map((job) => new Map(fields(job.spec)));
+  const paths = new Set(specs.flatMap((spec) => [...spec.keys()]));
+  const differing = [...paths].filter(
+    (path) => path !== "name" && new Set(specs.map((spec) => spec.get(path))).size > 1,
+  );
+  const scores = byImportance(new Set(jobs.flatMap((job) => Object.keys(job.metrics)))).filter(
+    (name) => !isHousekeeping(name),
+  );
+
+  const row = (name, cells) =>
+    h(
+      "tr",
+      h("th", { scope: "row" }, name),
+      cells.map((cell) => h("td", cell)),
+    );
+  const group = (title, rows) =>
+    h(
+      "tbody",
+      { "aria-label": title },
+      h("tr", h("th.group", { scope: "rowgroup", colspan: runs.length + 1 }, title)),
+      rows,
+    );
+  const head = ({ job, colour, label }) =>
+    h("th", { scope: "col" }, h(`i.swatch.series-${colour}`), ui.jobLink({ id: job.id, name: label }));
+  const setting = (spec, path) => (spec.has(path) ? h("code", spec.get(path)) : h("span.muted", NONE));
+
+  return h(
+    "div.card.scrolls",
+    h(
+      "table.comparison",
+      { "aria-label": "The jobs side by side" },
+      h("thead", h("tr", h("td"), runs.map(head))),
+      h(
+        "tbody",
+        row(
+          "State",
+          jobs.map((job) => [ui.badge(job.state), h("span.muted", ` ${ui.epochsDone(job)}`)]),
+        ),
+      ),
+      group(
+        differing.length ? "Where the specs differ" : "The specs are the same",
+        differing.map((path) =>
+          row(
+            path,
+            specs.map((spec) => setting(spec, path)),
+          ),
+        ),
+      ),
+      scores.length > 0 &&
+        group(
+          "Latest scores",
+          scores.map((name) =>
+            row(
+              name,
+              jobs.map((job) => number(job.metrics[name])),
+            ),
+          ),
+        ),
+    ),
+  );
+}

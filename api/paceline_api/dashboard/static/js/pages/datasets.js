@@ -1,0 +1,122 @@
+import { request, upload } from "../api.js";
+import { ask, complain, toast } from "../dialogs.js";
+import { h, patch } from "../dom.js";
+import { bytes, count, plural } from "../format.js";
+import { pager } from "../pager.js";
+import { latestOnly, poll } from "../timing.js";
+import * as ui from "../widgets.js";
+
+const FORMATS = "A table (CSV, Parquet or xlsx), arrays (.npz, .npy or IDX), or a zip of images with a folder a class.";
+const NAMES_SHOWN = 12;
+
+export function datasetsPage(root, { me, signal }) {
+  const list = h("div.stack");
+  const pages = pager(() => refresh());
+  const add = (kind) => ui.button("Upload a dataset", async () => (await askToUpload()) && added(), kind);
+
+  function added() {
+    pages.reset();
+    refresh();
+  }
+
+  const actions = (dataset) =>
+    h(
+      "div.actions",
+      dataset.form !== "code" && h("a.button.small", { href: `#/new?dataset=${dataset.id}` }, "Train on it"),
+      ui.button("Delete", async () => (await askToDelete(dataset)) && refresh(), "small.danger"),
+    );
+
+  const columns = [
+    {
+      title: "Dataset",
+      kind: "lead",
+      cell: (each) => [h("b.name", each.name), h("small", `version ${each.version} · ${each.id}`)],
+    },
+    { title: "Contents", kind: "wide", cell: contents },
+    { title: "Size", kind: "figure", cell: (each) => [bytes(each.size), h("small", plural(each.file_count, "file"))] },
+    me.admin && { title: "Owner", cell: (each) => each.owner },
+    { title: "Added", kind: "figure", cell: (each) => ui.when(each.created_at) },
+    { title: ui.unseen("Actions"), kind: "buttons", cell: actions },
+  ];
+
+  const refresh = latestOnly(
+    signal,
+    (own) =>
+      poll(5, own, async () => {
+        const datasets = await pages.read("datasets", {}, own);
+        const advice = [`${FORMATS} To try things out, `, h("code", "builtin:digits"), " needs no upload."];
+        const shown = datasets.length
+          ? ui.table("Datasets", columns, datasets, { key: (each) => each.id })
+          : ui.empty("No datasets yet", advice, add("primary"));
+        patch(list, shown, pages.buttons());
+      }),
+    complain,
+  );
+
+  ui.setTitle("Datasets");
+  root.append(ui.heading("Datasets", add("plain")), list);
+  refresh();
+}
+
+function contents({ form, columns, arrays, files, contents: decoded, problem, source }) {
+  if (problem) return [ui.badge("unreadable", "failed"), h("small.clamped", { title: problem }, problem)];
+  const shapes = arrays && Object.entries(arrays).map(([name, { shape }]) => `${name} (${shape.join(" × ")})`);
+  const names = columns ?? shapes ?? files.map((file) => file.name);
+  const more = names.length > NAMES_SHOWN ? ` and ${count(names.length - NAMES_SHOWN)} more` : "";
+  const sizes = [decoded?.rows && plural(decoded.rows, "row"), columns && plural(columns.length, "column")];
+  return [
+    [form, ...sizes].filter(Boolean).join(" · "),
+    h("small.clamped", { title: names.join(", ") }, names.slice(0, NAMES_SHOWN).join(", ") + more),
+    source && h("small", `read from ${source}`),
+  ];
+}
+
+function askToUpload() {
+  const name = h("input", { name: "name", required: true, maxlength: 200, autocomplete: "off" });
+  const progress = h("div");
+  let suggested = "";
+
+  function suggestName(event) {
+    const stem = event.target.files[0]?.name.replace(/(\.\w+)?(\.gz)?$/, "") ?? "";
+    if (name.value === suggested) name.value = suggested = stem;
+  }
+
+  function onProgress(sent, total) {
+    const words = sent < total ? `${bytes(sent)} of ${bytes(total)}` : "Storing…";
+    patch(progress, h("progress", { value: sent, max: total, "aria-label": "Upload" }), h("small", words));
+  }
+
+  return ask({
+    title: "Upload a dataset",
+    confirm: "Upload",
+    body: [
+      ui.field(
+        "Files",
+        h("input", { type: "file", name: "file", multiple: true, required: true, onchange: suggestName }),
+        FORMATS,
+      ),
+      ui.field("Name", name, "A spec names it as data.train. A name used again makes a new version."),
+      progress,
+    ],
+    async act(form, signal) {
+      const dataset = await upload("datasets", form, { onProgress, signal }).finally(() => patch(progress));
+      toast(`Uploaded ${dataset.name}, version ${dataset.version}.`);
+    },
+  });
+}
+
+function askToDelete(dataset) {
+  return ask({
+    title: "Delete this dataset?",
+    body: h(
+      "p",
+      `Version ${dataset.version} of `,
+      h("b", dataset.name),
+      " is removed for good. Jobs that read it can no longer be resumed.",
+    ),
+    confirm: "Delete",
+    dismiss: "Keep it",
+    kind: "destructive",
+    act: () => request(`datasets/${dataset.id}`, { method: "DELETE" }),
+  });
+}

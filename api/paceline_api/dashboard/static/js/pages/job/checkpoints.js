@@ -1,0 +1,64 @@
+import { all, download, request } from "../../api.js";
+import { complain } from "../../dialogs.js";
+import { h, patch } from "../../dom.js";
+import { bytes, count, number } from "../../format.js";
+import { headline } from "../../metrics.js";
+import * as ui from "../../widgets.js";
+import { reloader } from "./reload.js";
+
+export function checkpointsTab(panel, feed, signal) {
+  async function save(checkpoint, part) {
+    const path = `${feed.path}/checkpoints/${checkpoint.id}`;
+    // A running job lets go of old checkpoints, and a refused download would replace this page with its error.
+    await request(path);
+    download(`${path}/${part}`);
+  }
+
+  function buttons(checkpoint) {
+    const offer = (label, part, title) =>
+      ui.button(label, () => save(checkpoint, part).catch(complain), "small", { title });
+    return h(
+      "div.actions",
+      offer("Weights", "files/model.safetensors", "model.safetensors alone"),
+      offer("Download", "archive", `A tar of ${Object.keys(checkpoint.files).join(", ")}`),
+    );
+  }
+
+  function listing(checkpoints) {
+    const score = headline(feed.job);
+    const tags = (each) => [
+      each.best && ui.badge("best", "succeeded"),
+      each === checkpoints[0] && ui.badge("latest", "queued"),
+    ];
+    const columns = [
+      {
+        title: "Checkpoint",
+        kind: "lead",
+        cell: (each) => [h("div.title", h("b", `Step ${count(each.step)}`), tags(each)), h("small", each.id)],
+      },
+      { title: "Epoch", kind: "figure", cell: (each) => count(each.epoch) },
+      score && { title: score, kind: "figure", cell: (each) => number(each.metrics[score]) },
+      { title: "Size", kind: "figure", cell: (each) => bytes(each.size) },
+      { title: "Saved", kind: "figure", cell: (each) => ui.when(each.created_at) },
+      { title: ui.unseen("Downloads"), kind: "buttons", cell: buttons },
+    ];
+    return [
+      ui.table("Checkpoints", columns, checkpoints, { key: (each) => each.id }),
+      h(
+        "p.muted",
+        "In a terminal, ",
+        h("code", `paceline download ${feed.job.id}`),
+        " fetches the best one and checks its hashes.",
+      ),
+    ];
+  }
+
+  async function load(own) {
+    const checkpoints = (await all(`${feed.path}/checkpoints`, { signal: own })).reverse();
+    const advice =
+      "One is saved at each best epoch, at a pause, at the end, and as often as the spec's checkpoint section says.";
+    patch(panel, checkpoints.length ? listing(checkpoints) : ui.empty("No checkpoints yet", advice));
+  }
+
+  return reloader(feed, signal, () => !panel.hidden, load);
+}

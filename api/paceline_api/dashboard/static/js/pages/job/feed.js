@@ -1,0 +1,85 @@
+// A job and its history, kept up to date: the past comes from the lists, and the rest from the job's stream.
+
+import { all, request } from "../../api.js";
+import { stream } from "../../stream.js";
+import { latestOnly, poll } from "../../timing.js";
+import { LIVE } from "../../widgets.js";
+
+export const LOG_LINES = 1000;
+
+const RESTING_SECONDS = 2;
+
+const standing = (job) => [job.state, job.attempt, job.finished_at].join();
+
+export class Feed {
+  job = null;
+  epochs = [];
+  events = [];
+  logs = [];
+  #signal;
+  #changed;
+
+  constructor(id, signal, changed) {
+    this.path = `jobs/${id}`;
+    this.#signal = signal;
+    this.#changed = changed;
+  }
+
+  /** Until the page is left. Rejects if the job is not there, or no longer. */
+  follow() {
+    return new Promise((_, reject) => {
+      this.refresh = latestOnly(this.#signal, (own) => this.#keepUp(own), reject);
+      // A browser allows a host six connections over all tabs, so one that is out of view gives up its stream.
+      document.addEventListener("visibilitychange", () => this.refresh(), { signal: this.#signal });
+      this.refresh();
+    });
+  }
+
+  #keepUp(signal) {
+    return poll(RESTING_SECONDS, signal, async (answered) => {
+      if (document.hidden && this.job) return;
+      const job = await request(this.path, { signal });
+      const live = LIVE.includes(job.state);
+      if (live || !this.job || standing(job) !== standing(this.job)) await this.#readHistory(job, signal);
+      answered();
+      if (live && !document.hidden) await this.#listen(signal);
+    });
+  }
+
+  /** The epochs are all read again, as a resume may have dropped the last ones. */
+  async #readHistory(job, signal) {
+    const [epochs, events, logs] = await Promise.all([
+      all(`${this.path}/metrics`, { signal }),
+      all(`${this.path}/events`, { signal }),
+      request(`${this.path}/logs`, { query: { tail: LOG_LINES }, signal }),
+    ]);
+    Object.assign(this, { job, epochs, events, logs: logs.items });
+    this.#changed();
+  }
+
+  #listen(signal) {
+    const query = {
+      after_epoch: this.epochs.at(-1)?.epoch,
+      after_event: this.events.at(-1)?.number,
+      after_log: this.logs.at(-1)?.number,
+    };
+    return stream(`${this.path}/stream`, { query, signal }, (name, data) => {
+      this.#take(name, data);
+      this.#changed();
+      return !LIVE.includes(this.job.state);
+    });
+  }
+
+  #take(name, data) {
+    if (name === "state") this.job = data;
+    if (name === "progress") this.job.progress = data;
+    if (name === "event") this.events.push(data);
+    if (name === "log" && this.logs.push(data) > LOG_LINES) this.logs.shift();
+    if (name === "metrics") {
+      // After a recovery an epoch may come a second time.
+      const place = this.epochs.findLastIndex((row) => row.epoch < data.epoch) + 1;
+      this.epochs.splice(place, Number(this.epochs[place]?.epoch === data.epoch), data);
+      this.job.metrics = data.values;
+    }
+  }
+}

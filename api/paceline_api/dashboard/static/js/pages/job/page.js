@@ -1,0 +1,114 @@
+// One job: where it stands, what can be done with it, and a tab for each kind of thing that it has made.
+
+import { h, patch } from "../../dom.js";
+import { NONE, count, duration, number, sentence } from "../../format.js";
+import { headline } from "../../metrics.js";
+import { throttled } from "../../timing.js";
+import * as ui from "../../widgets.js";
+import { actions } from "./actions.js";
+import { checkpointsTab } from "./checkpoints.js";
+import { curvesTab } from "./curves.js";
+import { Feed } from "./feed.js";
+import { logsTab } from "./logs.js";
+import { picturesTab } from "./pictures.js";
+import { eventsTab, specTab } from "./records.js";
+
+// A tab is `(panel, feed, signal) => draw`. It is made when first shown, and drawn while it is in view.
+const TABS = {
+  curves: curvesTab,
+  pictures: picturesTab,
+  events: eventsTab,
+  logs: logsTab,
+  spec: specTab,
+  checkpoints: checkpointsTab,
+};
+const NAMES = Object.keys(TABS);
+const REDRAW_SECONDS = 0.25;
+
+export function jobPage(root, { me, path: [id, wanted], signal }) {
+  const summary = h("div.stack");
+  const tabs = h("div.tabs", { role: "tablist", "aria-label": "Views of the job", onkeydown });
+  const panels = new Map();
+  const feed = new Feed(id, signal, throttled(REDRAW_SECONDS, signal, draw));
+  let current = NAMES.includes(wanted) ? wanted : NAMES[0];
+
+  function select(name) {
+    current = name;
+    history.replaceState(null, "", `#/jobs/${id}/${name}`);
+    draw();
+    tabs.querySelector("[aria-selected=true]").focus();
+  }
+
+  function onkeydown(event) {
+    const now = NAMES.indexOf(current);
+    const to = { ArrowLeft: now - 1, ArrowRight: (now + 1) % NAMES.length, Home: 0, End: -1 }[event.key];
+    if (to === undefined || event.altKey) return;
+    event.preventDefault();
+    select(NAMES.at(to));
+  }
+
+  function tab(name) {
+    const state = { "aria-selected": name === current, tabindex: name === current ? 0 : -1 };
+    return h("button", { type: "button", role: "tab", ...state, onclick: () => select(name) }, sentence(name));
+  }
+
+  function draw() {
+    const { job } = feed;
+    ui.setTitle(`${job.name}, ${job.state}`);
+    patch(summary, header(job, me, feed), standing(job), why(job));
+    patch(tabs, NAMES.map(tab));
+    if (!panels.has(current)) {
+      const panel = root.appendChild(h("div.stack", { role: "tabpanel", "aria-label": sentence(current) }));
+      panels.set(current, { panel, draw: TABS[current](panel, feed, signal) });
+    }
+    for (const [name, { panel }] of panels) panel.hidden = name !== current;
+    panels.get(current).draw();
+  }
+
+  root.append(summary, tabs);
+  return feed.follow();
+}
+
+function header(job, me, feed) {
+  const { kind, method } = job.spec.trainer;
+  const about = [
+    h("code", job.id),
+    [kind, method].filter(Boolean).join(", "),
+    me.admin && `by ${job.owner}`,
+    ui.when(job.created_at),
+  ];
+  return h(
+    "div.heading",
+    h(
+      "div",
+      h("div.title", h("h1", job.name), h("span", { role: "status" }, ui.badge(job.state))),
+      h(
+        "p.about",
+        about.filter(Boolean).map((each) => h("span", each)),
+      ),
+    ),
+    h("div.actions", actions(job, feed)),
+  );
+}
+
+function why({ state, reason, error }) {
+  if (error)
+    return ui.notice("bad", h("b", `Failed: ${error.kind.replaceAll("_", " ")}. `), h("span.text", error.message));
+  return reason && ui.notice("warn", h("b", state === "queued" ? "Waiting. " : "Stopping. "), `${sentence(reason)}.`);
+}
+
+function standing(job) {
+  const { progress, state } = job;
+  const score = headline(job);
+  const steps = progress.total_steps && `step ${count(progress.step)} of ${count(progress.total_steps)}`;
+  const speed =
+    state === "running" && progress.samples_per_second && `${number(progress.samples_per_second, 3)} rows a second`;
+  const took = job.started_at && job.finished_at && (new Date(job.finished_at) - new Date(job.started_at)) / 1000;
+  const placed = job.attempt > 0 && `attempt ${job.attempt}, on ${job.workers.join(", ")}`;
+  return ui.facts("card.stats", [
+    ["Progress", sentence(ui.epochsDone(job)), ui.progressBar(job), steps && h("small", steps)],
+    took ? ["From start to end", duration(took)] : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed)],
+    ["Latest score", number(job.metrics[score]), score && h("small", score)],
+    ["Devices", count(job.spec.resources.devices), placed && h("small", placed)],
+  ]);
+}

@@ -1,0 +1,80 @@
+// The job's plots. One that is kept for each epoch gets a slider.
+
+import { all, readBlob, request } from "../../api.js";
+import { complain } from "../../dialogs.js";
+import { h, patch } from "../../dom.js";
+import { count } from "../../format.js";
+import { latestOnly } from "../../timing.js";
+import { empty } from "../../widgets.js";
+import { reloader } from "./reload.js";
+
+const NAME = /^(?<title>.*?)(?:-epoch-(?<epoch>\d+))?\.png$/;
+const SLIDING_SECONDS = 0.08;
+
+export function picturesTab(panel, feed, signal) {
+  const grid = h("div.pictures");
+  const nothing = h("div");
+  const viewers = new Map();
+
+  async function load(own) {
+    const artifacts = await all(`${feed.path}/artifacts`, { signal: own });
+    const pictures = artifacts.map((each) => ({ ...each, ...each.name.match(NAME)?.groups }));
+    const series = Map.groupBy(
+      pictures.filter(({ title }) => title && title !== "curves"),
+      (each) => each.title,
+    );
+    for (const title of series.keys()) {
+      if (!viewers.has(title)) viewers.set(title, viewer(grid, title, feed.path, signal));
+    }
+    const advice = "Samples, embeddings and confusion matrices appear here when an epoch has ended.";
+    patch(nothing, !viewers.size && empty("No pictures yet", advice));
+    await Promise.all([...series].map(([title, frames]) => viewers.get(title)(frames)));
+  }
+
+  panel.append(grid, nothing);
+  return reloader(feed, signal, () => !panel.hidden, load);
+}
+
+/** Adds a card, and gives the function that hands it its frames. It follows the newest until the user slides back. */
+function viewer(grid, title, path, signal) {
+  const label = h("small");
+  const image = h("img", { alt: "" });
+  const slider = h("input", {
+    type: "range",
+    min: 0,
+    max: 0,
+    "aria-label": `Epoch of ${title}`,
+    oninput: () => show(SLIDING_SECONDS),
+  });
+  let frames = [];
+  let shown = null;
+
+  const show = latestOnly(
+    signal,
+    async (own) => {
+      const frame = frames[slider.value];
+      const version = `${frame.name} ${frame.created_at}`;
+      if (version === shown) return;
+      const caption = frame.epoch ? `epoch ${count(Number(frame.epoch))}` : `step ${count(frame.step)}`;
+      slider.ariaValueText = caption;
+      const png = await request(`${path}/artifacts/${frame.name}`, { read: readBlob, signal: own });
+      URL.revokeObjectURL(image.src);
+      Object.assign(image, { src: URL.createObjectURL(png), alt: `${title}, at ${caption}` });
+      label.textContent = caption;
+      shown = version;
+    },
+    complain,
+  );
+
+  signal.addEventListener("abort", () => URL.revokeObjectURL(image.src));
+  grid.append(h("figure.card.picture", h("figcaption", h("h2", title), label), slider, image));
+  return (given) => {
+    const following = slider.value === slider.max;
+    frames = given.filter((frame) => frame.epoch).sort((a, b) => a.epoch - b.epoch);
+    // Of a long job not every epoch is kept, so the newest picture may be the one that has no number.
+    frames.push(...given.filter((frame) => !frame.epoch && frame.step > (frames.at(-1)?.step ?? -1)));
+    Object.assign(slider, { max: frames.length - 1, hidden: frames.length < 2 });
+    if (following) slider.value = slider.max;
+    return show();
+  };
+}

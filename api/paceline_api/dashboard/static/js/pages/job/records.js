@@ -1,0 +1,51 @@
+// The tabs that only list what the feed holds.
+
+import { saveBlob } from "../../api.js";
+import { h, patch } from "../../dom.js";
+import { count, moment } from "../../format.js";
+import { toYaml } from "../../specs.js";
+import { badge, button, specListing, table } from "../../widgets.js";
+
+const TONES = {
+  started: "running",
+  succeeded: "succeeded",
+  failed: "failed",
+  checkpoint_damaged: "failed",
+  paused: "paused",
+  preempted: "paused",
+  retrying: "paused",
+};
+
+const COLUMNS = [
+  { title: "Time", kind: "tight", cell: (event) => h("time", { datetime: event.time }, moment(event.time)) },
+  { title: "Step", kind: "figure", cell: (event) => count(event.step) },
+  {
+    title: "Event",
+    kind: "tight",
+    cell: ({ kind }) => badge(kind.replaceAll("_", " "), Object.hasOwn(TONES, kind) ? TONES[kind] : "queued"),
+  },
+  { title: "What happened", kind: "wide", cell: (event) => h("span.text", event.message) },
+];
+
+export function eventsTab(panel, feed) {
+  let drawn = null;
+  return () => {
+    if (drawn === feed.events.length) return;
+    patch(panel, table("Events", COLUMNS, feed.events.toReversed(), { key: (event) => event.number }));
+    drawn = feed.events.length;
+  };
+}
+
+export function specTab(panel, feed) {
+  const save = () => saveBlob(new Blob([toYaml(feed.job.spec)]), `${feed.job.id}.yaml`);
+  return () =>
+    patch(
+      panel,
+      h(
+        "div.toolbar",
+        h("p.muted", "With its defaults filled in. Fields that are not set are not shown."),
+        h("div.actions", button("Download YAML", save, "small")),
+      ),
+      h("div.card", specListing(feed.job.spec)),
+    );
+}

@@ -1,0 +1,116 @@
+import { request } from "../api.js";
+import { MAX_SERIES } from "../charts/chart.js";
+import { complain } from "../dialogs.js";
+import { h, patch } from "../dom.js";
+import { NONE, number, sentence } from "../format.js";
+import { headline } from "../metrics.js";
+import { pager } from "../pager.js";
+import { latestOnly, poll } from "../timing.js";
+import * as ui from "../widgets.js";
+
+const STATES = [...ui.LIVE, "paused", ...ui.ENDED];
+
+export async function jobsPage(root, { me, query, signal }) {
+  const chosen = new Set();
+  const list = h("div.stack");
+  const compare = h("div");
+  const pages = pager(() => refresh());
+  let jobs = [];
+
+  const kinds = h("select", { name: "kind", "aria-label": "Trainer" }, options("All trainers", [], query.get("kind")));
+  const search = (name, label) =>
+    h("input", { type: "search", name, value: query.get(name), placeholder: label, "aria-label": label });
+  const form = h(
+    "form.toolbar.filters",
+    { role: "search", oninput: filtersChanged, onsubmit: (event) => event.preventDefault() },
+    search("search", "Search by name or id"),
+    h("select", { name: "state", "aria-label": "State" }, options("All states", STATES, query.get("state"), sentence)),
+    kinds,
+    me.admin && search("owner", "Owner"),
+  );
+  const filters = () => [...new FormData(form)].map(([name, text]) => [name, text.trim()]).filter(([, text]) => text);
+
+  function filtersChanged(event) {
+    history.replaceState(null, "", `#/jobs${filters().length ? `?${new URLSearchParams(filters())}` : ""}`);
+    pages.reset();
+    refresh(event?.target.type === "search" ? 0.2 : 0);
+  }
+
+  function clearFilters() {
+    for (const control of form.elements) control.value = "";
+    form.elements.search.focus();
+    filtersChanged();
+  }
+
+  function choose(job) {
+    const onchange = () => {
+      if (!chosen.delete(job.id)) chosen.add(job.id);
+      draw();
+    };
+    const checked = chosen.has(job.id);
+    const disabled = !checked && chosen.size >= MAX_SERIES;
+    return h("input", { type: "checkbox", checked, disabled, onchange, "aria-label": `Select ${job.name}` });
+  }
+
+  const columns = [
+    { title: ui.unseen("Select"), kind: "choose", cell: choose },
+    {
+      title: "Job",
+      kind: "lead",
+      cell: (job) => [ui.jobLink(job), h("small", `${job.spec.trainer.kind} · ${job.id}`)],
+    },
+    { title: "State", kind: "state", cell: (job) => [ui.badge(job.state), why(job)] },
+    { title: "Progress", kind: "progress", cell: (job) => [ui.progressBar(job), h("small", ui.epochsDone(job))] },
+    { title: "Time left", kind: "figure", cell: (job) => ui.timeLeft(job) ?? h("span.none", NONE) },
+    { title: "Latest score", kind: "figure", cell: score },
+    me.admin && { title: "Owner", cell: (job) => job.owner },
+    { title: "Created", kind: "figure", cell: (job) => ui.when(job.created_at) },
+  ];
+
+  function draw() {
+    const go = () => chosen.size > 1 && (location.hash = `#/compare?jobs=${[...chosen].join(",")}`);
+    const more = { "aria-disabled": chosen.size < 2, title: `Tick 2 to ${MAX_SERIES} jobs to compare them` };
+    patch(compare, ui.button(`Compare${chosen.size ? ` ${chosen.size}` : ""}`, go, "plain", more));
+    patch(list, jobs.length ? ui.table("Jobs", columns, jobs, { key: (job) => job.id }) : nothing(), pages.buttons());
+  }
+
+  function nothing() {
+    if (filters().length) {
+      return ui.empty("No job matches", "Try other filters, or none.", ui.button("Clear filters", clearFilters));
+    }
+    const advice = ["Start from an example, or run ", h("code", "paceline submit job.yaml"), " in a terminal."];
+    return ui.empty("No jobs yet", advice, h("a.button.primary", { href: "#/new" }, "Start a job"));
+  }
+
+  const refresh = latestOnly(
+    signal,
+    (own) =>
+      poll(1.5, own, async () => {
+        jobs = await pages.read("jobs", Object.fromEntries(filters()), own);
+        draw();
+      }),
+    complain,
+  );
+
+  ui.setTitle("Jobs");
+  root.append(ui.heading("Jobs", compare), form, list);
+  refresh();
+  const trainers = await request("trainers", { signal }).catch(complain);
+  patch(kinds, options("All trainers", trainers?.items.map((each) => each.kind) ?? [], kinds.value));
+}
+
+function options(any, values, selected, label = String) {
+  const known = selected && !values.length ? [selected] : values;
+  const option = (value, text) => h("option", { value, "data-key": value, selected: value === selected }, text);
+  return [option("", any), known.map((value) => option(value, label(value)))];
+}
+
+function why(job) {
+  const text = job.reason ?? job.error?.message;
+  return text && h("small.clamped", { title: text }, text);
+}
+
+function score(job) {
+  const name = headline(job);
+  return name ? [number(job.metrics[name]), h("small", name)] : h("span.none", NONE);
+}

@@ -1,0 +1,95 @@
+// Small pieces that several pages share.
+
+import { h } from "./dom.js";
+import { ago, count, duration, moment, number, sentence } from "./format.js";
+import { withoutUnset, yamlLines } from "./specs.js";
+
+export const LIVE = ["queued", "running", "stopping"];
+export const ENDED = ["succeeded", "failed", "cancelled"];
+
+export const setTitle = (text) => (document.title = `${text} · Paceline`);
+
+export const heading = (title, ...actions) => h("div.heading", h("h1", title), h("div.actions", actions));
+
+export const badge = (word, tone = word) => h(`span.badge.${tone}`, sentence(word));
+
+export const jobLink = (job) => h("a.name", { href: `#/jobs/${job.id}` }, job.name);
+
+export const when = (stamp) => h("time", { datetime: stamp, title: moment(stamp) }, ago(stamp));
+
+export const button = (label, onclick, kind = "plain", more = {}) =>
+  h(`button.button.${kind}`, { type: "button", onclick, ...more }, label);
+
+/** One of a few `[value, text]` choices. */
+export function segments(label, choices, chosen, choose) {
+  const choice = ([value, text]) =>
+    h("button", { type: "button", "aria-pressed": value === chosen, onclick: () => choose(value) }, text);
+  return h("div.segments", { role: "group", "aria-label": label }, choices.map(choice));
+}
+
+export const field = (label, control, hint) => h("label.field", h("span", label), control, hint && h("small", hint));
+
+export const notice = (tone, ...content) => h(`div.notice.${tone}`, content);
+
+export const empty = (title, advice, ...actions) =>
+  h("div.card.empty", h("h2", title), h("p", advice), actions.length > 0 && h("div.actions", actions));
+
+/** `pairs` are `[term, …description]`. */
+export const facts = (kind, pairs) =>
+  h(
+    `dl.${kind}`,
+    pairs.filter(Boolean).map(([term, ...about]) => h("div", h("dt", term), h("dd", about))),
+  );
+
+/**
+ * A column is `{title, cell(item), kind}`, where `kind` is its cells' class. On a narrow screen each row of a
+ * `stacked` table becomes a card, with the titles beside the values.
+ */
+export function table(label, columns, items, { key, kind = "stacked" } = {}) {
+  const shown = columns.filter(Boolean);
+  const titled = (column) => (typeof column.title === "string" ? column.title : null);
+  const cell = (column, item) => h("td", { class: column.kind, "data-title": titled(column) }, column.cell(item));
+  return h(
+    "div.card.scrolls",
+    h(
+      `table.${kind}`,
+      { "aria-label": label },
+      h(
+        "thead",
+        h(
+          "tr",
+          shown.map((column) => h("th", { scope: "col", class: column.kind }, column.title)),
+        ),
+      ),
+      h(
+        "tbody",
+        items.map((item) =>
+          h(
+            "tr",
+            { "data-key": key?.(item) },
+            shown.map((column) => cell(column, item)),
+          ),
+        ),
+      ),
+    ),
+  );
+}
+
+export const unseen = (text) => h("span.unseen", text);
+
+export function progressBar({ state, progress }) {
+  // A job that stopped early has succeeded short of its last step.
+  const value = state === "succeeded" ? 1 : progress.step / (progress.total_steps || Infinity);
+  return h(`progress.${state}`, { value, max: 1, "aria-label": "Progress" });
+}
+
+export const epochsDone = ({ progress, spec }) =>
+  progress.total_steps ? `epoch ${count(progress.epoch)} of ${number(spec.epochs, 7)}` : "not started";
+
+export const timeLeft = ({ state, progress }) =>
+  state === "running" && progress.eta_seconds != null ? duration(progress.eta_seconds) : null;
+
+export function specListing(spec) {
+  const line = ({ indent, key, value }) => [indent, h("span.key", `${key}:`), value && ` ${value}`, "\n"];
+  return h("pre.listing", yamlLines(withoutUnset(spec)).map(line));
+}
