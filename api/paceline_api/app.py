@@ -3,14 +3,15 @@
 import threading
 
 from fastapi import APIRouter, Depends, FastAPI
-from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
 
 from paceline import __version__
 from paceline.cluster import Cluster
-from paceline_api import openapi, problems
-from paceline_api.dependencies import guard
-from paceline_api.routers import artifacts, checkpoints, cluster, datasets, health, history, jobs
+from paceline_api import dashboard, openapi, problems
+from paceline_api.access import guard
+from paceline_api.following import Followers
+from paceline_api.routers import artifacts, checkpoints, cluster, datasets, health, history, jobs, streams, users
+from paceline_api.streaming import Streams
 
 DESCRIPTION = """Post a job spec, poll the job, and download its checkpoint.
 
@@ -21,12 +22,14 @@ To try the routes here, press **Authorize** and give the token. `paceline up` ke
 def create_app(backend: Cluster, token: str) -> FastAPI:
     app = FastAPIOffline(title="Paceline", version=__version__, description=DESCRIPTION, redoc_url=None)
     app.state.cluster, app.state.token, app.state.closing = backend, token, threading.Event()
+    app.state.followers = Followers(backend, app.state.closing)
+    app.state.streams = Streams(backend.news)
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    for module in (jobs, history, artifacts, checkpoints, datasets, cluster):
+    for module in (jobs, history, streams, artifacts, checkpoints, datasets, cluster, users):
         v1.include_router(module.router)
     app.include_router(v1)
     app.include_router(health.router)
-    app.add_api_route("/", lambda: RedirectResponse("docs"), include_in_schema=False)
     openapi.complete(app)
+    dashboard.mount(app)
     return app

@@ -1,10 +1,8 @@
-"""What the routes are handed, and the guards that run before them."""
+"""What the routes are handed."""
 
-import hmac
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Query, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.types import Message
 
 from paceline.cluster import Cluster
@@ -12,17 +10,6 @@ from paceline.spec import MAX_SPEC_BYTES, parse_json, parse_yaml
 from paceline.store.pages import Window
 
 MAX_PAGE = 1000
-
-_bearer = HTTPBearer(auto_error=False, description="The value of PACELINE_TOKEN.")
-
-
-async def guard(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> None:
-    """No route declares a body to FastAPI, so none of a body is read before this has passed."""
-    if not given or not hmac.compare_digest(given.credentials.encode(), request.app.state.token.encode()):
-        detail = "the token is wrong" if given else "send the header Authorization: Bearer TOKEN"
-        raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
-    if any("\0" in text for text in (*request.path_params.values(), *request.query_params.values())):
-        raise HTTPException(400, "the address holds a NUL character")
 
 
 async def _cluster(request: Request) -> Cluster:
@@ -37,9 +24,9 @@ async def _window(
     return Window(limit, int(cursor) if cursor else None)
 
 
-def limited(request: Request, limit: int, what: str) -> Request:
-    """The same request, refused with 413 as soon as its body is known to exceed `limit` bytes."""
-    too_large = HTTPException(413, f"{what} may be up to {limit:,} bytes")
+def limited(request: Request, limit: int, what: str | Exception) -> Request:
+    """The same request, refused as soon as its body is known to exceed `limit` bytes: with 413, or with `what`."""
+    too_large = HTTPException(413, f"{what} may be up to {limit:,} bytes") if isinstance(what, str) else what
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     received = 0

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from paceline.spec import JobChanges, JobSpec
+from paceline_api.forms import NewUser, UserChanges
 from paceline_api.problems import Problem
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -58,7 +59,7 @@ def complete(app: FastAPI) -> None:
     def openapi() -> dict[str, Any]:
         document = derive()
         if "JobSpec" not in document["components"]["schemas"]:
-            models: list[type[BaseModel]] = [JobSpec, JobChanges, Problem]
+            models: list[type[BaseModel]] = [JobSpec, JobChanges, NewUser, UserChanges, Problem]
             _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
             document["components"]["schemas"].update(schemas["$defs"])
         return document

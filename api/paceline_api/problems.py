@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from paceline.errors import ConflictError, LimitError, NotFoundError, PacelineError
+from paceline.errors import ConflictError, LimitError, NoRoomError, NotFoundError, PacelineError
 from paceline.spec import SpecError
 from paceline.storage import StorageError
 from paceline.store.database import DatabaseDownError
@@ -59,6 +59,8 @@ async def _answer(_: Request, error: Exception) -> JSONResponse:
             return problem(404, str(error))
         case ConflictError():
             return problem(409, str(error))
+        case NoRoomError():
+            return problem(403, str(error))
         case LimitError():
             return problem(429, str(error), headers={"Retry-After": "60"})
         case DatabaseDownError() | StorageError():

@@ -1,6 +1,6 @@
 """What the API answers."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.survey import Survey
-from paceline.store.models import Checkpoint, Share, Worker
+from paceline.store.models import Checkpoint, Share, User, Worker
 from paceline.store.pages import Page
+from paceline.store.quotas import Usage
 from paceline.store.states import Outcome, State
+from paceline.store.users import ADMIN, may_see
 
 Item = TypeVar("Item", bound="View")
 Values = dict[str, float | None]
@@ -49,6 +51,7 @@ class ErrorView(BaseModel):
 class JobView(View):
     id: str
     name: str
+    owner: str
     state: State
     reason: str | None
     spec: dict[str, Any]
@@ -117,7 +120,7 @@ class CheckpointView(View):
     attempt: int
     epoch: int
     step: int
-    size: int = 0
+    size: int
     best: bool = False
     metrics: Values
     files: dict[str, StoredFile]
@@ -126,7 +129,7 @@ class CheckpointView(View):
     @classmethod
     def ranked(cls, checkpoint: Checkpoint, best: bool) -> Self:
         view = cls.of(checkpoint)
-        view.size, view.best = sum(file.size for file in view.files.values()), best
+        view.best = best
         return view
 
 
@@ -137,6 +140,7 @@ class FileView(StoredFile):
 class DatasetView(View, Survey):
     id: str
     name: str
+    owner: str
     version: int
     sha256: str
     size: int
@@ -170,11 +174,39 @@ class WorkerView(View):
     seen_at: datetime
 
     @classmethod
-    def holding(cls, worker: Worker, shares: Iterable[Share]) -> Self:
+    def holding(cls, worker: Worker, shares: Sequence[Share], caller: str) -> Self:
+        """Other users' jobs show only as devices that are not free."""
         view = cls.of(worker)
-        view.jobs = [ShareView.of(share) for share in shares]
-        view.free_devices = view.devices - sum(len(job.devices) for job in view.jobs)
+        view.jobs = [ShareView.of(share) for share in shares if may_see(caller, share.owner)]
+        view.free_devices = view.devices - sum(len(share.devices) for share in shares)
         return view
+
+
+class LimitsView(BaseModel):
+    """Null is no limit."""
+
+    devices: int | None = None
+    queued_jobs: int | None = None
+    stored_bytes: int | None = None
+    priority: int | None = None
+
+
+class UserView(View):
+    name: str
+    admin: bool
+    disabled: bool
+    limits: LimitsView
+    usage: Usage
+    created_at: datetime
+
+    @classmethod
+    def using(cls, user: User, usage: Usage, **more: str) -> Self:
+        row = {name: getattr(user, name) for name in ("name", "disabled", "limits", "created_at")}
+        return cls.model_validate(row | {"admin": user.name == ADMIN, "usage": usage} | more)
+
+
+class TokenView(UserView):
+    token: str = Field(description="Shown only this once.")
 
 
 class TrainerView(View):

@@ -1,16 +1,21 @@
 """The commands that run the service's processes."""
 
 import logging
+import resource
 import shlex
 import signal
+import sys
 import threading
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
 
 import typer
 
 from paceline.errors import PacelineError
+from paceline.home import Home
+from paceline.logs import start_logging
 from paceline.settings import MEMORY_BROKER, Settings
 from paceline_cli.display import say
 from paceline_cli.embedded import embedded_service
@@ -18,6 +23,8 @@ from paceline_worker.forkserver import ForkServer
 
 if TYPE_CHECKING:
     from paceline.cluster import Cluster
+
+log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8470
 
@@ -45,13 +52,21 @@ def up(
     accelerator: Kind = Accelerator.AUTO,
 ) -> None:
     """Run the API and a worker, on SQLite and a local folder."""
-    settings, stop = Settings.load(home), _begin()
+    stop = _begin(settings := Settings.load(home))
     with embedded_service(settings, host, port, stop, devices, accelerator) as url:
-        say(f"Paceline is at {url}, and its API is described at {url}/docs", style="bold")
-        say(f"The token is in {settings.home / 'token'}. Ctrl-C saves running jobs for the next start.")
-        if settings.home != Settings.load().home:
-            say(f"For the other commands to find it: export PACELINE_HOME={shlex.quote(str(settings.home))}")
+        _welcome(url, Home(settings.home))
         stop.wait()
+
+
+def _welcome(url: str, home: Home) -> None:
+    # Not Rich's idea of a terminal, which FORCE_COLOR extends to a log file.
+    tell = say if sys.stderr.isatty() else log.info
+    tell(f"Paceline is up. Its dashboard is at {url}, and its API is described at {url}/docs")
+    if sys.stderr.isatty():
+        say(f"To sign in, open {url}/#token={quote(home.token() or '', safe='')}", style="bold")
+    tell(f"The token to sign in with is in {home.token_file}. Ctrl-C saves running jobs for the next start.")
+    if home.path != Settings.load().home:
+        tell(f"For the other commands to find it: export PACELINE_HOME={shlex.quote(str(home.path))}")
 
 
 def migrate() -> None:
@@ -68,12 +83,12 @@ def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
     from paceline_api.app import create_app
     from paceline_api.server import listen, serving
 
-    settings, stop = Settings.load(), _begin()
+    stop = _begin(settings := Settings.load())
     if not settings.token or not (token := settings.token.get_secret_value().strip()):
         raise PacelineError("set PACELINE_TOKEN to a long random secret; there is no default")
     listener, url = listen(host, port)
     with listener, _join(settings, stop, timers=True) as cluster, serving(create_app(cluster, token), listener):
-        say(f"The API is at {url}", style="bold")
+        log.info("The API and the dashboard are at %s", url)
         stop.wait()
 
 
@@ -86,7 +101,7 @@ def worker(
     ] = None,
 ) -> None:
     """Run one of a cluster's workers. On SIGTERM it checkpoints its jobs and hands them back."""
-    settings, stop = Settings.load(), _begin()
+    stop = _begin(settings := Settings.load())
     with ForkServer(settings.rank_env) as server, _join(settings, stop, timers=False) as cluster:
         from paceline_worker.devices import Options
         from paceline_worker.worker import Worker
@@ -109,11 +124,12 @@ def _join(settings: Settings, stop: threading.Event, timers: bool) -> "Cluster":
     return cluster
 
 
-def _begin() -> threading.Event:
+def _begin(settings: Settings) -> threading.Event:
     """Start the log. The first SIGINT or SIGTERM sets the event, and a second SIGINT ends the process."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    for package in ("paceline", "paceline_api", "paceline_worker"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    start_logging(as_json=settings.log_format == "json" or (settings.log_format == "auto" and not sys.stderr.isatty()))
+    # Each open stream is a file, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     stop = threading.Event()
 
     def on_signal(*_: object) -> None:

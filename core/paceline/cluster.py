@@ -14,6 +14,8 @@ from paceline.store.checkpoints import Checkpoints
 from paceline.store.database import Database
 from paceline.store.datasets import Datasets
 from paceline.store.jobs import Jobs
+from paceline.store.news import News
+from paceline.store.users import Users
 from paceline.store.workers import Workers
 
 ROUND_SECONDS = 0.25
@@ -31,6 +33,8 @@ class Cluster:
         self.jobs = Jobs(self.database, settings)
         self.datasets = Datasets(self.database, self.storage, settings)
         self.checkpoints = Checkpoints(self.database)
+        self.users = Users(self.database)
+        self.news = News(self.database)
         self.workers = Workers(self.database)
         self.scheduler = Periodic("scheduler", self._place, ROUND_SECONDS if timers else None)
         self.janitor = Periodic("janitor", self._collect, SWEEP_SECONDS if timers else None)

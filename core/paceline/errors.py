@@ -13,5 +13,9 @@ class LimitError(PacelineError):
     """There is too much of something for now."""
 
 
+class NoRoomError(PacelineError):
+    """A user stores as much as is allowed. Waiting will not help."""
+
+
 class ConflictError(PacelineError):
     """The request is well formed, but the present state forbids it."""

@@ -1,7 +1,7 @@
 """Settings, read from PACELINE_* environment variables."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -37,6 +37,10 @@ class Settings(BaseSettings, Limits):
     lease_seconds: float = Field(15, ge=2, le=3600)
     stall_seconds: float = Field(600, ge=1, le=7 * 86_400)
     max_queued_jobs: int = Field(20_000, ge=1)
+    max_streams: int = Field(500, ge=1)
+    """Streams and long polls that one user may hold open on one API."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """`auto` is text on a terminal, and JSON elsewhere."""
     max_upload_bytes: ByteSize = ByteSize(100 << 30)
     cache_bytes: ByteSize = ByteSize(50 << 30)
 

@@ -7,23 +7,8 @@ import tarfile
 import numpy as np
 import pytest
 
-from paceline.scheduler.rounds import place
 from paceline.store import garbage
-from paceline.store.attempts import Claim
-from paceline.store.workers import Offer
-
-
-def npz(**arrays):
-    file = io.BytesIO()
-    np.savez(file, **arrays)
-    return file.getvalue()
-
-
-TABLE = npz(x=np.zeros((4, 2)), label=np.arange(4))
-
-
-def upload(http, name="table", file="table.npz", content=TABLE):
-    return http.post("/v1/datasets", data={"name": name}, files=[("file", (file, content))])
+from tests.api.acting import FILES, TABLE, Running, npz, upload
 
 
 def submit(http, **data):
@@ -114,27 +99,15 @@ def test_a_bad_upload_is_refused_and_stores_nothing(http, tmp_path):
     assert not list(tmp_path.glob("objects/*"))
 
 
-FILES = {"model.safetensors": bytes(range(256)) * 5, "state.pt": b"state", "manifest.json": b"{}"}
-
-
 @pytest.fixture
 def job_url(http, backend):
     """A running job with one checkpoint and two epochs."""
     url = submit(http, train="builtin:wine").headers["Location"]
     assert http.get(f"{url}/checkpoints/best").status_code == 404
-    backend.workers.register(Offer("w", "w", "cpu", 1, "p", 1, 60))
-    claim = Claim(backend.database, *place(backend.database)[0])
-    claim.take()
-    for name, content in FILES.items():
-        backend.storage.put(f"here/{name}", io.BytesIO(content))
-    files = {name: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in FILES.items()}
-    fields = {"epoch": 1, "step": 2, "steps_per_epoch": 2, "seconds": 1, "improved": False, "metrics": {}}
-    records = [
-        lambda ledger: ledger.commit_checkpoint(fields | {"prefix": "here", "files": files}),
-        lambda ledger: ledger.epoch(1, 2, 0.5, {"val/loss": -1.5, "val/r2": None}),
-        lambda ledger: ledger.epoch(2, 4, 0.5, {"val/loss": 1e-9, "val/r2": 1.0}),
-    ]
-    claim.write(1, records)
+    job = Running(backend)
+    job.checkpoint()
+    job.report("epoch", 1, 2, 0.5, {"val/loss": -1.5, "val/r2": None})
+    job.report("epoch", 2, 4, 0.5, {"val/loss": 1e-9, "val/r2": 1.0})
     return url
 
 

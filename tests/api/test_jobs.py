@@ -5,9 +5,11 @@ import pytest
 import yaml
 
 from paceline.spec import KINDS
+from tests.api.acting import WINE
 
-WINE = {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:wine"}}
-FIELDS = "id name state reason spec attempt workers ranks progress metrics error created_at started_at finished_at"
+FIELDS = (
+    "id name owner state reason spec attempt workers ranks progress metrics error created_at started_at finished_at"
+)
 
 
 def test_every_route_under_v1_needs_the_token_and_an_unknown_id_is_not_found(http):

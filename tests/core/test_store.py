@@ -35,9 +35,9 @@ class World:
         self.workers.register(offer)
         return offer
 
-    def submit(self, devices=1, priority=0):
+    def submit(self, devices=1, priority=0, owner="admin"):
         spec = JobSpec(trainer="supervised", data="builtin:wine", resources={"devices": devices}, priority=priority)
-        return self.jobs.submit(spec).id
+        return self.jobs.submit(owner, spec).id
 
     def start(self):
         """Run a round, and claim all that it places."""

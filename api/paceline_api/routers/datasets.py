@@ -10,6 +10,8 @@ from starlette.datastructures import FormData, UploadFile
 from paceline.formats.roles import BUILTIN_PREFIX
 from paceline.spec import SpecError, validate
 from paceline.spec.fields import Name, Section
+from paceline.store.quotas import no_room_for_upload
+from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, Paged, TheCluster, limited
 from paceline_api.openapi import UPLOAD_BODY
 from paceline_api.views import DatasetView, Listing
@@ -17,6 +19,8 @@ from paceline_api.views import DatasetView, Listing
 router = APIRouter(prefix="/datasets", tags=["datasets"])
 
 MAX_FILES = 100
+FORM_BYTES = 1 << 17
+"""More than a form can hold beside its files' own bytes."""
 
 
 class _Named(Section):
@@ -55,13 +59,16 @@ def _read_form(form: FormData) -> tuple[str, dict[str, IO[bytes]]]:
 
 
 @router.post("", status_code=201, openapi_extra=UPLOAD_BODY)
-async def upload_dataset(request: Request, cluster: TheCluster) -> DatasetView:
+async def upload_dataset(request: Request, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """Store one or more files as a dataset. A name used again makes a new version."""
     request = limited(request, cluster.settings.max_upload_bytes, "an upload")
+    user, room = await run_in_threadpool(cluster.users.room, caller.name)
+    if room is not None:
+        request = limited(request, max(room, 0) + FORM_BYTES, no_room_for_upload(user, room))
     try:
         # The parser spools each file to the temporary folder, so memory does not grow with its size.
         async with request.form(max_files=MAX_FILES, max_fields=10) as form:
-            return DatasetView.of(await run_in_threadpool(cluster.datasets.add, *_read_form(form)))
+            return DatasetView.of(await run_in_threadpool(cluster.datasets.add, caller.name, *_read_form(form)))
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
@@ -69,28 +76,33 @@ async def upload_dataset(request: Request, cluster: TheCluster) -> DatasetView:
 
 
 @router.post("/register", status_code=201, openapi_extra={"requestBody": _REGISTRATION})
-def register_dataset(document: Document, cluster: TheCluster) -> DatasetView:
+def register_dataset(document: Document, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """Make a dataset of files where they lie, within PACELINE_DATA_ROOTS. It is pinned by their hashes."""
     given = validate(Registration, document)
-    return DatasetView.of(cluster.datasets.register(given.name, given.source))
+    return DatasetView.of(cluster.datasets.register(caller.name, given.name, given.source))
 
 
 @router.get("")
 def list_datasets(
-    cluster: TheCluster, window: Paged, name: str | None = None, sha256: str | None = None
+    cluster: TheCluster,
+    caller: TheCaller,
+    window: Paged,
+    name: str | None = None,
+    sha256: str | None = None,
+    owner: str | None = None,
 ) -> Listing[DatasetView]:
     """Datasets, newest first."""
-    return DatasetView.listing(cluster.datasets.page(window, name=name, sha256=sha256))
+    return DatasetView.listing(cluster.datasets.page(caller.name, window, name=name, sha256=sha256, owner=owner))
 
 
 @router.get("/{dataset_id}")
-def get_dataset(dataset_id: str, cluster: TheCluster) -> DatasetView:
+def get_dataset(dataset_id: str, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """A dataset, by its id; or the newest version, by its name."""
-    return DatasetView.of(cluster.datasets.get(dataset_id))
+    return DatasetView.of(cluster.datasets.get(caller.name, dataset_id))
 
 
 @router.delete("/{dataset_id}", status_code=204)
-def delete_dataset(dataset_id: str, cluster: TheCluster) -> None:
+def delete_dataset(dataset_id: str, cluster: TheCluster, caller: TheCaller) -> None:
     """Remove one version of a dataset, unless a job that has not ended uses it."""
-    cluster.datasets.delete(dataset_id)
+    cluster.datasets.delete(caller.name, dataset_id)
     cluster.janitor.wake()

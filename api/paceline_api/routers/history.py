@@ -1,10 +1,10 @@
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 
 from paceline.formats.spreadsheet import metrics_csv
 from paceline.store.models import Attempt, Epoch, Event, LogLine
-from paceline.store.pages import Window
+from paceline.store.pages import Page, Window
 from paceline_api.dependencies import MAX_PAGE, Paged, TheCluster
 from paceline_api.views import AttemptView, EpochView, EventView, Listing, LogLineView
 
@@ -30,8 +30,16 @@ def list_events(job_id: str, cluster: TheCluster, window: Paged) -> Listing[Even
 
 
 @router.get("/logs")
-def list_logs(job_id: str, cluster: TheCluster, window: Paged) -> Listing[LogLineView]:
+def list_logs(
+    job_id: str,
+    cluster: TheCluster,
+    window: Paged,
+    tail: Annotated[int | None, Query(ge=1, le=MAX_PAGE, description="Only the last so many lines.")] = None,
+) -> Listing[LogLineView]:
     """What the ranks printed, oldest first. An item's `number` is also a cursor."""
+    if tail:
+        last = cluster.jobs.history(job_id, LogLine.number, Window(tail), newest_first=True)
+        return LogLineView.listing(Page(last.items[::-1], None))
     return LogLineView.listing(cluster.jobs.history(job_id, LogLine.number, window))
 
 

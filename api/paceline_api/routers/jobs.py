@@ -1,15 +1,14 @@
-import asyncio
-import time
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
-from starlette.requests import ClientDisconnect
 
 from paceline.spec import JobChanges, JobSpec, validate
 from paceline.store.states import AT_REST, State
+from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, Paged, TheCluster
+from paceline_api.following import TheFollowers
 from paceline_api.openapi import CHANGE_EXAMPLES, JOB_EXAMPLES, document_body
 from paceline_api.views import JobView, Listing
 
@@ -28,6 +27,7 @@ MAX_WAIT_SECONDS = 3600
 def submit_job(
     document: Document,
     cluster: TheCluster,
+    caller: TheCaller,
     response: Response,
     dry_run: Annotated[bool, Query(description="Check the spec and fill in its defaults; store nothing.")] = False,
     idempotency_key: Annotated[
@@ -37,8 +37,8 @@ def submit_job(
     """Queue a job. The spec is JSON or YAML."""
     spec = validate(JobSpec, document)
     if dry_run:
-        return JSONResponse(cluster.jobs.dry_run(spec).model_dump(mode="json"))
-    job = cluster.jobs.submit(spec, idempotency_key or None)
+        return JSONResponse(cluster.jobs.dry_run(caller.name, spec).model_dump(mode="json"))
+    job = cluster.jobs.submit(caller.name, spec, idempotency_key or None)
     cluster.scheduler.wake()
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return JobView.of(job)
@@ -46,32 +46,38 @@ def submit_job(
 
 @router.get("")
 def list_jobs(
-    cluster: TheCluster, window: Paged, state: State | None = None, kind: str | None = None, name: str | None = None
+    cluster: TheCluster,
+    caller: TheCaller,
+    window: Paged,
+    state: State | None = None,
+    kind: str | None = None,
+    name: str | None = None,
+    owner: str | None = None,
+    search: Annotated[str | None, Query(max_length=200, description="Part of a name, in any case, or an id.")] = None,
 ) -> Listing[JobView]:
     """Jobs, newest first."""
-    return JobView.listing(cluster.jobs.page(window, state=state, kind=kind, name=name))
+    return JobView.listing(
+        cluster.jobs.page(caller.name, window, search, state=state, kind=kind, name=name, owner=owner)
+    )
 
 
 @router.get("/{job_id}")
 async def get_job(
     job_id: str,
     cluster: TheCluster,
+    caller: TheCaller,
+    followers: TheFollowers,
     request: Request,
     wait: Annotated[
         float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the job to end or pause.")
     ] = 0,
 ) -> JobView:
     """The job's state, progress and latest metrics."""
-    began = time.monotonic()
-    while True:
-        job = await run_in_threadpool(cluster.jobs.get, job_id)
-        waited = time.monotonic() - began
-        if job.state in AT_REST or waited >= wait or request.app.state.closing.is_set():
-            return JobView.of(job)
-        if await request.is_disconnected():
-            raise ClientDisconnect
-        # Quick for a short job, and light on the database for a long one.
-        await asyncio.sleep(min(max(waited / 20, 0.02), 0.5, wait - waited))
+    job = await run_in_threadpool(cluster.jobs.get, job_id)
+    if wait and job.state not in AT_REST:
+        with followers.follow(job_id, caller) as follower:
+            job = await follower.long_poll(request, job, wait)
+    return JobView.of(job)
 
 
 @router.post("/{job_id}/cancel")

@@ -129,7 +129,7 @@ def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Wor
     first_rank = 0
     for worker in workers:
         devices = list(gang[worker.id])
-        share = Share(job_id=job.id, worker_id=worker.id, attempt=job.attempt, first_rank=first_rank)
+        share = Share(job_id=job.id, worker_id=worker.id, owner=job.owner, attempt=job.attempt, first_rank=first_rank)
         share.devices, share.placed_at = devices, time
         session.add(share)
         first_rank += len(devices)

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
 from paceline.spec import JobSpec, validate
-from paceline.store import checkpoints, garbage, lifecycle
+from paceline.store import checkpoints, garbage, lifecycle, quotas, tallies
 from paceline.store.database import Database, now
 from paceline.store.models import (
     Attempt,
@@ -24,7 +24,8 @@ from paceline.store.models import (
     WarmStart,
     new_id,
 )
-from paceline.store.states import Outcome
+from paceline.store.states import Outcome, State, Stop
+from paceline.store.users import find_user
 
 
 class SupersededError(Exception):
@@ -81,7 +82,12 @@ class Ledger:
         self.attempt.last_step = progress["step"]
 
     def epoch(self, epoch: int, step: int, seconds: float, values: Json) -> None:
-        self.session.merge(Epoch(job_id=self.job.id, epoch=epoch, step=step, seconds=seconds, values=values))
+        earlier = self.session.get(Epoch, (self.job.id, epoch))
+        row = earlier or Epoch(job_id=self.job.id, epoch=epoch)
+        if not earlier or (earlier.step, earlier.values) != (step, values):  # an exact replay is no news
+            row.attempt = self.attempt.number
+        row.step, row.seconds, row.values = step, seconds, values
+        self.session.add(row)
         self.job.metrics = values
 
     def summary(self, values: Json) -> None:
@@ -90,18 +96,26 @@ class Ledger:
     def figure(self, name: str, step: int, data: Json) -> None:
         self.session.merge(Figure(job_id=self.job.id, name=name, step=step, data=data, created_at=now(self.session)))
 
-    def commit_checkpoint(self, fields: Json) -> None:
+    def commit_checkpoint(self, fields: Json, upload_seconds: float = 0.0) -> None:
         """List a checkpoint whose last byte is stored, and only then let go of older ones."""
         owner = {"id": new_id("ckpt"), "job_id": self.job.id, "attempt": self.attempt.number}
-        self.session.add(Checkpoint(**owner, **fields, created_at=now(self.session)))
+        self.session.add(new := Checkpoint(**owner, **fields, created_at=now(self.session)))
         self.attempt.checkpointed = True
+        self.job.stored_bytes += new.size
+        tallies.count(self.session, "checkpoint_bytes", amount=new.size)
+        tallies.observe(self.session, "checkpoint_upload", upload_seconds)
         stored = checkpoints.of_job(self.session, self.job.id)
         for old in checkpoints.surplus(stored, self.job.spec["checkpoint"]["keep_last"]):
-            checkpoints.remove(self.session, old)
+            checkpoints.remove(self.session, self.job, old)
+        training = self.job.state is State.RUNNING and new.step != self.job.progress.get("total_steps")
+        if training and (fault := quotas.out_of_room(self.session, find_user(self.session, self.job.owner))):
+            advice = "Delete jobs or datasets, and resume it."
+            lifecycle.ask_to_stop(self.session, self.job, Stop.PAUSE, f"Pausing, as {fault}. {advice}")
 
     def pass_over(self, checkpoint_id: str, cause: str) -> None:
         if damaged := self.session.scalar(select(Checkpoint).where(Checkpoint.id == checkpoint_id)):
-            checkpoints.remove(self.session, damaged)
+            checkpoints.remove(self.session, self.job, damaged)
+            tallies.count(self.session, "checkpoints_damaged")
             self.event("checkpoint_damaged", f"Passing over the checkpoint at step {damaged.step}: {cause}.")
 
 
@@ -151,6 +165,7 @@ class Claim:
         with self._fenced() as (ledger, share):
             if batch > share.batches:
                 share.batches = batch
+                ledger.job.revision += 1
                 for record in records:
                     record(ledger)
 

@@ -11,7 +11,7 @@ from paceline.spec.fields import unknown
 from paceline.store import garbage
 from paceline.store.database import Database
 from paceline.store.lifecycle import find_job
-from paceline.store.models import Checkpoint
+from paceline.store.models import Checkpoint, Job
 
 
 class Ranked(Protocol):
@@ -48,7 +48,8 @@ def find(session: Session, job_id: str, which: str) -> tuple[Checkpoint, bool]:
     return named[which], named[which] is best
 
 
-def remove(session: Session, checkpoint: Checkpoint) -> None:
+def remove(session: Session, job: Job, checkpoint: Checkpoint) -> None:
+    job.stored_bytes -= checkpoint.size
     session.delete(checkpoint)
     garbage.discard(session, checkpoint.prefix)
 

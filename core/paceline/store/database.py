@@ -2,15 +2,16 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select, text
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select, text
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from paceline.errors import PacelineError
-from paceline.store.models import Round
+from paceline.store.models import Base, Round
 
 SCHEMA_REVISION = "0001"
 
@@ -29,6 +30,19 @@ def now(session: Session) -> float:
     if "now" not in session.info:
         session.info["now"] = session.scalar(_CLOCKS[session.get_bind().dialect.name])
     return float(session.info["now"])
+
+
+def one_at_a_time(session: Session, key: str) -> None:
+    """Wait for the other transactions that have named this key. On SQLite, all writers already do."""
+    if session.get_bind().dialect.name == "postgresql":
+        session.execute(select(func.pg_advisory_xact_lock(func.hashtext(key))))
+
+
+def upsert(session: Session, table: type[Base], row: Mapping[str, object], changes: Mapping[str, object]) -> None:
+    """In one statement, add `row` or, if its key is taken, make `changes` to the row that has it."""
+    dialect = postgresql if session.get_bind().dialect.name == "postgresql" else sqlite
+    statement = dialect.insert(table).values(**row)
+    session.execute(statement.on_conflict_do_update(index_elements=list(table.__table__.primary_key), set_=changes))
 
 
 class Database:

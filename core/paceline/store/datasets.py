@@ -10,7 +10,7 @@ from typing import IO, Any
 from sqlalchemy import delete, func, or_, select
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, NotFoundError
+from paceline.errors import ConflictError, NoRoomError, NotFoundError
 from paceline.formats.digests import dataset_sha256
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_names
 from paceline.formats.streams import own_position
@@ -21,11 +21,12 @@ from paceline.spec import JobSpec, SpecError
 from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
 from paceline.storage import Storage
-from paceline.store import garbage
-from paceline.store.database import Database, now
+from paceline.store import garbage, quotas
+from paceline.store.database import Database, now, one_at_a_time
 from paceline.store.models import Dataset, Garbage, Job, Json, new_id
-from paceline.store.pages import Page, Window, read_page
-from paceline.store.states import ENDED
+from paceline.store.pages import Page, Window, equal_to, read_page
+from paceline.store.states import LIVE
+from paceline.store.users import find_user, may_see, seen_by
 
 UPLOAD_SECONDS = 86_400
 """After this long, the objects of an upload that never got its row are garbage."""
@@ -49,7 +50,7 @@ class Datasets:
         self._storage = storage
         self._settings = settings
 
-    def add(self, name: str, files: Mapping[str, IO[bytes]]) -> Dataset:
+    def add(self, owner: str, name: str, files: Mapping[str, IO[bytes]]) -> Dataset:
         """Store uploaded files."""
 
         def open_file(file: str) -> IO[bytes]:
@@ -63,79 +64,98 @@ class Datasets:
         for stream in files.values():
             stream.fileno()  # moves a small upload from memory to disk
             stream.flush()
-        return self._create(name, None, files, open_file, store)
+        return self._create(Dataset(owner=owner, name=name, source=None), files, open_file, store)
 
-    def register(self, name: str, location: str) -> Dataset:
+    def register(self, owner: str, name: str, location: str) -> Dataset:
         """Pin files where they lie, by their hashes. Nothing is copied."""
         url, source, names = open_source(location, self._settings)
-        return self._create(name, url, names, source.open, lambda _: None)
+        return self._create(Dataset(owner=owner, name=name, source=url), names, source.open, lambda _: None)
 
     def _create(
-        self, name: str, source: str | None, names: Collection[str], open_file: Opener, store: Callable[[str], None]
+        self, dataset: Dataset, names: Collection[str], open_file: Opener, store: Callable[[str], None]
     ) -> Dataset:
         with ThreadPoolExecutor(4) as pool:
             files = list(pool.map(lambda file: _describe(file, open_file(file)), names))
-        dataset = Dataset(id=new_id("ds"), name=name, source=source, files=files[:FILES_IN_ROW], contents=None)
+        dataset.id, dataset.files, dataset.contents = new_id("ds"), files[:FILES_IN_ROW], None
         dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
         dataset.size, dataset.file_count = sum(file["size"] for file in files), len(files)
         dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
 
         prefix = garbage.dataset_prefix(dataset.id)
         with self._database.write() as session:
+            _admit(session, dataset)
             garbage.discard(session, prefix, delay=UPLOAD_SECONDS)
         store(dataset.id)
         if len(files) > FILES_IN_ROW:
             self._storage.put(listing_key(dataset.id), io.BytesIO(json.dumps(files).encode()))
-        with self._database.write() as session:
-            if session.get_bind().dialect.name == "postgresql":
-                session.execute(select(func.pg_advisory_xact_lock(func.hashtext(name))))
-            dataset.version = (session.scalar(select(func.max(Dataset.version)).where(Dataset.name == name)) or 0) + 1
-            dataset.created_at = now(session)
-            session.add(dataset)
-            session.execute(delete(Garbage).where(Garbage.prefix == prefix))
+        try:
+            self._list(dataset)
+        except NoRoomError:  # another upload took the room meanwhile
+            with self._database.write() as session:
+                garbage.discard(session, prefix)
+            raise
         return dataset
 
-    def get(self, reference: str) -> Dataset:
-        with self._database.read() as session:
-            return find_dataset(session, reference)
+    def _list(self, dataset: Dataset) -> None:
+        with self._database.write() as session:
+            one_at_a_time(session, f"user {dataset.owner}")
+            _admit(session, dataset)
+            namesakes = (Dataset.owner == dataset.owner, Dataset.name == dataset.name)
+            dataset.version = (session.scalar(select(func.max(Dataset.version)).where(*namesakes)) or 0) + 1
+            dataset.created_at = now(session)
+            session.add(dataset)
+            session.execute(delete(Garbage).where(Garbage.prefix == garbage.dataset_prefix(dataset.id)))
 
-    def page(self, window: Window, **equal: str | None) -> Page[Dataset]:
-        conditions = [getattr(Dataset, column) == value for column, value in equal.items() if value is not None]
+    def get(self, caller: str, reference: str) -> Dataset:
+        with self._database.read() as session:
+            return find_dataset(session, reference, caller)
+
+    def page(self, caller: str, window: Window, **equal: str | None) -> Page[Dataset]:
+        conditions = [seen_by(caller, Dataset.owner), *equal_to(Dataset, equal)]
         with self._database.read() as session:
             return read_page(session, Dataset.number, conditions, window, newest_first=True)
 
-    def delete(self, reference: str) -> None:
+    def delete(self, caller: str, reference: str) -> None:
         with self._database.write() as session:
-            dataset = find_dataset(session, reference)
+            dataset = find_dataset(session, reference, caller)
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
             session.execute(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update())
             fields = (*(Job.spec["data"][role] for role in ROLES), Job.spec["code"])
             uses = [field.as_string() == dataset.id for field in fields]
-            if job := session.scalar(select(Job).where(Job.state.not_in(ENDED), or_(*uses)).limit(1)):
-                raise ConflictError(f'the {job.state} job {job.id} ("{job.name}") uses this dataset')
+            if job := session.scalar(select(Job).where(Job.state.in_(LIVE), or_(*uses)).limit(1)):
+                known_as = f'("{job.name}")' if may_see(caller, job.owner) else "of the administrator"
+                raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
             garbage.discard(session, garbage.dataset_prefix(dataset.id))
 
 
-def find_dataset(session: Session, reference: str) -> Dataset:
-    """The dataset with this id, or the newest version with this name."""
-    for column in (Dataset.id, Dataset.name):
-        newest = select(Dataset).where(column == reference).order_by(Dataset.number.desc()).limit(1)
-        if dataset := session.scalar(newest):
+def _admit(session: Session, dataset: Dataset) -> None:
+    if not dataset.source:
+        quotas.admit_upload(session, find_user(session, dataset.owner), dataset.size)
+
+
+def find_dataset(session: Session, reference: str, caller: str) -> Dataset:
+    """The dataset with this id, or the newest version with this name.
+
+    A name is always the caller's own, or any user could put data in the place of the administrator's.
+    """
+    own = Dataset.owner == caller
+    for match in ((Dataset.id == reference) & seen_by(caller, Dataset.owner), (Dataset.name == reference) & own):
+        if dataset := session.scalar(select(Dataset).where(match).order_by(Dataset.number.desc()).limit(1)):
             return dataset
-    names = session.scalars(select(Dataset.name).order_by(Dataset.number.desc()).limit(1000))
+    names = session.scalars(select(Dataset.name).where(own).order_by(Dataset.number.desc()).limit(1000))
     builtin = BUILTIN_PREFIX + reference.lower()
     likely = builtin if builtin in BUILTINS else nearest(reference, names)
     raise NotFoundError(f'no dataset "{reference}"; ' + (f'did you mean "{likely}"?' if likely else "upload it first"))
 
 
-def pin(session: Session, spec: JobSpec) -> JobSpec:
+def pin(session: Session, spec: JobSpec, owner: str) -> JobSpec:
     """Put ids in place of the names of datasets, and check the spec against each dataset's headers."""
     spec = spec.model_copy(deep=True)
     problems: dict[str, str] = {}
     for role, reference in spec.uploads().items():
         try:
-            pinned, size, found = _pin_one(session, reference)
+            pinned, size, found = _pin_one(session, reference, owner)
             setattr(spec if role == "code" else spec.data, role, pinned)
             if role == "code" and (size > MAX_CODE_BYTES or reference in BUILTINS or found.form == "table"):
                 problems[role] = f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"
@@ -151,13 +171,13 @@ def pin(session: Session, spec: JobSpec) -> JobSpec:
     return spec
 
 
-def _pin_one(session: Session, reference: str) -> tuple[str, int, Survey]:
+def _pin_one(session: Session, reference: str, owner: str) -> tuple[str, int, Survey]:
     if (builtin := reference.lower()).startswith(BUILTIN_PREFIX):
         if builtin not in BUILTINS:
             raise NotFoundError(unknown("dataset", reference, BUILTINS))
         arrays = {name: ArrayHeader(shape=shape, dtype="") for name, shape in BUILTINS[builtin].items()}
         return builtin, 0, Survey(form="arrays", arrays=arrays)
-    dataset = find_dataset(session, reference)
+    dataset = find_dataset(session, reference, owner)
     if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update(read=True)):
         raise NotFoundError(f'the dataset "{reference}" has just been deleted')
     return dataset.id, dataset.size, Survey(**dataset.survey)

@@ -1,11 +1,10 @@
 """Where objects are kept, and the removal of those that nothing refers to any more."""
 
 from sqlalchemy import delete, exists, select, update
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from paceline.storage import Storage
-from paceline.store.database import Database, now
+from paceline.store.database import Database, now, upsert
 from paceline.store.models import Checkpoint, Garbage, Share, WarmStart
 
 LATER_SWEEPS = (60.0, 3600.0)
@@ -35,10 +34,8 @@ def discard_attempt(session: Session, job_id: str, attempt: int) -> None:
 
 def _record(session: Session, prefix: str, **values: object) -> None:
     """In one statement, as a janitor may remove the prefix's row, or another writer add it, at any moment."""
-    dialect = postgresql if session.get_bind().dialect.name == "postgresql" else sqlite
     values |= {"sweeps": 0}
-    row = dialect.insert(Garbage).values(prefix=prefix, **values)
-    session.execute(row.on_conflict_do_update(index_elements=[Garbage.prefix], set_=values))
+    upsert(session, Garbage, values | {"prefix": prefix}, values)
 
 
 def collect(database: Database, storage: Storage) -> int:

@@ -1,4 +1,4 @@
-"""What users do with jobs."""
+"""What users do with jobs. Before any call that names a job, `get` says whether the caller may see it."""
 
 import hashlib
 import math
@@ -12,12 +12,13 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, JobSpec, SpecError, validate
-from paceline.store import checkpoints, datasets, garbage, warm_starts
+from paceline.store import checkpoints, datasets, garbage, quotas, warm_starts
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, ask_to_stop, find_job, move, set_spec
-from paceline.store.models import Checkpoint, Epoch, Figure, Job, WarmStart, new_id
-from paceline.store.pages import Page, Window, read_page
+from paceline.store.models import Checkpoint, Epoch, Figure, Job, User, WarmStart, new_id
+from paceline.store.pages import Page, Window, equal_to, read_page
 from paceline.store.states import AT_REST, ENDED, State, Stop
+from paceline.store.users import ADMIN, find_user, seen_by
 
 
 class Jobs:
@@ -26,20 +27,20 @@ class Jobs:
         self._max_queued = settings.max_queued_jobs
         self._allow_user_code = settings.allow_user_code
 
-    def dry_run(self, spec: JobSpec) -> JobSpec:
+    def dry_run(self, owner: str, spec: JobSpec) -> JobSpec:
         with self._database.read() as session:
-            return self._as_stored(session, spec)[0]
+            return self._as_stored(session, find_user(session, owner), spec)[0]
 
-    def submit(self, spec: JobSpec, idempotency_key: str | None = None) -> Job:
+    def submit(self, owner: str, spec: JobSpec, idempotency_key: str | None = None) -> Job:
         try:
-            return self._submit(spec, idempotency_key)
+            return self._submit(owner, spec, idempotency_key)
         except IntegrityError:  # the same key, sent twice at once
-            return self._submit(spec, idempotency_key)
+            return self._submit(owner, spec, idempotency_key)
 
-    def _submit(self, spec: JobSpec, key: str | None) -> Job:
+    def _submit(self, owner: str, spec: JobSpec, key: str | None) -> Job:
         request = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
         with self._database.write() as session:
-            if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key))):
+            if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))):
                 if earlier.request_sha256 != request:
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in job {earlier.id}")
                 return earlier
@@ -47,8 +48,10 @@ class Jobs:
                 select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)
             ):
                 raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
-            spec, warm_start = self._as_stored(session, spec)
-            job = Job(id=new_id("job"), name=spec.name, state=State.QUEUED, idempotency_key=key)
+            user = find_user(session, owner)
+            spec, warm_start = self._as_stored(session, user, spec)
+            quotas.admit_job(session, user)
+            job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, idempotency_key=key)
             job.request_sha256 = request
             job.created_at = job.submitted_at = job.queued_at = now(session)
             set_spec(job, spec)
@@ -60,19 +63,24 @@ class Jobs:
             add_event(session, job, "submitted", "Submitted.")
             return job
 
-    def get(self, job_id: str) -> Job:
+    def get(self, job_id: str, caller: str = ADMIN) -> Job:
         with self._database.read() as session:
-            return find_job(session, job_id)
+            return find_job(session, job_id, caller=caller)
 
-    def page(self, window: Window, **equal: str | None) -> Page[Job]:
-        conditions = [getattr(Job, column) == value for column, value in equal.items() if value is not None]
+    def page(self, caller: str, window: Window, search: str | None = None, **equal: str | None) -> Page[Job]:
+        conditions = [seen_by(caller, Job.owner), *equal_to(Job, equal)]
+        if search:
+            conditions.append(Job.name.icontains(search, autoescape=True) | (Job.id == search))
         with self._database.read() as session:
             return read_page(session, Job.number, conditions, window, newest_first=True)
 
-    def history(self, job_id: str, key: InstrumentedAttribute[int], window: Window) -> Page[Any]:
+    def history(
+        self, job_id: str, key: InstrumentedAttribute[int], window: Window, newest_first: bool = False
+    ) -> Page[Any]:
         """A page of the job's epochs, events, log lines or attempts, in the order of `key`."""
         with self._database.read() as session:
-            return read_page(session, key, [key.class_.job_id == find_job(session, job_id).id], window)
+            of_job = key.class_.job_id == find_job(session, job_id).id
+            return read_page(session, key, [of_job], window, newest_first=newest_first)
 
     def figures(self, job_id: str) -> Sequence[Figure]:
         """Without their data."""
@@ -120,16 +128,19 @@ class Jobs:
             if stored:
                 _check_room_to_go_on(job, before, after, stored[-1])
             try:
-                datasets.pin(session, after)
+                datasets.pin(session, after, job.owner)
             except SpecError:
                 raise ConflictError("the job cannot be resumed: a dataset that it reads was deleted") from None
+            user = find_user(session, job.owner)
+            quotas.check_spec(user, after)
+            quotas.admit_job(session, user)
 
             step = stored[-1].step if stored else 0
             if notes:  # epochs past the checkpoint were trained under the old spec, and may not come again
                 session.execute(delete(Epoch).where(Epoch.job_id == job.id, Epoch.step > step))
             set_spec(job, after)
             move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
-            job.error, job.failures, job.submitted_at = None, 0, job.queued_at
+            job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
             for note in notes:
                 add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
             return job
@@ -143,12 +154,13 @@ class Jobs:
             session.delete(job)
             garbage.discard(session, garbage.job_prefix(job.id))
 
-    def _as_stored(self, session: Session, spec: JobSpec) -> tuple[JobSpec, WarmStart | None]:
+    def _as_stored(self, session: Session, user: User, spec: JobSpec) -> tuple[JobSpec, WarmStart | None]:
         if spec.factories() and not self._allow_user_code:
             refusal = "names your own code, which this service runs only with PACELINE_ALLOW_USER_CODE=true"
             raise SpecError(dict.fromkeys(spec.factories(), refusal))
-        spec = datasets.pin(session, spec).model_copy(update={"name": spec.name or spec.trainer.kind})
-        return spec, warm_starts.pin(session, spec.warm_start) if spec.warm_start else None
+        quotas.check_spec(user, spec)
+        spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.trainer.kind})
+        return spec, warm_starts.pin(session, spec.warm_start, user.name) if spec.warm_start else None
 
 
 def _changed(before: JobSpec, changes: JobChanges) -> tuple[JobSpec, list[str]]:

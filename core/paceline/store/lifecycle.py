@@ -1,14 +1,20 @@
 """Every change of a job's state. The caller holds the lock on the job's row."""
 
-from sqlalchemy import delete, select
+import logging
+
+from sqlalchemy import delete, event, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError
+from paceline.logs import fields
 from paceline.spec import JobSpec
-from paceline.store import garbage
+from paceline.store import garbage, tallies
 from paceline.store.database import now
 from paceline.store.models import Attempt, Checkpoint, Event, Job, Share
 from paceline.store.states import ENDED, MOVES, Outcome, State, Stop
+from paceline.store.users import ADMIN, seen_by
+
+log = logging.getLogger(__name__)
 
 MAX_FAILURES = 3
 BACKOFF_SECONDS = 3.0
@@ -23,8 +29,9 @@ _STOPPING = {
 }
 
 
-def find_job(session: Session, job_id: str, *, lock: bool = False) -> Job:
-    query = select(Job).where(Job.id == job_id)
+def find_job(session: Session, job_id: str, *, caller: str = ADMIN, lock: bool = False) -> Job:
+    """To `caller`, another user's job does not exist."""
+    query = select(Job).where(Job.id == job_id, seen_by(caller, Job.owner))
     if lock:
         query = query.with_for_update(key_share=True).execution_options(populate_existing=True)
     if not (job := session.scalar(query)):
@@ -43,6 +50,9 @@ def set_spec(job: Job, spec: JobSpec) -> None:
 def add_event(session: Session, job: Job, kind: str, message: str, step: int | None = None) -> None:
     step = job.progress.get("step", 0) if step is None else step
     session.add(Event(job_id=job.id, attempt=job.attempt, step=step, kind=kind, message=message, time=now(session)))
+    job.revision += 1
+    about = fields(job=job.id, attempt=job.attempt, user=job.owner, event=kind, step=step)
+    event.listen(session, "after_commit", lambda _: log.info("%s", message, extra=about))
 
 
 def move(session: Session, job: Job, state: State, kind: str, message: str) -> None:
@@ -52,6 +62,8 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
     job.finished_at = now(session) if state in ENDED else None
     if state is State.QUEUED:
         job.queued_at = now(session)
+    if state in ENDED:
+        tallies.count(session, "jobs_ended", state)
     if state is not State.STOPPING:
         job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None}
     add_event(session, job, kind, message)
@@ -86,6 +98,7 @@ def _withdraw_unclaimed(session: Session, job: Job, outcome: Outcome) -> None:
         attempt = session.get_one(Attempt, (job.id, job.attempt))
         attempt.outcome = attempt.outcome or outcome
         attempt.ended_at = now(session)
+        tallies.count(session, "attempts", attempt.outcome)
         garbage.discard_attempt(session, job.id, job.attempt)
         _settle(session, job, attempt)
 

@@ -4,7 +4,7 @@ import secrets
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import JSON, BigInteger, Double, Enum, ForeignKey, Index, Integer, MetaData, Text
+from sqlalchemy import JSON, BigInteger, Double, Enum, ForeignKey, Index, Integer, MetaData, Text, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from paceline.store.states import Outcome, State, Stop
@@ -26,6 +26,10 @@ def _words(kind: type[StrEnum]) -> Enum:
 
 def _job_key(*, primary_key: bool = False) -> Mapped[str]:
     return mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=primary_key)
+
+
+def _owner() -> Mapped[str]:
+    return mapped_column(ForeignKey("users.name"))
 
 
 class Base(DeclarativeBase):
@@ -59,11 +63,26 @@ class Numbered(Base):
     number: Mapped[int] = mapped_column(_SERIAL, primary_key=True, sort_order=-1)
 
 
-class Dataset(Numbered):
-    __tablename__ = "datasets"
+class User(Numbered):
+    __tablename__ = "users"
     __table_args__ = _NEVER_REUSE_NUMBERS
 
+    name: Mapped[str] = mapped_column(unique=True)
+    token_sha256: Mapped[str | None] = mapped_column(unique=True)
+    disabled: Mapped[bool] = mapped_column(default=False)
+    limits: Mapped[Json]
+    """Only those that are set."""
+    turn: Mapped[int] = mapped_column(default=0)
+    """The number of the latest placement of one of its jobs, counted over all users."""
+    created_at: Mapped[float]
+
+
+class Dataset(Numbered):
+    __tablename__ = "datasets"
+    __table_args__ = (Index(None, "owner", "number"), _NEVER_REUSE_NUMBERS)
+
     id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = _owner()
     name: Mapped[str] = mapped_column(index=True)
     version: Mapped[int]
     sha256: Mapped[str] = mapped_column(index=True)
@@ -80,12 +99,23 @@ class Dataset(Numbered):
     created_at: Mapped[float]
 
 
+_JOB_FILTERS = (("state",), ("kind",), ("name",), ("kind", "state"), ("name", "state"))
+"""With an index for each, of all jobs and of one user's, a list reads only the rows that it shows."""
+
+
 class Job(Numbered):
     __tablename__ = "jobs"
-    __table_args__ = (Index(None, "state", "number"), _NEVER_REUSE_NUMBERS)
+    __table_args__ = (
+        *(Index(None, *columns, "number") for columns in _JOB_FILTERS),
+        *(Index(None, "owner", *columns, "number") for columns in ((), *_JOB_FILTERS)),
+        Index(None, "owner", "stored_bytes"),
+        UniqueConstraint("idempotency_key", "owner"),
+        _NEVER_REUSE_NUMBERS,
+    )
 
     id: Mapped[str] = mapped_column(unique=True)
-    name: Mapped[str] = mapped_column(index=True)
+    owner: Mapped[str] = _owner()
+    name: Mapped[str]
     spec: Mapped[Json]
     # Copied from the spec, so that lists and placement need not parse it.
     kind: Mapped[str]
@@ -107,7 +137,13 @@ class Job(Numbered):
     progress: Mapped[Json] = mapped_column(default=dict)
     metrics: Mapped[Json] = mapped_column(default=dict)
     error: Mapped[Json | None]
-    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    revision: Mapped[int] = mapped_column(default=0)
+    """Grows with each change to the job or to its history, so that its followers need watch nothing else."""
+    stored_bytes: Mapped[int] = mapped_column(default=0)
+    """Of its listed checkpoints."""
+    turn: Mapped[int | None]
+    """Its owner's turn, as it was when the job came to the front of that user's line."""
+    idempotency_key: Mapped[str | None]
     request_sha256: Mapped[str | None]
 
     created_at: Mapped[float]
@@ -164,6 +200,8 @@ class Share(Base):
 
     job_id: Mapped[str] = _job_key(primary_key=True)
     worker_id: Mapped[str] = mapped_column(ForeignKey("workers.id"), primary_key=True, index=True)
+    owner: Mapped[str]
+    """The job's."""
     attempt: Mapped[int]
     first_rank: Mapped[int]
     devices: Mapped[list[int]]
@@ -175,9 +213,12 @@ class Share(Base):
 
 class Epoch(Base):
     __tablename__ = "epochs"
+    __table_args__ = (Index(None, "job_id", "attempt", "epoch"),)
 
     job_id: Mapped[str] = _job_key(primary_key=True)
     epoch: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    attempt: Mapped[int] = mapped_column(default=0)
+    """The attempt that first reported these values."""
     step: Mapped[int]
     seconds: Mapped[float]
     values: Mapped[Json]
@@ -225,6 +266,10 @@ class Checkpoint(Numbered):
     files: Mapped[Json]
     created_at: Mapped[float]
 
+    @property
+    def size(self) -> int:
+        return sum(file["size"] for file in self.files.values())
+
 
 class WarmStart(Base):
     """The files of another job's checkpoint that a job begins from. They are kept while this row is."""
@@ -232,10 +277,13 @@ class WarmStart(Base):
     __tablename__ = "warm_starts"
 
     job_id: Mapped[str] = _job_key(primary_key=True)
+    owner: Mapped[str] = mapped_column(index=True)
     source_job_id: Mapped[str] = mapped_column(index=True)
     checkpoint_id: Mapped[str]
     prefix: Mapped[str]
     files: Mapped[Json]
+    size: Mapped[int]
+    """Of the whole checkpoint, as all of its objects are kept."""
 
 
 class Figure(Base):
@@ -261,6 +309,14 @@ class Garbage(Base):
     """Set for an attempt's prefix, which is swept once the attempt is over, and again later."""
     sweeps: Mapped[int]
     due_at: Mapped[float] = mapped_column(index=True)
+
+
+class Tally(Base):
+    __tablename__ = "tallies"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    label: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[float]
 
 
 class Round(Base):

@@ -1,6 +1,6 @@
 """Lists, read a page at a time by a key that only grows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +20,11 @@ class Window:
 class Page(Generic[Row]):
     items: Sequence[Row]
     next: int | None
+
+
+def equal_to(table: type[Any], values: Mapping[str, str | None]) -> list[ColumnElement[bool]]:
+    """The conditions for those of a list's filters that are given."""
+    return [getattr(table, column) == value for column, value in values.items() if value is not None]
 
 
 def read_page(

@@ -14,6 +14,7 @@ class State(StrEnum):
 
 
 ENDED = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED})
+LIVE = frozenset(State) - ENDED
 AT_REST = ENDED | {State.PAUSED}
 
 MOVES: dict[State, frozenset[State]] = {

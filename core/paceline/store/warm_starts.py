@@ -10,29 +10,28 @@ from paceline.spec.job import WarmStartSpec
 from paceline.store import checkpoints, garbage
 from paceline.store.lifecycle import find_job
 from paceline.store.models import WarmStart
+from paceline.store.users import seen_by
 
 
-def pin(session: Session, spec: WarmStartSpec) -> WarmStart:
+def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
     """A row that lacks only its job. The checkpoint's id is written into `spec`."""
     # A spec that is posted again still works when another job's pin is all that is left of the checkpoint.
     same = select(WarmStart).where(WarmStart.source_job_id == spec.job, WarmStart.checkpoint_id == spec.checkpoint)
-    if kept := session.scalar(same.limit(1).with_for_update(read=True)):
-        prefix, files = kept.prefix, kept.files
+    if kept := session.scalar(same.where(seen_by(owner, WarmStart.owner)).limit(1).with_for_update(read=True)):
+        prefix, files, size = kept.prefix, kept.files, kept.size
     else:
         field = "job"
         try:
-            find_job(session, spec.job, lock=True)  # whoever removes a checkpoint holds this lock
+            find_job(session, spec.job, caller=owner, lock=True)  # whoever removes a checkpoint holds this lock
             field = "checkpoint"
             found, _ = checkpoints.find(session, spec.job, spec.checkpoint)
         except NotFoundError as error:
             advice = "; give its id, as `paceline jobs` lists it" if field == "job" else ""
             raise SpecError({f"warm_start.{field}": f"{error}{advice}"}) from None
-        spec.checkpoint, prefix, files = (
-            found.id,
-            found.prefix,
-            {name: found.files[name] for name in (WEIGHTS, MANIFEST)},
-        )
-    return WarmStart(source_job_id=spec.job, checkpoint_id=spec.checkpoint, prefix=prefix, files=files)
+        spec.checkpoint, prefix, size = found.id, found.prefix, found.size
+        files = {name: found.files[name] for name in (WEIGHTS, MANIFEST)}
+    source = {"source_job_id": spec.job, "checkpoint_id": spec.checkpoint}
+    return WarmStart(**source, owner=owner, prefix=prefix, files=files, size=size)
 
 
 def release(session: Session, job_id: str) -> None:

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 
 from sqlalchemy import delete, select, update
 
-from paceline.errors import ConflictError
+from paceline.errors import ConflictError, NotFoundError
+from paceline.spec.fields import unknown
 from paceline.store.database import Database, now
 from paceline.store.models import Attempt, Job, Share, Worker
 from paceline.store.states import Order, Outcome, Stop
@@ -56,8 +57,20 @@ class Workers:
                 .where(Share.worker_id == offer.id)
             )
             return {
-                (share.job_id, share.attempt): _order(share, stop, outcome, time) for share, stop, outcome in shares
+                (share.job_id, share.attempt): _order(share, stop, outcome, worker.draining, time)
+                for share, stop, outcome in shares
             }
+
+    def set_draining(self, reference: str, draining: bool) -> tuple[Worker, list[Share]]:
+        """A draining worker hands its jobs back, and is given none. `reference` is its name or its id."""
+        alive = self.alive()
+        for worker, shares in alive:
+            if reference in (worker.name, worker.id):
+                with self._database.write() as session:
+                    session.execute(update(Worker).where(Worker.id == worker.id).values(draining=draining))
+                worker.draining = draining
+                return worker, shares
+        raise NotFoundError(unknown("worker", reference, [worker.name for worker, _ in alive]))
 
     def retire(self, worker_id: str) -> None:
         with self._database.write() as session:
@@ -76,11 +89,11 @@ def _fresh(offer: Offer, time: float) -> Worker:
     return Worker(**asdict(offer), seen_at=time, lease_until=time + offer.lease_seconds)
 
 
-def _order(share: Share, stop: Stop | None, outcome: Outcome | None, time: float) -> Order:
+def _order(share: Share, stop: Stop | None, outcome: Outcome | None, draining: bool, time: float) -> Order:
     if share.claim is None:
         return Order.CLAIM if time - share.placed_at > OVERDUE_SECONDS else Order.RUN
     if stop is Stop.CANCEL:
         return Order.DROP
     if outcome not in (None, Outcome.STOPPED, Outcome.FINISHED):
         return Order.ABORT
-    return Order.STOP if stop or outcome is Outcome.STOPPED else Order.RUN
+    return Order.STOP if stop or draining or outcome is Outcome.STOPPED else Order.RUN

@@ -1,5 +1,7 @@
 """The first schema."""
 
+import time
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -8,10 +10,26 @@ down_revision = None
 
 
 def upgrade() -> None:
+    users = op.create_table(
+        "users",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("token_sha256", sa.Text(), nullable=True),
+        sa.Column("disabled", sa.Boolean(), nullable=False),
+        sa.Column("limits", sa.JSON(), nullable=False),
+        sa.Column("turn", sa.BigInteger(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_users")),
+        sa.UniqueConstraint("name", name=op.f("uq_users_name")),
+        sa.UniqueConstraint("token_sha256", name=op.f("uq_users_token_sha256")),
+        sqlite_autoincrement=True,
+    )
+    op.bulk_insert(users, [{"name": "admin", "disabled": False, "limits": {}, "turn": 0, "created_at": time.time()}])
     op.create_table(
         "datasets",
         sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("version", sa.BigInteger(), nullable=False),
         sa.Column("sha256", sa.Text(), nullable=False),
@@ -22,11 +40,13 @@ def upgrade() -> None:
         sa.Column("survey", sa.JSON(), nullable=False),
         sa.Column("contents", sa.JSON(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["owner"], ["users.name"], name=op.f("fk_datasets_owner")),
         sa.PrimaryKeyConstraint("number", name=op.f("pk_datasets")),
         sa.UniqueConstraint("id", name=op.f("uq_datasets_id")),
         sqlite_autoincrement=True,
     )
     op.create_index(op.f("ix_datasets_name"), "datasets", ["name"], unique=False)
+    op.create_index(op.f("ix_datasets_owner_number"), "datasets", ["owner", "number"], unique=False)
     op.create_index(op.f("ix_datasets_sha256"), "datasets", ["sha256"], unique=False)
     op.create_table(
         "garbage",
@@ -42,6 +62,7 @@ def upgrade() -> None:
         "jobs",
         sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("spec", sa.JSON(), nullable=False),
         sa.Column("kind", sa.Text(), nullable=False),
@@ -60,6 +81,9 @@ def upgrade() -> None:
         sa.Column("progress", sa.JSON(), nullable=False),
         sa.Column("metrics", sa.JSON(), nullable=False),
         sa.Column("error", sa.JSON(), nullable=True),
+        sa.Column("revision", sa.BigInteger(), nullable=False),
+        sa.Column("stored_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("turn", sa.BigInteger(), nullable=True),
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("request_sha256", sa.Text(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -67,13 +91,23 @@ def upgrade() -> None:
         sa.Column("queued_at", sa.Double(), nullable=False),
         sa.Column("started_at", sa.Double(), nullable=True),
         sa.Column("finished_at", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(["owner"], ["users.name"], name=op.f("fk_jobs_owner")),
         sa.PrimaryKeyConstraint("number", name=op.f("pk_jobs")),
         sa.UniqueConstraint("id", name=op.f("uq_jobs_id")),
-        sa.UniqueConstraint("idempotency_key", name=op.f("uq_jobs_idempotency_key")),
+        sa.UniqueConstraint("idempotency_key", "owner", name=op.f("uq_jobs_idempotency_key_owner")),
         sqlite_autoincrement=True,
     )
-    op.create_index(op.f("ix_jobs_name"), "jobs", ["name"], unique=False)
-    op.create_index(op.f("ix_jobs_state_number"), "jobs", ["state", "number"], unique=False)
+    filters = [["state"], ["kind"], ["name"], ["kind", "state"], ["name", "state"]]
+    for columns in [*filters, ["owner"], *(["owner", *each] for each in filters)]:
+        op.create_index(op.f(f"ix_jobs_{'_'.join(columns)}_number"), "jobs", [*columns, "number"], unique=False)
+    op.create_index(op.f("ix_jobs_owner_stored_bytes"), "jobs", ["owner", "stored_bytes"], unique=False)
+    op.create_table(
+        "tallies",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("label", sa.Text(), nullable=False),
+        sa.Column("value", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("name", "label", name=op.f("pk_tallies")),
+    )
     op.create_table(
         "rounds",
         sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
@@ -141,12 +175,14 @@ def upgrade() -> None:
         "epochs",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("epoch", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("attempt", sa.BigInteger(), nullable=False),
         sa.Column("step", sa.BigInteger(), nullable=False),
         sa.Column("seconds", sa.Double(), nullable=False),
         sa.Column("values", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_epochs_job_id"), ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("job_id", "epoch", name=op.f("pk_epochs")),
     )
+    op.create_index(op.f("ix_epochs_job_id_attempt_epoch"), "epochs", ["job_id", "attempt", "epoch"], unique=False)
     op.create_table(
         "events",
         sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
@@ -178,6 +214,7 @@ def upgrade() -> None:
         "shares",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("worker_id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("attempt", sa.BigInteger(), nullable=False),
         sa.Column("first_rank", sa.BigInteger(), nullable=False),
         sa.Column("devices", sa.JSON(), nullable=False),
@@ -192,13 +229,16 @@ def upgrade() -> None:
     op.create_table(
         "warm_starts",
         sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("source_job_id", sa.Text(), nullable=False),
         sa.Column("checkpoint_id", sa.Text(), nullable=False),
         sa.Column("prefix", sa.Text(), nullable=False),
         sa.Column("files", sa.JSON(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_warm_starts_job_id"), ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("job_id", name=op.f("pk_warm_starts")),
     )
+    op.create_index(op.f("ix_warm_starts_owner"), "warm_starts", ["owner"], unique=False)
     op.create_index(op.f("ix_warm_starts_source_job_id"), "warm_starts", ["source_job_id"], unique=False)
     op.create_table(
         "figures",

@@ -1,0 +1,66 @@
+"""Who is asking, and whether they may."""
+
+import hmac
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from paceline.cluster import Cluster
+from paceline.store.users import ADMIN, token_sha256
+
+_bearer = HTTPBearer(auto_error=False, description="A user's token, or the administrator's: PACELINE_TOKEN.")
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    token_sha256: str | None = None
+    """None for the administrator, whose token cannot be withdrawn while the API runs."""
+
+
+def unknown_token() -> HTTPException:
+    detail = "the token is wrong, or was replaced, or its user is disabled"
+    return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+async def guard(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> Caller:
+    """Runs before every route that needs a token, so that none can forget to check whose job it names.
+
+    No route declares a body to FastAPI, so none of a body is read before this has passed.
+    """
+    if not given:
+        raise HTTPException(401, "send the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
+    if not hmac.compare_digest(given.credentials.encode(), request.app.state.token.encode()):
+        return await run_in_threadpool(_admit_user, request, token_sha256(given.credentials))
+    return _admit(request, Caller(ADMIN))
+
+
+def _admit_user(request: Request, digest: str) -> Caller:
+    cluster: Cluster = request.app.state.cluster
+    if not (name := cluster.users.holders([digest]).get(digest)):
+        raise unknown_token()
+    caller = _admit(request, Caller(name, digest))
+    if "job_id" in request.path_params:
+        cluster.jobs.get(request.path_params["job_id"], name)
+    return caller
+
+
+def _admit(request: Request, caller: Caller) -> Caller:
+    request.state.user = caller.name
+    if any("\0" in text for text in (*request.path_params.values(), *request.query_params.values())):
+        raise HTTPException(400, "the address holds a NUL character")
+    return caller
+
+
+TheCaller = Annotated[Caller, Depends(guard)]
+
+
+async def _administrator(caller: TheCaller) -> None:
+    if caller.name != ADMIN:
+        raise HTTPException(403, "only the administrator may do this")
+
+
+ADMIN_ONLY = [Depends(_administrator)]

@@ -1,0 +1,160 @@
+"""Streams and long polls wait here. One query watches all of their jobs, and none of them holds a thread."""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from paceline.cluster import Cluster
+from paceline.errors import LimitError
+from paceline.store.database import DatabaseDownError
+from paceline.store.models import Job
+from paceline.store.news import Pulse
+from paceline.store.states import AT_REST, State
+from paceline_api.access import Caller, unknown_token
+
+log = logging.getLogger(__name__)
+
+QUICKEST_SECONDS = 0.02
+SLOWEST_SECONDS = 0.5
+
+_DELETED = Pulse(2**63, State.CANCELLED, math.inf)
+_UNSEEN = Pulse(-1, State.QUEUED, math.inf)
+
+
+@dataclass(eq=False)
+class Follower:
+    cluster: Cluster
+    job_id: str
+    caller: Caller
+    pulse: Pulse = _UNSEEN
+    refused: bool = False
+    """Its token no longer works."""
+    dismissed: bool = False
+    """It is refused, or the server is shutting down."""
+    eager: bool = False
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def changed_since(self, revision: int) -> None:
+        while self.pulse.revision <= revision and not self.dismissed:
+            self.woken.clear()
+            await self.woken.wait()
+
+    async def long_poll(self, request: Request, job: Job, seconds: float) -> Job:
+        """The job, once it is at rest or the time is up."""
+        self.eager = True
+        rest, gone = asyncio.create_task(self._at_rest(job)), asyncio.create_task(_disconnect(request))
+        try:
+            done, _ = await asyncio.wait([rest, gone], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            rest.cancel()
+            gone.cancel()
+        if self.refused:
+            raise unknown_token()
+        if gone in done and rest not in done:
+            raise ClientDisconnect
+        return rest.result() if rest in done else await self._read()
+
+    async def _at_rest(self, job: Job) -> Job:
+        revision = job.revision
+        while job.state not in AT_REST and not self.dismissed:
+            await self.changed_since(revision)
+            revision = self.pulse.revision
+            if self.pulse.state in AT_REST or self.dismissed:
+                job = await self._read()
+        return job
+
+    async def _read(self) -> Job:
+        return await run_in_threadpool(self.cluster.jobs.get, self.job_id)
+
+
+async def _disconnect(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+class Followers:
+    def __init__(self, cluster: Cluster, closing: threading.Event) -> None:
+        self._cluster = cluster
+        self._closing = closing
+        self._followers: set[Follower] = set()
+        self._by_user = Counter[str]()
+        self._arrived = asyncio.Event()
+        self._watching: asyncio.Task[None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._followers)
+
+    @contextmanager
+    def follow(self, job_id: str, caller: Caller) -> Iterator[Follower]:
+        if self._by_user[caller.name] >= (limit := self._cluster.settings.max_streams):
+            raise LimitError(f"a user may hold {limit:,} streams and long polls open (PACELINE_MAX_STREAMS); close one")
+        follower = Follower(self._cluster, job_id, caller)
+        self._followers.add(follower)
+        self._by_user[caller.name] += 1
+        self._arrived.set()
+        if not self._watching or self._watching.done():
+            self._watching = asyncio.create_task(self._watch())
+        try:
+            yield follower
+        finally:
+            self._followers.remove(follower)
+            self._by_user[caller.name] -= 1
+
+    async def _watch(self) -> None:
+        while followers := list(self._followers):
+            self._arrived.clear()
+            began = time.monotonic()
+            try:
+                await self._look(followers)
+            except Exception as error:  # they wait an outage out
+                if not isinstance(error, DatabaseDownError):
+                    log.exception("Could not look for news of jobs")
+            for follower in followers if self._closing.is_set() else ():
+                follower.dismissed = True
+                follower.woken.set()
+            # However many arrive, looking takes no more than a fifth of the time.
+            rest = min(max(4 * (time.monotonic() - began), QUICKEST_SECONDS), SLOWEST_SECONDS)
+            await asyncio.sleep(rest)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(map(_patience, followers)) - rest):
+                    await self._arrived.wait()
+
+    async def _look(self, followers: list[Follower]) -> None:
+        job_ids = {each.job_id for each in followers}
+        tokens = {each.caller.token_sha256 for each in followers if each.caller.token_sha256}
+        pulses = await asyncio.to_thread(self._cluster.news.pulses, job_ids)
+        valid = await asyncio.to_thread(self._cluster.users.holders, tokens) if tokens else {}
+        for follower in followers:
+            before, follower.pulse = follower.pulse, pulses.get(follower.job_id, _DELETED)
+            if follower.caller.token_sha256 and follower.caller.token_sha256 not in valid:
+                follower.refused = follower.dismissed = True
+            if follower.dismissed or follower.pulse.revision != before.revision:
+                follower.woken.set()
+
+
+def _patience(follower: Follower) -> float:
+    """A long poll learns quickly of the end of a short job or of a stop, and weighs little on a long job."""
+    if not follower.eager:
+        return SLOWEST_SECONDS
+    if follower.pulse.state is State.STOPPING:
+        return 5 * QUICKEST_SECONDS
+    return min(max(follower.pulse.age / 20, QUICKEST_SECONDS), SLOWEST_SECONDS)
+
+
+async def _followers(request: Request) -> Followers:
+    followers: Followers = request.app.state.followers
+    return followers
+
+
+TheFollowers = Annotated[Followers, Depends(_followers)]

@@ -1,0 +1,42 @@
+"""What the administrator sends about users."""
+
+import re
+from typing import Annotated
+
+from pydantic import ByteSize, Field, field_validator
+
+from paceline.spec.fields import NOT_BOOLEAN, Section
+
+Amount = Annotated[int, Field(ge=0, le=2**31 - 1), NOT_BOOLEAN]
+
+
+class UserLimits(Section):
+    """Null is no limit."""
+
+    devices: Amount | None = Field(None, description="Held at once, by all of the user's jobs.")
+    queued_jobs: Amount | None = None
+    stored_bytes: Annotated[ByteSize, Field(le=2**62), NOT_BOOLEAN] | None = Field(
+        None, description="Of uploads and checkpoints: a number, or such as 50GB."
+    )
+    priority: Annotated[int, Field(ge=0, le=1_000_000), NOT_BOOLEAN] | None = Field(
+        None, description="The highest that a job may ask for."
+    )
+
+
+class NewUser(Section):
+    name: str = Field(min_length=1, max_length=64)
+    limits: UserLimits = Field(default_factory=UserLimits)
+
+    @field_validator("name")
+    @classmethod
+    def _plain(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w .@+-]*", name):
+            raise ValueError("must begin with a letter or a digit, and hold only those, spaces and . _ @ + -")
+        return name
+
+
+class UserChanges(Section):
+    """What is left out stays as it is."""
+
+    disabled: bool | None = None
+    limits: UserLimits = Field(default_factory=UserLimits)

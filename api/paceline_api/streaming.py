@@ -1,0 +1,130 @@
+"""A job's news as server-sent events."""
+
+import asyncio
+import json
+import time
+import zlib
+from collections.abc import AsyncIterator
+from typing import NamedTuple, Self
+
+from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
+
+from paceline.errors import NotFoundError
+from paceline.store.database import DatabaseDownError
+from paceline.store.news import Bookmark, News, Update
+from paceline.store.states import AT_REST, ENDED
+from paceline_api.following import SLOWEST_SECONDS, Follower
+from paceline_api.views import EpochView, EventView, JobView, LogLineView
+
+TYPES = ("state", "progress", "metrics", "event", "log")
+KEEPALIVE_SECONDS = 15.0
+
+
+class Position(NamedTuple):
+    """All that a reader has been sent. As text it is an event's id, so any replica can go on from it."""
+
+    event: int = 0
+    log: int = 0
+    attempt: int = 0
+    epoch: int = 0
+    # These two have no history. A checksum of the last one sent says whether the present one is news.
+    state: int = 0
+    progress: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(*map(int, text.split("-")))
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+
+POSITION_PATTERN = rf"^([0-9]{{1,18}}(-[0-9]{{1,18}}){{{len(Position._fields) - 1}}})?$"
+
+
+class Chunk:
+    """The events that take a reader from one position to a later one."""
+
+    def __init__(self, update: Update, position: Position, types: frozenset[str]) -> None:
+        self.position = position
+        self.revision = update.job.revision
+        self.complete = update.complete
+        self.last = update.complete and update.job.state in ENDED
+        self._events: list[bytes] = []
+        job = JobView.of(update.job)
+        # A reader that stops at a state of rest must have had all that came before it.
+        if job.state not in AT_REST and "state" in types:
+            self._state(job)
+        for row in update.epochs:
+            self._add("metrics", EpochView.of(row).model_dump_json(), attempt=row.attempt, epoch=row.epoch)
+        for line in update.lines:
+            self._add("log", LogLineView.of(line).model_dump_json(), log=line.number)
+        for event in update.events:
+            self._add("event", EventView.of(event).model_dump_json(), event=event.number)
+        if "progress" in types and _checksum(progress := job.progress.model_dump_json()) != position.progress:
+            self._add("progress", progress, progress=_checksum(progress))
+        if job.state in AT_REST and "state" in types and self.complete:
+            self._state(job)
+        if self.last:
+            self._add("end", json.dumps({"state": job.state}))
+        self.data = b"".join(self._events)
+
+    def _state(self, job: JobView) -> None:
+        moving = set() if job.state in AT_REST else {"progress", "metrics"}  # which have events of their own
+        if (checksum := _checksum(job.model_dump_json(exclude=moving))) != self.position.state:
+            self._add("state", job.model_dump_json(), state=checksum)
+
+    def _add(self, name: str, data: str, **moves: int) -> None:
+        self.position = self.position._replace(**moves)
+        self._events.append(format_sse_event(event=name, data_str=data, id=str(self.position)))
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+class Streams:
+    def __init__(self, news: News) -> None:
+        self._news = news
+        self._reading: dict[tuple[str, Position, frozenset[str]], asyncio.Task[Chunk | Exception]] = {}
+
+    async def events(self, follower: Follower, position: Position, types: frozenset[str]) -> AsyncIterator[bytes]:
+        sent_at = time.monotonic()
+        while not follower.dismissed:
+            match chunk := await self._next(follower.job_id, position, types):
+                case NotFoundError():
+                    yield format_sse_event(event="end", data_str=json.dumps({"state": "deleted"}), id=str(position))
+                    return
+                case Exception():
+                    await asyncio.sleep(2 * SLOWEST_SECONDS)
+                    continue
+            if chunk.data or time.monotonic() - sent_at > KEEPALIVE_SECONDS:
+                yield chunk.data or KEEPALIVE_COMMENT
+                position, sent_at = chunk.position, time.monotonic()
+            if chunk.last:
+                return
+            while chunk.complete:
+                try:
+                    async with asyncio.timeout(KEEPALIVE_SECONDS):
+                        await follower.changed_since(chunk.revision)
+                    break
+                except TimeoutError:  # a proxy closes a connection that stays silent
+                    yield KEEPALIVE_COMMENT
+
+    async def _next(self, job_id: str, position: Position, types: frozenset[str]) -> Chunk | Exception:
+        """Readers that are up to date wake together and want the same, which is then read and written out once."""
+        if not (task := self._reading.get(key := (job_id, position, types))):
+            task = self._reading[key] = asyncio.create_task(asyncio.to_thread(self._read, *key))
+            task.add_done_callback(lambda _: self._reading.pop(key))
+        return await asyncio.shield(task)
+
+    def _read(self, job_id: str, position: Position, types: frozenset[str]) -> Chunk | Exception:
+        mark = Bookmark(
+            event=position.event if "event" in types else None,
+            log=position.log if "log" in types else None,
+            epoch=(position.attempt, position.epoch) if "metrics" in types else None,
+        )
+        try:
+            return Chunk(self._news.since(job_id, mark), position, types)
+        except (NotFoundError, DatabaseDownError) as error:
+            return error

@@ -1,0 +1,76 @@
+"""What is new about jobs, for those who follow them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import select, tuple_
+
+from paceline.store.database import Database, now
+from paceline.store.lifecycle import find_job
+from paceline.store.models import Epoch, Event, Job, LogLine
+from paceline.store.pages import Window, read_page
+from paceline.store.states import State
+
+BATCH = 500
+"""Rows of each kind that are read at once."""
+
+
+class Pulse(NamedTuple):
+    revision: int
+    state: State
+    age: float
+    """Seconds since the job last joined the queue."""
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """The last rows that a reader has. None is for a kind of row that it does not want."""
+
+    event: int | None
+    log: int | None
+    epoch: tuple[int, int] | None
+    """An attempt and an epoch. A later attempt may write an epoch anew, and then it is news again."""
+
+
+@dataclass(frozen=True)
+class Update:
+    job: Job
+    events: Sequence[Event]
+    lines: Sequence[LogLine]
+    epochs: Sequence[Epoch]
+
+    @property
+    def complete(self) -> bool:
+        return max(len(self.events), len(self.lines), len(self.epochs)) < BATCH
+
+
+class News:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def pulses(self, job_ids: Collection[str]) -> dict[str, Pulse]:
+        """One light query, however many jobs are followed."""
+        with self._database.read() as session:
+            rows = session.execute(select(Job.id, Job.revision, Job.state, Job.queued_at).where(Job.id.in_(job_ids)))
+            return {row.id: Pulse(row.revision, row.state, now(session) - row.queued_at) for row in rows.all()}
+
+    def since(self, job_id: str, mark: Bookmark) -> Update:
+        with self._database.read() as session:
+            job = find_job(session, job_id)  # first: if it has ended, the reads below then find its last rows
+            events, lines = (
+                [] if at is None else read_page(session, kind.number, [kind.job_id == job_id], Window(BATCH, at)).items
+                for kind, at in ((Event, mark.event), (LogLine, mark.log))
+            )
+            epochs: Sequence[Epoch] = []
+            if mark.epoch is not None:
+                later = select(Epoch).where(Epoch.job_id == job_id, tuple_(Epoch.attempt, Epoch.epoch) > mark.epoch)
+                epochs = session.scalars(later.order_by(Epoch.attempt, Epoch.epoch).limit(BATCH)).all()
+            return Update(job, events, lines, epochs)
+
+    def place_of(self, job_id: str, epoch: int) -> tuple[int, int]:
+        """A bookmark's `epoch`, for a reader that has the epochs up to this one."""
+        with self._database.read() as session:
+            had = select(Epoch).where(Epoch.job_id == job_id, Epoch.epoch <= epoch).order_by(Epoch.epoch.desc())
+            last = session.scalar(had.limit(1))
+            return (last.attempt, last.epoch) if last else (0, 0)

@@ -1,0 +1,89 @@
+"""What each user uses, and the checks against that user's limits."""
+
+from dataclasses import dataclass
+
+from pydantic import ByteSize
+from sqlalchemy import exists, func, select
+from sqlalchemy.orm import Session
+
+from paceline.errors import LimitError, NoRoomError
+from paceline.spec import JobSpec, SpecError
+from paceline.store.database import one_at_a_time
+from paceline.store.models import Checkpoint, Dataset, Job, User, WarmStart
+from paceline.store.states import State
+
+
+@dataclass(frozen=True)
+class Usage:
+    devices: int
+    queued_jobs: int
+    stored_bytes: int
+
+
+def usage(session: Session, owner: str) -> Usage:
+    holding = (Job.owner == owner, Job.state.in_([State.RUNNING, State.STOPPING]))
+    devices = int(session.scalar(select(func.sum(Job.ranks)).where(*holding)) or 0)
+    return Usage(devices, _queued_jobs(session, owner), stored_bytes(session, owner))
+
+
+def stored_bytes(session: Session, owner: str) -> int:
+    """Of uploads, of checkpoints, and of weights that are kept only because a job began from them."""
+    uploads = select(func.sum(Dataset.size)).where(Dataset.owner == owner, Dataset.source.is_(None))
+    checkpoints = select(func.sum(Job.stored_bytes)).where(Job.owner == owner)
+    unlisted = ~exists().where(Checkpoint.prefix == WarmStart.prefix)
+    pins = select(WarmStart.prefix, WarmStart.size).distinct().where(WarmStart.owner == owner, unlisted).subquery()
+    return sum(int(session.scalar(each) or 0) for each in (uploads, checkpoints, select(func.sum(pins.c.size))))
+
+
+def check_spec(user: User, spec: JobSpec) -> None:
+    asked = {"resources.devices": ("devices", spec.resources.devices), "priority": ("priority", spec.priority)}
+    if problems := {
+        field: f"is {value}, above {_limit(user, name)}"
+        for field, (name, value) in asked.items()
+        if value > user.limits.get(name, value)
+    }:
+        raise SpecError(problems)
+
+
+def admit_job(session: Session, user: User) -> None:
+    """Refuse one more queued job, if there is no room for it. The caller takes no other lock after this."""
+    if "queued_jobs" in user.limits:
+        one_at_a_time(session, f"user {user.name}")
+        if _queued_jobs(session, user.name) >= user.limits["queued_jobs"]:
+            raise LimitError(f"one more job would pass {_limit(user, 'queued_jobs')}; wait for a job to start")
+    if fault := out_of_room(session, user):
+        raise NoRoomError(f"{fault}; delete jobs or datasets")
+
+
+def admit_upload(session: Session, user: User, size: int) -> None:
+    if size and (room := room_left(session, user)) is not None and size > room:
+        raise no_room_for_upload(user, room)
+
+
+def no_room_for_upload(user: User, room: int) -> NoRoomError:
+    left = f"which leaves {_bytes(max(room, 0))}"
+    return NoRoomError(f"this upload would pass {_limit(user, 'stored_bytes')}, {left}; delete jobs or datasets")
+
+
+def room_left(session: Session, user: User) -> int | None:
+    limit = user.limits.get("stored_bytes")
+    return None if limit is None else int(limit) - stored_bytes(session, user.name)
+
+
+def out_of_room(session: Session, user: User) -> str | None:
+    """Why the user's jobs may store no more, if that is so."""
+    room = room_left(session, user)
+    return None if room is None or room > 0 else f"{_limit(user, 'stored_bytes')} is reached"
+
+
+def _queued_jobs(session: Session, owner: str) -> int:
+    return session.scalar(select(func.count()).where(Job.owner == owner, Job.state == State.QUEUED)) or 0
+
+
+def _limit(user: User, name: str) -> str:
+    value = user.limits[name]
+    return f"{user.name}'s {name} limit of {_bytes(value) if name == 'stored_bytes' else value}"
+
+
+def _bytes(count: int) -> str:
+    return ByteSize(count).human_readable(decimal=True, separator=" ")
