@@ -10,7 +10,19 @@ from paceline.cluster import Cluster
 from paceline_api import dashboard, openapi, problems
 from paceline_api.access import guard
 from paceline_api.following import Followers
-from paceline_api.routers import artifacts, checkpoints, cluster, datasets, health, history, jobs, streams, users
+from paceline_api.observing import Observed, RequestMetrics
+from paceline_api.routers import (
+    artifacts,
+    checkpoints,
+    cluster,
+    datasets,
+    health,
+    history,
+    jobs,
+    monitoring,
+    streams,
+    users,
+)
 from paceline_api.streaming import Streams
 
 DESCRIPTION = """Post a job spec, poll the job, and download its checkpoint.
@@ -24,12 +36,15 @@ def create_app(backend: Cluster, token: str) -> FastAPI:
     app.state.cluster, app.state.token, app.state.closing = backend, token, threading.Event()
     app.state.followers = Followers(backend, app.state.closing)
     app.state.streams = Streams(backend.news)
+    app.state.requests = RequestMetrics()
+    app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
     for module in (jobs, history, streams, artifacts, checkpoints, datasets, cluster, users):
         v1.include_router(module.router)
     app.include_router(v1)
     app.include_router(health.router)
+    app.include_router(monitoring.router)
     openapi.complete(app)
     dashboard.mount(app)
     return app

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple, Self
 
 from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
+from pydantic import BaseModel
 
 from paceline.errors import NotFoundError
 from paceline.store.database import DatabaseDownError
@@ -56,12 +57,12 @@ class Chunk:
         if job.state not in AT_REST and "state" in types:
             self._state(job)
         for row in update.epochs:
-            self._add("metrics", EpochView.of(row).model_dump_json(), attempt=row.attempt, epoch=row.epoch)
+            self._add("metrics", _json(EpochView.of(row)), attempt=row.attempt, epoch=row.epoch)
         for line in update.lines:
-            self._add("log", LogLineView.of(line).model_dump_json(), log=line.number)
+            self._add("log", _json(LogLineView.of(line)), log=line.number)
         for event in update.events:
-            self._add("event", EventView.of(event).model_dump_json(), event=event.number)
-        if "progress" in types and _checksum(progress := job.progress.model_dump_json()) != position.progress:
+            self._add("event", _json(EventView.of(event)), event=event.number)
+        if "progress" in types and _checksum(progress := _json(job.progress)) != position.progress:
             self._add("progress", progress, progress=_checksum(progress))
         if job.state in AT_REST and "state" in types and self.complete:
             self._state(job)
@@ -72,11 +73,16 @@ class Chunk:
     def _state(self, job: JobView) -> None:
         moving = set() if job.state in AT_REST else {"progress", "metrics"}  # which have events of their own
         if (checksum := _checksum(job.model_dump_json(exclude=moving))) != self.position.state:
-            self._add("state", job.model_dump_json(), state=checksum)
+            self._add("state", _json(job), state=checksum)
 
     def _add(self, name: str, data: str, **moves: int) -> None:
         self.position = self.position._replace(**moves)
         self._events.append(format_sse_event(event=name, data_str=data, id=str(self.position)))
+
+
+def _json(view: BaseModel) -> str:
+    # Many readers end a line at U+2028 too.
+    return view.model_dump_json(ensure_ascii=True)
 
 
 def _checksum(text: str) -> int:

@@ -1,5 +1,8 @@
 """The commands that talk to a running service."""
 
+import json
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -7,10 +10,10 @@ import typer
 
 from paceline.client import Client
 from paceline.formats.spreadsheet import metrics_csv
-from paceline.store.states import State
-from paceline_cli import display
+from paceline.store.states import AT_REST, State
+from paceline_cli import display, following
 from paceline_cli.display import AsJson, Json, local_time, plain, print_job, print_json, print_table, say
-from paceline_cli.following import follow
+from paceline_cli.tensorboard import write_run
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
@@ -66,23 +69,41 @@ def _show_dataset(dataset: Json, as_json: bool) -> None:
     print_table(None, [field for field in fields if field[1]])
 
 
-def jobs(
-    state: Annotated[State | None, typer.Option(help="Only jobs in this state.", case_sensitive=False)] = None,
-    kind: Annotated[str | None, typer.Option(help="Only jobs with this kind of trainer.")] = None,
-    name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
-    as_json: AsJson = False,
-) -> None:
-    """List jobs, newest first."""
-    found = Client().jobs(state=state, kind=kind, name=name, limit=limit)
+def datasets(as_json: AsJson = False) -> None:
+    """List datasets, newest first."""
+    found = Client().datasets()
     if as_json:
         print_json(found)
         return
     rows = [
-        (job["id"], job["name"], job["state"], job["reason"] or display.position(job), local_time(job["created_at"]))
+        (d["id"], d["name"], d["version"], d["owner"], display.byte_size(d["size"]), local_time(d["created_at"]))
+        for d in found
+    ]
+    print_table(("id", "name", "version", "owner", "size", "created"), rows)
+
+
+def jobs(
+    state: Annotated[State | None, typer.Option(help="Only jobs in this state.", case_sensitive=False)] = None,
+    kind: Annotated[str | None, typer.Option(help="Only jobs with this kind of trainer.")] = None,
+    name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
+    owner: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, newest first."""
+    found = Client().jobs(state=state, kind=kind, name=name, owner=owner, limit=limit)
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            *map(job.get, ("id", "name", "owner", "state")),
+            job["reason"] or display.position(job),
+            local_time(job["created_at"]),
+        )
         for job in found
     ]
-    print_table(("id", "name", "state", "progress", "created"), rows)
+    print_table(("id", "name", "owner", "state", "progress", "created"), rows)
 
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
@@ -92,21 +113,28 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
 
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Follow a job until it ends or pauses. Exits 0 only if it succeeded."""
-    job = follow(Client(), job_id)
+    job = following.follow(Client(), job_id)
     _show(job, as_json)
     raise typer.Exit(int(job["state"] != State.SUCCEEDED))
 
 
 def metrics(
-    job_id: JobId, csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False, as_json: AsJson = False
+    job_id: JobId,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    tensorboard: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a TensorBoard run there.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Show a job's metrics, a row for each epoch."""
-    epochs = Client().metrics(job_id)
+    client = Client()
+    epochs = client.metrics(job_id)
+    if tensorboard:
+        write_run(tensorboard, client.job(job_id), epochs)
+        say(f"Wrote {len(epochs)} epochs. To see them: tensorboard --logdir {shlex.quote(str(tensorboard))}")
     if as_json:
         print_json(epochs)
     elif csv:
-        print(metrics_csv(epochs), end="")
-    else:
+        print(*map(plain, metrics_csv(epochs).split("\r\n")), sep="\r\n", end="")
+    elif not tensorboard:
         names = sorted({name for epoch in epochs for name in epoch["values"]})
         rows = [(each["epoch"], each["step"], each["seconds"], *map(each["values"].get, names)) for each in epochs]
         print_table(("epoch", "step", "seconds", *(name.replace("/", "/\n", 1) for name in names)), rows)
@@ -121,27 +149,27 @@ def events(job_id: JobId, as_json: AsJson = False) -> None:
         print_table(("time", "step", "event"), [(local_time(e["time"]), e["step"], e["message"]) for e in found])
 
 
-def logs(job_id: JobId, as_json: AsJson = False) -> None:
-    """Show what a job's ranks printed."""
-    lines = Client().logs(job_id)
-    if as_json:
-        print_json(lines)
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or pauses.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a job's ranks printed. With --follow, --json prints an object a line."""
+    client = Client()
+    if as_json and not follow:
+        print_json(client.logs(job_id))
         return
-    for line in lines:
-        print(f"[attempt {line['attempt']}, rank {line['rank']}] {plain(line['line'])}")
+    for line in _lines_to_come(client, job_id) if follow else client.logs(job_id):
+        text = f"[attempt {line['attempt']}, rank {line['rank']}] {plain(line['line'])}"
+        print(json.dumps(line) if as_json else text, flush=follow)
 
 
-def workers(as_json: AsJson = False) -> None:
-    """List the workers, and what runs on them."""
-    found = Client().workers()
-    if as_json:
-        print_json(found)
-        return
-    rows = [
-        (w["name"], f"{w['devices']} {w['accelerator']}", w["free_devices"], " ".join(j["job_id"] for j in w["jobs"]))
-        for w in found
-    ]
-    print_table(("name", "devices", "free", "jobs"), rows)
+def _lines_to_come(client: Client, job_id: str) -> Iterator[Json]:
+    for name, data in client.stream(job_id, "log", "state"):
+        if name == "log":
+            yield data
+        elif data["state"] in AT_REST:
+            return
 
 
 def cancel(job_id: JobId, as_json: AsJson = False) -> None:
@@ -171,11 +199,14 @@ def resume(
     _show(job, as_json)
 
 
-def delete(job_id: JobId, as_json: AsJson = False) -> None:
-    """Remove an ended job, with its metrics, logs and checkpoints."""
-    Client().delete(job_id)
+def delete(
+    target: Annotated[str, typer.Argument(metavar="ID", help="A job's id, or a dataset's.")], as_json: AsJson = False
+) -> None:
+    """Remove an ended job, with its metrics, logs and checkpoints; or a dataset."""
+    client = Client()
+    client.delete_dataset(target) if target.startswith("ds-") else client.delete(target)
     if as_json:
-        print_json({"id": job_id, "deleted": True})
+        print_json({"id": target, "deleted": True})
 
 
 def download(

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
@@ -34,7 +35,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*(header or ()), box=None, pad_edge=False, show_header=bool(header))
+    table = Table(*map(plain, header or ()), box=None, pad_edge=False, show_header=bool(header))
     for row in rows:
         table.add_row(*map(plain, row))
     for column in table.columns:
@@ -49,6 +50,10 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
 
 def local_time(stamp: str | None) -> str:
     return datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S") if stamp else ""
+
+
+def byte_size(count: int) -> str:
+    return filesize.decimal(count)
 
 
 def duration(seconds: float) -> str:
@@ -80,6 +85,7 @@ def print_job(job: Json) -> None:
     rows = {
         "id": job["id"],
         "name": job["name"],
+        "owner": job["owner"],
         "state": ": ".join(filter(None, [job["state"], job["reason"]])),
         "error": error and f"{error['kind']}: {error['message']}",
         "progress": ", ".join(filter(None, [position(job), pace(job)])),

@@ -10,6 +10,7 @@ from paceline.errors import PacelineError
 from paceline_cli import client_commands as client
 from paceline_cli import model_commands as model
 from paceline_cli import server_commands as server
+from paceline_cli import team_commands as team
 from paceline_cli.display import say
 from paceline_cli.run_command import run
 
@@ -24,8 +25,9 @@ COMMANDS: dict[str, list[Any]] = {
         client.cancel,
         client.delete,
     ],
-    "Look": [client.jobs, client.status, client.watch, client.metrics, client.events, client.logs, client.workers],
+    "Look": [client.jobs, client.status, client.watch, client.metrics, client.events, client.logs, client.datasets],
     "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
+    "Share the machines": [team.whoami, team.workers, team.drain, team.undrain],
     "Serve": [server.up, server.migrate, server.api, server.worker],
 }
 
@@ -34,6 +36,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for panel, commands in COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+app.add_typer(team.users, name="users", rich_help_panel="Share the machines")
 
 
 def _show_version(wanted: bool) -> None:

@@ -5,21 +5,22 @@ import pytest
 import yaml
 
 from paceline.spec import KINDS
-from tests.api.acting import WINE
+from tests.api.acting import WINE, on_sqlite
 
 FIELDS = (
     "id name owner state reason spec attempt workers ranks progress metrics error created_at started_at finished_at"
 )
 
 
-def test_every_route_under_v1_needs_the_token_and_an_unknown_id_is_not_found(http):
+@on_sqlite
+def test_every_route_but_the_health_checks_needs_a_token_and_an_unknown_id_is_not_found(http):
     routes = [(method, path) for path, item in http.get("/openapi.json").json()["paths"].items() for method in item]
     assert len(routes) > 20
     for method, path in routes:
         url = re.sub(r"{\w+}", "nothing", path)
         for header in ("", "Bearer wrong", "Basic the-token", "Bearer thé-token".encode()):
             status = http.request(method, url, headers={"Authorization": header}).status_code
-            assert status == (401 if path.startswith("/v1") else 200), (method, path)
+            assert status == (401 if path not in ("/healthz", "/readyz") else 200), (method, path)
         if "{" in path:
             answer = http.request(method, url)
             assert (answer.status_code, answer.headers["content-type"]) == (404, "application/problem+json")

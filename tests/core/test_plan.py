@@ -6,7 +6,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.scheduler.plan import Machine, Running, Waiting, plan
+from paceline.scheduler.plan import Machine, Owner, Running, plan
+from paceline.scheduler.turns import Waiting
 
 
 def machine(name, devices, free=None, accelerator="cpu", platform="p"):
@@ -78,22 +79,31 @@ def test_preemption_takes_the_lowest_priorities_and_of_those_the_fewest_devices(
 class Simulation:
     """A preempted job takes one tick to stop, and keeps the work that it has done."""
 
-    def __init__(self, sizes):
+    def __init__(self, sizes, limits=None):
+        self.owners = {name: Owner(max_devices=limit) for name, limit in (limits or {}).items()}
+        self.started = []
         self.machines = {str(index): machine(str(index), n, accelerator=kind) for index, (n, kind) in enumerate(sizes)}
         self.clock = 0
         self.queue, self.active, self.work, self.done = {}, {}, {}, set()
 
-    def submit(self, name, devices, priority, accelerator, ticks):
+    def submit(self, name, devices, priority, accelerator, ticks, owner="ada"):
         self.clock += 1
-        self.queue[name], self.work[name] = waiting(name, devices, priority, self.clock, accelerator), ticks
+        self.queue[name] = replace(waiting(name, devices, priority, self.clock, accelerator), owner=owner)
+        self.work[name] = ticks
 
     def tick(self):
         self.clock += 1
         held = [(name, device) for *_, gang in self.active.values() for name in gang for device in gang[name]]
         assert len(held) == len(set(held)), "a device was given twice"
         machines = [replace(m, free=tuple(d for d in m.free if (m.id, d) not in held)) for m in self.machines.values()]
-        decided = plan(machines, [state for _, state, _ in self.active.values()], list(self.queue.values()))
+        states = [state for _, state, _ in self.active.values()]
+        for name, owner in self.owners.items():
+            assert sum(state.devices for state in states if state.owner == name) <= (owner.max_devices or 99)
+        decided = plan(machines, states, list(self.queue.values()), self.owners)
         assert set(decided.gangs) ^ set(decided.reasons) == set(self.queue)
+        self.queue |= {name: replace(self.queue[name], turn=turn) for name, turn in decided.turns.items()}
+        self.owners |= {name: replace(self.owners.get(name, Owner()), turn=n) for name, n in decided.served.items()}
+        self.started += decided.gangs
 
         for name, (job, state, gang) in list(self.active.items()):
             self.work[name] -= not state.stopping
@@ -112,7 +122,9 @@ class Simulation:
             assert all(set(devices) <= set(machines[int(each)].free) for each, devices in gang.items())
             self.active[name] = (
                 job,
-                Running(name, job.priority, job.submitted_at, self.clock, job.devices, kind),
+                Running(
+                    name, job.priority, job.submitted_at, self.clock, job.devices, kind, False, job.owner, job.turn
+                ),
                 gang,
             )
 
@@ -123,19 +135,26 @@ class Simulation:
 
 SIZES = st.lists(st.tuples(st.integers(1, 4), st.sampled_from(["cpu", "cuda"])), min_size=1, max_size=4)
 JOBS = st.tuples(st.integers(1, 7), st.integers(-1, 1), st.sampled_from(["auto", "cpu", "cuda"]), st.integers(1, 5))
+USERS = st.sampled_from("abc")
 
 
 @settings(max_examples=300)
-@given(SIZES, st.lists(st.tuples(JOBS, st.integers(0, 2)), max_size=15))
-def test_no_device_is_given_twice_no_gang_is_half_placed_and_every_job_that_fits_ends(sizes, arrivals):
-    cluster = Simulation(sizes)
-    for index, (job, pause) in enumerate(arrivals):
-        cluster.submit(str(index), *job)
+@given(
+    SIZES, st.lists(st.tuples(JOBS, USERS, st.integers(0, 2)), max_size=15), st.dictionaries(USERS, st.integers(1, 6))
+)
+def test_no_device_is_given_twice_no_limit_is_passed_and_every_job_that_fits_ends(sizes, arrivals, limits):
+    cluster = Simulation(sizes, limits)
+    for index, (job, owner, pause) in enumerate(arrivals):
+        cluster.submit(str(index), *job, owner)
         for _ in range(pause):
             cluster.tick()
     for _ in range(12 * len(arrivals)):
         cluster.tick()
-    assert cluster.done == {str(index) for index, (job, _) in enumerate(arrivals) if cluster.fits(job[0], job[2])}
+    assert cluster.done == {
+        str(index)
+        for index, ((devices, _, accelerator, _), owner, _) in enumerate(arrivals)
+        if cluster.fits(devices, accelerator) and devices <= limits.get(owner, devices)
+    }
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.lists(st.integers(2, 9), min_size=1, max_size=5))
@@ -147,3 +166,40 @@ def test_an_endless_stream_of_small_jobs_does_not_starve_one_that_needs_the_whol
         cluster.submit(str(index), 1, 0, "auto", ticks if index >= 3 else 5)
         cluster.tick()
     assert "large" in cluster.done
+
+
+@settings(max_examples=40)
+@given(st.integers(2, 4), st.lists(st.tuples(USERS, st.integers(2, 9)), min_size=1, max_size=5), USERS, st.booleans())
+def test_nor_do_the_small_jobs_of_several_users_even_older_ones_and_its_owners(size, stream, owner, limited):
+    cluster = Simulation([(size + limited, "cpu")], {owner: size} if limited else {})
+    backlog = [each for each in stream * 30 if each[0] != owner]
+    for index, (user, ticks) in enumerate(backlog):
+        cluster.submit(f"old-{index}", 1, 0, "auto", ticks, user)
+    for index, (user, ticks) in zip(range(40), itertools.cycle(stream), strict=False):
+        if index == 3:
+            cluster.submit("large", size, 0, "auto", 1, owner)
+        cluster.submit(str(index), 1, 0, "auto", ticks if index >= 3 else 1, user)
+        cluster.tick()
+    assert "large" in cluster.done
+
+
+@given(st.integers(1, 3), st.lists(st.tuples(USERS, st.integers(1, 4)), max_size=20))
+def test_users_take_turns_in_whatever_order_they_submitted_and_nothing_is_preempted_for_it(devices, jobs):
+    cluster = Simulation([(devices, "cpu")])
+    for index, (owner, ticks) in enumerate(jobs):
+        cluster.submit(f"{owner}{index}", 1, 0, "auto", ticks, owner)
+    while cluster.queue:
+        cluster.tick()
+    lines = {owner: [f"{owner}{index}" for index, job in enumerate(jobs) if job[0] == owner] for owner, _ in jobs}
+    assert cluster.started == [name for each in itertools.zip_longest(*lines.values()) for name in each if name]
+
+
+def test_at_the_limit_a_user_makes_room_only_among_its_own_lower_priorities():
+    holders = [replace(running("own", 1, priority=1), owner="ada"), replace(running("other", 1), owner="bob")]
+
+    def decide(priority):
+        job = replace(waiting("j", 1, priority), owner="ada")
+        return plan([machine("a", 3, free=1)], holders, [job], {"ada": Owner(max_devices=1)})
+
+    assert (decide(1).reasons, decide(1).preempted_for) == ({"j": "waiting within ada's devices limit of 1"}, {})
+    assert (decide(2).gangs, decide(2).preempted_for) == ({}, {"own": "j"})

@@ -20,6 +20,7 @@ from paceline.store.jobs import Jobs
 from paceline.store.models import Epoch, Event, Garbage, Job, Round, Share, Worker
 from paceline.store.pages import Window
 from paceline.store.states import Order, Outcome
+from paceline.store.users import Users
 from paceline.store.workers import Offer, Workers
 from paceline_migrations import upgrade
 
@@ -266,3 +267,19 @@ def test_only_the_objects_of_listed_checkpoints_outlive_a_lost_attempt(world, tm
     garbage.collect(world.database, storage)
     assert [each.step for each in Checkpoints(world.database).all(job_id)] == [2, 4, 5, 6]
     assert sorted(path.name for path in tmp_path.rglob("step-*")) == ["step-2", "step-4", "step-5", "step-6"]
+
+
+def test_users_take_turns_from_round_to_round_and_priority_still_goes_first(world):
+    world.worker("a")
+    for name in ("ada", "bob"):
+        Users(world.database).create(name, {})
+    names = {world.submit(owner="ada"): f"ada{index}" for index in range(4)}
+    (claim,) = world.start()
+    names |= {world.submit(owner="bob"): f"bob{index}" for index in range(2)}
+    names[world.submit(owner="bob", priority=-1)] = "low"
+    order = []
+    for _ in range(6):
+        claim.end(Outcome.FINISHED)
+        (claim,) = world.start()
+        order.append(names[claim.job_id])
+    assert order == ["bob0", "ada1", "bob1", "ada2", "ada3", "low"]

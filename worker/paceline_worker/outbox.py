@@ -7,7 +7,9 @@ listed before its files, or before the metrics that it covers. Through an outage
 import logging
 import shutil
 import threading
+import time
 from collections.abc import Callable
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,7 +51,7 @@ class Outbox:
         self._busy = 0
         self._closed = False
         for lane in (self._write_records, self._store_checkpoints):
-            threading.Thread(target=self._guarded, args=[lane], name="outbox", daemon=True).start()
+            threading.Thread(target=copy_context().run, args=[self._guarded, lane], name="outbox", daemon=True).start()
 
     def record(self, method: Callable[..., None], *arguments: Any, **fields: Any) -> None:
         """Queue a call of one of Ledger's methods."""
@@ -132,11 +134,14 @@ class Outbox:
         files = read_manifest(upload.folder, needed=()).files | {MANIFEST: StoredFile.of(upload.folder / MANIFEST)}
         if not set(files) <= set(FILES):  # own code can write what it likes into a manifest
             raise CheckpointError(f"a checkpoint may hold only {', '.join(FILES)}")
+        began = time.monotonic()
         for name in files:
             with (upload.folder / name).open("rb") as file:
                 patiently(partial(self._storage.put, f"{prefix}/{name}", file), self._check_open, self._tell_of_outage)
         listing = {name: file.model_dump() for name, file in files.items()}
-        self.record(Ledger.commit_checkpoint, upload.fields | {"prefix": prefix, "files": listing})
+        self.record(
+            Ledger.commit_checkpoint, upload.fields | {"prefix": prefix, "files": listing}, time.monotonic() - began
+        )
         shutil.rmtree(upload.folder, ignore_errors=True)
 
     def _tell_of_outage(self, error: Exception) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from paceline.cluster import Cluster
 from paceline.errors import PacelineError
 from paceline.formats.roles import BUILTINS
+from paceline.logs import subject
 from paceline.patience import patiently
 from paceline.store.attempts import Assignment, Claim, Ledger, SupersededError
 from paceline.store.states import Order, Outcome
@@ -57,6 +58,7 @@ class Supervisor:
     def run(self, late: bool) -> None:
         """`late` says that the attempt came from a heartbeat's reply, and not from the broker."""
         claim, cluster = self._claim, self._machine.cluster
+        subject.set({"job": claim.job_id, "attempt": claim.attempt, "worker": self._machine.offer.name})
         with suppress(SupersededError):
             share = patiently(claim.take)
             log.info("Took attempt %d of %s.", claim.attempt, claim.job_id)
@@ -154,7 +156,8 @@ class Supervisor:
         if reference in BUILTINS:
             return LocalDataset(name=reference, cache=held.enter_context(disk.cached(reference.replace(":", "-"))))
         dataset = share.datasets[reference]
-        folder = held.enter_context(disk.cached(dataset.sha256))
+        # With the count, as one file can be written to have the hash of several, and of another user's.
+        folder = held.enter_context(disk.cached(f"{dataset.sha256}-{dataset.file_count}"))
         return LocalDataset(name=dataset.name, cache=folder, files=fetcher.dataset(dataset, folder))
 
     def _follow(self, share: Assignment, fetcher: Fetcher, folder: Path) -> Rendezvous:

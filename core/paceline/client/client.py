@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import os
 import tempfile
 import time
@@ -12,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote
 
-from paceline.client.transport import ApiError, Json, Transport, UnreachableError
+from paceline.client.administration import Administration
+from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.formats.archives import write_zip
 from paceline.formats.checkpoint import FILES, CheckpointError
 from paceline.formats.digests import dataset_sha256, file_sha256
@@ -31,10 +30,10 @@ MAX_LOOSE_FILES = 100
 
 
 def _job(job_id: str, *rest: str) -> str:
-    return "/".join(["/jobs", *(quote(part, safe="") for part in (job_id, *rest))])
+    return route("jobs", job_id, *rest)
 
 
-class Client:
+class Client(Administration):
     def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120.0) -> None:
         """By default, PACELINE_URL and PACELINE_TOKEN; without those, the service that runs in PACELINE_HOME.
 
@@ -60,6 +59,10 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def me(self) -> Json:
+        """The user whose token this is, with its limits and what it uses."""
+        return dict(self._api.get("/me"))
+
     def upload(self, files: PathLike | Iterable[PathLike], name: str | None = None) -> Json:
         """Make one dataset of files, folders or patterns. It is named after them unless `name` is given."""
         paths = [Path(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
@@ -77,14 +80,14 @@ class Client:
 
     def register(self, source: str, name: str) -> Json:
         """Make a dataset of a folder on the servers, or of an s3:// prefix, without copying it."""
-        body = _json_body({"name": name, "source": source})
+        body = json_body({"name": name, "source": source})
         return dict(self._api.call("POST", "/datasets/register", timeout=None, **body))
 
     def datasets(self, name: str | None = None) -> list[Json]:
         return list(self._api.items("/datasets", name=name))
 
     def delete_dataset(self, dataset_id: str) -> None:
-        self._api.call("DELETE", f"/datasets/{quote(dataset_id, safe='')}")
+        self._api.call("DELETE", route("datasets", dataset_id))
 
     def submit(self, spec: Mapping[str, Any] | PathLike, *, idempotency_key: str | None = None) -> Json:
         """Queue a job, from a spec or its file. Local paths in `data` are uploaded, unless the server has them."""
@@ -99,22 +102,31 @@ class Client:
         if local.paths:
             local.validated()  # a wrong spec is refused before its data is sent
         document = local.document({role: self._dataset_of(paths) for role, paths in local.paths.items()})
-        options = _json_body(document, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
+        options = json_body(document, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
         return dict(self._api.patiently(partial(self._api.call, "POST", "/jobs", **options)))
 
     def _dataset_of(self, paths: list[Path]) -> str:
         with _packed(paths) as files:
             sha256 = dataset_sha256({name: file_sha256(path) for name, path in files.items()})
             # The names too, as a module is imported by its file's name. And an upload, which cannot go stale.
-            same = (each for each in self._api.items("/datasets", sha256=sha256) if not each["source"])
+            own = self._api.items("/datasets", sha256=sha256, owner=self.me()["name"])
+            same = (each for each in own if not each["source"])
             known = next((each for each in same if {file["name"] for file in each["files"]} == set(files)), None)
             return str((known or self._upload(files, None))["id"])
 
     def jobs(
-        self, *, state: str | None = None, kind: str | None = None, name: str | None = None, limit: int | None = None
+        self,
+        *,
+        state: str | None = None,
+        kind: str | None = None,
+        name: str | None = None,
+        owner: str | None = None,
+        limit: int | None = None,
     ) -> list[Json]:
         """Jobs, newest first."""
-        listed = self._api.items("/jobs", state=state, kind=kind, name=name, limit=limit and min(limit, 1000))
+        listed = self._api.items(
+            "/jobs", state=state, kind=kind, name=name, owner=owner, limit=limit and min(limit, 1000)
+        )
         return list(itertools.islice(listed, limit))
 
     def job(self, job_id: str) -> Json:
@@ -127,6 +139,10 @@ class Client:
             job = dict(self._api.get(_job(job_id), wait=max(0.0, min(POLL_SECONDS, deadline - time.monotonic()))))
             if job["state"] in AT_REST or time.monotonic() >= deadline:
                 return job
+
+    def stream(self, job_id: str, *types: str) -> Iterator[tuple[str, Json]]:
+        """Each event's name and data, from the job's start to `end`: state, progress, metrics, event and log."""
+        return self._api.events(_job(job_id, "stream"), **({"types": ",".join(types)} if types else {}))
 
     def cancel(self, job_id: str) -> Json:
         return dict(self._api.call("POST", _job(job_id, "cancel")))
@@ -149,7 +165,7 @@ class Client:
             "chunk_size": chunk_size,
             "time_limit_seconds": time_limit_seconds,
         }
-        return dict(self._api.call("POST", _job(job_id, "resume"), **_json_body(changes)))
+        return dict(self._api.call("POST", _job(job_id, "resume"), **json_body(changes)))
 
     def delete(self, job_id: str) -> None:
         self._api.call("DELETE", _job(job_id))
@@ -209,8 +225,8 @@ class Client:
 
     def _fetch(self, job_id: str, checkpoint: Json, path: Path) -> None:
         digest = hashlib.sha256()
-        route = _job(job_id, "checkpoints", checkpoint["id"], "files", path.name)
-        with self._api.open("GET", route) as response, path.open("wb") as file:
+        address = _job(job_id, "checkpoints", checkpoint["id"], "files", path.name)
+        with self._api.open("GET", address) as response, path.open("wb") as file:
             for block in response.iter_bytes():
                 digest.update(block)
                 file.write(block)
@@ -230,8 +246,3 @@ def _packed(paths: list[Path]) -> Iterator[dict[str, Path]]:
         archive.flush()
         folder = paths[0] if paths[0].is_dir() else paths[0].parent
         yield {f"{folder.resolve().name}.zip": Path(archive.name)}
-
-
-def _json_body(document: Json, headers: Json | None = None) -> Json:
-    # httpx's own JSON raises on a number that is not finite, before the API could name its field.
-    return {"content": json.dumps(document), "headers": {"Content-Type": "application/json", **(headers or {})}}

@@ -1,9 +1,12 @@
 """HTTP to the API: its errors as exceptions, its pages as one list, and patience with its restarts."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 
@@ -11,6 +14,8 @@ from paceline.errors import PacelineError
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
+
+RETRY_SECONDS = 0.25
 
 
 class ApiError(PacelineError):
@@ -24,6 +29,15 @@ class ApiError(PacelineError):
 
 class UnreachableError(PacelineError):
     """There is no service to talk to, or it is down."""
+
+
+def route(*parts: str) -> str:
+    return "".join(f"/{quote(part, safe='')}" for part in parts)
+
+
+def json_body(document: Json, headers: Json | None = None) -> Json:
+    # httpx's own JSON raises on a number that is not finite, before the API could name its field.
+    return {"content": json.dumps(document), "headers": {"Content-Type": "application/json", **(headers or {})}}
 
 
 class Transport:
@@ -76,7 +90,7 @@ class Transport:
                 deadline = deadline or time.monotonic() + self._patience
                 if not self._answered or time.monotonic() >= deadline:
                     raise
-            time.sleep(0.25)
+            time.sleep(RETRY_SECONDS)
 
     def get(self, path: str, **parameters: Any) -> Any:
         given = {name: value for name, value in parameters.items() if value is not None}
@@ -90,6 +104,27 @@ class Transport:
                 return
             parameters["cursor"] = page["next"]
 
+    def events(self, path: str, **parameters: Any) -> Iterator[tuple[str, Json]]:
+        """The name and the data of each server-sent event, up to `end`. A broken stream is taken up where it broke."""
+        headers: dict[str, str] = {}
+
+        def begin(stack: ExitStack) -> httpx.Response:
+            return stack.enter_context(self.open("GET", path, params=parameters, headers=headers))
+
+        while True:
+            with ExitStack() as stack, suppress(httpx.TransportError):
+                response = self.patiently(partial(begin, stack))
+                fields: dict[str, str] = {}
+                for line in response.iter_lines():
+                    name, _, value = line.partition(": ")
+                    fields[name] = value
+                    if not line and (event := fields.pop("event", None)):
+                        headers["Last-Event-ID"] = fields["id"]
+                        yield event, json.loads(fields["data"])
+                        if event == "end":
+                            return
+            time.sleep(RETRY_SECONDS)
+
     def _refusal(self, response: httpx.Response) -> PacelineError:
         response.read()
         is_problem = response.headers.get("content-type") == "application/problem+json"
@@ -98,7 +133,8 @@ class Transport:
         if response.status_code in (502, 503, 504):
             return UnreachableError(message)
         if response.status_code == 401:
-            message = f"{self.url} did not accept the token; set PACELINE_TOKEN"
+            message = f"{self.url} did not accept the token: it is missing, wrong or replaced, or its user is disabled"
+            message += "; set PACELINE_TOKEN"
         return ApiError(
             response.status_code, message, {each["field"]: each["message"] for each in problem.get("errors", [])}
         )

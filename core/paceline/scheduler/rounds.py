@@ -2,17 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
-from paceline.scheduler.plan import Gang, Machine, Running, Waiting, plan
-from paceline.store import checkpoints
+from paceline.scheduler.plan import Gang, Machine, Owner, Running, plan
+from paceline.scheduler.turns import Waiting
+from paceline.store import checkpoints, quotas, tallies
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, ask_to_stop, end_share, find_job, move
-from paceline.store.models import Attempt, Job, Round, Share, Worker
+from paceline.store.models import Attempt, Job, Round, Share, User, Worker
 from paceline.store.states import Outcome, State, Stop
+from paceline.store.users import may_see
 
 CLAIM_SECONDS = 5.0
 """An attempt that a worker has not claimed by now is placed again. A worker this silent is offered none."""
@@ -70,18 +73,28 @@ def _end_lapsed_shares(session: Session) -> None:
 
 def _place_queued_jobs(session: Session) -> list[Delivery]:
     time = now(session)
-    columns = (Job.id, Job.priority, Job.submitted_at, Job.queued_at, Job.devices, Job.accelerator, Job.platform)
+    columns = [getattr(Job, each.name) for each in fields(Waiting)]
     queued = session.execute(select(Job.reason, *columns).where(Job.state == State.QUEUED)).all()
     if not queued:
         return []
-    usable = ~Worker.retired & ~Worker.draining & (Worker.lease_until > time) & (Worker.seen_at > time - CLAIM_SECONDS)
-    workers = {worker.id: worker for worker in session.scalars(select(Worker).where(usable).order_by(Worker.name))}
-    machines, running = _survey(session, workers)
-    decided = plan(machines, running, [Waiting(*row[1:]) for row in queued if row.queued_at <= time])
+    answering = ~Worker.retired & (Worker.lease_until > time) & (Worker.seen_at > time - CLAIM_SECONDS)
+    alive = session.scalars(select(Worker).where(answering).order_by(Worker.name)).all()
+    workers = {worker.id: worker for worker in alive if not worker.draining}
+    waiting = {row.id: Waiting(*row[1:]) for row in queued if row.queued_at <= time}
+    owners = _owners(session, {job.owner for job in waiting.values()})
+    drained = sum(worker.devices for worker in alive if worker.draining)
+    decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained)
 
     for victim, heir in decided.preempted_for.items():
         if (job := _lock_if(session, victim, State.RUNNING)) is not None:
-            ask_to_stop(session, job, Stop.PREEMPT, f"Making room for {heir}, which is ahead of it in the queue.")
+            named = heir if may_see(job.owner, waiting[heir].owner) else "another user's job"
+            ask_to_stop(session, job, Stop.PREEMPT, f"Making room for {named}, which is ahead of it in the queue.")
+            tallies.count(session, "preemptions")
+    for job_id, turn in decided.turns.items():
+        if turn != waiting[job_id].turn and (job := _lock_if(session, job_id, State.QUEUED)):
+            job.turn = turn
+    for name, turn in decided.served.items():
+        session.execute(update(User).where(User.name == name).values(turn=turn))
     deliveries = []
     for job_id, gang in decided.gangs.items():
         job = _lock_if(session, job_id, State.QUEUED)
@@ -101,19 +114,30 @@ def _lock_if(session: Session, job_id: str, state: State) -> Job | None:
     return session.scalar(query.execution_options(populate_existing=True))
 
 
+def _owners(session: Session, names: set[str]) -> dict[str, Owner]:
+    """These users, and whoever had the latest turn, from which the next is counted."""
+    latest = select(func.max(User.turn)).scalar_subquery()
+    owners = {}
+    for user in session.scalars(select(User).where(User.name.in_(names) | ((User.turn == latest) & (User.turn > 0)))):
+        fault = f"the user {user.name} is disabled" if user.disabled else quotas.out_of_room(session, user)
+        owners[user.name] = Owner(user.turn, user.limits.get("devices"), fault and f"waiting, as {fault}")
+    return owners
+
+
 def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Machine], list[Running]]:
-    """The usable workers' free devices, and the jobs that hold the rest."""
+    """The usable workers' free devices, and the jobs that hold devices."""
     held: dict[str, set[int]] = defaultdict(set)
-    running: dict[str, Running] = {}
-    shares = select(Share.worker_id, Share.devices, Share.placed_at, Job.id, Job.priority, Job.submitted_at, Job.state)
-    for row in session.execute(shares.join(Job)):
-        if worker := workers.get(row.worker_id):
-            held[worker.id].update(row.devices)
-            count = len(row.devices) + (running[row.id].devices if row.id in running else 0)
-            stopping = row.state is State.STOPPING
-            running[row.id] = Running(
-                row.id, row.priority, row.submitted_at, row.placed_at, count, worker.accelerator, stopping
-            )
+    running: dict[tuple[str, str], Running] = {}
+    about = (Job.id, Job.priority, Job.submitted_at, Job.state, Job.owner, Job.turn)
+    for row in session.execute(select(Share.worker_id, Share.devices, Share.placed_at, *about).join(Job)):
+        held[row.worker_id].update(row.devices)
+        # Devices on a worker that is leaving belong to no pool, but they count toward their user's limit.
+        pool = workers[row.worker_id].accelerator if row.worker_id in workers else ""
+        count = len(row.devices) + (running[row.id, pool].devices if (row.id, pool) in running else 0)
+        stopping = row.state is State.STOPPING
+        running[row.id, pool] = Running(
+            row.id, row.priority, row.submitted_at, row.placed_at, count, pool, stopping, row.owner, row.turn or 0
+        )
     machines = [
         Machine(w.id, w.accelerator, w.platform, w.devices, tuple(sorted(set(range(w.devices)) - held[w.id])))
         for w in workers.values()
@@ -123,6 +147,7 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Machine]
 
 def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Worker]) -> list[Delivery]:
     time = now(session)
+    tallies.observe(session, "queue_wait", time - job.queued_at)
     job.attempt += 1
     job.workers, job.ranks = [worker.name for worker in workers], job.devices
     session.add(Attempt(job_id=job.id, number=job.attempt, workers=job.workers, ranks=job.ranks, placed_at=time))

@@ -102,6 +102,7 @@ class Ledger:
         self.session.add(new := Checkpoint(**owner, **fields, created_at=now(self.session)))
         self.attempt.checkpointed = True
         self.job.stored_bytes += new.size
+        tallies.count(self.session, "checkpoints")
         tallies.count(self.session, "checkpoint_bytes", amount=new.size)
         tallies.observe(self.session, "checkpoint_upload", upload_seconds)
         stored = checkpoints.of_job(self.session, self.job.id)

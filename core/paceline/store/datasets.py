@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NoRoomError, NotFoundError
 from paceline.formats.digests import dataset_sha256
-from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_names
+from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
 from paceline.formats.streams import own_position
 from paceline.formats.survey import ArrayHeader, Opener, Survey, survey
 from paceline.settings import Settings
@@ -161,7 +161,7 @@ def pin(session: Session, spec: JobSpec, owner: str) -> JobSpec:
                 problems[role] = f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"
             # A file that cannot be read is let through, to fail the job with the error kind `data`.
             if role != "code" and not spec.data.dataset:
-                check_names(spec.data, role, found, spec.trainer.labels)
+                check_dataset(spec, role, found)
         except NotFoundError as error:
             problems[role if role == "code" else f"data.{role}"] = str(error)
         except SpecError as error:

@@ -1,0 +1,74 @@
+"""The cluster's numbers as Prometheus metrics. They come from the database, so every replica gives the same."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+
+from paceline.store import tallies
+from paceline.store.census import Census
+from paceline.store.states import ENDED, Outcome
+from paceline_api.views import WorkerView
+
+
+def gauge(name: str, about: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"paceline_{name}", about, value)
+
+
+def of_jobs(census: Census) -> Iterator[Metric]:
+    yield _gauges("jobs", "Jobs that are stored.", ["state"], {(state,): n for state, n in census.jobs.items()})
+    yield gauge("queued_devices", "Devices that the queued jobs ask for.", census.queued_devices)
+    yield gauge("queue_longest_wait_seconds", "Of the jobs that are queued now.", census.longest_wait)
+    yield gauge("garbage_prefixes", "Deleted jobs, datasets and checkpoints still to be swept.", census.garbage)
+    for field, about in {
+        "devices": "Devices that a user's jobs hold.",
+        "queued_jobs": "A user's queued jobs.",
+        "stored_bytes": "A user's uploads and checkpoints.",
+    }.items():
+        values = {(name,): getattr(usage, field) for name, usage in census.users.items()}
+        yield _gauges(f"user_{field}", about, ["user"], values)
+
+    totals = census.totals
+    yield _histogram("queue_wait_seconds", "From joining the queue to being placed.", totals["queue_wait"])
+    yield _histogram("checkpoint_upload_seconds", "To store one checkpoint.", totals["checkpoint_upload"])
+    yield _counters("attempts", "Attempts that have ended.", "outcome", Outcome, totals["attempts"])
+    yield _counters("jobs_ended", "Times that a job has ended.", "state", sorted(ENDED), totals["jobs_ended"])
+    for name, about in {
+        "preemptions": "Jobs asked to make room for another.",
+        "checkpoints": "Checkpoints stored.",
+        "checkpoint_bytes": "Bytes of checkpoints stored.",
+        "checkpoints_damaged": "Checkpoints struck off for failing their hashes.",
+    }.items():
+        yield CounterMetricFamily(f"paceline_{name}", about, totals[name].get("", 0))
+
+
+def of_workers(workers: list[WorkerView]) -> Iterator[Metric]:
+    yield gauge("workers", "Workers that hold a lease.", len(workers))
+    devices: dict[tuple[str, ...], float] = {}
+    for each in workers:
+        free = 0 if each.draining else each.free_devices
+        counts = {"busy": each.devices - each.free_devices, "free": free, "drained": each.free_devices - free}
+        devices |= {(each.name, each.accelerator, state): count for state, count in counts.items()}
+    yield _gauges("devices", "Devices of the workers that hold a lease.", ["worker", "accelerator", "state"], devices)
+
+
+def _gauges(name: str, about: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(f"paceline_{name}", about, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
+
+
+def _counters(name: str, about: str, label: str, words: Iterable[str], totals: Mapping[str, float]) -> Metric:
+    family = CounterMetricFamily(f"paceline_{name}", about, labels=[label])
+    for word in words:  # also those at zero, or Prometheus would miss each one's first step
+        family.add_metric([word], totals.get(word, 0))
+    return family
+
+
+def _histogram(name: str, about: str, totals: Mapping[str, float]) -> Metric:
+    counts = itertools.accumulate(totals.get(str(bound), 0) for bound in tallies.SECONDS)
+    buckets = list(zip(map(floatToGoString, tallies.SECONDS), counts, strict=True))
+    return HistogramMetricFamily(f"paceline_{name}", about, buckets, totals.get(tallies.SUM, 0))

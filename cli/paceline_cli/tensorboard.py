@@ -1,0 +1,26 @@
+"""A job's metrics as a TensorBoard run."""
+
+import math
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from paceline_cli.display import Json
+
+
+def write_run(folder: Path, job: Json, epochs: Sequence[Json]) -> None:
+    """One point an epoch, at its last step. An earlier export of the job to this folder is replaced."""
+    from tensorboardX import SummaryWriter
+
+    suffix = f".{Path(job['id']).name}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for earlier in folder.glob("events.out.tfevents.*"):
+        if earlier.name.endswith(suffix):
+            earlier.unlink()
+    # Time spent paused or queued is left out, so the relative axis shows training time.
+    clock = datetime.fromisoformat(job["started_at"] or job["created_at"]).timestamp()
+    with SummaryWriter(str(folder.absolute()), filename_suffix=suffix) as writer:
+        for epoch in epochs:
+            clock += epoch["seconds"]
+            for name, value in epoch["values"].items():
+                writer.add_scalar(name, math.nan if value is None else value, epoch["step"], walltime=clock)

@@ -1,0 +1,33 @@
+"""The part of the client that is for the administrator."""
+
+from typing import Any
+
+from paceline.client.transport import Json, Transport, json_body, route
+
+
+class Administration:
+    _api: Transport
+
+    def users(self) -> list[Json]:
+        """Each with its limits, and what it uses now."""
+        return list(self._api.items("/users"))
+
+    def create_user(self, name: str, **limits: Any) -> Json:
+        """The user with its `token`, which is shown only now. Limits: devices, queued_jobs, stored_bytes, priority."""
+        return dict(self._api.call("POST", "/users", **json_body({"name": name, "limits": limits})))
+
+    def change_user(self, name: str, *, disabled: bool | None = None, **limits: Any) -> Json:
+        """Limits that are not named stay as they are, and None lifts one."""
+        return dict(
+            self._api.call("PATCH", route("users", name), **json_body({"disabled": disabled, "limits": limits}))
+        )
+
+    def replace_token(self, name: str) -> Json:
+        return dict(self._api.call("POST", route("users", name, "token")))
+
+    def drain(self, worker: str) -> Json:
+        """Have a worker hand its jobs back, and give it no more. This does not wait for their checkpoints."""
+        return dict(self._api.call("POST", route("workers", worker, "drain")))
+
+    def undrain(self, worker: str) -> Json:
+        return dict(self._api.call("POST", route("workers", worker, "undrain")))

@@ -1,0 +1,150 @@
+"""Users, and that none can see or touch another's work."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import pytest
+
+from paceline.formats.figures import Curves
+from paceline.scheduler.rounds import place
+from paceline.store.states import Outcome
+from tests.api.acting import WINE, Running, on_sqlite, post, upload
+from tests.harness.services import http_client
+
+SECRET = "adas-secret"
+
+
+@pytest.fixture
+def ada(user):
+    return user("ada")
+
+
+@pytest.fixture
+def hers(ada, backend):
+    """What fills in a route's path: ada's dataset, and her running job with some of everything."""
+    dataset = upload(ada, name=SECRET).json()["id"]
+    job_id = post(ada, name=SECRET, data={"train": SECRET})
+    job = Running(backend)
+    job.checkpoint()
+    job.report("epoch", 1, 2, 0.5, {SECRET: 1.0})
+    job.report("log", 0, [SECRET])
+    job.report("figure", "curves", 2, Curves(steps=[2], values={SECRET: [1.0]}).as_json())
+    return {"job_id": job_id, "dataset_id": dataset, "which": "best", "user": "ada", "worker": "w", "job": job}
+
+
+def routes(http):
+    return [(method, path) for path, item in http.get("/openapi.json").json()["paths"].items() for method in item]
+
+
+def test_no_route_shows_or_changes_anything_of_another_users(http, ada, hers, user):
+    bob, anonymous = user("bob"), http_client(http.base_url, "")
+    del anonymous.headers["Authorization"]
+    absent = hers | {"job_id": "job-000000000000", "dataset_id": "ds-000000000000", "user": "eve", "worker": "x"}
+    telling = (SECRET, hers["job_id"], hers["dataset_id"], '"ada"')
+
+    def everything():
+        workers = [each["draining"] for each in http.get("/v1/workers").json()["items"]]
+        return workers, [ada.get(f"/v1/{path}").json() for path in ("me", "jobs", "datasets")]
+
+    before = everything()
+    for method, path in routes(http):
+        name = "curves.json" if "artifacts" in path else "manifest.json"
+        url, unknown = (path.format(name=name, **each) for each in (hers, absent))
+        if path not in ("/healthz", "/readyz"):
+            assert anonymous.request(method, url).status_code == 401, url
+        answer = bob.request(method, url, json={"disabled": True} if method == "patch" else None)
+        if url == unknown:
+            assert not any(word in answer.text for word in telling), url
+            continue
+        expected = bob.request(method, unknown)
+        assert answer.status_code == expected.status_code == (404 if "_id}" in path else 403), url
+        assert re.sub(r"(job|ds)-\w{12}", r"\1-000000000000", answer.text) == expected.text, url
+        if method == "get" and "_id}" in path:  # so that the 404 is not for want of something to show
+            for allowed in (ada, http):
+                with allowed.stream("GET", url) as shown:
+                    assert shown.status_code == 200, url
+    assert everything() == before
+    assert bob.get("/v1/jobs", params={"owner": "ada"}).json()["items"] == []
+    assert bob.get("/v1/jobs", params={"search": hers["job_id"]}).json()["items"] == []
+    assert [(each["free_devices"], each["jobs"]) for each in bob.get("/v1/workers").json()["items"]] == [(0, [])]
+    for path in ("jobs", "datasets"):
+        assert [each["owner"] for each in http.get(f"/v1/{path}").json()["items"]] == ["ada"]
+    anonymous.close()
+
+
+def test_a_spec_cannot_name_another_users_dataset_or_checkpoint(http, ada, hers, user):
+    bob, job_id = user("bob"), hers["job_id"]
+
+    def refusal(**spec):
+        answers = [bob.post("/v1/jobs", json=WINE | spec, params={"dry_run": dry}) for dry in (True, False)]
+        assert [answer.status_code for answer in answers] == [422, 422]
+        return answers[0].json()["detail"]
+
+    for reference in (hers["dataset_id"], SECRET, SECRET + "s"):
+        for role in ("train", "validation", "test"):
+            detail = refusal(data=WINE["data"] | {role: reference})
+            assert detail == f'data.{role}: no dataset "{reference}"; upload it first'
+    assert refusal(warm_start=job_id).startswith(f'warm_start.job: no job "{job_id}"')
+
+    # Once its job is deleted, a checkpoint lives on in the pins of the jobs that began from it.
+    pinned = ada.get(f"/v1/jobs/{post(ada, warm_start=job_id)}").json()["spec"]["warm_start"]
+    hers["job"].claim.end(Outcome.FINISHED)
+    assert ada.delete(f"/v1/jobs/{job_id}").status_code == 204
+    assert refusal(warm_start=pinned).startswith(f'warm_start.job: no job "{job_id}"')
+    assert post(ada, warm_start=pinned) != post(http, warm_start=pinned)
+
+
+@on_sqlite
+def test_names_of_datasets_and_idempotency_keys_are_each_users_own(http, ada):
+    first, second = (upload(each).json() for each in (http, ada))
+    assert (first["version"], second["version"]) == (1, 1)
+    spec, key = WINE | {"data": {"train": "table"}}, {"Idempotency-Key": "k"}
+    jobs = [each.post("/v1/jobs", json=spec, headers=key).json() for each in (http, ada)]
+    assert [job["spec"]["data"]["train"] for job in jobs] == [first["id"], second["id"]]
+
+
+@on_sqlite
+def test_what_another_users_job_does_to_hers_is_told_without_its_name(http, ada, hers, backend):
+    urgent = post(http, name="private", priority=1, data={"train": hers["dataset_id"]})
+    place(backend.database)
+    story = ada.get(f"/v1/jobs/{hers['job_id']}/events").text
+    assert ("Making room for another user's job" in story, urgent in story) == (True, False)
+    ada.post(f"/v1/jobs/{hers['job_id']}/cancel")
+    hers["job"].claim.end(Outcome.STOPPED)
+    detail = ada.delete(f"/v1/datasets/{SECRET}").json()["detail"]
+    assert detail == f"the queued job {urgent} of the administrator uses this dataset"
+
+
+@on_sqlite
+def test_a_token_is_stored_only_as_its_hash_and_works_until_it_is_replaced_or_disabled(http, backend):
+    def status(token):
+        return http.get("/v1/me", headers={"Authorization": f"Bearer {token}"}).status_code
+
+    made = http.post("/v1/users", json={"name": "José Ruiz"})
+    old, url = made.json()["token"], "/v1/users/José Ruiz"
+    assert (made.status_code, made.json()["name"], status(old)) == (201, "José Ruiz", 200)
+    stored = b"".join(path.read_bytes() for path in Path(backend.settings.home).glob("paceline.db*"))
+    digest = hashlib.sha256(old.encode()).hexdigest()
+    assert (digest.encode() in stored, old.encode() in stored, status(digest)) == (True, False, 401)
+    assert not re.search(f"{old}|{digest}", http.get("/v1/users").text + http.get(url).text)
+
+    new = http.post(f"{url}/token").json()["token"]
+    assert (status(old), status(new)) == (401, 200)
+    assert (http.patch(url, json={"disabled": True}).json()["disabled"], status(new)) == (True, 401)
+    assert (http.patch(url, json={"limits": {"devices": 1}}).status_code, status(new)) == (200, 401)
+    assert (http.patch(url, json={"disabled": False}).json()["limits"]["devices"], status(new)) == (1, 200)
+
+
+@on_sqlite
+def test_a_wrong_user_is_refused_and_the_administrator_cannot_be_locked_out(http, ada):
+    for name, status in {"Ada": 409, "ADMIN": 409, "": 422, "a/b": 422, "..": 422, "<b>": 422, "x" * 65: 422}.items():
+        assert http.post("/v1/users", json={"name": name}).status_code == status, name
+    for limits in ({"devices": -1}, {"device": 1}, {"stored_bytes": "lots"}, {"stored_bytes": -1}, {"priority": True}):
+        (error,) = http.patch("/v1/users/ada", json={"limits": limits}).json()["errors"]
+        assert error["field"] == f"limits.{next(iter(limits))}"
+    assert http.patch("/v1/users/admin", json={"disabled": True}).status_code == 409
+    assert http.post("/v1/users/admin/token").status_code == 409
+    assert ada.post("/v1/users", json={"name": "eve"}).status_code == 403
+    listed = http.get("/v1/users").json()["items"]
+    assert [(each["name"], each["admin"]) for each in listed] == [("admin", True), ("ada", False)]
