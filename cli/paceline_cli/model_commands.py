@@ -7,6 +7,7 @@ import typer
 
 from paceline.errors import PacelineError
 from paceline.formats.spreadsheet import write_csv
+from paceline.spec.routing import SearchKind
 from paceline_cli.display import say
 
 Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A downloaded checkpoint.")]
@@ -16,10 +17,18 @@ TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that
 def predict(
     checkpoint: Checkpoint,
     data: Annotated[str, typer.Argument(metavar="INPUT", help="A file, a folder, or a builtin: dataset.")],
-    out: Annotated[Path, typer.Option(help="The .csv or .npy file to write.")],
+    out: Annotated[Path, typer.Option(help="The .csv or .npy file to write; for routing, a .sol file or a folder.")],
+    search: Annotated[
+        SearchKind | None, typer.Option(case_sensitive=False, help="For routing. By default, symmetries.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(help="For routing: keep the best of so many sampled tours.")] = None,
+    seed: Annotated[int, typer.Option(help="The same seed samples the same tours.")] = 0,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a prediction for each input row, in order, in your own labels or units; or its embedding or energy."""
+    """Write a prediction for each input row, in order, in your own labels or units; or its embedding, energy or action.
+
+    A routing model writes the routes of each VRPLIB instance.
+    """
     import numpy as np
 
     from paceline_trainers import load
@@ -27,6 +36,10 @@ def predict(
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
     model, as_array = load(checkpoint, trust_code=trust_code), out.suffix.lower() == ".npy"
+    if model.spec.trainer.kind == "routing" or search or samples is not None:
+        for news in model.solver(search, samples, seed).write(Path(data), out):
+            say(news)
+        return
     columns = {"": model.predict_dataset(data)} if as_array else model.report(data)
     out.parent.mkdir(parents=True, exist_ok=True)
     if as_array:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_diabetes, load_digits
 
+from paceline.formats.instances import Instance
 from paceline.formats.roles import BUILTINS
 from paceline.spec import KINDS, JobSpec
 from paceline.spec.watches import HIGHER_IS_BETTER
@@ -15,17 +16,20 @@ from tests.harness.compose import ROOT
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import dataset, train, train_quickly
 from tests.trainers.ranks import on_ranks
+from tests.trainers.worlds import Homing
 
 
 @dataclass(frozen=True)
 class Case:
     trainer: dict
-    data: str
+    data: str | None
     metric: str
     bound: float
     """The metric gets above it or, if lower is better, below."""
     more: dict = field(default_factory=dict)
     epochs: int = 4
+    short: dict = field(default_factory=dict)
+    """For a trainer that makes its own data, the options with which an epoch has eight steps."""
 
 
 def supervised(**network):
@@ -44,9 +48,30 @@ def encoder(kind, method, **options):
     return Case(trainer, "builtin:digits", "val/probe_accuracy", 0.7, epochs=6)
 
 
+def agent(method, discrete):
+    """Untrained, each returns under -3.5. With the short options, the first update is in the third step; by the
+    fourth the buffer has wrapped around, and the first episodes still run."""
+    world = {"environment": "worlds:Homing", "environment_args": {"discrete": discrete}, "max_episode_steps": 7}
+    trainer = {"kind": "off_policy", "method": method, "network": {"hidden": [32]}, **world}
+    short = {"collectors": 3, "collect_steps": 1, "steps_per_epoch": 24, "warmup_steps": 9, "buffer_size": 5}
+    short |= {"critic_steps": 1, "return_steps": 2} | ({} if method == "dqn" else {"policy_steps": 1})
+    trainer |= {"discount": 0.5, "steps_per_epoch": 300 if method == "dqn" else 120}
+    return Case(trainer, None, "val/return", -2, {"code": WORLDS}, short=short)
+
+
+def router(method, bound, **options):
+    """Untrained, each has tours that are over a tenth longer than `bound`."""
+    network = {"width": 32, "layers": 1, "heads": 2, "feed_forward": 32}
+    trainer = {"kind": "routing", "method": method, "customers": 8, "capacity": 20, "network": network, **options}
+    short = {"instances_per_epoch": 390, "customers": 4, "validation_instances": 20}
+    short |= {} if method == "pomo" else {"baseline_instances": 20}
+    return Case(trainer | {"instances_per_epoch": 1000}, None, "val/cost", bound, short=short)
+
+
 CHAINS = {"langevin_steps": 5, "fresh_share": 0.25, "buffer_size": 120}
 LEVELS = {"method": "score_matching", "langevin_steps": 5, "levels": 8}
 MIXUP = str(ROOT / "examples" / "custom-trainer" / "mixup.py")
+WORLDS = str(ROOT / "tests" / "trainers" / "worlds.py")
 
 CASES = {
     "mlp classification": Case(supervised(name="mlp", hidden=[64]), "builtin:digits", "val/accuracy", 0.9),
@@ -68,21 +93,44 @@ CASES = {
     "mib": encoder("multiview", "mib"),
     "infomax": encoder("multiview", "infomax"),
     "dvib": encoder("multiview", "dvib"),
+    "dqn": agent("dqn", discrete=True),
+    "sac": agent("sac", discrete=False),
+    "awr": agent("awr", discrete=False),
+    "awac": agent("awac", discrete=False),
+    "crr": agent("crr", discrete=True),
+    "dynamic_attention": router("dynamic_attention", 5.2, warmup_epochs=2),
+    "pomo": router("pomo", 4.5),
     "custom": Case(
         {"kind": "custom", "factory": "mixup:Mixup"}, "builtin:digits", "val/accuracy", 0.9, {"code": MIXUP}
     ),
 }
 
+
+def cases(wanted):
+    chosen = {name: case for name, case in CASES.items() if wanted(case)}
+    return {"argvalues": chosen.values(), "ids": chosen}
+
+
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+every_case_with_rows = pytest.mark.parametrize("case", **cases(lambda case: case.data))
+every_self_fed_case = pytest.mark.parametrize("case", **cases(lambda case: not case.data))
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 two_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
 
 
 def spec_of(case, **more):
     """Batches of 50 rows in chunks of 20, 20 and 10."""
-    return (
-        {"trainer": case.trainer, "data": {"train": case.data}, "batch_size": 50, "chunk_size": 20} | case.more | more
-    )
+    data = {"data": {"train": case.data}} if case.data else {}
+    return {"trainer": case.trainer, "batch_size": 50, "chunk_size": 20} | data | case.more | more
+
+
+def short_spec_of(case, tmp_path, **more):
+    """On 400 rows, an epoch has seven or eight steps."""
+    if not case.data:
+        return spec_of(case, trainer=case.trainer | case.short, **more)
+    x, y = {"builtin:digits": load_digits, "builtin:diabetes": load_diabetes}[case.data](return_X_y=True)
+    x = x.reshape(-1, 8, 8).astype(np.uint8) if case.data == "builtin:digits" else x
+    return spec_of(case, data={"train": dataset(tmp_path, x=x[:400], y=y[:400])}, **more)
 
 
 def test_every_kind_has_a_family_and_a_case():
@@ -99,10 +147,8 @@ def test_it_learns_and_reports_the_metrics_that_its_spec_names(case, device, tmp
 
 
 def assert_resumes(case, ranks, device, tmp_path, **more):
-    """On 400 rows, an epoch has seven or eight steps, and a buffer of 120 has wrapped around before the stop."""
-    x, y = {"builtin:digits": load_digits, "builtin:diabetes": load_diabetes}[case.data](return_X_y=True)
-    x = x.reshape(-1, 8, 8).astype(np.uint8) if case.data == "builtin:digits" else x
-    spec = spec_of(case, data={"train": dataset(tmp_path, x=x[:400], y=y[:400])}, epochs=1.5, **more)
+    """A buffer of 120 has wrapped around before the stop."""
+    spec = short_spec_of(case, tmp_path, epochs=1.5, **more)
     whole = on_ranks(ranks, train_quickly, spec, tmp_path, device=device)[0]
     before = on_ranks(ranks, train_quickly, spec, tmp_path, None, 5, device=device)[0]
     after = on_ranks(ranks, train_quickly, before.spec, tmp_path, before.latest, device=device)[0]
@@ -124,6 +170,24 @@ def test_it_resumes_bit_for_bit_on_two_ranks(case, device, tmp_path):
     assert_resumes(case, 2, device, tmp_path)
 
 
+def train_in_single_steps(group, spec, folder):
+    whole, pieces = train(group, spec, folder), [train(group, spec, folder, None, 1)]
+    while pieces[-1].saved[-1].step < whole.saved[-1].step:
+        pieces.append(train(group, pieces[0].spec, folder, pieces[-1].latest, 1))
+    return whole, pieces
+
+
+@every_self_fed_case
+@every_device
+def test_it_resumes_after_every_step_of_its_warm_up_and_its_episodes(case, device, tmp_path):
+    spec = short_spec_of(case, tmp_path, epochs=2.25 if case.metric == "val/cost" else 1.25, chunk_size=50)
+    ((whole, pieces),) = on_ranks(1, train_in_single_steps, spec, tmp_path, device=device)
+    assert len(pieces) >= whole.saved[-1].step / (2 if device == "cuda" else 1)  # a GPU stops one step later
+    assert largest_difference(pieces[-1].weights, whole.weights) == 0
+    assert [epoch for piece in pieces for epoch in piece.epochs] == whole.epochs
+    assert [event for piece in pieces for event in piece.events] == whole.events
+
+
 @every_device
 def test_bf16_resumes_bit_for_bit(device, tmp_path):
     assert_resumes(CASES["mlp classification"], 1, device, tmp_path, precision="bf16")
@@ -132,14 +196,25 @@ def test_bf16_resumes_bit_for_bit(device, tmp_path):
 @every_case
 @two_devices
 def test_one_rank_agrees_with_two_after_thirty_steps_of_sgd(case, device, tmp_path):
-    steps_an_epoch = -(-round(BUILTINS[case.data]["x"][0] * 0.9) // 50)
+    steps_an_epoch = -(-round(BUILTINS[case.data]["x"][0] * 0.9) // 50) if case.data else 8
     spec = spec_of(case, epochs=30 / steps_an_epoch, optimizer={"name": "SGD", "lr": 0.02}, precision="fp32")
+    spec["trainer"] = case.trainer | case.short
     one, two = (on_ranks(ranks, train_quickly, spec, tmp_path, device=device)[0] for ranks in (1, 2))
     assert one.saved[-1].step == two.saved[-1].step == 30
     assert largest_difference(one.weights, two.weights) < 1e-5
 
 
-@every_case
+@every_self_fed_case
+def test_it_makes_fewer_rows_than_there_are_ranks(case, tmp_path):
+    few = {"collectors": 2, "validation_episodes": 2, "steps_per_epoch": 16}
+    if case.metric == "val/cost":
+        few = {"instances_per_epoch": 9, "validation_instances": 2}
+    spec = spec_of(case, trainer=case.trainer | case.short | few, epochs=1, batch_size=2, chunk_size=1)
+    one, three = (on_ranks(ranks, train, spec | {"precision": "fp32"}, tmp_path)[0] for ranks in (1, 3))
+    assert three.epochs == [pytest.approx(one.epochs[0], rel=1e-3)]
+
+
+@every_case_with_rows
 def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
     x = np.random.default_rng(0).integers(0, 16, (2, *BUILTINS[case.data]["x"][1:]), dtype=np.uint8)
     spec = spec_of(case, data={"train": dataset(tmp_path, x=x, y=[0, 1])}, epochs=5, chunk_size=1)
@@ -158,6 +233,14 @@ def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
 @every_case
 def test_its_checkpoint_loads_and_predicts_or_samples(case, tmp_path):
     model = load(train_quickly(None, spec_of(case, epochs=0.2), tmp_path).latest, trust_code=True)
+    if case.metric == "val/cost":
+        instance = Instance("square", np.array([[0, 0], [0, 3], [4, 3], [4, 0]]), np.array([0, 5, 5, 5]), capacity=5)
+        assert model.solve(instance).cost == 2 * (3 + 5 + 4)
+        return
+    if case.metric == "val/return":
+        actions = Homing(**case.trainer["environment_args"]).action_space
+        assert [actions.contains(action) for action in model.predict([[-1], [0], [1]])] == [True] * 3
+        return
     rows, *shape = BUILTINS[case.data]["x"]
     if case.metric == "val/sample_distance":
         assert model.sample(3).shape == (3, *shape)

@@ -15,7 +15,7 @@ from paceline.spec import JobSpec, TrainingSpec
 from paceline_trainers import Batch, Losses, Part, Trainer
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.own import OwnInputs
-from paceline_trainers.engine import Group, Splits, TensorSource
+from paceline_trainers.engine import Reporter, Group, Splits, TensorSource
 from paceline_trainers.engine.rig import Rig
 from paceline_trainers.families import FAMILIES, encoder_defaults, multiview, pair_losses
 from tests.trainers.ranks import on_ranks
@@ -42,7 +42,7 @@ def rig_of(group, method, chunk_size, first=FIRST, second=SECOND, hidden=16):
     data = Description(inputs=inputs, second=inputs, train_rows=len(first))
     encoder_defaults.resolve(spec.trainer, data, spec.batch_size)
     splits = Splits(TensorSource({"inputs": first, "second": second}))
-    return Rig(lambda: FAMILIES[trainer["kind"]](spec.trainer, data), spec, splits, group, False, lambda: None)
+    return Rig(lambda: FAMILIES[trainer["kind"]](spec.trainer, data), spec, splits, group, False, Reporter())
 
 
 def through_the_engine(group, method, chunk_size):
@@ -161,7 +161,7 @@ class Noisy(Trainer):
 def test_a_replayed_chunk_meets_the_same_dropout_and_moves_running_statistics_once():
     def trained(jointly):
         spec, splits = TrainingSpec(chunk_size=7, optimizer={"name": "SGD"}), Splits(TensorSource({"inputs": FIRST}))
-        rig = Rig(lambda: Noisy(jointly), spec, splits, Group(), False, lambda: None)
+        rig = Rig(lambda: Noisy(jointly), spec, splits, Group(), False, Reporter())
         rig.step()
         return rig.modules.state_dict(), [each.grad for each in rig.modules.parameters()]
 

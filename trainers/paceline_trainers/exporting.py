@@ -27,6 +27,7 @@ class _Whole(nn.Module):
 
 def export(model: Model, path: PathLike) -> None:
     """The graph takes `input`, which is what `model.inputs` gives. Its metadata lists the columns and the classes."""
+    model.check_takes_rows()
     inputs, target = model.data.inputs, model.target
     if not model.data.shape:
         raise CheckpointError("only a model whose batches have one tensor called `inputs` can be exported")

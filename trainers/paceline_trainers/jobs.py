@@ -8,19 +8,23 @@ from paceline.formats.checkpoint import read_manifest
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec, SpecError
 from paceline.spec.generative import GenerativeSpec
+from paceline.spec.off_policy import OffPolicySpec
 from paceline.spec.representation import RepresentationSpec
+from paceline.spec.routing import RoutingSpec
 from paceline.spec.trainers import CustomSpec, SupervisedSpec
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.datasets.description import Description
+from paceline_trainers.datasets.instances import load_instances
 from paceline_trainers.datasets.loading import Loader
-from paceline_trainers.engine import Ending, Group, Loop, Reporter, Trainer, TrainingError
+from paceline_trainers.engine import Ending, Group, Loop, Reporter, Splits, Trainer, TrainingError
 from paceline_trainers.engine.decisions import Decisions
 from paceline_trainers.engine.randomness import Noise
 from paceline_trainers.engine.rig import Rig, resolve_precision
 from paceline_trainers.engine.survey import survey_rates
 from paceline_trainers.families import FAMILIES, encoder_defaults
 from paceline_trainers.families.defaults import resolve
+from paceline_trainers.families.off_policy.setup import load_experience
 from paceline_trainers.networks import choose_network
 from paceline_trainers.warm_start import WarmStart
 
@@ -51,8 +55,7 @@ def train_job(
     Noise(spec.seed, group.device, has_own_code).seed("data")  # a dataset that shuffles does so alike on all ranks
     try:
         code = own_code.unpack(locations["code"]) if spec.code else None
-        loader = Loader(spec, locations, reporter, known, warm.data if warm else None)
-        splits, data = loader.load(), loader.description
+        splits, data = _load(spec, locations, reporter, known, warm.data if warm else None)
     except (DataError, SpecError) as error:
         raise TrainingError("data", str(error)) from error
 
@@ -77,7 +80,7 @@ def train_job(
         told = True
         return trainer
 
-    new_rig = partial(Rig, build, splits=splits, group=group, own_code=has_own_code, alive=reporter.alive)
+    new_rig = partial(Rig, build, splits=splits, group=group, own_code=has_own_code, reporter=reporter)
     if isinstance(spec.trainer, CustomSpec) and spec.watches() and not resume:
         Decisions(spec, new_rig(spec), bool(splits.validation)).rehearse(splits)
     suggestions = {} if resume else survey_rates(new_rig, spec, reporter)
@@ -99,6 +102,22 @@ def train_job(
         own_code=has_own_code,
     )
     return loop.train(resume)
+
+
+def _load(
+    spec: JobSpec,
+    locations: Mapping[str, Location],
+    reporter: Reporter,
+    known: Description | None,
+    earlier: Description | None,
+) -> tuple[Splits, Description]:
+    news, alive = Reporter() if known else reporter, reporter.alive  # a job says only once what it read
+    if isinstance(spec.trainer, RoutingSpec):
+        return load_instances(spec.trainer, locations, news, alive), Description()
+    if isinstance(spec.trainer, OffPolicySpec):
+        return load_experience(spec.trainer, locations.get("train"), known or earlier, news, alive)
+    loader = Loader(spec, locations, news, alive, known, earlier)
+    return loader.load(), loader.description
 
 
 def _keep_choices(spec: JobSpec, stored: JobSpec) -> None:

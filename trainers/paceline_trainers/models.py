@@ -1,4 +1,4 @@
-"""A downloaded checkpoint, ready to predict or sample with no service."""
+"""A downloaded checkpoint, ready to predict, sample or solve with no service."""
 
 import csv
 import os
@@ -14,10 +14,12 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from paceline.formats.checkpoint import CODE, WEIGHTS, CheckpointError, read_manifest
+from paceline.formats.instances import Instance, Solution
 from paceline.formats.local import local_files
 from paceline.formats.roles import BUILTINS
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
+from paceline.spec.routing import SearchKind
 from paceline.spec.unsupervised import UnsupervisedSpec
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Decoded, Location, NumpyArray
@@ -31,8 +33,11 @@ from paceline_trainers.engine import Batch, Rows, Source, TensorSource
 from paceline_trainers.engine.checkpoints import load_state, load_weights
 from paceline_trainers.families import FAMILIES
 from paceline_trainers.families.generative import Generative
+from paceline_trainers.families.off_policy.trainer import OffPolicy
 from paceline_trainers.families.representation import Representation
+from paceline_trainers.families.routing.trainer import Routing
 from paceline_trainers.sampling import Sampler
+from paceline_trainers.solver import Solver, instances_at
 
 PathLike = str | os.PathLike[str]
 
@@ -67,6 +72,8 @@ class Model:
         """What `predict` gives, where that is not a code or an energy."""
         if isinstance(self.trainer, Generative):
             self.modules.append(self.trainer.space)
+        if isinstance(self.trainer, OffPolicy):
+            self.modules.append(self.trainer.frame)
         self.modules.eval()
 
     def sample(self, rows: int, *, seed: int = 0, label: Label | None = None) -> NumpyArray:
@@ -82,11 +89,37 @@ class Model:
             raise CheckpointError(f"a {self.spec.trainer.kind} model cannot draw samples; {kinds}")
         return Sampler(self.trainer, self.data)
 
+    def solve(
+        self,
+        instance: PathLike | Instance,
+        search: SearchKind | None = None,
+        *,
+        samples: int | None = None,
+        seed: int = 0,
+    ) -> Solution:
+        """Feasible routes for a VRPLIB file. By default the best of the eight symmetries, or else of the `samples`."""
+        solver = self.solver(search, samples, seed)
+        first, *others = [instance] if isinstance(instance, Instance) else instances_at(Path(instance))
+        if others:
+            raise DataError(f"{instance} holds {len(others) + 1:,} instances; solve one at a time")
+        return solver.solve(first)
+
+    def solver(self, search: SearchKind | None, samples: int | None, seed: int) -> Solver:
+        if not isinstance(self.trainer, Routing):
+            raise CheckpointError(f"only a routing model searches for routes, and this is {self.spec.trainer.kind}")
+        return Solver(self.trainer.policy, search, samples, seed)
+
+    def check_takes_rows(self) -> None:
+        if isinstance(self.trainer, Routing):
+            use = "use `paceline predict` on a VRPLIB file, or `solve`"
+            raise CheckpointError(f"a routing model takes no rows, as it builds routes stop by stop; {use}")
+
     def predict(self, rows: Any) -> NumpyArray:
         """Predictions in the user's own labels or units.
 
         `rows` is an array like the training one. For a table, it is a DataFrame or a dict of columns.
         """
+        self.check_takes_rows()
         if isinstance(self.data.inputs, TableInputs):
             with _as_csv(rows) as path:
                 return self.predict_dataset(path)
@@ -111,8 +144,8 @@ class Model:
             outputs = self._outputs(source)
         predictions = self._predictions(outputs)
         columns = {"file": np.array(names)} if names else {}
-        if predictions.ndim == 1:
-            columns["prediction"] = predictions
+        if predictions.ndim == 1 or (self.data.world and self.data.world.acted == 1):
+            columns["prediction"] = predictions.ravel()
         else:
             columns |= {
                 f"prediction_{index}": each for index, each in enumerate(predictions.reshape(len(outputs), -1).T)
@@ -138,6 +171,7 @@ class Model:
     @contextmanager
     def _open(self, dataset: PathLike, encode: bool) -> Iterator[tuple[Source, list[str]]]:
         """A dataset's rows and, if they are image files, their names."""
+        self.check_takes_rows()
         label = os.fspath(dataset)
         with tempfile.TemporaryDirectory() as cache:
             location = Location(label, Path(cache), {} if label in BUILTINS else local_files([Path(label)]))
@@ -165,7 +199,7 @@ class Model:
     def _predictions(self, outputs: NumpyArray) -> NumpyArray:
         if self.target and self.target.classes:
             return np.asarray(np.array(self.target.classes)[outputs.argmax(1)])
-        one_number = outputs.shape[1:] == (1,) and not isinstance(self.trainer, Representation)
+        one_number = outputs.shape[1:] == (1,) and not isinstance(self.trainer, Representation | OffPolicy)
         return outputs[:, 0] if one_number else outputs
 
 

@@ -10,6 +10,7 @@ from paceline.formats.checkpoint import WEIGHTS, CheckpointError, read_manifest
 from paceline.spec import JobSpec
 from paceline.spec.generative import GanSpec, VaeGanSpec, VaeSpec
 from paceline.spec.networks import AutoNetwork, CustomNetwork
+from paceline.spec.routing import RoutingSpec
 from paceline.spec.trainers import CustomSpec
 from paceline_trainers.datasets.description import Description, some
 from paceline_trainers.datasets.targets import Target
@@ -40,6 +41,8 @@ class WarmStart:
             return
         if ours.kind != theirs.kind and not (ours.kind in _ENCODERS and theirs.kind in _ENCODERS):
             return
+        if isinstance(ours, RoutingSpec) or isinstance(theirs, RoutingSpec):
+            return  # its network has a size from the start
         if isinstance(ours, VaeSpec | GanSpec | VaeGanSpec):
             ours.latent = ours.latent or getattr(theirs, "latent", None)
         if isinstance(ours.network, AutoNetwork):

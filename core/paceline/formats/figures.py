@@ -85,7 +85,20 @@ class Scatter(_Figure):
     """The groups that are only a background, and take none of the ten colours."""
 
 
-Figure = Curves | RateSurvey | Confusion | Mistakes | Predictions | Grid | Scatter
+class Plan(BaseModel):
+    name: str
+    cost: float
+    depot: tuple[float, float]
+    routes: list[list[tuple[float, float]]]
+    """For each, the places of its customers in the order in which they are served."""
+
+
+class Routes(_Figure):
+    kind: Literal["routes"] = "routes"
+    plans: list[Plan]
+
+
+Figure = Curves | RateSurvey | Confusion | Mistakes | Predictions | Grid | Scatter | Routes
 
 FIGURE = TypeAdapter[Figure](Annotated[Figure, Field(discriminator="kind")])
 

@@ -22,6 +22,7 @@ from paceline.formats.figures import (
     Numbers,
     Predictions,
     RateSurvey,
+    Routes,
     Scatter,
 )
 
@@ -54,6 +55,8 @@ def draw(figure: Figure, title: str) -> bytes:
                 _grid(canvas, figure)
             case Scatter():
                 _scatter(canvas, figure)
+            case Routes():
+                _routes(canvas, figure)
         canvas.suptitle(title)
         canvas.savefig(png := io.BytesIO(), format="png")
     return png.getvalue()
@@ -196,3 +199,15 @@ def _scatter(canvas: Canvas, scatter: Scatter) -> None:
     axes.set(xlabel=_short(scatter.axes[0], 40), ylabel=_short(scatter.axes[1], 40))
     axes.grid(alpha=0.25)
     canvas.legend(frameon=False, loc="outside lower center", ncols=4, markerscale=2)
+
+
+def _routes(canvas: Canvas, figure: Routes) -> None:
+    for axes, plan in zip(_panels(canvas, len(figure.plans), 3, 3.6, 3.7), figure.plans, strict=True):
+        for index, stops in enumerate(plan.routes):
+            path, colour = np.array([plan.depot, *stops, plan.depot]).T, f"C{index % 10}"
+            axes.plot(*path, color=colour, linewidth=0.8, linestyle="--", alpha=0.5)
+            axes.plot(*path[:, 1:-1], color=colour, linewidth=1.4, marker="o", markersize=3.5)
+        axes.plot(*plan.depot, color="black", marker="s", markersize=7)
+        cost = f"{plan.cost:,.0f}" if plan.cost >= 100 else f"{plan.cost:.2f}"
+        axes.set_title(f"{_short(plan.name)}\ncost {cost}, {len(plan.routes)} route{'s' * (len(plan.routes) > 1)}")
+        axes.set_aspect("equal", adjustable="datalim")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from paceline.formats.survey import Survey
-from paceline.spec import DataSpec, SpecError
+from paceline.formats.transitions import choose_transitions
+from paceline.spec import DataSpec, JobSpec, SpecError
 from paceline.spec.fields import unknown
 from paceline.spec.kind import Labels
 
@@ -32,10 +33,24 @@ _INPUT_WORDS = {"x", "input", "inputs", "image", "images", "features", "data"}
 _TARGET_WORDS = {"y", "label", "labels", "target", "targets"}
 
 
+def check_dataset(spec: JobSpec, role: str, found: Survey) -> None:
+    """Refuse a dataset that cannot serve the job as `role`, as far as its headers tell."""
+    if spec.trainer.kind == "off_policy":
+        if found.form and not found.problem:
+            choose_transitions({name: array.shape for name, array in (found.arrays or {}).items()})
+    elif spec.trainer.kind == "routing":
+        if found.form not in (None, "vrplib", "table"):  # under another name, any text is taken for a table
+            raise SpecError({f"data.{role}": f"holds {found.form}, and routing reads VRPLIB files, named *.vrp"})
+    else:
+        check_names(spec.data, role, found, spec.trainer.labels)
+
+
 def check_names(data: DataSpec, role: str, found: Survey, labels: Labels) -> None:
     """Refuse a spec that names what the dataset lacks, or that leaves open what must be named."""
     if found.form == "code":
         raise SpecError({f"data.{role}": "holds Python files, and no data; code is named by `code`"})
+    if found.form == "vrplib":
+        raise SpecError({f"data.{role}": "holds VRPLIB instances, which only a routing trainer reads"})
     for view in data.by_view():
         if found.arrays:
             choose_arrays({name: array.shape for name, array in found.arrays.items()}, view, role, labels)

@@ -15,6 +15,7 @@ from typing import IO, Any, cast
 from paceline.errors import PacelineError
 
 BLOCK_BYTES = 1 << 23
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 _DAMAGE = (
     ValueError,

@@ -16,7 +16,7 @@ from paceline.formats.limits import Limits
 from paceline.formats.streams import DataError, TooLongError, bounded, gunzipped, naming, peek
 from paceline.formats.tables import is_workbook, open_table
 
-Form = Literal["arrays", "table", "images", "code"]
+Form = Literal["arrays", "table", "images", "code", "vrplib"]
 Opener = Callable[[str], IO[bytes]]
 
 _IMAGE = re.compile(r"(?i)\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[bgp]m|png|tga|tiff?|webp)$")
@@ -41,6 +41,10 @@ def is_image(name: str) -> bool:
     return bool(_IMAGE.search(name))
 
 
+def is_instance(name: str) -> bool:
+    return name.lower().endswith((".vrp", ".vrp.gz"))
+
+
 def form_of(names: Collection[str], open_file: Opener, limits: Limits) -> Form:
     if form := _form_by_names(names):
         return form
@@ -53,6 +57,8 @@ def form_of(names: Collection[str], open_file: Opener, limits: Limits) -> Form:
 
 
 def _form_by_names(names: Collection[str]) -> Form | None:
+    if any(map(is_instance, names)):
+        return "vrplib"
     if any(map(is_image, names)):
         return "images"
     return "code" if any(name.lower().endswith(".py") for name in names) else None

@@ -17,7 +17,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from paceline.formats.archives import members, open_zip
 from paceline.formats.limits import Limits
-from paceline.formats.streams import BLOCK_BYTES, TooLongError, gunzipped, naming, peek
+from paceline.formats.streams import BLOCK_BYTES, ENCODINGS, TooLongError, gunzipped, naming, peek
 
 HEAD_BYTES = 1 << 21
 HEAD_ROWS = 200
@@ -27,7 +27,6 @@ MAX_NAME = 200
 
 # On a tie the earlier wins: commas also stand in numbers and in names.
 _SEPARATORS = "\t;|,"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 _UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 _CELL = re.compile(rb'\br=["\']([A-Z]{1,3})(\d+)["\']')
@@ -92,7 +91,7 @@ def _text_layout(stream: IO[bytes], limits: Limits) -> Layout:
     head = stream.read(HEAD_BYTES)
     cut = len(head) == HEAD_BYTES
     head = head.rstrip(bytes(range(128, 256))) if cut else head  # a character may have been cut in two
-    match = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    match = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1.0).best()
     if match is None or re.search("[\0-\x08]", text := str(match)):
         raise ValueError("it is not a table in UTF-8, UTF-16 or Windows-1252, nor an IDX, NumPy, Parquet or zip file")
     lines = io.StringIO(text, newline=None).readlines()[: -1 if cut else None]

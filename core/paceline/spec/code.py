@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field
 
 from paceline.spec.fields import Section
 
@@ -16,19 +16,21 @@ def _is_entry_point(text: str) -> str:
     return f"{module}:{name}"
 
 
+def _finite(args: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(args, allow_nan=False)
+    except ValueError:
+        raise ValueError("must hold only finite numbers") from None
+    return args
+
+
+Arguments = Annotated[dict[str, Any], AfterValidator(_finite)]
+
+
 class FactorySpec(Section):
     shorthand = "factory"
 
     factory: Annotated[str, Field(max_length=500), AfterValidator(_is_entry_point)] = Field(
         description="A class or a function, as module:name, from `code` or from a package on the workers."
     )
-    args: dict[str, Any] = Field({}, description="Its keyword arguments.")
-
-    @field_validator("args")
-    @classmethod
-    def _finite(cls, args: dict[str, Any]) -> dict[str, Any]:
-        try:
-            json.dumps(args, allow_nan=False)
-        except ValueError:
-            raise ValueError("must hold only finite numbers") from None
-        return args
+    args: Arguments = Field({}, description="Its keyword arguments.")

@@ -6,9 +6,9 @@ from pydantic import Field, model_validator
 
 from paceline.spec.code import FactorySpec
 from paceline.spec.fields import ANY_CASE, Count, Name, NonNegative, Positive, Share, refuse
-from paceline.spec.kind import Labels
+from paceline.spec.kind import Labels, adam
 from paceline.spec.networks import Width
-from paceline.spec.unsupervised import UnsupervisedSpec, adam
+from paceline.spec.unsupervised import UnsupervisedSpec
 
 CRITIC_RATE = 2e-3
 
@@ -161,8 +161,7 @@ class EnergySpec(GenerativeSpec):
     min_sigma: Positive | None = None
 
     @model_validator(mode="after")
-    def _fits_the_method(self) -> Self:
-        refuse(self.foreign_options(self.method))
+    def _levels_fall(self) -> Self:
         if self.max_sigma and self.min_sigma and self.max_sigma <= self.min_sigma:
             refuse({("max_sigma",): f"must be above min_sigma, which is {self.min_sigma:g}"})
         return self

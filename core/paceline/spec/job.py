@@ -144,17 +144,17 @@ class JobSpec(TrainingSpec, _Subject):
             names = self.trainer.part_names
             wrong |= {("parts", part): unknown("part", part, names) for part in self.parts if part not in names}
         if not self.trainer.loss_guides_rate:
-            why = "the loss of a contest between two sides is no guide to a rate, so there is no survey; give a number"
+            why = f"{self.trainer.misleading_loss} is no guide to a rate, so there is no survey; give a number"
             sections = {("optimizer",): self.optimizer}.items()
             by_part = ((("parts", name, "optimizer"), part.optimizer) for name, part in self.parts.items())
             wrong |= {(*path, "lr"): why for path, each in [*sections, *by_part] if each and each.lr == "auto"}
             wrong |= {("survey",): why} if self.survey else {}
-        validated = bool(self.data.validation or self.data.validation_fraction)
+        validated = self.trainer.is_validated(self.data)
         wrong |= self.unknown_metrics(validated)
         if self.validate_every_steps and not validated:
             wrong["validate_every_steps",] = "needs validation data"
         optional = self.data.dataset or (isinstance(self.trainer, CustomSpec) and not self.data.datasets())
-        if not (self.data.train or optional):
+        if self.trainer.needs_rows and not (self.data.train or optional):
             wrong["data", "train"] = "is required"
         refuse(wrong)
         return self

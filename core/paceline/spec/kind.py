@@ -1,11 +1,13 @@
 """What the rest of a spec needs to know about any kind of trainer."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
 
 from paceline.spec.code import FactorySpec
 from paceline.spec.data import DataSpec
-from paceline.spec.fields import Section
+from paceline.spec.fields import Section, refuse
 
 Labels = Literal["needed", "optional", "partial", "unused"]
 """Whether a trainer reads a target. Where it is `partial`, any row may lack its class. Where it is `unused`, no column
@@ -18,6 +20,15 @@ class KindSpec(Section):
     part_names: ClassVar[tuple[str, ...]] = ()
     only_for: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """For each method, its options that not all methods have. They are None unless they are given."""
+    needs_rows: ClassVar[bool] = True
+    misleading_loss: ClassVar[str] = "the loss of a contest between two sides"
+    """What to call the loss, where it does not guide the rate."""
+
+    @model_validator(mode="after")
+    def _fits_the_method(self) -> Self:
+        if (method := getattr(self, "method", "auto")) != "auto":
+            refuse(self.foreign_options(method))
+        return self
 
     @property
     def labels(self) -> Labels:
@@ -32,9 +43,26 @@ class KindSpec(Section):
         """The metrics that a job may report, and so choose its best checkpoint by."""
         return []
 
+    def is_validated(self, data: DataSpec) -> bool:
+        return bool(data.validation or data.validation_fraction)
+
+    def job_defaults(self) -> dict[str, Any]:
+        """Those that differ from every other job's. If there are any, one is the optimizer."""
+        return {}
+
     def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         """A job's document, not yet validated, with this kind's own defaults for what it leaves out."""
-        return given
+        if not (defaults := self.job_defaults()):
+            return dict(given)
+        job = defaults | given | {"optimizer": _over(defaults["optimizer"], given.get("optimizer"))}
+        if isinstance(parts := given.get("parts"), dict):
+            job["parts"] = {
+                name: part | {"optimizer": _over(defaults["optimizer"], part["optimizer"])}
+                if isinstance(part, dict) and part.get("optimizer")
+                else part
+                for name, part in parts.items()
+            }
+        return job
 
     def misfits(self, data: DataSpec, batch_size: int, parts: Collection[str]) -> Faults:
         """What in the rest of the job does not suit this trainer, by its path."""
@@ -51,3 +79,16 @@ class KindSpec(Section):
     def factories(self) -> list[str]:
         """Its fields that name the user's own code."""
         return [name for name, value in self if isinstance(value, FactorySpec)]
+
+
+def _over(default: dict[str, Any], given: Any) -> Any:
+    """An optimizer section that gives only a rate keeps the kind's betas. Another class of optimizer keeps nothing."""
+    given = {"name": given} if isinstance(given, str) else {} if given is None else given
+    if not isinstance(given, dict) or str(given.get("name", "adam")).strip().lower() not in ("adam", "adamw"):
+        return given
+    args = given.get("args", {})
+    return default | given | {"args": default.get("args", {}) | args if isinstance(args, dict) else args}
+
+
+def adam(lr: float, *betas: float) -> dict[str, Any]:
+    return {"name": "Adam", "lr": lr, "args": {"betas": list(betas)} if betas else {}}

@@ -1,15 +1,15 @@
 """The options of the trainers that learn an encoder from two views of a row. One that is None is decided later."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from paceline.spec.data import AugmentSpec, DataSpec
-from paceline.spec.fields import ANY_CASE, Count, Fraction, NonNegative, Positive, Section, Share, refuse, unknown
-from paceline.spec.kind import Faults, Labels
+from paceline.spec.fields import ANY_CASE, Count, Fraction, NonNegative, Positive, Section, Share, unknown
+from paceline.spec.kind import Faults, Labels, adam
 from paceline.spec.networks import NetworkSpec, Width
-from paceline.spec.unsupervised import UnsupervisedSpec, adam
+from paceline.spec.unsupervised import UnsupervisedSpec
 
 
 class ViewSpec(AugmentSpec):
@@ -31,11 +31,6 @@ class RepresentationSpec(UnsupervisedSpec):
     probe_labels: Annotated[Count, Field(le=10_000)] = Field(
         10, description="The rows of a class that the probe learns from."
     )
-
-    @model_validator(mode="after")
-    def _fits_the_method(self) -> Self:
-        refuse(self.foreign_options(self.method))
-        return self
 
     @property
     def labels(self) -> Labels:

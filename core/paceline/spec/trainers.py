@@ -9,7 +9,9 @@ from paceline.spec.fields import ANY_CASE, NonNegative, tagged
 from paceline.spec.generative import EnergySpec, GanSpec, VaeGanSpec, VaeSpec
 from paceline.spec.kind import KindSpec, Labels
 from paceline.spec.networks import AutoNetwork, NetworkSpec
+from paceline.spec.off_policy import OffPolicySpec
 from paceline.spec.representation import ContrastiveSpec, MultiviewSpec
+from paceline.spec.routing import RoutingSpec
 
 Task = Annotated[Literal["auto", "classification", "regression"], ANY_CASE]
 
@@ -58,11 +60,22 @@ KINDS: dict[str, type[KindSpec]] = {
     "energy": EnergySpec,
     "contrastive": ContrastiveSpec,
     "multiview": MultiviewSpec,
+    "off_policy": OffPolicySpec,
+    "routing": RoutingSpec,
     "custom": CustomSpec,
 }
 
 TrainerSpec = Annotated[
-    SupervisedSpec | VaeSpec | GanSpec | VaeGanSpec | EnergySpec | ContrastiveSpec | MultiviewSpec | CustomSpec,
+    SupervisedSpec
+    | VaeSpec
+    | GanSpec
+    | VaeGanSpec
+    | EnergySpec
+    | ContrastiveSpec
+    | MultiviewSpec
+    | OffPolicySpec
+    | RoutingSpec
+    | CustomSpec,
     Field(discriminator="kind"),
     tagged("kind"),
 ]

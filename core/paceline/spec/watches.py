@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from paceline.spec.fields import ANY_CASE, Count, Name, NonNegative, Section
 
-HIGHER_IS_BETTER = ("accuracy", "r2", "spread", "mutual_information")
+HIGHER_IS_BETTER = ("accuracy", "r2", "spread", "mutual_information", "return")
 
 Mode = Annotated[Literal["min", "max"], ANY_CASE]
 

@@ -10,6 +10,7 @@ from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.own import OwnInputs
 from paceline_trainers.datasets.targets import Target
+from paceline_trainers.datasets.world import World
 
 SHOWN = 12
 
@@ -22,6 +23,8 @@ class Description(BaseModel):
     second: Inputs | None = None
     """If the data has two views, `inputs` is the first. A batch has this one as `second`."""
     target: Target | None = None
+    world: World | None = None
+    """Of an off-policy job, whose `inputs` are the observations."""
     train_rows: int = 0
     validation_rows: int = 0
 

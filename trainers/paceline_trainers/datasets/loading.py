@@ -14,7 +14,7 @@ from paceline.spec.kind import Labels
 from paceline.spec.trainers import CustomSpec
 from paceline.spec.unsupervised import UnsupervisedSpec
 from paceline_trainers.datasets.augment import Augment
-from paceline_trainers.datasets.cache import Decoded, Location, NumpyArray
+from paceline_trainers.datasets.cache import Alive, Decoded, Location, NumpyArray
 from paceline_trainers.datasets.description import Description, some
 from paceline_trainers.datasets.features import TableInputs, choose_features
 from paceline_trainers.datasets.inputs import MAX_CHANNELS, ArrayInputs, are_greys, image_layout
@@ -43,6 +43,7 @@ class Loader:
         spec: JobSpec,
         locations: Mapping[str, Location],
         reporter: Reporter,
+        alive: Alive,
         known: Description | None = None,
         earlier: Description | None = None,
     ) -> None:
@@ -50,8 +51,8 @@ class Loader:
         self._locations = locations
         self._known = known
         self._earlier = earlier
-        self._alive = reporter.alive
-        self._reporter = Reporter() if known else reporter  # a job says once what it read
+        self._alive = alive
+        self._reporter = reporter
         self._labels = spec.trainer.labels
         self.description = known or Description()
 

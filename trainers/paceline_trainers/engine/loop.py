@@ -49,7 +49,7 @@ class Loop:
         self._folder = folder
         self._group = group = group or Group()
         self._reporter = reporter = reporter or Reporter()
-        self.rig = rig = Rig(build, spec, splits, group, own_code, reporter.alive, self._flags)
+        self.rig = rig = Rig(build, spec, splits, group, own_code, reporter, self._flags)
         self._run, self._tally = rig.run, rig.tally
         self._decisions = Decisions(spec, rig, validated=bool(splits.validation))
         self._scoring = Scoring(spec, rig, splits, group, reporter)

@@ -19,6 +19,7 @@ from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.optimizers import PartOptimizer, check_groups
 from paceline_trainers.engine.randomness import Noise
+from paceline_trainers.engine.reporter import Reporter
 from paceline_trainers.engine.run import Run
 from paceline_trainers.engine.schedules import Schedule
 from paceline_trainers.engine.tally import FLAGS, Tally
@@ -39,7 +40,7 @@ class Rig:
         splits: Splits,
         group: Group,
         own_code: bool,
-        alive: Callable[[], None],
+        reporter: Reporter,
         flags: Callable[[], tuple[bool, ...]] = lambda: (False,) * len(FLAGS),
     ) -> None:
         self._group = group
@@ -69,7 +70,7 @@ class Rig:
             if each.ema_decay
         }
         self.tally = Tally(rules, spec.max_skips)
-        self.run = run = Run(spec, group, noise, splits.train, self.optimizers, self.tally, flags, alive)
+        self.run = run = Run(spec, group, noise, splits.train, self.optimizers, self.tally, flags, reporter)
         self.steps_per_epoch = trainer.steps_per_epoch(run)
         run.total_steps = spec.total_steps(self.steps_per_epoch)
         self.schedules = {
@@ -87,7 +88,10 @@ class Rig:
         for name, optimizer in self.optimizers.items():
             optimizer.set(self.schedules[name].at(run.step) if peaks is None else optimizer.at_peak(peaks.get(name)))
         run.enter("step", run.step)
+        rows_seen = run.rows_seen
         self.trainer.step(run)
+        if run.rows_seen == rows_seen:
+            run.share_flags()
         for average in self._averages.values():
             average.update(run.step)
         # On a CPU there is no queue of kernels to keep full, and a slow step should not delay a stop.

@@ -19,6 +19,7 @@ from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.joint import Embed, Slopes, buffers_restored
 from paceline_trainers.engine.optimizers import PartOptimizer
 from paceline_trainers.engine.randomness import Noise, Order
+from paceline_trainers.engine.reporter import Reporter
 from paceline_trainers.engine.tally import FLAGS, Tally, Update
 from paceline_trainers.engine.trainer import Gate, Losses, Objective
 
@@ -33,7 +34,7 @@ class Run:
         optimizers: Mapping[str, PartOptimizer],
         tally: Tally,
         flags: Callable[[], tuple[bool, ...]],
-        alive: Callable[[], None],
+        reporter: Reporter,
     ) -> None:
         self.step = 0
         self.total_steps = 0
@@ -41,6 +42,7 @@ class Run:
         self.rows_seen = 0
         self.device = group.device
         self.batch_size = spec.batch_size
+        self.seed = spec.seed
         self._spec = spec
         self._group = group
         self.source = source
@@ -48,7 +50,9 @@ class Run:
         self._optimizers = optimizers
         self._tally = tally
         self._flags = flags
-        self._alive = alive
+        self.alive = reporter.alive
+        """Call this now and then during long work of your own, so that it is not taken for a hang."""
+        self._reporter = reporter
         self._noise = noise
         self._order = Order(spec.seed, len(source) if source else 0, spec.batch_size)
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
@@ -61,7 +65,7 @@ class Run:
         return self._order.batches_per_pass
 
     def enter(self, *place: int | str) -> None:
-        """Make the noise from here on a function of `place`. The loop calls this."""
+        """Make the noise from here on a function of `place`. The loop calls this before each step."""
         self._place, self._calls = place, 0
         self._noise.seed(*place)
 
@@ -72,8 +76,11 @@ class Run:
         self.draws += 1
         return Rows(self.source, self._order.batch(self.draws - 1))
 
-    def update(self, objective: Objective, batch: Batch | Rows, gate: Gate | None = None) -> None:
-        """Step each part that `objective` gives a loss for, on the gradient of the whole batch."""
+    def update(self, objective: Objective, batch: Batch | Rows, gate: Gate | None = None) -> dict[str, Tensor]:
+        """Step each part that `objective` gives a loss for, on the gradient of the whole batch.
+
+        Returns the whole batch's losses and metrics, which the next update overwrites.
+        """
         buffer: GradientBuffer | None = None
         zero, one = self._constants
         losses: dict[str, Tensor] = {}
@@ -116,6 +123,7 @@ class Run:
         rates = [part.rates for part in buffer.parts]
         self._tally.add(Update(self.step, rows, list(losses), rates, list(metrics), gate is not None, values))
         self.rows_seen += rows
+        return reduced
 
     def update_jointly(self, embed: Embed, objective: Callable[[Batch], Losses], batch: Batch | Rows) -> None:
         """Like `update`, for a loss that ties rows together. Only one chunk's graph is held at a time.
@@ -162,6 +170,29 @@ class Run:
             self._group.sum(whole[name])  # exact: in each row, all ranks but one add zero
         return whole
 
+    def deal(self, count: int) -> range:
+        """This rank's share of so many pieces of work. The longer shares come first."""
+        first, end = (math.ceil(each * count / self._group.size) for each in (self._group.rank, self._group.rank + 1))
+        return range(first, end)
+
+    def pool(self, results: Tensor) -> Tensor:
+        """The results of all the work that was dealt, on the CPU. Each rank gives zeros for the others' shares."""
+        if self._group.size > 1:
+            self._group.sum(results := results.to(self.device))
+        self._calls += 1
+        self._noise.seed(*self._place, self._calls)
+        return results.cpu()
+
+    def event(self, kind: str, message: str) -> None:
+        """Tell the user something. Every rank must say the same."""
+        self._reporter.event(kind, message, self.step)
+
+    def share_flags(self) -> None:
+        """For a step that has had no update for them to ride on. The rig calls this."""
+        raised = self.pool(torch.tensor(self._flags(), dtype=torch.float32)).tolist()
+        self._tally.flags.update(flag for flag, count in zip(FLAGS, raised, strict=True) if count)
+        self.alive()
+
     def _chunks(self, batch: Batch | Rows) -> Iterator[tuple[int, Batch, bool]]:
         """This rank's chunks, each with its noise seeded and with whether it counts.
 
@@ -174,20 +205,20 @@ class Run:
         for start in mine or [0]:
             self._noise.seed(*self._place, self._calls, start // size)
             yield start, batch.chunk(start, start + size), bool(mine)
-            self._alive()
+            self.alive()
         self._noise.seed(*self._place, self._calls)  # what the trainer draws next is alike on all ranks
 
     def _starts(self, rows: int) -> range:
         """The first row of each of this rank's chunks."""
         size = self._spec.rows_a_chunk
         # Runs of chunks, the longer ones first. Two ranks then add up to three chunks in the order that one does.
-        chunks, rank = math.ceil(rows / size), self._group.rank
-        first, end = (math.ceil(each * chunks / self._group.size) for each in (rank, rank + 1))
-        return range(first * size, end * size, size)
+        chunks = self.deal(math.ceil(rows / size))
+        return range(chunks.start * size, chunks.stop * size, size)
 
     def _precision(self) -> AbstractContextManager[object]:
         if self._spec.precision == "bf16":
-            return torch.autocast(self.device.type, dtype=torch.bfloat16)
+            # A weight that was first cast under no_grad would stay in the cache, and then get no gradient.
+            return torch.autocast(self.device.type, dtype=torch.bfloat16, cache_enabled=False)
         return nullcontext()
 
     def _pieces(self, objective: Objective, chunk: Batch) -> Iterator[Losses]:
