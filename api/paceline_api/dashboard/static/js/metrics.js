@@ -6,9 +6,9 @@ const SCORES = [
   "return",
   "cost",
   "rmse",
-  "sample_distance",
   "reconstruction_mse",
   "loss",
+  "sample_distance",
 ];
 const HOUSEKEEPING = /(^|\/)(lr|skipped|rested|beta)$|grad_norm$/;
 
@@ -20,11 +20,9 @@ export function parts(name) {
   return SPLITS.includes(split) && rest.length ? { split, quantity: rest.join("/") } : { split: null, quantity: name };
 }
 
-export const isHousekeeping = (name) => HOUSEKEEPING.test(name);
-
 function rank(name) {
   const { split, quantity } = parts(name);
-  if (isHousekeeping(name)) return 1000;
+  if (HOUSEKEEPING.test(name)) return 1000;
   return (SCORES.includes(quantity) ? SCORES.indexOf(quantity) : 50) + (split === "val" ? 0 : 100);
 }
 

@@ -28,7 +28,7 @@ export function yScale(log) {
 }
 
 function linearRange(_, min, max) {
-  if (min == null) return [0, 1];
+  if (!min && !max) return [0, 1];
   return uPlot.rangeNum(min, max, 0.05, true);
 }
 

@@ -66,12 +66,12 @@ export class Chart {
   }
 
   #options(log) {
-    const ink = { text: colour("muted"), grid: colour("line"), mark: colour("warn") };
+    const ink = { text: colour("muted"), grid: colour("line") };
     const series = this.#view.lines.map((line) => ({
       stroke: colour(`series-${line.colour}`),
       width: 1.75,
       show: !this.#hidden.has(line.key),
-      points: { show: fewPoints, size: 5, fill: colour(`series-${line.colour}`) },
+      points: { show: showsPoints, size: 5, fill: colour(`series-${line.colour}`) },
     }));
     const unzoom = () => () => this.#zoomTo(null);
     return {
@@ -153,5 +153,6 @@ export class Chart {
   }
 }
 
-const fewPoints = (plot, index, first, last) =>
-  plot.data[index].slice(first, last + 1).filter(isNumber).length <= FEW_POINTS;
+/** Where there is room for them, and for a line that would hardly show without, such as a test set's one score. */
+const showsPoints = (plot, index, first, last) =>
+  last - first < FEW_POINTS || plot.data[index].filter(isNumber).length < 3;

@@ -27,8 +27,8 @@ export function drawMarks(plot, marks, ink, font) {
   ctx.save();
   ctx.font = font.replace(/^\d+/, (size) => size * pixel);
   Object.assign(ctx, {
-    strokeStyle: ink.mark,
-    fillStyle: ink.mark,
+    strokeStyle: ink.text,
+    fillStyle: ink.text,
     lineWidth: pixel,
     textAlign: "left",
     textBaseline: "bottom",

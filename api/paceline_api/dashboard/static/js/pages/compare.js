@@ -7,7 +7,7 @@ import { metricNames } from "../charts/series.js";
 import { complain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { NONE, number } from "../format.js";
-import { byImportance, isHousekeeping } from "../metrics.js";
+import { byImportance, parts } from "../metrics.js";
 import { fields } from "../specs.js";
 import { latestOnly, poll } from "../timing.js";
 import * as ui from "../widgets.js";
@@ -17,7 +17,7 @@ export async function comparePage(root, { query, signal }) {
   ui.setTitle("Compare");
   root.append(ui.heading("Compare"));
   if (ids.length < 2) {
-    const advice = `Tick 2 to ${MAX_SERIES} jobs in the list, and press Compare.`;
+    const advice = `Select 2 to ${MAX_SERIES} jobs in the list, and press Compare.`;
     return root.append(ui.empty("Nothing to compare", advice, h("a.button", { href: "#/jobs" }, "Go to the jobs")));
   }
 
@@ -78,6 +78,8 @@ function panels(runs, unit) {
   }));
 }
 
+const breakable = (path) => path.split(/(?<=[./_])/).map((piece) => [piece, h("wbr")]);
+
 /** One table with a column for each job: how it stands, its latest scores, and its spec where the specs differ. */
 function sideBySide(runs) {
   const jobs = runs.map((run) => run.job);
@@ -86,14 +88,14 @@ function sideBySide(runs) {
   const differing = [...paths].filter(
     (path) => path !== "name" && new Set(specs.map((spec) => spec.get(path))).size > 1,
   );
-  const scores = byImportance(new Set(jobs.flatMap((job) => Object.keys(job.metrics)))).filter(
-    (name) => !isHousekeeping(name),
+  const scores = byImportance(new Set(jobs.flatMap((job) => Object.keys(job.metrics)))).filter((name) =>
+    ["val", "test"].includes(parts(name).split),
   );
 
   const row = (name, cells) =>
     h(
       "tr",
-      h("th", { scope: "row" }, name),
+      h("th", { scope: "row" }, breakable(name)),
       cells.map((cell) => h("td", cell)),
     );
   const group = (title, rows) =>
@@ -117,7 +119,7 @@ function sideBySide(runs) {
         "tbody",
         row(
           "State",
-          jobs.map((job) => [ui.badge(job.state), h("span.muted", ` ${ui.epochsDone(job)}`)]),
+          jobs.map((job) => [ui.badge(job.state), h("small", ui.epochsDone(job))]),
         ),
       ),
       group(

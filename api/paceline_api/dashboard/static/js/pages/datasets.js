@@ -6,7 +6,8 @@ import { pager } from "../pager.js";
 import { latestOnly, poll } from "../timing.js";
 import * as ui from "../widgets.js";
 
-const FORMATS = "A table (CSV, Parquet or xlsx), arrays (.npz, .npy or IDX), or a zip of images with a folder a class.";
+const FORMATS =
+  "A table (CSV, Parquet or xlsx), arrays (.npz, .npy or IDX), a zip of images with a folder a class, or VRPLIB files.";
 const NAMES_SHOWN = 12;
 
 export function datasetsPage(root, { me, signal }) {
@@ -22,7 +23,9 @@ export function datasetsPage(root, { me, signal }) {
   const actions = (dataset) =>
     h(
       "div.actions",
-      dataset.form !== "code" && h("a.button.small", { href: `#/new?dataset=${dataset.id}` }, "Train on it"),
+      dataset.form !== "code" &&
+        !dataset.problem &&
+        h("a.button.small", { href: `#/new?dataset=${dataset.id}` }, "Train on it"),
       ui.button("Delete", async () => (await askToDelete(dataset)) && refresh(), "small.danger"),
     );
 
@@ -34,7 +37,7 @@ export function datasetsPage(root, { me, signal }) {
     },
     { title: "Contents", kind: "wide", cell: contents },
     { title: "Size", kind: "figure", cell: (each) => [bytes(each.size), h("small", plural(each.file_count, "file"))] },
-    me.admin && { title: "Owner", cell: (each) => each.owner },
+    me.admin && { title: "Owner", kind: "owner", cell: (each) => each.owner },
     { title: "Added", kind: "figure", cell: (each) => ui.when(each.created_at) },
     { title: ui.unseen("Actions"), kind: "buttons", cell: actions },
   ];

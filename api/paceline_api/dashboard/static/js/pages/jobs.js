@@ -13,7 +13,6 @@ const STATES = [...ui.LIVE, "paused", ...ui.ENDED];
 export async function jobsPage(root, { me, query, signal }) {
   const chosen = new Set();
   const list = h("div.stack");
-  const compare = h("div");
   const pages = pager(() => refresh());
   let jobs = [];
 
@@ -49,7 +48,14 @@ export async function jobsPage(root, { me, query, signal }) {
     };
     const checked = chosen.has(job.id);
     const disabled = !checked && chosen.size >= MAX_SERIES;
-    return h("input", { type: "checkbox", checked, disabled, onchange, "aria-label": `Select ${job.name}` });
+    return h("input", {
+      type: "checkbox",
+      checked,
+      disabled,
+      onchange,
+      "aria-label": `Select ${job.name}`,
+      title: "Select, to compare",
+    });
   }
 
   const columns = [
@@ -63,15 +69,27 @@ export async function jobsPage(root, { me, query, signal }) {
     { title: "Progress", kind: "progress", cell: (job) => [ui.progressBar(job), h("small", ui.epochsDone(job))] },
     { title: "Time left", kind: "figure", cell: (job) => ui.timeLeft(job) ?? h("span.none", NONE) },
     { title: "Latest score", kind: "figure", cell: score },
-    me.admin && { title: "Owner", cell: (job) => job.owner },
+    me.admin && { title: "Owner", kind: "owner", cell: (job) => job.owner },
     { title: "Created", kind: "figure", cell: (job) => ui.when(job.created_at) },
   ];
 
   function draw() {
-    const go = () => chosen.size > 1 && (location.hash = `#/compare?jobs=${[...chosen].join(",")}`);
-    const more = { "aria-disabled": chosen.size < 2, title: `Tick 2 to ${MAX_SERIES} jobs to compare them` };
-    patch(compare, ui.button(`Compare${chosen.size ? ` ${chosen.size}` : ""}`, go, "plain", more));
-    patch(list, jobs.length ? ui.table("Jobs", columns, jobs, { key: (job) => job.id }) : nothing(), pages.buttons());
+    const shown = jobs.length ? ui.table("Jobs", columns, jobs, { key: (job) => job.id }) : nothing();
+    patch(list, shown, pages.buttons(), chosen.size > 0 && selection());
+  }
+
+  function selection() {
+    function clear() {
+      chosen.clear();
+      draw();
+    }
+    const compare = h("a.button.primary", { href: `#/compare?jobs=${[...chosen].join(",")}` }, "Compare");
+    return h(
+      "div.card.actions.selection",
+      h("span", { role: "status" }, chosen.size > 1 ? `${chosen.size} jobs selected` : "Select another to compare"),
+      ui.button("Clear", clear),
+      chosen.size > 1 && compare,
+    );
   }
 
   function nothing() {
@@ -93,7 +111,7 @@ export async function jobsPage(root, { me, query, signal }) {
   );
 
   ui.setTitle("Jobs");
-  root.append(ui.heading("Jobs", compare), form, list);
+  root.append(ui.heading("Jobs"), form, list);
   refresh();
   const trainers = await request("trainers", { signal }).catch(complain);
   patch(kinds, options("All trainers", trainers?.items.map((each) => each.kind) ?? [], kinds.value));

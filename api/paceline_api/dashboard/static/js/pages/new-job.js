@@ -109,8 +109,13 @@ async function cloneOf({ id, name, spec }, signal) {
   return { title: `A clone of ${name}`, text: `# A clone of ${id}.\n${toYaml(Object.fromEntries(sections))}` };
 }
 
-function trainingOn({ id, name, columns }) {
-  const target = columns?.length ? `  target: ${inline(columns.at(-1))}  # the column to predict\n` : "";
-  const text = `name: ${inline(name)}\ntrainer:\n  kind: supervised\ndata:\n  train: ${id}\n${target}epochs: 10\n`;
-  return { title: `The dataset ${name}`, text };
+function trainingOn(dataset) {
+  const spec = { name: dataset.name, ...suiting(dataset), epochs: 10 };
+  return { title: `The dataset ${dataset.name}`, text: `# A guess from the dataset's contents.\n${toYaml(spec)}` };
+}
+
+function suiting({ id, form, columns, arrays }) {
+  if (form === "vrplib") return { trainer: { kind: "routing" }, data: { validation: id } };
+  const kind = Object.keys(arrays ?? {}).some((name) => /^rewards?$/i.test(name)) ? "off_policy" : "supervised";
+  return { trainer: { kind }, data: { train: id, ...(columns?.length && { target: columns.at(-1) }) } };
 }

@@ -7,10 +7,13 @@ import { ENDED, LIVE, button, field } from "../../widgets.js";
 
 export function actions(job, feed) {
   const ended = ENDED.includes(job.state);
-  const order = (verb, changes) =>
-    request(`jobs/${job.id}/${verb}`, { method: "POST", body: changes && JSON.stringify(changes) }).finally(() =>
-      feed.refresh(),
-    );
+  async function order(verb, changes) {
+    try {
+      await request(`jobs/${job.id}/${verb}`, { method: "POST", body: changes && JSON.stringify(changes) });
+    } finally {
+      feed.refresh(); // not awaited: it runs until the page is left
+    }
+  }
   const pause = () => job.state !== "stopping" && order("pause").catch(complain);
   return [
     LIVE.includes(job.state)

@@ -25,7 +25,10 @@ export function checkpointsTab(panel, feed, signal) {
   }
 
   function listing(checkpoints) {
-    const score = headline(feed.job);
+    // The loss too, as it is most often what picks the best.
+    const scores = [...new Set([headline(feed.job), "val/loss"])].filter((name) =>
+      Object.hasOwn(feed.job.metrics, name),
+    );
     const tags = (each) => [
       each.best && ui.badge("best", "succeeded"),
       each === checkpoints[0] && ui.badge("latest", "queued"),
@@ -37,7 +40,7 @@ export function checkpointsTab(panel, feed, signal) {
         cell: (each) => [h("div.title", h("b", `Step ${count(each.step)}`), tags(each)), h("small", each.id)],
       },
       { title: "Epoch", kind: "figure", cell: (each) => count(each.epoch) },
-      score && { title: score, kind: "figure", cell: (each) => number(each.metrics[score]) },
+      ...scores.map((name) => ({ title: name, kind: "figure", cell: (each) => number(each.metrics[name]) })),
       { title: "Size", kind: "figure", cell: (each) => bytes(each.size) },
       { title: "Saved", kind: "figure", cell: (each) => ui.when(each.created_at) },
       { title: ui.unseen("Downloads"), kind: "buttons", cell: buttons },

@@ -11,6 +11,9 @@ const RESTING_SECONDS = 2;
 
 const standing = (job) => [job.state, job.attempt, job.finished_at].join();
 
+/** Past the user's limit on streams, the lists alone keep the page up to date. */
+const unlessOutOfStreams = (error) => error.status === 429 || Promise.reject(error);
+
 export class Feed {
   job = null;
   epochs = [];
@@ -42,7 +45,7 @@ export class Feed {
       const live = LIVE.includes(job.state);
       if (live || !this.job || standing(job) !== standing(this.job)) await this.#readHistory(job, signal);
       answered();
-      if (live && !document.hidden) await this.#listen(signal);
+      if (live && !document.hidden) await this.#listen(signal).catch(unlessOutOfStreams);
     });
   }
 

@@ -52,8 +52,7 @@ export function logsTab(panel, feed) {
     lines.hidden = tools.hidden = !logs.length;
     note.textContent = logs.length >= LOG_LINES ? `The last ${count(LOG_LINES)} lines` : "";
     patch(lines, matching.length ? matching.map(row) : h("span.muted", "No line matches."));
-    const advice =
-      "What the job's code prints, and any traceback, appears here. Built-in trainers report through events.";
+    const advice = "A line for each epoch appears here, with what the job's code prints and any traceback.";
     patch(nothing, !logs.length && empty("Nothing has been printed", advice));
     if (atEnd) lines.scrollTop = lines.scrollHeight;
   }

@@ -1,7 +1,7 @@
 // One job: where it stands, what can be done with it, and a tab for each kind of thing that it has made.
 
 import { h, patch } from "../../dom.js";
-import { NONE, count, duration, number, sentence } from "../../format.js";
+import { NONE, count, duration, number, plural, sentence } from "../../format.js";
 import { headline } from "../../metrics.js";
 import { throttled } from "../../timing.js";
 import * as ui from "../../widgets.js";
@@ -55,7 +55,7 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
   function draw() {
     const { job } = feed;
     ui.setTitle(`${job.name}, ${job.state}`);
-    patch(summary, header(job, me, feed), standing(job), why(job));
+    patch(summary, header(job, me, feed), standing(feed), why(job));
     patch(tabs, NAMES.map(tab));
     if (!panels.has(current)) {
       const panel = root.appendChild(h("div.stack", { role: "tabpanel", "aria-label": sentence(current) }));
@@ -94,20 +94,22 @@ function header(job, me, feed) {
 function why({ state, reason, error }) {
   if (error)
     return ui.notice("bad", h("b", `Failed: ${error.kind.replaceAll("_", " ")}. `), h("span.text", error.message));
-  return reason && ui.notice("warn", h("b", state === "queued" ? "Waiting. " : "Stopping. "), `${sentence(reason)}.`);
+  return reason && ui.notice("warn", h("b", `${sentence(state)}. `), `${sentence(reason)}.`);
 }
 
-function standing(job) {
+function standing({ job, epochs }) {
   const { progress, state } = job;
   const score = headline(job);
   const steps = progress.total_steps && `step ${count(progress.step)} of ${count(progress.total_steps)}`;
   const speed =
     state === "running" && progress.samples_per_second && `${number(progress.samples_per_second, 3)} rows a second`;
-  const took = job.started_at && job.finished_at && (new Date(job.finished_at) - new Date(job.started_at)) / 1000;
+  const trained = !ui.LIVE.includes(state) && epochs.reduce((sum, epoch) => sum + epoch.seconds, 0);
   const placed = job.attempt > 0 && `attempt ${job.attempt}, on ${job.workers.join(", ")}`;
   return ui.facts("card.stats", [
     ["Progress", sentence(ui.epochsDone(job)), ui.progressBar(job), steps && h("small", steps)],
-    took ? ["From start to end", duration(took)] : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed)],
+    trained
+      ? ["Training time", duration(trained), h("small", `in ${plural(epochs.length, "epoch")}`)]
+      : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed)],
     ["Latest score", number(job.metrics[score]), score && h("small", score)],
     ["Devices", count(job.spec.resources.devices), placed && h("small", placed)],
   ]);

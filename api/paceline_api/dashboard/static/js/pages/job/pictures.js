@@ -37,7 +37,7 @@ export function picturesTab(panel, feed, signal) {
 
 /** Adds a card, and gives the function that hands it its frames. It follows the newest until the user slides back. */
 function viewer(grid, title, path, signal) {
-  const label = h("small");
+  const label = h("small", "drawing…");
   const image = h("img", { alt: "" });
   const slider = h("input", {
     type: "range",
@@ -57,7 +57,7 @@ function viewer(grid, title, path, signal) {
       if (version === shown) return;
       const caption = frame.epoch ? `epoch ${count(Number(frame.epoch))}` : `step ${count(frame.step)}`;
       slider.ariaValueText = caption;
-      const png = await request(`${path}/artifacts/${frame.name}`, { read: readBlob, signal: own });
+      const png = await request(`${path}/artifacts/${encodeURIComponent(frame.name)}`, { read: readBlob, signal: own });
       URL.revokeObjectURL(image.src);
       Object.assign(image, { src: URL.createObjectURL(png), alt: `${title}, at ${caption}` });
       label.textContent = caption;
