@@ -10,7 +10,10 @@ function nodes(children) {
   return shown.map((child) => (child instanceof Node ? child : document.createTextNode(child)));
 }
 
-/** `h("a.button", {href}, "Go")`. The attributes are optional; children that are null, false or "" are left out. */
+/**
+ * `h("a.button", {href}, "Go")`. The attributes are optional; children that are null, false or "" are left out.
+ * Handlers are set as properties, so one that returns false cancels its event.
+ */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);

@@ -23,7 +23,9 @@ export async function newJobPage(root, { me, query, signal }) {
     autocapitalize: "off",
     wrap: "off",
     oninput: () => edited(TYPING_SECONDS),
-    onkeydown: (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit(),
+    onkeydown(event) {
+      if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+    },
   });
   const picker = h(
     "select",
