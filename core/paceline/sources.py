@@ -16,6 +16,9 @@ def open_source(location: str, settings: Settings) -> tuple[str, Storage, list[s
     if not (parts := _parts(location)) or not _within(parts, roots):
         allowed = ", ".join(settings.data_roots) or "nothing"
         raise SpecError({"source": f"is not within PACELINE_DATA_ROOTS, which allows {allowed}"})
+    private = _private(settings)
+    if any(_within(parts, [place]) or _within(place, [parts]) for place in private):
+        raise SpecError({"source": "holds the service's own files; name a folder or a prefix beside them"})
     url = Path(*parts).as_uri() if parts[0] == "/" else f"s3://{'/'.join(parts[1:])}"
     try:
         source = Storage(url, create=False)
@@ -25,9 +28,18 @@ def open_source(location: str, settings: Settings) -> tuple[str, Storage, list[s
     if not 1 <= len(names) <= settings.max_files:
         raise SpecError({"source": f"must be a folder or a prefix with 1 to {settings.max_files:,} files"})
     for name in names if parts[0] == "/" else []:
-        if not _within(Path(*parts, name).resolve().parts, roots):
+        if not _within(target := Path(*parts, name).resolve().parts, roots):
             raise SpecError({"source": f"{name} is a link that leads out of PACELINE_DATA_ROOTS"})
+        if _within(target, private):
+            raise SpecError({"source": f"{name} is a link to the service's own files"})
     return url, source, names
+
+
+def _private(settings: Settings) -> list[tuple[str, ...]]:
+    """Where every user's work is kept. An operator's root may well hold these: a whole bucket, or a whole disk."""
+    objects = [f"{settings.storage.rstrip('/')}/{name}" for name in ("datasets", "jobs")]
+    local = [str(settings.home / name) for name in ("cache", "scratch", "token", "paceline.db")]
+    return [parts for parts in map(_parts, objects + local) if parts]
 
 
 def _parts(location: str) -> tuple[str, ...] | None:

@@ -9,7 +9,7 @@ import pytest
 from paceline.formats.figures import Curves
 from paceline.scheduler.rounds import place
 from paceline.store.states import Outcome
-from tests.api.acting import WINE, Running, on_sqlite, post, upload
+from tests.api.acting import TABLE, WINE, Running, on_sqlite, post, upload
 from tests.harness.services import http_client
 
 SECRET = "adas-secret"
@@ -93,6 +93,23 @@ def test_a_spec_cannot_name_another_users_dataset_or_checkpoint(http, ada, hers,
     assert ada.delete(f"/v1/jobs/{job_id}").status_code == 204
     assert refusal(warm_start=pinned).startswith(f'warm_start.job: no job "{job_id}"')
     assert post(ada, warm_start=pinned) != post(http, warm_start=pinned)
+
+
+@on_sqlite
+def test_a_data_root_that_holds_the_services_own_files_does_not_open_them(hers, user, backend, tmp_path):
+    bob = user("bob")
+    backend.settings.data_roots = [str(tmp_path)]
+    (tmp_path / "public").mkdir()
+    (tmp_path / "public/table.npz").write_bytes(TABLE)
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked/table.npz").symlink_to(tmp_path / f"objects/datasets/{hers['dataset_id']}/0")
+
+    def register(folder):
+        return bob.post("/v1/datasets/register", json={"name": "found", "source": str(tmp_path / folder)})
+
+    for folder in ("", "objects", "objects/datasets", f"objects/jobs/{hers['job_id']}", "cache", "linked"):
+        assert "the service's own files" in register(folder).json()["detail"], folder
+    assert register("public").status_code == 201
 
 
 @on_sqlite
