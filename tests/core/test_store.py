@@ -1,11 +1,13 @@
 """Claims, fences, leases and retries, on SQLite and on PostgreSQL."""
 
 import io
+import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from sqlalchemy import update
+from sqlalchemy import event, update
 
 from paceline.errors import ConflictError
 from paceline.scheduler.rounds import place
@@ -55,7 +57,7 @@ class World:
                 session.execute(update(column.class_).values({column: column - seconds}))
 
     def events(self, job_id):
-        return [event.message for event in self.jobs.history(job_id, Event.number, Window()).items]
+        return [each.message for each in self.jobs.history(job_id, Event.number, Window()).items]
 
 
 @pytest.fixture
@@ -283,3 +285,15 @@ def test_users_take_turns_from_round_to_round_and_priority_still_goes_first(worl
         (claim,) = world.start()
         order.append(names[claim.job_id])
     assert order == ["bob0", "ada1", "bob1", "ada2", "ada3", "low"]
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_each_set_of_filters_has_an_index_that_gives_its_jobs_in_order(world):
+    filters, sent = {"owner": "ada", "name": "n", "kind": "vae", "state": "failed"}, []
+    event.listen(world.database.engine, "before_cursor_execute", lambda *call: sent.append(call[2:4]))
+    for chosen in (each for size in range(1, 5) for each in itertools.combinations(filters, size)):
+        world.jobs.page("admin", Window(), **{name: filters[name] for name in chosen})
+        statement, parameters = sent[-1]
+        with world.database.engine.connect() as connection:
+            (step,) = connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters)  # a sort would be two
+        assert set(re.findall(r"(\w+)=\?", step.detail)) == set(chosen)

@@ -1,4 +1,5 @@
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
@@ -6,7 +7,7 @@ from sqlalchemy import text
 from paceline.errors import PacelineError
 from paceline.store.database import Database
 from paceline.store.models import Base
-from paceline_migrations import upgrade
+from paceline_migrations import configure, upgrade
 
 
 @pytest.fixture
@@ -18,6 +19,10 @@ def database(database_url):
 
 def test_the_migrations_give_the_schema_of_the_models(database):
     with pytest.raises(PacelineError, match="paceline migrate"):
+        database.check_schema()
+    with database.write() as session:
+        command.upgrade(configure(session.connection()), "0001")
+    with pytest.raises(PacelineError, match=r"schema is 0001.*paceline migrate"):
         database.check_schema()
     for _ in range(2):
         upgrade(database)

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from paceline.errors import PacelineError
 from paceline.store.models import Base, Round
 
-SCHEMA_REVISION = "0001"
+SCHEMA_REVISION = "0002"
 
 _CLOCKS = {
     "sqlite": text("SELECT (julianday('now') - 2440587.5) * 86400.0"),

@@ -2,6 +2,7 @@
 
 import secrets
 from enum import StrEnum
+from itertools import combinations
 from typing import Any
 
 from sqlalchemy import JSON, BigInteger, Double, Enum, ForeignKey, Index, Integer, MetaData, Text, UniqueConstraint
@@ -99,7 +100,7 @@ class Dataset(Numbered):
     created_at: Mapped[float]
 
 
-_JOB_FILTERS = (("state",), ("kind",), ("name",), ("kind", "state"), ("name", "state"))
+_JOB_FILTERS = [each for size in (1, 2, 3) for each in combinations(("name", "kind", "state"), size)]
 """With an index for each, of all jobs and of one user's, a list reads only the rows that it shows."""
 
 
