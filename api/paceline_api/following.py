@@ -112,11 +112,15 @@ class Followers:
             self._by_user[caller.name] -= 1
 
     async def _watch(self) -> None:
+        everyone_at = 0.0
         while followers := list(self._followers):
             self._arrived.clear()
-            began = time.monotonic()
+            if (began := time.monotonic()) >= everyone_at:
+                everyone_at, due = began + SLOWEST_SECONDS, followers
+            else:  # or one impatient long poll would set the pace of every stream
+                due = [each for each in followers if each.pulse is _UNSEEN or _patience(each) < SLOWEST_SECONDS]
             try:
-                await self._look(followers)
+                await self._look(due)
             except Exception as error:  # they wait an outage out
                 if not isinstance(error, DatabaseDownError):
                     log.exception("Could not look for news of jobs")
@@ -127,7 +131,7 @@ class Followers:
             rest = min(max(4 * (time.monotonic() - began), QUICKEST_SECONDS), SLOWEST_SECONDS)
             await asyncio.sleep(rest)
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(map(_patience, followers)) - rest):
+                async with asyncio.timeout(min(min(map(_patience, followers)) - rest, everyone_at - time.monotonic())):
                     await self._arrived.wait()
 
     async def _look(self, followers: list[Follower]) -> None:
@@ -139,7 +143,8 @@ class Followers:
             before, follower.pulse = follower.pulse, pulses.get(follower.job_id, _DELETED)
             if follower.caller.token_sha256 and follower.caller.token_sha256 not in valid:
                 follower.refused = follower.dismissed = True
-            if follower.dismissed or follower.pulse.revision != before.revision:
+            concerned = not follower.eager or follower.pulse.state in AT_REST
+            if follower.dismissed or (concerned and follower.pulse.revision != before.revision):
                 follower.woken.set()
 
 
