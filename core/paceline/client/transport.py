@@ -54,6 +54,7 @@ class Transport:
                 timeout=httpx.Timeout(90, connect=10),
                 # A proxy cannot reach this machine's loopback.
                 trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "::1", "localhost"),
+                verify=httpx.create_ssl_context(trust_env=self.url.startswith("https:")),  # for SSL_CERT_FILE
             )
         except httpx.InvalidURL as error:
             raise PacelineError(f"{url} is not a URL: {error}") from None
