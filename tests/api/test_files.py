@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from paceline.store import garbage
-from tests.api.acting import FILES, TABLE, Running, npz, upload
+from tests.api.acting import FILES, TABLE, Running, npz, on_sqlite, upload
 
 
 def submit(http, **data):
@@ -27,6 +27,7 @@ def test_a_name_used_again_makes_a_new_version_and_a_job_keeps_the_one_it_was_gi
     assert http.get("/v1/datasets", params={"sha256": first["sha256"]}).json()["items"] == [first]
 
 
+@on_sqlite
 def test_a_wrong_dataset_or_array_is_refused_with_what_there_is(http):
     upload(http)
     assert (
@@ -37,6 +38,7 @@ def test_a_wrong_dataset_or_array_is_refused_with_what_there_is(http):
     assert detail == 'data.target: no array "lable"; did you mean "label"? Choose from: x, label'
 
 
+@on_sqlite
 def test_a_wrong_column_is_refused_with_the_columns(http):
     table = "Sales;;\nsize;town;price\n1,5;Oslo;3\n".encode("utf-16")
     assert upload(http, file="t.csv", content=table).json()["columns"] == ["size", "town", "price"]
@@ -50,6 +52,7 @@ def test_a_wrong_column_is_refused_with_the_columns(http):
         assert submit(http, train="table", **data).json()["detail"].startswith(detail)
 
 
+@on_sqlite
 def test_only_what_lies_within_the_operators_roots_can_be_registered(http, tmp_path):
     for name in ("allowed/fine", "allowed/linked", "allowed-not"):
         (tmp_path / name).mkdir(parents=True)
@@ -83,6 +86,7 @@ def test_a_dataset_is_deleted_with_its_objects_but_not_while_a_job_uses_it(http,
     assert "was deleted" in http.post(f"/v1/jobs/{job_id}/resume").json()["detail"]
 
 
+@on_sqlite
 def test_a_bad_upload_is_refused_and_stores_nothing(http, tmp_path):
     twice = [("file", ("a", b"1")), ("file", ("a", b"2"))]
     answers = [
@@ -111,6 +115,7 @@ def job_url(http, backend):
     return url
 
 
+@on_sqlite
 def test_a_file_is_served_with_its_hash_as_the_etag_and_by_range(http, job_url):
     url, content = f"{job_url}/checkpoints/latest/files/model.safetensors", FILES["model.safetensors"]
     etag = f'"{hashlib.sha256(content).hexdigest()}"'
@@ -131,6 +136,7 @@ def test_a_file_is_served_with_its_hash_as_the_etag_and_by_range(http, job_url):
     assert http.get(f"{job_url}/checkpoints/latest/files/..%2F..%2Fpaceline.db").status_code == 404
 
 
+@on_sqlite
 def test_an_archive_is_a_tar_that_can_be_fetched_in_pieces(http, job_url):
     (listed,) = http.get(f"{job_url}/checkpoints").json()["items"]
     assert (listed["size"], listed["best"]) == (1287, True)

@@ -36,12 +36,14 @@ def test_a_new_job_has_the_fields_of_the_contract(http):
     assert http.get(answer.headers["Location"]).json() == job
 
 
+@on_sqlite
 def test_a_dry_run_answers_with_the_spec_as_it_would_be_stored_and_stores_nothing(http):
     answer = http.post("/v1/jobs?dry_run=true", content=yaml.dump(WINE), headers={"Content-Type": "application/yaml"})
     assert (answer.status_code, http.get("/v1/jobs").json()) == (200, {"items": [], "next": None})
     assert answer.json() == http.post("/v1/jobs", json=WINE).json()["spec"]
 
 
+@on_sqlite
 def test_the_examples_on_the_openapi_page_work_as_they_stand(http):
     document = http.get("/openapi.json")
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', document.text)) <= set(
@@ -68,6 +70,7 @@ def test_an_idempotency_key_gives_the_same_job_and_refuses_another_spec(http):
     assert len(http.get("/v1/jobs").json()["items"]) == 1
 
 
+@on_sqlite
 def test_a_wrong_spec_is_a_problem_document_that_names_each_field(http):
     body = '{"trainer": {"kind": "supervised"}, "data": {"train": "a"}, "epoch": 1, "optimizer": {"lr": NaN}}'
     answer = http.post("/v1/jobs", content=body, headers={"Content-Type": "application/json"})
@@ -81,6 +84,7 @@ def test_a_wrong_spec_is_a_problem_document_that_names_each_field(http):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@on_sqlite
 def test_a_body_over_one_mebibyte_is_refused(http, streamed):
     body = b" " * (2**20 + 1)
     assert http.post("/v1/jobs", content=iter([body]) if streamed else body).status_code == 413
@@ -124,6 +128,7 @@ def test_a_move_that_the_state_forbids_is_a_conflict(http):
     assert (http.delete(url).status_code, http.get(url).status_code) == (204, 404)
 
 
+@on_sqlite
 def test_each_trainer_is_listed_with_its_schema(http):
     trainers = http.get("/v1/trainers").json()["items"]
     assert [each["schema"]["properties"]["kind"]["const"] for each in trainers] == list(KINDS)
