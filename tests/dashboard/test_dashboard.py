@@ -11,11 +11,12 @@ from contextlib import ExitStack
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 import yaml
 from playwright.sync_api import expect
 
-from tests.e2e.specs import HOLD, STEPS_AN_EPOCH, WINE, digits, held_job
+from tests.e2e.specs import HOLD, LAST_BEFORE_HOLD, STEPS_AN_EPOCH, WINE, digits, held_job
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.scripts import Script
@@ -66,6 +67,10 @@ def pixels_of_each_line(figure):
             return data.filter(inked).length;
         });
     }""")
+
+
+def val_in_legend(page):
+    return float(chart(page, "loss").locator(".legend b").last.inner_text())
 
 
 def start_job(page):
@@ -143,7 +148,7 @@ def test_a_submitted_job_draws_its_curve_pauses_resumes_and_is_downloaded(site, 
     expect_curve(page, "loss", r"up to epoch 5; paused at 2\.5")
     assert [count > 100 for count in pixels_of_each_line(chart(page, "loss"))] == [True, True]
     losses = [each["values"]["val/loss"] for each in client.metrics(job_id)]
-    assert float(chart(page, "loss").locator(".legend b").last.inner_text()) == pytest.approx(losses[-1], rel=1e-3)
+    assert val_in_legend(page) == pytest.approx(losses[-1], rel=1e-3)
 
     with saved(page, page.get_by_role("button", name="Download CSV")).open() as table:
         assert [float(row["val/loss"]) for row in csv.DictReader(table)] == losses
@@ -167,7 +172,7 @@ def test_a_curve_grows_by_the_stream_alone_and_marks_a_recovery(tab, page, clien
 
     os.kill(script.await_hold(), signal.SIGKILL)
 
-    expect_curve(page, "loss", r"up to epoch 5; recovered at 1\.")
+    expect_curve(page, "loss", f"up to epoch 5; recovered at {LAST_BEFORE_HOLD / STEPS_AN_EPOCH:.3f}")
     expect_state(page, "Succeeded")
 
 
@@ -244,6 +249,33 @@ def test_compared_jobs_share_their_charts_and_only_the_fields_that_differ_are_li
     expect_curve(page, "val/loss", r"up to epoch 4\.")
     expect(chart(page, "val/loss").locator(".legend span")).to_have_text(["slow", "fast"])
     assert [count > 100 for count in pixels_of_each_line(chart(page, "val/loss"))] == [True, True]
+
+
+def test_a_chart_is_rescaled_smoothed_and_zoomed_and_hides_a_line(tab, page, client):
+    job = train(client, WINE | {"epochs": 6})
+    tab.visit(f"jobs/{job['id']}")
+    expect_curve(page, "loss", r"up to epoch 6\.")
+    loss = chart(page, "loss")
+    seen = []
+
+    def await_new_drawing():
+        drawing = partial(loss.locator("canvas").evaluate, "(canvas) => canvas.toDataURL()")
+        until(lambda: drawing() not in seen, what="the chart to change")
+        seen.append(drawing())
+
+    await_new_drawing()
+    page.get_by_label("Log scale").check()
+    await_new_drawing()
+    page.get_by_label("Smoothing").fill("10")  # a weight of 0.9
+    losses = [each["values"]["val/loss"] for each in client.metrics(job["id"])]
+    assert val_in_legend(page) == pytest.approx(np.average(losses, weights=0.9 ** -np.arange(6)), rel=1e-3)
+    await_new_drawing()
+    plot = loss.locator(".u-over")
+    plot.drag_to(plot, source_position={"x": 40, "y": 40}, target_position={"x": 200, "y": 40})
+    await_new_drawing()
+    press(loss, "Reset zoom")
+    loss.get_by_role("button", name="train").click()
+    until(lambda: [count > 100 for count in pixels_of_each_line(loss)] == [False, True], what="one line to go")
 
 
 def test_the_slider_shows_the_samples_of_each_epoch(tab, page, client):
@@ -333,7 +365,7 @@ def test_the_keyboard_alone_starts_a_job_and_reads_its_curve(page, client):
     page.keyboard.press("ArrowRight")
     expect(chart(page, "loss").locator("figcaption")).to_contain_text("epoch 2")
     second = client.metrics(client.jobs()[0]["id"])[1]["values"]["val/loss"]
-    assert float(chart(page, "loss").locator(".legend b").last.inner_text()) == pytest.approx(second, rel=1e-3)
+    assert val_in_legend(page) == pytest.approx(second, rel=1e-3)
 
     tab_to(page.get_by_role("tab", name="Curves"))
     page.keyboard.press("End")
@@ -367,7 +399,14 @@ def test_the_policy_refuses_markup_and_scripts_that_a_bug_might_let_in(browser, 
             page.evaluate("document.body.setAttribute('style', 'color: red')")
     policy = site.http.get("/").headers["Content-Security-Policy"]
     assert {"default-src 'none'", "script-src 'self'", "connect-src 'self'"} < set(policy.split("; "))
-    assert site.http.get("/static/..%2F__init__.py").status_code == 404
+
+
+def test_a_browser_may_keep_only_the_files_of_the_version_that_it_asked_for(site):
+    page = site.http.get("/")
+    folder = re.search(r'src="(static/\w+)/js/main.js"', page.text)[1]
+    answers = [page, site.http.get(f"{folder}/js/main.js"), site.http.get("static/older/js/main.js")]
+    assert [each.headers["Cache-Control"].split()[-1] for each in answers] == ["no-cache", "immutable", "no-store"]
+    assert site.http.get(f"{folder}/..%2F__init__.py").status_code == 404
 
 
 @pytest.fixture

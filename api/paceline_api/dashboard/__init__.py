@@ -31,23 +31,34 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cross-Origin-Resource-Policy": "same-origin",
-    "Cache-Control": "no-cache",  # ask each time, so that an upgrade never mixes old modules with new
 }
 
 
 def mount(app: FastAPI) -> None:
-    """Serve the page at `/` and its files under `/static`. They hold no data, so they need no token."""
-    files = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*") if path.suffix in _MEDIA_TYPES}
+    """Serve the page at `/` and its files under `/static`. They hold no data, so they need no token.
 
-    def asset(request: Request) -> Response:
-        if not (path := files.get(request.path_params.get("name", "index.html"))):
+    The files' addresses hold a hash of them all. A browser may so keep them for good, and asks only for the page.
+    """
+    paths = sorted(path for path in _STATIC.rglob("*") if path.suffix in _MEDIA_TYPES)
+    files = {path.relative_to(_STATIC).as_posix(): path.read_bytes() for path in paths}
+    version = hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
+    # Or the browser would learn of each module only from the one that imports it.
+    preloads = "".join(f'<link rel="modulepreload" href="static/{name}">' for name in files if name.endswith(".js"))
+    html = files.pop("index.html").decode().replace("</head>", f"{preloads}</head>")
+    html = html.replace('"static/', f'"static/{version}/')
+
+    async def page(_: Request) -> Response:
+        return Response(html, headers=_HEADERS | {"Cache-Control": "no-cache"}, media_type=_MEDIA_TYPES[".html"])
+
+    async def asset(request: Request) -> Response:
+        if (name := request.path_params["name"]) not in files:
             raise HTTPException(404, "the dashboard has no such file")
-        content = path.read_bytes()
-        headers = _HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
-        if headers["ETag"] in request.headers.get("if-none-match", ""):
-            return Response(status_code=304, headers=headers)
-        return Response(content, headers=headers, media_type=_MEDIA_TYPES[path.suffix])
+        # In the middle of an upgrade, the page may have come from a replica of another version.
+        kept = "max-age=31536000, immutable" if request.path_params["version"] == version else "no-store"
+        return Response(
+            files[name], headers=_HEADERS | {"Cache-Control": kept}, media_type=_MEDIA_TYPES[Path(name).suffix]
+        )
 
-    for route in ("/", "/static/{name:path}"):
-        app.add_route(route, asset, include_in_schema=False)
+    app.add_route("/", page, include_in_schema=False)
+    app.add_route("/static/{version}/{name:path}", asset, include_in_schema=False)
     app.add_route("/download", download, methods=["POST"], include_in_schema=False)

@@ -6,7 +6,7 @@ import { h, patch } from "./dom.js";
 import { bytes, count, sentence } from "./format.js";
 import { signOut } from "./session.js";
 import { THEMES, setTheme, theme } from "./theme.js";
-import { button, facts, segments } from "./widgets.js";
+import { button, facts, logo, segments } from "./widgets.js";
 
 const SECTIONS = ["jobs", "datasets", "workers"];
 
@@ -21,7 +21,7 @@ export function drawBar(me, section) {
   const ontoggle = (event) => event.newState === "open" && request("me").then(redraw, complain);
   patch(
     bar,
-    h("a.brand", { href: "#/jobs" }, h("img", { src: "static/icon.svg", alt: "", width: 26, height: 26 }), "Paceline"),
+    h("a.brand", { href: "#/jobs" }, logo(26), "Paceline"),
     h("nav", { "aria-label": "Sections" }, SECTIONS.map(link)),
     h("a.button.primary", { href: "#/new" }, "New job"),
     h("button.button.user", { type: "button", popovertarget: "account" }, h("span", me.name)),

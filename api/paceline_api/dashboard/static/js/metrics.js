@@ -10,7 +10,7 @@ const SCORES = [
   "loss",
   "sample_distance",
 ];
-const HOUSEKEEPING = /(^|\/)(lr|skipped|rested|beta)$|grad_norm$/;
+const HOUSEKEEPING = /(^|\/)(lr|skipped|rested|beta|epsilon|episodes|environment_steps|baseline_weight)$|grad_norm$/;
 
 export const SPLITS = ["train", "val", "test", "val_batch"];
 

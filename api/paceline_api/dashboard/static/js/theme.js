@@ -7,7 +7,12 @@ export const THEMES = ["system", "light", "dark"];
 
 export const theme = () => root.dataset.theme;
 
-const announce = () => dispatchEvent(new Event("themechange"));
+const colours = new Map();
+
+function announce() {
+  colours.clear();
+  dispatchEvent(new Event("themechange"));
+}
 
 export function setTheme(name) {
   localStorage.setItem(KEY, name);
@@ -17,11 +22,13 @@ export function setTheme(name) {
 
 /** The value of a colour's custom property in the present theme, for drawing on a canvas. */
 export function colour(name) {
-  const probe = root.appendChild(document.createElement("i"));
-  probe.style.color = `var(--${name})`;
-  const value = getComputedStyle(probe).color;
-  probe.remove();
-  return value;
+  if (!colours.has(name)) {
+    const probe = root.appendChild(document.createElement("i"));
+    probe.style.color = `var(--${name})`;
+    colours.set(name, getComputedStyle(probe).color);
+    probe.remove();
+  }
+  return colours.get(name);
 }
 
 root.dataset.theme = localStorage.getItem(KEY) ?? "system";

@@ -1,13 +1,16 @@
 // Small pieces that several pages share.
 
 import { h } from "./dom.js";
-import { ago, count, duration, moment, number, sentence } from "./format.js";
+import { ago, count, duration, moment, sentence } from "./format.js";
 import { withoutUnset, yamlLines } from "./specs.js";
 
 export const LIVE = ["queued", "running", "stopping"];
 export const ENDED = ["succeeded", "failed", "cancelled"];
 
 export const setTitle = (text) => (document.title = `${text} · Paceline`);
+
+export const logo = (size) =>
+  h("img", { src: new URL("../icon.svg", import.meta.url), alt: "", width: size, height: size });
 
 export const heading = (title, ...actions) => h("div.heading", h("h1", title), h("div.actions", actions));
 
@@ -84,7 +87,7 @@ export function progressBar({ state, progress }) {
 }
 
 export const epochsDone = ({ progress, spec }) =>
-  progress.total_steps ? `epoch ${count(progress.epoch)} of ${number(spec.epochs, 7)}` : "not started";
+  progress.total_steps ? `epoch ${count(progress.epoch)} of ${count(spec.epochs)}` : "not started";
 
 export const timeLeft = ({ state, progress }) =>
   state === "running" && progress.eta_seconds != null ? duration(progress.eta_seconds) : null;

@@ -13,7 +13,7 @@ const axis = (ink) => ({ stroke: ink.text, font: FONT, ticks: { show: false }, g
 
 export function xAxis(ink) {
   const values = (_, ticks) =>
-    ticks.map((tick) => (ticks[1] - ticks[0] >= 10_000 ? COMPACT.format(tick) : count(tick)));
+    ticks.map((tick) => (ticks[1] - ticks[0] >= 1000 ? COMPACT.format(tick) : count(tick)));
   return { ...axis(ink), incrs: WHOLE_STEPS, values, space: 56, size: 26, grid: { show: false } };
 }
 

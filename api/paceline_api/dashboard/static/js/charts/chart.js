@@ -20,7 +20,7 @@ export class Chart {
   #position = h("small");
   #legend = h("div.legend");
   #hidden = new Set();
-  #resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
+  #resizing = new ResizeObserver(() => this.#fit());
   #plot;
   #view;
   #shape;
@@ -65,6 +65,11 @@ export class Chart {
     return { width: this.#canvas.clientWidth || 300, height: HEIGHT };
   }
 
+  #fit() {
+    const width = this.#canvas.clientWidth;
+    if (width && this.#plot && width !== this.#plot.width) this.#plot.setSize(this.#size());
+  }
+
   #options(log) {
     const ink = { text: colour("muted"), grid: colour("line") };
     const series = this.#view.lines.map((line) => ({
@@ -76,7 +81,7 @@ export class Chart {
     const unzoom = () => () => this.#zoomTo(null);
     return {
       ...this.#size(),
-      padding: [16, 14, 0, 0],
+      padding: [16, 18, 0, 0],
       legend: { show: false },
       cursor: {
         y: false,

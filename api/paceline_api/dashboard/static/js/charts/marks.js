@@ -11,13 +11,21 @@ const LABELS = {
   resumed: "resumed",
 };
 
-/** `{step, label}` for each step at which something happened. Of a pause and its resume, the pause is named. */
+/**
+ * `{step, label}` for each break in training, named by its first event. It stands at the step from which training went
+ * on, as a lost attempt is known only by its last report, which may be from before or after its last checkpoint.
+ */
 export function interruptions(events) {
-  const marks = new Map();
+  const marks = [];
+  let open = null;
   for (const { kind, step } of events) {
-    if (Object.hasOwn(LABELS, kind) && step && !marks.has(step)) marks.set(step, { step, label: LABELS[kind] });
+    if (!open && Object.hasOwn(LABELS, kind)) marks.push((open = { step, label: LABELS[kind] }));
+    if (open && kind === "started") {
+      open.step = step;
+      open = null;
+    }
   }
-  return [...marks.values()].sort((a, b) => a.step - b.step);
+  return marks.filter((mark) => mark.step).sort((a, b) => a.step - b.step);
 }
 
 export function drawMarks(plot, marks, ink, font) {

@@ -2,7 +2,7 @@ import { ApiError, request } from "../api.js";
 import { explain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { signIn } from "../session.js";
-import { field, notice, setTitle } from "../widgets.js";
+import { field, logo, notice, setTitle } from "../widgets.js";
 
 /** The user whose token this is. */
 export async function whoIs(token) {
@@ -32,7 +32,7 @@ export function signInPage(root, why, signedIn) {
     h(
       "form.card.stack.sign-in",
       { onsubmit },
-      h("img", { src: "static/icon.svg", alt: "", width: 40, height: 40 }),
+      logo(40),
       h("h1", "Sign in to Paceline"),
       field("Token", input),
       problem,

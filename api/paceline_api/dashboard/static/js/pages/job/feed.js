@@ -18,7 +18,9 @@ export class Feed {
   job = null;
   epochs = [];
   events = [];
-  logs = [];
+  /** Null until they are read, which is after the curves. */
+  logs = null;
+  #whole = false;
   #signal;
   #changed;
 
@@ -43,7 +45,7 @@ export class Feed {
       if (document.hidden && this.job) return;
       const job = await request(this.path, { signal });
       const live = LIVE.includes(job.state);
-      if (live || !this.job || standing(job) !== standing(this.job)) await this.#readHistory(job, signal);
+      if (live || !this.#whole || standing(job) !== standing(this.job)) await this.#readHistory(job, signal);
       answered();
       if (live && !document.hidden) await this.#listen(signal).catch(unlessOutOfStreams);
     });
@@ -51,12 +53,15 @@ export class Feed {
 
   /** The epochs are all read again, as a resume may have dropped the last ones. */
   async #readHistory(job, signal) {
-    const [epochs, events, logs] = await Promise.all([
+    this.#whole = false;
+    const [epochs, events] = await Promise.all([
       all(`${this.path}/metrics`, { signal }),
       all(`${this.path}/events`, { signal }),
-      request(`${this.path}/logs`, { query: { tail: LOG_LINES }, signal }),
     ]);
-    Object.assign(this, { job, epochs, events, logs: logs.items });
+    Object.assign(this, { job, epochs, events });
+    this.#changed();
+    this.logs = (await request(`${this.path}/logs`, { query: { tail: LOG_LINES }, signal })).items;
+    this.#whole = true;
     this.#changed();
   }
 

@@ -43,13 +43,14 @@ export function logsTab(panel, feed) {
 
   function draw() {
     const { logs } = feed;
+    lines.hidden = tools.hidden = !logs?.length;
+    if (!logs) return;
     const wanted = filter.value.toLowerCase();
     const version = `${logs.at(-1)?.number} ${wanted}`;
     if (version === drawn) return;
     drawn = version;
     const atEnd = lines.scrollHeight - lines.scrollTop - lines.clientHeight < 24;
     const matching = logs.filter((each) => each.line.toLowerCase().includes(wanted));
-    lines.hidden = tools.hidden = !logs.length;
     note.textContent = logs.length >= LOG_LINES ? `The last ${count(LOG_LINES)} lines` : "";
     patch(lines, matching.length ? matching.map(row) : h("span.muted", "No line matches."));
     const advice = "A line for each epoch appears here, with what the job's code prints and any traceback.";

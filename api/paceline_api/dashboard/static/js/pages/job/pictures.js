@@ -26,7 +26,7 @@ export function picturesTab(panel, feed, signal) {
     for (const title of series.keys()) {
       if (!viewers.has(title)) viewers.set(title, viewer(grid, title, feed.path, signal));
     }
-    const advice = "Samples, embeddings and confusion matrices appear here when an epoch has ended.";
+    const advice = "If the trainer draws samples, embeddings, routes or mistakes, they appear here after an epoch.";
     patch(nothing, !viewers.size && empty("No pictures yet", advice));
     await Promise.all([...series].map(([title, frames]) => viewers.get(title)(frames)));
   }
