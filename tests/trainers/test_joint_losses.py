@@ -15,7 +15,7 @@ from paceline.spec import JobSpec, TrainingSpec
 from paceline_trainers import Batch, Losses, Part, Trainer
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.own import OwnInputs
-from paceline_trainers.engine import Reporter, Group, Splits, TensorSource
+from paceline_trainers.engine import Group, Reporter, Splits, TensorSource
 from paceline_trainers.engine.rig import Rig
 from paceline_trainers.families import FAMILIES, encoder_defaults, multiview, pair_losses
 from tests.trainers.ranks import on_ranks

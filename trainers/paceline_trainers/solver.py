@@ -31,7 +31,7 @@ class Solver:
         if samples is not None and (search != "sample" or not 1 <= samples <= MAX_SAMPLES):
             raise PacelineError(f"samples may be from 1 to {MAX_SAMPLES:,}, and are only for the search `sample`")
         self._policy = policy
-        self._search = Search(search, samples or DEFAULT_SAMPLES)
+        self._search = Search(search, (samples or DEFAULT_SAMPLES) if search == "sample" else 0)
         self._seed = seed
 
     def solve(self, instance: Instance) -> Solution:

@@ -42,7 +42,9 @@ class WarmStart:
         if ours.kind != theirs.kind and not (ours.kind in _ENCODERS and theirs.kind in _ENCODERS):
             return
         if isinstance(ours, RoutingSpec) or isinstance(theirs, RoutingSpec):
-            return  # its network has a size from the start
+            if isinstance(ours, RoutingSpec) and isinstance(theirs, RoutingSpec) and ours.has_default_network:
+                ours.network = theirs.network
+            return
         if isinstance(ours, VaeSpec | GanSpec | VaeGanSpec):
             ours.latent = ours.latent or getattr(theirs, "latent", None)
         if isinstance(ours.network, AutoNetwork):

@@ -15,6 +15,7 @@ from paceline.spec.self_fed import SelfFedSpec
 LARGEST_DEMAND = 9
 CAPACITIES = {10: 20, 20: 30, 50: 40, 100: 50, 200: 70, 500: 100, 1000: 150}
 """By the number of customers. Those in between are interpolated."""
+LAYERS = {"dynamic_attention": 2, "pomo": 3}
 MAX_CUSTOMERS_IN_A_SET = 20_000_000
 
 SearchKind = Literal["greedy", "sample", "symmetries"]
@@ -69,7 +70,7 @@ class RoutingSpec(SelfFedSpec):
     def _fill_in(self) -> Self:
         pomo = self.method == "pomo"
         self.instances_per_epoch = self.instances_per_epoch or (4000 if pomo else 10_240)
-        self.network.layers = self.network.layers or (3 if pomo else 2)
+        self.network.layers = self.network.layers or LAYERS[self.method]
         tenth = min(max(self.instances_per_epoch // 10, 64), 10_000)
         defaults: dict[str, object] = {"capacity": _usual_capacity(self.customers), "validation_instances": tenth}
         if not pomo:
@@ -83,6 +84,10 @@ class RoutingSpec(SelfFedSpec):
         why = f"may be at most {most:,} with {self.customers} customers"
         refuse({(name,): why for name in sets if (getattr(self, name) or 0) > most})
         return self
+
+    @property
+    def has_default_network(self) -> bool:
+        return self.network.model_dump() == AttentionSpec(layers=LAYERS[self.method]).model_dump()
 
     def job_defaults(self) -> dict[str, Any]:
         batch_size = 32 if self.method == "pomo" else 128

@@ -42,17 +42,17 @@ def follow(script, folder, run):
 
 
 def install():
-    from paceline_trainers.engine import Run
+    from paceline_trainers.engine.rig import Rig
 
-    original = Run.draw
+    original = Rig.step
 
-    def draw(run):
-        if (name := run._spec.name or "").startswith("script:"):
+    def step(rig, *arguments):
+        if (name := rig.run._spec.name or "").startswith("script:"):
             folder = Path(name.removeprefix("script:"))
-            follow(json.loads((folder / "script.json").read_text()), folder, run)
-        return original(run)
+            follow(json.loads((folder / "script.json").read_text()), folder, rig.run)
+        original(rig, *arguments)
 
-    Run.draw = draw
+    Rig.step = step
 
 
 if "paceline_worker.ranks.server" in sys.orig_argv:

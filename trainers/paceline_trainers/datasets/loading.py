@@ -11,7 +11,8 @@ from paceline.formats.streams import DataError
 from paceline.spec import DataSpec, JobSpec
 from paceline.spec.code import FactorySpec
 from paceline.spec.kind import Labels
-from paceline.spec.trainers import CustomSpec
+from paceline.spec.routing import RoutingSpec
+from paceline.spec.trainers import CustomSpec, SupervisedSpec
 from paceline.spec.unsupervised import UnsupervisedSpec
 from paceline_trainers.datasets.augment import Augment
 from paceline_trainers.datasets.cache import Alive, Decoded, Location, NumpyArray
@@ -73,7 +74,7 @@ class Loader:
             self._fit_partial(targets, name)
         if targets is None or self._labels == "partial":  # whose labels must not change the model, even by the split
             return split_rows(rows, fraction, spec.seed, None)
-        if not isinstance(spec.trainer, UnsupervisedSpec):
+        if isinstance(spec.trainer, SupervisedSpec | CustomSpec):
             spec.trainer.task = task = guess_task(targets) if spec.trainer.task == "auto" else spec.trainer.task
         elif (task := guess_task(targets)) == "regression":
             advice = "if its numbers are classes, list it in data.categories"
@@ -176,7 +177,7 @@ class Loader:
 
     def _fit(self, reading: Reading, rows: NumpyArray, second: bool = False) -> Fitted:
         trainer = self._spec.trainer
-        network = None if isinstance(trainer, CustomSpec) or second else trainer.network.name
+        network = None if isinstance(trainer, CustomSpec | RoutingSpec) or second else trainer.network.name
         need = (
             f"the {network} network"
             if network in ("cnn", "resnet")

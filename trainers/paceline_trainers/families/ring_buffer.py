@@ -7,7 +7,7 @@ from torch import Tensor, nn
 class RingBuffer(nn.Module):
     def __init__(self, size: int, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.points = nn.Buffer(torch.zeros(size, *shape))
+        self.points: Tensor = nn.Buffer(torch.zeros(size, *shape))
         self.added = 0
 
     def add(self, points: Tensor) -> None:

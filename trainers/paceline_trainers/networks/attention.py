@@ -24,7 +24,7 @@ class Encoding:
 
 
 def _by_head(rows: Tensor, heads: int) -> Tensor:
-    return rows.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(rows, -1, (heads, -1)).transpose(1, 2)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 import psutil
@@ -69,7 +70,7 @@ def _scaled_by_bounds(world: World) -> ArrayInputs:
 
 
 def _resolve(spec: OffPolicySpec, world: World, offline: bool) -> None:
-    fitting = "dqn" if world.choices else "sac"
+    fitting: Literal["dqn", "sac"] = "dqn" if world.choices else "sac"
     if spec.method == "auto":
         spec.method = "crr" if offline else fitting
     if spec.method in ("dqn", "sac") and spec.method != fitting:

@@ -84,7 +84,7 @@ class DynamicAttention(Routing):
         ours, theirs = costs.ours.tolist(), costs.theirs.tolist()
         if replaced := (chance := p_value(ours, theirs)) < (self.spec.significance or 0.0):
             baseline.policy.load_state_dict(self.policy.state_dict())
-            baseline.replacements += 1
+            baseline.replacements.add_(1)
             against = f"{statistics.fmean(ours):.4f} against {statistics.fmean(theirs):.4f}"
             evidence = f"its greedy cost is {against}, on {len(ours):,} instances (p = {chance:.2g})"
             run.event("baseline", f"The policy becomes the baseline: {evidence}.")
