@@ -7,7 +7,7 @@ its body, and the API answers as it would answer a GET with that token.
 import re
 from urllib.parse import parse_qsl
 
-from fastapi import HTTPException, Request
+from fastapi import HTTPException, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline_api.dependencies import limited
@@ -18,7 +18,18 @@ _CHECKPOINT = re.compile(r"/v1/jobs/[\w-]+/checkpoints/[\w-]+/(archive|files/[\w
 _CONNECTION = ("type", "asgi", "http_version", "scheme", "server", "client")
 
 
-async def download(request: Request) -> ASGIApp:
+class _Replayed(Response):
+    """Whatever `app` answers to the request that `scope` describes."""
+
+    def __init__(self, app: ASGIApp, scope: Scope) -> None:
+        super().__init__()
+        self._app, self._scope = app, scope
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(self._scope, receive, send)
+
+
+async def download(request: Request) -> Response:
     body = await limited(request, MAX_FORM_BYTES, "the form").body()
     form = dict(parse_qsl(body.decode(errors="replace")))
     if not _CHECKPOINT.fullmatch(path := form.get("path", "")):
@@ -30,8 +41,4 @@ async def download(request: Request) -> ASGIApp:
         "query_string": b"",
         "headers": [(b"authorization", f"Bearer {form.get('token', '')}".encode())],
     }
-
-    async def answer(_: Scope, receive: Receive, send: Send) -> None:
-        await request.app(replay, receive, send)
-
-    return answer
+    return _Replayed(request.app, replay)

@@ -62,4 +62,7 @@ export function ask({ title, body, confirm, dismiss = "Cancel", kind = "primary"
   });
 }
 
+/** For what cannot be undone. */
+export const askToDestroy = (question) => ask({ dismiss: "Keep it", kind: "destructive", ...question });
+
 export const closeDialogs = () => document.querySelectorAll("dialog").forEach((dialog) => dialog.close());

@@ -1,5 +1,5 @@
 import { request, upload } from "../api.js";
-import { ask, complain, toast } from "../dialogs.js";
+import { ask, askToDestroy, complain, toast } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { bytes, count, plural } from "../format.js";
 import { pager } from "../pager.js";
@@ -109,7 +109,7 @@ function askToUpload() {
 }
 
 function askToDelete(dataset) {
-  return ask({
+  return askToDestroy({
     title: "Delete this dataset?",
     body: h(
       "p",
@@ -118,8 +118,6 @@ function askToDelete(dataset) {
       " is removed for good. Jobs that read it can no longer be resumed.",
     ),
     confirm: "Delete",
-    dismiss: "Keep it",
-    kind: "destructive",
     act: () => request(`datasets/${dataset.id}`, { method: "DELETE" }),
   });
 }

@@ -1,7 +1,7 @@
 // Pause, resume, cancel, clone and delete, each where the job's state allows it.
 
 import { request } from "../../api.js";
-import { ask, complain, toast } from "../../dialogs.js";
+import { ask, askToDestroy, complain, toast } from "../../dialogs.js";
 import { h } from "../../dom.js";
 import { ENDED, LIVE, button, field } from "../../widgets.js";
 
@@ -57,23 +57,19 @@ function askToResume({ spec, state }, order) {
 }
 
 function askToCancel(job, order) {
-  return ask({
+  return askToDestroy({
     title: "Cancel this job?",
     body: h("p", h("b", job.name), " stops at once. Its checkpoints stay, and training since the latest is lost."),
     confirm: "Cancel the job",
-    dismiss: "Keep it",
-    kind: "destructive",
     act: () => order("cancel"),
   });
 }
 
 function askToDelete(job) {
-  return ask({
+  return askToDestroy({
     title: "Delete this job?",
     body: h("p", h("b", job.name), " is removed for good, with its metrics, logs and checkpoints."),
     confirm: "Delete",
-    dismiss: "Keep it",
-    kind: "destructive",
     async act() {
       await request(`jobs/${job.id}`, { method: "DELETE" });
       toast(`Deleted ${job.name}.`);
