@@ -41,6 +41,10 @@ class ProgressView(BaseModel):
     total_steps: int | None = None
     samples_per_second: float | None = None
     eta_seconds: float | None = None
+    seconds: dict[str, float] | None = Field(
+        None, description="Rank 0's time so far, by compute, data, communication, validation and checkpoints."
+    )
+    peak_memory_bytes: dict[str, int] | None = Field(None, description="Of rank 0: `host` and, on a GPU, `device`.")
 
 
 class ErrorView(BaseModel):

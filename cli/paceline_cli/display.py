@@ -80,6 +80,15 @@ def pace(job: Json) -> str:
     return f"{progress['samples_per_second']:,.0f} rows/s, {duration(progress['eta_seconds'])} left"
 
 
+def profile(job: Json) -> dict[str, str]:
+    seconds, peaks = (job["progress"].get(name) or {} for name in ("seconds", "peak_memory_bytes"))
+    total = sum(seconds.values())
+    return {
+        "time": ", ".join(f"{phase} {each / total:.0%}" for phase, each in seconds.items() if total and each),
+        "peak memory": ", ".join(f"{place} {byte_size(size)}" for place, size in peaks.items()),
+    }
+
+
 def print_job(job: Json) -> None:
     error = job["error"]
     rows = {
@@ -90,6 +99,7 @@ def print_job(job: Json) -> None:
         "error": error and f"{error['kind']}: {error['message']}",
         "progress": ", ".join(filter(None, [position(job), pace(job)])),
         "metrics": scores(job["metrics"]),
+        **profile(job),
         "attempt": job["attempt"] and f"{job['attempt']}, on {', '.join(job['workers'])}; ranks: {job['ranks']}",
         "created": local_time(job["created_at"]),
         "finished": local_time(job["finished_at"]),

@@ -21,6 +21,16 @@ def problems(text):
     return caught.value.problems
 
 
+def test_a_fault_within_an_optional_network_is_named():
+    trainer = "trainer: {kind: multiview, second_network: {name: mlp, hiden: [4]}}"
+    assert "hidden" in problems(f"{trainer}\ndata: views")["trainer.second_network.hiden"]
+
+
+@pytest.mark.parametrize("trainer", ["{kind: gan}", "{kind: energy, method: score_matching}", "{kind: routing}"])
+def test_what_torch_cannot_compile_is_refused_at_submit(trainer):
+    assert "does not apply, as" in problems(f"trainer: {trainer}\ncompile: true")["compile"]
+
+
 def test_defaults_are_filled_in_and_a_stored_spec_reads_back_the_same():
     spec = read(BASE + "batch_size: 100\nresources: {devices: 3}")
     assert (spec.chunk_size, spec.data.validation_fraction, spec.optimizer.name) == (34, 0.1, "AdamW")

@@ -40,8 +40,8 @@ class Recorder(Reporter):
     """Asks for a stop during update number `stop_at`, from 1."""
 
     def __init__(self, stop_at=None):
-        self.epochs, self.saved, self.events = [], [], []
-        self.spec = self.results = None
+        self.epochs, self.saved, self.events, self.advice = [], [], [], []
+        self.spec = self.results = self.last_progress = None
         self.figures = {}
         self._stop_at = stop_at
         self._updates = 0
@@ -51,7 +51,10 @@ class Recorder(Reporter):
         return self._updates == self._stop_at
 
     def event(self, kind, message, step=None):
-        self.events.append(message)
+        (self.advice if kind == "advice" else self.events).append(message)  # advice depends on the clock
+
+    def progress(self, progress):
+        self.last_progress = progress
 
     def figure(self, name, step, figure):
         self.figures[name] = figure

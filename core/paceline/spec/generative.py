@@ -14,6 +14,8 @@ CRITIC_RATE = 2e-3
 
 Repeats = Annotated[Count, Field(le=10_000)]
 Latent = Annotated[Width | None, Field(description="The width of the code.")]
+_TWICE = "differentiates twice, which torch.compile cannot"
+
 Conditional = Annotated[bool, Field(description="Learn each class of the target apart, so that one can be asked for.")]
 Reader = Annotated[FactorySpec | None, Field(description="Your own: `factory(shape, outputs, **args)`.")]
 Maker = Annotated[FactorySpec | None, Field(description="Your own: `factory(shape, inputs, **args)`.")]
@@ -93,6 +95,10 @@ class GanSpec(GenerativeSpec):
     def loss_guides_rate(self) -> bool:
         return False
 
+    @property
+    def compile_obstacle(self) -> str | None:
+        return None if self.penalty == 0 else f"the gradient penalty {_TWICE}; it is off with trainer.penalty: 0"
+
     def job_defaults(self) -> dict[str, Any]:
         optimizer = adam(3e-4, 0.0, 0.99) if self.method == "wgan_gp" else adam(5e-4, 0.5, 0.99)
         return {"optimizer": optimizer, "ema_decay": 0.995}
@@ -169,6 +175,10 @@ class EnergySpec(GenerativeSpec):
     @property
     def loss_guides_rate(self) -> bool:
         return self.method == "score_matching"
+
+    @property
+    def compile_obstacle(self) -> str | None:
+        return f"score matching {_TWICE}" if self.method == "score_matching" else None
 
     def job_defaults(self) -> dict[str, Any]:
         if self.method == "score_matching":

@@ -64,6 +64,7 @@ class TrainingSpec(Section):
     seed: Annotated[int, Field(ge=0, le=2**63 - 1), NOT_BOOLEAN] = 0
     precision: Annotated[Literal["auto", "fp32", "bf16"], ANY_CASE] = "auto"
     deterministic: bool = Field(True, description="Use only kernels that give the same bits each time.")
+    compile: bool = Field(False, description="Run the networks through torch.compile.")
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
     schedule: ScheduleSpec = Field(default_factory=lambda: CosineSchedule(warmup_fraction=0.1))
     survey: SurveySpec | None = None
@@ -149,6 +150,8 @@ class JobSpec(TrainingSpec, _Subject):
             by_part = ((("parts", name, "optimizer"), part.optimizer) for name, part in self.parts.items())
             wrong |= {(*path, "lr"): why for path, each in [*sections, *by_part] if each and each.lr == "auto"}
             wrong |= {("survey",): why} if self.survey else {}
+        if self.compile and self.trainer.compile_obstacle:
+            wrong["compile",] = f"does not apply, as {self.trainer.compile_obstacle}"
         validated = self.trainer.is_validated(self.data)
         wrong |= self.unknown_metrics(validated)
         if self.validate_every_steps and not validated:

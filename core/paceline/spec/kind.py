@@ -39,6 +39,11 @@ class KindSpec(Section):
         """Whether a survey can learn anything from the loss."""
         return True
 
+    @property
+    def compile_obstacle(self) -> str | None:
+        """Why its networks cannot go through torch.compile."""
+        return None
+
     def metric_names(self, validated: bool = True) -> list[str]:
         """The metrics that a job may report, and so choose its best checkpoint by."""
         return []

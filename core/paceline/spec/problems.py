@@ -117,7 +117,7 @@ def _follow(root: type[BaseModel], location: tuple[int | str, ...]) -> tuple[lis
             continue
         section = inner[0]
         if len(inner) > 1 and steps:
-            key = field.discriminator if isinstance(field.discriminator, str) else "kind"
+            key = "kind" if "kind" in section.model_fields else "name"
             by_tag = {get_args(each.model_fields[key].annotation)[0]: each for each in inner}
             section = by_tag[steps.pop(0)] if steps[0] in by_tag else section
     return path, section

@@ -89,6 +89,10 @@ class RoutingSpec(SelfFedSpec):
     def has_default_network(self) -> bool:
         return self.network.model_dump() == AttentionSpec(layers=LAYERS[self.method]).model_dump()
 
+    @property
+    def compile_obstacle(self) -> str:
+        return "a rollout's shapes change with every batch"
+
     def job_defaults(self) -> dict[str, Any]:
         batch_size = 32 if self.method == "pomo" else 128
         return {"optimizer": adam(1e-3), "batch_size": batch_size, "clip_norm": 1.0, "precision": "fp32"}

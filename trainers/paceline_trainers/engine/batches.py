@@ -1,14 +1,18 @@
 """Where rows come from. A batch is a list of row numbers until a rank fetches its own chunks of it."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 DEVICE_MEMORY_SHARE = 0.25
 """Data that takes no more than this share of a GPU's free memory lives on it."""
+HOST_MEMORY_SHARE = 0.5
+"""Data that is larger than this share of the machine's memory is likely to be read from the disk."""
 
 
 class Batch(dict[str, Tensor]):
@@ -83,6 +87,10 @@ class TensorSource:
         self._encoder = encoder
         self._names = names
         self._home = self._device = torch.device("cpu")
+        self.is_far = False
+        """Whether the rows do not fit the device, so that it pays to `expect` them."""
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+        self._expected: list[dict[bytes, Future[Batch]]] = []
 
     def __len__(self) -> int:
         return self._tensors.rows if self._subset is None else len(self._subset)
@@ -95,20 +103,31 @@ class TensorSource:
         self._device = device
         if self._encoder is not None:
             self._encoder.to(device)
-        if device.type == "cuda":
-            size = sum(tensor.nbytes for tensor in self._tensors.values())
-            if size <= DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]:
-                self._tensors = Batch({name: tensor.to(device) for name, tensor in self._tensors.items()})
-                self._home = device
+        size = sum(tensor.nbytes for tensor in self._tensors.values())
+        if device.type != "cuda":
+            self.is_far = size > HOST_MEMORY_SHARE * psutil.virtual_memory().total
+        elif size <= DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self._tensors = Batch({name: tensor.to(device) for name, tensor in self._tensors.items()})
+            self._home = device
+        self.is_far |= self._home != device
+
+    def expect(self, chunks: Sequence[Tensor]) -> None:
+        """Have a thread gather the next batch's chunks. Encoding draws noise, and so waits for `fetch`."""
+        coming = {each.numpy().tobytes(): self._thread.submit(self._gather, each) for each in chunks}
+        self._expected = [*self._expected[-1:], coming]
 
     def fetch(self, indices: Tensor) -> Batch:
-        if self._subset is not None:
-            indices = self._subset[indices]
-        indices = send(indices, self._home)
-        batch = Batch({name: send(each.index_select(0, indices), self._device) for name, each in self._tensors.items()})
+        ready = self._expected[0].pop(indices.cpu().numpy().tobytes(), None) if self._expected else None
+        batch = ready.result() if ready else self._gather(indices)
+        if self._home != self._device:
+            batch = Batch({name: send(each, self._device) for name, each in batch.items()})
         if self._encoder is not None:
             batch["inputs"] = self._encoder(batch["inputs"])
         return batch
+
+    def _gather(self, indices: Tensor) -> Batch:
+        indices = send(indices if self._subset is None else self._subset[indices], self._home)
+        return Batch({name: each.index_select(0, indices) for name, each in self._tensors.items()})
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

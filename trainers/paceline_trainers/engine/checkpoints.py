@@ -51,8 +51,10 @@ def load_state(folder: Path) -> dict[str, Any]:
 def check_weights(parts: Mapping[str, Part], group: Group, step: int) -> None:
     """Fail, on every rank, if the weights are not finite or are not the same on all."""
     parameters = [parameter.detach() for part in parts.values() for parameter in part.module.parameters()]
-    finite = torch.stack([parameter.isfinite().all() for parameter in parameters]).all()
-    sums = [parameter.float().view(torch.int32).sum() for parameter in parameters]
+    # Each of these reads the weights once, and allocates nothing. A NaN becomes the lowest and the highest.
+    finite = torch.stack([bound for each in parameters if each.numel() for bound in each.aminmax()]).isfinite().all()
+    compared = parameters if group.size > 1 else []
+    sums = [parameter.float().view(torch.int32).sum(dtype=torch.int32).long() for parameter in compared]
     by_rank = group.gather(torch.stack([finite.long(), *sums])).cpu()
     if not by_rank[:, 0].all():
         raise diverged(f"at step {step} the weights are not finite")
@@ -60,15 +62,37 @@ def check_weights(parts: Mapping[str, Part], group: Group, step: int) -> None:
         raise TrainingError("internal", f"at step {step} the ranks hold different weights")
 
 
-def _snapshot(value: object) -> object:
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    if type(value) not in (bool, int, float, str, bytes, type(None)):  # it would be saved, and then not load
-        kind = type(value).__name__
-        raise TrainingError(
-            "user_code", f"a trainer's state holds a {kind}; use tensors, numbers, text, lists and dicts"
-        )
-    return value
+class _Staging:
+    """Copies on the host. Each checkpoint reuses the last one's memory, as new pages cost more than the copying."""
+
+    def __init__(self) -> None:
+        self._spare: dict[object, list[Tensor]] = {}
+        self._used: dict[object, list[Tensor]] = {}
+
+    def begin(self) -> None:
+        self._spare, self._used = self._used, {}
+
+    def weight(self, tensor: Tensor) -> Tensor:
+        """Contiguous and apart from the others, as safetensors takes no strided or tied tensors."""
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return self._copy(tensor, torch.empty(tensor.shape, dtype=dtype, device="meta"))
+
+    def state(self, value: object) -> object:
+        if isinstance(value, Tensor):
+            dense = value.layout is torch.strided
+            return self._copy(value, torch.empty_like(value, device="meta")) if dense else value.to("cpu", copy=True)
+        if type(value) not in (bool, int, float, str, bytes, type(None)):  # it would be saved, and then not load
+            kind = type(value).__name__
+            raise TrainingError(
+                "user_code", f"a trainer's state holds a {kind}; use tensors, numbers, text, lists and dicts"
+            )
+        return value
+
+    def _copy(self, tensor: Tensor, like: Tensor) -> Tensor:
+        spare = self._spare.get(key := (like.shape, like.stride(), like.dtype))
+        copy = spare.pop() if spare else torch.empty_like(like, device="cpu")
+        self._used.setdefault(key, []).append(copy)
+        return copy.copy_(tensor.detach())
 
 
 class Writer:
@@ -81,15 +105,13 @@ class Writer:
         self._code = code
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
+        self._staging = _Staging()
 
     def save(self, saved: Saved, parts: Mapping[str, Part], state: dict[str, Any]) -> None:
         self.wait()
-        # Each is copied apart and made contiguous, as safetensors takes no tied or strided tensors.
-        weights = {
-            key: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True).contiguous()
-            for key, tensor in weights_of(parts).items()
-        }
-        self._writing = self._thread.submit(self._write, saved, weights, tree_map(_snapshot, state))
+        self._staging.begin()
+        weights = {key: self._staging.weight(tensor) for key, tensor in weights_of(parts).items()}
+        self._writing = self._thread.submit(self._write, saved, weights, tree_map(self._staging.state, state))
 
     def wait(self) -> None:
         """Wait for the checkpoint that is being written, and raise its error if it has one."""

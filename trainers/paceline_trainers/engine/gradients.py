@@ -1,32 +1,79 @@
-"""The flat buffer that carries an update's gradients, losses, metrics and flags in one all-reduce."""
+"""The flat buffer that carries an update's losses, metrics, flags and gradients to the other ranks."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.optimizers import PartOptimizer
 
 SCALARS = 64
+BUCKET_BYTES = 25 << 20
 
 
 class GradientBuffer:
-    """The parameters' gradients are views of this buffer, so that nothing is copied to reduce them."""
+    """The parameters' gradients are views of this buffer, so that nothing is copied to reduce them.
 
-    def __init__(self, parts: Sequence[PartOptimizer], device: torch.device) -> None:
+    A large one is reduced in buckets, each as soon as the update's last backward pass has filled it. The buckets and
+    their order are fixed, so the ranks' calls match, and the sums are the same, whenever each is made.
+    """
+
+    def __init__(self, parts: Sequence[PartOptimizer], group: Group) -> None:
         self.parts = parts
-        sizes = [[parameter.numel() for parameter in part.parameters] for part in parts]
-        self.flat = torch.zeros(sum(map(sum, sizes)) + SCALARS, device=device)
-        *self.gradients, self.scalars = self.flat.split([*map(sum, sizes), SCALARS])
+        self._group = group
+        parameters = [parameter for part in parts for parameter in part.parameters]
+        sizes = [parameter.numel() for parameter in parameters]
+        self._flat = torch.zeros(SCALARS + sum(sizes), device=group.device)
+        self.scalars, whole = self._flat.split([SCALARS, sum(sizes)])
+        self.gradients = whole.split([sum(each.numel() for each in part.parameters) for part in parts])
         self._views: list[tuple[Tensor, Tensor]] = [
             # The parameter's own strides: a fused optimizer walks both in the order of memory.
             (parameter, piece.as_strided(parameter.shape, parameter.stride()))
-            for part, gradient, each in zip(parts, self.gradients, sizes, strict=True)
-            for parameter, piece in zip(part.parameters, gradient.split(each), strict=True)
+            for parameter, piece in zip(parameters, whole.split(sizes), strict=True)
         ]
+        self._buckets: list[Tensor] = []
+        self._members: list[int] = []
+        self._awaited: list[int] = []
+        self._sent = 0
+        if group.size > 1:
+            self._divide(parameters)
+
+    def _divide(self, parameters: Sequence[Tensor]) -> None:
+        """From the end, where the backward pass begins. The last bucket has the scalars, and so cannot go early."""
+        start = end = len(self._flat)
+        members: list[Tensor] = []
+        for parameter in reversed(parameters[1:]):
+            start -= parameter.numel()
+            members.append(parameter)
+            if (bucket := self._flat[start:end]).nbytes >= BUCKET_BYTES:
+                for member in members:
+                    member.register_post_accumulate_grad_hook(partial(self._filled, len(self._buckets)))
+                self._buckets.append(bucket)
+                self._members.append(len(members))
+                end, members = start, []
+        self._buckets.append(self._flat[:end])
 
     def begin(self) -> None:
-        self.flat.zero_()
+        self._flat.zero_()
+        self._sent = 0
         for parameter, view in self._views:
             if parameter.grad is not view:
                 parameter.grad = view
+
+    def expect_last_pass(self) -> None:
+        self._awaited = list(self._members)
+
+    def _filled(self, bucket: int, _: Tensor) -> None:
+        if self._awaited:
+            self._awaited[bucket] -= 1
+            while self._awaited[self._sent : self._sent + 1] == [0]:
+                self._group.begin_sum(self._buckets[self._sent])
+                self._sent += 1
+
+    def reduce(self) -> None:
+        self._awaited = []
+        for bucket in self._buckets[self._sent :]:
+            self._group.begin_sum(bucket)
+        self._group.finish_sums()

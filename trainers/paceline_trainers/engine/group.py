@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from paceline_trainers.engine.errors import PeerLostError
+from paceline_trainers.engine.stopwatch import Stopwatch
 
 
 class Group:
@@ -25,7 +27,8 @@ class Group:
             torch.cuda.set_device(self.device)
         self.rank = rank
         self.size = size
-        self.seconds_communicating = 0.0
+        self.stopwatch = Stopwatch()
+        self._sums: list[Any] = []
 
     def join(self, host: str, port: int, timeout_seconds: float, listener: int | None = None) -> None:
         """Meet the other ranks. Rank 0 serves the rendezvous, on the listening socket `listener` if given."""
@@ -46,6 +49,14 @@ class Group:
 
     def sum(self, tensor: Tensor) -> None:
         self._collective(lambda: dist.all_reduce(tensor))
+
+    def begin_sum(self, tensor: Tensor) -> None:
+        """Work goes on meanwhile. The tensor is not to be touched before `finish_sums`."""
+        self._collective(lambda: self._sums.append(dist.all_reduce(tensor, async_op=True)))
+
+    def finish_sums(self) -> None:
+        while self._sums:
+            self._collective(self._sums.pop(0).wait)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Give every rank rank 0's values."""
@@ -72,4 +83,4 @@ class Group:
             raise
         except RuntimeError as error:  # gloo has no class of its own for a broken connection
             raise PeerLostError(str(error).splitlines()[0]) from error
-        self.seconds_communicating += time.perf_counter() - start
+        self.stopwatch.add("communication", start)

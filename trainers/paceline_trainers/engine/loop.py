@@ -87,12 +87,13 @@ class Loop:
         rig, run, tally = self.rig, self._run, self._tally
         policy, every = self._spec.checkpoint, self._spec.validate_every_steps
         self._pace.start()
+        timing = self._group.stopwatch.timing
         self._saved_at = self._curves_at = time.monotonic()
         self._reporter.started(Progress(self._epoch, run.step, run.total_steps))
         while run.step < run.total_steps and not self._decisions.stopped:
             rig.step()
             if every and run.step % every == 0:
-                with rig.evaluating():
+                with timing("validation"), rig.evaluating():
                     self._scoring.add_to_series(self._scoring.one_batch(run.step // every - 1))
 
             last, improved = run.step == run.total_steps, False
@@ -104,7 +105,8 @@ class Loop:
             due |= bool(epoch_is_whole and policy.every_epochs and self._epoch % policy.every_epochs == 0)
             # Routine checkpoints of weights that can no longer train would push the last good ones out.
             if last or improved or (due and not tally.is_skipping()) or tally.must_stop:
-                self._checkpoint(improved)
+                with timing("checkpoints"):
+                    self._checkpoint(improved)
             stopping = tally.must_stop and not last
             if progress := self._pace.progress(self._epoch, now=last or stopping):
                 self._reporter.progress(progress)
@@ -136,7 +138,7 @@ class Loop:
         """Score the epoch, decide what follows from it, and report it."""
         rig, run = self.rig, self._run
         values = self._tally.epoch_values(rig.rates)
-        with rig.evaluating():
+        with self._group.stopwatch.timing("validation"), rig.evaluating():
             self._scoring.add_to_series(scores := self._scoring.validate(self._epoch))
             run.enter("end_epoch", run.step)
             values |= {**scores, **(rig.trainer.end_epoch(run) or {})}
@@ -176,11 +178,11 @@ class Loop:
         rig, step = self.rig, self._run.step
         self._tally.catch_up()
         self._tally.flags.discard("checkpoint")
+        own = {name: each.state_dict() for name, each in self._stateful().items()}
         checkpoints.check_weights(rig.trainer.parts, self._group, step)
         if self._group.rank == 0:
             folder = self._folder / f"step-{step}"
             saved = Saved(folder, self._epoch, step, rig.steps_per_epoch, self._pace.seconds, improved, self._metrics)
-            own = {name: each.state_dict() for name, each in self._stateful().items()}
             with rig.averaged():
                 self._writer.save(saved, rig.trainer.parts, rig.state_dict() | own | {"metrics": self._metrics})
         self._saved_at = time.monotonic()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from paceline.spec import OptimizerSpec, PartSpec, TrainingSpec
 from paceline.spec.fields import unknown
 from paceline.spec.optimizers import GroupSpec
+from paceline_trainers.engine.adam import DirectAdam
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.schedules import Settings
 from paceline_trainers.engine.trainer import Part, plain_key
@@ -67,9 +68,10 @@ class PartOptimizer:
         self._own_rates = [
             index is not None and bool(chosen.groups[index].lr or chosen.groups[index].lr_scale) for index in members
         ]
-        # Fused Adam can skip on the device. Fused SGD, skipping its first step, leaves its momentum unset.
-        self._skips_on_device = chosen.name in ("Adam", "AdamW")
         self.optimizer = self._make(list(members.items()), {"fused": True} if chosen.name in FUSED else {})
+        # Fused Adam can skip on the device. Fused SGD, skipping its first step, leaves its momentum unset.
+        self._adam = DirectAdam(self.optimizer) if chosen.name in ("Adam", "AdamW") else None
+        self._largest_norm = spec.skip_norm or torch.finfo(torch.float32).max
 
     def _make(self, members: list[tuple[int | None, list[nn.Parameter]]], more: dict[str, Any]) -> Any:
         chosen = self._chosen
@@ -103,17 +105,16 @@ class PartOptimizer:
             if self._own_rates[position]:
                 self.rates[f"group_{self._indices[position]}/lr"] = group["lr"]
 
-    def step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor]:
+    def step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor | bool]:
         """Step on `gradient`, of which the parameters' own are views. Returns its norm, and if it was sound."""
         norm = torch.linalg.vector_norm(gradient)
-        # A comparison with NaN is false, and 0 times a loss that is not finite is NaN.
-        sound = norm + 0 * loss <= (self.spec.skip_norm or torch.finfo(norm.dtype).max)
-        go = sound if wanted is None else sound & wanted
         if self.spec.clip_norm:
             gradient.mul_((self.spec.clip_norm / (norm + 1e-6)).clamp(max=1.0))
-        if self._skips_on_device and go.is_cuda:
-            self.optimizer.found_inf = (~go).float()
-            self.optimizer.step()
-        elif go.item():
-            self.optimizer.step()
+        # A comparison with NaN is false, and 0 times a loss that is not finite is NaN.
+        if self._adam and norm.is_cuda:
+            on_device = norm + 0 * loss <= self._largest_norm
+            self._adam.step(skip=(~(on_device if wanted is None else on_device & wanted)).float())
+            return norm, on_device
+        if (sound := norm.item() + 0 * loss.item() <= self._largest_norm) and (wanted is None or wanted.item()):
+            self._adam.step(skip=None) if self._adam else self.optimizer.step()
         return norm, sound

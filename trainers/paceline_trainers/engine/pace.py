@@ -1,18 +1,28 @@
-"""Clocks: time spent training over all attempts, throughput, and the time that is left."""
+"""Clocks: time spent training over all attempts and where it went, throughput, and the time that is left."""
 
+import resource
 import time
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.reporter import Progress
 from paceline_trainers.engine.run import Run
+from paceline_trainers.engine.stopwatch import Phase, Stopwatch
 
 REPORT_SECONDS = 0.4
 WINDOW = 120
 """Reports over which speed is averaged."""
-ADVICE_SECONDS = 5.0
+ADVICE_SECONDS = 10.0
+ADVICE: Mapping[Phase, str] = {
+    "data": "More devices share that work; lighter augmentation, or a faster Dataset or environment, lessens it.",
+    "communication": "Fewer devices, or a larger batch, may be faster.",
+    "validation": "A smaller validation set, or longer epochs, would be faster.",
+    "checkpoints": "Save less often. Each epoch that improves is saved too, so longer epochs help.",
+}
 
 
 class Pace:
@@ -23,10 +33,12 @@ class Pace:
         self._epoch_began = 0.0
         self._started = time.monotonic()
         self._marks: deque[tuple[float, int, int]] = deque(maxlen=WINDOW)
-        self._advised = False
+        self._stopwatch = Stopwatch()
+        self._peaks: dict[str, int] = {}
+        self._advised: list[str] = []
 
     def start(self) -> None:
-        self._group.seconds_communicating = 0.0
+        self._group.stopwatch = self._stopwatch
         self._started = time.monotonic()
         self._marks.append((self._started, self._run.step, self._run.rows_seen))
 
@@ -50,19 +62,35 @@ class Pace:
         self._marks.append((clock, run.step, run.rows_seen))
         speed = (run.rows_seen - rows) / (clock - then)
         left = (run.total_steps - run.step) * (clock - then) / (run.step - step)
-        return Progress(epoch, run.step, run.total_steps, round(speed, 1), round(left, 1))
+        return Progress(
+            epoch, run.step, run.total_steps, round(speed, 1), round(left, 1), self._phases(), self._memory()
+        )
+
+    def _phases(self) -> dict[str, float]:
+        timed = self._stopwatch.seconds
+        return {
+            name: round(each, 3) for name, each in [("compute", self.seconds - sum(timed.values())), *timed.items()]
+        }
+
+    def _memory(self) -> dict[str, int]:
+        found = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+        if self._group.device.type == "cuda":
+            found["device"] = torch.cuda.max_memory_allocated()
+        self._peaks = self._peaks | {name: max(size, self._peaks.get(name, 0)) for name, size in found.items()}
+        return self._peaks
 
     def advice(self) -> str | None:
-        """Say, once, if the ranks spend most of their time on each other."""
-        elapsed = time.monotonic() - self._started
-        share = self._group.seconds_communicating / elapsed
-        if self._advised or elapsed < ADVICE_SECONDS or share < 0.5:
-            return None
-        self._advised = True
-        return f"{share:.0%} of the time goes on communication. Fewer devices, or a larger batch, may be faster."
+        """Say, once for each, if something other than compute takes most of the time."""
+        for phase, seconds in self._stopwatch.seconds.items():
+            if self.seconds > ADVICE_SECONDS and seconds > self.seconds / 2 and phase not in self._advised:
+                self._advised.append(phase)
+                return f"{seconds / self.seconds:.0%} of the time goes on {phase}. {ADVICE[phase]}"
+        return None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seconds": self.seconds, "epoch_began": self._epoch_began}
+        profile = {"phases": self._stopwatch.seconds, "peaks": self._memory(), "advised": self._advised}
+        return {"seconds": self.seconds, "epoch_began": self._epoch_began, **profile}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._earlier, self._epoch_began = state["seconds"], state["epoch_began"]
+        self._stopwatch.seconds, self._peaks, self._advised = state["phases"], state["peaks"], state["advised"]

@@ -15,6 +15,9 @@ class Progress:
     total_steps: int
     samples_per_second: float | None = None
     eta_seconds: float | None = None
+    seconds: dict[str, float] | None = None
+    """Where the time has gone, over all attempts."""
+    peak_memory_bytes: dict[str, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from paceline.spec.fields import unknown
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.average import Average
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
+from paceline_trainers.engine.compiling import compile_networks
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.optimizers import PartOptimizer, check_groups
@@ -69,6 +70,8 @@ class Rig:
             for name, each in rules.items()
             if each.ema_decay
         }
+        if spec.compile:
+            compile_networks(self.modules, spec.deterministic)
         self.tally = Tally(rules, spec.max_skips)
         self.run = run = Run(spec, group, noise, splits.train, self.optimizers, self.tally, flags, reporter)
         self.steps_per_epoch = trainer.steps_per_epoch(run)

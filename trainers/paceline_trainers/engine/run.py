@@ -5,6 +5,7 @@ ranks. Noise belongs to the chunk. So the result depends on the number of ranks 
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.spec import TrainingSpec
-from paceline_trainers.engine.batches import Batch, Rows, Source
+from paceline_trainers.engine.batches import Batch, Rows, Source, TensorSource
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.gradients import SCALARS, GradientBuffer
 from paceline_trainers.engine.group import Group
@@ -74,7 +75,15 @@ class Run:
         if self.source is None:
             raise TrainingError("user_code", "draw() needs training data")
         self.draws += 1
-        return Rows(self.source, self._order.batch(self.draws - 1))
+        rows = Rows(self.source, self._order.batch(self.draws - 1))
+        if isinstance(self.source, TensorSource) and self.source.is_far:
+            following, size = self._order.batch(self.draws), self._spec.rows_a_chunk
+            self.source.expect([following[start : start + size] for start in self._starts(len(following))])
+        return rows
+
+    def making_data(self) -> AbstractContextManager[None]:
+        """Within this, the job's time counts as spent on data."""
+        return self._group.stopwatch.timing("data")
 
     def update(self, objective: Objective, batch: Batch | Rows, gate: Gate | None = None) -> dict[str, Tensor]:
         """Step each part that `objective` gives a loss for, on the gradient of the whole batch.
@@ -87,18 +96,21 @@ class Run:
         metrics: dict[str, Tensor] = {}
         denominator: Tensor | None = None
         rows = batch.rows
-        for _, chunk, mine in self._chunks(batch):
+        starts = self._starts(rows)
+        for start, chunk, mine in self._chunks(batch):
             share = chunk.rows / rows if mine else 0.0
             own: Tensor | None = None
-            for piece in self._pieces(objective, chunk):
+            for piece, only in self._pieces(objective, chunk):
                 if buffer is None:
                     buffer = self._buffer_for(tuple(piece.parts))
                     losses = {part.name: zero for part in buffer.parts}
+                if only and mine and start == starts[-1]:
+                    buffer.expect_last_pass()
                 if piece.denominator is not None:
                     own = piece.denominator.detach().float() * (mine / rows)
                 self._backward(piece, share if own is None else own, losses, mine)
                 for name, value in piece.metrics.items():
-                    metrics[name] = metrics.get(name, zero).add(value.detach().float(), alpha=share)
+                    metrics[name] = self._added(metrics.get(name, zero), value, share)
             if own is not None:
                 denominator = own if denominator is None else denominator + own
         if buffer is None:
@@ -115,11 +127,13 @@ class Run:
         reduced = dict(zip([*losses, *metrics], scalars[len(FLAGS) + 1 :].unbind(), strict=True))
 
         wanted = gate(reduced) if gate else {}
-        outcomes = []
+        outcomes: list[Tensor] = []
         for part, gradient in zip(buffer.parts, buffer.gradients, strict=True):
             norm, sound = part.step(gradient, reduced[part.name], wanted.get(part.name))
-            outcomes += [norm, sound, wanted.get(part.name, one)]
-        values = torch.cat([scalars, torch.stack(outcomes)])
+            outcomes += [norm, sound if isinstance(sound, Tensor) else self._constants[sound]]
+            outcomes.append(wanted.get(part.name, one))
+        on_gpu = scalars.is_cuda
+        values = torch.cat([scalars, torch.stack(outcomes)]) if on_gpu else [*scalars.tolist(), *map(float, outcomes)]
         rates = [part.rates for part in buffer.parts]
         self._tally.add(Update(self.step, rows, list(losses), rates, list(metrics), gate is not None, values))
         self.rows_seen += rows
@@ -204,7 +218,10 @@ class Run:
         size, mine = self._spec.rows_a_chunk, self._starts(batch.rows)
         for start in mine or [0]:
             self._noise.seed(*self._place, self._calls, start // size)
-            yield start, batch.chunk(start, start + size), bool(mine)
+            began = time.perf_counter()
+            chunk = batch.chunk(start, start + size)
+            self._group.stopwatch.add("data", began)
+            yield start, chunk, bool(mine)
             self.alive()
         self._noise.seed(*self._place, self._calls)  # what the trainer draws next is alike on all ranks
 
@@ -221,25 +238,25 @@ class Run:
             return torch.autocast(self.device.type, dtype=torch.bfloat16, cache_enabled=False)
         return nullcontext()
 
-    def _pieces(self, objective: Objective, chunk: Batch) -> Iterator[Losses]:
-        """What the objective gives. Autocast covers its own work, and not the backward passes in between."""
+    def _pieces(self, objective: Objective, chunk: Batch) -> Iterator[tuple[Losses, bool]]:
+        """What the objective gives, and if that is all. Autocast covers its own work, and not the backward passes."""
         with self._precision():
             result = objective(chunk)
         if isinstance(result, Losses):
-            yield result
+            yield result, True
             return
         while True:
             with self._precision():
                 piece = next(result, None)
             if piece is None:
                 return
-            yield piece
+            yield piece, False
 
     def _buffer_for(self, names: tuple[str, ...]) -> GradientBuffer:
         if names not in self._buffers:
             if not names or not set(names) <= set(self._optimizers):
                 raise TrainingError("user_code", f"losses for {names}, but the parts are {tuple(self._optimizers)}")
-            self._buffers[names] = GradientBuffer([self._optimizers[name] for name in names], self.device)
+            self._buffers[names] = GradientBuffer([self._optimizers[name] for name in names], self._group)
         self._buffers[names].begin()
         return self._buffers[names]
 
@@ -251,14 +268,19 @@ class Run:
             if mine:
                 if piece.denominator is not None:  # a mean over nothing is NaN, and must count as nothing
                     loss = torch.where(piece.denominator > 0, loss, 0.0)
-                weighted = loss.float() * weight
+                weighted = loss.float() if isinstance(weight, float) and weight == 1 else loss.float() * weight
                 weighted.backward(inputs=self._optimizers[name].parameters, retain_graph=position < len(piece.parts))
-                totals[name] = totals[name] + weighted.detach()
+                totals[name] = self._added(totals[name], weighted, 1.0)
+
+    def _added(self, total: Tensor, value: Tensor, share: float) -> Tensor:
+        """Most batches are one chunk, and need no arithmetic."""
+        value = value.detach().float()
+        return value if total is self._constants[0] and share == 1 else total.add(value, alpha=share)
 
     def _reduce(self, buffer: GradientBuffer, scalars: list[Tensor]) -> Tensor:
         if len(scalars) > SCALARS:
             raise TrainingError("user_code", f"an update may have {SCALARS - len(FLAGS) - 1} losses and metrics")
         slots: Tensor = buffer.scalars[: len(scalars)]
         torch.stack(scalars, out=slots)
-        self._group.sum(buffer.flat)
+        buffer.reduce()
         return slots

@@ -21,7 +21,7 @@ class Update:
     """One update's results, on their way from the device.
 
     `values` holds the flags, the denominator, each part's loss, each metric, and then for each part its
-    gradient's norm, whether that was sound, and whether its gate was open.
+    gradient's norm, whether that was sound, and whether its gate was open. It is a tensor if it is on a GPU.
     """
 
     step: int
@@ -30,11 +30,11 @@ class Update:
     rates: Sequence[Mapping[str, float]]
     metrics: Sequence[str]
     gated: bool
-    values: Tensor
+    values: Tensor | list[float]
     arrived: torch.cuda.Event | None = None
 
     def __post_init__(self) -> None:
-        if self.values.is_cuda:
+        if isinstance(self.values, Tensor):
             self.values = self.values.to("cpu", non_blocking=True)
             self.arrived = torch.cuda.Event()
             self.arrived.record()
@@ -65,7 +65,7 @@ class Tally:
     def _count(self, update: Update) -> None:
         if update.arrived:
             update.arrived.synchronize()
-        values = iter(update.values.tolist())
+        values = iter(update.values.tolist() if isinstance(update.values, Tensor) else update.values)
         self.flags.update(flag for flag in FLAGS if next(values))
         denominator = next(values)
         losses = [next(values) for _ in update.parts]

@@ -91,7 +91,8 @@ class OffPolicy(Trainer):
         if spec.collectors:
             warming = collectors.steps < (spec.warmup_steps or 0)
             act = partial(self._act, self.at_random if warming else partial(self.explore, run))
-            self.replay.add(torch.from_numpy(collectors.collect(run, act)), run.device)
+            with run.making_data():
+                self.replay.add(torch.from_numpy(collectors.collect(run, act)), run.device)
             if collectors.steps < (spec.warmup_steps or 0) or not (run.source or len(self.replay)):
                 return
         for _ in range(spec.critic_steps or 0):

@@ -1,7 +1,7 @@
 // One job: where it stands, what can be done with it, and a tab for each kind of thing that it has made.
 
 import { h, patch } from "../../dom.js";
-import { NONE, count, duration, number, plural, sentence } from "../../format.js";
+import { NONE, bytes, count, duration, number, plural, sentence } from "../../format.js";
 import { headline } from "../../metrics.js";
 import { throttled } from "../../timing.js";
 import * as ui from "../../widgets.js";
@@ -97,6 +97,16 @@ function why({ state, reason, error }) {
   return reason && ui.notice("warn", h("b", `${sentence(state)}. `), `${sentence(reason)}.`);
 }
 
+// The phases that take at least a hundredth of the time, the longest first.
+function phases(seconds) {
+  const total = Object.values(seconds).reduce((sum, each) => sum + each, 0);
+  return Object.entries(seconds)
+    .filter(([, each]) => each > total / 100)
+    .sort(([, one], [, other]) => other - one)
+    .map(([phase, each]) => `${phase} ${Math.round((100 * each) / total)}%`)
+    .join(", ");
+}
+
 function standing({ job, epochs }) {
   const { progress, state } = job;
   const score = headline(job);
@@ -105,12 +115,15 @@ function standing({ job, epochs }) {
     state === "running" && progress.samples_per_second && `${number(progress.samples_per_second, 3)} rows a second`;
   const trained = !ui.LIVE.includes(state) && epochs.reduce((sum, epoch) => sum + epoch.seconds, 0);
   const placed = job.attempt > 0 && `attempt ${job.attempt}, on ${job.workers.join(", ")}`;
+  const spent = progress.seconds && h("small", phases(progress.seconds));
+  const peak = progress.peak_memory_bytes?.device ?? progress.peak_memory_bytes?.host;
+  const memory = peak && h("small", `peak memory ${bytes(peak)}`);
   return ui.facts("card.stats", [
     ["Progress", sentence(ui.epochsDone(job)), ui.progressBar(job), steps && h("small", steps)],
     trained
-      ? ["Training time", duration(trained), h("small", `in ${plural(epochs.length, "epoch")}`)]
-      : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed)],
+      ? ["Training time", duration(trained), h("small", `in ${plural(epochs.length, "epoch")}`), spent]
+      : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed), spent],
     ["Latest score", number(job.metrics[score]), score && h("small", score)],
-    ["Devices", count(job.spec.resources.devices), placed && h("small", placed)],
+    ["Devices", count(job.spec.resources.devices), placed && h("small", placed), memory],
   ]);
 }

@@ -1,0 +1,51 @@
+"""torch's fused Adam, without the Python that gathers its tensors anew at each step. The bits are the same."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class DirectAdam:
+    """Drives an Adam or AdamW, whose groups and state stay its own."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._state: object = None
+        self._tensors: list[list[list[Tensor]]] = []
+
+    def step(self, skip: Tensor | None) -> None:
+        """If `skip` is 1, nothing changes; the host need not know which it is."""
+        optimizer = self._optimizer
+        if optimizer.state is not self._state:  # the first step makes the state, and loading one replaces it
+            optimizer.found_inf = skip
+            optimizer.step()
+            self._gather()
+            return
+        for group, (weights, *moments, steps) in zip(optimizer.param_groups, self._tensors, strict=True):
+            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            torch._foreach_add_(steps, 1)
+            kernel(  # type: ignore[call-overload]
+                weights,
+                [weight.grad for weight in weights],
+                *moments,
+                steps,
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=group["amsgrad"],
+                maximize=group["maximize"],
+                found_inf=skip,
+            )
+            if skip is not None:
+                torch._foreach_sub_(steps, [skip] * len(steps))
+
+    def _gather(self) -> None:
+        self._state = state = self._optimizer.state
+        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+        self._tensors = [
+            [weights, *([state[each][name] for each in weights if name in state[each]] for name in names)]
+            for weights in (group["params"] for group in self._optimizer.param_groups)
+        ]

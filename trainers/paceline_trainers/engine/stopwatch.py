@@ -1,0 +1,25 @@
+"""Where a rank's time goes, by the host's clock. Whatever is in no other phase is compute."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, get_args
+
+Phase = Literal["data", "communication", "validation", "checkpoints"]
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[Phase, float] = dict.fromkeys(get_args(Phase), 0.0)
+
+    def add(self, phase: Phase, began: float) -> None:
+        """The time since that reading of `perf_counter`. It is for the steps, as it costs far less than `timing`."""
+        self.seconds[phase] += time.perf_counter() - began
+
+    @contextmanager
+    def timing(self, phase: Phase) -> Iterator[None]:
+        """All within is this phase's, such as the data and the communication of a validation."""
+        before, began = dict(self.seconds), time.perf_counter()
+        yield
+        self.seconds = before
+        self.add(phase, began)
