@@ -20,6 +20,8 @@ from paceline.store.workers import Workers
 
 ROUND_SECONDS = 0.25
 SWEEP_SECONDS = 1.0
+WORKER_CONNECTIONS = 2
+"""Those that a worker keeps open. There are many workers, and each connection is a process of PostgreSQL's."""
 
 
 class Cluster:
@@ -27,7 +29,7 @@ class Cluster:
 
     def __init__(self, settings: Settings, *, timers: bool) -> None:
         self.settings = settings
-        self.database = Database(settings.database)
+        self.database = Database(settings.database) if timers else Database(settings.database, WORKER_CONNECTIONS)
         self.storage = Storage(settings.storage)
         self.broker = Broker(settings.broker_url.get_secret_value())
         self.jobs = Jobs(self.database, settings)
@@ -53,7 +55,7 @@ class Cluster:
         self._running.close()
 
     def _place(self) -> None:
-        if deliveries := place(self.database):
+        if deliveries := place(self.database, again=self.scheduler.wake):
             self._outgoing.extend(deliveries)
             self._courier.wake()
 

@@ -1,12 +1,14 @@
 """Placement, as a pure function and in a simulated cluster."""
 
 import itertools
+import sys
 from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.scheduler.plan import Machine, Owner, Running, plan
+from paceline.scheduler.plan import Machine, Owner, plan
+from paceline.scheduler.room import Running
 from paceline.scheduler.turns import Waiting
 
 
@@ -79,7 +81,8 @@ def test_preemption_takes_the_lowest_priorities_and_of_those_the_fewest_devices(
 class Simulation:
     """A preempted job takes one tick to stop, and keeps the work that it has done."""
 
-    def __init__(self, sizes, limits=None):
+    def __init__(self, sizes, limits=None, moves=sys.maxsize):
+        self.moves = moves
         self.owners = {name: Owner(max_devices=limit) for name, limit in (limits or {}).items()}
         self.started = []
         self.machines = {str(index): machine(str(index), n, accelerator=kind) for index, (n, kind) in enumerate(sizes)}
@@ -99,8 +102,9 @@ class Simulation:
         states = [state for _, state, _ in self.active.values()]
         for name, owner in self.owners.items():
             assert sum(state.devices for state in states if state.owner == name) <= (owner.max_devices or 99)
-        decided = plan(machines, states, list(self.queue.values()), self.owners)
-        assert set(decided.gangs) ^ set(decided.reasons) == set(self.queue)
+        decided = plan(machines, states, list(self.queue.values()), self.owners, limit=self.moves)
+        assert len(decided.gangs) + len(decided.preempted_for) <= self.moves
+        assert decided.cut_short or set(decided.gangs) ^ set(decided.reasons) == set(self.queue)
         self.queue |= {name: replace(self.queue[name], turn=turn) for name, turn in decided.turns.items()}
         self.owners |= {name: replace(self.owners.get(name, Owner()), turn=n) for name, n in decided.served.items()}
         self.started += decided.gangs
@@ -192,6 +196,40 @@ def test_users_take_turns_in_whatever_order_they_submitted_and_nothing_is_preemp
         cluster.tick()
     lines = {owner: [f"{owner}{index}" for index, job in enumerate(jobs) if job[0] == owner] for owner, _ in jobs}
     assert cluster.started == [name for each in itertools.zip_longest(*lines.values()) for name in each if name]
+
+
+@given(
+    SIZES, st.lists(st.tuples(JOBS, USERS), max_size=15), st.dictionaries(USERS, st.integers(1, 6)), st.integers(1, 3)
+)
+def test_plans_that_are_cut_short_start_the_same_jobs_in_the_same_order_as_one_that_is_not(sizes, jobs, limits, moves):
+    whole, piecemeal = Simulation(sizes, limits), Simulation(sizes, limits, moves)
+    for cluster, ticks in ((whole, 1), (piecemeal, len(jobs))):
+        for index, ((devices, priority, accelerator, _), owner) in enumerate(jobs):
+            cluster.submit(str(index), devices, priority, accelerator, 99, owner)
+        for _ in range(ticks):
+            cluster.tick()
+    assert piecemeal.started == whole.started
+    assert piecemeal.active.keys() == whole.active.keys()
+    assert all(piecemeal.active[name][2] == gang for name, (_, _, gang) in whole.active.items())
+
+
+def test_room_for_a_large_job_is_made_over_several_plans_and_nobody_behind_it_takes_any():
+    holders = [running(str(index), 1, at=index) for index in range(6)]
+    queue = [waiting("large", 6, priority=1), waiting("later", 1)]
+    stopped = []
+    for _ in range(3):
+        now = [replace(job, stopping=job.id in stopped) for job in holders]
+        decided = plan([machine("a", 7, free=1)], now, queue, limit=2)
+        assert not decided.gangs
+        assert len(decided.preempted_for) <= 2
+        stopped += decided.preempted_for
+    assert (stopped, decided.cut_short) == (list("54321"), False)
+
+
+def test_a_job_takes_back_what_was_borrowed_from_it_though_an_older_one_of_its_owner_cannot():
+    borrower = running("borrower", 1, at=5)
+    queue = [replace(waiting("requeued", 1, at=1), queued_at=9), waiting("j", 1, at=2)]
+    assert plan([machine("a", 1, free=0)], [borrower], queue).preempted_for == {"borrower": "j"}
 
 
 def test_at_the_limit_a_user_makes_room_only_among_its_own_lower_priorities():

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from sqlalchemy import event, update
+from sqlalchemy import delete, event, select, text, update
 
 from paceline.errors import ConflictError
+from paceline.scheduler import rounds
 from paceline.scheduler.rounds import place
 from paceline.settings import Settings
 from paceline.spec import JobChanges, JobSpec
@@ -25,6 +26,7 @@ from paceline.store.states import Order, Outcome
 from paceline.store.users import Users
 from paceline.store.workers import Offer, Workers
 from paceline_migrations import upgrade
+from tests.harness.processes import until
 
 
 class World:
@@ -101,6 +103,85 @@ def test_rounds_that_run_at_once_place_each_job_once_and_each_device_once(world,
         replica.engine.dispose()
     assert sorted(delivery.job_id for delivery in deliveries) == sorted(jobs[:6])
     assert [sorted(share.devices for share in shares) for _, shares in world.workers.alive()] == [[[0], [1]]] * 3
+
+
+def test_a_round_that_reaches_its_limit_asks_for_the_next_which_waits_for_the_claims(world, monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_MOVES", 2)
+    monkeypatch.setattr(rounds, "MAX_UNCLAIMED", 4)
+    world.worker("a", devices=5)
+    jobs, asked = [world.submit() for _ in range(5)], []
+
+    def run():
+        return place(world.database, again=lambda: asked.append("again"))
+
+    first, second = run(), run()
+    assert ([each.job_id for each in first + second], len(asked)) == (jobs[:4], 2)
+    assert not run()
+    assert world.jobs.get(jobs[4]).reason is None
+    Claim(world.database, *first[0]).take()
+    assert ([each.job_id for each in run()], len(asked)) == (jobs[4:], 2)
+
+
+def test_nothing_starts_until_all_the_jobs_of_a_lost_worker_are_back_in_the_queue(world, monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_LAPSES", 2)
+    world.worker("a", devices=3)
+    jobs, asked = [world.submit() for _ in range(4)], []
+    world.start()
+    world.age(61)
+    world.worker("b", devices=3)
+    assert not place(world.database, again=lambda: asked.append("again"))
+    assert asked
+    assert [claim.job_id for claim in world.start()] == jobs[:3]
+
+
+def test_the_statements_of_a_round_do_not_grow_with_the_jobs_that_it_starts_or_preempts(world, monkeypatch):
+    monkeypatch.setattr(rounds, "GAP_SECONDS", float("inf"))
+    sent, counts = [], []
+    event.listen(world.database.engine, "before_cursor_execute", lambda *call: sent.append(call[2]))
+    for size in (2, 12):
+        world.worker("a", devices=size)
+        jobs = [world.submit() for _ in range(size)]
+        sent.clear()
+        claims = [Claim(world.database, *delivery) for delivery in place(world.database)]
+        starting = list(sent)
+        for claim in claims:
+            claim.take()
+        jobs.append(world.submit(devices=size, priority=1))
+        sent.clear()
+        place(world.database)
+        # SQLite cannot number several new rows in one statement.
+        counts.append(
+            [sum(each.startswith(("SELECT", "UPDATE", "DELETE")) for each in some) for some in (starting, sent)]
+        )
+        assert [world.jobs.get(job_id).state for job_id in jobs] == ["stopping"] * size + ["queued"]
+        for job_id in jobs:
+            world.jobs.cancel(job_id)
+        for claim in claims:
+            claim.end(Outcome.STOPPED)
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_rounds_that_wait_for_the_lock_together_run_as_one(world, monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_MOVES", 1)
+    monkeypatch.setattr(rounds, "GAP_SECONDS", float("inf"))
+    world.worker("a", devices=3)
+    jobs = [world.submit() for _ in range(3)]
+    waiters = text("SELECT count(*) FROM pg_locks WHERE NOT granted")
+    with ThreadPoolExecutor(3) as pool, world.database.write() as session:
+        session.execute(select(Round).with_for_update())
+        calls = [pool.submit(place, world.database) for _ in jobs]
+        until(lambda: session.scalar(waiters) == 3)
+    assert [delivery.job_id for call in calls for delivery in call.result()] == jobs[:1]
+
+
+def test_a_heartbeat_brings_back_a_forgotten_worker_and_does_not_end_a_drain(world):
+    offer = world.worker("a")
+    with world.database.write() as session:
+        session.execute(delete(Worker))
+    for draining in (True, False):
+        assert world.workers.renew(offer, draining=draining) == {}
+        assert [(worker.name, worker.draining) for worker, _ in world.workers.alive()] == [("a", True)]
 
 
 def test_a_write_sent_again_after_a_broken_connection_counts_once_and_a_replayed_epoch_leaves_one_row(world):

@@ -4,10 +4,13 @@ Jobs are served in the order that `turns` gives. One that does not fit lets late
 devices back once that would let it start, which costs the borrowers a checkpoint and no steps.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from types import MappingProxyType
 
+from paceline.scheduler.room import Room, Running
 from paceline.scheduler.turns import Line, Waiting
 
 ACCELERATORS = ("cuda", "cpu")
@@ -21,20 +24,6 @@ class Machine:
     platform: str
     devices: int
     free: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Running:
-    id: str
-    priority: int
-    submitted_at: float
-    placed_at: float
-    devices: int
-    accelerator: str
-    """Of no pool, if its worker is leaving."""
-    stopping: bool = False
-    owner: str = ""
-    turn: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +47,8 @@ class Plan:
     """To be kept for the next plan: of the jobs that start, and of the first that waits in each line."""
     served: dict[str, int] = field(default_factory=dict)
     """The new turn of each user whose job starts."""
+    cut_short: bool = False
+    """It reached its limit, and says nothing of the rest of the queue."""
 
 
 def plan(
@@ -66,9 +57,10 @@ def plan(
     waiting: Sequence[Waiting],
     owners: Mapping[str, Owner] = MappingProxyType({}),
     drained: int = 0,
+    limit: int = sys.maxsize,
 ) -> Plan:
-    """`drained` counts the devices of workers that take no jobs."""
-    return _Planner(machines, running, waiting, owners, drained).run()
+    """`drained` counts the devices of workers that take no jobs. No more than `limit` jobs start or are preempted."""
+    return _Planner(machines, running, waiting, owners, drained).run(limit)
 
 
 class _Planner:
@@ -83,31 +75,37 @@ class _Planner:
         self._owners = owners
         self._line = Line(waiting, {name: owner.turn for name, owner in owners.items()})
         self._pools = [_Pool(name, machines, running) for name in ACCELERATORS]
-        self._allowances: dict[str, _Room] = {}
+        self._allowances: dict[str, Room] = {}
         for name, owner in owners.items():
             if owner.max_devices is not None:
                 own = [job for job in running if job.owner == name]
-                self._allowances[name] = _Room(owner.max_devices - sum(job.devices for job in own), own)
+                self._allowances[name] = Room(owner.max_devices - sum(job.devices for job in own), own)
         self._drained = f", and {drained} on drained workers" if drained else ""
         self._fronts: dict[tuple[str, int], tuple[str, int | None]] = {}
         """By owner and priority, the first job that goes on waiting, and its turn; None to go to the back."""
+        self._choices: dict[tuple[str, int], tuple[list[_Pool], str]] = {}
         self._plan = Plan()
 
-    def run(self) -> Plan:
+    def run(self, limit: int) -> Plan:
         for job, turn in self._line:
             if reason := self._start(job, turn):
                 self._plan.reasons[job.id] = reason
+            if len(self._plan.preempted_for) >= (left := limit - len(self._plan.gangs)):
+                # The next plan counts these victims' devices as coming free, and finds the others again.
+                self._plan.preempted_for = dict(islice(self._plan.preempted_for.items(), left))
+                self._plan.cut_short = True
+                break
         for job_id, kept in self._fronts.values():
             self._plan.turns[job_id] = self._line.latest if kept is None else kept
         return self._plan
 
     def _start(self, job: Waiting, turn: int) -> str | None:
         """Place the job, or say why it waits."""
-        allowed = [pool for pool in self._pools if job.accelerator in ("auto", pool.accelerator)]
-        large_enough = [pool for pool in allowed if pool.size >= job.devices]
-        wanted = _describe(job, any(pool.size for pool in self._pools if pool not in allowed))
+        if (wish := (job.accelerator, job.devices)) not in self._choices:
+            self._choices[wish] = self._choose_pools(job)
+        large_enough, for_want_of_devices = self._choices[wish]
         if not large_enough:
-            return f"needs {wanted}; the cluster has {max(pool.size for pool in allowed)}{self._drained}"
+            return for_want_of_devices
 
         owner, allowance = self._owners.get(job.owner), self._allowances.get(job.owner)
         own = allowance.victims_for(job, turn) if allowance else []
@@ -127,7 +125,15 @@ class _Planner:
         self._fronts.setdefault((job.owner, job.priority), (job.id, turn))
         if self._make_room(job, turn, large_enough, own):
             return "waiting for other jobs to checkpoint and make room"
-        return f"waiting for {wanted} to come free"
+        return for_want_of_devices
+
+    def _choose_pools(self, job: Waiting) -> tuple[list["_Pool"], str]:
+        """The pools that could hold the job, and the reason to give if none does."""
+        allowed = [pool for pool in self._pools if job.accelerator in ("auto", pool.accelerator)]
+        wanted = _describe(job, any(pool.size for pool in self._pools if pool not in allowed))
+        if large_enough := [pool for pool in allowed if pool.size >= job.devices]:
+            return large_enough, f"waiting for {wanted} to come free"
+        return [], f"needs {wanted}; the cluster has {max(pool.size for pool in allowed)}{self._drained}"
 
     def _make_room(self, job: Waiting, turn: int, pools: Sequence["_Pool"], own: list[Running]) -> bool:
         """`own` are its owner's jobs that must go in any case, to keep that user within the limit."""
@@ -150,45 +156,7 @@ def _describe(job: Waiting, other_kinds_exist: bool) -> str:
     return f"{job.devices} {kind}device{'' if job.devices == 1 else 's'}"
 
 
-class _Room:
-    """A number of devices that some jobs share: a pool's, or a user's allowance."""
-
-    def __init__(self, spare: int, holders: Sequence[Running]) -> None:
-        # Devices that are free now, and that soon will be, less those promised to jobs ahead.
-        self.spare = spare
-        self._coming = sum(job.devices for job in holders if job.stopping)
-        self._running = [job for job in holders if not job.stopping]
-        self._lowest = min((job.priority for job in self._running), default=float("inf"))
-        self._youngest = max((job.submitted_at for job in self._running), default=0.0)
-        self._owners = {job.owner for job in self._running}
-
-    def victims_for(self, job: Waiting, turn: int, leaving: Sequence[Running] = ()) -> list[Running] | None:
-        """The least work whose preemption, beside that of `leaving`, lets `job` start; None if none would."""
-        short = job.devices - self.spare - self._coming
-        short -= sum(other.devices for other in leaving if other in self._running)
-        if short <= 0:
-            return []
-        behind_all = self._owners == {job.owner} and self._youngest <= job.submitted_at
-        if self._lowest > job.priority or (self._lowest == job.priority and behind_all):
-            return None  # spares most of a long queue the look at each running job
-        candidates = [other for other in self._running if _yields(other, job, turn) and other not in leaving]
-        for ceiling in sorted({other.priority for other in candidates}):
-            low = [other for other in candidates if other.priority <= ceiling]
-            if sum(other.devices for other in low) >= short:
-                return _smallest_cover(low, short)
-        return None
-
-    def expect(self, victims: Sequence[Running]) -> None:
-        self._coming += sum(other.devices for other in self._running if other in victims)
-        self._running = [other for other in self._running if other not in victims]
-
-    def promise(self, job: Waiting) -> None:
-        later = min(self._coming, job.devices)
-        self._coming -= later
-        self.spare -= job.devices - later
-
-
-class _Pool(_Room):
+class _Pool(Room):
     """The devices of one accelerator. A job's ranks all come from one pool."""
 
     def __init__(self, accelerator: str, machines: Sequence[Machine], running: Sequence[Running]) -> None:
@@ -214,25 +182,3 @@ class _Pool(_Room):
             needed -= len(gang[name])
         self.spare -= job.devices
         return gang
-
-
-def _yields(other: Running, job: Waiting, turn: int) -> bool:
-    if other.priority != job.priority:
-        return other.priority < job.priority
-    if other.placed_at < job.queued_at:
-        return False
-    # It started while `job` waited, so it has only borrowed its devices if it stood behind it.
-    if other.owner == job.owner:
-        return other.submitted_at > job.submitted_at
-    return (other.turn, other.submitted_at) > (turn, job.submitted_at)
-
-
-def _smallest_cover(jobs: Sequence[Running], short: int) -> list[Running]:
-    """The jobs with the fewest devices that add up to `short`; on a tie the fewest, lowest and youngest."""
-    covers: dict[int, list[Running]] = {0: []}
-    for job in sorted(jobs, key=lambda job: (job.priority, -job.submitted_at)):
-        for total, cover in list(covers.items()):
-            larger = total + job.devices
-            if total < short and (larger not in covers or len(cover) + 1 < len(covers[larger])):
-                covers[larger] = [*cover, job]
-    return covers[min(total for total in covers if total >= short)]

@@ -1,19 +1,21 @@
 """One round of placement: end what has lapsed, plan, and write the plan down."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields
+from itertools import islice
 from typing import NamedTuple
 
-from sqlalchemy import func, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, case, func, select, update
+from sqlalchemy.orm import Session, defer
 
-from paceline.scheduler.plan import Gang, Machine, Owner, Running, plan
+from paceline.scheduler.plan import Gang, Machine, Owner, Plan, plan
+from paceline.scheduler.room import Running
 from paceline.scheduler.turns import Waiting
-from paceline.store import checkpoints, quotas, tallies
+from paceline.store import quotas, tallies
 from paceline.store.database import Database, now
-from paceline.store.lifecycle import add_event, ask_to_stop, end_share, find_job, move
-from paceline.store.models import Attempt, Job, Round, Share, User, Worker
+from paceline.store.lifecycle import add_event, ask_each_to_stop, end_share, find_job, move
+from paceline.store.models import Attempt, Checkpoint, Job, Round, Share, User, Worker
 from paceline.store.states import Outcome, State, Stop
 from paceline.store.users import may_see
 
@@ -21,10 +23,18 @@ CLAIM_SECONDS = 5.0
 """An attempt that a worker has not claimed by now is placed again. A worker this silent is offered none."""
 GAP_SECONDS = 1.0
 """Of the time between two rounds, no more than this counts against a lease."""
+
+# What one round may write. These keep it short, as it holds locks for which workers and users wait.
+MAX_MOVES = 100
+"""Jobs that start or are preempted."""
+MAX_LAPSES = 25
 MAX_REASONS = 200
-"""Reasons written in one round, which keeps a round short when a long queue's reasons all change."""
+MAX_UNCLAIMED = 100
+"""While so many shares await their claims, no more are made: they would queue behind those, and lapse."""
 
 BACKING_OFF = "waiting a moment before the next attempt"
+
+_QUEUE = select(Job.reason, *(getattr(Job, each.name) for each in fields(Waiting))).where(Job.state == State.QUEUED)
 
 
 class Delivery(NamedTuple):
@@ -33,32 +43,53 @@ class Delivery(NamedTuple):
     attempt: int
 
 
-def place(database: Database) -> list[Delivery]:
-    """Run one round, and return the messages to send. Any number of processes may call this at once."""
-    with database.write() as session:
-        last = session.scalars(select(Round).with_for_update()).one()
-        _forgive_outage(session, now(session) - last.ran_at)
-        last.ran_at = now(session)
-        _end_lapsed_shares(session)
-        return _place_queued_jobs(session)
+def place(database: Database, again: Callable[[], None] = lambda: None) -> list[Delivery]:
+    """Run one round, and return the messages to send. Any number of processes may call this at once.
+
+    A round that leaves work for the next calls `again`.
+    """
+    asked_at = None
+    while True:
+        with database.write() as session:
+            asked_at = asked_at or session.scalars(select(database.clock)).one()
+            last = session.scalars(select(Round).with_for_update()).one()
+            if asked_at < last.ran_at <= now(session):
+                return []  # a round began while this one waited for the lock, and has seen all that this one would
+            gap, last.ran_at = now(session) - last.ran_at, now(session)
+            if gap <= GAP_SECONDS:
+                # Nothing starts until every job that has lost its worker is back in its place in the queue.
+                deliveries, cut_short = _place_queued_jobs(session) if _end_lapsed_shares(session) else ([], True)
+                break
+            # Committed by itself, as it locks every worker's row and so holds up all heartbeats.
+            _forgive_outage(session, gap)
+            asked_at = now(session)
+    if cut_short:
+        again()
+    return deliveries
 
 
 def _forgive_outage(session: Session, gap: float) -> None:
     """While no round ran, the database may have been down, and then no worker could renew its lease."""
-    if gap <= GAP_SECONDS:
-        return
     time = now(session)
-    held = ~Worker.retired & (Worker.lease_until > time - gap)
-    for worker in session.scalars(select(Worker).where(held).order_by(Worker.id).with_for_update(key_share=True)):
-        worker.lease_until = min(worker.lease_until + gap - GAP_SECONDS, time + worker.lease_seconds)
+    held = select(Worker.id).where(~Worker.retired, Worker.lease_until > time - gap)
+    extended, whole = Worker.lease_until + (gap - GAP_SECONDS), Worker.lease_seconds + time
+    session.execute(
+        update(Worker)
+        .where(Worker.id.in_(held.order_by(Worker.id).with_for_update(key_share=True)))
+        .values(lease_until=case((extended < whole, extended), else_=whole))
+        .execution_options(synchronize_session=False)
+    )
 
 
-def _end_lapsed_shares(session: Session) -> None:
+def _end_lapsed_shares(session: Session) -> bool:
+    """Say whether that was all of them."""
     time = now(session)
     gone = Worker.retired | (Worker.lease_until <= time)
     unclaimed = Share.claim.is_(None) & (Share.placed_at <= time - CLAIM_SECONDS)
-    lapsed = select(Share.job_id, Worker).join(Worker).where(gone | unclaimed)
-    for job_id, worker in session.execute(lapsed).all():
+    lapsed = session.execute(
+        select(Share.job_id, Worker).join(Worker).where(gone | unclaimed).limit(MAX_LAPSES + 1)
+    ).all()
+    for job_id, worker in lapsed[:MAX_LAPSES]:
         job = find_job(session, job_id, lock=True)
         # Asked again under the job's lock: the worker may have claimed or ended its share meanwhile.
         still = select(Share.claim).join(Worker).where(gone | unclaimed, Share.job_id == job_id)
@@ -69,49 +100,78 @@ def _end_lapsed_shares(session: Session) -> None:
         else:
             fate = "was restarted" if worker.retired else "stopped answering"
             end_share(session, job, worker.id, Outcome.VANISHED, f'the worker "{worker.name}" {fate}')
+    return len(lapsed) <= MAX_LAPSES
 
 
-def _place_queued_jobs(session: Session) -> list[Delivery]:
+def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
+    """The messages to send, and whether the plan was cut short."""
     time = now(session)
-    columns = [getattr(Job, each.name) for each in fields(Waiting)]
-    queued = session.execute(select(Job.reason, *columns).where(Job.state == State.QUEUED)).all()
-    if not queued:
-        return []
+    if session.scalars(select(func.count()).where(Share.claim.is_(None))).one() >= MAX_UNCLAIMED:
+        return [], False
+    waiting: dict[str, Waiting] = {}
+    told: dict[str, str | None] = {}
+    reasons: dict[str, str] = {}
+    for reason, *row in session.connection().execute(_QUEUE).yield_per(500):
+        told[(queued := Waiting(*row)).id] = reason
+        if queued.queued_at <= time:
+            waiting[queued.id] = queued
+        else:
+            reasons[queued.id] = BACKING_OFF
+    if not told:
+        return [], False
     answering = ~Worker.retired & (Worker.lease_until > time) & (Worker.seen_at > time - CLAIM_SECONDS)
     alive = session.scalars(select(Worker).where(answering).order_by(Worker.name)).all()
     workers = {worker.id: worker for worker in alive if not worker.draining}
-    waiting = {row.id: Waiting(*row[1:]) for row in queued if row.queued_at <= time}
     owners = _owners(session, {job.owner for job in waiting.values()})
     drained = sum(worker.devices for worker in alive if worker.draining)
-    decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained)
+    decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained, MAX_MOVES)
 
-    for victim, heir in decided.preempted_for.items():
-        if (job := _lock_if(session, victim, State.RUNNING)) is not None:
-            named = heir if may_see(job.owner, waiting[heir].owner) else "another user's job"
-            ask_to_stop(session, job, Stop.PREEMPT, f"Making room for {named}, which is ahead of it in the queue.")
-            tallies.count(session, "preemptions")
-    for job_id, turn in decided.turns.items():
-        if turn != waiting[job_id].turn and (job := _lock_if(session, job_id, State.QUEUED)):
-            job.turn = turn
-    for name, turn in decided.served.items():
-        session.execute(update(User).where(User.name == name).values(turn=turn))
+    _preempt(session, {victim: waiting[heir] for victim, heir in decided.preempted_for.items()})
+    reasons |= decided.reasons
+    changed = list(islice((job_id for job_id, reason in reasons.items() if reason != told[job_id]), MAX_REASONS))
+    turns = {job_id: turn for job_id, turn in decided.turns.items() if turn != waiting[job_id].turn}
+    jobs = _lock_those(session, State.QUEUED, {*decided.gangs, *changed, *turns})
+    deliveries = _start(session, decided, jobs, workers)
+    for job_id in turns.keys() & jobs.keys():
+        jobs[job_id].turn = turns[job_id]
+    for job in (jobs[job_id] for job_id in changed if job_id in jobs):
+        job.reason = reasons[job.id]
+        add_event(session, job, "waiting", f"{job.reason[0].upper()}{job.reason[1:]}.")
+    return deliveries, decided.cut_short
+
+
+def _lock_those(session: Session, state: State, job_ids: Collection[str]) -> dict[str, Job]:
+    """Of these jobs, those that are still in `state`."""
+    if not job_ids:
+        return {}
+    query = select(Job).where(Job.id.in_(job_ids)).options(defer(Job.spec)).with_for_update(key_share=True)
+    return {
+        job.id: job for job in session.scalars(query.execution_options(populate_existing=True)) if job.state is state
+    }
+
+
+def _preempt(session: Session, heirs: Mapping[str, Waiting]) -> None:
+    messages = {}
+    for job in _lock_those(session, State.RUNNING, heirs.keys()).values():
+        named = heirs[job.id].id if may_see(job.owner, heirs[job.id].owner) else "another user's job"
+        messages[job] = f"Making room for {named}, which is ahead of it in the queue."
+    if messages:
+        ask_each_to_stop(session, Stop.PREEMPT, messages)
+        tallies.count(session, "preemptions", amount=len(messages))
+
+
+def _start(session: Session, decided: Plan, jobs: Mapping[str, Job], workers: Mapping[str, Worker]) -> list[Delivery]:
+    if not decided.gangs:
+        return []
+    served = update(User).where(User.name == bindparam("user")).values(turn=bindparam("latest"))
+    session.connection().execute(served, [{"user": name, "latest": turn} for name, turn in decided.served.items()])
+    resuming = set(session.scalars(select(Checkpoint.job_id).where(Checkpoint.job_id.in_(decided.gangs))))
     deliveries = []
     for job_id, gang in decided.gangs.items():
-        job = _lock_if(session, job_id, State.QUEUED)
+        job = jobs.get(job_id)
         if job and job.devices == sum(map(len, gang.values())):  # a pause and a resume may have changed it
-            deliveries += _start_attempt(session, job, gang, [workers[name] for name in gang])
-    reasons = {row.id: decided.reasons.get(row.id, BACKING_OFF) for row in queued if row.id not in decided.gangs}
-    changed = [row.id for row in queued if reasons.get(row.id, row.reason) != row.reason]
-    for job_id in changed[:MAX_REASONS]:
-        if job := _lock_if(session, job_id, State.QUEUED):
-            job.reason = reasons[job_id]
-            add_event(session, job, "waiting", f"{job.reason[0].upper()}{job.reason[1:]}.")
+            deliveries += _start_attempt(session, job, gang, [workers[name] for name in gang], job_id in resuming)
     return deliveries
-
-
-def _lock_if(session: Session, job_id: str, state: State) -> Job | None:
-    query = select(Job).where(Job.id == job_id, Job.state == state).with_for_update(key_share=True)
-    return session.scalar(query.execution_options(populate_existing=True))
 
 
 def _owners(session: Session, names: set[str]) -> dict[str, Owner]:
@@ -129,14 +189,15 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Machine]
     held: dict[str, set[int]] = defaultdict(set)
     running: dict[tuple[str, str], Running] = {}
     about = (Job.id, Job.priority, Job.submitted_at, Job.state, Job.owner, Job.turn)
-    for row in session.execute(select(Share.worker_id, Share.devices, Share.placed_at, *about).join(Job)):
-        held[row.worker_id].update(row.devices)
+    shares = session.execute(select(Share.worker_id, Share.devices, Share.placed_at, *about).join(Job)).all()
+    for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn in shares:
+        held[worker_id].update(devices)
         # Devices on a worker that is leaving belong to no pool, but they count toward their user's limit.
-        pool = workers[row.worker_id].accelerator if row.worker_id in workers else ""
-        count = len(row.devices) + (running[row.id, pool].devices if (row.id, pool) in running else 0)
-        stopping = row.state is State.STOPPING
-        running[row.id, pool] = Running(
-            row.id, row.priority, row.submitted_at, row.placed_at, count, pool, stopping, row.owner, row.turn or 0
+        pool = workers[worker_id].accelerator if worker_id in workers else ""
+        count = len(devices) + (running[job_id, pool].devices if (job_id, pool) in running else 0)
+        stopping = state is State.STOPPING
+        running[job_id, pool] = Running(
+            job_id, priority, submitted_at, placed_at, count, pool, stopping, owner, turn or 0
         )
     machines = [
         Machine(w.id, w.accelerator, w.platform, w.devices, tuple(sorted(set(range(w.devices)) - held[w.id])))
@@ -145,7 +206,7 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Machine]
     return machines, list(running.values())
 
 
-def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Worker]) -> list[Delivery]:
+def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Worker], resuming: bool) -> list[Delivery]:
     time = now(session)
     tallies.observe(session, "queue_wait", time - job.queued_at)
     job.attempt += 1
@@ -161,7 +222,7 @@ def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Wor
     where = ", ".join(f'"{w.name}" ({len(gang[w.id])} of its {w.devices} {w.accelerator} devices)' for w in workers)
     move(session, job, State.RUNNING, "placed", f"Attempt {job.attempt} is placed on {where}.")
 
-    if not checkpoints.of_job(session, job.id):
+    if not resuming:
         job.platform, job.threads = workers[0].platform, workers[0].threads
     if others := sorted({worker.platform for worker in workers} - {job.platform}):
         message = f"The job began on {job.platform}, and now uses {' and '.join(others)}: its bits may differ."

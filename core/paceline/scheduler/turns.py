@@ -9,9 +9,10 @@ import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Waiting:
     id: str
     priority: int
@@ -30,12 +31,12 @@ class Line:
         self.latest = max(turns.values(), default=0)
         self._turns = defaultdict(int, turns)
         self._by_priority: dict[int, dict[str, deque[Waiting]]] = defaultdict(lambda: defaultdict(deque))
-        for job in sorted(waiting, key=lambda job: (-job.priority, job.submitted_at)):
+        for job in sorted(waiting, key=attrgetter("submitted_at")):
             self._by_priority[job.priority][job.owner].append(job)
 
     def __iter__(self) -> Iterator[tuple[Waiting, int]]:
         """Each job with its turn. Serving one sends the rest of its owner's to the back."""
-        for lines in self._by_priority.values():
+        for _, lines in sorted(self._by_priority.items(), reverse=True):
             fronts = sorted(self._place(line[0]) for line in lines.values())
             while fronts:
                 turn, _, owner = heapq.heappop(fronts)

@@ -6,7 +6,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select, text
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Connection,
+    Double,
+    Engine,
+    create_engine,
+    event,
+    exc,
+    func,
+    literal_column,
+    make_url,
+    select,
+    text,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -16,9 +30,11 @@ from paceline.store.models import Base, Round
 SCHEMA_REVISION = "0002"
 
 _CLOCKS = {
-    "sqlite": text("SELECT (julianday('now') - 2440587.5) * 86400.0"),
-    "postgresql": text("SELECT CAST(EXTRACT(epoch FROM clock_timestamp()) AS double precision)"),
+    "sqlite": literal_column("((julianday('now') - 2440587.5) * 86400.0)", Double[float]()),
+    "postgresql": literal_column("CAST(EXTRACT(epoch FROM clock_timestamp()) AS double precision)", Double[float]()),
 }
+MAX_CONNECTIONS = 16
+"""Of one process to PostgreSQL."""
 
 
 class DatabaseDownError(PacelineError):
@@ -28,7 +44,7 @@ class DatabaseDownError(PacelineError):
 def now(session: Session) -> float:
     """The database's time, read once in a transaction."""
     if "now" not in session.info:
-        session.info["now"] = session.scalar(_CLOCKS[session.get_bind().dialect.name])
+        session.info["now"] = session.scalar(select(_CLOCKS[session.get_bind().dialect.name]))
     return float(session.info["now"])
 
 
@@ -46,7 +62,7 @@ def upsert(session: Session, table: type[Base], row: Mapping[str, object], chang
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, idle_connections: int = 8) -> None:
         try:
             parsed = make_url(url)
         except (exc.ArgumentError, ValueError):
@@ -57,10 +73,15 @@ class Database:
             # SQLite's own writers poll for their turn, and under load one may never get it.
             self._one_writer = threading.Lock()
         elif parsed.get_backend_name() in ("postgres", "postgresql"):
-            self.engine = _postgresql(parsed)
+            self.engine = _postgresql(parsed, idle_connections)
         else:
             raise PacelineError("PACELINE_DATABASE_URL must be sqlite:///file or postgresql://user@host/name")
         self._writer = self.engine.execution_options(writing=True)
+        self._autocommitting = self._writer
+        if self.engine.dialect.name == "postgresql":
+            self._autocommitting = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        self.clock: ColumnElement[float] = _CLOCKS[self.engine.dialect.name]
+        """The database's time, for use within a statement."""
 
     @contextmanager
     def read(self) -> Iterator[Session]:
@@ -76,6 +97,12 @@ class Database:
             session.begin(),
         ):
             yield session
+
+    @contextmanager
+    def one_by_one(self) -> Iterator[Connection]:
+        """For statements that need neither the ORM nor to commit together, which spares two round trips."""
+        with self._one_writer, noticing_outages(), self._autocommitting.begin() as connection:
+            yield connection
 
     def check(self) -> None:
         with self.read() as session:
@@ -122,12 +149,12 @@ def _sqlite(url: URL, path: Path) -> Engine:
     return engine
 
 
-def _postgresql(url: URL) -> Engine:
+def _postgresql(url: URL, idle_connections: int) -> Engine:
     return create_engine(
         url.set(drivername="postgresql+psycopg"),
         pool_pre_ping=True,
-        pool_size=8,
-        max_overflow=8,
+        pool_size=idle_connections,
+        max_overflow=MAX_CONNECTIONS - idle_connections,
         hide_parameters=True,
         connect_args={
             # A client that is cut off finds out in seconds.

@@ -1,6 +1,7 @@
 """Every change of a job's state. The caller holds the lock on the job's row."""
 
 import logging
+from collections.abc import Collection, Mapping
 
 from sqlalchemy import delete, event, select
 from sqlalchemy.orm import Session
@@ -52,7 +53,15 @@ def add_event(session: Session, job: Job, kind: str, message: str, step: int | N
     session.add(Event(job_id=job.id, attempt=job.attempt, step=step, kind=kind, message=message, time=now(session)))
     job.revision += 1
     about = fields(job=job.id, attempt=job.attempt, user=job.owner, event=kind, step=step)
-    event.listen(session, "after_commit", lambda _: log.info("%s", message, extra=about))
+    if "events" not in session.info:
+        session.info["events"] = []
+        event.listen(session, "after_commit", _log_events)
+    session.info["events"].append((message, about))
+
+
+def _log_events(session: Session) -> None:
+    for message, about in session.info["events"]:
+        log.info("%s", message, extra=about)
 
 
 def move(session: Session, job: Job, state: State, kind: str, message: str) -> None:
@@ -70,10 +79,15 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
 
 
 def ask_to_stop(session: Session, job: Job, stop: Stop, message: str) -> None:
-    """Its workers learn of this from their next heartbeat."""
-    move(session, job, State.STOPPING, "preempted" if stop is Stop.PREEMPT else "stopping", message)
-    job.stop, job.reason = stop, _STOPPING[stop]
-    _withdraw_unclaimed(session, job, Outcome.STOPPED)
+    ask_each_to_stop(session, stop, {job: message})
+
+
+def ask_each_to_stop(session: Session, stop: Stop, messages: Mapping[Job, str]) -> None:
+    """Their workers learn of this from their next heartbeat."""
+    for job, message in messages.items():
+        move(session, job, State.STOPPING, "preempted" if stop is Stop.PREEMPT else "stopping", message)
+        job.stop, job.reason = stop, _STOPPING[stop]
+    _withdraw_unclaimed(session, messages.keys(), Outcome.STOPPED)
 
 
 def end_share(
@@ -89,12 +103,14 @@ def end_share(
     attempt = session.get_one(Attempt, (job.id, job.attempt))
     if outcome and outcome.outranks(attempt.outcome):
         attempt.outcome, attempt.message, attempt.error_kind = outcome, message, error_kind
-    _withdraw_unclaimed(session, job, Outcome.UNCLAIMED)
+    _withdraw_unclaimed(session, [job], Outcome.UNCLAIMED)
 
 
-def _withdraw_unclaimed(session: Session, job: Job, outcome: Outcome) -> None:
-    session.execute(delete(Share).where(Share.job_id == job.id, Share.claim.is_(None)))
-    if session.scalar(select(Share.job_id).where(Share.job_id == job.id).limit(1)) is None:
+def _withdraw_unclaimed(session: Session, jobs: Collection[Job], outcome: Outcome) -> None:
+    theirs = Share.job_id.in_([job.id for job in jobs])
+    session.execute(delete(Share).where(theirs, Share.claim.is_(None)))
+    live = set(session.scalars(select(Share.job_id).where(theirs)))
+    for job in (job for job in jobs if job.id not in live):
         attempt = session.get_one(Attempt, (job.id, job.attempt))
         attempt.outcome = attempt.outcome or outcome
         attempt.ended_at = now(session)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import bindparam, delete, select, update
 
 from paceline.errors import ConflictError, NotFoundError
 from paceline.spec.fields import unknown
@@ -29,9 +29,28 @@ class Offer:
     lease_seconds: float
 
 
+_SHARES = (
+    select(Share.job_id, Share.attempt, Share.claim, Share.placed_at, Job.stop, Attempt.outcome)
+    .join(Job, Job.id == Share.job_id)
+    .join(Attempt, (Attempt.job_id == Share.job_id) & (Attempt.number == Share.attempt))
+    .where(Share.worker_id == bindparam("worker"))
+)
+
+
 class Workers:
     def __init__(self, database: Database) -> None:
         self._database = database
+        # Built once and run without the ORM, as heartbeats outnumber all other transactions.
+        self._renewal = (
+            update(Worker)
+            .where(Worker.id == bindparam("worker"), ~Worker.retired)
+            .values(
+                seen_at=database.clock,
+                lease_until=database.clock + Worker.lease_seconds,
+                draining=Worker.draining | bindparam("leaving"),
+            )
+            .returning(Worker.seen_at, Worker.draining)
+        )
 
     def register(self, offer: Offer) -> None:
         """Join the cluster. An earlier worker of the same name is retired, so its jobs move at once."""
@@ -44,22 +63,25 @@ class Workers:
 
     def renew(self, offer: Offer, *, draining: bool) -> dict[tuple[str, int], Order]:
         """Extend the lease. The reply has an order for each attempt in which the worker has a share."""
+        with self._database.one_by_one() as connection:
+            renewed = connection.execute(self._renewal, {"worker": offer.id, "leaving": draining}).first()
+            shares = connection.execute(_SHARES, {"worker": offer.id}).all()
+        if not renewed:
+            self._come_back(offer, draining)
+            return {}
+        time, draining = renewed
+        return {
+            (job_id, attempt): _order(stop, outcome, draining) if claim else _offer(time - placed_at)
+            for job_id, attempt, claim, placed_at, stop, outcome in shares
+        }
+
+    def _come_back(self, offer: Offer, draining: bool) -> None:
+        """For a worker that has been retired, or was away so long that its row is gone."""
         with self._database.write() as session:
-            time = now(session)
-            worker = session.merge(_fresh(offer, time))
+            worker = session.merge(_fresh(offer, now(session)))
             if worker.retired:
                 raise ConflictError(f'another worker has registered as "{offer.name}"')
-            worker.draining = worker.draining or draining
-            shares = session.execute(
-                select(Share, Job.stop, Attempt.outcome)
-                .join(Job, Job.id == Share.job_id)
-                .join(Attempt, (Attempt.job_id == Share.job_id) & (Attempt.number == Share.attempt))
-                .where(Share.worker_id == offer.id)
-            )
-            return {
-                (share.job_id, share.attempt): _order(share, stop, outcome, worker.draining, time)
-                for share, stop, outcome in shares
-            }
+            worker.draining = draining
 
     def set_draining(self, reference: str, draining: bool) -> tuple[Worker, list[Share]]:
         """A draining worker hands its jobs back, and is given none. `reference` is its name or its id."""
@@ -89,9 +111,11 @@ def _fresh(offer: Offer, time: float) -> Worker:
     return Worker(**asdict(offer), seen_at=time, lease_until=time + offer.lease_seconds)
 
 
-def _order(share: Share, stop: Stop | None, outcome: Outcome | None, draining: bool, time: float) -> Order:
-    if share.claim is None:
-        return Order.CLAIM if time - share.placed_at > OVERDUE_SECONDS else Order.RUN
+def _offer(unclaimed_seconds: float) -> Order:
+    return Order.CLAIM if unclaimed_seconds > OVERDUE_SECONDS else Order.RUN
+
+
+def _order(stop: Stop | None, outcome: Outcome | None, draining: bool) -> Order:
     if stop is Stop.CANCEL:
         return Order.DROP
     if outcome not in (None, Outcome.STOPPED, Outcome.FINISHED):

@@ -1,0 +1,123 @@
+"""A number of devices that some jobs share, and which of those jobs must go for another to start."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.scheduler.turns import Waiting
+
+
+@dataclass(frozen=True, eq=False)
+class Running:
+    """A job's devices in one pool."""
+
+    id: str
+    priority: int
+    submitted_at: float
+    placed_at: float
+    devices: int
+    accelerator: str
+    """Of no pool, if its worker is leaving."""
+    stopping: bool = False
+    owner: str = ""
+    turn: int = 0
+
+
+class _Reach(NamedTuple):
+    """The most devices that a job with this turn, waiting since then, could take from others."""
+
+    turn: int
+    queued_at: float
+    devices: int
+
+
+class Room:
+    """A pool's devices, or a user's allowance. It must be asked about each user's jobs of one priority by age."""
+
+    def __init__(self, spare: int, holders: Sequence[Running]) -> None:
+        # Devices that are free now, and that soon will be, less those promised to jobs ahead.
+        self.spare = spare
+        self._coming = sum(job.devices for job in holders if job.stopping)
+        self._running = {job for job in holders if not job.stopping}
+        self._held: Counter[int] = Counter()
+        """Devices by priority."""
+        # These two keep the jobs that leave `_running`.
+        self._by_priority: dict[int, list[Running]] = defaultdict(list)
+        self._by_line: dict[tuple[str, int], list[Running]] = defaultdict(list)
+        for job in sorted((job for job in holders if not job.stopping), key=_standing):
+            self._held[job.priority] += job.devices
+            self._by_priority[job.priority].append(job)
+            self._by_line[job.owner, job.priority].append(job)
+        self._reaches: dict[tuple[str, int], _Reach] = {}
+
+    def victims_for(self, job: Waiting, turn: int, leaving: Sequence[Running] = ()) -> list[Running] | None:
+        """The least work whose preemption, beside that of `leaving`, lets `job` start; None if none would."""
+        gone = self._running.intersection(leaving)
+        short = job.devices - self.spare - self._coming - sum(other.devices for other in gone)
+        if short <= 0:
+            return []
+        # A job can take no more than one ahead of it in its line, which spares a long queue the search.
+        ahead = self._reaches.get((job.owner, job.priority))
+        if ahead and ahead.devices < short and ahead.turn <= turn and ahead.queued_at <= job.queued_at:
+            return None
+        lower = sorted(priority for priority in self._held if priority < job.priority)
+        borrowers = self._borrowers(job, turn)
+        reach = sum(self._held[priority] for priority in lower) + sum(other.devices for other in borrowers)
+        self._reaches[job.owner, job.priority] = _Reach(turn, job.queued_at, reach)
+        if reach < short:
+            return None
+        candidates: list[Running] = []
+        for level in (*(self._by_priority[priority] for priority in lower), borrowers):
+            candidates += [other for other in level if other in self._running and other not in gone]
+            if sum(other.devices for other in candidates) >= short:
+                return _smallest_cover(candidates, short)
+        return None
+
+    def expect(self, victims: Iterable[Running]) -> None:
+        for victim in self._running.intersection(victims):
+            self._running.remove(victim)
+            self._held[victim.priority] -= victim.devices
+            self._coming += victim.devices
+
+    def promise(self, job: Waiting) -> None:
+        later = min(self._coming, job.devices)
+        self._coming -= later
+        self.spare -= job.devices - later
+
+    def _borrowers(self, job: Waiting, turn: int) -> list[Running]:
+        """The jobs of its priority that stood behind it, and started while it waited."""
+        equals = self._by_priority[job.priority]
+        later = equals[bisect_right(equals, (turn, job.submitted_at), key=_standing) :]
+        behind = [other for other in later if other.owner != job.owner]
+        behind += [other for other in self._by_line[job.owner, job.priority] if other.submitted_at > job.submitted_at]
+        return [other for other in behind if other.placed_at >= job.queued_at and other in self._running]
+
+
+def _standing(job: Running) -> tuple[int, float]:
+    return job.turn, job.submitted_at
+
+
+def _smallest_cover(jobs: Sequence[Running], short: int) -> list[Running]:
+    """The jobs with the fewest devices that add up to `short`; on a tie the fewest, lowest and youngest."""
+    # For each total of devices, the fewest jobs that have it.
+    fewest = np.full(short + max(job.devices for job in jobs), np.inf)
+    fewest[0] = 0
+    steps = []
+    seen: Counter[int] = Counter()
+    for job in sorted(jobs, key=lambda job: (job.priority, -job.submitted_at)):
+        if seen[job.devices] < short:  # no cover has use for more jobs of this size
+            seen[job.devices] += job.devices
+            without, with_it = fewest[job.devices : job.devices + short], fewest[:short] + 1
+            steps.append((job, with_it < without))
+            np.minimum(without, with_it, out=without)
+    total = short + int(np.isfinite(fewest[short:]).argmax())
+    cover = []
+    for job, helped in reversed(steps):
+        if 0 <= total - job.devices < short and helped[total - job.devices]:
+            cover.append(job)
+            total -= job.devices
+    return cover[::-1]
