@@ -104,10 +104,10 @@ class _Scaler(nn.Module):
         self.factor = nn.Buffer(1 / torch.tensor(inputs.std, dtype=dtype).view(view))
 
     def forward(self, rows: Tensor) -> Tensor:
-        rows = _arrange(rows, self.layout).to(self.mean.dtype)
+        rows = _arrange(rows, self.layout).to(self.mean.dtype, copy=True)
         if self.augment:
             rows = self.augment(rows)
-        return (rows - self.mean).mul_(self.factor).float()
+        return rows.sub_(self.mean).mul_(self.factor).float()
 
 
 def _arrange(rows: Tensor, layout: Layout) -> Tensor:

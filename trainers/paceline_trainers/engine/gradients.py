@@ -33,6 +33,11 @@ class GradientBuffer:
             (parameter, piece.as_strided(parameter.shape, parameter.stride()))
             for parameter, piece in zip(parameters, whole.split(sizes), strict=True)
         ]
+        views = iter(view for _, view in self._views)
+        self._by_part = {part.name: (part.parameters, [next(views) for _ in part.parameters]) for part in parts}
+        self._is_small = self._flat.nbytes < BUCKET_BYTES
+        self._stale: set[str] = set()
+        """The parts that still hold the last update's gradients."""
         self._buckets: list[Tensor] = []
         self._members: list[int] = []
         self._awaited: list[int] = []
@@ -56,11 +61,33 @@ class GradientBuffer:
         self._buckets.append(self._flat[:end])
 
     def begin(self) -> None:
-        self._flat.zero_()
-        self._sent = 0
+        self._stale, self._sent = set(self._by_part), 0
+        if not self._is_small:
+            self._clear()
         for parameter, view in self._views:
             if parameter.grad is not view:
                 parameter.grad = view
+
+    def add(self, part: str, loss: Tensor, retain_graph: bool) -> None:
+        """Add the gradient of `loss` to this part's, and to no other."""
+        parameters, views = self._by_part[part]
+        if not self._is_small:  # each is added as it comes, so that there are never two sets in memory
+            loss.backward(inputs=parameters, retain_graph=retain_graph)
+            return
+        found = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
+        if part in self._stale and all(each is not None and not each.is_sparse for each in found):
+            self._stale.remove(part)
+            torch._foreach_copy_(views, found)
+            return
+        self._clear()
+        if used := [(view, each) for view, each in zip(views, found, strict=True) if each is not None]:
+            torch._foreach_add_(*map(list, zip(*used, strict=True)))
+
+    def _clear(self) -> None:
+        for part, gradient in zip(self.parts, self.gradients, strict=True):
+            if part.name in self._stale:
+                gradient.zero_()
+        self._stale.clear()
 
     def expect_last_pass(self) -> None:
         self._awaited = list(self._members)
@@ -74,6 +101,8 @@ class GradientBuffer:
 
     def reduce(self) -> None:
         self._awaited = []
+        if self._stale:
+            self._clear()
         for bucket in self._buckets[self._sent :]:
             self._group.begin_sum(bucket)
         self._group.finish_sums()

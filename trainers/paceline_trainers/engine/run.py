@@ -108,7 +108,7 @@ class Run:
                     buffer.expect_last_pass()
                 if piece.denominator is not None:
                     own = piece.denominator.detach().float() * (mine / rows)
-                self._backward(piece, share if own is None else own, losses, mine)
+                self._backward(buffer, piece, share if own is None else own, losses, mine)
                 for name, value in piece.metrics.items():
                     metrics[name] = self._added(metrics.get(name, zero), value, share)
             if own is not None:
@@ -260,7 +260,9 @@ class Run:
         self._buffers[names].begin()
         return self._buffers[names]
 
-    def _backward(self, piece: Losses, weight: Tensor | float, totals: dict[str, Tensor], mine: bool) -> None:
+    def _backward(
+        self, buffer: GradientBuffer, piece: Losses, weight: Tensor | float, totals: dict[str, Tensor], mine: bool
+    ) -> None:
         """Send each loss back into its own part, and into no other."""
         for position, (name, loss) in enumerate(piece.parts.items(), start=1):
             if name not in totals:
@@ -269,7 +271,7 @@ class Run:
                 if piece.denominator is not None:  # a mean over nothing is NaN, and must count as nothing
                     loss = torch.where(piece.denominator > 0, loss, 0.0)
                 weighted = loss.float() if isinstance(weight, float) and weight == 1 else loss.float() * weight
-                weighted.backward(inputs=self._optimizers[name].parameters, retain_graph=position < len(piece.parts))
+                buffer.add(name, weighted, retain_graph=position < len(piece.parts))
                 totals[name] = self._added(totals[name], weighted, 1.0)
 
     def _added(self, total: Tensor, value: Tensor, share: float) -> Tensor:

@@ -24,7 +24,7 @@ FIRST_VALIDATION_SEED = 1_000_000
 
 _WEIGHTED = {"temperature": 0.5, "max_weight": 20.0}
 DEFAULTS: Mapping[str, Mapping[str, object]] = {
-    "dqn": {"steps_per_epoch": 5000, "return_steps": 3, "final_epsilon": 0.04, "exploration_fraction": 0.16},
+    "dqn": {"steps_per_epoch": 5000, "return_steps": 8, "final_epsilon": 0.04, "exploration_fraction": 0.16},
     "sac": {"steps_per_epoch": 2000, "return_steps": 1},
     "awr": {"steps_per_epoch": 2000, "return_steps": 10, **_WEIGHTED},
     "awac": {"steps_per_epoch": 2000, "return_steps": 1, **_WEIGHTED},
