@@ -27,10 +27,15 @@ def skipping_what_is_not_installed():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With several test processes, each shared service is started by only one of them."""
+    """With several test processes, each shared service is started by only one of them.
+
+    The tests that mostly wait go first, and the conformance suite last, test by test, so that no core idles at the end.
+    """
     for item in items:
         shared = [name for name in ("cluster", "service") if name in item.fixturenames]
-        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+        if item.path.stem != "test_conformance":
+            item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+    items.sort(key=lambda item: (item.path.parent.name != "e2e", item.path.stem == "test_conformance"))
 
 
 @pytest.hookimpl(wrapper=True)

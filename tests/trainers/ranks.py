@@ -1,5 +1,6 @@
 """Runs a function on each of several real ranks, and records what the engine reports."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -9,12 +10,14 @@ import safetensors.torch
 import torch
 
 from paceline_trainers.engine import Group, Reporter
+from paceline_worker.ranks.server import WARM_IMPORTS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "torch._inductor.config", "paceline_trainers.jobs"])
+_CONTEXT.set_forkserver_preload(["pytest", "sklearn.datasets", "tests.trainers.jobs", *WARM_IMPORTS])
 
 
 def _rank(function, arguments, device, rank, size, listener):
+    gc.freeze()
     torch.set_num_threads(1)
     group = Group(torch.device(device, rank) if device == "cuda" else None, rank, size)
     if size > 1:
