@@ -1,5 +1,6 @@
 """Serves the API from a thread, which leaves signals to the caller."""
 
+import gc
 import socket
 import threading
 import time
@@ -33,6 +34,7 @@ def serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
     config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=5)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=[[listener]], name="api", daemon=True)
+    gc.freeze()  # else a long answer sets off collections that walk every imported module
     thread.start()
     while not server.started:
         if not thread.is_alive():

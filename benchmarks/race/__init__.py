@@ -1,0 +1,1 @@
+"""Paceline against hand-tuned loops and other libraries, on the same work, in turns."""

@@ -1,0 +1,76 @@
+"""Runs one side of a row: a job through the whole service, or a peer's process."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.setting import fashion
+from tests.harness.compose import ROOT
+from tests.harness.processes import free_port
+from tests.harness.results import train
+
+PEERS = ROOT / ".peers" / "bin" / "python"
+ALONE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+"""With no network but its own loopback, and no process that outlives it."""
+
+
+class Track:
+    """Both sides get the same files, and as many threads a rank as the worker gives."""
+
+    def __init__(self, service, data: Path, seconds, noise):
+        """With `noise` the images are random. A GPU's speed is the same, and its machine needs no dataset."""
+        self._noise = noise
+        self.client, self.data, self.seconds = service.client, data, seconds
+        self.threads = self.client.workers()[0]["threads"]
+
+    def write_images(self, rows):
+        """So many of Fashion-MNIST for training, and a sixth as many for validation. Returns a spec's `data`."""
+        random = np.random.default_rng(0)
+        for role, split, count in (("train", "train", rows), ("validation", "t10k", rows // 6)):
+            noise = random.integers(256, size=(count, 28, 28), dtype=np.uint8), random.integers(10, size=count)
+            pixels, labels = noise if self._noise else fashion(split)
+            np.savez(self.data / role, x=pixels[:count], y=labels[:count])
+        return {role: str(self.data / f"{role}.npz") for role in ("train", "validation")}
+
+    def ours(self, spec):
+        """The job, with its seconds from POST to `succeeded`, its first attempt and its parameters."""
+        posted = time.time()
+        job = train(self.client, spec, 3600)
+        job |= {"posted": posted, "seconds": time.time() - posted, "first": self.client.attempts(job["id"])[0]}
+        (counted,) = (event["message"] for event in self.client.events(job["id"]) if event["kind"] == "model")
+        self.client.delete(job["id"])
+        return job | {"parameters": int(counted.split()[0].replace(",", ""))}
+
+    def theirs(self, module, ranks=1, **options):
+        """Bare loops need only torch, and run in the project's environment."""
+        python = PEERS if module.startswith("with_") else sys.executable
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+        options |= {"data": str(self.data), "threads": self.threads, "seconds": self.seconds}
+        command = [
+            python,
+            *(torchrun if ranks > 1 else []),
+            "-m",
+            f"benchmarks.race.peers.{module}",
+            json.dumps(options),
+        ]
+        settings = {"OMP_NUM_THREADS": str(self.threads), "GLOO_SOCKET_IFNAME": "lo", "HOME": str(self.data)}
+        settings["RAY_AUTH_MODE"] = "token"
+        settings["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        launched = time.time()
+        done = subprocess.run(
+            [*(ALONE if module == "with_ray" else []), *command],
+            env=os.environ | settings,
+            cwd=self.data,
+            capture_output=True,
+            text=True,
+            timeout=1800,
+        )
+        if not (result := re.search(r"^result (.*)", done.stdout, re.MULTILINE)):
+            raise RuntimeError(f"{module} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+        return json.loads(result[1]) | {"launched": launched}
