@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.setting import fashion
+from paceline_worker.forkserver import ALLOCATOR
 from tests.harness.compose import ROOT
 from tests.harness.processes import free_port
 from tests.harness.results import train
@@ -61,6 +62,8 @@ class Track:
         ]
         settings = {"OMP_NUM_THREADS": str(self.threads), "GLOO_SOCKET_IFNAME": "lo", "HOME": str(self.data)}
         settings["RAY_AUTH_MODE"] = "token"
+        if python != PEERS:  # a hand-tuned loop would have these too
+            settings["GLIBC_TUNABLES"] = ALLOCATOR
         settings["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         launched = time.time()
         done = subprocess.run(

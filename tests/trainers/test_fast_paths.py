@@ -95,6 +95,30 @@ def test_each_checkpoint_keeps_its_own_weights_although_their_memory_is_reused(t
         assert (saved[step - 1].folder / "model.safetensors").read_bytes() == (alone / "model.safetensors").read_bytes()
 
 
+class Square(Line):
+    def __init__(self):
+        self.layer = nn.Linear(3, 3)
+        self.parts = {"model": Part(self.layer)}
+        self.seen = []
+
+    def objective(self, chunk):
+        return Losses(model=self.layer(chunk.x).square().mean())
+
+
+def test_the_loop_never_waits_for_a_checkpoints_new_memory(tmp_path, monkeypatch):
+    empty_like, allocations = torch.empty_like, []
+
+    def noting(like, **options):
+        if options.get("device") == "cpu" and like.shape == (3, 3):
+            allocations.append(threading.current_thread().name)
+        return empty_like(like, **options)
+
+    monkeypatch.setattr(torch, "empty_like", noting)
+    spec = {"batch_size": 2, "optimizer": {"name": "Adam"}, "checkpoint": {"every_steps": 2}}
+    assert len(fit(None, Square, spec, tmp_path).saved) > 1
+    assert allocations == ["checkpoint_0"] * 3  # a weight and Adam's two moments
+
+
 def compiled_three_times(group, spec, folder):
     whole, before = train(group, spec, folder), train(group, spec, folder, None, 3)
     torch._dynamo.reset()  # as in a new process, whose first batch is now the short one

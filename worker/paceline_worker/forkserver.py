@@ -19,9 +19,11 @@ from paceline.errors import PacelineError
 from paceline_worker.protocol import Hardware
 
 PASSED = (
-    *("HOME", "LANG", "LC_*", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ"),
+    *("GLIBC_TUNABLES", "HOME", "LANG", "LC_*", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ"),
     *("CUBLAS_*", "CUDA_*", "GLOO_*", "MKL_*", "NCCL_*", "NVIDIA_*", "OMP_*", "PYTORCH_*", "TORCH_*"),
 )
+ALLOCATOR = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}:glibc.malloc.hugetlb=1"
+"""What a step frees is kept for the next, and new memory comes in huge pages. Page faults are dear on a VM."""
 START_SECONDS = 300
 FORK_SECONDS = 30
 
@@ -37,7 +39,7 @@ class ForkServer:
             name: value for name, value in os.environ.items() if any(fnmatchcase(name, each) for each in patterns)
         }
         # With this, a set of strings in own code has the same order in every attempt.
-        self._environment = passed | {"PYTHONHASHSEED": "0"}
+        self._environment = {"GLIBC_TUNABLES": ALLOCATOR} | passed | {"PYTHONHASHSEED": "0"}
         self._lock = threading.Lock()
         self._launch()
 

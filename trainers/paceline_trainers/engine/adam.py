@@ -13,6 +13,8 @@ class DirectAdam:
         self._optimizer = optimizer
         self._state: object = None
         self._tensors: list[list[list[Tensor]]] = []
+        self._counts = torch.empty(0)
+        """Each parameter's count of steps is a view of this, so that one call raises them all."""
 
     def step(self, skip: Tensor | None) -> None:
         """If `skip` is 1, nothing changes; the host need not know which it is."""
@@ -22,9 +24,9 @@ class DirectAdam:
             optimizer.step()
             self._gather()
             return
+        self._counts.add_(1)
         for group, (weights, *moments, steps) in zip(optimizer.param_groups, self._tensors, strict=True):
             kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-            torch._foreach_add_(steps, 1)
             kernel(  # type: ignore[call-overload]
                 weights,
                 [weight.grad for weight in weights],
@@ -39,11 +41,14 @@ class DirectAdam:
                 maximize=group["maximize"],
                 found_inf=skip,
             )
-            if skip is not None:
-                torch._foreach_sub_(steps, [skip] * len(steps))
+        if skip is not None:
+            self._counts.sub_(skip)
 
     def _gather(self) -> None:
         self._state = state = self._optimizer.state
+        self._counts = torch.stack([each["step"] for each in state.values()])
+        for each, count in zip(state.values(), self._counts, strict=True):
+            each["step"] = count
         names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
         self._tensors = [
             [weights, *([state[each][name] for each in weights if name in state[each]] for name in names)]

@@ -3,7 +3,7 @@
 import json
 import platform
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from paceline import __version__
 from paceline.formats.checkpoint import CODE, MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
@@ -72,6 +72,13 @@ class _Staging:
     def begin(self) -> None:
         self._spare, self._used = self._used, {}
 
+    def rehearse(self, weights: Iterable[Tensor], state: Iterable[Tensor]) -> None:
+        """Only the memory is kept, so the tensors may change meanwhile."""
+        for tensor in weights:
+            self.weight(tensor)
+        for tensor in state:
+            self.state(tensor)
+
     def weight(self, tensor: Tensor) -> Tensor:
         """Contiguous and apart from the others, as safetensors takes no strided or tied tensors."""
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -106,6 +113,11 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._staging = _Staging()
+
+    def reserve(self, parts: Mapping[str, Part], state: object) -> None:
+        """Have the thread get the first checkpoint's memory, for which training would stand still ten times as long."""
+        tensors = [each for each in tree_leaves(state) if isinstance(each, Tensor) and each.layout is torch.strided]
+        self._writing = self._thread.submit(self._staging.rehearse, weights_of(parts).values(), tensors)
 
     def save(self, saved: Saved, parts: Mapping[str, Part], state: dict[str, Any]) -> None:
         self.wait()

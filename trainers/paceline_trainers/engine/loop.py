@@ -90,8 +90,13 @@ class Loop:
         timing = self._group.stopwatch.timing
         self._saved_at = self._curves_at = time.monotonic()
         self._reporter.started(Progress(self._epoch, run.step, run.total_steps))
+        first = run.step + 1
         while run.step < run.total_steps and not self._decisions.stopped:
             rig.step()
+            if run.step == first and self._group.rank == 0:  # a step makes the optimizers' state
+                self._writer.reserve(
+                    rig.trainer.parts, [each.optimizer.state_dict() for each in rig.optimizers.values()]
+                )
             if every and run.step % every == 0:
                 with timing("validation"), rig.evaluating():
                     self._scoring.add_to_series(self._scoring.one_batch(run.step // every - 1))

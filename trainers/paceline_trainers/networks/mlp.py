@@ -1,7 +1,10 @@
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import nn
+
+RELU = partial(nn.ReLU, inplace=True)
 
 
 def mlp(
@@ -9,7 +12,7 @@ def mlp(
     hidden: Sequence[int],
     outputs: int,
     dropout: float,
-    activation: Callable[[], nn.Module] = nn.ReLU,
+    activation: Callable[[], nn.Module] = RELU,
 ) -> nn.Sequential:
     layers = nn.Sequential(nn.Flatten())
     width = math.prod(shape)

@@ -104,6 +104,10 @@ def _train(briefing: Briefing, reporter: Reporter, listener: int | None) -> str:
     if briefing.ranks > 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", briefing.interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={briefing.interface}")
+        if group.device.type == "cpu":
+            # Else gloo's polling thread, on waking, takes the core of the thread whose lock it then spins on.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         group.join(briefing.rendezvous.host, briefing.rendezvous.port, briefing.timeout_seconds, listener)
     locations = {
         role: Location(each.name, each.cache, each.files, briefing.limits) for role, each in briefing.datasets.items()
