@@ -11,7 +11,7 @@ from tests.harness.results import train
 EPOCHS = 10_000
 TRAINED = 1000
 """These fill the page's log. The other epochs repeat them, as they would take minutes to train."""
-TRIES = 7
+TRIES = 15
 
 # The clock of performance.now() starts with the navigation. A task that a frame's callback posts runs after that frame.
 STOPWATCH = f"""

@@ -80,7 +80,7 @@ class Jobs:
         """A page of the job's epochs, events, log lines or attempts, in the order of `key`."""
         with self._database.read() as session:
             of_job = key.class_.job_id == find_job(session, job_id).id
-            return read_page(session, key, [of_job], window, newest_first=newest_first)
+            return read_page(session, key, [of_job], window, newest_first=newest_first, plain=True)
 
     def figures(self, job_id: str) -> Sequence[Figure]:
         """Without their data."""

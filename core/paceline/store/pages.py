@@ -34,10 +34,13 @@ def read_page(
     window: Window,
     *,
     newest_first: bool = False,
+    plain: bool = False,
 ) -> Page[Any]:
-    query = select(key.class_).where(*conditions).order_by(key.desc() if newest_first else key)
+    """`plain` gives rows of columns, which are quicker to make than models."""
+    query = select(key.class_.__table__ if plain else key.class_).where(*conditions)
+    query = query.order_by(key.desc() if newest_first else key).limit(window.limit + 1)
     if window.cursor is not None:
         query = query.where(key < window.cursor if newest_first else key > window.cursor)
-    rows = session.scalars(query.limit(window.limit + 1)).all()
+    rows = (session.execute(query) if plain else session.scalars(query)).all()
     more = len(rows) > window.limit
     return Page(rows[: window.limit], getattr(rows[-2], key.key) if more else None)

@@ -103,7 +103,7 @@ function phases(seconds) {
   return Object.entries(seconds)
     .filter(([, each]) => each > total / 100)
     .sort(([, one], [, other]) => other - one)
-    .map(([phase, each]) => `${phase} ${Math.round((100 * each) / total)}%`)
+    .map(([phase, each]) => `${phase}\u00a0${Math.round((100 * each) / total)}%`)
     .join(", ");
 }
 
