@@ -26,10 +26,11 @@ if unknown := set(names) - set(ROWS):
 on_a_gpu, missed = set(names) <= set(throughput.ON_A_GPU), []
 accelerator = "cuda" if arguments.rows == ["gpu"] else "auto" if on_a_gpu else "cpu"
 
-with tempfile.TemporaryDirectory() as folder, embedded("--accelerator", accelerator) as service:
-    track = Track(service, Path(folder), arguments.seconds, noise=on_a_gpu)
-    print(f"{service.client.workers()[0]['platform']}; threads a rank: {track.threads}")
-    for name in names:
+for name in names:
+    with tempfile.TemporaryDirectory() as folder, embedded("--accelerator", accelerator) as service:
+        track = Track(service, Path(folder), arguments.seconds, noise=on_a_gpu)
+        if name == names[0]:
+            print(f"{service.client.workers()[0]['platform']}; threads a rank: {track.threads}")
         for label, ratios, target, direction in ROWS[name](name, track, arguments.turns, arguments.spec):
             met = direction * (statistics.median(ratios) - target) >= 0
             missed += [] if met else [label]

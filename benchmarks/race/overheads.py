@@ -43,6 +43,7 @@ def _mebibytes(*started):
 
 
 def ray(name, track, turns, changes):
+    track.service.process.kill()  # it would be charged with half of torch's pages
     ours, runs = [], []
     with cluster() as service:
         for _ in range(turns):

@@ -26,7 +26,7 @@ class Track:
 
     def __init__(self, service, data: Path, seconds, noise):
         """With `noise` the images are random. A GPU's speed is the same, and its machine needs no dataset."""
-        self._noise = noise
+        self._noise, self.service = noise, service
         self.client, self.data, self.seconds = service.client, data, seconds
         self.threads = self.client.workers()[0]["threads"]
 

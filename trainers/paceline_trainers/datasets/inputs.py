@@ -113,7 +113,7 @@ class _Scaler(nn.Module):
 def _arrange(rows: Tensor, layout: Layout) -> Tensor:
     match layout:
         case "flat":
-            return rows.unsqueeze(1).flatten(1)
+            return rows if rows.dim() == 2 else rows.unsqueeze(1).flatten(1)
         case "hw":
             return rows.unsqueeze(1)
         case "hwc":

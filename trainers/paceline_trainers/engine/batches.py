@@ -26,9 +26,11 @@ class Batch(dict[str, Tensor]):
 
     @property
     def rows(self) -> int:
-        return len(next(iter(self.values())))
+        return next(iter(self.values())).shape[0]
 
     def chunk(self, start: int, stop: int) -> "Batch":
+        if start == 0 and stop >= self.rows:
+            return Batch(self)
         return Batch({name: tensor[start:stop] for name, tensor in self.items()})
 
 

@@ -34,7 +34,8 @@ class Critics(nn.ModuleList):
         super().__init__(build_network(network, (inputs,), outputs) for _ in range(count))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.stack([critic(inputs) for critic in self]).float()
+        values: list[Tensor] = [critic(inputs) for critic in self]
+        return (torch.stack(values) if len(values) > 1 else values[0].unsqueeze(0)).float()
 
 
 class CategoricalPolicy(nn.Module):

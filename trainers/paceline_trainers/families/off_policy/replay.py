@@ -39,7 +39,7 @@ class Replay:
         stored = len(run.source or ())
         indices = torch.randint(stored + len(self), (run.batch_size,))
         if not run.source:
-            return Batch(transitions=self._ring.points[send(indices, run.device)])
+            return Batch(transitions=self._ring.points.index_select(0, send(indices, run.device)))
         rows = run.source.fetch(indices[indices < stored]).transitions
         if len(self):
             rows = torch.cat([rows, self._ring.points[send(indices[indices >= stored] - stored, run.device)]])

@@ -32,7 +32,7 @@ class Frame(nn.Module):
         self.middle, self.half_width = (nn.Buffer(torch.tensor(each).float()) for each in data.world.action_scale())
 
     def forward(self, observations: Tensor) -> Tensor:
-        states: Tensor = self.senses(self.scale(observations))
+        states: Tensor = self.senses.forward(self.scale.forward(observations))
         return states
 
 
@@ -104,7 +104,7 @@ class OffPolicy(Trainer):
 
     def _sample(self, run: Run) -> Batch:
         batch = self._columns.split(self.replay.sample(run).transitions)
-        batch["observation"], batch["next"] = self.frame(batch.observation), self.frame(batch.next)
+        batch["observation"], batch["next"] = self.frame(torch.cat([batch.observation, batch.next])).chunk(2)
         return batch
 
     def at_random(self, states: Tensor) -> Tensor:
