@@ -16,4 +16,5 @@ model = POMO(
     test_data_size=1,
     optimizer_kwargs={"lr": 1e-3},
 )
-RL4COTrainer(callbacks=[Timed()], precision="32-true", gradient_clip_val=1.0, **QUIET).fit(model)
+fp32 = {"precision": "32-true", "matmul_precision": "highest"}
+RL4COTrainer(callbacks=[Timed()], gradient_clip_val=1.0, **fp32, **QUIET).fit(model)
