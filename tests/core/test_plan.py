@@ -7,66 +7,66 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.scheduler.plan import Machine, Owner, plan
-from paceline.scheduler.room import Running
-from paceline.scheduler.turns import Waiting
+from paceline.scheduler.fair_share import QueuedJob
+from paceline.scheduler.plan import Account, Node, plan
+from paceline.scheduler.resource_pool import RunningJob
 
 
-def machine(name, devices, free=None, accelerator="cpu", platform="p"):
-    return Machine(name, accelerator, platform, devices, tuple(range(devices if free is None else free)))
+def node(name, devices, free=None, accelerator="cpu", platform="p"):
+    return Node(name, accelerator, platform, devices, tuple(range(devices if free is None else free)))
 
 
 def waiting(name, devices, priority=0, at=100, accelerator="auto", platform=None):
-    return Waiting(name, priority, at, at, devices, accelerator, platform)
+    return QueuedJob(name, priority, at, at, devices, accelerator, platform)
 
 
 def running(name, devices, priority=0, at=0, stopping=False):
-    return Running(name, priority, at, at, devices, "cpu", stopping)
+    return RunningJob(name, priority, at, at, devices, "cpu", stopping)
 
 
 def test_priority_goes_first_and_then_age():
     queue = [waiting("young", 1, at=3), waiting("old", 1, at=1), waiting("urgent", 1, priority=1, at=9)]
-    assert list(plan([machine("a", 2)], [], queue).gangs) == ["urgent", "old"]
+    assert list(plan([node("a", 2)], [], queue).gangs) == ["urgent", "old"]
 
 
 def test_a_job_takes_the_tightest_single_worker_and_spans_as_few_as_it_must():
-    machines = [machine("small", 1), machine("middle", 3), machine("large", 4)]
-    assert plan(machines, [], [waiting("j", 3)]).gangs["j"] == {"middle": (0, 1, 2)}
-    assert plan(machines, [], [waiting("j", 5)]).gangs["j"] == {"large": (0, 1, 2, 3), "small": (0,)}
+    nodes = [node("small", 1), node("middle", 3), node("large", 4)]
+    assert plan(nodes, [], [waiting("j", 3)]).gangs["j"] == {"middle": (0, 1, 2)}
+    assert plan(nodes, [], [waiting("j", 5)]).gangs["j"] == {"large": (0, 1, 2, 3), "small": (0,)}
 
 
 def test_auto_prefers_a_gpu_and_a_named_accelerator_is_honoured():
-    machines = [machine("cpu", 2), machine("gpu", 1, accelerator="cuda")]
+    nodes = [node("cpu", 2), node("gpu", 1, accelerator="cuda")]
     queue = [waiting("a", 1, at=1), waiting("b", 1, at=2, accelerator="cuda"), waiting("c", 1, at=3)]
-    decided = plan(machines, [], queue)
+    decided = plan(nodes, [], queue)
     assert decided.gangs == {"a": {"gpu": (0,)}, "c": {"cpu": (0,)}}
     assert decided.reasons == {"b": "waiting for 1 cuda device to come free"}
 
 
 def test_a_later_attempt_prefers_the_platform_of_the_first():
-    machines = [machine("other", 1, platform="q"), machine("same", 4, platform="p")]
-    assert list(plan(machines, [], [waiting("j", 1, platform="p")]).gangs["j"]) == ["same"]
-    assert list(plan(machines[:1], [], [waiting("j", 1, platform="p")]).gangs["j"]) == ["other"]
+    nodes = [node("other", 1, platform="q"), node("same", 4, platform="p")]
+    assert list(plan(nodes, [], [waiting("j", 1, platform="p")]).gangs["j"]) == ["same"]
+    assert list(plan(nodes[:1], [], [waiting("j", 1, platform="p")]).gangs["j"]) == ["other"]
 
 
 def test_devices_that_are_coming_free_are_awaited_and_kept_from_later_jobs():
     queue = [waiting("urgent", 2, priority=1), waiting("later", 1, priority=-1)]
-    decided = plan([machine("a", 3, free=1)], [running("leaving", 1, stopping=True), running("other", 1)], queue)
+    decided = plan([node("a", 3, free=1)], [running("leaving", 1, stopping=True), running("other", 1)], queue)
     assert (decided.gangs, decided.preempted_for) == ({}, {})
 
 
 def test_nothing_is_preempted_in_vain_or_by_an_equal():
     holders = [running("high", 1, priority=9), running("low", 1, at=5)]
-    assert not plan([machine("a", 2, free=0)], holders, [waiting("j", 2, priority=5)]).preempted_for
+    assert not plan([node("a", 2, free=0)], holders, [waiting("j", 2, priority=5)]).preempted_for
     older_but_only_now_waiting = replace(waiting("j", 1, at=1), queued_at=10)
-    assert not plan([machine("a", 2, free=0)], holders, [older_but_only_now_waiting]).preempted_for
+    assert not plan([node("a", 2, free=0)], holders, [older_but_only_now_waiting]).preempted_for
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 2)), min_size=1, max_size=7), st.integers(1, 12))
 def test_preemption_takes_the_lowest_priorities_and_of_those_the_fewest_devices(jobs, needed):
     holders = [running(str(index), devices, priority) for index, (devices, priority) in enumerate(jobs)]
     total = sum(job.devices for job in holders)
-    victims = plan([machine("a", total, free=0)], holders, [waiting("j", needed, priority=3)]).preempted_for
+    victims = plan([node("a", total, free=0)], holders, [waiting("j", needed, priority=3)]).preempted_for
 
     def cost(subset):
         return max(job.priority for job in subset), sum(job.devices for job in subset)
@@ -83,9 +83,9 @@ class Simulation:
 
     def __init__(self, sizes, limits=None, moves=sys.maxsize):
         self.moves = moves
-        self.owners = {name: Owner(max_devices=limit) for name, limit in (limits or {}).items()}
+        self.owners = {name: Account(max_devices=limit) for name, limit in (limits or {}).items()}
         self.started = []
-        self.machines = {str(index): machine(str(index), n, accelerator=kind) for index, (n, kind) in enumerate(sizes)}
+        self.nodes = {str(index): node(str(index), n, accelerator=kind) for index, (n, kind) in enumerate(sizes)}
         self.clock = 0
         self.queue, self.active, self.work, self.done = {}, {}, {}, set()
 
@@ -98,15 +98,15 @@ class Simulation:
         self.clock += 1
         held = [(name, device) for *_, gang in self.active.values() for name in gang for device in gang[name]]
         assert len(held) == len(set(held)), "a device was given twice"
-        machines = [replace(m, free=tuple(d for d in m.free if (m.id, d) not in held)) for m in self.machines.values()]
+        nodes = [replace(m, free=tuple(d for d in m.free if (m.id, d) not in held)) for m in self.nodes.values()]
         states = [state for _, state, _ in self.active.values()]
         for name, owner in self.owners.items():
             assert sum(state.devices for state in states if state.owner == name) <= (owner.max_devices or 99)
-        decided = plan(machines, states, list(self.queue.values()), self.owners, limit=self.moves)
+        decided = plan(nodes, states, list(self.queue.values()), self.owners, limit=self.moves)
         assert len(decided.gangs) + len(decided.preempted_for) <= self.moves
         assert decided.cut_short or set(decided.gangs) ^ set(decided.reasons) == set(self.queue)
         self.queue |= {name: replace(self.queue[name], turn=turn) for name, turn in decided.turns.items()}
-        self.owners |= {name: replace(self.owners.get(name, Owner()), turn=n) for name, n in decided.served.items()}
+        self.owners |= {name: replace(self.owners.get(name, Account()), turn=n) for name, n in decided.served.items()}
         self.started += decided.gangs
 
         for name, (job, state, gang) in list(self.active.items()):
@@ -120,13 +120,13 @@ class Simulation:
                 self.active[name] = (job, replace(state, stopping=True), gang)
         for name, gang in decided.gangs.items():
             job = self.queue.pop(name)
-            (kind,) = {self.machines[each].accelerator for each in gang}
+            (kind,) = {self.nodes[each].accelerator for each in gang}
             assert job.accelerator in ("auto", kind)
             assert sum(map(len, gang.values())) == job.devices, "a gang was half placed"
-            assert all(set(devices) <= set(machines[int(each)].free) for each, devices in gang.items())
+            assert all(set(devices) <= set(nodes[int(each)].free) for each, devices in gang.items())
             self.active[name] = (
                 job,
-                Running(
+                RunningJob(
                     name, job.priority, job.submitted_at, self.clock, job.devices, kind, False, job.owner, job.turn
                 ),
                 gang,
@@ -134,7 +134,7 @@ class Simulation:
 
     def fits(self, devices, accelerator):
         kinds = ("cpu", "cuda") if accelerator == "auto" else (accelerator,)
-        return any(sum(m.devices for m in self.machines.values() if m.accelerator == k) >= devices for k in kinds)
+        return any(sum(m.devices for m in self.nodes.values() if m.accelerator == k) >= devices for k in kinds)
 
 
 SIZES = st.lists(st.tuples(st.integers(1, 4), st.sampled_from(["cpu", "cuda"])), min_size=1, max_size=4)
@@ -219,7 +219,7 @@ def test_room_for_a_large_job_is_made_over_several_plans_and_nobody_behind_it_ta
     stopped = []
     for _ in range(3):
         now = [replace(job, stopping=job.id in stopped) for job in holders]
-        decided = plan([machine("a", 7, free=1)], now, queue, limit=2)
+        decided = plan([node("a", 7, free=1)], now, queue, limit=2)
         assert not decided.gangs
         assert len(decided.preempted_for) <= 2
         stopped += decided.preempted_for
@@ -229,7 +229,7 @@ def test_room_for_a_large_job_is_made_over_several_plans_and_nobody_behind_it_ta
 def test_a_job_takes_back_what_was_borrowed_from_it_though_an_older_one_of_its_owner_cannot():
     borrower = running("borrower", 1, at=5)
     queue = [replace(waiting("requeued", 1, at=1), queued_at=9), waiting("j", 1, at=2)]
-    assert plan([machine("a", 1, free=0)], [borrower], queue).preempted_for == {"borrower": "j"}
+    assert plan([node("a", 1, free=0)], [borrower], queue).preempted_for == {"borrower": "j"}
 
 
 def test_at_the_limit_a_user_makes_room_only_among_its_own_lower_priorities():
@@ -237,7 +237,7 @@ def test_at_the_limit_a_user_makes_room_only_among_its_own_lower_priorities():
 
     def decide(priority):
         job = replace(waiting("j", 1, priority), owner="ada")
-        return plan([machine("a", 3, free=1)], holders, [job], {"ada": Owner(max_devices=1)})
+        return plan([node("a", 3, free=1)], holders, [job], {"ada": Account(max_devices=1)})
 
     assert (decide(1).reasons, decide(1).preempted_for) == ({"j": "waiting within ada's devices limit of 1"}, {})
     assert (decide(2).gangs, decide(2).preempted_for) == ({}, {"own": "j"})

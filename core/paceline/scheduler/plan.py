@@ -1,6 +1,6 @@
 """Which job gets which devices: a pure function of the queue and the cluster.
 
-Jobs are served in the order that `turns` gives. One that does not fit lets later ones use the gap. It takes those
+Jobs are served in fair-share order. One that does not fit lets later ones backfill its devices. It takes those
 devices back once that would let it start, which costs the borrowers a checkpoint and no steps.
 """
 
@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from itertools import islice
 from types import MappingProxyType
 
-from paceline.scheduler.room import Room, Running
-from paceline.scheduler.turns import Line, Waiting
+from paceline.scheduler.fair_share import FairShareQueue, QueuedJob
+from paceline.scheduler.resource_pool import ResourcePool, RunningJob
 
 ACCELERATORS = ("cuda", "cpu")
 """In the order that `auto` prefers them."""
 
 
 @dataclass(frozen=True)
-class Machine:
+class Node:
     id: str
     accelerator: str
     platform: str
@@ -27,7 +27,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Owner:
+class Account:
     turn: int = 0
     max_devices: int | None = None
     barred: str | None = None
@@ -35,16 +35,16 @@ class Owner:
 
 
 Gang = dict[str, tuple[int, ...]]
-"""Devices by machine. The first machine has rank 0."""
+"""Devices by node. The first node has rank 0."""
 
 
 @dataclass
-class Plan:
+class Placement:
     gangs: dict[str, Gang] = field(default_factory=dict)
     preempted_for: dict[str, str] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     turns: dict[str, int] = field(default_factory=dict)
-    """To be kept for the next plan: of the jobs that start, and of the first that waits in each line."""
+    """To be kept for the next plan: of the jobs that start, and of the first that waits in each user's queue."""
     served: dict[str, int] = field(default_factory=dict)
     """The new turn of each user whose job starts."""
     cut_short: bool = False
@@ -52,42 +52,42 @@ class Plan:
 
 
 def plan(
-    machines: Sequence[Machine],
-    running: Sequence[Running],
-    waiting: Sequence[Waiting],
-    owners: Mapping[str, Owner] = MappingProxyType({}),
+    nodes: Sequence[Node],
+    running: Sequence[RunningJob],
+    waiting: Sequence[QueuedJob],
+    owners: Mapping[str, Account] = MappingProxyType({}),
     drained: int = 0,
     limit: int = sys.maxsize,
-) -> Plan:
+) -> Placement:
     """`drained` counts the devices of workers that take no jobs. No more than `limit` jobs start or are preempted."""
-    return _Planner(machines, running, waiting, owners, drained).run(limit)
+    return _Planner(nodes, running, waiting, owners, drained).run(limit)
 
 
 class _Planner:
     def __init__(
         self,
-        machines: Sequence[Machine],
-        running: Sequence[Running],
-        waiting: Sequence[Waiting],
-        owners: Mapping[str, Owner],
+        nodes: Sequence[Node],
+        running: Sequence[RunningJob],
+        waiting: Sequence[QueuedJob],
+        owners: Mapping[str, Account],
         drained: int,
     ) -> None:
         self._owners = owners
-        self._line = Line(waiting, {name: owner.turn for name, owner in owners.items()})
-        self._pools = [_Pool(name, machines, running) for name in ACCELERATORS]
-        self._allowances: dict[str, Room] = {}
+        self._queue = FairShareQueue(waiting, {name: owner.turn for name, owner in owners.items()})
+        self._pools = [_AcceleratorPool(name, nodes, running) for name in ACCELERATORS]
+        self._quotas: dict[str, ResourcePool] = {}
         for name, owner in owners.items():
             if owner.max_devices is not None:
                 own = [job for job in running if job.owner == name]
-                self._allowances[name] = Room(owner.max_devices - sum(job.devices for job in own), own)
+                self._quotas[name] = ResourcePool(owner.max_devices - sum(job.devices for job in own), own)
         self._drained = f", and {drained} on drained workers" if drained else ""
         self._fronts: dict[tuple[str, int], tuple[str, int | None]] = {}
         """By owner and priority, the first job that goes on waiting, and its turn; None to go to the back."""
-        self._choices: dict[tuple[str, int], tuple[list[_Pool], str]] = {}
-        self._plan = Plan()
+        self._choices: dict[tuple[str, int], tuple[list[_AcceleratorPool], str]] = {}
+        self._plan = Placement()
 
-    def run(self, limit: int) -> Plan:
-        for job, turn in self._line:
+    def run(self, limit: int) -> Placement:
+        for job, turn in self._queue:
             if reason := self._start(job, turn):
                 self._plan.reasons[job.id] = reason
             if len(self._plan.preempted_for) >= (left := limit - len(self._plan.gangs)):
@@ -96,10 +96,10 @@ class _Planner:
                 self._plan.cut_short = True
                 break
         for job_id, kept in self._fronts.values():
-            self._plan.turns[job_id] = self._line.latest if kept is None else kept
+            self._plan.turns[job_id] = self._queue.latest if kept is None else kept
         return self._plan
 
-    def _start(self, job: Waiting, turn: int) -> str | None:
+    def _start(self, job: QueuedJob, turn: int) -> str | None:
         """Place the job, or say why it waits."""
         if (wish := (job.accelerator, job.devices)) not in self._choices:
             self._choices[wish] = self._choose_pools(job)
@@ -107,8 +107,8 @@ class _Planner:
         if not large_enough:
             return for_want_of_devices
 
-        owner, allowance = self._owners.get(job.owner), self._allowances.get(job.owner)
-        own = allowance.victims_for(job, turn) if allowance else []
+        owner, quota = self._owners.get(job.owner), self._quotas.get(job.owner)
+        own = quota.victims_for(job, turn) if quota else []
         if own is None or (owner and owner.barred):
             # It could not have used the devices that others take meanwhile, so it has no claim to them later.
             self._fronts.setdefault((job.owner, job.priority), (job.id, None))
@@ -116,18 +116,18 @@ class _Planner:
             return owner.barred or f"waiting within {job.owner}'s devices limit of {owner.max_devices}"
 
         ready = next((pool for pool in large_enough if pool.spare >= job.devices), None)
-        if ready and (not allowance or allowance.spare >= job.devices):
+        if ready and (not quota or quota.spare >= job.devices):
             self._plan.gangs[job.id], self._plan.turns[job.id] = ready.take(job), turn
-            self._plan.served[job.owner] = self._line.serve(job)
-            if allowance:
-                allowance.spare -= job.devices
+            self._plan.served[job.owner] = self._queue.serve(job)
+            if quota:
+                quota.spare -= job.devices
             return None
         self._fronts.setdefault((job.owner, job.priority), (job.id, turn))
-        if self._make_room(job, turn, large_enough, own):
+        if self._preempt_for(job, turn, large_enough, own):
             return "waiting for other jobs to checkpoint and make room"
         return for_want_of_devices
 
-    def _choose_pools(self, job: Waiting) -> tuple[list["_Pool"], str]:
+    def _choose_pools(self, job: QueuedJob) -> tuple[list["_AcceleratorPool"], str]:
         """The pools that could hold the job, and the reason to give if none does."""
         allowed = [pool for pool in self._pools if job.accelerator in ("auto", pool.accelerator)]
         wanted = _describe(job, any(pool.size for pool in self._pools if pool not in allowed))
@@ -135,47 +135,49 @@ class _Planner:
             return large_enough, f"waiting for {wanted} to come free"
         return [], f"needs {wanted}; the cluster has {max(pool.size for pool in allowed)}{self._drained}"
 
-    def _make_room(self, job: Waiting, turn: int, pools: Sequence["_Pool"], own: list[Running]) -> bool:
+    def _preempt_for(
+        self, job: QueuedJob, turn: int, pools: Sequence["_AcceleratorPool"], own: list[RunningJob]
+    ) -> bool:
         """`own` are its owner's jobs that must go in any case, to keep that user within the limit."""
         options = [(pool, more) for pool in pools if (more := pool.victims_for(job, turn, own)) is not None]
         if not options:
             return False
         pool, more = min(options, key=lambda option: bool(option[1]))
-        for room in (*self._pools, *self._allowances.values()):
-            room.expect([*own, *more])
+        for each in (*self._pools, *self._quotas.values()):
+            each.expect([*own, *more])
         pool.promise(job)
-        if job.owner in self._allowances:
-            self._allowances[job.owner].promise(job)
-        self._line.serve(job)
+        if job.owner in self._quotas:
+            self._quotas[job.owner].promise(job)
+        self._queue.serve(job)
         self._plan.preempted_for |= {victim.id: job.id for victim in (*own, *more)}
         return True
 
 
-def _describe(job: Waiting, other_kinds_exist: bool) -> str:
+def _describe(job: QueuedJob, other_kinds_exist: bool) -> str:
     kind = f"{job.accelerator} " if other_kinds_exist else ""
     return f"{job.devices} {kind}device{'' if job.devices == 1 else 's'}"
 
 
-class _Pool(Room):
+class _AcceleratorPool(ResourcePool):
     """The devices of one accelerator. A job's ranks all come from one pool."""
 
-    def __init__(self, accelerator: str, machines: Sequence[Machine], running: Sequence[Running]) -> None:
+    def __init__(self, accelerator: str, nodes: Sequence[Node], running: Sequence[RunningJob]) -> None:
         self.accelerator = accelerator
-        self._machines = [machine for machine in machines if machine.accelerator == accelerator]
-        self._free = {machine.id: machine.free for machine in self._machines}
-        self.size = sum(machine.devices for machine in self._machines)
+        self._nodes = [node for node in nodes if node.accelerator == accelerator]
+        self._free = {node.id: node.free for node in self._nodes}
+        self.size = sum(node.devices for node in self._nodes)
         super().__init__(sum(map(len, self._free.values())), [job for job in running if job.accelerator == accelerator])
 
-    def take(self, job: Waiting) -> Gang:
-        machines = [machine for machine in self._machines if self._free[machine.id]]
-        matching = [machine for machine in machines if machine.platform == job.platform]
-        if sum(len(self._free[machine.id]) for machine in matching) >= job.devices:
-            machines = matching
+    def take(self, job: QueuedJob) -> Gang:
+        nodes = [node for node in self._nodes if self._free[node.id]]
+        matching = [node for node in nodes if node.platform == job.platform]
+        if sum(len(self._free[node.id]) for node in matching) >= job.devices:
+            nodes = matching
         gang: Gang = {}
         needed = job.devices
         while needed:
-            # The tightest machine that holds the rest, which leaves roomy ones to large jobs; else the roomiest.
-            sizes = {machine.id: len(self._free[machine.id]) for machine in machines}
+            # The tightest node that holds the rest, which leaves roomy ones to large jobs; else the roomiest.
+            sizes = {node.id: len(self._free[node.id]) for node in nodes}
             fitting = [name for name, size in sizes.items() if size >= needed]
             name = min(fitting, key=sizes.__getitem__) if fitting else max(sizes, key=sizes.__getitem__)
             gang[name], self._free[name] = self._free[name][:needed], self._free[name][needed:]

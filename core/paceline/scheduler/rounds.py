@@ -9,9 +9,9 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, case, func, select, update
 from sqlalchemy.orm import Session, defer
 
-from paceline.scheduler.plan import Gang, Machine, Owner, Plan, plan
-from paceline.scheduler.room import Running
-from paceline.scheduler.turns import Waiting
+from paceline.scheduler.fair_share import QueuedJob
+from paceline.scheduler.plan import Account, Gang, Node, Placement, plan
+from paceline.scheduler.resource_pool import RunningJob
 from paceline.store import quotas, tallies
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, ask_each_to_stop, end_share, find_job, move
@@ -34,7 +34,7 @@ MAX_UNCLAIMED = 100
 
 BACKING_OFF = "waiting a moment before the next attempt"
 
-_QUEUE = select(Job.reason, *(getattr(Job, each.name) for each in fields(Waiting))).where(Job.state == State.QUEUED)
+_QUEUE = select(Job.reason, *(getattr(Job, each.name) for each in fields(QueuedJob))).where(Job.state == State.QUEUED)
 
 
 class Delivery(NamedTuple):
@@ -108,11 +108,11 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     time = now(session)
     if session.scalars(select(func.count()).where(Share.claim.is_(None))).one() >= MAX_UNCLAIMED:
         return [], False
-    waiting: dict[str, Waiting] = {}
+    waiting: dict[str, QueuedJob] = {}
     told: dict[str, str | None] = {}
     reasons: dict[str, str] = {}
     for reason, *row in session.connection().execute(_QUEUE).yield_per(500):
-        told[(queued := Waiting(*row)).id] = reason
+        told[(queued := QueuedJob(*row)).id] = reason
         if queued.queued_at <= time:
             waiting[queued.id] = queued
         else:
@@ -150,7 +150,7 @@ def _lock_those(session: Session, state: State, job_ids: Collection[str]) -> dic
     }
 
 
-def _preempt(session: Session, heirs: Mapping[str, Waiting]) -> None:
+def _preempt(session: Session, heirs: Mapping[str, QueuedJob]) -> None:
     messages = {}
     for job in _lock_those(session, State.RUNNING, heirs.keys()).values():
         named = heirs[job.id].id if may_see(job.owner, heirs[job.id].owner) else "another user's job"
@@ -160,7 +160,9 @@ def _preempt(session: Session, heirs: Mapping[str, Waiting]) -> None:
         tallies.count(session, "preemptions", amount=len(messages))
 
 
-def _start(session: Session, decided: Plan, jobs: Mapping[str, Job], workers: Mapping[str, Worker]) -> list[Delivery]:
+def _start(
+    session: Session, decided: Placement, jobs: Mapping[str, Job], workers: Mapping[str, Worker]
+) -> list[Delivery]:
     if not decided.gangs:
         return []
     served = update(User).where(User.name == bindparam("user")).values(turn=bindparam("latest"))
@@ -174,20 +176,20 @@ def _start(session: Session, decided: Plan, jobs: Mapping[str, Job], workers: Ma
     return deliveries
 
 
-def _owners(session: Session, names: set[str]) -> dict[str, Owner]:
+def _owners(session: Session, names: set[str]) -> dict[str, Account]:
     """These users, and whoever had the latest turn, from which the next is counted."""
     latest = select(func.max(User.turn)).scalar_subquery()
     owners = {}
     for user in session.scalars(select(User).where(User.name.in_(names) | ((User.turn == latest) & (User.turn > 0)))):
         fault = f"the user {user.name} is disabled" if user.disabled else quotas.out_of_room(session, user)
-        owners[user.name] = Owner(user.turn, user.limits.get("devices"), fault and f"waiting, as {fault}")
+        owners[user.name] = Account(user.turn, user.limits.get("devices"), fault and f"waiting, as {fault}")
     return owners
 
 
-def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Machine], list[Running]]:
+def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], list[RunningJob]]:
     """The usable workers' free devices, and the jobs that hold devices."""
     held: dict[str, set[int]] = defaultdict(set)
-    running: dict[tuple[str, str], Running] = {}
+    running: dict[tuple[str, str], RunningJob] = {}
     about = (Job.id, Job.priority, Job.submitted_at, Job.state, Job.owner, Job.turn)
     shares = session.execute(select(Share.worker_id, Share.devices, Share.placed_at, *about).join(Job)).all()
     for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn in shares:
@@ -196,11 +198,11 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Machine]
         pool = workers[worker_id].accelerator if worker_id in workers else ""
         count = len(devices) + (running[job_id, pool].devices if (job_id, pool) in running else 0)
         stopping = state is State.STOPPING
-        running[job_id, pool] = Running(
+        running[job_id, pool] = RunningJob(
             job_id, priority, submitted_at, placed_at, count, pool, stopping, owner, turn or 0
         )
     machines = [
-        Machine(w.id, w.accelerator, w.platform, w.devices, tuple(sorted(set(range(w.devices)) - held[w.id])))
+        Node(w.id, w.accelerator, w.platform, w.devices, tuple(sorted(set(range(w.devices)) - held[w.id])))
         for w in workers.values()
     ]
     return machines, list(running.values())

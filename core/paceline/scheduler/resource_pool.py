@@ -1,4 +1,4 @@
-"""A number of devices that some jobs share, and which of those jobs must go for another to start."""
+"""A number of devices that some jobs share, and which of those jobs to preempt so that another can start."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.scheduler.turns import Waiting
+from paceline.scheduler.fair_share import QueuedJob
 
 
 @dataclass(frozen=True, eq=False)
-class Running:
+class RunningJob:
     """A job's devices in one pool."""
 
     id: str
@@ -27,7 +27,7 @@ class Running:
     turn: int = 0
 
 
-class _Reach(NamedTuple):
+class _PreemptionBound(NamedTuple):
     """The most devices that a job with this turn, waiting since then, could take from others."""
 
     turn: int
@@ -35,10 +35,10 @@ class _Reach(NamedTuple):
     devices: int
 
 
-class Room:
-    """A pool's devices, or a user's allowance. It must be asked about each user's jobs of one priority by age."""
+class ResourcePool:
+    """A pool's devices, or a user's quota of them. It must be asked about each user's jobs of one priority by age."""
 
-    def __init__(self, spare: int, holders: Sequence[Running]) -> None:
+    def __init__(self, spare: int, holders: Sequence[RunningJob]) -> None:
         # Devices that are free now, and that soon will be, less those promised to jobs ahead.
         self.spare = spare
         self._coming = sum(job.devices for job in holders if job.stopping)
@@ -46,62 +46,62 @@ class Room:
         self._held: Counter[int] = Counter()
         """Devices by priority."""
         # These two keep the jobs that leave `_running`.
-        self._by_priority: dict[int, list[Running]] = defaultdict(list)
-        self._by_line: dict[tuple[str, int], list[Running]] = defaultdict(list)
+        self._by_priority: dict[int, list[RunningJob]] = defaultdict(list)
+        self._by_queue: dict[tuple[str, int], list[RunningJob]] = defaultdict(list)
         for job in sorted((job for job in holders if not job.stopping), key=_standing):
             self._held[job.priority] += job.devices
             self._by_priority[job.priority].append(job)
-            self._by_line[job.owner, job.priority].append(job)
-        self._reaches: dict[tuple[str, int], _Reach] = {}
+            self._by_queue[job.owner, job.priority].append(job)
+        self._bounds: dict[tuple[str, int], _PreemptionBound] = {}
 
-    def victims_for(self, job: Waiting, turn: int, leaving: Sequence[Running] = ()) -> list[Running] | None:
+    def victims_for(self, job: QueuedJob, turn: int, leaving: Sequence[RunningJob] = ()) -> list[RunningJob] | None:
         """The least work whose preemption, beside that of `leaving`, lets `job` start; None if none would."""
         gone = self._running.intersection(leaving)
         short = job.devices - self.spare - self._coming - sum(other.devices for other in gone)
         if short <= 0:
             return []
-        # A job can take no more than one ahead of it in its line, which spares a long queue the search.
-        ahead = self._reaches.get((job.owner, job.priority))
+        # A job can take no more than one ahead of it in its queue, which spares a long queue the search.
+        ahead = self._bounds.get((job.owner, job.priority))
         if ahead and ahead.devices < short and ahead.turn <= turn and ahead.queued_at <= job.queued_at:
             return None
         lower = sorted(priority for priority in self._held if priority < job.priority)
         borrowers = self._borrowers(job, turn)
         reach = sum(self._held[priority] for priority in lower) + sum(other.devices for other in borrowers)
-        self._reaches[job.owner, job.priority] = _Reach(turn, job.queued_at, reach)
+        self._bounds[job.owner, job.priority] = _PreemptionBound(turn, job.queued_at, reach)
         if reach < short:
             return None
-        candidates: list[Running] = []
+        candidates: list[RunningJob] = []
         for level in (*(self._by_priority[priority] for priority in lower), borrowers):
             candidates += [other for other in level if other in self._running and other not in gone]
             if sum(other.devices for other in candidates) >= short:
                 return _smallest_cover(candidates, short)
         return None
 
-    def expect(self, victims: Iterable[Running]) -> None:
+    def expect(self, victims: Iterable[RunningJob]) -> None:
         for victim in self._running.intersection(victims):
             self._running.remove(victim)
             self._held[victim.priority] -= victim.devices
             self._coming += victim.devices
 
-    def promise(self, job: Waiting) -> None:
+    def promise(self, job: QueuedJob) -> None:
         later = min(self._coming, job.devices)
         self._coming -= later
         self.spare -= job.devices - later
 
-    def _borrowers(self, job: Waiting, turn: int) -> list[Running]:
+    def _borrowers(self, job: QueuedJob, turn: int) -> list[RunningJob]:
         """The jobs of its priority that stood behind it, and started while it waited."""
         equals = self._by_priority[job.priority]
         later = equals[bisect_right(equals, (turn, job.submitted_at), key=_standing) :]
         behind = [other for other in later if other.owner != job.owner]
-        behind += [other for other in self._by_line[job.owner, job.priority] if other.submitted_at > job.submitted_at]
+        behind += [other for other in self._by_queue[job.owner, job.priority] if other.submitted_at > job.submitted_at]
         return [other for other in behind if other.placed_at >= job.queued_at and other in self._running]
 
 
-def _standing(job: Running) -> tuple[int, float]:
+def _standing(job: RunningJob) -> tuple[int, float]:
     return job.turn, job.submitted_at
 
 
-def _smallest_cover(jobs: Sequence[Running], short: int) -> list[Running]:
+def _smallest_cover(jobs: Sequence[RunningJob], short: int) -> list[RunningJob]:
     """The jobs with the fewest devices that add up to `short`; on a tie the fewest, lowest and youngest."""
     # For each total of devices, the fewest jobs that have it.
     fewest = np.full(short + max(job.devices for job in jobs), np.inf)
