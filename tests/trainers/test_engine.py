@@ -11,7 +11,7 @@ from torch import nn
 
 from paceline.formats.checkpoint import read_manifest
 from paceline_trainers.engine import Losses, Part, TrainingError
-from paceline_trainers.engine.randomness import Order
+from paceline_trainers.engine.randomness import BatchSampler
 from tests.trainers.ranks import on_ranks
 from tests.trainers.toys import Line, fit, points
 
@@ -259,7 +259,7 @@ def test_a_checkpoint_opens_with_plain_torch_and_names_its_step(tmp_path):
 
 @given(st.integers(0, 2**63 - 1), st.integers(1, 200), st.integers(1, 64), st.integers(0, 3))
 def test_any_pass_over_the_data_is_a_permutation_whatever_was_drawn_before(seed, rows, batch_size, number):
-    order = Order(seed, rows, batch_size)
+    order = BatchSampler(seed, rows, batch_size)
     draws = range(number * order.batches_per_pass, (number + 1) * order.batches_per_pass)
     forwards = [order.batch(draw).tolist() for draw in draws]
     order.batch(10_000)

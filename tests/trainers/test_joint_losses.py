@@ -16,7 +16,7 @@ from paceline_trainers import Batch, Losses, Part, Trainer
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.own import OwnInputs
 from paceline_trainers.engine import Group, Reporter, Splits, TensorSource
-from paceline_trainers.engine.rig import Rig
+from paceline_trainers.engine.train_state import TrainState
 from paceline_trainers.families import FAMILIES, encoder_defaults, multiview, pair_losses
 from tests.trainers.ranks import on_ranks
 
@@ -34,7 +34,7 @@ TRAINERS = {
 }
 
 
-def rig_of(group, method, chunk_size, first=FIRST, second=SECOND, hidden=16):
+def state_of(group, method, chunk_size, first=FIRST, second=SECOND, hidden=16):
     """The data's two views are used as they are."""
     trainer = TRAINERS[method] | {"method": method, "network": {"hidden": [hidden]}, "augment": {}}
     job = {"trainer": trainer, "data": "none", "batch_size": len(first), "chunk_size": chunk_size, "precision": "fp32"}
@@ -42,17 +42,17 @@ def rig_of(group, method, chunk_size, first=FIRST, second=SECOND, hidden=16):
     data = Description(inputs=inputs, second=inputs, train_rows=len(first))
     encoder_defaults.resolve(spec.trainer, data, spec.batch_size)
     splits = Splits(TensorSource({"inputs": first, "second": second}))
-    return Rig(lambda: FAMILIES[trainer["kind"]](spec.trainer, data), spec, splits, group, False, Reporter())
+    return TrainState(lambda: FAMILIES[trainer["kind"]](spec.trainer, data), spec, splits, group, False, Reporter())
 
 
 def through_the_engine(group, method, chunk_size):
     multiview.randn_like = lambda mean: torch.full_like(mean, 0.5)  # this is a process of its own
-    rig = rig_of(group, method, chunk_size)
-    rig.step()
-    values = rig.tally.epoch_values(rig.rates)
+    state = state_of(group, method, chunk_size)
+    state.step()
+    values = state.accumulator.epoch_values(state.rates)
     return {
-        name: (values[f"{rig.tally.prefixes[name]}loss"], [each.grad.cpu().numpy() for each in part.parameters])
-        for name, part in rig.optimizers.items()
+        name: (values[f"{state.accumulator.prefixes[name]}loss"], [each.grad.cpu().numpy() for each in part.parameters])
+        for name, part in state.optimizers.items()
     }
 
 
@@ -110,7 +110,7 @@ def multi_view(method, trainer):
 @pytest.mark.parametrize("method", TRAINERS)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
 def test_any_ranks_and_chunks_give_the_plain_formulas_loss_and_gradient(method, device):
-    trainer = rig_of(Group(), method, ROWS).trainer
+    trainer = state_of(Group(), method, ROWS).trainer
     expected = multi_view(method, trainer) if "critic" in trainer.parts else {"model": contrastive(method, trainer)}
     # One chunk, four, two on each of two ranks, and one on each of two.
     for ranks, chunk_size in ((1, 24), (1, 6), (2, 6), (2, 14)):
@@ -161,18 +161,18 @@ class Noisy(Trainer):
 def test_a_replayed_chunk_meets_the_same_dropout_and_moves_running_statistics_once():
     def trained(jointly):
         spec, splits = TrainingSpec(chunk_size=7, optimizer={"name": "SGD"}), Splits(TensorSource({"inputs": FIRST}))
-        rig = Rig(lambda: Noisy(jointly), spec, splits, Group(), False, Reporter())
-        rig.step()
-        return rig.modules.state_dict(), [each.grad for each in rig.modules.parameters()]
+        state = TrainState(lambda: Noisy(jointly), spec, splits, Group(), False, Reporter())
+        state.step()
+        return state.modules.state_dict(), [each.grad for each in state.modules.parameters()]
 
     torch.testing.assert_close(trained(True), trained(False))
 
 
 def peak_megabytes(group, rows, chunk_size):
     views = torch.randn(2, rows, 5)
-    rig = rig_of(group, "infomax", chunk_size, *views, hidden=20_000)
+    state = state_of(group, "infomax", chunk_size, *views, hidden=20_000)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    rig.step()
+    state.step()
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
 
 

@@ -12,7 +12,7 @@ from paceline.formats.streams import DataError
 from paceline.spec.optimizers import OPTIMIZERS, UNSUITABLE
 from paceline_trainers import load
 from paceline_trainers.engine import TrainingError
-from paceline_trainers.engine.randomness import Order, derive_seed
+from paceline_trainers.engine.randomness import BatchSampler, derive_seed
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import dataset, train
 
@@ -36,7 +36,7 @@ def test_the_engine_agrees_with_a_plain_torch_loop(name, options, tmp_path):
     x = ((x - x.mean()) / x.std(correction=0)).float()
     # The first weights and the order of the rows are all that the two loops share.
     torch.manual_seed(derive_seed(0, "build"))
-    order = Order(0, len(x), 120)
+    order = BatchSampler(0, len(x), 120)
     network = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
     optimizer = getattr(torch.optim, name)(network.parameters(), **options)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30, eta_min=options["lr"] / 50)

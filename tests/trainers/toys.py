@@ -23,8 +23,8 @@ def fit(group, build, spec, folder, rows=10, validation=None, resume=None, stop_
     folder = Path(tempfile.mkdtemp(dir=folder))
     loop = Loop(build, validate(TrainingSpec, plain | spec), splits, folder, group=group, reporter=recorder)
     loop.train(resume)
-    recorder.seen = getattr(loop.rig.trainer, "seen", None)
-    recorder.live = {key: each.detach().cpu().numpy() for key, each in loop.rig.modules.state_dict().items()}
+    recorder.seen = getattr(loop.state.trainer, "seen", None)
+    recorder.live = {key: each.detach().cpu().numpy() for key, each in loop.state.modules.state_dict().items()}
     return recorder
 
 

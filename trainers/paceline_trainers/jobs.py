@@ -18,10 +18,10 @@ from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.instances import load_instances
 from paceline_trainers.datasets.loading import Loader
 from paceline_trainers.engine import Ending, Group, Loop, Reporter, Splits, Trainer, TrainingError
-from paceline_trainers.engine.decisions import Decisions
-from paceline_trainers.engine.randomness import Noise
-from paceline_trainers.engine.rig import Rig, resolve_precision
+from paceline_trainers.engine.decisions import EpochController
+from paceline_trainers.engine.randomness import Seeder
 from paceline_trainers.engine.survey import survey_rates
+from paceline_trainers.engine.train_state import TrainState, resolve_precision
 from paceline_trainers.families import FAMILIES, encoder_defaults
 from paceline_trainers.families.defaults import resolve
 from paceline_trainers.families.off_policy.setup import load_experience
@@ -52,7 +52,7 @@ def train_job(
     warm = WarmStart(warm_start) if warm_start and not resume else None
     if warm:
         warm.lend_network(spec)
-    Noise(spec.seed, group.device, has_own_code).seed("data")  # a dataset that shuffles does so alike on all ranks
+    Seeder(spec.seed, group.device, has_own_code).seed("data")  # a dataset that shuffles does so alike on all ranks
     try:
         code = own_code.unpack(locations["code"]) if spec.code else None
         splits, data = _load(spec, locations, reporter, known, warm.data if warm else None)
@@ -80,10 +80,10 @@ def train_job(
         told = True
         return trainer
 
-    new_rig = partial(Rig, build, splits=splits, group=group, own_code=has_own_code, reporter=reporter)
+    new_state = partial(TrainState, build, splits=splits, group=group, own_code=has_own_code, reporter=reporter)
     if isinstance(spec.trainer, CustomSpec) and spec.watches() and not resume:
-        Decisions(spec, new_rig(spec), bool(splits.validation)).rehearse(splits)
-    suggestions = {} if resume else survey_rates(new_rig, spec, reporter)
+        EpochController(spec, new_state(spec), bool(splits.validation)).rehearse(splits)
+    suggestions = {} if resume else survey_rates(new_state, spec, reporter)
     if spec != given:
         reporter.resolved(spec.model_dump(mode="json"))
     if spec.survey and spec.survey.only:

@@ -85,7 +85,7 @@ class Scatter(_Figure):
     """The groups that are only a background, and take none of the ten colours."""
 
 
-class Plan(BaseModel):
+class RoutePlan(BaseModel):
     name: str
     cost: float
     depot: tuple[float, float]
@@ -93,9 +93,13 @@ class Plan(BaseModel):
     """For each, the places of its customers in the order in which they are served."""
 
 
+Plan = RoutePlan
+"""The released name."""
+
+
 class Routes(_Figure):
     kind: Literal["routes"] = "routes"
-    plans: list[Plan]
+    plans: list[RoutePlan]
 
 
 Figure = Curves | RateSurvey | Confusion | Mistakes | Predictions | Grid | Scatter | Routes

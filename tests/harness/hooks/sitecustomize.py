@@ -42,17 +42,17 @@ def follow(script, folder, run):
 
 
 def install():
-    from paceline_trainers.engine.rig import Rig
+    from paceline_trainers.engine.train_state import TrainState
 
-    original = Rig.step
+    original = TrainState.step
 
-    def step(rig, *arguments):
-        if (name := rig.run._spec.name or "").startswith("script:"):
+    def step(state, *arguments):
+        if (name := state.run._spec.name or "").startswith("script:"):
             folder = Path(name.removeprefix("script:"))
-            follow(json.loads((folder / "script.json").read_text()), folder, rig.run)
-        original(rig, *arguments)
+            follow(json.loads((folder / "script.json").read_text()), folder, state.run)
+        original(state, *arguments)
 
-    Rig.step = step
+    TrainState.step = step
 
 
 if "paceline_worker.ranks.server" in sys.orig_argv:

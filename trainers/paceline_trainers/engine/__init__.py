@@ -4,9 +4,9 @@ from paceline_trainers.engine.batches import Batch, Rows, Source, Splits, Tensor
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.loop import Ending, Loop
+from paceline_trainers.engine.metrics import diverged
 from paceline_trainers.engine.reporter import Progress, Reporter, Saved
 from paceline_trainers.engine.run import Run
-from paceline_trainers.engine.tally import diverged
 from paceline_trainers.engine.trainer import Losses, Part, Stateful, Trainer
 
 __all__ = [

@@ -17,8 +17,8 @@ from paceline import __version__
 from paceline.formats.checkpoint import CODE, MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.metrics import diverged
 from paceline_trainers.engine.reporter import Reporter, Saved
-from paceline_trainers.engine.tally import diverged
 from paceline_trainers.engine.trainer import Part, plain_key
 
 
@@ -102,7 +102,7 @@ class _Staging:
         return copy.copy_(tensor.detach())
 
 
-class Writer:
+class CheckpointWriter:
     """Copies a checkpoint's tensors at once, and writes them while training goes on. One at a time."""
 
     def __init__(self, reporter: Reporter, spec: dict[str, Any], data: dict[str, Any], code: Path | None) -> None:

@@ -11,10 +11,10 @@ from paceline.spec.schedules import PlateauSchedule
 from paceline.spec.watches import BestSpec, WatchSpec, stand_in
 from paceline_trainers.engine.batches import Rows, Splits
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.rig import Rig
+from paceline_trainers.engine.train_state import TrainState
 
 
-class Watch:
+class MetricMonitor:
     """A metric's best value so far, and the epochs since. An improvement is more than `delta` + `share` of the best."""
 
     def __init__(
@@ -42,110 +42,110 @@ class Watch:
 
 
 @dataclass
-class Verdict:
+class EpochDecision:
     improved: bool = False
     stop: bool = False
     events: list[tuple[str, str]] = field(default_factory=list)
 
 
-class Decisions:
-    def __init__(self, spec: TrainingSpec, rig: Rig, validated: bool) -> None:
+class EpochController:
+    def __init__(self, spec: TrainingSpec, state: TrainState, validated: bool) -> None:
         self._spec = spec
-        self._rig = rig
+        self._state = state
         self._validated = validated
         self._stopped_short_of: int | None = None
         """If the job has stopped early, the steps that it was to take."""
-        best = spec.best or rig.trainer.best
-        self._best = Watch("best", best, None) if best else None
+        best = spec.best or state.trainer.best
+        self._best = MetricMonitor("best", best, None) if best else None
         early = spec.early_stopping
-        self._early = Watch("early_stopping", early, best, delta=early.min_delta) if early else None
-        self._plateaus: dict[str, tuple[PlateauSchedule, Watch]] = {}
-        for name, optimizer in rig.optimizers.items():
+        self._early = MetricMonitor("early_stopping", early, best, delta=early.min_delta) if early else None
+        self._plateaus: dict[str, tuple[PlateauSchedule, MetricMonitor]] = {}
+        for name, optimizer in state.optimizers.items():
             if isinstance(schedule := optimizer.spec.schedule, PlateauSchedule):
-                own_loss = BestSpec(metric=f"{rig.tally.prefixes[name]}loss")
-                default = best if best and len(rig.optimizers) == 1 else own_loss
+                own_loss = BestSpec(metric=f"{state.accumulator.prefixes[name]}loss")
+                default = best if best and len(state.optimizers) == 1 else own_loss
                 path = "schedule" if schedule is spec.schedule else f"parts.{name}.schedule"
-                self._plateaus[name] = schedule, Watch(path, schedule, default, share=schedule.threshold)
+                self._plateaus[name] = schedule, MetricMonitor(path, schedule, default, share=schedule.threshold)
 
     @property
     def stopped(self) -> bool:
         return self._stopped_short_of is not None
 
-    def _watches(self) -> list[Watch]:
-        return [*filter(None, (self._best, self._early)), *(watch for _, watch in self._plateaus.values())]
+    def _monitors(self) -> list[MetricMonitor]:
+        return [*filter(None, (self._best, self._early)), *(monitor for _, monitor in self._plateaus.values())]
 
-    def _required(self) -> list[Watch]:
+    def _required(self) -> list[MetricMonitor]:
         """Those whose metric must exist. Where that of the best checkpoint may be missing, the latest is the best."""
-        return [each for each in self._watches() if each is not self._best or (self._spec.best and self._validated)]
+        return [each for each in self._monitors() if each is not self._best or (self._spec.best and self._validated)]
 
-    def _missing(self, names: Collection[str]) -> list[Watch]:
-        return [watch for watch in self._required() if not watch.name_among(names, self._validated)]
+    def _missing(self, names: Collection[str]) -> list[MetricMonitor]:
+        return [monitor for monitor in self._required() if not monitor.name_among(names, self._validated)]
 
     def rehearse(self, splits: Splits) -> None:
-        """Refuse a metric that the trainer does not report. Only running it can tell, so this uses up the rig."""
-        rig, values = self._rig, dict[str, float]()
-        while rig.run.step < min(rig.steps_per_epoch, rig.run.total_steps):
-            rig.step()
-            values = {} if rig.tally.is_skipping() else rig.tally.epoch_values(rig.rates)
-            if values and not any(watch.metric.startswith("train/") for watch in self._missing(values)):
+        """Refuse a metric that the trainer does not report. Only training can tell, so use a throwaway state."""
+        state, values = self._state, dict[str, float]()
+        while state.run.step < min(state.steps_per_epoch, state.run.total_steps):
+            state.step()
+            values = {} if state.accumulator.is_skipping() else state.accumulator.epoch_values(state.rates)
+            if values and not any(monitor.metric.startswith("train/") for monitor in self._missing(values)):
                 break
         if values and self._missing(values):
-            with rig.evaluating():
-                values |= rig.score("val", Rows.of(splits.validation))[0] if splits.validation else {}
+            with state.evaluating():
+                values |= state.score("val", Rows.of(splits.validation))[0] if splits.validation else {}
                 if source := splits.validation or splits.train:
-                    values |= rig.review("val" if splits.validation else "train", source)[0]
-                self._check([*values, *(rig.trainer.end_epoch(rig.run) or {})])
+                    values |= state.review("val" if splits.validation else "train", source)[0]
+                self._check([*values, *(state.trainer.end_epoch(state.run) or {})])
 
     def _check(self, names: Collection[str]) -> None:
-        for watch in self._missing(names):
-            fault = unknown("metric", watch.metric, sorted(names))
-            raise TrainingError("user_code", f"{watch.path}.metric: the trainer reports {fault}")
+        for monitor in self._missing(names):
+            fault = unknown("metric", monitor.metric, sorted(names))
+            raise TrainingError("user_code", f"{monitor.path}.metric: the trainer reports {fault}")
 
-    def after_epoch(self, epoch: int, values: Mapping[str, float], whole: bool) -> Verdict:
+    def after_epoch(self, epoch: int, values: Mapping[str, float], whole: bool) -> EpochDecision:
         """Only whole epochs try the patience, as a job that ends within one may be resumed for the rest of it."""
         self._check(values)
 
-        def observe(watch: Watch) -> bool:
-            return watch.observe(values.get(watch.name_among(values, self._validated) or "", math.nan))
+        def observe(monitor: MetricMonitor) -> bool:
+            return monitor.observe(values.get(monitor.name_among(values, self._validated) or "", math.nan))
 
-        def stall(watch: Watch) -> str:
-            since = f"{watch.stalled} epoch{'s' * (watch.stalled > 1)}"
-            return f"{watch.name_among(values, self._validated)} has not improved for {since}"
+        def stall(monitor: MetricMonitor) -> str:
+            since = f"{monitor.stalled} epoch{'s' * (monitor.stalled > 1)}"
+            return f"{monitor.name_among(values, self._validated)} has not improved for {since}"
 
-        verdict = Verdict(improved=bool(self._best and observe(self._best)))
+        decision = EpochDecision(improved=bool(self._best and observe(self._best)))
         causes = []
-        for name, (plateau, watch) in self._plateaus.items() if whole else ():
-            schedule = self._rig.schedules[name]
-            if observe(watch) or watch.stalled <= plateau.patience:
+        for name, (plateau, monitor) in self._plateaus.items() if whole else ():
+            schedule = self._state.schedules[name]
+            if observe(monitor) or monitor.stalled <= plateau.patience:
                 continue
             if schedule.drops < plateau.drops:
                 schedule.drops += 1
                 drop = f'the rate of "{name}" drops to {plateau.factor**schedule.drops:.3g} of its peak'
-                verdict.events.append(("rate_dropped", f"After epoch {epoch} {drop}: {stall(watch)}."))
-                watch.stalled = 0
+                decision.events.append(("rate_dropped", f"After epoch {epoch} {drop}: {stall(monitor)}."))
+                monitor.stalled = 0
             elif plateau.stop:
-                causes.append(f'{stall(watch)}, and the rate of "{name}" has had its last drop')
+                causes.append(f'{stall(monitor)}, and the rate of "{name}" has had its last drop')
         early = self._spec.early_stopping
         if whole and early and self._early and not observe(self._early) and self._early.stalled >= early.patience:
             causes.append(stall(self._early))
-        run = self._rig.run
+        run = self._state.run
         if causes and run.step < run.total_steps:
-            verdict.stop, self._stopped_short_of = True, run.total_steps
-            verdict.events.append(("stopped_early", f"Stopping early, after epoch {epoch}: {causes[0]}."))
-        return verdict
+            decision.stop, self._stopped_short_of = True, run.total_steps
+            decision.events.append(("stopped_early", f"Stopping early, after epoch {epoch}: {causes[0]}."))
+        return decision
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "watches": [[watch.best, watch.stalled] for watch in self._watches()],
-            "drops": {name: schedule.drops for name, schedule in self._rig.schedules.items()},
+            "watches": [[monitor.best, monitor.stalled] for monitor in self._monitors()],
+            "drops": {name: schedule.drops for name, schedule in self._state.schedules.items()},
             "stopped_short_of": self._stopped_short_of,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # A job that stopped early goes on, with new patience, only if its user has given it another length.
-        extended = state["stopped_short_of"] not in (None, self._rig.run.total_steps)
+        extended = state["stopped_short_of"] not in (None, self._state.run.total_steps)
         self._stopped_short_of = None if extended else state["stopped_short_of"]
-        for watch, (best, stalled) in zip(self._watches(), state["watches"], strict=True):
-            watch.best, watch.stalled = best, 0 if extended else stalled
-        for name, schedule in self._rig.schedules.items():
+        for monitor, (best, stalled) in zip(self._monitors(), state["watches"], strict=True):
+            monitor.best, monitor.stalled = best, 0 if extended else stalled
+        for name, schedule in self._state.schedules.items():
             schedule.drops = state["drops"][name]

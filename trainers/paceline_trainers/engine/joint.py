@@ -14,7 +14,7 @@ from paceline_trainers.engine.trainer import Losses
 Embed = Callable[[Batch], Mapping[str, Tensor]]
 
 
-class Slopes:
+class GradientCache:
     """Each part's loss, differentiated by every row's tensors, and by the weights that the objective uses itself."""
 
     def __init__(self, objective: Callable[[Batch], Losses], whole: Batch, parts: Mapping[str, PartOptimizer]) -> None:

@@ -17,7 +17,7 @@ def permutation(rows: int, *place: int | str) -> Tensor:
     return torch.randperm(rows, generator=torch.Generator().manual_seed(derive_seed(*place)))
 
 
-class Noise:
+class Seeder:
     """Seeds the generators that dropout and sampling draw from."""
 
     def __init__(self, seed: int, device: torch.device, own_code: bool) -> None:
@@ -39,7 +39,7 @@ class Noise:
             np.random.seed(value % 2**32)
 
 
-class Order:
+class BatchSampler:
     """The rows of the n-th batch ever drawn. Each pass over the data has its own shuffle."""
 
     def __init__(self, seed: int, rows: int, batch_size: int) -> None:

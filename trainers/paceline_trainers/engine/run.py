@@ -17,11 +17,11 @@ from paceline_trainers.engine.batches import Batch, Rows, Source, TensorSource
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.gradients import SCALARS, GradientBuffer
 from paceline_trainers.engine.group import Group
-from paceline_trainers.engine.joint import Embed, Slopes, buffers_restored
+from paceline_trainers.engine.joint import Embed, GradientCache, buffers_restored
+from paceline_trainers.engine.metrics import FLAGS, MetricAccumulator, UpdateResult
 from paceline_trainers.engine.optimizers import PartOptimizer
-from paceline_trainers.engine.randomness import Noise, Order
+from paceline_trainers.engine.randomness import BatchSampler, Seeder
 from paceline_trainers.engine.reporter import Reporter
-from paceline_trainers.engine.tally import FLAGS, Tally, Update
 from paceline_trainers.engine.trainer import Gate, Losses, Objective
 
 
@@ -30,10 +30,10 @@ class Run:
         self,
         spec: TrainingSpec,
         group: Group,
-        noise: Noise,
+        seeder: Seeder,
         source: Source | None,
         optimizers: Mapping[str, PartOptimizer],
-        tally: Tally,
+        accumulator: MetricAccumulator,
         flags: Callable[[], tuple[bool, ...]],
         reporter: Reporter,
     ) -> None:
@@ -49,13 +49,13 @@ class Run:
         self.source = source
         """The training rows."""
         self._optimizers = optimizers
-        self._tally = tally
+        self._accumulator = accumulator
         self._flags = flags
         self.alive = reporter.alive
         """Call this now and then during long work of your own, so that it is not taken for a hang."""
         self._reporter = reporter
-        self._noise = noise
-        self._order = Order(spec.seed, len(source) if source else 0, spec.batch_size)
+        self._seeder = seeder
+        self._sampler = BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
         self._place: tuple[int | str, ...] = ()
         self._calls = 0
@@ -63,21 +63,21 @@ class Run:
 
     @property
     def batches_per_pass(self) -> int:
-        return self._order.batches_per_pass
+        return self._sampler.batches_per_pass
 
     def enter(self, *place: int | str) -> None:
         """Make the noise from here on a function of `place`. The loop calls this before each step."""
         self._place, self._calls = place, 0
-        self._noise.seed(*place)
+        self._seeder.seed(*place)
 
     def draw(self) -> Rows:
         """The next batch of training rows."""
         if self.source is None:
             raise TrainingError("user_code", "draw() needs training data")
         self.draws += 1
-        rows = Rows(self.source, self._order.batch(self.draws - 1))
+        rows = Rows(self.source, self._sampler.batch(self.draws - 1))
         if isinstance(self.source, TensorSource) and self.source.is_far:
-            following, size = self._order.batch(self.draws), self._spec.rows_a_chunk
+            following, size = self._sampler.batch(self.draws), self._spec.rows_a_chunk
             self.source.expect([following[start : start + size] for start in self._starts(len(following))])
         return rows
 
@@ -135,7 +135,9 @@ class Run:
         on_gpu = scalars.is_cuda
         values = torch.cat([scalars, torch.stack(outcomes)]) if on_gpu else [*scalars.tolist(), *map(float, outcomes)]
         rates = [part.rates for part in buffer.parts]
-        self._tally.add(Update(self.step, rows, list(losses), rates, list(metrics), gate is not None, values))
+        self._accumulator.add(
+            UpdateResult(self.step, rows, list(losses), rates, list(metrics), gate is not None, values)
+        )
         self.rows_seen += rows
         return reduced
 
@@ -157,11 +159,11 @@ class Run:
         else:
             with buffers_restored(each.module for each in self._optimizers.values()):
                 whole = self.map(embed, batch)
-        slopes = Slopes(objective, whole, self._optimizers)
+        cache = GradientCache(objective, whole, self._optimizers)
 
         def replay(chunk: Batch) -> Losses:
             start = int(chunk.numbers[0])
-            return slopes.losses_of(kept[0] if kept else embed(batch.chunk(start, start + size)), start)
+            return cache.losses_of(kept[0] if kept else embed(batch.chunk(start, start + size)), start)
 
         self._calls = calls  # each chunk meets the same noise again
         self.update(replay, Batch(numbers=torch.arange(batch.rows)))
@@ -194,7 +196,7 @@ class Run:
         if self._group.size > 1:
             self._group.sum(results := results.to(self.device))
         self._calls += 1
-        self._noise.seed(*self._place, self._calls)
+        self._seeder.seed(*self._place, self._calls)
         return results.cpu()
 
     def event(self, kind: str, message: str) -> None:
@@ -202,9 +204,9 @@ class Run:
         self._reporter.event(kind, message, self.step)
 
     def share_flags(self) -> None:
-        """For a step that has had no update for them to ride on. The rig calls this."""
+        """For a step that has had no update for them to ride on. The train state calls this."""
         raised = self.pool(torch.tensor(self._flags(), dtype=torch.float32)).tolist()
-        self._tally.flags.update(flag for flag, count in zip(FLAGS, raised, strict=True) if count)
+        self._accumulator.flags.update(flag for flag, count in zip(FLAGS, raised, strict=True) if count)
         self.alive()
 
     def _chunks(self, batch: Batch | Rows) -> Iterator[tuple[int, Batch, bool]]:
@@ -217,13 +219,13 @@ class Run:
         self._calls += 1
         size, mine = self._spec.rows_a_chunk, self._starts(batch.rows)
         for start in mine or [0]:
-            self._noise.seed(*self._place, self._calls, start // size)
+            self._seeder.seed(*self._place, self._calls, start // size)
             began = time.perf_counter()
             chunk = batch.chunk(start, start + size)
             self._group.stopwatch.add("data", began)
             yield start, chunk, bool(mine)
             self.alive()
-        self._noise.seed(*self._place, self._calls)  # what the trainer draws next is alike on all ranks
+        self._seeder.seed(*self._place, self._calls)  # what the trainer draws next is alike on all ranks
 
     def _starts(self, rows: int) -> range:
         """The first row of each of this rank's chunks."""

@@ -8,9 +8,9 @@ import numpy as np
 from paceline.formats.figures import RateSurvey
 from paceline.spec import TrainingSpec
 from paceline.spec.schedules import SurveySpec
+from paceline_trainers.engine.metrics import diverged
 from paceline_trainers.engine.reporter import Reporter
-from paceline_trainers.engine.rig import Rig
-from paceline_trainers.engine.tally import diverged
+from paceline_trainers.engine.train_state import TrainState
 
 Floats = np.typing.NDArray[np.float64]
 
@@ -21,26 +21,28 @@ MAX_BOOST = 4.0
 """A job warms up and decays, and so does best at a higher peak than the rate that ends a short survey's fall."""
 
 
-def survey_rates(new_rig: Callable[[TrainingSpec], Rig], spec: TrainingSpec, reporter: Reporter) -> dict[str, float]:
+def survey_rates(
+    new_state: Callable[[TrainingSpec], TrainState], spec: TrainingSpec, reporter: Reporter
+) -> dict[str, float]:
     """Replace each `auto` rate in `spec`, and return the suggestions. With `survey.only`, survey given rates too."""
     options = spec.survey or SurveySpec()
     sections = [spec.optimizer, *(part.optimizer for part in spec.parts.values())]
     if not (options.only or any(each and each.lr == "auto" for each in sections)):
         return {}
 
-    def trial_rig() -> Rig:
+    def trial_state() -> TrainState:
         # Only an update that is not finite is skipped, and the first of those ends the survey.
         trial = spec.model_copy(update={"skip_norm": None, "max_skips": 2**31}, deep=True)
         for part in trial.parts.values():
             part.skip_norm = None
-        return new_rig(trial)
+        return new_state(trial)
 
-    rig: Rig | None = trial_rig()
+    state: TrainState | None = trial_state()
     suggestions = {}
-    for path, (optimizer, parts) in spec.optimizers(list(rig.optimizers) if rig else []).items():
+    for path, (optimizer, parts) in spec.optimizers(list(state.optimizers) if state else []).items():
         if not (options.only or optimizer.lr == "auto"):
             continue
-        curve, rig = _sweep(rig or trial_rig(), parts, options, optimizer.peak), None
+        curve, state = _sweep(state or trial_state(), parts, options, optimizer.peak), None
         whose = [] if path == "optimizer" else parts
         reporter.figure("-".join(["survey", *whose]), 0, curve)
         found = f"The survey {curve.ending}, after {len(curve.rates)} steps"
@@ -52,18 +54,18 @@ def survey_rates(new_rig: Callable[[TrainingSpec], Rig], spec: TrainingSpec, rep
     return suggestions
 
 
-def _sweep(rig: Rig, parts: Sequence[str], options: SurveySpec, fallback: float) -> RateSurvey:
+def _sweep(state: TrainState, parts: Sequence[str], options: SurveySpec, fallback: float) -> RateSurvey:
     """Raise the rate of `parts`. Any other part trains at its peak rate."""
     space = np.geomspace if options.spacing == "exponential" else np.linspace
     rates = space(options.min_lr, options.max_lr, options.steps).tolist()
     window = max(3, round(WINDOW_SHARE * options.steps)) | 1
-    series, prefixes = rig.tally.series, rig.tally.prefixes
+    series, prefixes = state.accumulator.series, state.accumulator.prefixes
     losses: list[float] = []
     weights: list[float] = []
     ending = "reached its highest rate"
     for step, rate in enumerate(rates):
-        rig.step(dict.fromkeys(parts, rate))
-        if rig.tally.is_skipping():
+        state.step(dict.fromkeys(parts, rate))
+        if state.accumulator.is_skipping():
             ending = "stopped at a loss that was not finite"
             break
         points = [series.at(step, f"{prefixes[name]}loss") for name in parts]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from paceline.formats.figures import Figure, Plan, Routes
+from paceline.formats.figures import Figure, RoutePlan, Routes
 from paceline.formats.instances import Instance, Solution
 from paceline.spec import BestSpec
 from paceline.spec.routing import RoutingSpec
@@ -71,7 +71,9 @@ class Pomo(Routing):
         return Losses(policy=loss, metrics={"cost": costs.mean()})
 
 
-def plan_of(solution: Solution) -> Plan:
+def plan_of(solution: Solution) -> RoutePlan:
     instance = solution.instance
     routes = [instance.places[list(route)].tolist() for route in solution.routes]
-    return Plan(name=instance.name, cost=solution.cost, depot=instance.places[instance.depot].tolist(), routes=routes)
+    return RoutePlan(
+        name=instance.name, cost=solution.cost, depot=instance.places[instance.depot].tolist(), routes=routes
+    )

@@ -25,7 +25,7 @@ ADVICE: Mapping[Phase, str] = {
 }
 
 
-class Pace:
+class ProgressTracker:
     def __init__(self, run: Run, group: Group) -> None:
         self._run = run
         self._group = group

@@ -9,20 +9,20 @@ from torch import Tensor
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
 from paceline_trainers.engine.group import Group
-from paceline_trainers.engine.randomness import Order
+from paceline_trainers.engine.randomness import BatchSampler
 from paceline_trainers.engine.reporter import Reporter
-from paceline_trainers.engine.rig import Rig
+from paceline_trainers.engine.train_state import TrainState
 
 
-class Scoring:
-    """Its methods are called while the rig is `evaluating`."""
+class Evaluator:
+    """Its methods are called while the train state is `evaluating`."""
 
-    def __init__(self, spec: TrainingSpec, rig: Rig, splits: Splits, group: Group, reporter: Reporter) -> None:
-        self._rig = rig
+    def __init__(self, spec: TrainingSpec, state: TrainState, splits: Splits, group: Group, reporter: Reporter) -> None:
+        self._state = state
         self._splits = splits
         self._draws_figures = group.rank == 0
         self._reporter = reporter
-        self._order = Order(spec.seed, len(splits.validation or ()), spec.batch_size)
+        self._sampler = BatchSampler(spec.seed, len(splits.validation or ()), spec.batch_size)
         self._outputs = Batch()
         # Only for a test set. They travel in each checkpoint, as the best may be from an attempt on other machines.
         self._best_weights: dict[str, Tensor] = {}
@@ -32,22 +32,22 @@ class Scoring:
         """The scores of the n-th batch of validation rows, which come round in shuffled passes."""
         if not self._splits.validation:
             return {}
-        with self._rig.averaged():
-            return self._rig.score("val_batch", Rows(self._splits.validation, self._order.batch(number)))[0]
+        with self._state.averaged():
+            return self._state.score("val_batch", Rows(self._splits.validation, self._sampler.batch(number)))[0]
 
     def validate(self, epoch: int) -> dict[str, float]:
-        rig, validation, scores = self._rig, self._splits.validation, dict[str, float]()
+        state, validation, scores = self._state, self._splits.validation, dict[str, float]()
         if not (source := validation or self._splits.train):
             return {}
-        with rig.averaged():
+        with state.averaged():
             if validation:
-                scores, self._outputs = rig.score("val", Rows.of(validation))
-            more, figures = rig.review("val" if validation else "train", source)
+                scores, self._outputs = state.score("val", Rows.of(validation))
+            more, figures = state.review("val" if validation else "train", source)
         # Past the first hundred epochs, ninety are kept of each power of ten.
         kept = [f"-epoch-{epoch:03}"] if epoch % 10 ** max(0, len(str(epoch)) - 2) == 0 else []
         for name, figure in figures.items() if self._draws_figures else ():
             for suffix in ("", *kept):
-                self._reporter.figure(name + suffix, rig.run.step, figure)
+                self._reporter.figure(name + suffix, state.run.step, figure)
         return scores | more
 
     def end_epoch(self, improved: bool) -> None:
@@ -55,37 +55,37 @@ class Scoring:
         outputs, self._outputs = self._outputs, Batch()
         if self._best_step and not improved:
             return
-        with self._rig.averaged():
+        with self._state.averaged():
             if improved:
-                self._best_step = self._rig.run.step
+                self._best_step = self._state.run.step
                 self._best_weights = self._copy_of_weights() if self._splits.test else {}
             if self._splits.validation:
-                self._report_figures("val", outputs, self._splits.validation, self._rig.run.step)
+                self._report_figures("val", outputs, self._splits.validation, self._state.run.step)
 
     def test(self) -> tuple[int, dict[str, float]]:
         """The step of the best checkpoint, and its scores."""
-        rig, step = self._rig, self._best_step or self._rig.run.step
+        state, step = self._state, self._best_step or self._state.run.step
         if not self._splits.test:
             return step, {}
-        with rig.averaged():
+        with state.averaged():
             latest = self._copy_of_weights()
-            rig.modules.load_state_dict(self._best_weights or latest)
-            scores, outputs = rig.score("test", Rows.of(self._splits.test))
+            state.modules.load_state_dict(self._best_weights or latest)
+            scores, outputs = state.score("test", Rows.of(self._splits.test))
             self._report_figures("test", outputs, self._splits.test, step)
-            scores |= rig.review("test", self._splits.test)[0]
-            rig.modules.load_state_dict(latest)
+            scores |= state.review("test", self._splits.test)[0]
+            state.modules.load_state_dict(latest)
         return step, scores
 
     def add_to_series(self, scores: Mapping[str, float]) -> None:
         for name, value in scores.items():
             if math.isfinite(value):
-                self._rig.tally.series.add(self._rig.run.step - 1, name, value)
+                self._state.accumulator.series.add(self._state.run.step - 1, name, value)
 
     def _copy_of_weights(self) -> dict[str, Tensor]:
-        return {key: each.to("cpu", copy=True) for key, each in self._rig.modules.state_dict().items()}
+        return {key: each.to("cpu", copy=True) for key, each in self._state.modules.state_dict().items()}
 
     def _report_figures(self, prefix: str, outputs: Batch, source: Source, step: int) -> None:
-        for name, figure in self._rig.trainer.figures(outputs, source).items() if self._draws_figures else ():
+        for name, figure in self._state.trainer.figures(outputs, source).items() if self._draws_figures else ():
             self._reporter.figure(f"{prefix}-{name}", step, figure)
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Average:
+class WeightEMA:
     def __init__(self, parameters: Sequence[Tensor], decay: float) -> None:
         self._live = [parameter.detach() for parameter in parameters]
         self._aside = [parameter.clone() for parameter in self._live]

@@ -13,17 +13,17 @@ from paceline.formats.figures import Figure
 from paceline.spec import TrainingSpec
 from paceline.spec.fields import unknown
 from paceline_trainers.engine import checkpoints
-from paceline_trainers.engine.average import Average
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
 from paceline_trainers.engine.compiling import compile_networks
+from paceline_trainers.engine.ema import WeightEMA
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.metrics import FLAGS, MetricAccumulator
 from paceline_trainers.engine.optimizers import PartOptimizer, check_groups
-from paceline_trainers.engine.randomness import Noise
+from paceline_trainers.engine.randomness import Seeder
 from paceline_trainers.engine.reporter import Reporter
 from paceline_trainers.engine.run import Run
 from paceline_trainers.engine.schedules import Schedule
-from paceline_trainers.engine.tally import FLAGS, Tally
 from paceline_trainers.engine.trainer import Stateful, Trainer
 
 
@@ -33,7 +33,7 @@ def resolve_precision(spec: TrainingSpec, device: torch.device) -> None:
         spec.precision = "bf16" if native else "fp32"
 
 
-class Rig:
+class TrainState:
     def __init__(
         self,
         build: Callable[[], Trainer],
@@ -50,8 +50,8 @@ class Rig:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = not spec.deterministic
 
-        noise = Noise(spec.seed, group.device, own_code)
-        noise.seed("build")
+        seeder = Seeder(spec.seed, group.device, own_code)
+        seeder.seed("build")
         self.trainer = trainer = build()
         for name in spec.parts.keys() - trainer.parts.keys():
             raise TrainingError("user_code", f"parts: the trainer has {unknown('part', name, trainer.parts)}")
@@ -66,14 +66,14 @@ class Rig:
         rules = {name: spec.part(name) for name in trainer.parts}
         self.optimizers = {name: PartOptimizer(name, part, rules[name]) for name, part in trainer.parts.items()}
         self._averages = {
-            name: Average(self.optimizers[name].parameters, each.ema_decay)
+            name: WeightEMA(self.optimizers[name].parameters, each.ema_decay)
             for name, each in rules.items()
             if each.ema_decay
         }
         if spec.compile:
             compile_networks(self.modules, spec.deterministic)
-        self.tally = Tally(rules, spec.max_skips)
-        self.run = run = Run(spec, group, noise, splits.train, self.optimizers, self.tally, flags, reporter)
+        self.accumulator = MetricAccumulator(rules, spec.max_skips)
+        self.run = run = Run(spec, group, seeder, splits.train, self.optimizers, self.accumulator, flags, reporter)
         self.steps_per_epoch = trainer.steps_per_epoch(run)
         run.total_steps = spec.total_steps(self.steps_per_epoch)
         self.schedules = {
@@ -98,7 +98,7 @@ class Rig:
         for average in self._averages.values():
             average.update(run.step)
         # On a CPU there is no queue of kernels to keep full, and a slow step should not delay a stop.
-        self.tally.catch_up(before_step=run.step if run.device.type == "cuda" else math.inf)
+        self.accumulator.catch_up(before_step=run.step if run.device.type == "cuda" else math.inf)
         run.step += 1
 
     @contextmanager
@@ -139,12 +139,12 @@ class Rig:
         saved = {
             kind: {name: each.state_dict() for name, each in held.items()} for kind, held in self._stateful().items()
         }
-        return {"step": self.run.step, "draws": self.run.draws, "tally": self.tally.state_dict(), **saved}
+        return {"step": self.run.step, "draws": self.run.draws, "tally": self.accumulator.state_dict(), **saved}
 
     def restore(self, folder: Path, state: Mapping[str, Any]) -> None:
         checkpoints.load_weights(self.trainer.parts, folder)
         self.run.step, self.run.draws = state["step"], state["draws"]
-        self.tally.load_state_dict(state["tally"])
+        self.accumulator.load_state_dict(state["tally"])
         for kind, held in self._stateful().items():
             for name, each in held.items():
                 each.load_state_dict(state[kind][name])

@@ -17,7 +17,7 @@ FLAGS = ("stop", "out_of_time", "checkpoint")
 
 
 @dataclass
-class Update:
+class UpdateResult:
     """One update's results, on their way from the device.
 
     `values` holds the flags, the denominator, each part's loss, each metric, and then for each part its
@@ -40,7 +40,7 @@ class Update:
             self.arrived.record()
 
 
-class Tally:
+class MetricAccumulator:
     def __init__(self, rules: Mapping[str, PartSpec], max_skips: int) -> None:
         """`rules` has each part's settings, by its name."""
         self.flags: set[str] = set()
@@ -48,13 +48,13 @@ class Tally:
         self.prefixes = {part: "train/" if len(rules) == 1 else f"train/{part}/" for part in rules}
         self._rules = rules
         self._max_skips = max_skips
-        self._pending: deque[Update] = deque()
+        self._pending: deque[UpdateResult] = deque()
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._skipped: dict[str, int] = {}
         self._skips_in_a_row = dict.fromkeys(rules, 0)
         self._last_skip = ""
 
-    def add(self, update: Update) -> None:
+    def add(self, update: UpdateResult) -> None:
         self._pending.append(update)
 
     def catch_up(self, before_step: float = math.inf) -> None:
@@ -62,7 +62,7 @@ class Tally:
         while self._pending and self._pending[0].step < before_step:
             self._count(self._pending.popleft())
 
-    def _count(self, update: Update) -> None:
+    def _count(self, update: UpdateResult) -> None:
         if update.arrived:
             update.arrived.synchronize()
         values = iter(update.values.tolist() if isinstance(update.values, Tensor) else update.values)
