@@ -1,13 +1,15 @@
 """The job spec: its schema, and how text becomes one."""
 
 from paceline.spec.data import DataSpec
-from paceline.spec.job import JobChanges, JobSpec, PartSpec, TrainingSpec
+from paceline.spec.job import JobSpec, PartSpec, TrainingSpec
 from paceline.spec.optimizers import OptimizerSpec
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.schedules import ScheduleSpec
 from paceline.spec.text import MAX_SPEC_BYTES, parse_json, parse_yaml
 from paceline.spec.trainers import KINDS
 from paceline.spec.watches import BestSpec
+from paceline.spec.workload import JobChanges, WorkloadSpec
+from paceline.spec.workloads import parse_job
 
 __all__ = [
     "KINDS",
@@ -21,6 +23,8 @@ __all__ = [
     "ScheduleSpec",
     "SpecError",
     "TrainingSpec",
+    "WorkloadSpec",
+    "parse_job",
     "parse_json",
     "parse_yaml",
     "validate",

@@ -1,4 +1,4 @@
-"""The schema of a job."""
+"""The schema of a training job."""
 
 import math
 from collections.abc import Iterable
@@ -6,17 +6,31 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
+from paceline.errors import ConflictError
 from paceline.spec.data import DataSpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Fraction, Name, Positive, Section, refuse, unknown
 from paceline.spec.optimizers import OptimizerSpec
+from paceline.spec.problems import SpecError
 from paceline.spec.schedules import CosineSchedule, ScheduleSpec, SurveySpec
 from paceline.spec.trainers import CustomSpec, TrainerSpec
 from paceline.spec.watches import BestSpec, EarlyStoppingSpec, WatchSpec, stand_in
+from paceline.spec.workload import (
+    CheckpointSpec,
+    Epochs,
+    JobChanges,
+    ResourcesSpec,
+    ResumePoint,
+    TimeLimit,
+    WarmStartSpec,
+    WorkloadSpec,
+)
 
-Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
-Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
 Decay = Annotated[Fraction, Field(gt=0)]
 
+_CONSEQUENCES = {
+    "epochs": "; the schedule is spread over the new length",
+    "chunk_size": "; dropout and other noise differ from here on",
+}
 _TRAINER = TypeAdapter[TrainerSpec](TrainerSpec)
 
 
@@ -28,25 +42,6 @@ class PartSpec(Section):
     clip_norm: Positive | None = None
     skip_norm: Positive | None = None
     ema_decay: Decay | None = None
-
-
-class ResourcesSpec(Section):
-    devices: Devices = 1
-    accelerator: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
-
-
-class CheckpointSpec(Section):
-    every_seconds: Positive | None = 300.0
-    every_epochs: Count | None = None
-    every_steps: Count | None = None
-    keep_last: Count = Field(3, description="The best checkpoint is kept as well.")
-
-
-class WarmStartSpec(Section):
-    shorthand = "job"
-
-    job: Name = Field(description="The id of the job whose weights this one begins with.")
-    checkpoint: Name = Field("best", description="`best`, `latest` or a checkpoint's id.")
 
 
 def _off_is_none(value: object) -> object:
@@ -78,7 +73,7 @@ class TrainingSpec(Section):
     validate_every_steps: Count | None = Field(None, description="Score one batch of validation rows so often.")
     resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
     checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
-    time_limit_seconds: Positive | None = Field(None, description="Seconds of training, over all attempts.")
+    time_limit_seconds: TimeLimit = None
 
     @model_validator(mode="after")
     def _one_chunk_a_device(self) -> Self:
@@ -123,10 +118,10 @@ class _Subject(Section):
     warm_start: WarmStartSpec | None = None
 
 
-class JobSpec(TrainingSpec, _Subject):
+class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     """A training job."""
 
-    priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000), NOT_BOOLEAN] = 0
+    runner = "paceline_worker.processes:Training"
 
     @model_validator(mode="before")
     @classmethod
@@ -177,19 +172,46 @@ class JobSpec(TrainingSpec, _Subject):
         return wrong
 
     def factories(self) -> list[str]:
-        """The paths of the fields that name the user's own code."""
         whole = {"trainer": isinstance(self.trainer, CustomSpec), "data.dataset": self.data.dataset}
         return [*(f"trainer.{name}" for name in self.trainer.factories()), *filter(whole.get, whole)]
 
     def uploads(self) -> dict[str, str]:
-        """Its datasets and its code, by the name of the field that names each."""
         return self.data.datasets() | ({"code": self.code} if self.code else {})
 
+    def field_of(self, role: str) -> str:
+        return role if role == "code" else f"data.{role}"
 
-class JobChanges(Section):
-    """What may change when a job is resumed."""
+    @property
+    def kind(self) -> str:
+        return self.trainer.kind
 
-    devices: Devices | None = None
-    epochs: Epochs | None = None
-    chunk_size: Count | None = None
-    time_limit_seconds: Positive | None = None
+    def starts_from(self) -> WarmStartSpec | None:
+        return self.warm_start
+
+    def memory_advice(self) -> str:
+        return f"resume with a chunk_size below {self.chunk_size}, or use a smaller network"
+
+    def resumed(self, changes: JobChanges, latest: ResumePoint | None, succeeded: bool) -> tuple[Self, list[str]]:
+        if succeeded and self.survey and self.survey.only:
+            raise ConflictError("the job is a survey, and is done; to train, submit its spec without `survey.only`")
+        after, notes = self._changed(changes)
+        devices = after.resources.devices
+        smaller = math.ceil(after.batch_size / devices)
+        too_few = math.ceil(after.batch_size / after.rows_a_chunk) < devices and smaller < after.rows_a_chunk
+        if too_few and devices > self.resources.devices and not changes.chunk_size:
+            after.chunk_size = smaller
+            notes["chunk_size"] = f"chunk_size is {smaller}, so that {devices} devices have work"
+        if latest:
+            after._check_steps_left(latest, succeeded, same_epochs="epochs" not in notes)
+        after._check_time_left(latest)
+        return after, [note + _CONSEQUENCES.get(field, "") for field, note in notes.items()]
+
+    def _check_steps_left(self, latest: ResumePoint, succeeded: bool, same_epochs: bool) -> None:
+        steps_per_epoch = latest.details["steps_per_epoch"]
+        done, finished = f"{latest.step / steps_per_epoch:.4g}", self.total_steps(steps_per_epoch) <= latest.step
+        if finished and not same_epochs:
+            raise SpecError({"epochs": f"must be more than the {done} that are done"})
+        if succeeded and finished:
+            raise ConflictError(f"the job has done all of its {done} epochs; resume it with more `epochs`")
+        if succeeded and same_epochs:
+            raise ConflictError(f"the job stopped early, after {done} epochs; to go on, resume it with other `epochs`")

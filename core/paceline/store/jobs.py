@@ -1,7 +1,6 @@
 """What users do with jobs. Before any call that names a job, `get` says whether the caller may see it."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +11,11 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, JobSpec, SpecError, validate
+from paceline.spec.workload import ResumePoint
 from paceline.store import checkpoints, datasets, garbage, quotas, warm_starts
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, ask_to_stop, find_job, move, set_spec
-from paceline.store.models import Checkpoint, Epoch, Figure, Job, User, WarmStart, new_id
+from paceline.store.models import Epoch, Figure, Job, User, WarmStart, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
 from paceline.store.states import AT_REST, ENDED, State, Stop
 from paceline.store.users import ADMIN, find_user, seen_by
@@ -120,13 +120,13 @@ class Jobs:
             job = find_job(session, job_id, lock=True)
             if job.state not in AT_REST:
                 raise ConflictError(f"the job is {job.state}; only a paused or ended job can be resumed")
-            before = validate(JobSpec, job.spec)
-            if job.state is State.SUCCEEDED and before.survey and before.survey.only:
-                raise ConflictError("the job is a survey, and is done; to train, submit its spec without `survey.only`")
-            after, notes = _changed(before, changes)
             stored = checkpoints.of_job(session, job.id)
-            if stored:
-                _check_room_to_go_on(job, before, after, stored[-1])
+            latest = (
+                ResumePoint(stored[-1].step, stored[-1].seconds, {"steps_per_epoch": stored[-1].steps_per_epoch})
+                if stored
+                else None
+            )
+            after, notes = validate(JobSpec, job.spec).resumed(changes, latest, succeeded=job.state is State.SUCCEEDED)
             try:
                 datasets.pin(session, after, job.owner)
             except SpecError:
@@ -161,42 +161,3 @@ class Jobs:
         quotas.check_spec(user, spec)
         spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.trainer.kind})
         return spec, warm_starts.pin(session, spec.warm_start, user.name) if spec.warm_start else None
-
-
-def _changed(before: JobSpec, changes: JobChanges) -> tuple[JobSpec, list[str]]:
-    """The spec with the changes made, and a sentence on each."""
-    after = before.model_copy(deep=True)
-    notes = []
-    consequences = {
-        "epochs": "; the schedule is spread over the new length",
-        "chunk_size": "; dropout and other noise differ from here on",
-    }
-    for field, value in changes.model_dump(exclude_none=True).items():
-        section = after.resources if field == "devices" else after
-        if (old := getattr(section, field)) != value:
-            setattr(section, field, value)
-            was = "unset" if old is None else f"{old:g}"
-            notes.append(f"{field} is {value:g}, where it was {was}{consequences.get(field, '')}")
-
-    devices = after.resources.devices
-    smaller = math.ceil(after.batch_size / devices)
-    too_few = math.ceil(after.batch_size / after.rows_a_chunk) < devices and smaller < after.rows_a_chunk
-    if too_few and devices > before.resources.devices and not changes.chunk_size:
-        after.chunk_size = smaller
-        notes.append(f"chunk_size is {smaller}, so that {devices} devices have work{consequences['chunk_size']}")
-    return after, notes
-
-
-def _check_room_to_go_on(job: Job, before: JobSpec, after: JobSpec, latest: Checkpoint) -> None:
-    done = latest.step / latest.steps_per_epoch
-    if after.total_steps(latest.steps_per_epoch) <= latest.step:
-        if after.epochs != before.epochs:
-            raise SpecError({"epochs": f"must be more than the {done:.4g} that are done"})
-        if job.state is State.SUCCEEDED:
-            raise ConflictError(f"the job has done all of its {done:.4g} epochs; resume it with more `epochs`")
-    elif job.state is State.SUCCEEDED and after.epochs == before.epochs:
-        raise ConflictError(f"the job stopped early, after {done:.4g} epochs; to go on, resume it with other `epochs`")
-    elif after.time_limit_seconds and after.time_limit_seconds <= latest.seconds:
-        raise ConflictError(
-            f"the job has trained for {latest.seconds:.1f} s; resume it with a larger `time_limit_seconds`"
-        )

@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 from paceline.errors import NotFoundError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
 from paceline.spec import SpecError
-from paceline.spec.job import WarmStartSpec
+from paceline.spec.workload import WarmStartSpec
 from paceline.store import checkpoints, garbage
 from paceline.store.lifecycle import find_job
 from paceline.store.models import WarmStart

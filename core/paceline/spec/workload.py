@@ -1,0 +1,112 @@
+"""What every job's spec has, whatever the job runs. The store and the worker need to know no more than this."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import Field
+
+from paceline.errors import ConflictError
+from paceline.formats.checkpoint import MANIFEST, WEIGHTS
+from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section
+from paceline.spec.problems import SpecError
+
+Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
+Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
+TimeLimit = Annotated[Positive | None, Field(description="Seconds of training, over all attempts.")]
+
+
+class ResourcesSpec(Section):
+    devices: Devices = 1
+    accelerator: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
+
+
+class CheckpointSpec(Section):
+    every_seconds: Positive | None = 300.0
+    every_epochs: Count | None = None
+    every_steps: Count | None = None
+    keep_last: Count = Field(3, description="The best checkpoint is kept as well.")
+
+
+class WarmStartSpec(Section):
+    shorthand = "job"
+    needed_files: ClassVar[tuple[str, ...]] = (WEIGHTS, MANIFEST)
+
+    job: Name = Field(description="The id of the job whose weights this one begins with.")
+    checkpoint: Name = Field("best", description="`best`, `latest` or a checkpoint's id.")
+
+
+class JobChanges(Section):
+    """What may change when a job is resumed."""
+
+    devices: Devices | None = None
+    epochs: Epochs | None = None
+    chunk_size: Count | None = None
+    time_limit_seconds: Positive | None = None
+
+
+class ResumePoint(NamedTuple):
+    """A job's latest checkpoint. `details` is whatever its workload reported with it."""
+
+    step: int
+    seconds: float
+    details: Mapping[str, Any]
+
+
+class WorkloadSpec(Section):
+    runner: ClassVar[str]
+    """The worker's `Workload` that runs such a job, as module:name."""
+
+    name: Name | None = None
+    resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
+    checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
+    time_limit_seconds: TimeLimit = None
+    priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000), NOT_BOOLEAN] = 0
+
+    @property
+    def kind(self) -> str:
+        """What lists of jobs show and filter by."""
+        raise NotImplementedError
+
+    def uploads(self) -> dict[str, str]:
+        """The datasets that the worker fetches for the job, by their roles."""
+        return {}
+
+    def field_of(self, role: str) -> str:
+        """The dotted path of the field that names one of `uploads`."""
+        return role
+
+    def factories(self) -> list[str]:
+        """The paths of the fields that name the user's own code."""
+        return []
+
+    def starts_from(self) -> WarmStartSpec | None:
+        """The section that names another job's checkpoint, which the worker fetches for the first attempt."""
+        return None
+
+    def memory_advice(self) -> str:
+        """What to try when the job runs out of memory."""
+        return "give the worker more memory"
+
+    def resumed(self, changes: JobChanges, latest: ResumePoint | None, succeeded: bool) -> tuple[Self, list[str]]:
+        """The spec with the changes made, and a sentence on each. Raises if the job would have nothing left to do."""
+        if succeeded:
+            raise ConflictError("the job is done; submit its spec again to repeat it")
+        after, notes = self._changed(changes)
+        after._check_time_left(latest)
+        return after, list(notes.values())
+
+    def _changed(self, changes: JobChanges) -> tuple[Self, dict[str, str]]:
+        after, notes = self.model_copy(deep=True), {}
+        for field, value in changes.model_dump(exclude_none=True).items():
+            section = after.resources if field == "devices" else after
+            if field not in type(section).model_fields:
+                raise SpecError({field: f"does not apply to a {self.kind} job"})
+            if (old := getattr(section, field)) != value:
+                setattr(section, field, value)
+                notes[field] = f"{field} is {value:g}, where it was {'unset' if old is None else f'{old:g}'}"
+        return after, notes
+
+    def _check_time_left(self, latest: ResumePoint | None) -> None:
+        if latest and self.time_limit_seconds and self.time_limit_seconds <= latest.seconds:
+            advice = "resume it with a larger `time_limit_seconds`"
+            raise ConflictError(f"the job has trained for {latest.seconds:.1f} s; {advice}")

@@ -1,0 +1,21 @@
+"""The registry of workloads. Each is known by one key that only its specs have."""
+
+from functools import cache
+
+from paceline.plugins import plugins
+from paceline.spec.job import JobSpec
+from paceline.spec.problems import SpecError, validate
+from paceline.spec.workload import WorkloadSpec
+
+
+@cache
+def workloads() -> dict[str, type[WorkloadSpec]]:
+    return plugins("paceline.workloads") | {"trainer": JobSpec}
+
+
+def parse_job(document: object) -> WorkloadSpec:
+    """Validate parsed JSON or YAML as the spec of the workload that it names, or raise SpecError."""
+    named = [key for key in workloads() if isinstance(document, dict) and key in document]
+    if len(named) > 1:
+        raise SpecError({named[0]: f"a job has only one of {' and '.join(named)}"})
+    return validate(workloads()[named[0]] if named else JobSpec, document)
