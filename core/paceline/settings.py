@@ -36,6 +36,10 @@ class Settings(BaseSettings, Limits):
     """The folders and s3:// prefixes from which datasets may be registered."""
     lease_seconds: float = Field(15, ge=2, le=3600)
     stall_seconds: float = Field(600, ge=1, le=7 * 86_400)
+    grace_seconds: float = Field(30, ge=1, le=86_400)
+    """How long a job that must stop may go without progress before it is killed."""
+    device_check_seconds: float = Field(60, ge=1, le=86_400)
+    """How often a device that is out of service is tested again."""
     max_queued_jobs: int = Field(20_000, ge=1)
     max_streams: int = Field(500, ge=1)
     """Streams and long polls that one user may hold open on one API."""
