@@ -5,9 +5,10 @@ import io
 import json
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from functools import reduce
+from typing import IO, Any, TypeVar
 
-from sqlalchemy import delete, func, or_, select
+from sqlalchemy import Text, cast, delete, func, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NoRoomError, NotFoundError
@@ -18,8 +19,9 @@ from paceline.formats.survey import ArrayHeader, Opener, Survey, survey
 from paceline.settings import Settings
 from paceline.sources import open_source
 from paceline.spec import JobSpec, SpecError
-from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
+from paceline.spec.workload import WorkloadSpec
+from paceline.spec.workloads import parse_job
 from paceline.storage import Storage
 from paceline.store import garbage, quotas
 from paceline.store.database import Database, now, one_at_a_time
@@ -33,6 +35,8 @@ UPLOAD_SECONDS = 86_400
 FILES_IN_ROW = 100
 MAX_CODE_BYTES = 32 << 20
 """Every checkpoint of a job carries its code."""
+
+Spec = TypeVar("Spec", bound=WorkloadSpec)
 
 
 def file_key(dataset_id: str, index: int) -> str:
@@ -120,11 +124,11 @@ class Datasets:
             dataset = find_dataset(session, reference, caller)
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
             session.execute(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update())
-            fields = (*(Job.spec["data"][role] for role in ROLES), Job.spec["code"])
-            uses = [field.as_string() == dataset.id for field in fields]
-            if job := session.scalar(select(Job).where(Job.state.in_(LIVE), or_(*uses)).limit(1)):
-                known_as = f'("{job.name}")' if may_see(caller, job.owner) else "of the administrator"
-                raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
+            mentions = cast(Job.spec, Text).contains(dataset.id)
+            for job in session.scalars(select(Job).where(Job.state.in_(LIVE), mentions)):
+                if dataset.id in parse_job(job.spec).uploads().values():
+                    known_as = f'("{job.name}")' if may_see(caller, job.owner) else "of the administrator"
+                    raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
             garbage.discard(session, garbage.dataset_prefix(dataset.id))
 
@@ -149,26 +153,32 @@ def find_dataset(session: Session, reference: str, caller: str) -> Dataset:
     raise NotFoundError(f'no dataset "{reference}"; ' + (f'did you mean "{likely}"?' if likely else "upload it first"))
 
 
-def pin(session: Session, spec: JobSpec, owner: str) -> JobSpec:
+def pin(session: Session, spec: Spec, owner: str) -> Spec:
     """Put ids in place of the names of datasets, and check the spec against each dataset's headers."""
     spec = spec.model_copy(deep=True)
     problems: dict[str, str] = {}
     for role, reference in spec.uploads().items():
         try:
             pinned, size, found = _pin_one(session, reference, owner)
-            setattr(spec if role == "code" else spec.data, role, pinned)
-            if role == "code" and (size > MAX_CODE_BYTES or reference in BUILTINS or found.form == "table"):
-                problems[role] = f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"
-            # A file that cannot be read is let through, to fail the job with the error kind `data`.
-            if role != "code" and not spec.data.dataset:
-                check_dataset(spec, role, found)
+            *sections, field = spec.field_of(role).split(".")
+            setattr(reduce(getattr, sections, spec), field, pinned)
+            if isinstance(spec, JobSpec):
+                _check_for_training(spec, role, pinned, size, found)
         except NotFoundError as error:
-            problems[role if role == "code" else f"data.{role}"] = str(error)
+            problems[spec.field_of(role)] = str(error)
         except SpecError as error:
             problems |= error.problems
     if problems:
         raise SpecError(problems)
     return spec
+
+
+def _check_for_training(spec: JobSpec, role: str, dataset_id: str, size: int, found: Survey) -> None:
+    if role == "code" and (size > MAX_CODE_BYTES or dataset_id in BUILTINS or found.form == "table"):
+        raise SpecError({role: f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"})
+    # A file that cannot be read is let through, to fail the job with the error kind `data`.
+    if role != "code" and not spec.data.dataset:
+        check_dataset(spec, role, found)
 
 
 def _pin_one(session: Session, reference: str, owner: str) -> tuple[str, int, Survey]:

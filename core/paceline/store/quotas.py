@@ -7,7 +7,8 @@ from sqlalchemy import exists, func, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import LimitError, NoRoomError
-from paceline.spec import JobSpec, SpecError
+from paceline.spec import SpecError
+from paceline.spec.workload import WorkloadSpec
 from paceline.store.database import one_at_a_time
 from paceline.store.models import Checkpoint, Dataset, Job, User, WarmStart
 from paceline.store.states import State
@@ -35,7 +36,7 @@ def stored_bytes(session: Session, owner: str) -> int:
     return sum(int(session.scalar(each) or 0) for each in (uploads, checkpoints, select(func.sum(pins.c.size))))
 
 
-def check_spec(user: User, spec: JobSpec) -> None:
+def check_spec(user: User, spec: WorkloadSpec) -> None:
     asked = {"resources.devices": ("devices", spec.resources.devices), "priority": ("priority", spec.priority)}
     if problems := {
         field: f"is {value}, above {_limit(user, name)}"
