@@ -1,6 +1,7 @@
 """The ranks of one attempt, and the few things that they do together."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,12 @@ from torch import Tensor
 
 from paceline_trainers.engine.errors import PeerLostError
 from paceline_trainers.engine.stopwatch import Stopwatch
+
+_OWN_FAULT = re.compile(
+    r"cuda (error|failure)|ncclUnhandledCudaError|ncclInvalid(Usage|Argument)|out of memory|bad_alloc|CPUAllocator",
+    re.IGNORECASE,
+)
+"""Failures of this rank's own device, memory or setup. torch raises them with the class of a broken connection."""
 
 
 class Group:
@@ -79,8 +86,10 @@ class Group:
         start = time.perf_counter()
         try:
             yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:  # gloo has no class of its own for a broken connection
-            raise PeerLostError(str(error).splitlines()[0]) from error
+        except RuntimeError as error:
+            # NCCL names the cause in its last lines, and torch may append a C++ stack trace.
+            message = " ".join(str(error).partition("\nException raised from")[0].split())
+            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or _OWN_FAULT.search(message):
+                raise
+            raise PeerLostError(message) from error
         self.stopwatch.add("communication", start)
