@@ -38,7 +38,8 @@ class Augment(nn.Module):
             pixels = torch.randint(-self.spec.shift, self.spec.shift + 1, (rows,), device=images.device)
             theta[:, axis, axis] = zoom
             theta[:, axis, 2] = (1 - zoom) * _uniform(images, -1, 1).flatten() + 2 * pixels / side
-        grid = functional.affine_grid(theta, list(images.shape), align_corners=False)
+        with torch.autocast(images.device.type, enabled=False):  # a grid in bf16 would miss the pixels' centres
+            grid = functional.affine_grid(theta, list(images.shape), align_corners=False)
         return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 

@@ -163,7 +163,11 @@ class Run:
 
         def replay(chunk: Batch) -> Losses:
             start = int(chunk.numbers[0])
-            return cache.losses_of(kept[0] if kept else embed(batch.chunk(start, start + size)), start)
+            if kept:
+                return cache.losses_of(kept[0], start)
+            with torch.autocast(self.device.type, enabled=False):  # the rows must be those of the first pass
+                rows = batch.chunk(start, start + size)
+            return cache.losses_of(embed(rows), start)
 
         self._calls = calls  # each chunk meets the same noise again
         self.update(replay, Batch(numbers=torch.arange(batch.rows)))
