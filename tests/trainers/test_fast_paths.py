@@ -10,12 +10,14 @@ import torch
 from torch import nn
 
 from paceline_trainers import load
-from paceline_trainers.engine import Group, Losses, Part, TensorSource, gradients
+from paceline_trainers.engine import Group, Losses, Part, TensorSource, TrainingError, gradients
 from paceline_trainers.engine.adam import DirectAdam
+from paceline_trainers.engine.compiling import missing_compiler
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import train
 from tests.trainers.ranks import on_ranks
 from tests.trainers.test_conformance import every_device
+from tests.trainers.test_engine import PoisonedOnce
 from tests.trainers.toys import Line, fit
 
 
@@ -41,6 +43,23 @@ def test_direct_adam_has_the_bits_of_torchs_through_skips_and_a_reload(kind, opt
             driven.load_state_dict(copy.deepcopy(driven.state_dict()))
     assert largest_difference(ours.state_dict(), theirs.state_dict()) == 0
     torch.testing.assert_close(driven.state_dict()["state"], plain.state_dict()["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_an_unverified_torch_gets_its_public_optimizer_and_the_same_bits(name, tmp_path, monkeypatch):
+    spec = {"batch_size": 2, "chunk_size": 1, "optimizer": {"name": name, "args": {"weight_decay": 0.1}}, "epochs": 2}
+    public = mock.Mock(wraps=getattr(torch.optim, name).step)
+    monkeypatch.setattr(getattr(torch.optim, name), "step", lambda optimizer: public(optimizer))
+    monkeypatch.setattr(torch, "__version__", "2.13.1+cu130")
+    direct = fit(None, PoisonedOnce, spec, tmp_path)
+    assert public.call_count == 1  # which made the state
+    public.reset_mock()
+    monkeypatch.setattr(torch, "__version__", "2.130.0")
+    plain = fit(None, PoisonedOnce, spec, tmp_path)
+    skipped = sum(epoch["train/skipped"] for epoch in plain.epochs)
+    assert skipped > 0
+    assert public.call_count == 10 - skipped
+    assert largest_difference(plain.weights, direct.weights) == 0
 
 
 class Deep(Line):
@@ -135,6 +154,24 @@ def test_a_compiled_job_resumes_bit_for_bit_and_loads_like_any_other(device, tmp
     assert graphs >= 2
     assert largest_difference(after.weights, whole.weights) == 0
     assert len(load(after.latest).predict_dataset("builtin:wine")) == 178
+
+
+def test_compiling_with_no_compiler_fails_before_the_first_step_and_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(TrainingError, match=r'compile: .* no compiler "g\+\+". Install g\+\+ .* CXX .* compile: false'):
+        fit(None, Line, {"compile": True}, tmp_path)
+
+
+@pytest.mark.parametrize(("device", "variable", "usual"), [("cpu", "CXX", "g++"), ("cuda", "CC", "clang")])
+def test_the_compiler_is_sought_where_torch_seeks_it(device, variable, usual, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv(variable, raising=False)
+    assert variable in missing_compiler(torch.device(device))
+    (tmp_path / usual).touch(mode=0o755)
+    assert missing_compiler(torch.device(device)) is None
+    monkeypatch.setenv(variable, "/opt/absent/cc")
+    assert '"/opt/absent/cc"' in missing_compiler(torch.device(device))
 
 
 SLOW = {

@@ -5,6 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+VERIFIED_TORCH = ("2.13",)
+"""The kernels are private to torch. Add a release here once test_fast_paths.py passes on it."""
+
+
+def is_verified() -> bool:
+    """Whether `DirectAdam` is known to match the installed torch's own optimizer."""
+    return ".".join(torch.__version__.split(".")[:2]) in VERIFIED_TORCH
+
 
 class DirectAdam:
     """Drives an Adam or AdamW, whose groups and state stay its own."""

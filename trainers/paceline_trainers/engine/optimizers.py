@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paceline.spec import OptimizerSpec, PartSpec, TrainingSpec
 from paceline.spec.fields import unknown
 from paceline.spec.optimizers import GroupSpec
-from paceline_trainers.engine.adam import DirectAdam
+from paceline_trainers.engine.adam import DirectAdam, is_verified
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.schedules import Settings
 from paceline_trainers.engine.trainer import Part, plain_key
@@ -70,7 +70,7 @@ class PartOptimizer:
         ]
         self.optimizer = self._make(list(members.items()), {"fused": True} if chosen.name in FUSED else {})
         # Fused Adam can skip on the device. Fused SGD, skipping its first step, leaves its momentum unset.
-        self._adam = DirectAdam(self.optimizer) if chosen.name in ("Adam", "AdamW") else None
+        self._adam = DirectAdam(self.optimizer) if chosen.name in ("Adam", "AdamW") and is_verified() else None
         self._largest_norm = spec.skip_norm or torch.finfo(torch.float32).max
 
     def _make(self, members: list[tuple[int | None, list[nn.Parameter]]], more: dict[str, Any]) -> Any:

@@ -71,7 +71,7 @@ class TrainState:
             if each.ema_decay
         }
         if spec.compile:
-            compile_networks(self.modules, spec.deterministic)
+            compile_networks(self.modules, group.device, spec.deterministic)
         self.accumulator = MetricAccumulator(rules, spec.max_skips)
         self.run = run = Run(spec, group, seeder, splits.train, self.optimizers, self.accumulator, flags, reporter)
         self.steps_per_epoch = trainer.steps_per_epoch(run)
