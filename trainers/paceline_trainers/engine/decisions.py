@@ -8,10 +8,24 @@ from typing import Any
 from paceline.spec import TrainingSpec
 from paceline.spec.fields import unknown
 from paceline.spec.schedules import PlateauSchedule
-from paceline.spec.watches import BestSpec, WatchSpec, stand_in
+from paceline.spec.watches import BestSpec, WatchSpec, assumed_mode, stand_in
 from paceline_trainers.engine.batches import Rows, Splits
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.train_state import TrainState
+
+
+def assume_modes(watches: Mapping[tuple[str, ...], WatchSpec | None]) -> list[str]:
+    """Fill in each `mode` that its metric's name left in doubt, and return a warning for each."""
+    warnings = []
+    for path, watch in watches.items():
+        if watch and watch.metric and not watch.mode:
+            watch.mode = assumed_mode(watch.metric)
+            warnings.append(
+                f'The name "{watch.metric}" does not say whether higher or lower is better, so '
+                f"{'higher' if watch.mode == 'max' else 'lower'} counts as better. "
+                f"Set {'.'.join(path)}.mode to max or min."
+            )
+    return warnings
 
 
 class MetricMonitor:
@@ -26,7 +40,7 @@ class MetricMonitor:
         self.metric = source.metric
         self.best: float | None = None
         self.stalled = 0
-        self._sign = -1 if (spec.mode or source.mode) == "max" else 1
+        self._sign = -1 if (spec.mode or source.mode or assumed_mode(self.metric)) == "max" else 1
         self._delta = delta
         self._share = share
 

@@ -11,7 +11,7 @@ from paceline.formats.figures import CURVES
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Splits
-from paceline_trainers.engine.decisions import EpochController, EpochDecision
+from paceline_trainers.engine.decisions import EpochController, EpochDecision, assume_modes
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.evaluator import Evaluator
 from paceline_trainers.engine.group import Group
@@ -53,6 +53,11 @@ class Loop:
         self.rig = state
         """The released name of `state`."""
         self._run, self._accumulator = state.run, state.accumulator
+        self._warnings = assume_modes(spec.watches())
+        if self._warnings:
+            reporter.resolved(spec.model_dump(mode="json"))
+        if not spec.best and (best := state.trainer.best):  # a copy, as the trainer's class may own it
+            self._warnings += assume_modes({("best",): best.model_copy()})
         self._controller = EpochController(spec, state, validated=bool(splits.validation))
         self._evaluator = Evaluator(spec, state, splits, group, reporter)
         self._writer = checkpoints.CheckpointWriter(reporter, spec.model_dump(mode="json"), description or {}, code)
@@ -66,6 +71,8 @@ class Loop:
             self._restore(resume)
         else:
             self._count_parameters()
+            for warning in self._warnings:
+                self._reporter.event("warning", warning)
         try:
             ending = self._train()
             self._writer.wait()
