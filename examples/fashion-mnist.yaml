@@ -1,4 +1,4 @@
-# Fashion-MNIST, where Debian's package dataset-fashion-mnist puts it. The client uploads the files once.
+# This reads Fashion-MNIST from Debian's package dataset-fashion-mnist. The client uploads the files only once.
 name: fashion
 trainer:
   kind: supervised

@@ -1,4 +1,5 @@
-# A small ResNet with augmentation and two cycles, of 3 epochs and then 15. The test set is scored once, at the end.
+# A small ResNet with augmentation. The learning rate has two cosine cycles, of 3 epochs and then 15.
+# The test set is scored once, at the end.
 name: fashion-resnet
 trainer:
   kind: supervised

@@ -1,4 +1,4 @@
-# Double Q-learning, as CartPole's actions are discrete. 20,000 steps take under a minute on a CPU.
+# CartPole's actions are discrete, so this uses double Q-learning. Its 20,000 steps take under a minute on a CPU.
 name: cartpole
 trainer:
   kind: off_policy

@@ -1,4 +1,5 @@
-# Learns from logged episodes, most of them random. The environment only scores it. Run make_data.py first.
+# Offline RL: this learns from logged episodes, most of them random, and uses the environment only for scoring.
+# Run make_data.py first.
 name: pendulum-crr
 trainer:
   kind: off_policy

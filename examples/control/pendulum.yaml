@@ -1,4 +1,4 @@
-# Soft actor-critic, as Pendulum's actions are continuous. 8,000 steps take about a minute on a CPU.
+# Pendulum's actions are continuous, so this uses soft actor-critic. Its 8,000 steps take about a minute on a CPU.
 name: pendulum
 trainer:
   kind: off_policy

@@ -1,4 +1,4 @@
-# A GAN that draws the class of clothes that you ask for.
+# A conditional GAN, which draws the class of clothing that you ask for.
 name: fashion-gan
 trainer: {kind: gan, conditional: true}
 data:

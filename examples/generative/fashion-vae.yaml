@@ -1,4 +1,4 @@
-# A VAE on Fashion-MNIST, with every default.
+# A VAE on Fashion-MNIST, with default settings.
 name: fashion-vae
 trainer: {kind: vae}
 data:

@@ -1,4 +1,4 @@
-# An encoder for scikit-learn's digits. The labels only score it.
+# A SimCLR encoder for scikit-learn's digits. The labels are used only to score it.
 name: digits-simclr
 trainer: {kind: contrastive}
 data:

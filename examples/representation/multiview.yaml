@@ -1,4 +1,5 @@
-# What two instruments agree on, from a table in which few rows have a label. Run make_data.py first.
+# This encoder learns what two instruments agree on, from a table in which few rows have a label.
+# Run make_data.py first.
 name: instruments-mib
 trainer: {kind: multiview, probe_labels: 1}
 data:
