@@ -9,6 +9,7 @@ from paceline.spec.data import AugmentSpec
 from paceline_trainers.datasets.augment import Augment
 from paceline_trainers.engine import Group, Losses, Part, Reporter, Splits, TensorSource, Trainer
 from paceline_trainers.engine.train_state import TrainState
+from paceline_trainers.networks.attention import _OverNodes
 
 
 def augmented(images, bf16, **options):
@@ -27,6 +28,13 @@ def test_a_shift_under_autocast_moves_an_image_by_whole_pixels():
 def test_autocast_changes_no_bit_of_an_augmentation(options):
     images = torch.rand(4, 3, 50, 70)
     assert torch.equal(augmented(images, True, **options), augmented(images, False, **options))
+
+
+def test_normalisation_over_nodes_takes_its_statistics_in_fp32():
+    nodes = (30 + torch.randn(2, 20, 8)).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        normalised = _OverNodes(8)(nodes)
+    torch.testing.assert_close(normalised, nn.functional.instance_norm(nodes.float().mT).mT, rtol=0, atol=1e-4)
 
 
 class Rotation(nn.Module):

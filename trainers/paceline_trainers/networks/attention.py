@@ -39,7 +39,7 @@ class _OverNodes(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
 
     def forward(self, nodes: Tensor) -> Tensor:
-        centred = nodes - nodes.mean(1, keepdim=True)
+        centred = nodes - nodes.float().mean(1, keepdim=True)  # autocast would leave the statistics in bf16
         scale = (centred.square().mean(1, keepdim=True) + 1e-5).rsqrt() * self.weight
         return torch.addcmul(self.bias, centred, scale)
 
