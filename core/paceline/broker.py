@@ -4,11 +4,14 @@ The database is the truth. A message may be lost or arrive twice, and no job is 
 """
 
 import logging
+import os
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
 from kombu.exceptions import KombuError
 from redis import RedisError
 
+from paceline.errors import PacelineError
 from paceline.settings import MEMORY_BROKER
 
 log = logging.getLogger(__name__)
@@ -21,8 +24,25 @@ def queue_of(worker_id: str) -> str:
     return f"paceline.worker.{worker_id}"
 
 
+def _verifying(url: str) -> str:
+    """A rediss:// URL with the checks that kombu leaves out unless it is asked for them."""
+    if (parts := urlsplit(url)).scheme != "rediss":
+        return url
+    given = dict(parse_qsl(parts.query))
+    # kombu takes a word that it does not know to mean "none".
+    wanted = given.pop("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+    if wanted not in ("required", "optional", "none"):
+        raise PacelineError("in PACELINE_BROKER_URL, ssl_cert_reqs must be required, optional or none")
+    checks = {"ssl_cert_reqs": wanted, "ssl_check_hostname": str(wanted != "none")}
+    return parts._replace(query=urlencode(checks | given)).geturl()
+
+
 class Broker:
     def __init__(self, url: str) -> None:
+        # Celery reads these whenever it connects, and prefers them to its arguments. They are for another program.
+        for name in [name for name in os.environ if name.startswith("CELERY_")]:
+            del os.environ[name]
+        url = ";".join(map(_verifying, url.split(";")))  # Celery fails over from one to the next
         in_memory = url.startswith(MEMORY_BROKER)
         url = f"{MEMORY_BROKER}localhost" if in_memory else url  # kombu warns of a URL with no host
         self.app = Celery("paceline", broker=url, set_as_current=False, fixups=[])

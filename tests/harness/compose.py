@@ -28,6 +28,8 @@ _INSTALL = {
     "postgres": "apt-get install postgresql",
     "initdb": "apt-get install postgresql",
     "pg_isready": "apt-get install postgresql",
+    "pg_dump": "apt-get install postgresql",
+    "psql": "apt-get install postgresql",
     "redis-server": "apt-get install redis-server",
     "redis-cli": "apt-get install redis-server",
     "weed": _FROM_CONDA,
@@ -43,7 +45,7 @@ def program(name):
     if name == "python":
         return sys.executable
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    folders = [Path(sys.executable).parent, *debian, os.environ["PATH"], ROOT / ".tools" / "bin"]
+    folders = [Path(sys.executable).parent, *debian, os.environ["PATH"], "/usr/sbin", ROOT / ".tools" / "bin"]
     if not (path := shutil.which(name, path=os.pathsep.join(map(str, folders)))):
         raise NotInstalledError(f"{name} is not installed: {_INSTALL.get(name, f'apt-get install {name}')}")
     return path

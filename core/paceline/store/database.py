@@ -25,6 +25,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from paceline.errors import PacelineError
+from paceline.spec.fields import unknown
 from paceline.store.models import Base, Round
 
 SCHEMA_REVISION = "0002"
@@ -35,6 +36,9 @@ _CLOCKS = {
 }
 MAX_CONNECTIONS = 16
 """Of one process to PostgreSQL."""
+# A client that is cut off finds out in seconds. The URL's own parameters take precedence.
+_TIMEOUTS = {"connect_timeout": "3", "keepalives_idle": "2", "keepalives_interval": "1", "tcp_user_timeout": "4000"}
+_IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
 
 
 class DatabaseDownError(PacelineError):
@@ -77,9 +81,7 @@ class Database:
         else:
             raise PacelineError("PACELINE_DATABASE_URL must be sqlite:///file or postgresql://user@host/name")
         self._writer = self.engine.execution_options(writing=True)
-        self._autocommitting = self._writer
-        if self.engine.dialect.name == "postgresql":
-            self._autocommitting = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        self._autocommitting = self._writer.execution_options(one_by_one=True)
         self.clock: ColumnElement[float] = _CLOCKS[self.engine.dialect.name]
         """The database's time, for use within a statement."""
 
@@ -150,19 +152,33 @@ def _sqlite(url: URL, path: Path) -> Engine:
 
 
 def _postgresql(url: URL, idle_connections: int) -> Engine:
-    return create_engine(
-        url.set(drivername="postgresql+psycopg"),
+    import psycopg
+
+    known = [option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()]
+    if wrong := [name for name in url.query if name not in known]:
+        raise PacelineError(f"PACELINE_DATABASE_URL has {unknown('parameter', wrong[0], known)}")
+    engine = create_engine(
+        url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query}),
+        isolation_level="AUTOCOMMIT",  # `begin` opens each transaction, in the place of the driver
         pool_pre_ping=True,
         pool_size=idle_connections,
         max_overflow=MAX_CONNECTIONS - idle_connections,
         hide_parameters=True,
-        connect_args={
-            # A client that is cut off finds out in seconds.
-            "connect_timeout": 3,
-            "keepalives_idle": 2,
-            "keepalives_interval": 1,
-            "tcp_user_timeout": 4000,
-            # A client that freezes in mid-transaction does not keep its locks.
-            "options": "-c idle_in_transaction_session_timeout=5000",
-        },
     )
+    # A client that freezes in mid-transaction does not keep its locks. The limit travels with each BEGIN, because
+    # a pooler refuses it as a start-up option and may give each transaction another session.
+    opening = "BEGIN" if _IDLE_TIMEOUT in str(url.query.get("options")) else f"BEGIN; SET LOCAL {_IDLE_TIMEOUT} = 5000"
+
+    @event.listens_for(engine, "connect", insert=True)
+    def configure(connection: psycopg.Connection, _record: object) -> None:
+        # A pooler greets us with a process id of its own making. Behind one, a prepared statement may be lost.
+        if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+            connection.prepare_threshold = None
+        connection.rollback()
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        if not connection.get_execution_options().get("one_by_one"):
+            connection.exec_driver_sql(opening)
+
+    return engine
