@@ -10,7 +10,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-import torch._dynamo  # noqa: F401  An optimizer imports it, and it inspects the functions that are replaced below.
+import torch._dynamo  # an optimizer imports it, and it inspects functions that are replaced below
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
