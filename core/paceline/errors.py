@@ -1,5 +1,15 @@
 """The errors whose messages are written for users."""
 
+import errno
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""How a file system says that it will not hold a file."""
+
+
+def printable(text: str) -> str:
+    """With an escape in place of each lone surrogate, which UTF-8 cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
 
 class PacelineError(Exception):
     """Something that the user can put right; the message says how."""

@@ -1,10 +1,11 @@
 """Data where it lies: in a folder or under an s3:// prefix that the operator has allowed."""
 
 import itertools
+import os
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from paceline.formats.archives import is_junk
+from paceline.formats.archives import check_name, is_junk
 from paceline.settings import Settings
 from paceline.spec import SpecError
 from paceline.storage import MissingObjectError, Storage
@@ -22,12 +23,13 @@ def open_source(location: str, settings: Settings) -> tuple[str, Storage, list[s
     url = Path(*parts).as_uri() if parts[0] == "/" else f"s3://{'/'.join(parts[1:])}"
     try:
         source = Storage(url, create=False)
-        names = sorted(itertools.islice(itertools.filterfalse(is_junk, source.keys()), settings.max_files + 1))
+        names = sorted(itertools.islice(source.keys(skip=is_junk), settings.max_files + 1))
     except MissingObjectError:
         names = []
     if not 1 <= len(names) <= settings.max_files:
         raise SpecError({"source": f"must be a folder or a prefix with 1 to {settings.max_files:,} files"})
     for name in names if parts[0] == "/" else []:
+        check_name(name)
         if not _within(target := Path(*parts, name).resolve().parts, roots):
             raise SpecError({"source": f"{name} is a link that leads out of PACELINE_DATA_ROOTS"})
         if _within(target, private):
@@ -49,7 +51,7 @@ def _parts(location: str) -> tuple[str, ...] | None:
         plain = all(step not in ("", ".", "..") and not set(step) & set("%?#@\\") for step in steps)
         return ("s3", *steps) if plain else None
     path = Path(unquote(urlsplit(location).path) if location.startswith("file:///") else location)
-    return path.resolve().parts if path.is_absolute() else None
+    return Path(os.path.realpath(path)).parts if path.is_absolute() and "\0" not in str(path) else None
 
 
 def _within(parts: tuple[str, ...], roots: list[tuple[str, ...]]) -> bool:

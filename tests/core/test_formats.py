@@ -1,11 +1,16 @@
 import csv
 import io
+import os
+import zipfile
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline.formats.archives import members, write_zip
 from paceline.formats.arrays import open_arrays
+from paceline.formats.limits import Limits
 from paceline.formats.spreadsheet import write_csv
 from paceline.formats.streams import DataError
 
@@ -32,3 +37,12 @@ def test_any_damage_to_a_file_gives_arrays_or_an_error_that_names_it(content, da
                 assert sum(map(len, array.blocks())) == np.prod(array.shape)
     except DataError as error:
         assert "the-file" in str(error)  # noqa: PT017
+
+
+def test_a_latin_1_name_is_read_from_a_zip_and_named_when_a_folder_is_packed(tmp_path):
+    (tmp_path / "x").write_bytes(b"x")
+    write_zip({"caf?.png": tmp_path / "x"}, file := io.BytesIO())
+    with zipfile.ZipFile(io.BytesIO(file.getvalue().replace(b"caf?", b"caf\xe9"))) as archive:
+        assert [archive.read(entry) for entry in members(archive, Limits()).values()] == [b"x"]
+    with pytest.raises(DataError, match=r'"caf\\xe9.png" is not UTF-8'):
+        write_zip({os.fsdecode(b"caf\xe9.png"): tmp_path / "x"}, io.BytesIO())

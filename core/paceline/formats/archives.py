@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import IO
 
 from paceline.formats.limits import Limits
-from paceline.formats.streams import BLOCK_BYTES, bounded
+from paceline.formats.streams import BLOCK_BYTES, DataError, bounded
+
+ZIP = b"PK\x03\x04"
+"""How a zip begins."""
 
 _JUNK = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
 _UTF8_FLAG = 0x800
@@ -20,6 +23,12 @@ _INDEX_BYTES_AN_ENTRY = 300
 def is_junk(name: str) -> bool:
     """What operating systems and notebooks leave in a folder."""
     return any(part.startswith(".") or part.lower() in _JUNK for part in name.split("/"))
+
+
+def check_name(name: str) -> None:
+    """Refuse a file whose name, as the file system gave it, is not UTF-8."""
+    if (shown := os.fsencode(name).decode(errors="backslashreplace")) != name:
+        raise DataError(f'the name of the file "{shown}" is not UTF-8; rename it')
 
 
 def open_zip(stream: IO[bytes], limits: Limits) -> zipfile.ZipFile:
@@ -60,6 +69,7 @@ def write_zip(files: Mapping[str, Path], file: IO[bytes]) -> None:
     """The same files always give the same bytes, so a server that has them is not sent them again."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, path in sorted(files.items()):
+            check_name(name)
             entry = zipfile.ZipInfo(name)
             entry.file_size = path.stat().st_size
             with path.open("rb") as source, archive.open(entry, "w") as target:
