@@ -21,6 +21,7 @@ from paceline_trainers import load
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.datasets.tables import TableOptions, read_table
 from paceline_trainers.engine import TrainingError
+from tests.harness.bad_files import false_parquet, shared_string_workbook
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import train, train_on, written
 
@@ -203,6 +204,9 @@ BAD = {
     "the same between semicolons": ("n;label\n1.234;a\n999;b\n", r'"1.234" in row 1 .*data.decimal'),
     "two sheets": (workbook([HEADER, *ROWS], sheets=2), "tables on the sheets"),
     "a cell in the far corner": (workbook([HEADER], corner="XFD1048576"), "spans more than"),
+    "one long string in every cell": (shared_string_workbook(1000, 10), "its cells repeat more than"),
+    "the same, disguised": (shared_string_workbook(3000, 10, disguise="<!---->"), "needed more than 5.. MiB"),
+    "a gzip that only begins like Parquet": (false_parquet(20), "does not end as one"),
     "a cut Parquet file": (parquet()[:-20], "cannot be read"),
 }
 
@@ -211,6 +215,15 @@ BAD = {
 def test_a_bad_table_names_the_file_and_the_place(content, message, tmp_path):
     with pytest.raises(TrainingError, match=f"^the-file.*{message}") as caught:
         train_on({"the-file": content}, tmp_path)
+    assert caught.value.kind == "data"
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_label_that_is_not_text_names_its_row(order, tmp_path):
+    labels = np.array(["a", "b", "c\udc80", "a"], f"{order}U2")
+    np.savez(file := io.BytesIO(), x=np.zeros((4, 2)), y=labels)
+    with pytest.raises(TrainingError, match=r'array "y".* lone surrogate, in row 2') as caught:
+        train_on({"t.npz": file.getvalue()}, tmp_path)
     assert caught.value.kind == "data"
 
 

@@ -7,11 +7,12 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
-
-import numpy as np
+from typing import IO, TYPE_CHECKING, Any
 
 from paceline.formats.streams import BLOCK_BYTES, DataError, bounded, gunzipped, naming, peek
+
+if TYPE_CHECKING:  # the process that reads a table's header starts a third sooner without it
+    import numpy as np
 
 MAX_ARRAYS = 1000
 MAX_ARRAY_BYTES = 1 << 40
@@ -25,12 +26,14 @@ class StoredArray:
 
     file: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: "np.dtype[Any]"
     fortran_order: bool
     stream: IO[bytes]
 
-    def blocks(self) -> Iterator[np.ndarray[Any, Any]]:
+    def blocks(self) -> Iterator["np.ndarray[Any, Any]"]:
         """The values in the file's own order, a bounded number at a time."""
+        import numpy as np
+
         size = self.dtype.itemsize
         left = math.prod(self.shape)
         with naming(self.file):
@@ -69,6 +72,8 @@ def is_array_file(start: bytes) -> bool:
 
 
 def _arrays_in(file: str, stream: IO[bytes], stack: ExitStack, alone: bool) -> Iterator[tuple[str, StoredArray]]:
+    import numpy as np
+
     start = peek(stream := gunzipped(stream))
     if start.startswith(_NPY_MAGIC):
         yield "x" if alone else re.sub(r"(?i)^.*/|(\.npy)?(\.gz)?$", "", file), _npy(file, stream)
@@ -89,7 +94,9 @@ def _arrays_in(file: str, stream: IO[bytes], stack: ExitStack, alone: bool) -> I
 
 
 def _npy(file: str, stream: IO[bytes]) -> StoredArray:
-    npy, stream = np.lib.format, bounded(stream)
+    from numpy.lib import format as npy
+
+    stream = bounded(stream)
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read_header(stream)
     return _checked(StoredArray(file, shape, dtype, fortran_order, stream))

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import lzma
 import os
 import struct
 import tokenize
@@ -17,6 +18,9 @@ from paceline.errors import PacelineError
 BLOCK_BYTES = 1 << 23
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
+Opener = Callable[[str], IO[bytes]]
+"""Opens one of a dataset's files by its name."""
+
 _DAMAGE = (
     ValueError,
     EOFError,
@@ -26,6 +30,7 @@ _DAMAGE = (
     tokenize.TokenError,
     struct.error,
     zlib.error,
+    lzma.LZMAError,
     zipfile.BadZipFile,
     gzip.BadGzipFile,
 )
@@ -33,6 +38,10 @@ _DAMAGE = (
 
 class DataError(PacelineError):
     """A file cannot be decoded, or its data cannot be used."""
+
+
+class ExpansionError(DataError):
+    """A file would grow out of all proportion if it were read."""
 
 
 class TooLongError(ValueError):

@@ -1,27 +1,28 @@
 """Tells which form a dataset has, and reads its names and shapes, without decoding it."""
 
 import re
-import tempfile
 import zipfile
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack
-from pathlib import Path
-from typing import IO, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from paceline.formats.archives import members
+from paceline.errors import printable
+from paceline.formats.archives import ZIP, members
 from paceline.formats.arrays import MAX_ARRAYS, is_array_file, open_arrays
+from paceline.formats.isolation import Allowance, ReaderDiedError, isolated
 from paceline.formats.limits import Limits
-from paceline.formats.streams import DataError, TooLongError, bounded, gunzipped, naming, peek
-from paceline.formats.tables import is_workbook, open_table
+from paceline.formats.streams import DataError, ExpansionError, Opener, TooLongError, bounded, gunzipped, naming, peek
+from paceline.formats.tables import MAX_FOOTER_BYTES, read_columns
+from paceline.formats.workbooks import is_workbook
 
 Form = Literal["arrays", "table", "images", "code", "vrplib"]
-Opener = Callable[[str], IO[bytes]]
 
 _IMAGE = re.compile(r"(?i)\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[bgp]m|png|tga|tiff?|webp)$")
 QUICK_CELLS = 1_000_000
 """The columns of a larger workbook are left for the worker to read."""
+ALLOWANCE = Allowance(memory_bytes=512 << 20, cpu_seconds=15, file_bytes=2 * MAX_FOOTER_BYTES)
 
 
 class ArrayHeader(BaseModel):
@@ -66,7 +67,7 @@ def _form_by_names(names: Collection[str]) -> Form | None:
 
 def _form_by_content(name: str, open_file: Opener, limits: Limits) -> Form:
     with naming(name), open_file(name) as file:
-        if not peek(stream := gunzipped(file)).startswith(b"PK\x03\x04"):
+        if not peek(stream := gunzipped(file)).startswith(ZIP):
             return "arrays" if is_array_file(peek(stream)) else "table"
         try:
             inside = list(members(zipfile.ZipFile(bounded(stream)), limits))
@@ -82,21 +83,30 @@ def _form_by_content(name: str, open_file: Opener, limits: Limits) -> Form:
 
 
 def survey(names: Collection[str], open_file: Opener, limits: Limits) -> Survey:
-    found = Survey()
+    """Files are read only in a child process. Raises ExpansionError for one that no job should be given."""
+    if _form_by_names(names) or len(names) > MAX_ARRAYS:  # the names tell all
+        return Survey(**_survey(names, open_file, limits.model_dump()))
+    try:
+        return Survey(**isolated(_survey, names, open_file, ALLOWANCE, limits=limits.model_dump()))
+    except ReaderDiedError as error:
+        return Survey(problem=f"{error}. A job may use more, and will try again")
+
+
+def _survey(names: Collection[str], open_file: Opener, limits: dict[str, Any]) -> dict[str, Any]:
+    found, checked = Survey(), Limits(**limits)
     with ExitStack() as stack:
         try:
-            found.form = form_of(names, open_file, limits)
+            found.form = form_of(names, open_file, checked)
             if found.form == "arrays":
-                arrays = stack.enter_context(
-                    open_arrays({name: stack.enter_context(open_file(name)) for name in names})
-                )
+                files = {name: stack.enter_context(open_file(name)) for name in names}
+                arrays = stack.enter_context(open_arrays(files))
                 found.arrays = {name: ArrayHeader(shape=a.shape, dtype=a.dtype.name) for name, a in arrays.items()}
             elif found.form == "table":
-                (name,), folder = names, Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                stream = stack.enter_context(open_file(name))
-                found.columns = open_table(name, stream, folder, limits, QUICK_CELLS).columns
+                (name,) = names
+                found.columns = read_columns(name, stack.enter_context(open_file(name)), checked, QUICK_CELLS)
+        except ExpansionError:
+            raise
         except DataError as error:
-            found.problem = (
-                None if isinstance(error.__context__, TooLongError) and found.form == "table" else str(error)
-            )
-    return found
+            left_for_the_worker = isinstance(error.__context__, TooLongError) and found.form == "table"
+            found.problem = None if left_for_the_worker else printable(str(error))
+    return found.model_dump()

@@ -3,33 +3,35 @@
 import csv
 import io
 import itertools
+import os
 import re
-import zipfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import charset_normalizer
-import duckdb
-from python_calamine import CalamineError, CalamineWorkbook
 
-from paceline.formats.archives import members, open_zip
+from paceline.formats.archives import ZIP
 from paceline.formats.limits import Limits
-from paceline.formats.streams import BLOCK_BYTES, ENCODINGS, TooLongError, gunzipped, naming, peek
+from paceline.formats.streams import BLOCK_BYTES, ENCODINGS, bounded, gunzipped, naming, peek
+from paceline.formats.workbooks import convert_sheet, write_sheet
+
+if TYPE_CHECKING:
+    import duckdb
 
 HEAD_BYTES = 1 << 21
 HEAD_ROWS = 200
-MAX_CELLS = 100_000_000
-"""Of a workbook's sheet, which is read whole."""
+MAX_FOOTER_BYTES = 1 << 28
 MAX_NAME = 200
 
+_PARQUET = b"PAR1"
 # On a tie the earlier wins: commas also stand in numbers and in names.
 _SEPARATORS = "\t;|,"
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 _UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
-_CELL = re.compile(rb'\br=["\']([A-Z]{1,3})(\d+)["\']')
 
 csv.field_size_limit(HEAD_BYTES)
 
@@ -46,37 +48,73 @@ class Layout:
     header_line: int = 1
 
 
-def connect(folder: Path) -> duckdb.DuckDBPyConnection:
+def connect(folder: Path | None, **settings: int) -> "duckdb.DuckDBPyConnection":
     """A database in bounded memory that spills into `folder`, and that fetches nothing from the network."""
+    import duckdb  # it takes longer to load than the header of a CSV file takes to read
+
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "memory_limit": "1GB",
-            "temp_directory": str(folder / "spill"),
+            "temp_directory": str(folder / "spill") if folder else "",
+            **settings,
         }
     )
     connection.execute("SET enable_progress_bar = false")
     return connection
 
 
-def is_workbook(names: Sequence[str]) -> bool:
-    return "xl/workbook.xml" in names
-
-
-def open_table(file: str, stream: IO[bytes], folder: Path, limits: Limits, max_cells: int = MAX_CELLS) -> Layout:
-    """`folder` is scratch space, which must last as long as the layout is used."""
-    with naming(file, duckdb.Error, CalamineError):
+def read_columns(file: str, stream: IO[bytes], limits: Limits, max_cells: int) -> list[str]:
+    """A table's names alone, with nothing written to a disk."""
+    with naming(file):
         stream = gunzipped(stream)
-        if peek(stream).startswith(b"PAR1"):
-            with (path := folder / "table.parquet").open("wb") as copy:
+        if peek(stream).startswith(_PARQUET):
+            return _parquet_names(stream, limits)[0]
+        if peek(stream).startswith(ZIP):
+            write_sheet(file, stream, text := io.BytesIO(), limits, max_cells)
+            stream = text
+        return _text_layout(stream, limits).columns
+
+
+@contextmanager
+def open_table(file: str, packed: IO[bytes], folder: Path, limits: Limits) -> Iterator[Layout]:
+    """`folder` is scratch space, which must last as long as the layout is used."""
+    with naming(file), ExitStack() as stack:
+        stream = gunzipped(packed)
+        if peek(stream).startswith(_PARQUET):
+            layout = Layout(*_parquet_names(stream, limits), parquet=(path := folder / "table.parquet"))
+            stream.seek(0)
+            with path.open("wb") as copy:
                 pump(stream.read, copy.write, limits)
-            with connect(folder) as connection:
-                names = [row[0] for row in connection.execute("DESCRIBE FROM read_parquet(?)", [str(path)]).fetchall()]
-            return Layout(*_names(names, limits), parquet=path)
-        if peek(stream).startswith(b"PK\x03\x04"):
-            stream = _sheet_as_csv(stream, limits, max_cells)
-        return _text_layout(stream, limits)
+        elif peek(stream).startswith(ZIP):
+            convert_sheet(file, packed, path := folder / "sheet.tsv", limits)
+            layout = _text_layout(stack.enter_context(path.open("rb")), limits)
+        else:
+            layout = _text_layout(stream, limits)
+        yield layout
+
+
+def _parquet_names(stream: IO[bytes], limits: Limits) -> tuple[list[str], list[str]]:
+    """From the footer alone, so that a file that only begins like Parquet is never unpacked to a disk."""
+    import duckdb
+
+    end = stream.seek(0, io.SEEK_END)
+    stream.seek(max(end - 8, 0))
+    length, magic = int.from_bytes(stream.read(4), "little"), stream.read(4)
+    if magic != _PARQUET or length > end - 12:
+        raise ValueError("it begins as a Parquet file does, but does not end as one; it may be cut short")
+    stream.seek(end - 8 - length)
+    with os.fdopen(os.memfd_create("footer"), "wb") as footer, connect(None, threads=1) as connection:
+        footer.writelines([_PARQUET, bounded(stream, MAX_FOOTER_BYTES).read(length + 8)])
+        footer.flush()
+        try:
+            found = connection.execute(f"DESCRIBE FROM read_parquet('/proc/self/fd/{footer.fileno()}')").fetchall()
+        except duckdb.OutOfMemoryException:
+            raise MemoryError from None
+        except duckdb.Error as error:
+            raise ValueError(f"its Parquet footer is damaged: {str(error).splitlines()[0]}") from None
+    return _names([row[0] for row in found], limits)
 
 
 def pump(read: Callable[[int], bytes], write: Callable[[bytes], object], limits: Limits) -> None:
@@ -88,6 +126,7 @@ def pump(read: Callable[[int], bytes], write: Callable[[bytes], object], limits:
 
 
 def _text_layout(stream: IO[bytes], limits: Limits) -> Layout:
+    stream.seek(0)
     head = stream.read(HEAD_BYTES)
     cut = len(head) == HEAD_BYTES
     head = head.rstrip(bytes(range(128, 256))) if cut else head  # a character may have been cut in two
@@ -171,39 +210,3 @@ def _names(cells: Sequence[str], limits: Limits) -> tuple[list[str], list[str]]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f'two columns are called "{repeated[0]}"')
     return names, [name for name, was in zip(names, given, strict=True) if name != was]
-
-
-def _sheet_as_csv(stream: IO[bytes], limits: Limits, max_cells: int) -> IO[bytes]:
-    """A workbook's one sheet with a table, so that it is read by the same rules as any other."""
-    with open_zip(stream, limits) as archive:
-        _check_extent(archive, members(archive, limits), max_cells)
-    stream.seek(0)
-    workbook = CalamineWorkbook.from_filelike(stream)
-    sheets = [sheet for sheet in map(workbook.get_sheet_by_name, workbook.sheet_names) if sheet.height > 1]
-    if len(tables := [sheet for sheet in sheets if sheet.width > 1] or sheets) != 1:
-        names = ", ".join(f'"{sheet.name}"' for sheet in tables)
-        raise ValueError(f"it has tables on the sheets {names}; keep one" if tables else "it is empty")
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter="\t")
-    for row in tables[0].to_python(skip_empty_area=False):
-        writer.writerow(int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row)
-    return io.BytesIO(text.getvalue().encode("utf-8-sig"))
-
-
-def _check_extent(archive: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo], max_cells: int) -> None:
-    """calamine lays a sheet out whole, so one cell in the far corner would take all the memory there is."""
-    too_large = TooLongError(f"it spans more than {max_cells:,} cells; save the table as CSV")
-    if sum(entry.file_size for entry in entries.values()) > 50 * max_cells:
-        raise too_large
-    for entry in (entry for name, entry in entries.items() if name.lower().endswith(".xml")):
-        rows = columns = 0
-        with archive.open(entry) as xml:
-            tail = b""
-            while block := xml.read(BLOCK_BYTES):
-                if cells := _CELL.findall(tail + block):
-                    widest = max((letters for letters, _ in cells), key=lambda letters: (len(letters), letters))
-                    columns = max(columns, sum(26**at * (code - 64) for at, code in enumerate(reversed(widest))))
-                    rows = max(rows, *(int(number) for _, number in cells))
-                tail = block[-32:]
-        if rows * columns > max_cells:
-            raise too_large

@@ -3,6 +3,8 @@
 import hashlib
 import io
 import json
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
@@ -14,15 +16,15 @@ from sqlalchemy.orm import Session
 from paceline.errors import ConflictError, NoRoomError, NotFoundError
 from paceline.formats.digests import dataset_sha256
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
-from paceline.formats.streams import own_position
-from paceline.formats.survey import ArrayHeader, Opener, Survey, survey
+from paceline.formats.streams import DataError, Opener, own_position
+from paceline.formats.survey import ArrayHeader, Survey, survey
 from paceline.settings import Settings
 from paceline.sources import open_source
 from paceline.spec import JobSpec, SpecError
 from paceline.spec.fields import nearest, unknown
 from paceline.spec.workload import WorkloadSpec
 from paceline.spec.workloads import parse_job
-from paceline.storage import Storage
+from paceline.storage import Storage, StorageError, UnreachableObjectError
 from paceline.store import garbage, quotas
 from paceline.store.database import Database, now, one_at_a_time
 from paceline.store.models import Dataset, Garbage, Job, Json, new_id
@@ -33,6 +35,8 @@ from paceline.store.users import find_user, may_see, seen_by
 UPLOAD_SECONDS = 86_400
 """After this long, the objects of an upload that never got its row are garbage."""
 FILES_IN_ROW = 100
+MAX_READERS = 4
+"""Processes that read headers for one API at a time. No user has more than one of them."""
 MAX_CODE_BYTES = 32 << 20
 """Every checkpoint of a job carries its code."""
 
@@ -53,6 +57,8 @@ class Datasets:
         self._database = database
         self._storage = storage
         self._settings = settings
+        self._readers = threading.Semaphore(MAX_READERS)
+        self._reading: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def add(self, owner: str, name: str, files: Mapping[str, IO[bytes]]) -> Dataset:
         """Store uploaded files."""
@@ -72,29 +78,33 @@ class Datasets:
 
     def register(self, owner: str, name: str, location: str) -> Dataset:
         """Pin files where they lie, by their hashes. Nothing is copied."""
-        url, source, names = open_source(location, self._settings)
-        return self._create(Dataset(owner=owner, name=name, source=url), names, source.open, lambda _: None)
+        try:
+            url, source, names = open_source(location, self._settings)
+            return self._create(Dataset(owner=owner, name=name, source=url), names, source.open, lambda _: None)
+        except (UnreachableObjectError, DataError) as error:
+            raise SpecError({"source": str(error)}) from None
 
     def _create(
         self, dataset: Dataset, names: Collection[str], open_file: Opener, store: Callable[[str], None]
     ) -> Dataset:
+        with self._reading[dataset.owner], self._readers:
+            dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
         with ThreadPoolExecutor(4) as pool:
             files = list(pool.map(lambda file: _describe(file, open_file(file)), names))
         dataset.id, dataset.files, dataset.contents = new_id("ds"), files[:FILES_IN_ROW], None
         dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
         dataset.size, dataset.file_count = sum(file["size"] for file in files), len(files)
-        dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
 
         prefix = garbage.dataset_prefix(dataset.id)
         with self._database.write() as session:
             _admit(session, dataset)
             garbage.discard(session, prefix, delay=UPLOAD_SECONDS)
-        store(dataset.id)
-        if len(files) > FILES_IN_ROW:
-            self._storage.put(listing_key(dataset.id), io.BytesIO(json.dumps(files).encode()))
         try:
+            store(dataset.id)
+            if len(files) > FILES_IN_ROW:
+                self._storage.put(listing_key(dataset.id), io.BytesIO(json.dumps(files).encode()))
             self._list(dataset)
-        except NoRoomError:  # another upload took the room meanwhile
+        except (NoRoomError, StorageError):  # it is surely not listed, so its objects need not wait a day
             with self._database.write() as session:
                 garbage.discard(session, prefix)
             raise

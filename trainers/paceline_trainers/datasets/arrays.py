@@ -56,6 +56,14 @@ def _stored_type(array: StoredArray) -> np.dtype[Any]:
     return np.dtype(np.float64) if dtype.kind == "f" and dtype.itemsize > 8 else dtype
 
 
+def _usable(block: NumpyArray, gaps: bool) -> NumpyArray:
+    """Which numbers are finite, or which strings can be written as UTF-8."""
+    if block.dtype.kind == "f":
+        return np.asarray(np.isfinite(block) | (gaps and np.isnan(block)))
+    points = block.view(np.uint32).reshape(len(block), -1)
+    return np.asarray(((points < 0xD800) | ((points > 0xDFFF) & (points <= 0x10FFFF))).all(axis=1))
+
+
 def _convert(array: StoredArray, path: Path, alive: Alive, gaps: bool) -> None:
     if not array.shape or not all(array.shape):
         raise DataError(f"{array.file} is empty: its shape is {array.shape}")
@@ -63,11 +71,13 @@ def _convert(array: StoredArray, path: Path, alive: Alive, gaps: bool) -> None:
     with npy_writer(path, array.shape, dtype, array.file, array.fortran_order) as file:
         done = 0
         for block in array.blocks():
-            if dtype.kind == "f" and not (finite := np.isfinite(block) | (gaps and np.isnan(block))).all():
-                first = int(finite.argmin())
+            block = block.astype(dtype, copy=False)
+            if dtype.kind in "fU" and not (usable := _usable(block, gaps)).all():
+                first = int(usable.argmin())
                 row = np.unravel_index(done + first, array.shape, "F" if array.fortran_order else "C")[0]
-                raise DataError(f"{array.file} holds {block[first]} in row {row} (counting from 0)")
-            file.write(block.astype(dtype).tobytes())
+                what = block[first] if dtype.kind == "f" else "a character that is not text, such as a lone surrogate,"
+                raise DataError(f"{array.file} holds {what} in row {row} (counting from 0)")
+            file.write(block.tobytes())
             done += len(block)
             alive()
     if array.fortran_order:

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, TypeAdapter
 
 from paceline.formats.roles import find_column
-from paceline.formats.streams import DataError, naming
+from paceline.formats.streams import DataError
 from paceline.formats.tables import Layout, connect, open_table, pump
 from paceline_trainers.datasets import cells
 from paceline_trainers.datasets.cache import BLOCK_VALUES, Alive, Decoded, Location, NumpyArray, mapped, npy_writer
@@ -59,10 +59,13 @@ def read_table(location: Location, options: TableOptions, alive: Alive = lambda:
     (file,) = location.files
 
     def decode(folder: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch, location.open(file) as stream:
-            layout = open_table(file, stream, Path(scratch), location.limits)
-            with naming(file), connect(Path(scratch)) as connection:
-                _Decoder(connection, layout, location, options, alive).write(file, Path(scratch), folder)
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as scratch,
+            location.open(file) as stream,
+            open_table(file, stream, Path(scratch), location.limits) as layout,
+            connect(Path(scratch)) as connection,
+        ):
+            _Decoder(connection, layout, location, options, alive).write(file, Path(scratch), folder)
 
     folder = location.decoded(["table", options.model_dump()], decode)
     columns = _COLUMNS.validate_json((folder / "columns.json").read_bytes())
