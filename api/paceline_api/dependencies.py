@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Query, Request
+from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.types import Message
 
 from paceline.cluster import Cluster
@@ -10,6 +11,15 @@ from paceline.spec import MAX_SPEC_BYTES, parse_json, parse_yaml
 from paceline.store.pages import Window
 
 MAX_PAGE = 1000
+
+
+class _AnyText(StringConvertor):
+    """The rest of a route's path, with any slashes. Unlike Starlette's `path`, it is never empty."""
+
+    regex = r"[\s\S]+"
+
+
+register_url_convertor("text", _AnyText())
 
 
 async def _cluster(request: Request) -> Cluster:

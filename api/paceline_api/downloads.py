@@ -5,6 +5,7 @@ import re
 import tarfile
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+from urllib.parse import quote
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
@@ -28,7 +29,7 @@ def tar_of(files: dict[str, Stored], time: float) -> list[Piece]:
     for name, stored in files.items():
         member = tarfile.TarInfo(name)
         member.size, member.mtime = stored.size, int(time)
-        pieces += [member.tobuf(), stored, bytes(-stored.size % tarfile.BLOCKSIZE)]
+        pieces += [member.tobuf(encoding="utf-8"), stored, bytes(-stored.size % tarfile.BLOCKSIZE)]
     return [*pieces, bytes(2 * tarfile.BLOCKSIZE)]
 
 
@@ -36,7 +37,7 @@ def download(
     request: Request, storage: Storage, pieces: Sequence[Piece], name: str, tag: str, media_type: str
 ) -> Response:
     size, etag = sum(map(_size, pieces)), f'"{tag}"'
-    headers = {"ETag": etag, "Accept-Ranges": "bytes", "Content-Disposition": f'attachment; filename="{name}"'}
+    headers = {"ETag": etag, "Accept-Ranges": "bytes", "Content-Disposition": _attachment(name)}
     if etag in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
     wanted = (
@@ -50,6 +51,13 @@ def download(
     # Read up to the first stored block now, while a failure can still be answered with a status.
     first = list(itertools.islice(blocks, 2))
     return StreamingResponse(itertools.chain(first, blocks), 206 if wanted else 200, headers, media_type)
+
+
+def _attachment(path: str) -> str:
+    """As RFC 6266 has it: a plain name for any client, and the true one for those that read UTF-8."""
+    name = path.rpartition("/")[2]
+    plain = re.sub(r"[^\w .+-]", "_", name, flags=re.ASCII)
+    return f'attachment; filename="{plain}"' + ("" if plain == name else f"; filename*=UTF-8''{quote(name, safe='')}")
 
 
 def _size(piece: Piece) -> int:

@@ -12,9 +12,10 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from paceline.errors import ConflictError, LimitError, NoRoomError, NotFoundError, PacelineError
+from paceline.errors import ConflictError, LimitError, NoRoomError, NotFoundError, PacelineError, printable
+from paceline.formats.streams import DataError
 from paceline.spec import SpecError
-from paceline.storage import StorageError
+from paceline.storage import StorageError, StorageFullError
 from paceline.store.database import DatabaseDownError
 
 log = logging.getLogger(__name__)
@@ -44,8 +45,8 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 def problem(
     status: int, detail: str, fields: Mapping[str, str] | None = None, headers: Mapping[str, str] | None = None
 ) -> JSONResponse:
-    errors = [FieldProblem(field=field, message=message) for field, message in (fields or {}).items()]
-    document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors)
+    errors = [FieldProblem(field=printable(path), message=printable(text)) for path, text in (fields or {}).items()]
+    document = Problem(title=HTTPStatus(status).phrase, status=status, detail=printable(detail), errors=errors)
     return JSONResponse(document.model_dump(), status, headers, MEDIA_TYPE)
 
 
@@ -55,6 +56,8 @@ async def _answer(_: Request, error: Exception) -> JSONResponse:
     match error:
         case SpecError():
             return problem(422, str(error), error.problems)
+        case DataError():
+            return problem(422, str(error))
         case NotFoundError():
             return problem(404, str(error))
         case ConflictError():
@@ -63,6 +66,9 @@ async def _answer(_: Request, error: Exception) -> JSONResponse:
             return problem(403, str(error))
         case LimitError():
             return problem(429, str(error), headers={"Retry-After": "60"})
+        case StorageFullError():
+            log.warning("%s", error)
+            return problem(507, str(error))
         case DatabaseDownError() | StorageError():
             # Their own messages name hosts and users, which are the operator's business.
             server = "object store" if isinstance(error, StorageError) else "database"

@@ -1,14 +1,23 @@
 """Datasets going in, and checkpoints coming out."""
 
+import email
+import errno
 import hashlib
 import io
+import json
+import os
 import tarfile
+from email.utils import collapse_rfc2231_value
+from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pytest
 
 from paceline.store import garbage
-from tests.api.acting import FILES, TABLE, Running, npz, on_sqlite, upload
+from tests.api import acting
+from tests.api.acting import FILES, TABLE, WINE, Running, npz, on_sqlite, upload
+from tests.harness.bad_files import shared_string_workbook
 
 
 def submit(http, **data):
@@ -154,3 +163,102 @@ def test_metrics_come_in_pages_and_as_csv(http, job_url):
     assert http.get(f"{job_url}/metrics?cursor={first['next']}").json()["items"][0]["epoch"] == 2
     lines = http.get(f"{job_url}/metrics?format=csv").text.splitlines()
     assert lines == ["epoch,step,seconds,val/loss,val/r2", "1,2,0.5,-1.5,", "2,4,0.5,1e-09,1.0"]
+
+
+@on_sqlite
+def test_a_workbook_that_would_swell_is_refused_and_stores_nothing(http, tmp_path):
+    answer = upload(http, file="t.xlsx", content=shared_string_workbook(1000, 10))
+    assert (answer.status_code, "t.xlsx cannot be read: its cells repeat" in answer.text) == (422, True)
+    assert not list(tmp_path.glob("objects/*"))
+
+
+@on_sqlite
+def test_a_dataset_is_reached_by_any_name_that_it_may_have(http):
+    for name, address in {"a/b": "a%2Fb", "/c/": "/c/", "..": "%2E%2E", "50% ?#": "50%25%20%3F%23"}.items():
+        dataset = upload(http, name=name, file="a.py").json()
+        assert http.get(f"/v1/datasets/{address}").json() == dataset
+        assert http.delete(f"/v1/datasets/{address}").status_code == 204
+    assert http.get("/v1/datasets/", follow_redirects=True).json()["items"] == []
+
+
+@on_sqlite
+def test_a_folder_that_cannot_be_registered_is_refused_with_the_cause(http, tmp_path):
+    latin = os.fsdecode("café".encode("latin-1"))
+    for name in (f"latin/{latin}.png", "fine/a#1", "fine/b.png", f"fine/.{latin}", "loop/in/a.png"):
+        (path := tmp_path / "allowed" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"x")
+    (tmp_path / "allowed/loop/in/back").symlink_to("..")
+    (tmp_path / "allowed/fine/broken").symlink_to("broken")
+    os.mkfifo(tmp_path / "allowed/fine/pipe")
+
+    def register(folder):
+        return http.post("/v1/datasets/register", json={"name": "n", "source": f"file://{tmp_path}/allowed/{folder}"})
+
+    assert [file["name"] for file in register("fine").json()["files"]] == ["a#1", "b.png"]
+    for folder, cause in {
+        "latin": r'the name of the file "caf\xe9.png" is not UTF-8; rename it',
+        "loop": "in/back is a link to a folder that it is in",
+        "fine/broken": "must be a folder",
+        "x" * 300: "must be a folder",
+        "%00": "is not within",
+    }.items():
+        answer = register(folder)
+        assert (answer.status_code, cause in answer.json()["detail"]) == (422, True), answer.text
+
+
+@on_sqlite
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG])
+def test_a_file_that_the_file_system_will_not_hold_gets_507_and_leaves_nothing(http, backend, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    for place, call in {"object store": "os.fsync", "temporary folder": "tempfile.SpooledTemporaryFile.write"}.items():
+        monkeypatch.setattr(call, refuse)
+        answer = upload(http, file="a.py")
+        assert (answer.status_code, place in answer.text, os.strerror(code) in answer.text) == (507, True, True)
+    garbage.collect(backend.database, backend.storage)
+    assert not list(backend.settings.home.glob("objects/datasets/*"))
+
+
+@on_sqlite
+def test_a_lone_surrogate_anywhere_in_a_request_is_no_fault_of_the_servers(http):
+    def send(path, document):
+        return http.post(path, content=json.dumps(document), headers={"Content-Type": "application/json"})
+
+    def form(name, file, charset):
+        body = b'--b\r\nContent-Disposition: form-data; name="name"\r\n\r\n%s\r\n--b\r\n' % name
+        body += b'Content-Disposition: form-data; name="file"; filename="%s.py"\r\n\r\nx\r\n--b--\r\n' % file
+        headers = {"Content-Type": f"multipart/form-data; boundary=b; charset={charset}"}
+        return http.post("/v1/datasets", content=body, headers=headers)
+
+    lone, raw = "\udc80", b"\xed\xb2\x80"
+    for refused in (
+        send("/v1/jobs", WINE | {"name": lone}),
+        send("/v1/jobs", WINE | {lone: {lone: lone}}),
+        send("/v1/users", {"name": lone}),
+        send("/v1/datasets/register", {"name": "n", "source": f"/{lone}"}),
+        http.post("/v1/jobs", content=b'name: "\\udc80"'),
+        http.post("/v1/jobs", content=b"name: " + raw),
+    ):
+        assert (refused.status_code, bool(refused.json()["detail"])) == (422, True)
+    answers = [http.get(f"/v1/{path}%ED%B2%80") for path in ("jobs/", "datasets/", "users/", "jobs?name=")]
+    answers += [form(raw, raw, "utf-8"), form(b"+3IA-", b"+3IA-", "utf-7")]
+    assert max(answer.status_code for answer in answers) < 500
+    table = f"a{lone},b\n1,2\n".encode("utf-16", "surrogatepass")
+    assert "t.csv cannot be read" in upload(http, file="t.csv", content=table).json()["problem"]
+
+
+@on_sqlite
+def test_a_checkpoints_files_may_have_any_relative_paths(http, backend, monkeypatch):
+    files = {name: name.encode() for name in ("a/b/c.bin", 'é "x";%41#1', "long/" * 60 + "ü", "new\r\nline: 1")}
+    monkeypatch.setattr(acting, "FILES", files)
+    url = f"{submit(http, train='builtin:wine').headers['Location']}/checkpoints/latest"
+    Running(backend).checkpoint()
+    for name, content in files.items():
+        path = f"{url}/files/{quote(name)}"
+        for answer in (http.get(path), http.post("/download", data={"path": path, "token": "the-token"})):
+            assert answer.content == content
+            header = email.message_from_string(f"Content-Disposition: {answer.headers['Content-Disposition']}")
+            assert collapse_rfc2231_value(header.get_params(header="Content-Disposition")[-1][1]) == Path(name).name
+    with tarfile.open(fileobj=io.BytesIO(http.get(f"{url}/archive").content)) as archive:
+        assert {member.name: archive.extractfile(member).read() for member in archive} == files

@@ -5,7 +5,7 @@ its body, and the API answers as it would answer a GET with that token.
 """
 
 import re
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote, unquote
 
 from fastapi import HTTPException, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,7 +14,7 @@ from paceline_api.dependencies import limited
 
 MAX_FORM_BYTES = 16_384
 
-_CHECKPOINT = re.compile(r"/v1/jobs/[\w-]+/checkpoints/[\w-]+/(archive|files/[\w.-]+)", re.ASCII)
+_CHECKPOINT = re.compile(r"/v1/jobs/[\w-]+/checkpoints/[\w-]+/(archive|files/.+)", re.ASCII | re.DOTALL)
 _CONNECTION = ("type", "asgi", "http_version", "scheme", "server", "client")
 
 
@@ -32,12 +32,12 @@ class _Replayed(Response):
 async def download(request: Request) -> Response:
     body = await limited(request, MAX_FORM_BYTES, "the form").body()
     form = dict(parse_qsl(body.decode(errors="replace")))
-    if not _CHECKPOINT.fullmatch(path := form.get("path", "")):
+    if not _CHECKPOINT.fullmatch(path := unquote(form.get("path", ""))):
         raise HTTPException(400, "path: must be that of a checkpoint's archive, or of one of its files")
     replay = {key: request.scope[key] for key in _CONNECTION if key in request.scope} | {
         "method": "GET",
         "path": path,
-        "raw_path": path.encode(),
+        "raw_path": quote(path).encode(),
         "query_string": b"",
         "headers": [(b"authorization", f"Bearer {form.get('token', '')}".encode())],
     }

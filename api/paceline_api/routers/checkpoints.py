@@ -40,7 +40,7 @@ def get_checkpoint(job_id: str, which: Which, cluster: TheCluster) -> Checkpoint
     return CheckpointView.ranked(*cluster.checkpoints.find(job_id, which))
 
 
-@router.get("/{which}/files/{name}", response_class=Response, responses=_downloads(_BYTES))
+@router.get("/{which}/files/{name:text}", response_class=Response, responses=_downloads(_BYTES))
 def download_file(
     job_id: str,
     which: Which,
@@ -48,7 +48,7 @@ def download_file(
     cluster: TheCluster,
     request: Request,
 ) -> Response:
-    """One file. Its `ETag` is its SHA-256."""
+    """One file, by its path within the checkpoint. Its `ETag` is its SHA-256."""
     checkpoint, _ = cluster.checkpoints.find(job_id, which)
     if name not in (files := _files(checkpoint)):
         raise NotFoundError(unknown("file", name, files))

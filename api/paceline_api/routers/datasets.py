@@ -1,4 +1,3 @@
-import errno
 import re
 from typing import IO
 
@@ -7,6 +6,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, field_validator
 from starlette.datastructures import FormData, UploadFile
 
+from paceline.errors import NO_ROOM
 from paceline.formats.roles import BUILTIN_PREFIX
 from paceline.spec import SpecError, validate
 from paceline.spec.fields import Name, Section
@@ -70,9 +70,9 @@ async def upload_dataset(request: Request, cluster: TheCluster, caller: TheCalle
         async with request.form(max_files=MAX_FILES, max_fields=10) as form:
             return DatasetView.of(await run_in_threadpool(cluster.datasets.add, caller.name, *_read_form(form)))
     except OSError as error:
-        if error.errno != errno.ENOSPC:
+        if error.errno not in NO_ROOM:
             raise
-        raise HTTPException(507, "the API's temporary folder has no room for this upload") from None
+        raise HTTPException(507, f"the API's temporary folder cannot take this upload: {error.strerror}") from None
 
 
 @router.post("/register", status_code=201, openapi_extra={"requestBody": _REGISTRATION})
@@ -95,13 +95,13 @@ def list_datasets(
     return DatasetView.listing(cluster.datasets.page(caller.name, window, name=name, sha256=sha256, owner=owner))
 
 
-@router.get("/{dataset_id}")
+@router.get("/{dataset_id:text}")
 def get_dataset(dataset_id: str, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """A dataset, by its id; or the newest version, by its name."""
     return DatasetView.of(cluster.datasets.get(caller.name, dataset_id))
 
 
-@router.delete("/{dataset_id}", status_code=204)
+@router.delete("/{dataset_id:text}", status_code=204)
 def delete_dataset(dataset_id: str, cluster: TheCluster, caller: TheCaller) -> None:
     """Remove one version of a dataset, unless a job that has not ended uses it."""
     cluster.datasets.delete(caller.name, dataset_id)
