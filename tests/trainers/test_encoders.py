@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.linear_model import Ridge
 
-from paceline.formats.figures import render
+from paceline.formats.rendering import render
 from paceline.spec import SpecError
 from paceline.spec.representation import ViewSpec
 from paceline_trainers import export, load

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from paceline.formats.figures import Confusion, Curves, Mistakes, RateSurvey, files_of, render
+from paceline.formats.figures import Confusion, Curves, Mistakes, RateSurvey, files_of
+from paceline.formats.rendering import render
 from paceline_trainers import load
 from paceline_trainers.engine.series import Series
 from tests.trainers.jobs import dataset, train, written

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from paceline.errors import PacelineError
-from paceline.formats.figures import render
+from paceline.formats.rendering import render
 from paceline.spec import SpecError
 from paceline.spec.networks import AutoNetwork
 from paceline_trainers import export, load

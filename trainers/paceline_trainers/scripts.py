@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from paceline.errors import ConflictError, NotFoundError
-from paceline.formats.figures import Figure, files_of, render
+from paceline.formats.figures import Figure, files_of
 from paceline.formats.local import LocalSpec, local_files
+from paceline.formats.rendering import render
 from paceline.formats.roles import BUILTINS
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.engine import Group, Reporter, Saved

@@ -3,7 +3,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Response
 
 from paceline.errors import NotFoundError
-from paceline.formats.figures import CURVES, FIGURE, Curves, files_of, render
+from paceline.formats.figures import CURVES, FIGURE, Curves, files_of
+from paceline.formats.rendering import render
 from paceline.spec.fields import unknown
 from paceline.store.pages import Page
 from paceline_api.dependencies import Paged, TheCluster

@@ -116,13 +116,3 @@ def files_of(name: str) -> dict[str, str]:
     """The artifacts that a figure gives, with their media types."""
     stem = stem_of(name)
     return {f"{stem}.png": "image/png", f"{stem}.json": "application/json"}
-
-
-def render(file: str, step: int, figure: Figure) -> bytes:
-    """One of the artifacts in `files_of`."""
-    stem, _, suffix = file.rpartition(".")
-    if suffix == "json":
-        return figure.model_dump_json().encode()
-    from paceline.formats.plots import draw  # matplotlib takes half a second to import
-
-    return draw(figure, f"{stem}, at step {step:,}" if step else stem)
