@@ -16,7 +16,7 @@ from paceline_trainers.datasets.description import Description, some
 from paceline_trainers.datasets.targets import Target
 from paceline_trainers.engine import Trainer, TrainingError
 from paceline_trainers.engine.checkpoints import weights_of
-from paceline_trainers.engine.trainer import plain_key
+from paceline_trainers.engine.parts import plain_key
 
 _ENCODERS = {"supervised": "model.", "contrastive": "model.encoder.", "multiview": "encoder.first."}
 """The kinds that can begin from each other's network, and where each keeps it."""

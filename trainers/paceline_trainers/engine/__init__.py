@@ -5,9 +5,10 @@ from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.loop import Ending, Loop
 from paceline_trainers.engine.metrics import diverged
+from paceline_trainers.engine.parts import Losses, Part
 from paceline_trainers.engine.reporter import Progress, Reporter, Saved
 from paceline_trainers.engine.run import Run
-from paceline_trainers.engine.trainer import Losses, Part, Stateful, Trainer
+from paceline_trainers.engine.trainer import Stateful, Trainer
 
 __all__ = [
     "Batch",

@@ -26,9 +26,11 @@ class Batch(dict[str, Tensor]):
 
     @property
     def rows(self) -> int:
+        """The length of its tensors."""
         return next(iter(self.values())).shape[0]
 
     def chunk(self, start: int, stop: int) -> "Batch":
+        """The rows from `start` up to `stop`, as views."""
         if start == 0 and stop >= self.rows:
             return Batch(self)
         return Batch({name: tensor[start:stop] for name, tensor in self.items()})
@@ -114,7 +116,7 @@ class TensorSource:
         self.is_far |= self._home != device
 
     def expect(self, chunks: Sequence[Tensor]) -> None:
-        """Have a thread gather the next batch's chunks. Encoding draws noise, and so waits for `fetch`."""
+        """Have a thread gather the next batch's chunks. Encoding is random, and so waits for `fetch`."""
         coming = {each.numpy().tobytes(): self._thread.submit(self._gather, each) for each in chunks}
         self._expected = [*self._expected[-1:], coming]
 

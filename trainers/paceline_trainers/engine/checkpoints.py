@@ -18,8 +18,8 @@ from paceline.formats.checkpoint import CODE, MANIFEST, STATE, WEIGHTS, Checkpoi
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.metrics import diverged
+from paceline_trainers.engine.parts import Part, plain_key
 from paceline_trainers.engine.reporter import Reporter, Saved
-from paceline_trainers.engine.trainer import Part, plain_key
 
 
 class DiskError(Exception):
@@ -72,8 +72,8 @@ class _Staging:
     def begin(self) -> None:
         self._spare, self._used = self._used, {}
 
-    def rehearse(self, weights: Iterable[Tensor], state: Iterable[Tensor]) -> None:
-        """Only the memory is kept, so the tensors may change meanwhile."""
+    def preallocate(self, weights: Iterable[Tensor], state: Iterable[Tensor]) -> None:
+        """Allocate the copies ahead of time. Their values are not used, so the tensors may change meanwhile."""
         for tensor in weights:
             self.weight(tensor)
         for tensor in state:
@@ -115,9 +115,9 @@ class CheckpointWriter:
         self._staging = _Staging()
 
     def reserve(self, parts: Mapping[str, Part], state: object) -> None:
-        """Have the thread get the first checkpoint's memory, for which training would stand still ten times as long."""
+        """Allocate the first checkpoint's memory in the background, as that takes far longer than the copy."""
         tensors = [each for each in tree_leaves(state) if isinstance(each, Tensor) and each.layout is torch.strided]
-        self._writing = self._thread.submit(self._staging.rehearse, weights_of(parts).values(), tensors)
+        self._writing = self._thread.submit(self._staging.preallocate, weights_of(parts).values(), tensors)
 
     def save(self, saved: Saved, parts: Mapping[str, Part], state: dict[str, Any]) -> None:
         self.wait()

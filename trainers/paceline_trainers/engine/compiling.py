@@ -11,7 +11,7 @@ from torch import nn
 from paceline_trainers.engine.errors import TrainingError
 
 SHAPES = 256
-"""For which the networks may be compiled. Past its own limit torch would go on uncompiled, with other bits."""
+"""The most input shapes to compile for. Past its own limit, torch would go on uncompiled, with other bits."""
 
 
 def missing_compiler(device: torch.device) -> str | None:

@@ -63,6 +63,8 @@ class EpochDecision:
 
 
 class EpochController:
+    """Does the work of Lightning's ModelCheckpoint and EarlyStopping, and of torch's ReduceLROnPlateau."""
+
     def __init__(self, spec: TrainingSpec, state: TrainState, validated: bool) -> None:
         self._spec = spec
         self._state = state
@@ -89,7 +91,7 @@ class EpochController:
         return [*filter(None, (self._best, self._early)), *(monitor for _, monitor in self._plateaus.values())]
 
     def _required(self) -> list[MetricMonitor]:
-        """Those whose metric must exist. Where that of the best checkpoint may be missing, the latest is the best."""
+        """The monitors whose metric must exist. If an optional best metric is missing, the latest epoch is the best."""
         return [each for each in self._monitors() if each is not self._best or (self._spec.best and self._validated)]
 
     def _missing(self, names: Collection[str]) -> list[MetricMonitor]:
@@ -115,8 +117,8 @@ class EpochController:
             fault = unknown("metric", monitor.metric, sorted(names))
             raise TrainingError("user_code", f"{monitor.path}.metric: the trainer reports {fault}")
 
-    def after_epoch(self, epoch: int, values: Mapping[str, float], whole: bool) -> EpochDecision:
-        """Only whole epochs try the patience, as a job that ends within one may be resumed for the rest of it."""
+    def after_epoch(self, epoch: int, values: Mapping[str, float], is_complete: bool) -> EpochDecision:
+        """Patience counts only complete epochs, as a job that ends within one may be resumed for the rest of it."""
         self._check(values)
 
         def observe(monitor: MetricMonitor) -> bool:
@@ -128,7 +130,7 @@ class EpochController:
 
         decision = EpochDecision(improved=bool(self._best and observe(self._best)))
         causes = []
-        for name, (plateau, monitor) in self._plateaus.items() if whole else ():
+        for name, (plateau, monitor) in self._plateaus.items() if is_complete else ():
             schedule = self._state.schedules[name]
             if observe(monitor) or monitor.stalled <= plateau.patience:
                 continue
@@ -140,7 +142,7 @@ class EpochController:
             elif plateau.stop:
                 causes.append(f'{stall(monitor)}, and the rate of "{name}" has had its last drop')
         early = self._spec.early_stopping
-        if whole and early and self._early and not observe(self._early) and self._early.stalled >= early.patience:
+        if is_complete and early and self._early and not observe(self._early) and self._early.stalled >= early.patience:
             causes.append(stall(self._early))
         run = self._state.run
         if causes and run.step < run.total_steps:

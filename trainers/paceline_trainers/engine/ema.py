@@ -1,4 +1,4 @@
-"""A moving average of a part's weights."""
+"""An exponential moving average (EMA) of a part's weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -4,7 +4,7 @@ from paceline.errors import PacelineError
 
 
 class TrainingError(PacelineError):
-    """A fault that would repeat. `kind` is one of the job's error kinds."""
+    """A failure that a retry would only repeat. `kind` is one of the job's error kinds."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)

@@ -24,16 +24,15 @@ class Evaluator:
         self._reporter = reporter
         self._sampler = BatchSampler(spec.seed, len(splits.validation or ()), spec.batch_size)
         self._outputs = Batch()
-        # Only for a test set. They travel in each checkpoint, as the best may be from an attempt on other machines.
+        # Kept only for a test set. Each checkpoint holds them, as the best may come from an earlier attempt.
         self._best_weights: dict[str, Tensor] = {}
         self._best_step = 0
 
-    def one_batch(self, number: int) -> dict[str, float]:
-        """The scores of the n-th batch of validation rows, which come round in shuffled passes."""
-        if not self._splits.validation:
-            return {}
-        with self._state.averaged():
-            return self._state.score("val_batch", Rows(self._splits.validation, self._sampler.batch(number)))[0]
+    def validate_batch(self, number: int) -> None:
+        """Add the scores of the n-th validation batch to the curves. Batches come in shuffled passes."""
+        if validation := self._splits.validation:
+            with self._state.averaged():
+                self._add_to_curves(self._state.score("val_batch", Rows(validation, self._sampler.batch(number)))[0])
 
     def validate(self, epoch: int) -> dict[str, float]:
         state, validation, scores = self._state, self._splits.validation, dict[str, float]()
@@ -43,15 +42,16 @@ class Evaluator:
             if validation:
                 scores, self._outputs = state.score("val", Rows.of(validation))
             more, figures = state.review("val" if validation else "train", source)
-        # Past the first hundred epochs, ninety are kept of each power of ten.
+        # Figures are kept for every epoch up to 100, for every tenth up to 1,000, and so on.
         kept = [f"-epoch-{epoch:03}"] if epoch % 10 ** max(0, len(str(epoch)) - 2) == 0 else []
         for name, figure in figures.items() if self._draws_figures else ():
             for suffix in ("", *kept):
                 self._reporter.figure(name + suffix, state.run.step, figure)
-        return scores | more
+        self._add_to_curves(scores := scores | more)
+        return scores
 
     def end_epoch(self, improved: bool) -> None:
-        """The figures and the test set follow the best checkpoint: the latest, until one has improved."""
+        """Update the best checkpoint's weights and figures. Until an epoch has improved, the latest is the best."""
         outputs, self._outputs = self._outputs, Batch()
         if self._best_step and not improved:
             return
@@ -76,7 +76,7 @@ class Evaluator:
             state.modules.load_state_dict(latest)
         return step, scores
 
-    def add_to_series(self, scores: Mapping[str, float]) -> None:
+    def _add_to_curves(self, scores: Mapping[str, float]) -> None:
         for name, value in scores.items():
             if math.isfinite(value):
                 self._state.accumulator.series.add(self._state.run.step - 1, name, value)

@@ -1,4 +1,4 @@
-"""The flat buffer that carries an update's losses, metrics, flags and gradients to the other ranks."""
+"""Holds an update's gradients and scalars in one flat buffer, and all-reduces it, in buckets if it is large."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,10 +14,10 @@ BUCKET_BYTES = 25 << 20
 
 
 class GradientBuffer:
-    """The parameters' gradients are views of this buffer, so that nothing is copied to reduce them.
+    """Each parameter's `grad` is a view of this buffer, so that nothing is copied to all-reduce it.
 
-    A large one is reduced in buckets, each as soon as the update's last backward pass has filled it. The buckets and
-    their order are fixed, so the ranks' calls match, and the sums are the same, whenever each is made.
+    A small buffer is filled from `autograd.grad` and reduced in one call. A large one is filled in place by `backward`,
+    and each bucket is reduced once the last backward pass has filled it. The buckets' order is fixed, on all ranks.
     """
 
     def __init__(self, parts: Sequence[PartOptimizer], group: Group) -> None:
@@ -46,7 +46,7 @@ class GradientBuffer:
             self._divide(parameters)
 
     def _divide(self, parameters: Sequence[Tensor]) -> None:
-        """From the end, where the backward pass begins. The last bucket has the scalars, and so cannot go early."""
+        """Cut buckets from the end, where the backward pass begins. The last holds the scalars, and cannot go early."""
         start = end = len(self._flat)
         members: list[Tensor] = []
         for parameter in reversed(parameters[1:]):

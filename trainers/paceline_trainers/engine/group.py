@@ -1,4 +1,4 @@
-"""The ranks of one attempt, and the few things that they do together."""
+"""The process group of one attempt, and the few collectives that the engine uses."""
 
 import os
 import re
@@ -58,7 +58,7 @@ class Group:
         self._collective(lambda: dist.all_reduce(tensor))
 
     def begin_sum(self, tensor: Tensor) -> None:
-        """Work goes on meanwhile. The tensor is not to be touched before `finish_sums`."""
+        """Start an asynchronous all-reduce. Do not touch the tensor before `finish_sums`."""
         self._collective(lambda: self._sums.append(dist.all_reduce(tensor, async_op=True)))
 
     def finish_sums(self) -> None:

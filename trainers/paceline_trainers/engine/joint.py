@@ -1,4 +1,4 @@
-"""The gradient of a loss over the whole batch, dealt back to the chunks (Gao et al. 2021)."""
+"""Gradient caching (Gao et al. 2021): a loss over the whole batch, backpropagated one chunk at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from paceline_trainers.engine.batches import Batch
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.optimizers import PartOptimizer
-from paceline_trainers.engine.trainer import Losses
+from paceline_trainers.engine.parts import Losses
 
 Embed = Callable[[Batch], Mapping[str, Tensor]]
 
@@ -38,19 +38,19 @@ class GradientCache:
             ]
 
     def losses_of(self, outputs: Mapping[str, Tensor], start: int) -> Losses:
-        """Stand-ins with the whole batch's values. Their mean over the rows of all chunks has its gradient, too."""
+        """Surrogate losses with the whole batch's values. Their mean over all chunks has its gradient, too."""
         rows, losses = Batch(outputs).rows, {}
         for part, value in self._values.items():
             pairs = [(outputs[name], each[start : start + rows]) for name, each in self._by_row[part].items()]
             pairs += self._by_weight[part] if start == 0 else []
-            total = sum(((tensor * slope).sum() for tensor, slope in pairs), value.new_zeros((), requires_grad=True))
+            total = sum(((tensor * grad).sum() for tensor, grad in pairs), value.new_zeros((), requires_grad=True))
             losses[part] = value + (total - total.detach()) * (self._rows / rows)
         return Losses(metrics=self._metrics, denominator=None, **losses)
 
 
 @contextmanager
 def buffers_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """So that running statistics see a chunk once, although the network sees it twice."""
+    """Undo changes to running statistics, so that a chunk counts once although the network sees it twice."""
     before = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
     yield
     for buffer, values in before:

@@ -30,7 +30,7 @@ class Ending(Enum):
 
 
 class Loop:
-    """Trains what `build` makes, and writes checkpoints below `folder`. Each carries `code`, a zip."""
+    """Trains the trainer that `build` makes, and writes checkpoints below `folder`. Each includes the zip `code`."""
 
     def __init__(
         self,
@@ -67,12 +67,16 @@ class Loop:
         self._metrics: dict[str, float | None] = {}
 
     def train(self, resume: Path | None = None) -> Ending:
+        """Train until the end or until asked to stop, from the start or from the checkpoint folder `resume`."""
         if resume:
             self._restore(resume)
         else:
-            self._count_parameters()
+            self._reporter.event("model", self.state.describe_parameters())
             for warning in self._warnings:
                 self._reporter.event("warning", warning)
+        self._tracker.start()
+        self._saved_at = self._curves_at = time.monotonic()
+        self._reporter.started(Progress(self._epoch, self._run.step, self._run.total_steps))
         try:
             ending = self._train()
             self._writer.wait()
@@ -84,56 +88,38 @@ class Loop:
             raise TrainingError("time_limit", f"{message} Resume it with a larger time_limit_seconds to go on.")
         return ending
 
-    def _count_parameters(self) -> None:
-        state = self.state
-        trained = sum(each.numel() for optimizer in state.optimizers.values() for each in optimizer.parameters)
-        frozen = (
-            sum(each.numel() for part in state.trainer.parts.values() for each in part.module.parameters()) - trained
-        )
-        self._reporter.event(
-            "model", f"{trained:,} parameters train" + (f", and {frozen:,} are frozen." if frozen else ".")
-        )
-
     def _train(self) -> Ending:
-        state, run, accumulator = self.state, self._run, self._accumulator
-        policy, every = self._spec.checkpoint, self._spec.validate_every_steps
-        self._tracker.start()
-        timing = self._group.stopwatch.timing
-        self._saved_at = self._curves_at = time.monotonic()
-        self._reporter.started(Progress(self._epoch, run.step, run.total_steps))
-        first = run.step + 1
+        state, run, timing = self.state, self._run, self._group.stopwatch.timing
+        every, first = self._spec.validate_every_steps, run.step + 1
         while run.step < run.total_steps and not self._controller.stopped:
             state.step()
-            if run.step == first and self._group.rank == 0:  # a step makes the optimizers' state
-                self._writer.reserve(
-                    state.trainer.parts, [each.optimizer.state_dict() for each in state.optimizers.values()]
-                )
+            if run.step == first and self._group.rank == 0:  # the optimizers have no state before a step
+                optimizers = [each.optimizer.state_dict() for each in state.optimizers.values()]
+                self._writer.reserve(state.trainer.parts, optimizers)
             if every and run.step % every == 0:
                 with timing("validation"), state.evaluating():
-                    self._evaluator.add_to_series(self._evaluator.one_batch(run.step // every - 1))
+                    self._evaluator.validate_batch(run.step // every - 1)
 
             last, improved = run.step == run.total_steps, False
-            epoch_is_whole = run.step % state.steps_per_epoch == 0
-            if epoch_is_whole or last:
-                decision = self._end_epoch(epoch_is_whole, last)
+            epoch_is_complete = run.step % state.steps_per_epoch == 0
+            if epoch_is_complete or last:
+                decision = self._end_epoch(epoch_is_complete, last)
                 last, improved = last or decision.stop, decision.improved
-            due = bool(policy.every_steps and run.step % policy.every_steps == 0) or "checkpoint" in accumulator.flags
-            due |= bool(epoch_is_whole and policy.every_epochs and self._epoch % policy.every_epochs == 0)
-            # Routine checkpoints of weights that can no longer train would push the last good ones out.
-            if last or improved or (due and not accumulator.is_skipping()) or accumulator.must_stop:
+            if last or improved or self._checkpoint_is_due(epoch_is_complete):
                 with timing("checkpoints"):
                     self._checkpoint(improved)
-            stopping = accumulator.must_stop and not last
-            if progress := self._tracker.progress(self._epoch, now=last or stopping):
-                self._reporter.progress(progress)
-                if (
-                    time.monotonic() - self._curves_at > CURVES_SECONDS
-                    and accumulator.series.whole_steps > self._curves_steps
-                ):
-                    self._report_curves()
+            stopping = self._accumulator.must_stop and not last
+            self._report_progress(now=last or stopping)
             if stopping:
                 return Ending.STOPPED
         return Ending.FINISHED
+
+    def _checkpoint_is_due(self, epoch_is_complete: bool) -> bool:
+        policy, accumulator = self._spec.checkpoint, self._accumulator
+        due = bool(policy.every_steps and self._run.step % policy.every_steps == 0) or "checkpoint" in accumulator.flags
+        due |= bool(epoch_is_complete and policy.every_epochs and self._epoch % policy.every_epochs == 0)
+        # Routine checkpoints of weights that can no longer train would push the last good ones out.
+        return (due and not accumulator.is_skipping()) or accumulator.must_stop
 
     @property
     def _epoch(self) -> int:
@@ -141,7 +127,7 @@ class Loop:
         return max(1, math.ceil(self._run.step / self.state.steps_per_epoch))
 
     def _flags(self) -> tuple[bool, bool, bool]:
-        """This rank's wishes, in the order of FLAGS. They ride on the all-reduce. Rank 0 keeps the time."""
+        """This rank's FLAGS, which each update's all-reduce shares. Only rank 0 reads the clock."""
         limit, interval = self._spec.time_limit_seconds, self._spec.checkpoint.every_seconds
         timekeeper = self._group.rank == 0
         return (
@@ -150,39 +136,46 @@ class Loop:
             bool(timekeeper and interval and time.monotonic() - self._saved_at >= interval),
         )
 
-    def _end_epoch(self, whole: bool, last: bool) -> EpochDecision:
+    def _end_epoch(self, is_complete: bool, last: bool) -> EpochDecision:
         """Score the epoch, decide what follows from it, and report it."""
         state, run = self.state, self._run
         values = self._accumulator.epoch_values(state.rates)
         with self._group.stopwatch.timing("validation"), state.evaluating():
-            self._evaluator.add_to_series(scores := self._evaluator.validate(self._epoch))
+            scores = self._evaluator.validate(self._epoch)
             run.enter("end_epoch", run.step)
             values |= {**scores, **(state.trainer.end_epoch(run) or {})}
-            decision = self._controller.after_epoch(self._epoch, values, whole)
+            decision = self._controller.after_epoch(self._epoch, values, is_complete)
             if last or decision.stop:
                 self._accumulator.check_last_updates()
-            self._metrics = _plain(values)
+            self._metrics = _finite_or_none(values)
             if not math.isfinite(values.get("val/loss", 0.0)):
                 self._reporter.epoch(self._epoch, run.step, self._tracker.epoch_seconds, self._metrics)
                 raise diverged(f"at step {run.step} the validation loss is {values['val/loss']}")
             self._evaluator.end_epoch(decision.improved)
             tested_step, tested = self._evaluator.test() if last or decision.stop else (None, {})
 
-        self._reporter.epoch(self._epoch, run.step, self._tracker.epoch_seconds, _plain(values | tested))
+        self._reporter.epoch(self._epoch, run.step, self._tracker.epoch_seconds, _finite_or_none(values | tested))
         if tested:
             scored = f"On the test set, the best checkpoint, of step {tested_step}, has {describe_scores(tested)}."
             decision.events.append(("tested", scored))
         if tested_step == run.step:
-            self._metrics = _plain(values | tested)
+            self._metrics = _finite_or_none(values | tested)
         decision.events += state.trainer.notices(values).items()
         if advice := self._tracker.advice():
             decision.events.append(("advice", advice))
         for kind, message in decision.events:
             self._reporter.event(kind, message, run.step)
-        if whole:  # a job that ends within an epoch may be resumed for the rest of it
+        if is_complete:  # a job that ends within an epoch may be resumed for the rest of it
             self._accumulator.begin_epoch()
             self._tracker.begin_epoch()
         return decision
+
+    def _report_progress(self, now: bool) -> None:
+        if progress := self._tracker.progress(self._epoch, now):
+            self._reporter.progress(progress)
+            has_grown = self._accumulator.series.whole_steps > self._curves_steps
+            if has_grown and time.monotonic() - self._curves_at > CURVES_SECONDS:
+                self._report_curves()
 
     def _report_curves(self) -> None:
         series = self._accumulator.series
@@ -197,10 +190,8 @@ class Loop:
         own = {name: each.state_dict() for name, each in self._stateful().items()}
         checkpoints.check_weights(state.trainer.parts, self._group, step)
         if self._group.rank == 0:
-            folder = self._folder / f"step-{step}"
-            saved = Saved(
-                folder, self._epoch, step, state.steps_per_epoch, self._tracker.seconds, improved, self._metrics
-            )
+            folder, seconds = self._folder / f"step-{step}", self._tracker.seconds
+            saved = Saved(folder, self._epoch, step, state.steps_per_epoch, seconds, improved, self._metrics)
             with state.averaged():
                 self._writer.save(saved, state.trainer.parts, state.state_dict() | own | {"metrics": self._metrics})
         self._saved_at = time.monotonic()
@@ -213,8 +204,9 @@ class Loop:
             each.load_state_dict(stored[name])
 
     def _stateful(self) -> dict[str, Stateful]:
+        """By their keys in state.pt."""
         return {"pace": self._tracker, "decisions": self._controller, "scoring": self._evaluator}
 
 
-def _plain(values: dict[str, float]) -> dict[str, float | None]:
+def _finite_or_none(values: dict[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in sorted(values.items())}

@@ -1,4 +1,4 @@
-"""The running sums of an epoch, and the watch for divergence. It sees only values that all ranks share."""
+"""Averages training metrics over an epoch, and detects divergence. It sees only values that all ranks share."""
 
 import math
 from collections import defaultdict, deque
@@ -21,7 +21,7 @@ class UpdateResult:
     """One update's results, on their way from the device.
 
     `values` holds the flags, the denominator, each part's loss, each metric, and then for each part its
-    gradient's norm, whether that was sound, and whether its gate was open. It is a tensor if it is on a GPU.
+    gradient's norm, whether its step was safe to take, and whether its gate was open. It is a tensor if it is on a GPU.
     """
 
     step: int
@@ -123,7 +123,7 @@ class MetricAccumulator:
         return any(self._skips_in_a_row.values())
 
     def check_last_updates(self) -> None:
-        """A run of skips is divergence also when it is the end of the job that cuts it short."""
+        """Raise if the job ends on several skipped updates in a row, even if they are fewer than `max_skips`."""
         if max(self._skips_in_a_row.values()) > 1:
             raise diverged(f"the job's last updates were skipped; {self._last_skip}")
 

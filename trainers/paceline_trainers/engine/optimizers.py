@@ -12,8 +12,8 @@ from paceline.spec.fields import unknown
 from paceline.spec.optimizers import GroupSpec
 from paceline_trainers.engine.adam import DirectAdam, is_verified
 from paceline_trainers.engine.errors import TrainingError
+from paceline_trainers.engine.parts import Part, plain_key
 from paceline_trainers.engine.schedules import Settings
-from paceline_trainers.engine.trainer import Part, plain_key
 
 FUSED = ("Adam", "AdamW", "SGD")
 
@@ -52,7 +52,7 @@ class PartOptimizer:
         self.module = part.module
         self.spec = spec
         self.rates: dict[str, float] = {}
-        """Those in force, by the last words of their metrics' names."""
+        """The current learning rates, by the ends of their metrics' names."""
         self._chosen = chosen = spec.optimizer or OptimizerSpec()
         members: dict[int | None, list[nn.Parameter]] = {}
         for key, parameter in _parameters(part).items():
@@ -90,11 +90,11 @@ class PartOptimizer:
         return {"lr": group.lr or peak * (group.lr_scale or 1), **decay}
 
     def blank(self) -> Any:
-        """The same optimizer on throwaway weights. Its first group has the plain rate, which no real one may have."""
+        """The same optimizer on throwaway weights, with an extra first group that has the spec's base rate."""
         return self._make([(index, [nn.Parameter(torch.zeros(1))]) for index in (None, *self._indices)], {})
 
     def at_peak(self, peak: float | None) -> Settings:
-        """For the groups of `blank`, had the spec given this rate; by default its own."""
+        """The settings of the groups of `blank` at this peak rate, which is by default the spec's."""
         return [{"lr": self._options(index, peak or self._chosen.peak)["lr"]} for index in (None, *self._indices)]
 
     def set(self, settings: Settings) -> None:
@@ -106,7 +106,7 @@ class PartOptimizer:
                 self.rates[f"group_{self._indices[position]}/lr"] = group["lr"]
 
     def step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor | bool]:
-        """Step on `gradient`, of which the parameters' own are views. Returns its norm, and if it was sound."""
+        """Clip the flat `gradient` and step, if `wanted`. Returns its norm, and whether the step was safe to take."""
         norm = torch.linalg.vector_norm(gradient)
         if self.spec.clip_norm:
             gradient.mul_((self.spec.clip_norm / (norm + 1e-6)).clamp(max=1.0))

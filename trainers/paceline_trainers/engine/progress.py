@@ -1,4 +1,4 @@
-"""Clocks: time spent training over all attempts and where it went, throughput, and the time that is left."""
+"""Tracks the time spent training over all attempts and where it went, the throughput, and the time that is left."""
 
 import resource
 import time
@@ -80,7 +80,7 @@ class ProgressTracker:
         return self._peaks
 
     def advice(self) -> str | None:
-        """Say, once for each, if something other than compute takes most of the time."""
+        """Advice for a phase other than compute that takes most of the time. Each phase gets it once."""
         for phase, seconds in self._stopwatch.seconds.items():
             if self.seconds > ADVICE_SECONDS and seconds > self.seconds / 2 and phase not in self._advised:
                 self._advised.append(phase)

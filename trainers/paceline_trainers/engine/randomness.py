@@ -1,4 +1,4 @@
-"""Randomness as a function of where it is used, never of the rank or of history. So none of it is saved."""
+"""Seeds depend on where they are used, never on the rank or on history. So no generator's state is saved."""
 
 import hashlib
 import math

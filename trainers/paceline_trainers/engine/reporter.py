@@ -1,4 +1,4 @@
-"""Where the engine's news goes, and where a request to stop comes from."""
+"""The callbacks by which the engine reports what happens, and asks whether it should stop."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,10 +34,10 @@ class Saved:
 
 
 class Reporter:
-    """This one ignores everything. Every rank's is told the same news; only rank 0's hears of checkpoints."""
+    """This base class ignores everything. Every rank makes the same calls, but only rank 0 reports checkpoints."""
 
     def stop_requested(self) -> bool:
-        """Asked at each update. If any rank's says yes, all checkpoint and stop."""
+        """Asked at each update. If it is true on any rank, all ranks save a checkpoint and stop."""
         return False
 
     def alive(self) -> None:

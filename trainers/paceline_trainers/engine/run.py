@@ -1,7 +1,7 @@
 """The engine's services to a trainer: batches, updates, and work without gradients.
 
-A batch is cut into chunks of `chunk_size` whatever the number of ranks, and the chunks are dealt to the
-ranks. Noise belongs to the chunk. So the result depends on the number of ranks only through rounding.
+A batch is cut into chunks (micro-batches) of `chunk_size` whatever the number of ranks, and the chunks are dealt to the
+ranks. Each chunk has its own seed. So the result depends on the number of ranks only through rounding.
 """
 
 import math
@@ -15,17 +15,20 @@ from torch import Tensor
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine.batches import Batch, Rows, Source, TensorSource
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.gradients import SCALARS, GradientBuffer
+from paceline_trainers.engine.gradients import GradientBuffer
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.joint import Embed, GradientCache, buffers_restored
-from paceline_trainers.engine.metrics import FLAGS, MetricAccumulator, UpdateResult
+from paceline_trainers.engine.metrics import FLAGS, MetricAccumulator
 from paceline_trainers.engine.optimizers import PartOptimizer
+from paceline_trainers.engine.parts import Gate, Losses, Objective
 from paceline_trainers.engine.randomness import BatchSampler, Seeder
 from paceline_trainers.engine.reporter import Reporter
-from paceline_trainers.engine.trainer import Gate, Losses, Objective
+from paceline_trainers.engine.update import GradientAccumulator
 
 
 class Run:
+    """What `Trainer.step` is given. Every rank must make the same calls, in the same order."""
+
     def __init__(
         self,
         spec: TrainingSpec,
@@ -38,23 +41,25 @@ class Run:
         reporter: Reporter,
     ) -> None:
         self.step = 0
+        """The number of steps that are complete."""
         self.total_steps = 0
+        """The number of steps that the job is to take."""
         self.draws = 0
+        """The number of batches that `draw` has given, over all attempts."""
         self.rows_seen = 0
+        """The number of rows that all ranks have trained on in this attempt."""
         self.device = group.device
+        """This rank's device."""
         self.batch_size = spec.batch_size
+        """The number of rows in a batch, over all ranks."""
         self.seed = spec.seed
-        self._spec = spec
-        self._group = group
+        """The job's seed."""
         self.source = source
-        """The training rows."""
-        self._optimizers = optimizers
-        self._accumulator = accumulator
-        self._flags = flags
+        """The training rows, or None if the trainer makes its own batches."""
         self.alive = reporter.alive
         """Call this now and then during long work of your own, so that it is not taken for a hang."""
-        self._reporter = reporter
-        self._seeder = seeder
+        self._spec, self._group, self._reporter, self._flags = spec, group, reporter, flags
+        self._optimizers, self._accumulator, self._seeder = optimizers, accumulator, seeder
         self._sampler = BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
         self._place: tuple[int | str, ...] = ()
@@ -63,15 +68,16 @@ class Run:
 
     @property
     def batches_per_pass(self) -> int:
+        """The number of batches in one pass over the training rows. The last may be short."""
         return self._sampler.batches_per_pass
 
     def enter(self, *place: int | str) -> None:
-        """Make the noise from here on a function of `place`. The loop calls this before each step."""
+        """Seed all randomness from here on by `place`, such as ("step", 7). The loop calls this before each step."""
         self._place, self._calls = place, 0
         self._seeder.seed(*place)
 
     def draw(self) -> Rows:
-        """The next batch of training rows."""
+        """Return the next batch of training rows. They are loaded later, a chunk at a time."""
         if self.source is None:
             raise TrainingError("user_code", "draw() needs training data")
         self.draws += 1
@@ -82,7 +88,7 @@ class Run:
         return rows
 
     def making_data(self) -> AbstractContextManager[None]:
-        """Within this, the job's time counts as spent on data."""
+        """Count the time within this context as spent on data, in the job's profile."""
         return self._group.stopwatch.timing("data")
 
     def update(self, objective: Objective, batch: Batch | Rows, gate: Gate | None = None) -> dict[str, Tensor]:
@@ -90,54 +96,12 @@ class Run:
 
         Returns the whole batch's losses and metrics, which the next update overwrites.
         """
-        buffer: GradientBuffer | None = None
-        zero, one = self._constants
-        losses: dict[str, Tensor] = {}
-        metrics: dict[str, Tensor] = {}
-        denominator: Tensor | None = None
         rows = batch.rows
-        starts = self._starts(rows)
+        gradients, last = GradientAccumulator(rows, self._buffer_for, self._constants), self._starts(rows)[-1:]
         for start, chunk, mine in self._chunks(batch):
-            share = chunk.rows / rows if mine else 0.0
-            own: Tensor | None = None
-            for piece, only in self._pieces(objective, chunk):
-                if buffer is None:
-                    buffer = self._buffer_for(tuple(piece.parts))
-                    losses = {part.name: zero for part in buffer.parts}
-                if only and mine and start == starts[-1]:
-                    buffer.expect_last_pass()
-                if piece.denominator is not None:
-                    own = piece.denominator.detach().float() * (mine / rows)
-                self._backward(buffer, piece, share if own is None else own, losses, mine)
-                for name, value in piece.metrics.items():
-                    metrics[name] = self._added(metrics.get(name, zero), value, share)
-            if own is not None:
-                denominator = own if denominator is None else denominator + own
-        if buffer is None:
-            raise TrainingError("user_code", "the objective gave no losses")
-
-        metrics = dict(sorted(metrics.items()))
-        flags = [one if flag else zero for flag in self._flags()]
-        whole = denominator if denominator is not None else one if self._group.rank == 0 else zero
-        scalars = self._reduce(buffer, [*flags, whole, *losses.values(), *metrics.values()])
-        if denominator is not None:
-            total = scalars[len(FLAGS)].clamp(min=1e-30)
-            for summed in (*buffer.gradients, scalars[len(FLAGS) + 1 :][: len(losses)]):
-                summed.div_(total)
-        reduced = dict(zip([*losses, *metrics], scalars[len(FLAGS) + 1 :].unbind(), strict=True))
-
-        wanted = gate(reduced) if gate else {}
-        outcomes: list[Tensor] = []
-        for part, gradient in zip(buffer.parts, buffer.gradients, strict=True):
-            norm, sound = part.step(gradient, reduced[part.name], wanted.get(part.name))
-            outcomes += [norm, sound if isinstance(sound, Tensor) else self._constants[sound]]
-            outcomes.append(wanted.get(part.name, one))
-        on_gpu = scalars.is_cuda
-        values = torch.cat([scalars, torch.stack(outcomes)]) if on_gpu else [*scalars.tolist(), *map(float, outcomes)]
-        rates = [part.rates for part in buffer.parts]
-        self._accumulator.add(
-            UpdateResult(self.step, rows, list(losses), rates, list(metrics), gate is not None, values)
-        )
+            gradients.add_chunk(self._pieces(objective, chunk), chunk.rows if mine else 0, is_last=start in last)
+        reduced = gradients.all_reduce(self._flags(), self._group.rank)
+        self._accumulator.add(gradients.step_optimizers(self.step, reduced, gate))
         self.rows_seen += rows
         return reduced
 
@@ -169,7 +133,7 @@ class Run:
                 rows = batch.chunk(start, start + size)
             return cache.losses_of(embed(rows), start)
 
-        self._calls = calls  # each chunk meets the same noise again
+        self._calls = calls  # each chunk gets the same seed again
         self.update(replay, Batch(numbers=torch.arange(batch.rows)))
 
     @torch.no_grad()
@@ -191,12 +155,12 @@ class Run:
         return whole
 
     def deal(self, count: int) -> range:
-        """This rank's share of so many pieces of work. The longer shares come first."""
+        """Return this rank's share of `count` pieces of work, such as environments. Lower ranks get any extra."""
         first, end = (math.ceil(each * count / self._group.size) for each in (self._group.rank, self._group.rank + 1))
         return range(first, end)
 
     def pool(self, results: Tensor) -> Tensor:
-        """The results of all the work that was dealt, on the CPU. Each rank gives zeros for the others' shares."""
+        """All-reduce the results of `deal`, and return them on the CPU. Each rank gives zeros for the others' work."""
         if self._group.size > 1:
             self._group.sum(results := results.to(self.device))
         self._calls += 1
@@ -204,17 +168,17 @@ class Run:
         return results.cpu()
 
     def event(self, kind: str, message: str) -> None:
-        """Tell the user something. Every rank must say the same."""
+        """Add a message to the job's events. Every rank must give the same one."""
         self._reporter.event(kind, message, self.step)
 
     def share_flags(self) -> None:
-        """For a step that has had no update for them to ride on. The train state calls this."""
+        """Share the stop and save flags between ranks. The engine calls this after a step that made no update."""
         raised = self.pool(torch.tensor(self._flags(), dtype=torch.float32)).tolist()
         self._accumulator.flags.update(flag for flag, count in zip(FLAGS, raised, strict=True) if count)
         self.alive()
 
     def _chunks(self, batch: Batch | Rows) -> Iterator[tuple[int, Batch, bool]]:
-        """This rank's chunks, each with its noise seeded and with whether it counts.
+        """This rank's chunks, each with its first row and whether it counts. Each is seeded as it is loaded.
 
         A rank that is dealt none goes through the first, only to learn the names and shapes of the results.
         """
@@ -245,7 +209,7 @@ class Run:
         return nullcontext()
 
     def _pieces(self, objective: Objective, chunk: Batch) -> Iterator[tuple[Losses, bool]]:
-        """What the objective gives, and if that is all. Autocast covers its own work, and not the backward passes."""
+        """Each of the objective's Losses, and whether it is the only one. Autocast covers no backward pass."""
         with self._precision():
             result = objective(chunk)
         if isinstance(result, Losses):
@@ -265,30 +229,3 @@ class Run:
             self._buffers[names] = GradientBuffer([self._optimizers[name] for name in names], self._group)
         self._buffers[names].begin()
         return self._buffers[names]
-
-    def _backward(
-        self, buffer: GradientBuffer, piece: Losses, weight: Tensor | float, totals: dict[str, Tensor], mine: bool
-    ) -> None:
-        """Send each loss back into its own part, and into no other."""
-        for position, (name, loss) in enumerate(piece.parts.items(), start=1):
-            if name not in totals:
-                raise TrainingError("user_code", f'an objective\'s first losses must include "{name}"')
-            if mine:
-                if piece.denominator is not None:  # a mean over nothing is NaN, and must count as nothing
-                    loss = torch.where(piece.denominator > 0, loss, 0.0)
-                weighted = loss.float() if isinstance(weight, float) and weight == 1 else loss.float() * weight
-                buffer.add(name, weighted, retain_graph=position < len(piece.parts))
-                totals[name] = self._added(totals[name], weighted, 1.0)
-
-    def _added(self, total: Tensor, value: Tensor, share: float) -> Tensor:
-        """Most batches are one chunk, and need no arithmetic."""
-        value = value.detach().float()
-        return value if total is self._constants[0] and share == 1 else total.add(value, alpha=share)
-
-    def _reduce(self, buffer: GradientBuffer, scalars: list[Tensor]) -> Tensor:
-        if len(scalars) > SCALARS:
-            raise TrainingError("user_code", f"an update may have {SCALARS - len(FLAGS) - 1} losses and metrics")
-        slots: Tensor = buffer.scalars[: len(scalars)]
-        torch.stack(scalars, out=slots)
-        buffer.reduce()
-        return slots

@@ -26,7 +26,7 @@ class Schedule:
         self, spec: ScheduleSpec, steps_per_epoch: int, total_steps: int, blank: Callable[[], torch.optim.Optimizer]
     ) -> None:
         self.drops = 0
-        """Those that a plateau has caused."""
+        """How many times a plateau has reduced the rate."""
         self._spec = spec
         self._steps_per_epoch = steps_per_epoch
         self._warmup = spec.warmup_steps or round(
@@ -37,7 +37,7 @@ class Schedule:
         self._ends = [self._warmup + round(rest * end / ends[-1]) for end in ends]
         self._peaks = [group["lr"] for group in blank().param_groups]
         self._torch = _TorchScheduler(spec, blank) if isinstance(spec, kinds.TorchSchedule) else None
-        if self._torch:  # what torch would refuse, it is to refuse before the first step
+        if self._torch:  # try it now, so that bad arguments fail before the first step
             longest = max(end - begin for begin, end in itertools.pairwise([0, *self._ends]))
             self._torch.at(min((min(longest, total_steps) - 1) // steps_per_epoch, EPOCHS_TO_REHEARSE))
 
@@ -80,7 +80,7 @@ class Schedule:
 
 
 class _TorchScheduler:
-    """One of torch's, as a function of the epoch: it drives a blank optimizer, and starts again to go back."""
+    """A torch scheduler as a function of the epoch. It drives a blank optimizer, and is rebuilt to go back."""
 
     def __init__(self, spec: kinds.TorchSchedule, blank: Callable[[], torch.optim.Optimizer]) -> None:
         self._spec = spec

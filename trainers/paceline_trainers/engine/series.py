@@ -1,4 +1,4 @@
-"""Values by step, in bounded space: whenever the points run out, each two become one."""
+"""The training curves, in bounded memory: whenever the points run out, neighbours are merged in pairs."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class Series:
 
     @property
     def whole_steps(self) -> int:
-        """Those that are in points to which no later step will add."""
+        """The number of steps in complete points, to which no later step will add."""
         return self._steps - self._steps % self._stride
 
     def curves(self) -> Curves:

@@ -13,12 +13,12 @@ class Stopwatch:
         self.seconds: dict[Phase, float] = dict.fromkeys(get_args(Phase), 0.0)
 
     def add(self, phase: Phase, began: float) -> None:
-        """The time since that reading of `perf_counter`. It is for the steps, as it costs far less than `timing`."""
+        """Add the time since that reading of `perf_counter`. Steps use this, as it costs far less than `timing`."""
         self.seconds[phase] += time.perf_counter() - began
 
     @contextmanager
     def timing(self, phase: Phase) -> Iterator[None]:
-        """All within is this phase's, such as the data and the communication of a validation."""
+        """Count all time within this context toward `phase`, even a validation's own data loading."""
         before, began = dict(self.seconds), time.perf_counter()
         yield
         self.seconds = before

@@ -1,4 +1,4 @@
-"""The learning-rate survey. It steps a trainer of its own, and so leaves no trace in the job's."""
+"""The survey, or learning-rate finder. It steps a throwaway trainer, and so leaves no trace in the job's own."""
 
 import math
 from collections.abc import Callable, Sequence

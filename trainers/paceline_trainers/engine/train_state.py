@@ -59,7 +59,7 @@ class TrainState:
         self.modules = nn.ModuleList(part.module for part in trainer.parts.values())
         self.modules.extend(each for each in trainer.state.values() if isinstance(each, nn.Module))
         self.modules.to(group.device).train()
-        self._share(self.modules.parameters())  # a seed gives all ranks the same only if their processors round alike
+        self._broadcast(self.modules.parameters())  # the same seed may give other bits on another processor
         for source in filter(None, (splits.train, splits.validation, splits.test)):
             source.to(group.device)
 
@@ -85,8 +85,14 @@ class TrainState:
     def rates(self) -> dict[str, dict[str, float]]:
         return {name: each.rates for name, each in self.optimizers.items()}
 
+    def describe_parameters(self) -> str:
+        trained = sum(each.numel() for optimizer in self.optimizers.values() for each in optimizer.parameters)
+        total = sum(each.numel() for part in self.trainer.parts.values() for each in part.module.parameters())
+        frozen = f", and {total - trained:,} are frozen" if total != trained else ""
+        return f"{trained:,} parameters train{frozen}."
+
     def step(self, peaks: Mapping[str, float] | None = None) -> None:
-        """With `peaks`, no schedule applies: each part trains at the rate given there, or else at its own peak."""
+        """Take one step. With `peaks`, no schedule applies: a part has the rate given there, or else its peak rate."""
         run = self.run
         for name, optimizer in self.optimizers.items():
             optimizer.set(self.schedules[name].at(run.step) if peaks is None else optimizer.at_peak(peaks.get(name)))
@@ -103,39 +109,39 @@ class TrainState:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within this, the networks have the weights that are scored and delivered."""
-        self._swap()
+        """Swap in the EMA weights, which are the ones that are scored and delivered."""
+        self._swap_ema()
         try:
             yield
         finally:
-            self._swap()
+            self._swap_ema()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        self._share(self.modules.buffers())
+        self._broadcast(self.modules.buffers())
         self.modules.eval()
         yield
         self.modules.train()
 
     def score(self, prefix: str, rows: Rows) -> tuple[dict[str, float], Batch]:
-        """The trainer's scores for these rows, and what it made them from."""
-        self.run.enter("validation")  # the same noise each time
+        """The trainer's scores for these rows, and the outputs of `evaluate` that they came from."""
+        self.run.enter("validation")  # the same seed each time
         outputs = self.run.map(self.trainer.evaluate, rows)
-        return self._agreed(prefix, self.trainer.score(outputs)), outputs
+        return self._from_rank_zero(prefix, self.trainer.score(outputs)), outputs
 
     def review(self, prefix: str, source: Source) -> tuple[dict[str, float], Mapping[str, Figure]]:
         self.run.enter("review")
         scores, figures = self.trainer.review(self.run, source)
-        return self._agreed(prefix, scores) if scores else {}, figures
+        return self._from_rank_zero(prefix, scores) if scores else {}, figures
 
-    def _agreed(self, prefix: str, scores: Mapping[str, float]) -> dict[str, float]:
+    def _from_rank_zero(self, prefix: str, scores: Mapping[str, float]) -> dict[str, float]:
         # Rank 0's arithmetic decides, as another processor may round a mean differently.
         shared = torch.tensor(list(scores.values()), dtype=torch.float64, device=self._group.device)
         self._group.broadcast(shared)
         return {f"{prefix}/{name}": value for name, value in zip(scores, shared.tolist(), strict=True)}
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the networks' weights. Take both within `averaged`."""
+        """Everything except the networks' weights. Save both within `averaged`."""
         saved = {
             kind: {name: each.state_dict() for name, each in held.items()} for kind, held in self._stateful().items()
         }
@@ -148,17 +154,17 @@ class TrainState:
         for kind, held in self._stateful().items():
             for name, each in held.items():
                 each.load_state_dict(state[kind][name])
-        self._swap()
+        self._swap_ema()
 
     def _stateful(self) -> dict[str, Mapping[str, Stateful]]:
         optimizers = {name: each.optimizer for name, each in self.optimizers.items()}
         return {"optimizers": optimizers, "averages": self._averages, "trainer": self.trainer.state}
 
-    def _swap(self) -> None:
+    def _swap_ema(self) -> None:
         for average in self._averages.values():
             average.swap()
 
-    def _share(self, tensors: Iterable[Tensor]) -> None:
+    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self._group.size > 1 else ():
             dense = tensor.detach().contiguous()
             self._group.broadcast(dense)
