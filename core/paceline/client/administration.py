@@ -23,6 +23,7 @@ class Administration:
         )
 
     def replace_token(self, name: str) -> Json:
+        """The user with a new `token`, which is shown only now. The old one stops working."""
         return dict(self._api.call("POST", route("users", name, "token")))
 
     def drain(self, worker: str) -> Json:
@@ -30,4 +31,5 @@ class Administration:
         return dict(self._api.call("POST", route("workers", worker, "drain")))
 
     def undrain(self, worker: str) -> Json:
+        """Let a drained worker take jobs again."""
         return dict(self._api.call("POST", route("workers", worker, "undrain")))

@@ -34,6 +34,8 @@ def _job(job_id: str, *rest: str) -> str:
 
 
 class Client(Administration):
+    """A connection to the service. A refusal raises `ApiError`, and no answer raises `UnreachableError`."""
+
     def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120.0) -> None:
         """By default, PACELINE_URL and PACELINE_TOKEN; without those, the service that runs in PACELINE_HOME.
 
@@ -49,8 +51,10 @@ class Client(Administration):
             token = home.token()
         self._api = Transport(url, token and token.strip(), patience)
         self.url = self._api.url
+        """The service's address."""
 
     def close(self) -> None:
+        """Close the connections. Leaving a `with` block does this too."""
         self._api.close()
 
     def __enter__(self) -> Self:
@@ -84,9 +88,11 @@ class Client(Administration):
         return dict(self._api.call("POST", "/datasets/register", timeout=None, **body))
 
     def datasets(self, name: str | None = None) -> list[Json]:
+        """Datasets, newest first; with `name`, only its versions."""
         return list(self._api.items("/datasets", name=name))
 
     def delete_dataset(self, dataset_id: str) -> None:
+        """Remove a dataset. The service refuses while a job that has not ended reads it."""
         self._api.call("DELETE", route("datasets", dataset_id))
 
     def submit(self, spec: Mapping[str, Any] | PathLike, *, idempotency_key: str | None = None) -> Json:
@@ -130,6 +136,7 @@ class Client(Administration):
         return list(itertools.islice(listed, limit))
 
     def job(self, job_id: str) -> Json:
+        """The job as it stands: its `state`, `progress`, last `metrics`, `best_metrics` and any `error`."""
         return dict(self._api.get(_job(job_id)))
 
     def wait(self, job_id: str, timeout: float | None = None) -> Json:
@@ -145,9 +152,11 @@ class Client(Administration):
         return self._api.events(_job(job_id, "stream"), **({"types": ",".join(types)} if types else {}))
 
     def cancel(self, job_id: str) -> Json:
+        """Ask for a job to end; its checkpoints stay. Use `wait` to see it stopped."""
         return dict(self._api.call("POST", _job(job_id, "cancel")))
 
     def pause(self, job_id: str) -> Json:
+        """Ask for a job to save a checkpoint and free its devices. Use `wait` to see it paused."""
         return dict(self._api.call("POST", _job(job_id, "pause")))
 
     def resume(
@@ -159,6 +168,7 @@ class Client(Administration):
         chunk_size: int | None = None,
         time_limit_seconds: float | None = None,
     ) -> Json:
+        """Queue a paused or ended job again, from its latest checkpoint. `epochs` and the time limit are totals."""
         changes = {
             "devices": devices,
             "epochs": epochs,
@@ -168,9 +178,11 @@ class Client(Administration):
         return dict(self._api.call("POST", _job(job_id, "resume"), **json_body(changes)))
 
     def delete(self, job_id: str) -> None:
+        """Remove an ended job, with its metrics, logs and checkpoints."""
         self._api.call("DELETE", _job(job_id))
 
     def metrics(self, job_id: str, after_epoch: int = 0) -> list[Json]:
+        """The job's metrics in the order of their steps: an item for each epoch, if the job has epochs."""
         return list(self._api.items(_job(job_id, "metrics"), cursor=after_epoch))
 
     def steps(self, job_id: str) -> list[Json]:
@@ -178,9 +190,11 @@ class Client(Administration):
         return list(self._api.items(_job(job_id, "steps")))
 
     def artifacts(self, job_id: str) -> list[Json]:
+        """The plots and data files that the job has made so far. `artifact` fetches one."""
         return list(self._api.items(_job(job_id, "artifacts")))
 
     def artifact(self, job_id: str, name: str) -> bytes:
+        """The bytes of one of `artifacts`, such as `curves.png`."""
         def fetch() -> bytes:
             with self._api.open("GET", _job(job_id, "artifacts", name)) as response:
                 return response.read()
@@ -196,12 +210,15 @@ class Client(Administration):
         return list(self._api.items(_job(job_id, "logs"), cursor=after))
 
     def attempts(self, job_id: str) -> list[Json]:
+        """Each time that the job was placed: on which workers, over which steps, and with what `outcome`."""
         return list(self._api.items(_job(job_id, "attempts")))
 
     def checkpoints(self, job_id: str) -> list[Json]:
+        """The checkpoints that are kept, in the order of their steps, with each file's size and SHA-256."""
         return list(self._api.items(_job(job_id, "checkpoints")))
 
     def workers(self) -> list[Json]:
+        """The connected workers, with their free devices, their `faulty_devices` and the jobs that you may see."""
         return list(self._api.items("/workers"))
 
     def download(self, job_id: str, folder: PathLike, checkpoint: str = "best") -> Json:
