@@ -28,7 +28,7 @@ COMMANDS: dict[str, list[Any]] = {
     "Look": [client.jobs, client.status, client.watch, client.metrics, client.events, client.logs, client.datasets],
     "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
     "Share the machines": [team.whoami, team.workers, team.drain, team.undrain],
-    "Serve": [server.up, server.migrate, server.api, server.worker],
+    "Serve": [server.up, server.migrate, server.api, server.worker, server.doctor],
 }
 
 # Typer's own tracebacks can show local variables, and with them a token.

@@ -17,7 +17,7 @@ from paceline.errors import PacelineError
 from paceline.home import Home
 from paceline.logs import start_logging
 from paceline.settings import MEMORY_BROKER, Settings
-from paceline_cli.display import say
+from paceline_cli.display import AsJson, plain, print_json, say
 from paceline_cli.embedded import embedded_service
 from paceline_worker.forkserver import ForkServer
 
@@ -111,6 +111,20 @@ def worker(
             stop.wait()
     if this.replaced:
         raise this.replaced
+
+
+def doctor(accelerator: Kind = Accelerator.AUTO, as_json: AsJson = False) -> None:
+    """Check this machine as a worker, and the services that are configured. Exits 1 if something is wrong."""
+    from paceline_worker.doctor import examine
+
+    findings = []
+    for finding in examine(Settings.load(), accelerator):
+        findings.append(finding)
+        if not as_json:
+            print(f"{finding.status:8} {finding.check:13} {plain(finding.message)}", flush=True)
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    raise typer.Exit(int(any(finding.status == "failed" for finding in findings)))
 
 
 def _join(settings: Settings, stop: threading.Event, timers: bool) -> "Cluster":

@@ -61,7 +61,7 @@ class Home:
             url = self._address.read_text().strip()
             with locked(self._lock, shared=True, wait=False):
                 return None
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
         except BlockingIOError:
             return url

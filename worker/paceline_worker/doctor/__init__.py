@@ -1,0 +1,19 @@
+"""`paceline doctor`: whether this machine can serve as a worker, and what would mend it if not."""
+
+from collections.abc import Iterator
+
+from paceline.settings import Settings
+from paceline_worker.doctor import host, services
+from paceline_worker.doctor.checks import Finding, run_checks
+
+
+def examine(settings: Settings, accelerator: str) -> Iterator[Finding]:
+    """The findings, as they come. Each check runs in a fork of this process, so call it with no other thread."""
+    gpus = 0
+    try:
+        from paceline_worker.doctor import devices
+    except (ImportError, OSError) as error:
+        yield Finding("torch", "failed", f"torch does not load: {error}. Install it again.")
+    else:
+        gpus = yield from devices.examine(accelerator)
+    yield from run_checks([*host.checks(settings.home, gpus), *services.checks(settings)])
