@@ -10,6 +10,7 @@ import typer
 
 from paceline.client import Client
 from paceline.formats.spreadsheet import metrics_csv
+from paceline.spec.overrides import parse_overrides
 from paceline.store.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli.display import AsJson, Json, local_time, plain, print_job, print_json, print_table, say
@@ -18,6 +19,12 @@ from paceline_cli.tensorboard import write_run
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
 Out = Annotated[Path | None, typer.Option(help="The folder for the checkpoint.", show_default="checkpoints/ID")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="PATH=VALUE", help="Change a field of the spec, such as optimizer.lr=1e-4. Repeatable."
+    ),
+]
 
 STOP_SECONDS = 30
 
@@ -28,14 +35,16 @@ def _show(job: Json, as_json: bool) -> None:
 
 def submit(
     spec: SpecFile,
+    assignments: Assignments = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the spec as it would be stored.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Queue a job, and print its id. Local paths in the spec's data are uploaded first."""
+    overrides = parse_overrides(assignments or [])
     if dry_run:
-        print_json(Client().dry_run(spec))
+        print_json(Client().dry_run(spec, overrides=overrides))
     else:
-        job = Client().submit(spec)
+        job = Client().submit(spec, overrides=overrides)
         print_json(job) if as_json else print(job["id"])
 
 

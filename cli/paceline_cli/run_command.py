@@ -15,17 +15,19 @@ from paceline.errors import ConflictError, PacelineError
 from paceline.formats.local import LocalSpec
 from paceline.home import Home
 from paceline.settings import Settings
+from paceline.spec.overrides import parse_overrides
 from paceline.store.states import State
-from paceline_cli.client_commands import Out, SpecFile, fetch_artifacts, fetch_checkpoint
+from paceline_cli.client_commands import Assignments, Out, SpecFile, fetch_artifacts, fetch_checkpoint
 from paceline_cli.display import AsJson, Json, print_json, say
 from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow
 
 
-def run(spec: SpecFile, out: Out = None, as_json: AsJson = False) -> None:
+def run(spec: SpecFile, assignments: Assignments = None, out: Out = None, as_json: AsJson = False) -> None:
     """Submit a job, watch it, and download its best checkpoint. Starts a service if none is running."""
     settings = Settings.load()
-    LocalSpec(spec).validated()  # a wrong spec is refused before any service starts
+    overrides = parse_overrides(assignments or [])
+    LocalSpec(spec, overrides).check()  # a wrong spec is refused before any service starts
     if out:
         out.mkdir(parents=True, exist_ok=True)
     for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
@@ -34,15 +36,15 @@ def run(spec: SpecFile, out: Out = None, as_json: AsJson = False) -> None:
     while True:
         try:
             with _service(settings) as (client, embedded):
-                raise typer.Exit(_train(client, embedded, spec, key, out, as_json))
+                job = client.submit(spec, idempotency_key=key, overrides=overrides)
+                raise typer.Exit(_train(client, embedded, job, out, as_json))
         except UnreachableError:
             # Another `run` may have lent its service, and ended. The same key finds the job again.
             if settings.url or Home(settings.home).service_url():
                 raise
 
 
-def _train(client: Client, embedded: bool, spec: Path, key: str, out: Path | None, as_json: bool) -> int:
-    job = client.submit(spec, idempotency_key=key)
+def _train(client: Client, embedded: bool, job: Json, out: Path | None, as_json: bool) -> int:
     say(f"{job['id']}  {job['name']}", style="bold")
     if embedded and not _fits(job["spec"]["resources"], worker := client.workers()[0]):
         client.cancel(job["id"])

@@ -40,9 +40,11 @@ def test_fashion_mnist_as_debian_ships_it_trains_and_predict_gives_the_reported_
     images, labels = FASHION / "t10k-images-idx3-ubyte.gz", FASHION / "t10k-labels-idx1-ubyte.gz"
     run("upload", images, labels, "--name", "fashion-test")
     data = {"train": f"{FASHION}/train-*", "validation": "fashion-test"}
-    spec = {"trainer": "supervised", "data": data, "epochs": 0.1, "resources": {"devices": 2}}
+    spec = write(tmp_path / "job.yaml", {"trainer": "supervised", "data": data})
+    changes = ["--set", "epochs=1e-1", "--set", "resources.devices=2"]
 
-    job = json.loads(run("run", write(tmp_path / "job.yaml", spec), "--out", "model", "--json").stdout)
+    job = json.loads(run("run", spec, *changes, "--out", "model", "--json").stdout)
+    assert (job["spec"]["epochs"], job["ranks"]) == (0.1, 2)
     run("predict", "model", images, "--out", "predictions.csv")
 
     with (tmp_path / "predictions.csv").open() as file:
@@ -57,7 +59,7 @@ def test_fashion_mnist_as_debian_ships_it_trains_and_predict_gives_the_reported_
 
 def test_the_client_commands_follow_a_job_from_submit_to_download(run, tmp_path):
     script = Script(tmp_path, action="hold", at=30)
-    job_id = run("submit", write(tmp_path / "job.json", digits(name=script.name))).stdout.strip()
+    job_id = run("submit", write(tmp_path / "job.json", digits()), "--set", f"name={script.name}").stdout.strip()
     script.await_hold()
     assert job_id in run("workers").stdout
     assert json.loads(run("pause", job_id, "--json").stdout)["state"] == "paused"

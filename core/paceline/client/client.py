@@ -1,21 +1,21 @@
 """Jobs, datasets and checkpoints, from Python. Everything comes back as the API's own JSON."""
 
-import hashlib
 import itertools
 import os
 import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from paceline.client.administration import Administration
+from paceline.client.checkpoints import receive
+from paceline.client.frames import DataFrame, is_frame, write_frame
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.formats.archives import write_zip
-from paceline.formats.checkpoint import FILES, CheckpointError
 from paceline.formats.digests import dataset_sha256, file_sha256
 from paceline.formats.local import LocalSpec, local_files
 from paceline.home import Home
@@ -23,6 +23,7 @@ from paceline.settings import Settings
 from paceline.store.states import AT_REST
 
 PathLike = str | os.PathLike[str]
+Spec = Mapping[str, Any] | PathLike
 
 POLL_SECONDS = 30.0
 DOWNLOAD_TRIES = 5
@@ -67,11 +68,18 @@ class Client(Administration):
         """The user whose token this is, with its limits and what it uses."""
         return dict(self._api.get("/me"))
 
-    def upload(self, files: PathLike | Iterable[PathLike], name: str | None = None) -> Json:
-        """Make one dataset of files, folders or patterns. It is named after them unless `name` is given."""
-        paths = [Path(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
-        with _packed(paths) as found:
-            return self._upload(found, name)
+    def upload(self, files: PathLike | Iterable[PathLike] | DataFrame, name: str | None = None) -> Json:
+        """Make one dataset of files, folders or patterns, or of a pandas or Polars frame.
+
+        Without `name`, it is named after the files, or `frame-` and a hash. A frame's index becomes columns, unless it
+        holds only unnamed row numbers.
+        """
+        with tempfile.TemporaryDirectory() as scratch:
+            given: Any = write_frame(files, Path(scratch)) if is_frame(files) else files
+            with _packed(
+                [Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+            ) as found:
+                return self._upload(found, name)
 
     def _upload(self, files: Mapping[str, Path], name: str | None) -> Json:
         stems = [file.partition(".")[0] for file in files]
@@ -95,19 +103,26 @@ class Client(Administration):
         """Remove a dataset. The service refuses while a job that has not ended reads it."""
         self._api.call("DELETE", route("datasets", dataset_id))
 
-    def submit(self, spec: Mapping[str, Any] | PathLike, *, idempotency_key: str | None = None) -> Json:
-        """Queue a job, from a spec or its file. Local paths in `data` are uploaded, unless the server has them."""
-        return self._post_spec(spec, idempotency_key or str(uuid.uuid4()), dry_run=False)
+    def submit(
+        self, spec: Spec, *, idempotency_key: str | None = None, overrides: Mapping[str, Any] | None = None
+    ) -> Json:
+        """Queue a job, from a spec or its file. Paths and frames in `data` are uploaded, unless the server has them.
 
-    def dry_run(self, spec: Mapping[str, Any] | PathLike) -> Json:
+        `overrides` changes fields by their dotted paths, as `--set` does: `{"optimizer.lr": 1e-4}`.
+        """
+        return self._post_spec(spec, overrides, idempotency_key or str(uuid.uuid4()), dry_run=False)
+
+    def dry_run(self, spec: Spec, *, overrides: Mapping[str, Any] | None = None) -> Json:
         """The spec as it would be stored. No job is made, but local data is uploaded, to be checked against."""
-        return self._post_spec(spec, "", dry_run=True)
+        return self._post_spec(spec, overrides, "", dry_run=True)
 
-    def _post_spec(self, spec: Mapping[str, Any] | PathLike, key: str, dry_run: bool) -> Json:
-        local = LocalSpec(spec if isinstance(spec, Mapping) else Path(spec))
-        if local.paths:
-            local.validated()  # a wrong spec is refused before its data is sent
-        document = local.document({role: self._dataset_of(paths) for role, paths in local.paths.items()})
+    def _post_spec(self, spec: Spec, overrides: Mapping[str, Any] | None, key: str, dry_run: bool) -> Json:
+        with tempfile.TemporaryDirectory() as scratch:
+            given = _frames_as_files(spec, Path(scratch)) if isinstance(spec, Mapping) else Path(spec)
+            local = LocalSpec(given, _frames_as_files(overrides, Path(scratch)))
+            if local.paths:
+                local.check()  # a wrong spec is refused before its data is sent
+            document = local.document({role: self._dataset_of(paths) for role, paths in local.paths.items()})
         options = json_body(document, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
         return dict(self._api.patiently(partial(self._api.call, "POST", "/jobs", **options)))
 
@@ -195,6 +210,7 @@ class Client(Administration):
 
     def artifact(self, job_id: str, name: str) -> bytes:
         """The bytes of one of `artifacts`, such as `curves.png`."""
+
         def fetch() -> bytes:
             with self._api.open("GET", _job(job_id, "artifacts", name)) as response:
                 return response.read()
@@ -225,30 +241,21 @@ class Client(Administration):
         """Put a checkpoint's files in `folder`, once each has matched its SHA-256. Returns the checkpoint."""
         for tries_left in reversed(range(DOWNLOAD_TRIES)):
             found = dict(self._api.get(_job(job_id, "checkpoints", checkpoint)))
-            names = [name for name in FILES if name in found["files"]]
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as drafts:
+            # By its id, as `best` and `latest` move; and in one request, for which the service keeps all its files.
+            with closing(self._api.blocks(_job(job_id, "checkpoints", found["id"], "archive"))) as archive:
                 try:
-                    for name in names:
-                        self._api.patiently(partial(self._fetch, job_id, found, Path(drafts, name)))
+                    receive(found, archive, Path(folder))
+                    break
                 except ApiError as error:
-                    if error.status == 404 and tries_left:  # a running job has replaced it meanwhile
-                        continue
-                    raise
-                for name in names:
-                    Path(drafts, name).replace(Path(folder, name))
-            break
+                    if error.status != 404 or not tries_left:  # with 404, a running job has replaced it meanwhile
+                        raise
         return found
 
-    def _fetch(self, job_id: str, checkpoint: Json, path: Path) -> None:
-        digest = hashlib.sha256()
-        address = _job(job_id, "checkpoints", checkpoint["id"], "files", path.name)
-        with self._api.open("GET", address) as response, path.open("wb") as file:
-            for block in response.iter_bytes():
-                digest.update(block)
-                file.write(block)
-        if digest.hexdigest() != checkpoint["files"][path.name]["sha256"]:
-            raise CheckpointError(f"{path.name} of {checkpoint['id']} arrived damaged: its SHA-256 does not match")
+
+def _frames_as_files(value: Any, folder: Path) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _frames_as_files(each, folder) for key, each in value.items()}
+    return write_frame(value, folder) if is_frame(value) else value
 
 
 @contextmanager

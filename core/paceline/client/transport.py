@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +16,8 @@ Json = dict[str, Any]
 Result = TypeVar("Result")
 
 RETRY_SECONDS = 0.25
+MAX_STALLS = 5
+"""A download is given up when it has broken so often in a row without gaining a byte."""
 
 
 class ApiError(PacelineError):
@@ -32,7 +34,8 @@ class UnreachableError(PacelineError):
 
 
 def route(*parts: str) -> str:
-    return "".join(f"/{quote(part, safe='')}" for part in parts)
+    # httpx would resolve a part that is only dots as a step in the path.
+    return "".join(f"/{'%2E' * len(part) if part in ('.', '..') else quote(part, safe='')}" for part in parts)
 
 
 def json_body(document: Json, headers: Json | None = None) -> Json:
@@ -125,6 +128,29 @@ class Transport:
                         if event == "end":
                             return
             time.sleep(RETRY_SECONDS)
+
+    def blocks(self, path: str) -> Generator[bytes, None, None]:
+        """The bytes of a download. A broken one is taken up where it broke."""
+        received = stalls = 0
+
+        def begin(stack: ExitStack) -> httpx.Response:
+            return stack.enter_context(
+                self.open("GET", path, headers={"Range": f"bytes={received}-"} if received else {})
+            )
+
+        while stalls < MAX_STALLS:
+            stalls += 1
+            with ExitStack() as stack, suppress(httpx.TransportError):
+                response = self.patiently(partial(begin, stack))
+                position = received if response.status_code == 206 else 0  # a proxy may ignore the range
+                for block in response.iter_bytes():
+                    position += len(block)
+                    if (new := position - received) > 0:
+                        received, stalls = position, 0
+                        yield block[-new:]
+                return
+            time.sleep(RETRY_SECONDS)
+        raise UnreachableError(f"the download from {self.url} keeps breaking off after {received:,} bytes")
 
     def _refusal(self, response: httpx.Response) -> PacelineError:
         response.read()

@@ -1,7 +1,8 @@
 """Which files a user means by some paths, on the command line or in a spec."""
 
 import glob
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from paceline.errors import NotFoundError, PacelineError
 from paceline.formats.archives import is_junk
 from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, parse_json, parse_yaml, validate
 from paceline.spec.data import ROLES
+from paceline.spec.overrides import overridden
+from paceline.spec.workloads import parse_job
 
 
 def local_files(paths: Iterable[Path]) -> dict[str, Path]:
@@ -37,14 +40,19 @@ def _matches(path: Path) -> dict[str, Path]:
 class LocalSpec:
     """A spec, or its file, with the local files that it names."""
 
-    def __init__(self, spec: Mapping[str, Any] | Path) -> None:
-        self._document = _read(spec) if isinstance(spec, Path) else dict(spec)
-        base = spec.parent if isinstance(spec, Path) else Path()
+    def __init__(self, spec: Mapping[str, Any] | Path, overrides: Mapping[str, Any] | None = None) -> None:
+        def base_of(role: str, item: str) -> Path:
+            """A path in a file is relative to that file, and one in an override to the working folder."""
+            place = f"{role if role == 'code' else f'data.{role}'}.{item}."
+            given = any(place.startswith(f"{path}.") for path in overrides or ())
+            return spec.parent if isinstance(spec, Path) and not given else Path()
+
+        self._document = overridden(_read(spec) if isinstance(spec, Path) else spec, overrides or {})
         if isinstance(data := self._document.get("data"), str | Path):
             self._document["data"] = data = {"train": data}
         named = {role: data.get(role) for role in ROLES} if isinstance(data, Mapping) else {}
         named["code"] = self._document.get("code")
-        self.paths = {role: paths for role, value in named.items() if (paths := _paths(value, base))}
+        self.paths = {role: paths for role, value in named.items() if (paths := _paths(value, partial(base_of, role)))}
 
     def document(self, names: Mapping[str, str]) -> dict[str, Any]:
         """The spec, with these names in place of its paths."""
@@ -52,8 +60,16 @@ class LocalSpec:
         changes = {"code": names["code"]} if "code" in names else {}
         return self._document | changes | ({"data": {**self._document["data"], **data}} if data else {})
 
+    def check(self) -> None:
+        """Raise SpecError unless it is a valid spec, of any workload."""
+        parse_job(self._named_after_files())
+
     def validated(self) -> JobSpec:
-        return validate(JobSpec, self.document({role: paths[0].name or "." for role, paths in self.paths.items()}))
+        """As the spec of a training job."""
+        return validate(JobSpec, self._named_after_files())
+
+    def _named_after_files(self) -> dict[str, Any]:
+        return self.document({role: paths[0].name or "." for role, paths in self.paths.items()})
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -68,14 +84,14 @@ def _read(path: Path) -> dict[str, Any]:
     return spec
 
 
-def _paths(value: object, base: Path) -> list[Path]:
+def _paths(value: object, base_of: Callable[[str], Path]) -> list[Path]:
     """The paths that a field names, beside the spec or here; none if it names a dataset."""
     entries = list(value) if isinstance(value, list | tuple) else [value]
     paths = []
-    for entry in entries:
+    for number, entry in enumerate(entries):
         if not isinstance(entry, str | Path) or not 0 < len(str(entry)) < 1000 or "\0" in str(entry):
             return []
-        path = Path(entry).expanduser()
+        path, base = Path(entry).expanduser(), base_of(str(number))
         surely_local = entry is not value or isinstance(entry, Path) or entry.startswith(("/", "./", "../", "~/"))
         # A bare word is a dataset's name even if a folder has it too; ./word and word/ are the folder.
         found = [each for each in (base / path, path) if _exists(each, folders=surely_local or "/" in str(entry))]

@@ -57,6 +57,13 @@ def parse_yaml(text: bytes) -> Any:
     return _Builder().build(trees[0], ())
 
 
+def parse_value(text: str) -> Any:
+    """One value from the command line. Only a bracket or a quote begins YAML, so `*.csv` and `run #2` stay text."""
+    if text.startswith(("[", "{", '"', "'")):
+        return parse_yaml(text.encode(errors="surrogateescape"))
+    return _Builder().build(yaml.ScalarNode("", text), ())
+
+
 def _locate(error: yaml.MarkedYAMLError, text: bytes) -> str:
     if not (mark := error.problem_mark):
         return str(error)
