@@ -66,7 +66,7 @@ def measure(method, data, more):
         model = trained({"data": {"train": path, "validation_fraction": 0}} | more | {"trainer": trainer}, folder)
     minutes, after = (time.process_time() - began) / 60, probe(model.predict, *data)
     torch.manual_seed(0)
-    model.trainer = FAMILIES[trainer["kind"]](model.spec.trainer, model.data)
+    model.trainer = FAMILIES[trainer["kind"]].build(model.spec.trainer, model.data)
     before = probe(model.predict, *data)
     print(f"{method}: {after:.3f}, untrained {before:.3f}; {minutes:.1f} minutes of CPU {more or ''}", flush=True)
 

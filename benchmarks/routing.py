@@ -17,7 +17,7 @@ import torch
 from paceline.errors import PacelineError
 from paceline.formats.instances import Instance, Solution
 from paceline_trainers import load, train
-from paceline_trainers.solver import instances_at
+from paceline_trainers.families.routing.solver import instances_at
 
 
 def fixed_instances():

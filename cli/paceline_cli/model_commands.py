@@ -36,7 +36,7 @@ def predict(
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
     model, as_array = load(checkpoint, trust_code=trust_code), out.suffix.lower() == ".npy"
-    if model.spec.trainer.kind == "routing" or search or samples is not None:
+    if model.spec.trainer.reads == "instances" or search or samples is not None:
         for news in model.solver(search, samples, seed).write(Path(data), out):
             say(news)
         return

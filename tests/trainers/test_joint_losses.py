@@ -17,7 +17,8 @@ from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.own import OwnInputs
 from paceline_trainers.engine import Group, Reporter, Splits, TensorSource
 from paceline_trainers.engine.train_state import TrainState
-from paceline_trainers.families import FAMILIES, encoder_defaults, multiview, pair_losses
+from paceline_trainers.families import FAMILIES, multiview, pair_losses
+from paceline_trainers.resolving import resolve
 from tests.trainers.ranks import on_ranks
 
 ROWS = 24
@@ -40,9 +41,9 @@ def state_of(group, method, chunk_size, first=FIRST, second=SECOND, hidden=16):
     job = {"trainer": trainer, "data": "none", "batch_size": len(first), "chunk_size": chunk_size, "precision": "fp32"}
     spec, inputs = JobSpec(**job, optimizer={"name": "SGD", "lr": 1e-9}), OwnInputs(network_shape=(5,))
     data = Description(inputs=inputs, second=inputs, train_rows=len(first))
-    encoder_defaults.resolve(spec.trainer, data, spec.batch_size)
+    spec = resolve(spec, data, group.device)
     splits = Splits(TensorSource({"inputs": first, "second": second}))
-    return TrainState(lambda: FAMILIES[trainer["kind"]](spec.trainer, data), spec, splits, group, False, Reporter())
+    return TrainState(lambda: FAMILIES[spec.kind].build(spec.trainer, data), spec, splits, group, False, Reporter())
 
 
 def through_the_engine(group, method, chunk_size):

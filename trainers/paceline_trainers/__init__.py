@@ -2,7 +2,9 @@
 
 from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer
 from paceline_trainers.exporting import export
+from paceline_trainers.families.family import Family
+from paceline_trainers.families.predictor import Predictor
 from paceline_trainers.models import Model, load
 from paceline_trainers.scripts import train
 
-__all__ = ["Batch", "Losses", "Model", "Part", "Run", "Trainer", "export", "load", "train"]
+__all__ = ["Batch", "Family", "Losses", "Model", "Part", "Predictor", "Run", "Trainer", "export", "load", "train"]

@@ -3,66 +3,56 @@
 from pathlib import Path
 
 import safetensors.torch
-from pydantic import ValidationError
 from torch import nn
 
-from paceline.formats.checkpoint import WEIGHTS, CheckpointError, read_manifest
+from paceline.formats.checkpoint import WEIGHTS, CheckpointError
 from paceline.spec import JobSpec
-from paceline.spec.generative import GanSpec, VaeGanSpec, VaeSpec
 from paceline.spec.networks import AutoNetwork, CustomNetwork
-from paceline.spec.routing import RoutingSpec
-from paceline.spec.trainers import CustomSpec
 from paceline_trainers.datasets.description import Description, some
 from paceline_trainers.datasets.targets import Target
 from paceline_trainers.engine import Trainer, TrainingError
 from paceline_trainers.engine.checkpoints import weights_of
 from paceline_trainers.engine.parts import plain_key
+from paceline_trainers.families.family import family_of
+from paceline_trainers.stored import StoredModel
 
-_ENCODERS = {"supervised": "model.", "contrastive": "model.encoder.", "multiview": "encoder.first."}
-"""The kinds that can begin from each other's network, and where each keeps it."""
 
-
-class WarmStart:
+class WarmWeights(StoredModel):
     """Reads only the weights and the manifest, so no code of the earlier job runs."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         try:
-            self._manifest = read_manifest(folder, needed=(WEIGHTS,))
-            self._spec = JobSpec.model_validate(self._manifest.spec)
-            self.data = Description.model_validate(self._manifest.data)
-        except (CheckpointError, ValidationError) as error:
+            super().__init__(folder)
+        except CheckpointError as error:
             raise TrainingError("data", f"warm_start: {error}") from None
 
-    def lend_network(self, spec: JobSpec) -> None:
+    def inherit(self, spec: JobSpec) -> JobSpec:
         """A spec that names no network gets the earlier job's."""
-        ours, theirs = spec.trainer, self._spec.trainer
-        if isinstance(ours, CustomSpec) or isinstance(theirs, CustomSpec):
-            return
-        if ours.kind != theirs.kind and not (ours.kind in _ENCODERS and theirs.kind in _ENCODERS):
-            return
-        if isinstance(ours, RoutingSpec) or isinstance(theirs, RoutingSpec):
-            if isinstance(ours, RoutingSpec) and isinstance(theirs, RoutingSpec) and ours.has_default_network:
-                ours.network = theirs.network
-            return
-        if isinstance(ours, VaeSpec | GanSpec | VaeGanSpec):
-            ours.latent = ours.latent or getattr(theirs, "latent", None)
-        if isinstance(ours.network, AutoNetwork):
-            if isinstance(theirs.network, CustomNetwork):
-                own = f"the earlier job's network is its own code, {theirs.network.factory}"
+        if spec.kind != self.spec.kind and not self._renaming(spec):
+            return spec
+        options = spec.trainer.inherit(self.spec.trainer)
+        ours, theirs = (dict(each).get("network") for each in (options, self.spec.trainer))
+        if isinstance(ours, AutoNetwork) and theirs:
+            if isinstance(theirs, CustomNetwork):
+                own = f"the earlier job's network is its own code, {theirs.factory}"
                 raise TrainingError("user_code", f"warm_start: {own}; name it in trainer.network, and give its code")
-            dropout = {} if ours.network.dropout is None else {"dropout": ours.network.dropout}
-            ours.network = theirs.network.model_copy(update=dropout)
+            options = options.replace(network=theirs if ours.dropout is None else theirs.replace(dropout=ours.dropout))
+        return spec.replace(trainer=options)
 
-    def load_into(self, trainer: Trainer, kind: str, data: Description) -> str:
+    def _renaming(self, spec: JobSpec) -> tuple[str, str] | None:
+        """Between two families that can share a network, the prefix of its weights there and here."""
+        theirs, ours = family_of(self.spec).backbone, family_of(spec).backbone
+        return (theirs, ours) if theirs and ours and spec.kind != self.spec.kind else None
+
+    def load_into(self, trainer: Trainer, spec: JobSpec, data: Description) -> str:
         """Copy each weight that has the same name and shape, and say what was and was not."""
         stored, live = safetensors.torch.load_file(self._folder / WEIGHTS), weights_of(trainer.parts)
-        head = _head(trainer, data.outputs) if _meaning(data.target) != _meaning(self.data.target) else set()
-        if (theirs := self._spec.trainer.kind) != kind and kind in _ENCODERS and theirs in _ENCODERS:
-            stored = {_moved(key, _ENCODERS[theirs], _ENCODERS[kind]): each for key, each in stored.items()}
-            head = _head(trainer, data.outputs) if kind == "supervised" else set()
-        elif kind in _ENCODERS.keys() - {"supervised"}:
-            head = set()  # an encoder's labels shape none of its layers
+        if renaming := self._renaming(spec):
+            stored = {_moved(key, *renaming): each for key, each in stored.items()}
+        has_head = spec.trainer.labels != "partial"  # an encoder's labels shape none of its layers
+        same_target = not renaming and _meaning(data.target) == _meaning(self.data.target)
+        head = _head(trainer, data.outputs) if has_head and not same_target else set()
         anew: dict[str, list[str]] = {}
         for key, tensor in live.items():
             if key not in stored:
@@ -79,7 +69,7 @@ class WarmStart:
             raise TrainingError(
                 "user_code", f"warm_start: no weight fits. The checkpoint has {there}; this job has {here}"
             )
-        sentences = [f"From the checkpoint of step {self._manifest.step}, loaded {some(loaded)}."]
+        sentences = [f"From the checkpoint of step {self.manifest.step}, loaded {some(loaded)}."]
         sentences += [f"Made anew, as {why}: {some(keys)}." for why, keys in anew.items()]
         if unused := [key for key in stored if key not in live]:
             sentences.append(f"Not used: {some(unused)}.")

@@ -1,13 +1,16 @@
 from fastapi import APIRouter
 
 from paceline.cluster import Cluster
-from paceline.spec import KINDS
+from paceline.spec import JobSpec
+from paceline.spec.trainers import kinds
 from paceline.store.users import ADMIN
 from paceline_api.access import ADMIN_ONLY, TheCaller
 from paceline_api.dependencies import TheCluster
 from paceline_api.views import Listing, TrainerView, WorkerView
 
 router = APIRouter(tags=["cluster"])
+
+JobSpec.model_rebuild()  # loads the installed families now, and not in several requests' threads at once
 
 
 @router.get("/workers")
@@ -45,6 +48,6 @@ def list_trainers() -> Listing[TrainerView]:
                 parts=list(spec.part_names),
                 json_schema=spec.model_json_schema(),
             )
-            for kind, spec in KINDS.items()
+            for kind, spec in kinds().items()
         ]
     )

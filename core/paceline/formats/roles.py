@@ -35,13 +35,13 @@ _TARGET_WORDS = {"y", "label", "labels", "target", "targets"}
 
 def check_dataset(spec: JobSpec, role: str, found: Survey) -> None:
     """Refuse a dataset that cannot serve the job as `role`, as far as its headers tell."""
-    if spec.trainer.kind == "off_policy":
+    if spec.trainer.reads == "transitions":
         if found.form and not found.problem:
             choose_transitions({name: array.shape for name, array in (found.arrays or {}).items()})
-    elif spec.trainer.kind == "routing":
+    elif spec.trainer.reads == "instances":
         if found.form not in (None, "vrplib", "table"):  # under another name, any text is taken for a table
             raise SpecError({f"data.{role}": f"holds {found.form}, and routing reads VRPLIB files, named *.vrp"})
-    else:
+    elif spec.trainer.reads == "rows":
         check_names(spec.data, role, found, spec.trainer.labels)
 
 

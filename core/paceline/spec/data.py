@@ -82,7 +82,7 @@ class DataSpec(Section):
 
     def by_view(self) -> list[Self]:
         """For each view, this section with that view as its features. Without views, this section itself."""
-        return [self.model_copy(update={"features": view}) for view in self.views] if self.views else [self]
+        return [self.replace(features=view) for view in self.views] if self.views else [self]
 
     def datasets(self) -> dict[str, str]:
         """The datasets that the job reads, by the field that names each."""

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
@@ -48,6 +48,14 @@ class Section(BaseModel):
         if value is None:  # a heading with nothing under it
             return {}
         return {cls.shorthand: value} if cls.shorthand and isinstance(value, str) else value
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these values, which are not validated."""
+        return self.model_copy(update=changes)
+
+    def fill(self, **defaults: Any) -> Self:
+        """A copy that has these values in the fields that are None or `auto`."""
+        return self.replace(**{name: each for name, each in defaults.items() if getattr(self, name) in (None, "auto")})
 
 
 def tagged(key: str, default: str | None = None) -> BeforeValidator:

@@ -37,6 +37,9 @@ class GenerativeSpec(UnsupervisedSpec):
     def labels(self) -> Labels:
         return "needed" if getattr(self, "conditional", False) else "unused"
 
+    def inherit(self, earlier: Any) -> Self:
+        return self.fill(**earlier.model_dump(include={"latent"}))
+
     def reported(self) -> tuple[list[str], list[str]]:
         """The metrics of training and those of validation, without their prefixes."""
         raise NotImplementedError
@@ -55,6 +58,7 @@ class GenerativeSpec(UnsupervisedSpec):
 class VaeSpec(GenerativeSpec):
     """A variational autoencoder."""
 
+    family = "paceline_trainers.families.vae:FAMILY"
     part_names = ("model",)
     own_networks = ("encoder", "decoder")
 
@@ -78,6 +82,7 @@ class VaeSpec(GenerativeSpec):
 class GanSpec(GenerativeSpec):
     """A generative adversarial network."""
 
+    family = "paceline_trainers.families.gan:FAMILY"
     part_names = ("generator", "discriminator")
     own_networks = part_names
 
@@ -119,6 +124,7 @@ class GanSpec(GenerativeSpec):
 class VaeGanSpec(GenerativeSpec):
     """A VAE whose reconstructions are judged in the features of a discriminator."""
 
+    family = "paceline_trainers.families.vae_gan:FAMILY"
     part_names = ("encoder", "decoder", "discriminator")
     own_networks = part_names
 
@@ -147,6 +153,7 @@ class VaeGanSpec(GenerativeSpec):
 class EnergySpec(GenerativeSpec):
     """An energy-based model."""
 
+    family = "paceline_trainers.families.energy:FAMILY"
     part_names = ("model",)
     own_networks = ("network",)
     only_for: ClassVar = {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from paceline.errors import ConflictError
 from paceline.spec.data import DataSpec
@@ -12,7 +12,7 @@ from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Fraction, Name, P
 from paceline.spec.optimizers import OptimizerSpec
 from paceline.spec.problems import SpecError
 from paceline.spec.schedules import CosineSchedule, ScheduleSpec, SurveySpec
-from paceline.spec.trainers import CustomSpec, TrainerSpec
+from paceline.spec.trainers import TrainerSpec, trainer_adapter
 from paceline.spec.watches import BestSpec, EarlyStoppingSpec, WatchSpec, stand_in
 from paceline.spec.workload import (
     CheckpointSpec,
@@ -31,7 +31,6 @@ _CONSEQUENCES = {
     "epochs": "; the schedule is spread over the new length",
     "chunk_size": "; dropout and other noise differ from here on",
 }
-_TRAINER = TypeAdapter[TrainerSpec](TrainerSpec)
 
 
 class PartSpec(Section):
@@ -108,8 +107,22 @@ class TrainingSpec(Section):
             sections.setdefault(path, (own or self.optimizer, []))[1].append(name)
         return sections
 
+    def auto_rates(self) -> list[str]:
+        """The paths of the optimizer sections whose rate is `auto`."""
+        sections = {"optimizer": (self.optimizer, []), **self.optimizers(self.parts)}
+        return [path for path, (optimizer, _) in sections.items() if optimizer.lr == "auto"]
 
-class _Subject(Section):
+    def with_rate(self, path: str, lr: float) -> Self:
+        """A copy in which the optimizer section at `path` has this rate, if its own is `auto`."""
+        parts = {
+            name: part.replace(optimizer=part.optimizer.fill(lr=lr))
+            for name, part in self.parts.items()
+            if part.optimizer and path == f"parts.{name}.optimizer"
+        }
+        return self.replace(parts=self.parts | parts) if parts else self.replace(optimizer=self.optimizer.fill(lr=lr))
+
+
+class _Subject(Section, defer_build=True):
     # A base of its own, so that these fields come first wherever a spec is shown.
     name: Name | None = None
     trainer: TrainerSpec
@@ -127,7 +140,7 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     @classmethod
     def _defaults_of_the_kind(cls, value: Any) -> Any:
         try:
-            return _TRAINER.validate_python(value["trainer"]).with_defaults(value)
+            return trainer_adapter().validate_python(value["trainer"]).with_defaults(value)
         except (ValidationError, KeyError, TypeError):  # which the fields will report
             return value
 
@@ -136,14 +149,11 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         wrong = self.trainer.misfits(self.data, self.batch_size, self.parts)
         if self.code and not self.factories():
             wrong["code",] = "is not used; name something from it as a network, a dataset or the trainer"
-        if not isinstance(self.trainer, CustomSpec):  # whose parts and metrics are known only once it is built
-            names = self.trainer.part_names
+        if names := self.trainer.part_names:
             wrong |= {("parts", part): unknown("part", part, names) for part in self.parts if part not in names}
         if not self.trainer.loss_guides_rate:
             why = f"{self.trainer.misleading_loss} is no guide to a rate, so there is no survey; give a number"
-            sections = {("optimizer",): self.optimizer}.items()
-            by_part = ((("parts", name, "optimizer"), part.optimizer) for name, part in self.parts.items())
-            wrong |= {(*path, "lr"): why for path, each in [*sections, *by_part] if each and each.lr == "auto"}
+            wrong |= {(*path.split("."), "lr"): why for path in self.auto_rates()}
             wrong |= {("survey",): why} if self.survey else {}
         if self.compile and self.trainer.compile_obstacle:
             wrong["compile",] = f"does not apply, as {self.trainer.compile_obstacle}"
@@ -151,15 +161,14 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         wrong |= self.unknown_metrics(validated)
         if self.validate_every_steps and not validated:
             wrong["validate_every_steps",] = "needs validation data"
-        optional = self.data.dataset or (isinstance(self.trainer, CustomSpec) and not self.data.datasets())
-        if self.trainer.needs_rows and not (self.data.train or optional):
+        if self.trainer.needs_train(self.data) and not self.data.train:
             wrong["data", "train"] = "is required"
         refuse(wrong)
         return self
 
     def unknown_metrics(self, validated: bool) -> dict[tuple[str, ...], str]:
         """What is wrong with each field that names a metric, as far as the trainer's kind and task tell."""
-        if isinstance(self.trainer, CustomSpec):
+        if not self.trainer.metric_names():
             return {}
         reported = self.trainer.metric_names(validated)
         names = list(dict.fromkeys([*self.trainer.metric_names(), *reported]))
@@ -172,8 +181,7 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         return wrong
 
     def factories(self) -> list[str]:
-        whole = {"trainer": isinstance(self.trainer, CustomSpec), "data.dataset": self.data.dataset}
-        return [*(f"trainer.{name}" for name in self.trainer.factories()), *filter(whole.get, whole)]
+        return [*self.trainer.factories(), *(["data.dataset"] if self.data.dataset else [])]
 
     def uploads(self) -> dict[str, str]:
         return self.data.datasets() | ({"code": self.code} if self.code else {})

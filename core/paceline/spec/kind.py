@@ -17,12 +17,22 @@ Faults = dict[tuple[str, ...], str]
 
 
 class KindSpec(Section):
+    """The `trainer` section of one family. A subclass narrows `kind` to a Literal."""
+
+    family: ClassVar[str]
+    """Its `Family`, as module:name. Only ranks import it, so the API needs no torch."""
     part_names: ClassVar[tuple[str, ...]] = ()
+    """Left empty, they are checked once the trainer is built."""
     only_for: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """For each method, its options that not all methods have. They are None unless they are given."""
-    needs_rows: ClassVar[bool] = True
+    reads: ClassVar[Literal["rows", "transitions", "instances", "files"]] = "rows"
+    """What its datasets are checked for at submit. `files` may be anything."""
+    unsupervised: ClassVar[bool] = False
+    """Whether the model describes its inputs, and predicts no target."""
     misleading_loss: ClassVar[str] = "the loss of a contest between two sides"
     """What to call the loss, where it does not guide the rate."""
+
+    kind: str
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:
@@ -35,6 +45,11 @@ class KindSpec(Section):
         return "optional"
 
     @property
+    def network_name(self) -> str | None:
+        """The name in its `network` section, if it has one."""
+        return getattr(getattr(self, "network", None), "name", None)
+
+    @property
     def loss_guides_rate(self) -> bool:
         """Whether a survey can learn anything from the loss."""
         return True
@@ -45,8 +60,16 @@ class KindSpec(Section):
         return None
 
     def metric_names(self, validated: bool = True) -> list[str]:
-        """The metrics that a job may report, and so choose its best checkpoint by."""
+        """The metrics that a job may report, and so choose its best checkpoint by. With none, any name passes."""
         return []
+
+    def needs_train(self, data: DataSpec) -> bool:
+        """Whether `data.train` is required."""
+        return not data.dataset
+
+    def inherit(self, earlier: Any) -> Self:
+        """For a warm start: a copy with the `earlier` job's options that shape the weights, other than `network`."""
+        return self
 
     def is_validated(self, data: DataSpec) -> bool:
         return bool(data.validation or data.validation_fraction)
@@ -82,8 +105,8 @@ class KindSpec(Section):
         return wrong
 
     def factories(self) -> list[str]:
-        """Its fields that name the user's own code."""
-        return [name for name, value in self if isinstance(value, FactorySpec)]
+        """The paths of its fields that name the user's own code."""
+        return [f"trainer.{name}" for name, value in self if isinstance(value, FactorySpec)]
 
 
 def _over(default: dict[str, Any], given: Any) -> Any:

@@ -22,6 +22,8 @@ _WEIGHTS = ("policy_steps", "temperature", "max_weight")
 class OffPolicySpec(SelfFedSpec):
     """Reinforcement learning from a replay buffer, on a Gymnasium environment or a file of transitions."""
 
+    family = "paceline_trainers.families.off_policy.family:FAMILY"
+    reads = "transitions"
     part_names = ("policy", "critic")
     roles = ("train",)
     data_advice = "which reads only transitions, from data.train, and is scored in trainer.environment"
@@ -94,6 +96,6 @@ class OffPolicySpec(SelfFedSpec):
 
     def factories(self) -> list[str]:
         # Gymnasium imports what stands before a colon, and some environments take a path or a module as an argument.
-        imports = ["environment"] if ":" in (self.environment or "") else []
+        imports = ["trainer.environment"] if ":" in (self.environment or "") else []
         texts = not all(isinstance(value, int | float) for value in self.environment_args.values())
-        return [*super().factories(), *imports, *(["environment_args"] if texts else [])]
+        return [*super().factories(), *imports, *(["trainer.environment_args"] if texts else [])]

@@ -8,7 +8,9 @@ from pydantic_core import ErrorDetails
 
 from paceline.errors import PacelineError
 from paceline.spec.fields import nearest, unknown
+from paceline.spec.kind import KindSpec
 from paceline.spec.optimizers import OPTIMIZERS, OptimizerSpec
+from paceline.spec.trainers import kinds
 
 MAX_PROBLEMS = 50
 
@@ -100,6 +102,8 @@ def _words(quoted: str) -> list[str]:
 
 
 def _sections(annotation: Any) -> list[type[BaseModel]]:
+    if annotation is KindSpec:
+        return list(kinds().values())
     if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return [annotation]
     return [section for argument in get_args(annotation) for section in _sections(argument)]

@@ -25,6 +25,8 @@ class ViewSpec(AugmentSpec):
 
 
 class RepresentationSpec(UnsupervisedSpec):
+    min_batch_size: ClassVar[int] = 2
+
     method: str
     augment: ViewSpec | None = None
     width: Width = Field(64, description="Of a multiview code, and of the embedding that your own network gives.")
@@ -48,10 +50,9 @@ class RepresentationSpec(UnsupervisedSpec):
         wrong = super().misfits(data, batch_size, parts)
         if data.augment:
             wrong["data", "augment"] = f"a {self.kind} trainer makes its own views; move this to trainer.augment"
-        # Over two rows, a standardised number is always 1 or -1, and has no gradient.
-        if batch_size < (least := 4 if self.kind == "contrastive" else 2):
+        if batch_size < self.min_batch_size:
             why = f"as {self.method} compares a batch's rows; to save memory, lower chunk_size"
-            wrong["batch_size",] = f"must be at least {least}, {why}"
+            wrong["batch_size",] = f"must be at least {self.min_batch_size}, {why}"
         return wrong
 
 
@@ -65,7 +66,9 @@ class RegulariserSpec(Section):
 class ContrastiveSpec(RepresentationSpec):
     """An encoder that gives two augmentations of a row the same embedding."""
 
+    family = "paceline_trainers.families.contrastive:FAMILY"
     part_names = ("model",)
+    min_batch_size = 4  # over two rows, a standardised number is always 1 or -1, and has no gradient
     only_for: ClassVar = {
         "simclr": ("temperature",),
         "moco": ("temperature", "momentum", "queue_size"),
@@ -98,6 +101,7 @@ class ContrastiveSpec(RepresentationSpec):
 class MultiviewSpec(RepresentationSpec):
     """Stochastic encoders that keep what two views of a row have in common."""
 
+    family = "paceline_trainers.families.multiview_family:FAMILY"
     part_names = ("encoder", "critic", "decoder")
     only_for: ClassVar = {"mib": ("beta", "beta_start"), "dvib": ("beta", "beta_start", "information_weight")}
 

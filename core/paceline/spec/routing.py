@@ -44,6 +44,8 @@ class AttentionSpec(Section):
 class RoutingSpec(SelfFedSpec):
     """A policy that serves customers from one depot, trained by REINFORCE on random instances."""
 
+    family = "paceline_trainers.families.routing.family:FAMILY"
+    reads = "instances"
     part_names = ("policy",)
     roles = ("validation", "test")
     data_advice = "which draws its training instances; VRPLIB files go in data.validation or data.test"
@@ -85,9 +87,9 @@ class RoutingSpec(SelfFedSpec):
         refuse({(name,): why for name in sets if (getattr(self, name) or 0) > most})
         return self
 
-    @property
-    def has_default_network(self) -> bool:
-        return self.network.model_dump() == AttentionSpec(layers=LAYERS[self.method]).model_dump()
+    def inherit(self, earlier: Any) -> Self:
+        is_default = self.network == AttentionSpec(layers=LAYERS[self.method])
+        return self.replace(network=earlier.network) if is_default else self
 
     @property
     def compile_obstacle(self) -> str:

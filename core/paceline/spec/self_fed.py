@@ -8,16 +8,16 @@ from paceline.spec.kind import Faults, KindSpec
 
 
 class SelfFedSpec(KindSpec):
-    needs_rows = False
     misleading_loss = "a loss on data that the policy itself makes"
     roles: ClassVar[tuple[str, ...]]
     """The only fields of `data` that it reads."""
     data_advice: ClassVar[str]
 
-    kind: str
-
     @property
     def loss_guides_rate(self) -> bool:
+        return False
+
+    def needs_train(self, data: DataSpec) -> bool:
         return False
 
     def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,81 +1,46 @@
-"""Each kind of trainer's own options, and what the rest of a spec may say about it."""
+"""The registry of families. A family's spec class names the rest of it."""
 
-from typing import Annotated, Any, Literal
+from functools import cache, reduce
+from operator import or_
+from pkgutil import resolve_name
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, TypeAdapter
 
-from paceline.spec.code import FactorySpec
-from paceline.spec.fields import ANY_CASE, NonNegative, tagged
-from paceline.spec.generative import EnergySpec, GanSpec, VaeGanSpec, VaeSpec
-from paceline.spec.kind import KindSpec, Labels
-from paceline.spec.networks import AutoNetwork, NetworkSpec
-from paceline.spec.off_policy import OffPolicySpec
-from paceline.spec.representation import ContrastiveSpec, MultiviewSpec
-from paceline.spec.routing import RoutingSpec
-
-Task = Annotated[Literal["auto", "classification", "regression"], ANY_CASE]
-
-
-class SupervisedSpec(KindSpec):
-    """Classification by cross-entropy, or regression by squared error."""
-
-    part_names = ("model",)
-
-    kind: Literal["supervised"]
-    task: Task = "auto"
-    network: NetworkSpec = Field(default_factory=AutoNetwork)
-    balance_classes: bool = Field(False, description="Weigh each class by the inverse of its number of rows.")
-    class_weights: dict[str, NonNegative] = Field({}, description="Weights by label. A class left out weighs 1.")
-
-    @field_validator("class_weights", mode="before")
-    @classmethod
-    def _a_mapping(cls, weights: Any) -> Any:
-        if weights == "balanced":
-            raise ValueError("must map labels to weights; for balanced classes, set balance_classes: true")
-        return weights
-
-    @property
-    def labels(self) -> Labels:
-        return "needed"
-
-    def metric_names(self, validated: bool = True) -> list[str]:
-        classification = [] if self.task == "regression" else ["train/accuracy", "val/accuracy"]
-        regression = [] if self.task == "classification" else ["val/rmse", "val/r2"]
-        names = ["train/loss", "val/loss", *classification, *regression]
-        return [name for name in names if validated or name.startswith("train/")]
-
-
-class CustomSpec(KindSpec, FactorySpec):
-    """Your own Trainer: `factory(data, **args)` builds it."""
-
-    kind: Literal["custom"]
-    task: Task = "auto"
-
+from paceline.plugins import plugins
+from paceline.spec.fields import tagged
+from paceline.spec.kind import KindSpec
 
 KINDS: dict[str, type[KindSpec]] = {
-    "supervised": SupervisedSpec,
-    "vae": VaeSpec,
-    "gan": GanSpec,
-    "vae_gan": VaeGanSpec,
-    "energy": EnergySpec,
-    "contrastive": ContrastiveSpec,
-    "multiview": MultiviewSpec,
-    "off_policy": OffPolicySpec,
-    "routing": RoutingSpec,
-    "custom": CustomSpec,
+    "supervised": resolve_name("paceline.spec.supervised:SupervisedSpec"),
+    "vae": resolve_name("paceline.spec.generative:VaeSpec"),
+    "gan": resolve_name("paceline.spec.generative:GanSpec"),
+    "vae_gan": resolve_name("paceline.spec.generative:VaeGanSpec"),
+    "energy": resolve_name("paceline.spec.generative:EnergySpec"),
+    "contrastive": resolve_name("paceline.spec.representation:ContrastiveSpec"),
+    "multiview": resolve_name("paceline.spec.representation:MultiviewSpec"),
+    "off_policy": resolve_name("paceline.spec.off_policy:OffPolicySpec"),
+    "routing": resolve_name("paceline.spec.routing:RoutingSpec"),
+    "custom": resolve_name("paceline.spec.supervised:CustomSpec"),
 }
+"""The built-in families."""
 
-TrainerSpec = Annotated[
-    SupervisedSpec
-    | VaeSpec
-    | GanSpec
-    | VaeGanSpec
-    | EnergySpec
-    | ContrastiveSpec
-    | MultiviewSpec
-    | OffPolicySpec
-    | RoutingSpec
-    | CustomSpec,
-    Field(discriminator="kind"),
-    tagged("kind"),
-]
+
+@cache
+def kinds() -> dict[str, type[KindSpec]]:
+    """The built-in families, and those of installed packages. These import `paceline.spec`, so they load late."""
+    return KINDS | {kind: spec for kind, spec in plugins("paceline.families").items() if kind not in KINDS}
+
+
+@cache
+def trainer_adapter() -> TypeAdapter[KindSpec]:
+    return TypeAdapter(TrainerSpec)
+
+
+def _schema_of_any_kind(_: object, handler: GetCoreSchemaHandler) -> Any:
+    union = reduce(or_, kinds().values())
+    return handler.generate_schema(Annotated[union, Field(discriminator="kind"), tagged("kind")])
+
+
+TrainerSpec = Annotated[KindSpec, GetPydanticSchema(_schema_of_any_kind)]
+"""A model with such a field needs `defer_build`."""

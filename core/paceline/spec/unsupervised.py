@@ -12,12 +12,13 @@ SHORTEST_DEFAULT_EPOCH = 300
 
 
 class UnsupervisedSpec(KindSpec):
-    kind: str
+    unsupervised = True
+
     network: NetworkSpec = Field(default_factory=AutoNetwork)
     min_steps_per_epoch: Count = Field(1, description=f"{SHORTEST_DEFAULT_EPOCH} if the job gives no `epochs`.")
 
     def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         job = super().with_defaults(given)
         if "epochs" not in given and "min_steps_per_epoch" not in self.model_fields_set:
-            job["trainer"] = self.model_copy(update={"min_steps_per_epoch": SHORTEST_DEFAULT_EPOCH})
+            job["trainer"] = self.replace(min_steps_per_epoch=SHORTEST_DEFAULT_EPOCH)
         return job

@@ -1,10 +1,11 @@
 """What a job's data is like. It is fitted on the training rows, and travels in every checkpoint."""
 
 from collections import Counter
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from paceline.formats.streams import DataError
 from paceline.spec.kind import Labels
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.inputs import ArrayInputs
@@ -27,6 +28,8 @@ class Description(BaseModel):
     """Of an off-policy job, whose `inputs` are the observations."""
     train_rows: int = 0
     validation_rows: int = 0
+    detected: dict[str, Any] = Field({}, exclude=True)
+    """What the files decide in the spec's `data`, such as `features`. A checkpoint has these in its spec."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,6 +44,10 @@ class Description(BaseModel):
     @property
     def has_images(self) -> bool:
         return len(self.shape) == 3
+
+    def check_has_inputs(self) -> None:
+        if not self.shape:
+            raise DataError("each row of data.dataset must be a tensor, or a pair of a tensor and a target")
 
     def summary(self, labels: Labels) -> str:
         rows = f"Read {self.train_rows:,} training and {self.validation_rows:,} validation"

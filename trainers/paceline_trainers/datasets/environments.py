@@ -51,15 +51,12 @@ def make_environment(spec: OffPolicySpec) -> Environment:
 
 
 def describe_environment(spec: OffPolicySpec) -> World:
-    """Writes the environment's id, with its version, and its limit on an episode into `spec`."""
     with make_environment(spec) as environment:
-        registered = environment.spec
-        limit = registered.max_episode_steps if registered else None
-        spec.max_episode_steps = spec.max_episode_steps or limit or DEFAULT_EPISODE_STEPS
-        if registered and ":" not in (spec.environment or ""):
-            spec.environment = registered.id
-        name = spec.environment or ""
-        world = World(**_observations(name, environment.observation_space), **_actions(name, environment.action_space))
+        registered, name = environment.spec, spec.environment or ""
+        name = registered.id if registered and ":" not in name else name
+        limit = spec.max_episode_steps or (registered and registered.max_episode_steps) or DEFAULT_EPISODE_STEPS
+        found = _observations(name, environment.observation_space) | _actions(name, environment.action_space)
+    world = World(environment=name, max_episode_steps=limit, **found)
     if (widest := max(sum(world.categories), world.observed, world.choices, world.acted)) > MAX_WIDTH:
         raise DataError(f"{name} has {widest:,} numbers or choices in an observation or action, over {MAX_WIDTH:,}")
     return world

@@ -1,6 +1,6 @@
 """Routing instances as the engine's sources: drawn at random, or read from VRPLIB files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,9 +9,11 @@ from paceline.formats.instances import Instance
 from paceline.formats.streams import DataError
 from paceline.formats.survey import is_instance
 from paceline.formats.vrplib import read_instance
+from paceline.spec import JobSpec
 from paceline.spec.routing import LARGEST_DEMAND, RoutingSpec
 from paceline_trainers.datasets.cache import Alive, Location
-from paceline_trainers.engine import Batch, Reporter, Source, Splits, TensorSource
+from paceline_trainers.datasets.loading import Loader
+from paceline_trainers.engine import Batch, Source, Splits, TensorSource
 from paceline_trainers.engine.randomness import derive_seed
 
 
@@ -64,15 +66,17 @@ def read_instances(location: Location, alive: Alive = lambda: None) -> list[Inst
     return instances
 
 
-def load_instances(spec: RoutingSpec, locations: Mapping[str, Location], reporter: Reporter, alive: Alive) -> Splits:
+class InstanceLoader(Loader):
     """Without files, validation is on a set that is the same for all jobs with as many customers, whatever the seed."""
-    sources: dict[str, Source] = {}
-    for role in spec.roles:
-        if role in locations:
-            instances = read_instances(locations[role], alive)
+
+    def load(self, spec: JobSpec, options: RoutingSpec) -> Splits:
+        sources: dict[str, Source] = {}
+        for role in spec.data.datasets():
+            instances = read_instances(self.context.locations[role], self.context.alive)
             sizes = [len(each.customers) for each in instances]
-            reporter.contents(role, {"rows": len(instances)})
-            reporter.event("data", f"Read {len(sizes):,} {role} instances, of {min(sizes)} to {max(sizes)} customers.")
+            self.context.reporter.contents(role, {"rows": len(instances)})
+            self.context.event(f"Read {len(sizes):,} {role} instances, of {min(sizes)} to {max(sizes)} customers.")
             sources[role] = UploadedSource(instances)
-    validation = sources.get("validation") or draw_instances(spec, spec.validation_instances or 1, "validation")
-    return Splits(None, validation, sources.get("test"))
+        count = options.validation_instances or 1
+        validation = sources.get("validation") or draw_instances(options, count, "validation")
+        return Splits(None, validation, sources.get("test"))

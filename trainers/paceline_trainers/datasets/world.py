@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from paceline_trainers.datasets.cache import NumpyArray
 
@@ -24,6 +24,9 @@ class World(BaseModel):
     action_shape: tuple[int, ...] = ()
     action_low: list[float] = []
     action_high: list[float] = []
+    environment: str | None = Field(None, exclude=True)
+    max_episode_steps: int | None = Field(None, exclude=True)
+    """The environment's id with its version, and its limit on an episode. A checkpoint has both in its spec."""
 
     @property
     def observed(self) -> int:

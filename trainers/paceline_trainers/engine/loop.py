@@ -18,7 +18,7 @@ from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.metrics import diverged
 from paceline_trainers.engine.progress import ProgressTracker
 from paceline_trainers.engine.reporter import Progress, Reporter, Saved, describe_scores
-from paceline_trainers.engine.train_state import TrainState
+from paceline_trainers.engine.train_state import TrainState, resolve_precision
 from paceline_trainers.engine.trainer import Stateful, Trainer
 
 CURVES_SECONDS = 2.0
@@ -45,9 +45,9 @@ class Loop:
         code: Path | None = None,
         own_code: bool = True,
     ) -> None:
-        self._spec = spec = spec.model_copy(deep=True)
         self._folder = folder
         self._group = group = group or Group()
+        self._spec = spec = spec.model_copy(update={"precision": resolve_precision(spec, group.device)}, deep=True)
         self._reporter = reporter = reporter or Reporter()
         self.state = state = TrainState(build, spec, splits, group, own_code, reporter, self._flags)
         self.rig = state

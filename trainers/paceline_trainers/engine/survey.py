@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from paceline_trainers.engine.metrics import diverged
 from paceline_trainers.engine.reporter import Reporter
 from paceline_trainers.engine.train_state import TrainState
 
+Spec = TypeVar("Spec", bound=TrainingSpec)
 Floats = np.typing.NDArray[np.float64]
 
 WINDOW_SHARE = 0.05
@@ -22,20 +24,17 @@ MAX_BOOST = 4.0
 
 
 def survey_rates(
-    new_state: Callable[[TrainingSpec], TrainState], spec: TrainingSpec, reporter: Reporter
-) -> dict[str, float]:
-    """Replace each `auto` rate in `spec`, and return the suggestions. With `survey.only`, survey given rates too."""
+    new_state: Callable[[TrainingSpec], TrainState], spec: Spec, reporter: Reporter
+) -> tuple[Spec, dict[str, float]]:
+    """The spec with a number for each `auto` rate, and the suggestions. `survey.only` surveys given rates too."""
     options = spec.survey or SurveySpec()
-    sections = [spec.optimizer, *(part.optimizer for part in spec.parts.values())]
-    if not (options.only or any(each and each.lr == "auto" for each in sections)):
-        return {}
+    if not (options.only or spec.auto_rates()):
+        return spec, {}
 
     def trial_state() -> TrainState:
         # Only an update that is not finite is skipped, and the first of those ends the survey.
-        trial = spec.model_copy(update={"skip_norm": None, "max_skips": 2**31}, deep=True)
-        for part in trial.parts.values():
-            part.skip_norm = None
-        return new_state(trial)
+        parts = {name: part.replace(skip_norm=None) for name, part in spec.parts.items()}
+        return new_state(spec.replace(skip_norm=None, max_skips=2**31, parts=parts))
 
     state: TrainState | None = trial_state()
     suggestions = {}
@@ -48,10 +47,8 @@ def survey_rates(
         found = f"The survey {curve.ending}, after {len(curve.rates)} steps"
         reporter.event("survey", f"{found}. It suggests {path}.lr: {curve.suggested_lr:g}.")
         suggestions["/".join(["survey", *whose, "suggested_lr"])] = curve.suggested_lr
-        if optimizer.lr == "auto":
-            optimizer.lr = curve.suggested_lr
-    spec.optimizer.lr = spec.optimizer.peak  # which no part uses, if it is still `auto`
-    return suggestions
+        spec = spec.with_rate(path, curve.suggested_lr)
+    return spec.with_rate("optimizer", spec.optimizer.peak), suggestions  # if that is still `auto`, no part uses it
 
 
 def _sweep(state: TrainState, parts: Sequence[str], options: SurveySpec, fallback: float) -> RateSurvey:

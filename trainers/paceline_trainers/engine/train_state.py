@@ -27,10 +27,11 @@ from paceline_trainers.engine.schedules import Schedule
 from paceline_trainers.engine.trainer import Stateful, Trainer
 
 
-def resolve_precision(spec: TrainingSpec, device: torch.device) -> None:
-    if spec.precision == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        spec.precision = "bf16" if native else "fp32"
+def resolve_precision(spec: TrainingSpec, device: torch.device) -> str:
+    """The precision that `spec` trains in on this device."""
+    if spec.precision != "auto":
+        return spec.precision
+    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
 class TrainState:
@@ -45,7 +46,7 @@ class TrainState:
         flags: Callable[[], tuple[bool, ...]] = lambda: (False,) * len(FLAGS),
     ) -> None:
         self._group = group
-        resolve_precision(spec, group.device)
+        spec = spec.replace(precision=resolve_precision(spec, group.device))
         torch.use_deterministic_algorithms(spec.deterministic)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = not spec.deterministic

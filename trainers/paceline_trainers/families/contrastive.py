@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paceline.spec import JobSpec
 from paceline.spec.representation import ContrastiveSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.engine import Batch, Losses, Part, Run
 from paceline_trainers.families import pair_losses
-from paceline_trainers.families.representation import Representation
+from paceline_trainers.families.family import Family
+from paceline_trainers.families.representation import EncoderPredictor, Representation, resolve_encoder
 from paceline_trainers.families.ring_buffer import RingBuffer
 from paceline_trainers.networks.encoders import embedder, head
 
@@ -82,3 +84,13 @@ class Contrastive(Representation):
             return pair_losses.info_nce(torch.cat([first, second]), keys, self.queue.points, spec.temperature or 1)
         predictions = torch.cat([self.model["predictor"](each) for each in (first, second)])
         return pair_losses.cosine_distance(predictions, partners)
+
+
+def _resolve(spec: JobSpec, options: ContrastiveSpec, data: Description) -> JobSpec:
+    # A queue as long as the data would hold each row's own earlier key as a negative.
+    queue = max(spec.batch_size, min(4096, data.train_rows // 4))
+    resolved = resolve_encoder(options, data, temperature=0.2, momentum=0.99, queue_size=queue, off_diagonal=5e-3)
+    return spec.replace(trainer=resolved)
+
+
+FAMILY = Family(Contrastive, _resolve, predictor=EncoderPredictor, backbone="model.encoder.")

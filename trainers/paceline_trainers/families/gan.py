@@ -10,8 +10,10 @@ from paceline.formats.checkpoint import CheckpointError
 from paceline.spec import BestSpec
 from paceline.spec.generative import GanSpec
 from paceline_trainers.datasets.description import Description
+from paceline_trainers.datasets.spaces import Space
 from paceline_trainers.engine import Batch, Losses, Part, Run
 from paceline_trainers.families.generative import Generative, by_row, gradient
+from paceline_trainers.families.generative_family import default_latent, generative_family
 from paceline_trainers.networks.generative import critic, maker
 
 
@@ -72,3 +74,13 @@ class Gan(Generative):
         """One score that all classes share, plus that of the row's own class."""
         scores: Tensor = self.discriminator(points).float()
         return by_row(scores * self.conditioned(torch.ones_like(scores[:, :1]), chunk))
+
+
+def _defaults(options: GanSpec, space: Space) -> dict[str, float]:
+    latent, wasserstein = default_latent(space), options.method == "wgan_gp"
+    if space.is_image:
+        return {"latent": 2 * latent, "critic_steps": 2 if wasserstein else 1, "penalty": 10.0 if wasserstein else 0.5}
+    return {"latent": 3 * latent, "critic_steps": 2, "penalty": 0.1 if wasserstein else 0.02}
+
+
+FAMILY = generative_family(Gan, _defaults)

@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from paceline.formats.figures import Figure
+from paceline.formats.streams import DataError
 from paceline.spec import BestSpec
 from paceline.spec.representation import RepresentationSpec, ViewSpec
 from paceline_trainers.datasets.description import Description
@@ -14,12 +16,16 @@ from paceline_trainers.datasets.targets import UNLABELLED
 from paceline_trainers.datasets.views import View
 from paceline_trainers.engine import Batch, Losses, Rows, Run, Source, Stateful, Trainer, TrainingError
 from paceline_trainers.families import pictures, probe
+from paceline_trainers.families.predictor import Predictor
+from paceline_trainers.networks.encoders import choose
 
 REVIEWED = 1000
 ASKED = 5000
 """The probe is scored on about so many rows at most."""
 COLOURS = 10
 COLLAPSED = 0.03
+TINY_SIDE = 16
+"""A smaller image is most likely a glyph, which a flip or a deep crop would turn into another."""
 ADVICE = (
     "The embeddings have collapsed: their spread is {:.2g}, so every row gets nearly the same one. Try {}, a lower "
     "optimizer.lr, or a milder trainer.augment."
@@ -122,3 +128,30 @@ class _Alarm(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.raised = bool(state)
+
+
+class EncoderPredictor(Predictor):
+    squeezes = False
+
+
+def resolve_encoder(options: RepresentationSpec, data: Description, **defaults: Any) -> RepresentationSpec:
+    """The options with a network, an augmentation, and those of the `defaults` that their method takes."""
+    data.check_has_inputs()
+    if data.train_rows < 2:
+        raise DataError(f"{options.method} compares rows, and there is only one to train on")
+    augment = options.augment or _default_augment(data)
+    has_images = data.has_images or (data.second and len(data.second.network_shape) == 3)
+    if (changes := augment.only_for_images()) and not has_images:
+        raise DataError(f"trainer.augment: {', '.join(changes)} need images; other rows take noise and swap")
+    options = options.replace(network=choose(options.network, data.shape), augment=augment)
+    return options.fill(**{name: defaults[name] for name in options.only_for.get(options.method, ())})
+
+
+def _default_augment(data: Description) -> ViewSpec:
+    if data.second:
+        return ViewSpec(noise=0.3, swap=0.1)
+    if not data.has_images:
+        return ViewSpec(noise=0.2, swap=0.3)
+    if min(data.shape[1:]) < TINY_SIDE:
+        return ViewSpec(crop=0.7, color=0.3, noise=0.3, swap=0.2)
+    return ViewSpec(crop=0.5, flip=True, color=0.5, gamma=2.5, erase=0.5)

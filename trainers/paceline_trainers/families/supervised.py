@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paceline.formats.figures import Figure
+from paceline.spec import JobSpec
 from paceline.spec.fields import unknown
-from paceline.spec.trainers import SupervisedSpec
+from paceline.spec.supervised import SupervisedSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.targets import Target
 from paceline_trainers.engine import Batch, Losses, Part, Run, Source, Trainer, TrainingError
 from paceline_trainers.families import diagnosis
+from paceline_trainers.families.family import Family
 from paceline_trainers.networks import build_network, choose_network
 
 
@@ -92,3 +94,11 @@ class _ClassWeights(nn.Module):
 
     def forward(self, targets: Tensor) -> Tensor:
         return self.by_class[targets]
+
+
+def _resolve(spec: JobSpec, options: SupervisedSpec, data: Description) -> JobSpec:
+    network = choose_network(options.network, data.shape, data.train_rows)
+    return spec.replace(trainer=options.replace(network=network, task=data.target and data.target.task))
+
+
+FAMILY = Family(Supervised, _resolve, backbone="model.")

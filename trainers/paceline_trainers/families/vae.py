@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paceline.formats.streams import DataError
 from paceline.spec.generative import VaeSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.spaces import Space
 from paceline_trainers.engine import Batch, Losses, Part, Run
 from paceline_trainers.families.generative import Generative, by_row, posterior
+from paceline_trainers.families.generative_family import default_latent, generative_family
 from paceline_trainers.networks.generative import maker, reader
 
 MIN_SPREAD = 0.01
@@ -107,3 +110,14 @@ class _Gaussian(nn.Module):
 
     def draw(self, outputs: Tensor) -> Tensor:
         return outputs + self._std() * torch.randn_like(outputs)
+
+
+def _defaults(options: VaeSpec, space: Space) -> dict[str, Any]:
+    if options.likelihood == "bernoulli" and not space.has_shares:
+        found = f"the data runs from {space.span[0]:g} to {space.span[1]:g}"
+        raise DataError(f"trainer.likelihood: bernoulli needs values in [0, 1], and {found}; use gaussian")
+    likelihood = "bernoulli" if space.is_image and space.has_shares else "gaussian"
+    return {"latent": default_latent(space), "likelihood": likelihood}
+
+
+FAMILY = generative_family(Vae, _defaults)

@@ -1,6 +1,8 @@
 """A VAE-GAN (Larsen et al. 2016). One forward pass feeds three optimizers, and a gate keeps the game even."""
 
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +11,12 @@ from torch.nn import functional
 from paceline.spec import BestSpec
 from paceline.spec.fields import unknown
 from paceline.spec.generative import VaeGanSpec
+from paceline.spec.networks import CnnSpec, MlpSpec
 from paceline_trainers.datasets.description import Description
+from paceline_trainers.datasets.spaces import Space
 from paceline_trainers.engine import Batch, Losses, Part, Run, TrainingError
 from paceline_trainers.families.generative import Generative, by_row, posterior
+from paceline_trainers.families.generative_family import default_latent, generative_family
 from paceline_trainers.networks.generative import maker, reader
 
 
@@ -92,3 +97,19 @@ class VaeGan(Generative):
 
     def _keep(self, _: nn.Module, __: object, outputs: Tensor) -> None:
         self._features.append(outputs.to(torch.float32, copy=True))  # the next layer may work in place
+
+
+def _defaults(options: VaeGanSpec, space: Space) -> dict[str, Any]:
+    # The features' distance grows with a row's size. At an even share, it drowns out the adversarial loss.
+    size = math.prod(space.shape)
+    defaults = {"latent": default_latent(space), "alpha": max(0.9, round(size / (size + 16), 5))}
+    # The first activation is compared. Later features tell real from fake, and forget which row they saw.
+    match None if options.discriminator else options.network:
+        case CnnSpec():
+            return defaults | {"feature_layer": "body.1"}
+        case MlpSpec(hidden=hidden):
+            return defaults | {"feature_layer": "body.2" if hidden else "body"}
+    return defaults
+
+
+FAMILY = generative_family(VaeGan, _defaults)

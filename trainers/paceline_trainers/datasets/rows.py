@@ -1,0 +1,151 @@
+"""The loaders of rows: from arrays, tables and image files, or from the user's own Dataset."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from paceline.formats.streams import DataError
+from paceline.spec import DataSpec, JobSpec
+from paceline.spec.kind import KindSpec, Labels
+from paceline_trainers.datasets.augment import Augment
+from paceline_trainers.datasets.cache import Decoded, NumpyArray
+from paceline_trainers.datasets.description import Description, some
+from paceline_trainers.datasets.features import TableInputs
+from paceline_trainers.datasets.fitting import conform, fit_inputs, keep_warm_scaling
+from paceline_trainers.datasets.inputs import ArrayInputs
+from paceline_trainers.datasets.labels import encode_targets, split_and_fit
+from paceline_trainers.datasets.loading import DataContext, Loader
+from paceline_trainers.datasets.own import DatasetSource, OwnInputs, open_dataset, targets_of
+from paceline_trainers.datasets.reading import Fitted, Reading, read
+from paceline_trainers.datasets.targets import labelled, labels_of
+from paceline_trainers.datasets.views import PairedSource
+from paceline_trainers.engine import Source, Splits, TensorSource
+
+CLASSES_RECORDED = 1000
+ROWS_FOR_RANGE = 256
+"""An unsupervised trainer takes the range of an own Dataset's values from this many rows."""
+
+_Views = list[tuple[Reading, Fitted]]
+
+
+class RowLoader(Loader):
+    """Loads the rows of `data.train`, or of `data.dataset`, and those that are scored."""
+
+    def describe(self, spec: JobSpec, options: KindSpec) -> Description:
+        self._data = data = super().describe(spec, options)
+        if spec.data.dataset or spec.data.train:
+            self._rows = (_OwnRows if spec.data.dataset else _FileRows)(spec, self.context, data)
+            data.train_rows = len(self._rows.training)
+        return data
+
+    def load(self, spec: JobSpec, options: KindSpec) -> Splits:
+        if not (spec.data.dataset or spec.data.train):
+            return Splits(None)
+        sources = self._rows.training_sources(spec)
+        sources |= {role: self._rows.source(spec, role) for role in spec.data.datasets() if role != "train"}
+        self._data.validation_rows = len(sources["validation"])
+        self.context.event(self._data.summary(options.labels))
+        return Splits(sources["train"], sources["validation"] or None, sources.get("test"))
+
+
+class _FileRows:
+    """Reads the training set, and fits `data` on it. Each of `data.views` is read and fitted by itself."""
+
+    def __init__(self, spec: JobSpec, context: DataContext, data: Description) -> None:
+        self._context, self._data = context, data
+        section, earlier = spec.data, context.warm and context.warm.inputs
+        if isinstance(earlier, ArrayInputs) and earlier.layout != "flat":
+            has_images = context.locations["train"].form() == "images"
+            section = section.fill(image_size=earlier.network_shape[1:]) if has_images else section
+        first, *others = section.by_view()
+        reading = self._read("train", first, spec.trainer.labels, None)
+        self.training, self._held_out, data.target = split_and_fit(
+            spec, len(reading), reading.target, reading.target_name, context
+        )
+        if not isinstance(inputs := data.inputs, Fitted):
+            fitted = fit_inputs(spec, reading, self.training, spec.trainer.network_name, context)
+            data.inputs = inputs = keep_warm_scaling(fitted, context)
+        self._record(spec, "train", reading)
+        self._views = [(reading, inputs)]
+        for view in others:
+            second = self._read("train", view, "unused", None)
+            if not isinstance(data.second, Fitted):
+                data.second = fit_inputs(spec, second, self.training, None, context)
+            self._views.append((second, data.second))
+        features = [each.name for each in inputs.features] if isinstance(inputs, TableInputs) else [inputs.array]
+        names = {"features": None if others else features, "target": reading.target_name if reading.target else None}
+        data.detected = {"image_size": reading.images.pixels.values.shape[1:3]} if reading.images else names
+
+    def training_sources(self, spec: JobSpec) -> dict[str, Source]:
+        augment = Augment(spec.data.augment) if spec.data.augment else None
+        train = self._source(spec, self._views, self.training, augment)
+        return {"train": train, "validation": self._source(spec, self._views, self._held_out)}
+
+    def source(self, spec: JobSpec, role: str) -> Source:
+        labels = "needed" if self._views[0][0].target and spec.trainer.labels != "partial" else spec.trainer.labels
+        views = [
+            (self._read(role, view, labels, fitted), fitted)
+            for view, (_, fitted) in zip(spec.data.by_view(), self._views, strict=True)
+        ]
+        self._record(spec, role, views[0][0])
+        return self._source(spec, views, None)
+
+    def _read(self, role: str, view: DataSpec, labels: Labels, like: Fitted | None) -> Reading:
+        return read(self._context.locations[role], view, role, labels, like, self._context.alive)
+
+    def _record(self, spec: JobSpec, role: str, reading: Reading) -> None:
+        if reading.target and self._data.target and self._data.target.classes:
+            known = labelled(reading.target)[1] if spec.trainer.labels == "partial" else reading.target
+            labels, counts = np.unique(labels_of(known) if len(known.values) else [], return_counts=True)
+            reading.contents["classes"] = dict(zip(map(str, labels[:CLASSES_RECORDED]), counts.tolist(), strict=False))
+        if reading.images and reading.images.others:
+            self._context.event(f"Left out, as they are not images: {some(reading.images.others)}.")
+        self._context.reporter.contents(role, reading.contents)
+
+    def _source(self, spec: JobSpec, views: _Views, rows: NumpyArray | None, augment: Augment | None = None) -> Source:
+        sources: list[Source] = []
+        for reading, fitted in views:
+            tensor, picker = conform(fitted, reading)
+            encoder = fitted.encoder(augment) if isinstance(fitted, ArrayInputs) else fitted.encoder()
+            targets = encode_targets(spec, self._data.target, reading.target)
+            source = TensorSource(
+                {"inputs": tensor} | ({} if targets is None else {"targets": targets}),
+                subset=None if rows is None or len(rows) == len(tensor) else torch.from_numpy(rows),
+                encoder=encoder if isinstance(picker, nn.Identity) else nn.Sequential(picker, encoder),
+                names=reading.images.names if reading.images else (),
+            )
+            sources.append(source)
+        return reduce(PairedSource, sources)
+
+
+class _OwnRows:
+    """A built-in trainer has its targets mapped and scaled. A custom trainer gets its rows as they are."""
+
+    def __init__(self, spec: JobSpec, context: DataContext, data: Description) -> None:
+        self._context, self._data = context, data
+        dataset, targets = self._open(spec, "train")
+        self.training, held_out, data.target = split_and_fit(spec, len(dataset), targets, "targets", context)
+        encoded = encode_targets(spec, data.target, targets)
+        self._train, self._validation = (DatasetSource(dataset, rows, encoded) for rows in (self.training, held_out))
+        seen = min(len(self._train), ROWS_FOR_RANGE if spec.trainer.unsupervised else 1)
+        if (inputs := self._train.fetch(torch.arange(seen)).get("inputs")) is not None and not context.resumed:
+            data.inputs = OwnInputs.like(inputs)
+
+    def training_sources(self, spec: JobSpec) -> dict[str, Source]:
+        return {"train": self._train, "validation": self._validation}
+
+    def source(self, spec: JobSpec, role: str) -> Source:
+        dataset, targets = self._open(spec, role)
+        return DatasetSource(dataset, np.arange(len(dataset)), encode_targets(spec, self._data.target, targets))
+
+    def _open(self, spec: JobSpec, role: str) -> tuple[Any, Decoded | None]:
+        factory, labels, alive = spec.data.dataset, spec.trainer.labels, self._context.alive
+        assert factory
+        dataset = open_dataset(factory, self._context.locations.get(role), alive)
+        targets = targets_of(dataset, factory.factory, alive) if labels in ("needed", "partial") else None
+        if labels == "needed" and not targets:
+            raise DataError(f"each row of {factory.factory} must be a pair of inputs and a target")
+        return dataset, targets

@@ -1,0 +1,24 @@
+"""The user's own Trainer."""
+
+from paceline.spec import JobSpec
+from paceline.spec.supervised import CustomSpec
+from paceline_trainers.datasets.description import Description
+from paceline_trainers.engine import Trainer
+from paceline_trainers.families.family import Family
+from paceline_trainers.families.predictor import Predictor
+from paceline_trainers.own_code import call_factory
+
+
+class _CustomPredictor(Predictor):
+    needs_state = True  # it may predict with a moving average
+
+
+def _build(options: CustomSpec, data: Description) -> Trainer:
+    return call_factory(options, Trainer, data)  # type: ignore[type-abstract]
+
+
+def _resolve(spec: JobSpec, options: CustomSpec, data: Description) -> JobSpec:
+    return spec.replace(trainer=options.fill(task=data.target.task)) if data.target else spec
+
+
+FAMILY = Family(_build, _resolve, predictor=_CustomPredictor)

@@ -1,0 +1,65 @@
+"""Turns a trained trainer's outputs into predictions. A family overrides what differs for it."""
+
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline.formats.checkpoint import CheckpointError
+from paceline.spec import JobSpec
+from paceline.spec.routing import SearchKind
+from paceline_trainers.datasets.cache import NumpyArray
+from paceline_trainers.datasets.description import Description
+from paceline_trainers.engine import Batch, Rows, Source, Trainer
+from paceline_trainers.families.routing.solver import Solver
+from paceline_trainers.families.sampling import Sampler
+
+
+class Predictor:
+    needs_state: ClassVar[bool] = False
+    """Whether it predicts with the trainer's `state`, which is then loaded with the weights."""
+    buffers: ClassVar[tuple[str, ...]] = ()
+    """The entries of that `state` that prediction uses, and that need no loading."""
+    squeezes: ClassVar[bool] = True
+    """Whether outputs of shape (rows, 1) are given as (rows,)."""
+
+    def __init__(self, trainer: Trainer, spec: JobSpec, data: Description) -> None:
+        self.trainer, self.spec, self.data = trainer, spec, data
+        self.target = None if spec.trainer.unsupervised else data.target
+        state = [each for name, each in trainer.state.items() if self.needs_state or name in self.buffers]
+        modules = [*(part.module for part in trainer.parts.values()), *state]
+        self.modules = nn.ModuleList(each for each in modules if isinstance(each, nn.Module)).eval()
+
+    def forward(self, batch: Batch) -> Tensor:
+        outputs, target = self.trainer.predict(batch), self.target
+        if target and (shape := tuple(outputs.shape[1:])) != (target.outputs,):
+            raise CheckpointError(f"predict gives rows of shape {shape}, for {target.outputs} outputs")
+        return target.finish(outputs) if target else outputs.float() if outputs.is_floating_point() else outputs
+
+    @torch.no_grad()
+    def outputs(self, source: Source) -> NumpyArray:
+        """`forward` for each row. It runs in fp32 whatever training used, like the exported model."""
+        rows, size = Rows.of(source), self.spec.rows_a_chunk
+        return torch.cat([self.forward(rows.chunk(at, at + size)) for at in range(0, rows.rows, size)]).numpy()
+
+    def predictions(self, outputs: NumpyArray) -> NumpyArray:
+        if self.target and self.target.classes:
+            return np.asarray(np.array(self.target.classes)[outputs.argmax(1)])
+        return outputs[:, 0] if self.squeezes and outputs.shape[1:] == (1,) else outputs
+
+    def columns(self, outputs: NumpyArray) -> dict[str, NumpyArray]:
+        """The predictions and each class's probability, by the names that `paceline predict` gives them."""
+        predictions, classes = self.predictions(outputs), self.target.classes if self.target else []
+        flat = {f"prediction_{index}": each for index, each in enumerate(predictions.reshape(len(outputs), -1).T)}
+        columns = {"prediction": predictions} if predictions.ndim == 1 else flat
+        return columns | {f"probability_{label}": outputs[:, index] for index, label in enumerate(classes)}
+
+    def check_takes_rows(self) -> None:
+        """Raise CheckpointError if the model cannot predict for rows."""
+
+    def sampler(self) -> Sampler:
+        raise CheckpointError(f"a {self.spec.kind} model cannot draw samples; a generative one, such as a vae, can")
+
+    def solver(self, search: SearchKind | None, samples: int | None, seed: int) -> Solver:
+        raise CheckpointError(f"only a routing model searches for routes, and this is {self.spec.kind}")
