@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from paceline.formats.checkpoint import WEIGHTS, CheckpointError, read_manifest
-from paceline.spec import JobSpec
+from paceline.spec import JobSpec, SpecError, validate
 from paceline_trainers.datasets.description import Description
 
 
@@ -13,7 +13,7 @@ class StoredModel:
     def __init__(self, folder: Path, needed: tuple[str, ...] = (WEIGHTS,)) -> None:
         self.manifest = read_manifest(folder, needed)
         try:
-            self.spec = JobSpec.model_validate(self.manifest.spec)
+            self.spec = validate(JobSpec, self.manifest.spec)
             self.data = Description.model_validate(self.manifest.data)
-        except ValidationError:
-            raise CheckpointError(f"{folder} was not made from a job spec of this release") from None
+        except (SpecError, ValidationError) as error:
+            raise CheckpointError(f"{folder} needs another release, or a family's package: {error}") from None

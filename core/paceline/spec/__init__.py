@@ -2,6 +2,7 @@
 
 from paceline.spec.data import DataSpec
 from paceline.spec.job import JobSpec, PartSpec, TrainingSpec
+from paceline.spec.kind import KindSpec
 from paceline.spec.optimizers import OptimizerSpec
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.schedules import ScheduleSpec
@@ -18,6 +19,7 @@ __all__ = [
     "DataSpec",
     "JobChanges",
     "JobSpec",
+    "KindSpec",
     "OptimizerSpec",
     "PartSpec",
     "ScheduleSpec",
