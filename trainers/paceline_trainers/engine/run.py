@@ -33,10 +33,10 @@ class Run:
         self,
         spec: TrainingSpec,
         group: Group,
-        seeder: Seeder,
+        noise: Seeder,
         source: Source | None,
         optimizers: Mapping[str, PartOptimizer],
-        accumulator: MetricAccumulator,
+        tally: MetricAccumulator,
         flags: Callable[[], tuple[bool, ...]],
         reporter: Reporter,
     ) -> None:
@@ -59,7 +59,8 @@ class Run:
         self.alive = reporter.alive
         """Call this now and then during long work of your own, so that it is not taken for a hang."""
         self._spec, self._group, self._reporter, self._flags = spec, group, reporter, flags
-        self._optimizers, self._accumulator, self._seeder = optimizers, accumulator, seeder
+        self._optimizers, self._accumulator, self._seeder = optimizers, tally, noise
+        self._chunk_size = spec.rows_a_chunk
         self._sampler = BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
         self._place: tuple[int | str, ...] = ()
@@ -83,7 +84,7 @@ class Run:
         self.draws += 1
         rows = Rows(self.source, self._sampler.batch(self.draws - 1))
         if isinstance(self.source, TensorSource) and self.source.is_far:
-            following, size = self._sampler.batch(self.draws), self._spec.rows_a_chunk
+            following, size = self._sampler.batch(self.draws), self._chunk_size
             self.source.expect([following[start : start + size] for start in self._starts(len(following))])
         return rows
 
@@ -94,7 +95,7 @@ class Run:
     def update(self, objective: Objective, batch: Batch | Rows, gate: Gate | None = None) -> dict[str, Tensor]:
         """Step each part that `objective` gives a loss for, on the gradient of the whole batch.
 
-        Returns the whole batch's losses and metrics, which the next update overwrites.
+        Returns the whole batch's losses and metrics, which the next update overwrites. `gate` can hold a part still.
         """
         rows = batch.rows
         gradients, last = GradientAccumulator(rows, self._buffer_for, self._constants), self._starts(rows)[-1:]
@@ -110,7 +111,7 @@ class Run:
 
         `embed` gives tensors for each row of a chunk. `objective` gets those of the whole batch, alike on every rank.
         """
-        size, calls = self._spec.rows_a_chunk, self._calls
+        size, calls = self._chunk_size, self._calls
         kept: list[Mapping[str, Tensor]] = []
 
         def keep(chunk: Batch) -> Mapping[str, Tensor]:
@@ -156,8 +157,8 @@ class Run:
 
     def deal(self, count: int) -> range:
         """Return this rank's share of `count` pieces of work, such as environments. Lower ranks get any extra."""
-        first, end = (math.ceil(each * count / self._group.size) for each in (self._group.rank, self._group.rank + 1))
-        return range(first, end)
+        rank, size = self._group.rank, self._group.size
+        return range(math.ceil(rank * count / size), math.ceil((rank + 1) * count / size))
 
     def pool(self, results: Tensor) -> Tensor:
         """All-reduce the results of `deal`, and return them on the CPU. Each rank gives zeros for the others' work."""
@@ -185,7 +186,7 @@ class Run:
         if not batch.rows:
             raise TrainingError("user_code", "a batch needs at least one row")
         self._calls += 1
-        size, mine = self._spec.rows_a_chunk, self._starts(batch.rows)
+        size, mine = self._chunk_size, self._starts(batch.rows)
         for start in mine or [0]:
             self._seeder.seed(*self._place, self._calls, start // size)
             began = time.perf_counter()
@@ -197,7 +198,7 @@ class Run:
 
     def _starts(self, rows: int) -> range:
         """The first row of each of this rank's chunks."""
-        size = self._spec.rows_a_chunk
+        size = self._chunk_size
         # Runs of chunks, the longer ones first. Two ranks then add up to three chunks in the order that one does.
         chunks = self.deal(math.ceil(rows / size))
         return range(chunks.start * size, chunks.stop * size, size)
