@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-VERIFIED_TORCH = ("2.13",)
-"""The kernels are private to torch. Add a release here once test_fast_paths.py passes on it."""
+VERIFIED_TORCH = ("2.12", "2.13", "2.14")
+"""The kernels are private to torch. Add a release here once `DirectAdam` passes its test on it."""
 
 
 def is_verified() -> bool:
