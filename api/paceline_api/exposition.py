@@ -25,7 +25,7 @@ def of_jobs(census: Census) -> Iterator[Metric]:
     for field, about in {
         "devices": "Devices that a user's jobs hold.",
         "queued_jobs": "A user's queued jobs.",
-        "stored_bytes": "A user's uploads and checkpoints.",
+        "stored_bytes": "A user's uploads, checkpoints and logs.",
     }.items():
         values = {(name,): getattr(usage, field) for name, usage in census.users.items()}
         yield _gauges(f"user_{field}", about, ["user"], values)
@@ -49,7 +49,8 @@ def of_workers(workers: list[WorkerView]) -> Iterator[Metric]:
     devices: dict[tuple[str, ...], float] = {}
     for each in workers:
         free = 0 if each.draining else each.free_devices
-        counts = {"busy": each.devices - each.free_devices, "free": free, "drained": each.free_devices - free}
+        counts = {"free": free, "drained": each.free_devices - free, "faulty": len(each.faulty_devices)}
+        counts["busy"] = each.devices - sum(counts.values())
         devices |= {(each.name, each.accelerator, state): count for state, count in counts.items()}
     yield _gauges("devices", "Devices of the workers that hold a lease.", ["worker", "accelerator", "state"], devices)
 

@@ -15,7 +15,7 @@ from paceline.store.database import DatabaseDownError
 from paceline.store.news import Bookmark, News, Update
 from paceline.store.states import AT_REST, ENDED
 from paceline_api.following import SLOWEST_SECONDS, Follower
-from paceline_api.views import EpochView, EventView, JobView, LogLineView
+from paceline_api.views import EventView, JobView, LogLineView, MetricsView
 
 TYPES = ("state", "progress", "metrics", "event", "log")
 KEEPALIVE_SECONDS = 15.0
@@ -27,7 +27,7 @@ class Position(NamedTuple):
     event: int = 0
     log: int = 0
     attempt: int = 0
-    epoch: int = 0
+    metrics: int = 0
     # These two have no history. A checksum of the last one sent says whether the present one is news.
     state: int = 0
     progress: int = 0
@@ -56,8 +56,8 @@ class Chunk:
         # A reader that stops at a state of rest must have had all that came before it.
         if job.state not in AT_REST and "state" in types:
             self._state(job)
-        for row in update.epochs:
-            self._add("metrics", _json(EpochView.of(row)), attempt=row.attempt, epoch=row.epoch)
+        for row in update.metrics:
+            self._add("metrics", _json(MetricsView.of(row)), attempt=row.attempt, metrics=row.number)
         for line in update.lines:
             self._add("log", _json(LogLineView.of(line)), log=line.number)
         for event in update.events:
@@ -128,7 +128,7 @@ class Streams:
         mark = Bookmark(
             event=position.event if "event" in types else None,
             log=position.log if "log" in types else None,
-            epoch=(position.attempt, position.epoch) if "metrics" in types else None,
+            metrics=(position.attempt, position.metrics) if "metrics" in types else None,
         )
         try:
             return Chunk(self._news.since(job_id, mark), position, types)

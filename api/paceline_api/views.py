@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -11,7 +11,7 @@ from paceline.formats.survey import Survey
 from paceline.store.models import Checkpoint, Share, User, Worker
 from paceline.store.pages import Page
 from paceline.store.quotas import Usage
-from paceline.store.states import Outcome, State
+from paceline.store.states import ErrorKind, Outcome, State
 from paceline.store.users import ADMIN, may_see
 
 Item = TypeVar("Item", bound="View")
@@ -48,7 +48,7 @@ class ProgressView(BaseModel):
 
 
 class ErrorView(BaseModel):
-    kind: Literal["data", "diverged", "out_of_memory", "user_code", "time_limit", "retries_exhausted", "internal"]
+    kind: ErrorKind
     message: str
 
 
@@ -56,6 +56,7 @@ class JobView(View):
     id: str
     name: str
     owner: str
+    kind: str
     state: State
     reason: str | None
     spec: dict[str, Any]
@@ -64,14 +65,15 @@ class JobView(View):
     ranks: int
     progress: ProgressView
     metrics: Values
+    best_metrics: Values = Field(description="The values of the best checkpoint's epoch.")
     error: ErrorView | None
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
 
 
-class EpochView(View):
-    epoch: int
+class MetricsView(View):
+    epoch: int | None
     step: int
     seconds: float
     values: Values
@@ -122,7 +124,7 @@ class AttemptView(View):
 class CheckpointView(View):
     id: str
     attempt: int
-    epoch: int
+    epoch: int | None
     step: int
     size: int
     best: bool = False
@@ -174,6 +176,7 @@ class WorkerView(View):
     free_devices: int = 0
     threads: int
     draining: bool
+    faulty_devices: dict[int, str] = Field(description="Why each device that is out of service is so, by its index.")
     jobs: list[ShareView] = []
     seen_at: datetime
 
@@ -182,7 +185,7 @@ class WorkerView(View):
         """Other users' jobs show only as devices that are not free."""
         view = cls.of(worker)
         view.jobs = [ShareView.of(share) for share in shares if may_see(caller, share.owner)]
-        view.free_devices = view.devices - sum(len(share.devices) for share in shares)
+        view.free_devices = view.devices - len(set(view.faulty_devices).union(*(share.devices for share in shares)))
         return view
 
 

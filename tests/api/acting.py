@@ -61,5 +61,6 @@ class Running:
         for name, content in FILES.items():
             self.backend.storage.put(f"{prefix}/{name}", io.BytesIO(content))
         files = {name: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in FILES.items()}
-        fields = {"epoch": 1, "step": step, "steps_per_epoch": 2, "seconds": 1, "improved": False, "metrics": {}}
+        fields = {"epoch": 1, "step": step, "seconds": 1, "improved": False, "metrics": {}}
+        fields["details"] = {"steps_per_epoch": 2}
         self.report("commit_checkpoint", fields | {"prefix": prefix, "files": files}, upload_seconds)

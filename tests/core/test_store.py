@@ -20,7 +20,7 @@ from paceline.store.attempts import Claim, SupersededError
 from paceline.store.checkpoints import Checkpoints
 from paceline.store.database import Database
 from paceline.store.jobs import Jobs
-from paceline.store.models import Epoch, Event, Garbage, Job, Round, Share, Worker
+from paceline.store.models import Event, Garbage, Job, Metrics, Round, Share, Worker
 from paceline.store.pages import Window
 from paceline.store.states import Order, Outcome
 from paceline.store.users import Users
@@ -71,8 +71,10 @@ def world(database_url):
 
 def checkpoint(claim, step, improved=False):
     prefix = f"{garbage.attempt_prefix(claim.job_id, claim.attempt)}/step-{step}"
-    fields = {"prefix": prefix, "epoch": 1, "step": step, "steps_per_epoch": 100, "seconds": 1, "improved": improved}
-    return lambda ledger: ledger.commit_checkpoint(fields | {"metrics": {}, "files": {}})
+    fields = {"prefix": prefix, "epoch": 1, "step": step, "seconds": 1, "improved": improved}
+    return lambda ledger: ledger.commit_checkpoint(
+        fields | {"metrics": {}, "files": {}, "details": {"steps_per_epoch": 100}}
+    )
 
 
 def test_of_many_claimers_exactly_one_wins(world, database_url):
@@ -194,7 +196,7 @@ def test_a_write_sent_again_after_a_broken_connection_counts_once_and_a_replayed
     claim.write(1, records)
     claim.write(2, [lambda ledger: ledger.epoch(1, 5, 2.0, {"x": 1.0})])
     assert world.events(job_id).count("once") == 1
-    assert [epoch.values for epoch in world.jobs.history(job_id, Epoch.epoch, Window()).items] == [{"x": 1.0}]
+    assert [epoch.values for epoch in world.jobs.history(job_id, Metrics.number, Window()).items] == [{"x": 1.0}]
 
 
 def test_a_worker_whose_lease_lapsed_can_change_nothing_even_when_the_job_comes_back_to_it(world):

@@ -4,7 +4,7 @@ import pytest
 
 from paceline.errors import PacelineError
 from paceline_worker.devices import Options, find_interface, make_offer
-from paceline_worker.protocol import Hardware
+from paceline_worker.forkserver import Hardware
 
 
 @pytest.mark.parametrize(

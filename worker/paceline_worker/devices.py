@@ -1,6 +1,7 @@
 """What a worker offers, and the address at which its ranks meet those of other workers."""
 
 import ipaddress
+import logging
 import os
 import socket
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ import psutil
 from paceline.errors import PacelineError
 from paceline.store.models import new_id
 from paceline.store.workers import Offer
-from paceline_worker.protocol import Hardware
+from paceline_worker.forkserver import Hardware
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 
@@ -29,9 +32,12 @@ def make_offer(options: Options, hardware: Hardware, lease_seconds: float) -> Of
     if options.accelerator == "cuda" or (options.accelerator == "auto" and hardware.gpus):
         accelerator, devices = "cuda", options.devices or len(hardware.gpus) or 1
         if devices > len(hardware.gpus):
-            raise PacelineError(f"asked for {devices} GPUs, but torch sees {len(hardware.gpus)}")
+            cause = f". {hardware.cuda_fault}" if hardware.cuda_fault else ""
+            raise PacelineError(f"asked for {devices} GPUs, but torch sees {len(hardware.gpus)}{cause}")
         model = " + ".join(sorted(set(hardware.gpus[:devices])))
     else:
+        if hardware.cuda_fault and options.accelerator == "auto":
+            log.warning("The worker offers only its CPU, as its GPUs cannot be used. %s", hardware.cuda_fault)
         accelerator, devices, model = "cpu", options.devices or min(2, cores), hardware.cpu
     worker_id = new_id("worker")
     return Offer(

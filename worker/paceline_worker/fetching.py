@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,12 @@ from pathlib import Path
 from paceline.formats.checkpoint import StoredFile
 from paceline.patience import patiently
 from paceline.storage import MissingObjectError, Storage
-from paceline.store.attempts import Ledger
 from paceline.store.datasets import file_key, listing_key
 from paceline.store.models import Checkpoint, Dataset, WarmStart, new_id
+from paceline.store.records import Ledger
 from paceline.store.states import Outcome
 from paceline_worker.outbox import Outbox
-from paceline_worker.verdict import EndedEarlyError, Verdict
+from paceline_worker.status import EndedEarlyError
 
 _SAME_STORAGE = "do all processes have the same PACELINE_STORAGE_URL?"
 
@@ -41,12 +42,12 @@ class Fetcher:
                     fault = (
                         "has changed since it was registered" if dataset.source else "is damaged in the object store"
                     )
-                    raise EndedEarlyError(Verdict(Outcome.FAILED, f"{file['name']} {fault}", "data"))
+                    raise EndedEarlyError(Outcome.FAILED, f"{file['name']} {fault}", "data")
         except MissingObjectError as error:
             if dataset.source:
                 message = f"a file registered from {dataset.source} is gone, or this worker cannot see it: {error}"
-                raise EndedEarlyError(Verdict(Outcome.FAILED, message, "data")) from None
-            raise EndedEarlyError(Verdict(Outcome.LOST, f"{error}; {_SAME_STORAGE}")) from None
+                raise EndedEarlyError(Outcome.FAILED, message, "data") from None
+            raise EndedEarlyError(Outcome.LOST, f"{error}; {_SAME_STORAGE}") from None
         return paths
 
     def newest_whole(self, checkpoints: Sequence[Checkpoint], folder: Path) -> Checkpoint | None:
@@ -61,9 +62,7 @@ class Fetcher:
                 break
             faults[checkpoint.id] = ", and ".join(wrong)
         if checkpoints and not seen_any:  # likelier a worker that looks in the wrong place, so strike off nothing
-            raise EndedEarlyError(
-                Verdict(Outcome.LOST, f"its checkpoints are not in the object store; {_SAME_STORAGE}")
-            )
+            raise EndedEarlyError(Outcome.LOST, f"its checkpoints are not in the object store; {_SAME_STORAGE}")
         for checkpoint_id, fault in faults.items():
             self._outbox.record(Ledger.pass_over, checkpoint_id, fault)
         return found
@@ -71,20 +70,21 @@ class Fetcher:
     def exactly(self, checkpoint: Checkpoint, folder: Path) -> None:
         if any(self._checkpoint(checkpoint, folder).values()):
             message = f"a worker could not fetch the checkpoint at step {checkpoint.step}; {_SAME_STORAGE}"
-            raise EndedEarlyError(Verdict(Outcome.LOST, message))
+            raise EndedEarlyError(Outcome.LOST, message)
 
     def warm_start(self, source: WarmStart, folder: Path) -> None:
         states = self._checkpoint(source, folder)
         if wrong := ", and ".join(f"{name} {state}" for name, state in states.items() if state):
             if set(states.values()) == {"is missing"}:
-                raise EndedEarlyError(Verdict(Outcome.LOST, f"for its warm start, {wrong}; {_SAME_STORAGE}"))
-            raise EndedEarlyError(Verdict(Outcome.FAILED, f"warm_start: {wrong}", "data"))
+                raise EndedEarlyError(Outcome.LOST, f"for its warm start, {wrong}; {_SAME_STORAGE}")
+            raise EndedEarlyError(Outcome.FAILED, f"warm_start: {wrong}", "data")
 
     def _checkpoint(self, checkpoint: Checkpoint | WarmStart, folder: Path) -> dict[str, str]:
         """What is wrong with each file; an empty string if nothing is."""
-        folder.mkdir(exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)  # a later, damaged checkpoint may have had other files
         states = {}
         for name, file in checkpoint.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 whole = self._fetch(self._storage, f"{checkpoint.prefix}/{name}", StoredFile(**file), folder / name)
                 states[name] = "" if whole else "fails its SHA-256"

@@ -15,17 +15,29 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
 
+from pydantic import BaseModel
+
 from paceline.errors import PacelineError
-from paceline_worker.protocol import Hardware
 
 PASSED = (
     *("GLIBC_TUNABLES", "HOME", "LANG", "LC_*", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ"),
     *("CUBLAS_*", "CUDA_*", "GLOO_*", "MKL_*", "NCCL_*", "NVIDIA_*", "OMP_*", "PYTORCH_*", "TORCH_*"),
+    *("CC", "CPATH", "CXX", "LIBRARY_PATH", "LOGNAME", "TORCHINDUCTOR_*", "TRITON_*", "USER"),  # for torch.compile
 )
 ALLOCATOR = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}:glibc.malloc.hugetlb=1"
 """What a step frees is kept for the next, and new memory comes in huge pages. Page faults are dear on a VM."""
+FIXED = {"PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+"""A set of strings in own code has the same order in every attempt, and printing any text works."""
 START_SECONDS = 300
 FORK_SECONDS = 30
+
+
+class Hardware(BaseModel):
+    cpu: str
+    gpus: list[str]
+    torch: str
+    cuda_fault: str | None = None
+    """Why GPUs that are there cannot be used."""
 
 
 class ForkServerError(PacelineError):
@@ -38,8 +50,7 @@ class ForkServer:
         passed = {
             name: value for name, value in os.environ.items() if any(fnmatchcase(name, each) for each in patterns)
         }
-        # With this, a set of strings in own code has the same order in every attempt.
-        self._environment = {"GLIBC_TUNABLES": ALLOCATOR} | passed | {"PYTHONHASHSEED": "0"}
+        self.environment = {"GLIBC_TUNABLES": ALLOCATOR} | passed | FIXED
         self._lock = threading.Lock()
         self._launch()
 
@@ -50,7 +61,7 @@ class ForkServer:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "paceline_worker.ranks.server", str(theirs.fileno())],
-                env=self._environment,
+                env=self.environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the worker, which then has its ranks save
@@ -62,7 +73,7 @@ class ForkServer:
             self._hardware = Hardware.model_validate_json(self._reply(START_SECONDS))
         return self._hardware
 
-    def fork(self, briefing: Path, descriptors: Sequence[int]) -> int:
+    def fork(self, config: Path, descriptors: Sequence[int]) -> int:
         """Start a rank in a process group of its own, and return its pid. A dead server is replaced."""
         with self._lock:
             if self.process.poll() is not None:
@@ -70,7 +81,7 @@ class ForkServer:
                 self._launch()
             self.hardware()
             with suppress(OSError):  # then there will be no reply
-                socket.send_fds(self._socket, [os.fsencode(briefing)], descriptors)
+                socket.send_fds(self._socket, [os.fsencode(config)], descriptors)
             return int(self._reply(FORK_SECONDS))
 
     def _reply(self, seconds: float) -> bytes:

@@ -9,29 +9,29 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paceline.formats.checkpoint import FILES, MANIFEST, CheckpointError, StoredFile, read_manifest
+from paceline.cluster import Cluster
+from paceline.errors import PacelineError
+from paceline.formats.checkpoint import CheckpointError
 from paceline.patience import patiently
-from paceline.storage import Storage
-from paceline.store.attempts import Claim, Ledger, Record, SupersededError
+from paceline.store import garbage
+from paceline.store.attempts import Claim, Record, SupersededError
 from paceline.store.checkpoints import surplus
-from paceline.store.garbage import attempt_prefix
+from paceline.store.models import new_id
+from paceline.store.records import Ledger, row_bytes
+from paceline_worker.messages import CheckpointReport
 
 log = logging.getLogger(__name__)
 
 MAX_BATCH = 500
-
-
-@dataclass(frozen=True)
-class _Upload:
-    folder: Path
-    improved: bool
-    fields: dict[str, Any]
+MAX_LOG_LINES = 100_000
+MAX_LOG_BYTES = 32 << 20
+"""These two are of one attempt on one worker. Under a quota, the log also takes no more than half of the room left."""
 
 
 class _AbandonedError(Exception):
@@ -39,15 +39,23 @@ class _AbandonedError(Exception):
 
 
 class Outbox:
-    def __init__(self, claim: Claim, storage: Storage, keep_last: int) -> None:
+    def __init__(self, claim: Claim, cluster: Cluster, keep_last: int, room: int | None) -> None:
+        """`room` is the bytes that the job's owner may yet store, if there is a limit."""
         self.error: Exception | None = None
         """What stopped the deliveries, if anything has."""
         self._claim = claim
-        self._storage = storage
+        self._cluster = cluster
+        self._room = room
+        self._log_lines = MAX_LOG_LINES
+        self._log_bytes = MAX_LOG_BYTES if room is None else min(MAX_LOG_BYTES, room // 2)
         self._keep_last = keep_last
         self._changed = threading.Condition()
         self._records: list[Record] = []
-        self._uploads: list[_Upload] = []
+        self._uploads: list[CheckpointReport] = []
+        self._highest_step = -1
+        self._queued = self._written = 0
+        """Counts of records."""
+        self._over_quota = self._flushing = False
         self._busy = 0
         self._closed = False
         for lane in (self._write_records, self._store_checkpoints):
@@ -57,20 +65,49 @@ class Outbox:
         """Queue a call of one of Ledger's methods."""
         with self._changed:
             self._records.append(lambda ledger: method(ledger, *arguments, **fields))
+            self._queued += 1
             self._changed.notify_all()
 
-    def checkpoint(self, folder: Path, fields: dict[str, Any]) -> None:
+    def log(self, rank: int, lines: list[str]) -> None:
+        if not self._log_lines:
+            return
+        kept = []
+        for line in lines:
+            self._log_lines, self._log_bytes = self._log_lines - 1, self._log_bytes - row_bytes(line)
+            kept += [line] if self._log_bytes >= 0 else []
+            if not self._log_lines or self._log_bytes < 0:
+                limits = f"{MAX_LOG_LINES:,} lines and {MAX_LOG_BYTES >> 20} MiB from each worker"
+                quota = "" if self._room is None else ", within half of the room that its owner's quota leaves"
+                kept.append(f"An attempt keeps {limits}{quota}; the rest are dropped.")
+                self._log_lines = 0
+                break
+        self.record(Ledger.log, rank, kept)
+
+    def checkpoint(self, report: CheckpointReport, below: Path) -> None:
+        """Queue a checkpoint, whose files must lie in a folder of their own `below` the given one."""
+        folder = (below / report.folder).resolve()
+        inside = all((folder / name).resolve().is_relative_to(folder) for name in report.files)
+        if not (inside and below.resolve() in folder.parents):
+            raise CheckpointError(f"the checkpoint at step {report.step} has files outside its own folder")
+        size = sum(file.size for file in report.files.values())
+        fitting = self._keep_last if self._room is None else self._room // max(size, 1)
         with self._changed:
-            self._uploads.append(_Upload(folder, fields["improved"], fields))
-            # Those that would be deleted as soon as they were stored never leave, which bounds the disk in use.
-            dropped = surplus(self._uploads, self._keep_last)
+            self._uploads.append(report.model_copy(update={"folder": folder}))
+            # Those that retention or the quota would not keep never leave, which bounds the disk in use.
+            dropped = surplus(self._uploads, 1 if self._over_quota else max(1, min(self._keep_last, fitting)))
             self._uploads = [each for each in self._uploads if each not in dropped]
             self._changed.notify_all()
         for upload in dropped:
             shutil.rmtree(upload.folder, ignore_errors=True)
 
-    def wait_until_empty(self, seconds: float) -> bool:
+    def flush(self, seconds: float) -> bool:
+        """Once the workload has ended, wait for all to be delivered. Returns False if that takes longer."""
         with self._changed:
+            if self._over_quota:
+                dropped = surplus(self._uploads, 1)
+                self._uploads = [each for each in self._uploads if each not in dropped]
+            self._flushing = True
+            self._changed.notify_all()
             return self._changed.wait_for(
                 lambda: bool(self.error) or not (self._records or self._uploads or self._busy), seconds
             )
@@ -114,13 +151,15 @@ class Outbox:
                 self._await(lambda: self._records)
                 batch, self._records = self._records[:MAX_BATCH], self._records[MAX_BATCH:]
             number += 1
-            patiently(partial(self._claim.write, number, batch), self._check_open)
+            self._over_quota |= patiently(partial(self._claim.write, number, batch), self._check_open)
+            self._written += len(batch)
             self._done()
 
     def _store_checkpoints(self) -> None:
         while True:
             with self._changed:
-                self._await(lambda: self._uploads)
+                # Over the quota, the job is being paused. Only the checkpoints that it ends with are worth storing.
+                self._await(lambda: self._uploads and (self._flushing or not self._over_quota))
                 upload = self._uploads.pop(0)
             try:
                 self._store(upload)
@@ -129,20 +168,28 @@ class Outbox:
                     patiently(self._claim.abandon_objects)
             self._done()
 
-    def _store(self, upload: _Upload) -> None:
-        prefix = f"{attempt_prefix(self._claim.job_id, self._claim.attempt)}/step-{upload.fields['step']}"
-        files = read_manifest(upload.folder, needed=()).files | {MANIFEST: StoredFile.of(upload.folder / MANIFEST)}
-        if not set(files) <= set(FILES):  # own code can write what it likes into a manifest
-            raise CheckpointError(f"a checkpoint may hold only {', '.join(FILES)}")
-        began = time.monotonic()
-        for name in files:
+    def _store(self, upload: CheckpointReport) -> None:
+        storage, began = self._cluster.storage, time.monotonic()
+        prefix = f"{garbage.attempt_prefix(self._claim.job_id, self._claim.attempt)}/step-{upload.step}"
+        if upload.step <= self._highest_step:  # it must not overwrite a checkpoint that may be listed
+            prefix += f"-{new_id('again')}"
+        self._highest_step = max(self._highest_step, upload.step)
+        for name in upload.files:
             with (upload.folder / name).open("rb") as file:
-                patiently(partial(self._storage.put, f"{prefix}/{name}", file), self._check_open, self._tell_of_outage)
-        listing = {name: file.model_dump() for name, file in files.items()}
-        self.record(
-            Ledger.commit_checkpoint, upload.fields | {"prefix": prefix, "files": listing}, time.monotonic() - began
-        )
+                patiently(partial(storage.put, f"{prefix}/{name}", file), self._check_open, self._tell_of_outage)
+        fields = upload.model_dump(exclude={"type", "folder"}) | {"prefix": prefix}
+        self.record(Ledger.commit_checkpoint, fields, time.monotonic() - began)
         shutil.rmtree(upload.folder, ignore_errors=True)
+        if self._room is not None:
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """Under a quota, the next checkpoint waits until this one is counted, and those that it replaces are gone."""
+        with self._changed:
+            queued = self._queued
+            self._changed.wait_for(lambda: self._closed or self._written >= queued)
+        with suppress(PacelineError):  # the janitor will try again
+            garbage.collect(self._cluster.database, self._cluster.storage)
 
     def _tell_of_outage(self, error: Exception) -> None:
         self.record(Ledger.event, "storage_outage", f"Checkpoints will wait on the worker's disk, because {error}")

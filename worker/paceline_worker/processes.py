@@ -1,6 +1,5 @@
-"""The rank processes of one attempt on this worker: starts them, listens to them, and ends them."""
+"""The workload that is one Python function in each rank. The ranks are forked from the warm fork server."""
 
-import json
 import os
 import selectors
 import signal
@@ -10,22 +9,41 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import ClassVar
 
 import psutil
+from pydantic import BaseModel
 
 from paceline_worker.forkserver import ForkServer
-from paceline_worker.protocol import Briefing
+from paceline_worker.messages import MAX_MESSAGE_BYTES, Channel, Exited, Message, Output, decode
+from paceline_worker.workload import Launch, Workload
 
 MAX_LINE_BYTES = 4000
-MAX_MESSAGE_BYTES = 1 << 24
 
-Message = dict[str, Any]
+
+class RankConfig(BaseModel):
+    function: str
+    rank: int
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a workload's function is called with. It returns an `Ended`."""
+
+    number: int
+    launch: Launch
+    channel: Channel
+    listener: int | None
+    """In rank 0 of several, the descriptor of the socket that listens at the rendezvous."""
+
+    @property
+    def device(self) -> str:
+        return self.launch.devices[self.number]
 
 
 @dataclass
-class _Rank:
+class _Process:
     pid: int
     server: "subprocess.Popen[bytes]"
 
@@ -37,48 +55,39 @@ class _Pipe:
     unfinished: bytes = b""
 
 
-class Processes:
-    def __init__(self, server: ForkServer) -> None:
-        self._server = server
-        self._living: dict[int, _Rank] = {}
+class ForkedRanks(Workload):
+    function: ClassVar[str]
+    """As module:name. Only the ranks import it, so the worker itself never loads torch."""
+
+    def __init__(self, launch: Launch, server: ForkServer) -> None:
+        super().__init__(launch, server)
+        self._living: dict[int, _Process] = {}
         self._pipes = selectors.DefaultSelector()
 
-    def __enter__(self) -> Self:
-        return self
+    def start(self, listener: socket.socket | None) -> None:
+        for rank in self.launch.devices:
+            path = self.launch.scratch / f"rank-{rank}.json"
+            path.write_text(RankConfig(function=self.function, rank=rank, launch=self.launch).model_dump_json())
+            theirs = []
+            for is_output in (False, True):
+                ours, other_end = os.pipe()
+                os.set_blocking(ours, False)
+                self._pipes.register(ours, selectors.EVENT_READ, _Pipe(rank, is_output))
+                theirs.append(other_end)
+            listening = [listener.fileno()] if listener and rank == 0 and self.launch.world_size > 1 else []
+            try:
+                self._living[rank] = _Process(self.server.fork(path, [*theirs, *listening]), self.server.process)
+            finally:
+                for descriptor in theirs:
+                    os.close(descriptor)
 
-    def __exit__(self, *_: object) -> None:
-        self.kill()
-        for key in list(self._pipes.get_map().values()):
-            self._close(key.fd)
-        self._pipes.close()
-
-    def __bool__(self) -> bool:
-        return bool(self._living)
-
-    def start(self, briefing: Briefing, folder: Path, listener: socket.socket | None) -> None:
-        path = folder / f"rank-{briefing.rank}.json"
-        path.write_text(briefing.model_dump_json())
-        theirs = []
-        for is_output in (False, True):
-            ours, other_end = os.pipe()
-            os.set_blocking(ours, False)
-            self._pipes.register(ours, selectors.EVENT_READ, _Pipe(briefing.rank, is_output))
-            theirs.append(other_end)
-        try:
-            pid = self._server.fork(path, [*theirs, listener.fileno()] if listener else theirs)
-            self._living[briefing.rank] = _Rank(pid, self._server.process)
-        finally:
-            for descriptor in theirs:
-                os.close(descriptor)
-
-    def listen(self, seconds: float) -> Iterator[tuple[int, Message]]:
-        """What the ranks say within `seconds`. Printed lines come as `output`. A rank's last word is `exit`."""
-        exits: dict[int, Message] = {}
+    def messages(self, seconds: float) -> Iterator[tuple[int, Message]]:
+        exits: dict[int, Exited] = {}
         deadline = time.monotonic() + 0.5
         while ready := self._pipes.select(seconds):
             for key, _ in ready:
                 for message in self._read(key.fd, key.data):
-                    if message["type"] == "exit":
+                    if isinstance(message, Exited):
                         exits.setdefault(key.data.rank, message)
                     else:
                         yield key.data.rank, message
@@ -87,10 +96,11 @@ class Processes:
             seconds = 0  # take what a rank printed last before announcing its exit
         for rank, process in list(self._living.items()):
             if rank not in exits and process.server.poll() is not None:
-                _kill_tree(process.pid)
-                exits[rank] = {"type": "exit", "code": None}
+                exits[rank] = Exited(code=None)
         for rank, message in exits.items():
-            if self._living.pop(rank, None):
+            if gone := self._living.pop(rank, None):
+                if message.code is None:  # nobody is left to clean up after it
+                    _kill_tree(gone.pid)
                 yield rank, message
 
     def _read(self, descriptor: int, pipe: _Pipe) -> Iterator[Message]:
@@ -102,14 +112,15 @@ class Processes:
         if not pipe.is_output:
             for line in lines:
                 with suppress(ValueError):  # cut short by a kill
-                    yield json.loads(line)
+                    yield decode(line)
         elif lines:
-            texts = [line[:MAX_LINE_BYTES].decode(errors="replace").replace("\0", "\ufffd") for line in lines]
-            yield {"type": "output", "lines": texts}
+            yield Output(
+                lines=[line[:MAX_LINE_BYTES].decode(errors="replace").replace("\0", "\ufffd") for line in lines]
+            )
         if not data:
             self._close(descriptor)
             if not pipe.is_output:
-                yield {"type": "exit", "code": None}
+                yield Exited(code=None)
 
     def _close(self, descriptor: int) -> None:
         self._pipes.unregister(descriptor)
@@ -123,6 +134,16 @@ class Processes:
     def kill(self) -> None:
         for process in self._living.values():
             _kill_tree(process.pid)
+
+    def close(self) -> None:
+        self.kill()
+        for key in list(self._pipes.get_map().values()):
+            self._close(key.fd)
+        self._pipes.close()
+
+
+class Training(ForkedRanks):
+    function = "paceline_worker.ranks.training:train"
 
 
 def _kill_tree(pid: int) -> None:

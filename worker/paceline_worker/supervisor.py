@@ -1,11 +1,13 @@
-"""Runs a worker's share of one attempt, from the claim to the verdict."""
+"""Runs a worker's part of one attempt: claims it, fetches its inputs, runs its workload, and records how it ended."""
 
+import itertools
 import logging
+import pkgutil
 import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,37 +17,44 @@ from paceline.errors import PacelineError
 from paceline.formats.roles import BUILTINS
 from paceline.logs import subject
 from paceline.patience import patiently
-from paceline.store.attempts import Assignment, Claim, Ledger, SupersededError
+from paceline.spec import WorkloadSpec, parse_job
+from paceline.store.attempts import Assignment, Claim, SupersededError
+from paceline.store.records import Ledger
 from paceline.store.states import Order, Outcome
 from paceline.store.workers import Offer
 from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.disk import Disk
 from paceline_worker.fetching import Fetcher
 from paceline_worker.forkserver import ForkServer
+from paceline_worker.health import DeviceHealth
+from paceline_worker.monitor import TICK_SECONDS, Monitor
 from paceline_worker.outbox import Outbox
-from paceline_worker.processes import Processes
-from paceline_worker.protocol import Briefing, LocalDataset, Rendezvous
-from paceline_worker.verdict import MAX_MESSAGE, EndedEarlyError, Verdict
-from paceline_worker.watch import TICK_SECONDS, Watch
+from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe, storable
+from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Workload
 
 log = logging.getLogger(__name__)
 
+_UNRECORDED = ExitStatus(
+    Outcome.FAILED, "The worker could not record how the attempt ended; its log says why.", "internal"
+)
+
 
 @dataclass(frozen=True)
-class Machine:
+class WorkerContext:
     """What the attempts on one worker share."""
 
     cluster: Cluster
     offer: Offer
     server: ForkServer
     disk: Disk
+    health: DeviceHealth
     advertise: str | None
     devices: Sequence[threading.Lock]
     """Held while ranks live. After a freeze, the database may give away a device whose old rank still does."""
 
 
 class Supervisor:
-    def __init__(self, machine: Machine, job_id: str, attempt: int) -> None:
+    def __init__(self, machine: WorkerContext, job_id: str, attempt: int) -> None:
         self._machine = machine
         self._claim = Claim(machine.cluster.database, machine.offer.id, job_id, attempt)
         self._order = Order.RUN
@@ -62,100 +71,123 @@ class Supervisor:
         with suppress(SupersededError):
             share = patiently(claim.take)
             log.info("Took attempt %d of %s.", claim.attempt, claim.job_id)
-            self._outbox = Outbox(claim, cluster.storage, share.spec.checkpoint.keep_last)
-            if late:
-                message = "The broker's message did not arrive, so the worker took the job from the database."
-                self._outbox.record(Ledger.event, "message_lost", message)
-            verdict = self._judge(share)
-            if isinstance(self._outbox.error, SupersededError):
-                patiently(claim.abandon_objects)
-            elif self._outbox.error:
-                verdict = _verdict_on(self._outbox.error)
-            if verdict.outcome is Outcome.STOPPED:  # the cause is shown only where no user asked for the stop
-                verdict = Verdict(Outcome.STOPPED, f'the worker "{self._machine.offer.name}" handed it back')
-            patiently(partial(claim.end, verdict.outcome, verdict.message, verdict.error_kind))
-            log.info("Attempt %d of %s is over: %s.", claim.attempt, claim.job_id, verdict.outcome or "done")
+            try:
+                status = self._run_and_deliver(share, late)
+            except Exception as error:
+                status = _status_of(error)
+            if status.outcome is Outcome.STOPPED:  # the cause is shown only where no user asked for the stop
+                status = ExitStatus(Outcome.STOPPED, f'the worker "{self._machine.offer.name}" handed it back')
+            self._end(status)
+            log.info("Attempt %d of %s is over: %s.", claim.attempt, claim.job_id, status.outcome or "done")
             cluster.scheduler.wake()
             cluster.janitor.wake()
 
-    def _judge(self, share: Assignment) -> Verdict:
-        with ExitStack() as held:
+    def _end(self, status: ExitStatus) -> None:
+        """The worker's lease keeps the job running and its devices held until this succeeds, so it never gives up."""
+        for each in itertools.chain([status], itertools.repeat(_UNRECORDED)):
             try:
-                name = f"{self._claim.job_id}-{self._claim.attempt}-{self._machine.offer.id}"
-                verdict = self._train(share, held.enter_context(self._machine.disk.scratch(name)))
+                message = each.message and storable(each.message[:MAX_MESSAGE])
+                return patiently(partial(self._claim.end, each.outcome, message, each.error_kind))
+            except SupersededError:
+                raise
+            except Exception:
+                log.exception("Could not record the end of the attempt, with %a", each)
+                time.sleep(1)
+
+    def _run_and_deliver(self, share: Assignment, late: bool) -> ExitStatus:
+        claim, machine, spec = self._claim, self._machine, parse_job(share.spec)
+        name = f"{claim.job_id}-{claim.attempt}-{machine.offer.id}"
+        with (
+            machine.disk.scratch(name) as scratch,
+            closing(Outbox(claim, machine.cluster, spec.checkpoint.keep_last, share.room)) as self._outbox,
+        ):
+            if late:
+                message = "The broker's message did not arrive, so the worker took the job from the database."
+                self._outbox.record(Ledger.event, "message_lost", message)
+            try:
+                status = self._run_workload(share, spec, scratch)
             except Exception as error:
-                verdict = _verdict_on(error)
-            while self._current_order() is not Order.DROP and not self._outbox.wait_until_empty(TICK_SECONDS):
+                status = _status_of(error)
+            while self._current_order() is not Order.DROP and not self._outbox.flush(TICK_SECONDS):
                 pass
-            self._outbox.close()
-        if self._order is Order.DROP:
-            patiently(self._claim.abandon_objects)
-            return Verdict(Outcome.STOPPED)
-        return verdict
+            failure = self._outbox.error
+        if self._order is Order.DROP or isinstance(failure, SupersededError):
+            patiently(claim.abandon_objects)
+            return ExitStatus(Outcome.STOPPED)
+        return _status_of(failure) if failure else status
 
     def _current_order(self) -> Order:
         return Order.DROP if self._outbox.error else self._order
 
     def _check(self) -> None:
-        """Before the ranks start there is nothing to save, so any order ends the share."""
+        """Before the workload starts there is nothing to save, so any order ends the attempt."""
         if (order := self._current_order()) is not Order.RUN:
-            raise EndedEarlyError(Verdict(None if order is Order.ABORT else Outcome.STOPPED))
+            raise EndedEarlyError(None if order is Order.ABORT else Outcome.STOPPED)
 
-    def _train(self, share: Assignment, scratch: Path) -> Verdict:
-        machine = self._machine
-        if share.spec.factories() and not machine.cluster.settings.allow_user_code:
+    def _run_workload(self, share: Assignment, spec: WorkloadSpec, scratch: Path) -> ExitStatus:
+        machine, settings = self._machine, self._machine.cluster.settings
+        if spec.factories() and not settings.allow_user_code:
             refusal = f'the worker "{machine.offer.name}" runs own code only with PACELINE_ALLOW_USER_CODE=true'
-            return Verdict(Outcome.FAILED, refusal, "user_code")
-        fetcher = Fetcher(machine.cluster.storage, self._outbox, self._check)
-        stall_seconds = machine.cluster.settings.stall_seconds
-        address, interface = find_interface(LOOPBACK if len(share.devices) == share.ranks else machine.advertise)
+            return ExitStatus(Outcome.FAILED, refusal, "user_code")
         with ExitStack() as held:
-            datasets = {role: self._dataset(share, name, fetcher, held) for role, name in share.spec.uploads().items()}
-            listener = None
-            if share.first_rank:
-                rendezvous = self._follow(share, fetcher, scratch / "resume")
-            else:
-                checkpoint = fetcher.newest_whole(share.checkpoints, scratch / "resume")
-                listener = held.enter_context(socket.create_server((address, 0), backlog=4096))
-                port = listener.getsockname()[1]
-                rendezvous = Rendezvous(host=address, port=port, checkpoint=checkpoint.id if checkpoint else None)
-                self._outbox.record(Ledger.publish, rendezvous.model_dump())
-            warm_start = None
-            if share.warm_start and not rendezvous.checkpoint:
-                fetcher.warm_start(share.warm_start, warm_start := scratch / "warm-start")
+            launch, listener = self._prepare(share, spec, scratch, held)
             for device in share.devices:
                 while not machine.devices[device].acquire(timeout=TICK_SECONDS):
                     self._check()
                 held.callback(machine.devices[device].release)
+            self._check()
+            workload: Workload = pkgutil.resolve_name(spec.runner)(launch, machine.server)
+            with closing(workload):
+                workload.start(listener)
+                if listener:
+                    listener.close()
+                used = sum(each.seconds for each in share.checkpoints if each.id == launch.rendezvous.checkpoint)
+                monitor = Monitor(workload, spec, used, self._outbox, settings)
+                status = monitor.run(self._current_order)
+            endings = {device: monitor.endings.get(rank) for rank, device in enumerate(share.devices, share.first_rank)}
+            return machine.health.review(status, endings)
 
-            processes = held.enter_context(Processes(machine.server))
-            for rank, device in enumerate(share.devices, start=share.first_rank):
-                self._check()
-                briefing = Briefing(
-                    spec=share.spec,
-                    datasets=datasets,
-                    folder=scratch / "checkpoints",
-                    resume=scratch / "resume" if rendezvous.checkpoint else None,
-                    warm_start=warm_start,
-                    rank=rank,
-                    ranks=share.ranks,
-                    device=f"cuda:{device}" if machine.offer.accelerator == "cuda" else "cpu",
-                    threads=share.threads,
-                    rendezvous=rendezvous,
-                    interface=interface,
-                    limits=machine.cluster.settings.limits,
-                    timeout_seconds=stall_seconds + 5,  # so that the watch, which knows more, speaks first
-                )
-                processes.start(briefing, scratch, listener if rank == 0 and share.ranks > 1 else None)
-            if listener:
-                listener.close()
-            return Watch(processes, self._outbox, scratch / "checkpoints", stall_seconds).run(self._current_order)
+    def _prepare(
+        self, share: Assignment, spec: WorkloadSpec, scratch: Path, held: ExitStack
+    ) -> tuple[Launch, socket.socket | None]:
+        """Fetch the inputs, and agree with the attempt's other workers on a checkpoint and a place to meet."""
+        machine, settings = self._machine, self._machine.cluster.settings
+        fetcher = Fetcher(machine.cluster.storage, self._outbox, self._check)
+        address, interface = find_interface(LOOPBACK if len(share.devices) == share.ranks else machine.advertise)
+        datasets = {role: self._dataset(name, fetcher, held) for role, name in spec.uploads().items()}
+        listener, resume, warm_start = None, scratch / "resume", None
+        if share.first_rank:
+            rendezvous = self._follow(share, fetcher, resume)
+        else:
+            checkpoint = fetcher.newest_whole(share.checkpoints, resume)
+            listener = held.enter_context(socket.create_server((address, 0), backlog=4096))
+            port = listener.getsockname()[1]
+            rendezvous = Rendezvous(host=address, port=port, checkpoint=checkpoint.id if checkpoint else None)
+            self._outbox.record(Ledger.publish, rendezvous.model_dump())
+        if share.warm_start and not rendezvous.checkpoint:
+            fetcher.warm_start(share.warm_start, warm_start := scratch / "warm-start")
+        launch = Launch(
+            spec=share.spec,
+            datasets=datasets,
+            scratch=scratch,
+            checkpoints=scratch / "checkpoints",
+            resume=resume if rendezvous.checkpoint else None,
+            warm_start=warm_start,
+            devices=dict(enumerate(map(machine.health.name, share.devices), share.first_rank)),
+            world_size=share.ranks,
+            threads=share.threads,
+            rendezvous=rendezvous,
+            interface=interface,
+            timeout_seconds=settings.stall_seconds + 5,  # so that the monitor, which knows more, speaks first
+            limits=settings.limits,
+        )
+        return launch, listener
 
-    def _dataset(self, share: Assignment, reference: str, fetcher: Fetcher, held: ExitStack) -> LocalDataset:
+    def _dataset(self, reference: str, fetcher: Fetcher, held: ExitStack) -> LocalDataset:
         disk = self._machine.disk
         if reference in BUILTINS:
             return LocalDataset(name=reference, cache=held.enter_context(disk.cached(reference.replace(":", "-"))))
-        dataset = share.datasets[reference]
+        dataset = patiently(partial(self._claim.dataset, reference), self._check)
         # With the count, as one file can be written to have the hash of several, and of another user's.
         folder = held.enter_context(disk.cached(f"{dataset.sha256}-{dataset.file_count}"))
         return LocalDataset(name=dataset.name, cache=folder, files=fetcher.dataset(dataset, folder))
@@ -172,10 +204,10 @@ class Supervisor:
         return rendezvous
 
 
-def _verdict_on(error: Exception) -> Verdict:
+def _status_of(error: Exception) -> ExitStatus:
     if isinstance(error, EndedEarlyError):
-        return error.verdict
+        return error.status
     if isinstance(error, OSError | PacelineError):  # this machine's fault, so another attempt may do better
-        return Verdict(Outcome.LOST, str(error)[:MAX_MESSAGE])
+        return ExitStatus(Outcome.LOST, str(error))
     log.error("An attempt failed in the worker", exc_info=error)
-    return Verdict(Outcome.FAILED, f"{type(error).__name__}: {error}"[:MAX_MESSAGE], "internal")
+    return ExitStatus(Outcome.FAILED, describe(error), "internal")

@@ -18,7 +18,8 @@ from paceline.store.states import Order
 from paceline_worker.devices import Options, find_interface, make_offer
 from paceline_worker.disk import Disk
 from paceline_worker.forkserver import ForkServer
-from paceline_worker.supervisor import Machine, Supervisor
+from paceline_worker.health import DeviceHealth
+from paceline_worker.supervisor import Supervisor, WorkerContext
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,9 @@ class Worker:
         self.replaced: ConflictError | None = None
         disk = Disk(settings.home, settings.cache_bytes)
         locks = [threading.Lock() for _ in range(self.offer.devices)]
-        self._machine = Machine(cluster, self.offer, server, disk, options.advertise, locks)
+        retest_seconds = settings.device_check_seconds
+        health = DeviceHealth(self.offer.accelerator, server.environment, retest_seconds, self._publish_faults)
+        self._machine = WorkerContext(cluster, self.offer, server, disk, health, options.advertise, locks)
         self._cluster = cluster
         self._stop = stop
         self._draining = False
@@ -47,6 +50,7 @@ class Worker:
         self._attempts: dict[tuple[str, int], Supervisor] = {}
         self._heartbeat = Periodic("heartbeat", self._beat, HEARTBEAT_SECONDS)
         self._tidying = Periodic("disk tidier", disk.tidy, TIDY_SECONDS)
+        self._retesting = Periodic("device tester", health.retest, retest_seconds / 4)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -58,7 +62,7 @@ class Worker:
             'The worker "%s" offers %d %s devices: %s.', offer.name, offer.devices, offer.accelerator, offer.platform
         )
         self._cluster.scheduler.wake()
-        with self._tidying:
+        with self._tidying, self._retesting:
             with self._heartbeat:
                 try:
                     yield
@@ -66,6 +70,10 @@ class Worker:
                     self._drain()
             with suppress(DatabaseDownError):
                 self._cluster.workers.retire(offer.id)
+
+    def _publish_faults(self, reasons: dict[int, str]) -> None:
+        patiently(lambda: self._cluster.workers.set_faulty(self.offer.id, reasons))
+        self._cluster.scheduler.wake()
 
     def _consume(self) -> None:
         app = self._cluster.broker.app

@@ -3,24 +3,24 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Response
 
 from paceline.formats.spreadsheet import metrics_csv
-from paceline.store.models import Attempt, Epoch, Event, LogLine
+from paceline.store.models import Attempt, Event, LogLine, Metrics
 from paceline.store.pages import Page, Window
 from paceline_api.dependencies import MAX_PAGE, Paged, TheCluster
-from paceline_api.views import AttemptView, EpochView, EventView, Listing, LogLineView
+from paceline_api.views import AttemptView, EventView, Listing, LogLineView, MetricsView
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["history"])
 
 
-@router.get("/metrics", response_model=Listing[EpochView], responses={200: {"content": {"text/csv": {}}}})
+@router.get("/metrics", response_model=Listing[MetricsView], responses={200: {"content": {"text/csv": {}}}})
 def list_metrics(job_id: str, cluster: TheCluster, window: Paged, format: Literal["json", "csv"] = "json") -> Any:
-    """One item for each epoch. The CSV has every epoch, and no pages."""
+    """The job's metrics by step: for training, one item for each epoch. The CSV has every item, and no pages."""
     if format == "json":
-        return EpochView.listing(cluster.jobs.history(job_id, Epoch.epoch, window))
-    epochs, cursor = [], 0
-    while page := cluster.jobs.history(job_id, Epoch.epoch, Window(MAX_PAGE, cursor)).items:
-        epochs += [EpochView.of(epoch).model_dump() for epoch in page]
-        cursor = page[-1].epoch
-    return Response(metrics_csv(epochs), media_type="text/csv")
+        return MetricsView.listing(cluster.jobs.history(job_id, Metrics.number, window))
+    rows, cursor = [], 0
+    while page := cluster.jobs.history(job_id, Metrics.number, Window(MAX_PAGE, cursor)).items:
+        rows += [MetricsView.of(row).model_dump() for row in page]
+        cursor = page[-1].number
+    return Response(metrics_csv(rows), media_type="text/csv")
 
 
 @router.get("/events")

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
-from paceline.spec import JobChanges, JobSpec, validate
+from paceline.spec import JobChanges, JobSpec, parse_job, validate
 from paceline.store.states import AT_REST, State
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, Paged, TheCluster
@@ -35,7 +35,7 @@ def submit_job(
     ] = None,
 ) -> Any:
     """Queue a job. The spec is JSON or YAML."""
-    spec = validate(JobSpec, document)
+    spec = parse_job(document)
     if dry_run:
         return JSONResponse(cluster.jobs.dry_run(caller.name, spec).model_dump(mode="json"))
     job = cluster.jobs.submit(caller.name, spec, idempotency_key or None)

@@ -34,6 +34,7 @@ def stream_job(
     types: Annotated[str, Query(description="The events wanted, with commas between.")] = ",".join(TYPES),
     last_event_id: Annotated[str, Header(pattern=POSITION_PATTERN, description="Go on after this event.")] = "",
     after_epoch: After = 0,
+    after_step: Annotated[int | None, Query(ge=0, lt=10**18, description="In place of `after_epoch`.")] = None,
     after_event: After = 0,
     after_log: After = 0,
 ) -> Response:
@@ -45,5 +46,5 @@ def stream_job(
     if last_event_id:
         position = Position.parse(last_event_id)
     else:
-        position = Position(after_event, after_log, *cluster.news.place_of(job_id, after_epoch))
+        position = Position(after_event, after_log, *cluster.news.place_of(job_id, after_epoch, after_step))
     return EventSourceResponse(request.app.state.streams.events(follower, position, wanted), headers=_HEADERS)

@@ -1,9 +1,9 @@
 """A checkpoint's files, and the manifest that describes and guards them."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from paceline.errors import PacelineError
 from paceline.formats.digests import file_sha256
@@ -15,6 +15,18 @@ MANIFEST = "manifest.json"
 CODE = "code.zip"
 """Only in the checkpoints of a job with uploaded code."""
 FILES = (WEIGHTS, STATE, CODE, MANIFEST)
+MAX_FILES = 10_000
+
+
+def _relative(name: str) -> str:
+    parts = name.split("/")
+    if len(name.encode()) > 800 or "\\" in name or not name.isprintable() or {"", ".", ".."} & set(parts):
+        raise ValueError("must be a relative path of up to 800 bytes, with no backslash or control character")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_relative)]
+"""The name of a checkpoint's file, which may lie in a subfolder."""
 
 
 class CheckpointError(PacelineError):
@@ -28,6 +40,12 @@ class StoredFile(BaseModel):
     @classmethod
     def of(cls, path: Path) -> "StoredFile":
         return cls(size=path.stat().st_size, sha256=file_sha256(path))
+
+
+def list_files(folder: Path) -> dict[str, StoredFile]:
+    """The files below a folder, with their hashes."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): StoredFile.of(path) for path in paths}
 
 
 class Manifest(BaseModel):

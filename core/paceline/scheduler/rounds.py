@@ -127,7 +127,9 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained, MAX_MOVES)
 
     _preempt(session, {victim: waiting[heir] for victim, heir in decided.preempted_for.items()})
-    reasons |= decided.reasons
+    faulty = sum(len(worker.faulty_devices) for worker in workers.values())
+    out_of_service = f" ({faulty} out of service)" if faulty else ""
+    reasons |= {job_id: reason + out_of_service for job_id, reason in decided.reasons.items()}
     changed = list(islice((job_id for job_id, reason in reasons.items() if reason != told[job_id]), MAX_REASONS))
     turns = {job_id: turn for job_id, turn in decided.turns.items() if turn != waiting[job_id].turn}
     jobs = _lock_those(session, State.QUEUED, {*decided.gangs, *changed, *turns})
@@ -201,10 +203,11 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], l
         running[job_id, pool] = RunningJob(
             job_id, priority, submitted_at, placed_at, count, pool, stopping, owner, turn or 0
         )
-    machines = [
-        Node(w.id, w.accelerator, w.platform, w.devices, tuple(sorted(set(range(w.devices)) - held[w.id])))
-        for w in workers.values()
-    ]
+    machines = []
+    for worker in workers.values():
+        sound = set(range(worker.devices)) - set(map(int, worker.faulty_devices))
+        free = tuple(sorted(sound - held[worker.id]))
+        machines.append(Node(worker.id, worker.accelerator, worker.platform, len(sound), free))
     return machines, list(running.values())
 
 

@@ -48,10 +48,19 @@ def find(session: Session, job_id: str, which: str) -> tuple[Checkpoint, bool]:
     return named[which], named[which] is best
 
 
-def remove(session: Session, job: Job, checkpoint: Checkpoint) -> None:
-    job.stored_bytes -= checkpoint.size
-    session.delete(checkpoint)
-    garbage.discard(session, checkpoint.prefix)
+def add(session: Session, job: Job, checkpoint: Checkpoint) -> None:
+    """List a checkpoint, and only then let go of those that retention no longer keeps."""
+    session.add(checkpoint)
+    job.stored_bytes += checkpoint.size
+    remove(session, job, surplus(of_job(session, job.id), job.spec["checkpoint"]["keep_last"]))
+
+
+def remove(session: Session, job: Job, checkpoints: Sequence[Checkpoint]) -> None:
+    for checkpoint in checkpoints:
+        job.stored_bytes = max(0, job.stored_bytes - checkpoint.size)
+        session.delete(checkpoint)
+        garbage.discard(session, checkpoint.prefix)
+    job.best_metrics = best.metrics if (best := best_of(of_job(session, job.id))) else {}
 
 
 class Checkpoints:

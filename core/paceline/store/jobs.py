@@ -10,12 +10,12 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
-from paceline.spec import JobChanges, JobSpec, SpecError, validate
+from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
 from paceline.spec.workload import ResumePoint
 from paceline.store import checkpoints, datasets, garbage, quotas, warm_starts
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, ask_to_stop, find_job, move, set_spec
-from paceline.store.models import Epoch, Figure, Job, User, WarmStart, new_id
+from paceline.store.models import Figure, Job, Metrics, User, WarmStart, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
 from paceline.store.states import AT_REST, ENDED, State, Stop
 from paceline.store.users import ADMIN, find_user, seen_by
@@ -27,17 +27,17 @@ class Jobs:
         self._max_queued = settings.max_queued_jobs
         self._allow_user_code = settings.allow_user_code
 
-    def dry_run(self, owner: str, spec: JobSpec) -> JobSpec:
+    def dry_run(self, owner: str, spec: WorkloadSpec) -> WorkloadSpec:
         with self._database.read() as session:
             return self._as_stored(session, find_user(session, owner), spec)[0]
 
-    def submit(self, owner: str, spec: JobSpec, idempotency_key: str | None = None) -> Job:
+    def submit(self, owner: str, spec: WorkloadSpec, idempotency_key: str | None = None) -> Job:
         try:
             return self._submit(owner, spec, idempotency_key)
         except IntegrityError:  # the same key, sent twice at once
             return self._submit(owner, spec, idempotency_key)
 
-    def _submit(self, owner: str, spec: JobSpec, key: str | None) -> Job:
+    def _submit(self, owner: str, spec: WorkloadSpec, key: str | None) -> Job:
         request = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
         with self._database.write() as session:
             if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))):
@@ -77,7 +77,7 @@ class Jobs:
     def history(
         self, job_id: str, key: InstrumentedAttribute[int], window: Window, newest_first: bool = False
     ) -> Page[Any]:
-        """A page of the job's epochs, events, log lines or attempts, in the order of `key`."""
+        """A page of the job's metrics, events, log lines or attempts, in the order of `key`."""
         with self._database.read() as session:
             of_job = key.class_.job_id == find_job(session, job_id).id
             return read_page(session, key, [of_job], window, newest_first=newest_first, plain=True)
@@ -121,12 +121,8 @@ class Jobs:
             if job.state not in AT_REST:
                 raise ConflictError(f"the job is {job.state}; only a paused or ended job can be resumed")
             stored = checkpoints.of_job(session, job.id)
-            latest = (
-                ResumePoint(stored[-1].step, stored[-1].seconds, {"steps_per_epoch": stored[-1].steps_per_epoch})
-                if stored
-                else None
-            )
-            after, notes = validate(JobSpec, job.spec).resumed(changes, latest, succeeded=job.state is State.SUCCEEDED)
+            latest = ResumePoint(stored[-1].step, stored[-1].seconds, stored[-1].details) if stored else None
+            after, notes = parse_job(job.spec).resumed(changes, latest, succeeded=job.state is State.SUCCEEDED)
             try:
                 datasets.pin(session, after, job.owner)
             except SpecError:
@@ -135,9 +131,9 @@ class Jobs:
             quotas.check_spec(user, after)
             quotas.admit_job(session, user)
 
-            step = stored[-1].step if stored else 0
-            if notes:  # epochs past the checkpoint were trained under the old spec, and may not come again
-                session.execute(delete(Epoch).where(Epoch.job_id == job.id, Epoch.step > step))
+            step = latest.step if latest else 0
+            if notes:  # steps past the checkpoint were trained under the old spec, and may not come again
+                session.execute(delete(Metrics).where(Metrics.job_id == job.id, Metrics.step > step))
             set_spec(job, after)
             move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
             job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
@@ -154,10 +150,11 @@ class Jobs:
             session.delete(job)
             garbage.discard(session, garbage.job_prefix(job.id))
 
-    def _as_stored(self, session: Session, user: User, spec: JobSpec) -> tuple[JobSpec, WarmStart | None]:
+    def _as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, WarmStart | None]:
         if spec.factories() and not self._allow_user_code:
             refusal = "names your own code, which this service runs only with PACELINE_ALLOW_USER_CODE=true"
             raise SpecError(dict.fromkeys(spec.factories(), refusal))
         quotas.check_spec(user, spec)
-        spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.trainer.kind})
-        return spec, warm_starts.pin(session, spec.warm_start, user.name) if spec.warm_start else None
+        spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.kind})
+        source = spec.starts_from()
+        return spec, warm_starts.pin(session, source, user.name) if source else None

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError
 from paceline.logs import fields
-from paceline.spec import JobSpec
+from paceline.spec import WorkloadSpec
 from paceline.store import garbage, tallies
 from paceline.store.database import now
 from paceline.store.models import Attempt, Checkpoint, Event, Job, Share
@@ -40,9 +40,9 @@ def find_job(session: Session, job_id: str, *, caller: str = ADMIN, lock: bool =
     return job
 
 
-def set_spec(job: Job, spec: JobSpec) -> None:
+def set_spec(job: Job, spec: WorkloadSpec) -> None:
     job.spec = spec.model_dump(mode="json")
-    job.kind = spec.trainer.kind
+    job.kind = spec.kind
     job.priority = spec.priority
     job.devices = spec.resources.devices
     job.accelerator = spec.resources.accelerator
@@ -133,7 +133,7 @@ def _settle(session: Session, job: Job, attempt: Attempt) -> None:
         move(session, job, State.PAUSED, "paused", f"Paused. It will go on from {_restart_point(session, job)}.")
     elif job.stop is Stop.PREEMPT:
         move(session, job, State.QUEUED, "requeued", f"Back in the queue, at {_restart_point(session, job)}.")
-    elif attempt.outcome in (Outcome.STOPPED, Outcome.UNCLAIMED):
+    elif attempt.outcome in (Outcome.STOPPED, Outcome.UNCLAIMED, Outcome.DEVICE_FAULT):
         message = f"Back in the queue, at {_restart_point(session, job)}: {cause}."
         move(session, job, State.QUEUED, "handed_back", message)
     else:
@@ -151,8 +151,7 @@ def _retry(session: Session, job: Job, attempt: Attempt, cause: str) -> None:
         move(session, job, State.QUEUED, "retrying", message)
         job.queued_at += delay
     elif attempt.outcome is Outcome.KILLED:
-        advice = f"Resume with a chunk_size below {job.spec['chunk_size']}, or give the worker more memory."
-        _fail(session, job, "out_of_memory", f"{tries}; in the last, {cause}. {advice}")
+        _fail(session, job, "out_of_memory", f"{tries}; in the last, {cause}.")
     else:
         _fail(session, job, "retries_exhausted", f"{tries}; in the last, {cause}.")
 

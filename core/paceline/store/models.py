@@ -137,11 +137,12 @@ class Job(Numbered):
     ranks: Mapped[int] = mapped_column(default=0)
     progress: Mapped[Json] = mapped_column(default=dict)
     metrics: Mapped[Json] = mapped_column(default=dict)
+    best_metrics: Mapped[Json] = mapped_column(default=dict)
     error: Mapped[Json | None]
     revision: Mapped[int] = mapped_column(default=0)
     """Grows with each change to the job or to its history, so that its followers need watch nothing else."""
     stored_bytes: Mapped[int] = mapped_column(default=0)
-    """Of its listed checkpoints."""
+    """The size of its listed checkpoints, and of the log lines, metrics, events and artifacts that it reported."""
     turn: Mapped[int | None]
     """Its owner's turn, as it was when the job came to the front of that user's line."""
     idempotency_key: Mapped[str | None]
@@ -188,6 +189,8 @@ class Worker(Base):
     platform: Mapped[str]
     threads: Mapped[int]
     draining: Mapped[bool] = mapped_column(default=False)
+    faulty_devices: Mapped[Json] = mapped_column(default=dict)
+    """Why each device that is out of service is so, by its index."""
     retired: Mapped[bool] = mapped_column(default=False)
     lease_seconds: Mapped[float]
     lease_until: Mapped[float]
@@ -212,15 +215,17 @@ class Share(Base):
     placed_at: Mapped[float]
 
 
-class Epoch(Base):
-    __tablename__ = "epochs"
-    __table_args__ = (Index(None, "job_id", "attempt", "epoch"),)
+class Metrics(Base):
+    __tablename__ = "metrics"
+    __table_args__ = (Index(None, "job_id", "number"), Index(None, "job_id", "attempt", "number"))
 
     job_id: Mapped[str] = _job_key(primary_key=True)
-    epoch: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
-    attempt: Mapped[int] = mapped_column(default=0)
+    step: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    epoch: Mapped[int | None]
+    number: Mapped[int]
+    """The row's cursor, from 1. Clients rely on it being the epoch where a job has one row for each epoch."""
+    attempt: Mapped[int]
     """The attempt that first reported these values."""
-    step: Mapped[int]
     seconds: Mapped[float]
     values: Mapped[Json]
 
@@ -256,9 +261,10 @@ class Checkpoint(Numbered):
     job_id: Mapped[str] = _job_key()
     attempt: Mapped[int]
     prefix: Mapped[str] = mapped_column(index=True)
-    epoch: Mapped[int]
+    epoch: Mapped[int | None]
     step: Mapped[int]
-    steps_per_epoch: Mapped[int]
+    details: Mapped[Json]
+    """What the workload's spec needs in order to tell whether the job can be resumed from here."""
     seconds: Mapped[float]
     """Seconds of training up to this step."""
     improved: Mapped[bool]

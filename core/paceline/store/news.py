@@ -8,7 +8,7 @@ from sqlalchemy import select, tuple_
 
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import find_job
-from paceline.store.models import Epoch, Event, Job, LogLine
+from paceline.store.models import Event, Job, LogLine, Metrics
 from paceline.store.pages import Window, read_page
 from paceline.store.states import State
 
@@ -29,8 +29,8 @@ class Bookmark:
 
     event: int | None
     log: int | None
-    epoch: tuple[int, int] | None
-    """An attempt and an epoch. A later attempt may write an epoch anew, and then it is news again."""
+    metrics: tuple[int, int] | None
+    """An attempt and a row's number. A later attempt may write a row anew, and then it is sent again."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Update:
     job: Job
     events: Sequence[Event]
     lines: Sequence[LogLine]
-    epochs: Sequence[Epoch]
+    metrics: Sequence[Metrics]
 
     @property
     def complete(self) -> bool:
-        return max(len(self.events), len(self.lines), len(self.epochs)) < BATCH
+        return max(len(self.events), len(self.lines), len(self.metrics)) < BATCH
 
 
 class News:
@@ -62,15 +62,17 @@ class News:
                 [] if at is None else read_page(session, kind.number, [kind.job_id == job_id], Window(BATCH, at)).items
                 for kind, at in ((Event, mark.event), (LogLine, mark.log))
             )
-            epochs: Sequence[Epoch] = []
-            if mark.epoch is not None:
-                later = select(Epoch).where(Epoch.job_id == job_id, tuple_(Epoch.attempt, Epoch.epoch) > mark.epoch)
-                epochs = session.scalars(later.order_by(Epoch.attempt, Epoch.epoch).limit(BATCH)).all()
-            return Update(job, events, lines, epochs)
+            metrics: Sequence[Metrics] = []
+            if mark.metrics is not None:
+                order = (Metrics.attempt, Metrics.number)
+                later = select(Metrics).where(Metrics.job_id == job_id, tuple_(*order) > mark.metrics)
+                metrics = session.scalars(later.order_by(*order).limit(BATCH)).all()
+            return Update(job, events, lines, metrics)
 
-    def place_of(self, job_id: str, epoch: int) -> tuple[int, int]:
-        """A bookmark's `epoch`, for a reader that has the epochs up to this one."""
+    def place_of(self, job_id: str, epoch: int, step: int | None) -> tuple[int, int]:
+        """A cursor's `metrics`, for a reader that has the rows up to this step or, without one, up to this epoch."""
+        had = Metrics.number <= epoch if step is None else Metrics.step <= step
+        query = select(Metrics).where(Metrics.job_id == job_id, had).order_by(Metrics.number.desc())
         with self._database.read() as session:
-            had = select(Epoch).where(Epoch.job_id == job_id, Epoch.epoch <= epoch).order_by(Epoch.epoch.desc())
-            last = session.scalar(had.limit(1))
-            return (last.attempt, last.epoch) if last else (0, 0)
+            last = session.scalar(query.limit(1))
+            return (last.attempt, last.number) if last else (0, 0)

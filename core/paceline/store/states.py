@@ -1,6 +1,9 @@
 """A job's states and the moves between them, and the words for why an attempt stops."""
 
 from enum import StrEnum
+from typing import Literal
+
+ErrorKind = Literal["data", "diverged", "out_of_memory", "user_code", "time_limit", "retries_exhausted", "internal"]
 
 
 class State(StrEnum):
@@ -44,6 +47,8 @@ class Outcome(StrEnum):
     """A fault that would repeat."""
     STOPPED = "stopped"
     """It was asked to stop, or its worker is shutting down."""
+    DEVICE_FAULT = "device_fault"
+    """A device failed, and its worker has taken it out of service. This costs the job no retry."""
     KILLED = "killed"
     """A rank got a SIGKILL that its worker did not send, which is what the kernel does for memory."""
     VANISHED = "vanished"

@@ -4,7 +4,6 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
-from paceline.formats.checkpoint import MANIFEST, WEIGHTS
 from paceline.spec import SpecError
 from paceline.spec.workload import WarmStartSpec
 from paceline.store import checkpoints, garbage
@@ -29,7 +28,9 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
             advice = "; give its id, as `paceline jobs` lists it" if field == "job" else ""
             raise SpecError({f"warm_start.{field}": f"{error}{advice}"}) from None
         spec.checkpoint, prefix, size = found.id, found.prefix, found.size
-        files = {name: found.files[name] for name in (WEIGHTS, MANIFEST)}
+        if missing := [name for name in spec.needed_files if name not in found.files]:
+            raise SpecError({"warm_start.checkpoint": f"has no {missing[0]} to start from"})
+        files = {name: found.files[name] for name in spec.needed_files}
     source = {"source_job_id": spec.job, "checkpoint_id": spec.checkpoint}
     return WarmStart(**source, owner=owner, prefix=prefix, files=files, size=size)
 

@@ -94,6 +94,11 @@ class Workers:
                 return worker, shares
         raise NotFoundError(unknown("worker", reference, [worker.name for worker, _ in alive]))
 
+    def set_faulty(self, worker_id: str, reasons: dict[int, str]) -> None:
+        """These devices, and no others of the worker, are out of service."""
+        with self._database.write() as session:
+            session.execute(update(Worker).where(Worker.id == worker_id).values(faulty_devices=reasons))
+
     def retire(self, worker_id: str) -> None:
         with self._database.write() as session:
             session.execute(update(Worker).where(Worker.id == worker_id).values(retired=True))

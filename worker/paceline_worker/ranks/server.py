@@ -16,15 +16,20 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from paceline_worker.protocol import Hardware, send
+from paceline.spec.workloads import workloads
+from paceline_worker.forkserver import Hardware
+from paceline_worker.messages import Channel, Exited
+from paceline_worker.ranks.probe import diagnose
 from paceline_worker.ranks.rank import run_rank
 
 # What torch would otherwise import during a rank's first step.
 WARM_IMPORTS = ("torch._dynamo", "torch._inductor.config", "torch.profiler._cupti_monitor", "torch.utils.serialization")
+CUDA_SECONDS = 120
 
 
 def _fork(work: Callable[[], None]) -> int:
@@ -32,18 +37,28 @@ def _fork(work: Callable[[], None]) -> int:
         return pid
     try:
         work()
+    except SystemExit as exit:  # of a child that own code forked
+        os._exit(exit.code if isinstance(exit.code, int) else int(exit.code is not None))
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
 
 
-def _describe_hardware(worker: socket.socket) -> None:
+def _describe_hardware(worker: socket.socket, fault: str | None) -> None:
+    """In a child, so that a driver that is too old, crashes or hangs costs the worker only its GPUs."""
+    signal.alarm(CUDA_SECONDS)
+    gpus = []
+    try:
+        gpus = [] if fault else [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    except Exception as error:
+        fault = diagnose(error)
     info = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.*)", info.read_text(), re.MULTILINE) if info.exists() else None
     hardware = Hardware(
         cpu=f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})",
-        gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        gpus=gpus,
+        cuda_fault=fault,
         torch=str(torch.__version__),
     )
     worker.sendall(hardware.model_dump_json().encode() + b"\n")
@@ -72,15 +87,15 @@ class Server:
                     self._wakeups.recv(4096)
                     self._reap()
                 if self._worker in ready:
-                    briefing, descriptors, _, _ = socket.recv_fds(self._worker, 8192, 3)
-                    if not briefing:
+                    config, descriptors, _, _ = socket.recv_fds(self._worker, 8192, 3)
+                    if not config:
                         return
-                    self._worker.sendall(b"%d\n" % self._start(Path(os.fsdecode(briefing)), *descriptors))
+                    self._worker.sendall(b"%d\n" % self._start(Path(os.fsdecode(config)), *descriptors))
         finally:
             for pid in self._reports:
                 _kill_group(pid)
 
-    def _start(self, briefing: Path, reports: int, output: int, listener: int | None = None) -> int:
+    def _start(self, config: Path, reports: int, output: int, listener: int | None = None) -> int:
         def become_rank() -> None:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
@@ -92,7 +107,7 @@ class Server:
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.set_inheritable(reports, False)
-            run_rank(briefing, reports, listener)
+            run_rank(config, reports, listener)
 
         pid = _fork(become_rank)
         with suppress(OSError):  # both sides do this, so that the group exists whichever runs first
@@ -107,10 +122,10 @@ class Server:
             pid, status = ended
             _kill_group(pid)
             reports = self._reports.pop(pid)
-            # Not blocking: behind a full pipe is a frozen worker, for which the pipe's closing is news enough.
+            # Not blocking: behind a full pipe is a frozen worker, for which the pipe's closing says enough.
             os.set_blocking(reports, False)
             with suppress(OSError):
-                send(reports, "exit", code=os.waitstatus_to_exitcode(status))
+                Channel(reports).send(Exited(code=os.waitstatus_to_exitcode(status)))
             os.close(reports)
 
 
@@ -120,9 +135,12 @@ def main() -> None:
     for name in WARM_IMPORTS:
         with suppress(ImportError):  # these are torch's own, and change from release to release
             importlib.import_module(name)
+    importlib.import_module("paceline_worker.ranks.training")
+    workloads()
     gc.freeze()  # else each rank's first collection would copy every page
     worker = socket.socket(fileno=int(sys.argv[1]))
-    if os.waitpid(_fork(lambda: _describe_hardware(worker)), 0)[1] == 0:
+    faults = (None, "CUDA crashed or hung as it started. Run `paceline doctor`.")
+    if any(os.waitpid(_fork(partial(_describe_hardware, worker, fault)), 0)[1] == 0 for fault in faults):
         with suppress(ConnectionError):
             Server(worker).serve()
     os._exit(0)  # unloading torch takes a second, and nothing here needs it

@@ -1,0 +1,127 @@
+"""What a worker may record about an attempt: its progress, log, metrics, events, artifacts and checkpoints."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+
+from sqlalchemy import insert, or_, select, update
+from sqlalchemy.orm import Session
+
+from paceline.spec import WorkloadSpec
+from paceline.store import checkpoints, lifecycle, quotas, tallies
+from paceline.store.database import now
+from paceline.store.models import Attempt, Checkpoint, Dataset, Figure, Job, Json, LogLine, Metrics, new_id
+from paceline.store.states import State, Stop
+from paceline.store.users import find_user
+
+ROW_BYTES = 100
+"""What a row costs its owner's quota, beside its text."""
+
+
+def row_bytes(content: str | Json) -> int:
+    return ROW_BYTES + len((content if isinstance(content, str) else json.dumps(content)).encode())
+
+
+class Ledger:
+    """One fenced transaction. All that it stores counts toward the quota of the job's owner."""
+
+    def __init__(self, session: Session, job: Job, attempt: Attempt) -> None:
+        self.session, self.job, self.attempt = session, job, attempt
+
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        lifecycle.add_event(self.session, self.job, kind, message, step)
+        self._charge(message)
+
+    def log(self, rank: int, lines: Sequence[str]) -> None:
+        if self._may_log:
+            shared = {"job_id": self.job.id, "attempt": self.attempt.number, "rank": rank, "time": now(self.session)}
+            self.session.execute(insert(LogLine), [shared | {"line": line} for line in lines])
+            self._charge(*lines)
+
+    def publish(self, rendezvous: Json) -> None:
+        self.attempt.rendezvous = rendezvous
+
+    def resolved(self, spec: WorkloadSpec) -> None:
+        lifecycle.set_spec(self.job, spec)
+
+    def contents(self, dataset_id: str, contents: Json) -> None:
+        self.session.execute(update(Dataset).where(Dataset.id == dataset_id).values(contents=contents))
+
+    def started(self, progress: Json) -> None:
+        self.progress(progress)
+        self.attempt.first_step = step = progress["step"]
+        self.attempt.started_at = now(self.session)
+        where = f"goes on from the checkpoint at step {step}" if step else "starts at step 0"
+        total = f" of {progress['total_steps']}" if progress.get("total_steps") else ""
+        lifecycle.add_event(self.session, self.job, "started", f"Training {where}{total}.")
+
+    def progress(self, progress: Json) -> None:
+        self.job.progress = progress
+        self.attempt.last_step = progress["step"]
+
+    def metrics(self, step: int, values: Json, epoch: int | None = None, seconds: float = 0.0) -> None:
+        """The values at a step. They replace any that were reported for that step before."""
+        self._put_metrics(step + 1, step, epoch, seconds, values)
+
+    def epoch(self, epoch: int, step: int, seconds: float, values: Json) -> None:
+        """For a job with one row an epoch. The values also replace those of a part of that epoch."""
+        self._put_metrics(epoch, step, epoch, seconds, values)
+
+    def _put_metrics(self, number: int, step: int, epoch: int | None, seconds: float, values: Json) -> None:
+        attempt, same = self.attempt.number, or_(Metrics.step == step, Metrics.number == number)
+        for earlier in self.session.scalars(select(Metrics).where(Metrics.job_id == self.job.id, same)).all():
+            if (earlier.step, earlier.values) == (step, values):  # followers are not sent an exact replay again
+                attempt = earlier.attempt
+            self._refund(earlier.values)
+            self.session.delete(earlier)
+            self.session.flush()
+        key = {"job_id": self.job.id, "step": step, "number": number}
+        self.session.add(Metrics(**key, epoch=epoch, attempt=attempt, seconds=seconds, values=values))
+        self._charge(values)
+        self.job.metrics = values
+
+    def summary(self, values: Json) -> None:
+        self.job.metrics = values
+
+    def figure(self, name: str, step: int, data: Json) -> None:
+        if earlier := self.session.get(Figure, (self.job.id, name)):
+            self._refund(earlier.data)
+        self.session.merge(Figure(job_id=self.job.id, name=name, step=step, data=data, created_at=now(self.session)))
+        self._charge(data)
+
+    def commit_checkpoint(self, fields: Json, upload_seconds: float = 0.0) -> None:
+        """List a checkpoint whose last byte is stored."""
+        owner = {"id": new_id("ckpt"), "job_id": self.job.id, "attempt": self.attempt.number}
+        checkpoints.add(self.session, self.job, new := Checkpoint(**owner, **fields, created_at=now(self.session)))
+        self.attempt.checkpointed = True
+        tallies.count(self.session, "checkpoints")
+        tallies.count(self.session, "checkpoint_bytes", amount=new.size)
+        tallies.observe(self.session, "checkpoint_upload", upload_seconds)
+
+    def pass_over(self, checkpoint_id: str, cause: str) -> None:
+        if damaged := self.session.scalar(select(Checkpoint).where(Checkpoint.id == checkpoint_id)):
+            checkpoints.remove(self.session, self.job, [damaged])
+            tallies.count(self.session, "checkpoints_damaged")
+            self.event("checkpoint_damaged", f"Passing over the checkpoint at step {damaged.step}: {cause}.")
+
+    def pause_if_over_quota(self) -> bool:
+        """Say whether the job's owner is out of room. A job that has taken its last step is left to finish."""
+        fault, job = self._over_quota(), self.job
+        if fault and job.state is State.RUNNING and job.progress.get("step", 0) != job.progress.get("total_steps"):
+            advice = "Delete jobs or datasets, and resume it."
+            lifecycle.ask_to_stop(self.session, job, Stop.PAUSE, f"Pausing, as {fault}. {advice}")
+        return bool(fault)
+
+    def _over_quota(self) -> str | None:
+        return quotas.out_of_room(self.session, find_user(self.session, self.job.owner))
+
+    @cached_property
+    def _may_log(self) -> bool:
+        return not self._over_quota()
+
+    def _charge(self, *rows: str | Json) -> None:
+        self.job.stored_bytes += sum(map(row_bytes, rows))
+
+    def _refund(self, row: Json) -> None:
+        # Rows from before migration 0003 were never charged.
+        self.job.stored_bytes = max(0, self.job.stored_bytes - row_bytes(row))

@@ -1,0 +1,188 @@
+"""What a workload tells its worker. On a pipe each message is a line of JSON, so that nothing is unpickled."""
+
+import json
+import math
+import os
+import threading
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, model_validator
+
+from paceline.formats.checkpoint import MAX_FILES, FileName, StoredFile
+from paceline.store.states import ErrorKind, Outcome
+from paceline_worker.status import MAX_MESSAGE, storable
+
+MAX_MESSAGE_BYTES = 1 << 24
+
+Step = Annotated[int, Field(ge=0, lt=2**62)]
+Label = Annotated[str, Field(min_length=1, max_length=200)]
+Values = dict[str, float | None]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return storable(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+class Message(BaseModel):
+    """Holds only what any database can store: text is made storable, and a number that is not finite becomes None."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _storable(cls, fields: Any) -> Any:
+        return _plain(fields)
+
+
+class Alive(Message):
+    """Work gets done. Every message but `Output` says so too."""
+
+    type: Literal["alive"] = "alive"
+
+
+class Output(Message):
+    type: Literal["output"] = "output"
+    lines: list[str]
+
+
+class ProgressReport(Message):
+    type: Literal["progress"] = "progress"
+    step: Step
+    epoch: Step = 0
+    total_steps: Step | None = None
+    samples_per_second: float | None = None
+    eta_seconds: float | None = None
+    seconds: dict[str, float] | None = None
+    peak_memory_bytes: dict[str, int] | None = None
+
+
+class Started(Message):
+    """From here on the rank answers a request to stop, and the time limit runs. Until then it is killed at once."""
+
+    type: Literal["started"] = "started"
+    progress: ProgressReport
+
+
+class MetricsReport(Message):
+    type: Literal["metrics"] = "metrics"
+    step: Step
+    values: Values
+    epoch: Step | None = None
+    seconds: float = 0.0
+    ends_epoch: bool = False
+    """For a workload that reports once an epoch, counted from 1, and never otherwise."""
+
+
+class SummaryReport(Message):
+    """The results of a job that takes no steps."""
+
+    type: Literal["summary"] = "summary"
+    values: Values
+
+
+class EventReport(Message):
+    type: Literal["event"] = "event"
+    kind: Label
+    message: str
+    step: Step | None = None
+
+
+class ArtifactReport(Message):
+    type: Literal["artifact"] = "artifact"
+    name: Label
+    step: Step
+    data: dict[str, Any]
+
+
+class DatasetReport(Message):
+    """What the job found in one of its datasets."""
+
+    type: Literal["dataset"] = "dataset"
+    role: str
+    contents: dict[str, Any]
+
+
+class SpecReport(Message):
+    """The spec with every `auto` decided. Later attempts get this one."""
+
+    type: Literal["spec"] = "spec"
+    spec: dict[str, Any]
+
+
+class CheckpointReport(Message):
+    """A folder below the attempt's `checkpoints` is whole. It is the worker's from now on, to store and remove."""
+
+    type: Literal["checkpoint"] = "checkpoint"
+    folder: Path
+    files: dict[FileName, StoredFile] = Field(min_length=1, max_length=MAX_FILES)
+    step: Step
+    epoch: Step | None = None
+    seconds: float = 0.0
+    """Seconds of work up to this step, over all attempts."""
+    improved: bool = False
+    metrics: Values = {}
+    details: dict[str, Any] = {}
+
+
+class Ended(Message):
+    """A rank's own account of how it ends."""
+
+    type: Literal["ended"] = "ended"
+    outcome: Outcome | None
+    message: Annotated[str, AfterValidator(lambda text: text[:MAX_MESSAGE])] | None = None
+    error_kind: ErrorKind | None = None
+
+
+class Exited(Message):
+    """The rank's process is gone. The code is None if its parent died first."""
+
+    type: Literal["exited"] = "exited"
+    code: int | None
+
+
+_ANY = TypeAdapter[Message](
+    Annotated[
+        Alive
+        | ProgressReport
+        | Started
+        | MetricsReport
+        | SummaryReport
+        | EventReport
+        | ArtifactReport
+        | DatasetReport
+        | SpecReport
+        | CheckpointReport
+        | Ended
+        | Exited,
+        Field(discriminator="type"),
+    ]
+)
+
+
+def decode(line: bytes) -> Message:
+    """Raises ValueError for a line that is no message."""
+    return _ANY.validate_python(json.loads(line))
+
+
+class Channel:
+    """A rank's end of the pipe to its worker. Any thread may send."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.stop_requested = False
+        """The worker wants the rank to save a checkpoint and return."""
+        self._descriptor = descriptor
+        self._lock = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        # The first newline ends whatever a rank that was killed in mid-message left behind.
+        data = memoryview(f"\n{message.model_dump_json()}\n".encode())
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise ValueError(f"a {type(message).__name__} may be up to {MAX_MESSAGE_BYTES >> 20} MiB")
+        with self._lock:
+            while data:
+                data = data[os.write(self._descriptor, data) :]

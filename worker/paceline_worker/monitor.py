@@ -1,0 +1,147 @@
+"""Follows a workload until its ranks have exited: passes on their reports, and kills them when they overstay."""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+
+from paceline.settings import Settings
+from paceline.spec import WorkloadSpec, parse_job
+from paceline.store.records import Ledger
+from paceline.store.states import Order, Outcome
+from paceline_worker import messages
+from paceline_worker.outbox import Outbox
+from paceline_worker.status import ExitStatus
+from paceline_worker.workload import Workload
+
+TICK_SECONDS = 0.05
+PEER_SECONDS = 1.0
+"""Once a rank has failed, the others have this long to finish a checkpoint and to say what they saw."""
+MAX_GRACES = 10
+"""A job that must stop and still makes progress, as in a long validation, gets so many grace periods."""
+
+
+class Monitor:
+    def __init__(
+        self, workload: Workload, spec: WorkloadSpec, seconds_used: float, outbox: Outbox, settings: Settings
+    ) -> None:
+        """`seconds_used` is what earlier attempts took of the time limit."""
+        self.endings: dict[int, messages.Ended] = {}
+        """Each rank's own account of how it ended."""
+        self._workload = workload
+        self._spec = spec
+        self._outbox = outbox
+        self._settings = settings
+        self._seconds_left = (spec.time_limit_seconds or math.inf) - seconds_used
+        self._status = ExitStatus()
+        self._living = set(workload.launch.devices)
+        self._started = self._killed = False
+        self._asked_at = self._limit_at = self._kill_at = math.inf
+        self._heard_at = time.monotonic()
+
+    def run(self, order: Callable[[], Order]) -> ExitStatus:
+        while self._living:
+            for rank, message in self._workload.messages(TICK_SECONDS):
+                self._receive(rank, message)
+            self._obey(order())
+            self._check_clocks()
+            if time.monotonic() >= self._kill_at and not self._killed:
+                self._killed = True
+                self._workload.kill()
+        return self._status
+
+    def _obey(self, order: Order) -> None:
+        if order is Order.ABORT:
+            self._conclude(ExitStatus(), PEER_SECONDS)
+        elif order is Order.DROP or (order is Order.STOP and not self._started):
+            self._conclude(ExitStatus(Outcome.STOPPED), 0)
+        elif order is Order.STOP and self._asked_at == math.inf:
+            self._asked_at = time.monotonic()
+            self._workload.ask_to_stop()
+
+    def _check_clocks(self) -> None:
+        if not self._living or self._kill_at < math.inf:
+            return
+        grace, stall = self._settings.grace_seconds, self._settings.stall_seconds
+        if self._overstayed(self._limit_at):
+            limit = f"It did not stop at its limit of {self._spec.time_limit_seconds:g} s, so it was killed."
+            advice = "Its last checkpoint stands. Look in the log for a step that never returns."
+            self._conclude(ExitStatus(Outcome.FAILED, f"{limit} {advice}", "time_limit"), 0)
+        elif self._overstayed(self._asked_at):
+            message = f"It was killed, as it did not stop within its grace of {grace:g} s. Its last checkpoint stands."
+            self._outbox.record(Ledger.event, "killed", message)
+            self._conclude(ExitStatus(Outcome.STOPPED), 0)
+        elif time.monotonic() - self._heard_at > stall:
+            self._conclude(ExitStatus(Outcome.LOST, f"its ranks made no progress for {stall:g} s"), 0)
+
+    def _overstayed(self, since: float) -> bool:
+        grace, clock = self._settings.grace_seconds, time.monotonic()
+        if clock > since + MAX_GRACES * grace:
+            return True
+        return clock > max(since, self._heard_at) + grace and not self._is_saving(grace)
+
+    def _is_saving(self, seconds: float) -> bool:
+        """A rank sends nothing while it writes a checkpoint, which for a large one takes long."""
+        try:
+            paths = self._workload.launch.checkpoints.rglob("*")
+            return any(path.stat().st_mtime > time.time() - seconds for path in paths)
+        except FileNotFoundError:  # renamed or removed just now
+            return True
+
+    def _conclude(self, status: ExitStatus, kill_in: float) -> None:
+        self._status = self._status.worse(status)
+        self._kill_at = min(self._kill_at, time.monotonic() + kill_in)
+
+    def _receive(self, rank: int, message: messages.Message) -> None:
+        if isinstance(message, messages.Output):  # not a sign of progress: a rank that hangs may well keep printing
+            self._outbox.log(rank, message.lines)
+            return
+        self._heard_at = time.monotonic()
+        match message:
+            case messages.Started() if not self._started:
+                self._started, self._limit_at = True, self._heard_at + self._seconds_left
+            case messages.Ended(outcome=outcome):
+                self.endings[rank] = message
+                if outcome is not Outcome.FINISHED or rank == 0:  # only rank 0 knows that the results are written
+                    orderly = outcome in (None, Outcome.FINISHED, Outcome.STOPPED)
+                    status = ExitStatus(outcome, message.message, message.error_kind)
+                    self._conclude(status, math.inf if orderly else PEER_SECONDS)
+            case messages.Exited():
+                self._living.discard(rank)
+                if rank not in self.endings and not self._killed:
+                    self._conclude(self._death(rank, message.code), PEER_SECONDS)
+        if rank == 0:  # which speaks for the job
+            self._record(message)
+
+    def _record(self, message: messages.Message) -> None:
+        record = self._outbox.record
+        match message:
+            case messages.Started():
+                record(Ledger.started, message.progress.model_dump(exclude={"type"}))
+            case messages.ProgressReport():
+                record(Ledger.progress, message.model_dump(exclude={"type"}))
+            case messages.MetricsReport(ends_epoch=True):
+                record(Ledger.epoch, message.epoch, message.step, message.seconds, message.values)
+            case messages.MetricsReport():
+                record(Ledger.metrics, message.step, message.values, message.epoch, message.seconds)
+            case messages.SummaryReport():
+                record(Ledger.summary, message.values)
+            case messages.EventReport():
+                record(Ledger.event, message.kind, message.message, message.step)
+            case messages.ArtifactReport():
+                record(Ledger.figure, message.name, message.step, message.data)
+            case messages.DatasetReport():
+                record(Ledger.contents, self._spec.uploads()[message.role], message.contents)
+            case messages.SpecReport():
+                record(Ledger.resolved, parse_job(message.spec))
+            case messages.CheckpointReport():
+                self._outbox.checkpoint(message, below=self._workload.launch.checkpoints)
+
+    def _death(self, rank: int, code: int | None) -> ExitStatus:
+        if code is None:
+            return ExitStatus(Outcome.LOST, "the worker's fork server died")
+        if code == -signal.SIGKILL:
+            cause = f"rank {rank} was killed, as happens when memory runs out"
+            return ExitStatus(Outcome.KILLED, f"{cause} (if that repeats, {self._spec.memory_advice()})")
+        how = f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        return ExitStatus(Outcome.LOST, f"rank {rank} {how}")

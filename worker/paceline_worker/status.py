@@ -1,0 +1,39 @@
+"""How a worker's part of an attempt ended."""
+
+import re
+import traceback
+from dataclasses import dataclass
+
+from paceline.store.states import Outcome
+
+MAX_MESSAGE = 2000
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def storable(text: str) -> str:
+    """PostgreSQL refuses NUL, and UTF-8 has no lone surrogates, so both are written as Python would escape them."""
+    return _UNSTORABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def describe(error: BaseException) -> str:
+    """The error's class and text, even if its `__str__` raises."""
+    return f"{type(error).__name__}: {traceback.TracebackException.from_exception(error, limit=0)}"
+
+
+@dataclass(frozen=True)
+class ExitStatus:
+    outcome: Outcome | None = None
+    """None where this worker has nothing to add to what the others will say."""
+    message: str | None = None
+    error_kind: str | None = None
+
+    def worse(self, other: "ExitStatus") -> "ExitStatus":
+        return other if other.outcome and other.outcome.outranks(self.outcome) else self
+
+
+class EndedEarlyError(Exception):
+    """The attempt is over for this worker before its workload has started."""
+
+    def __init__(self, outcome: Outcome | None, message: str | None = None, error_kind: str | None = None) -> None:
+        super().__init__(message)
+        self.status = ExitStatus(outcome, message, error_kind)
