@@ -93,7 +93,7 @@ def datasets(as_json: AsJson = False) -> None:
 
 def jobs(
     state: Annotated[State | None, typer.Option(help="Only jobs in this state.", case_sensitive=False)] = None,
-    kind: Annotated[str | None, typer.Option(help="Only jobs with this kind of trainer.")] = None,
+    kind: Annotated[str | None, typer.Option(help="Only jobs of this kind, such as supervised.")] = None,
     name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
     owner: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
@@ -133,20 +133,22 @@ def metrics(
     tensorboard: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a TensorBoard run there.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a job's metrics, a row for each epoch."""
+    """Show a job's metrics, a row for each epoch, or each step that it reported."""
     client = Client()
-    epochs = client.metrics(job_id)
+    items = client.metrics(job_id)
     if tensorboard:
-        write_run(tensorboard, client.job(job_id), epochs)
-        say(f"Wrote {len(epochs)} epochs. To see them: tensorboard --logdir {shlex.quote(str(tensorboard))}")
+        write_run(tensorboard, client.job(job_id), items)
+        say(f"Wrote {len(items)} rows of metrics. To see them: tensorboard --logdir {shlex.quote(str(tensorboard))}")
     if as_json:
-        print_json(epochs)
+        print_json(items)
     elif csv:
-        print(*map(plain, metrics_csv(epochs).split("\r\n")), sep="\r\n", end="")
+        print(*map(plain, metrics_csv(items).split("\r\n")), sep="\r\n", end="")
     elif not tensorboard:
-        names = sorted({name for epoch in epochs for name in epoch["values"]})
-        rows = [(each["epoch"], each["step"], each["seconds"], *map(each["values"].get, names)) for each in epochs]
-        print_table(("epoch", "step", "seconds", *(name.replace("/", "/\n", 1) for name in names)), rows)
+        names = sorted({name for item in items for name in item["values"]})
+        keys = ("epoch", "step", "seconds")
+        keys = keys[1:] if items and all(item["epoch"] is None for item in items) else keys
+        rows = [(*map(item.get, keys), *map(item["values"].get, names)) for item in items]
+        print_table((*keys, *(name.replace("/", "/\n", 1) for name in names)), rows)
 
 
 def events(job_id: JobId, as_json: AsJson = False) -> None:
@@ -258,5 +260,6 @@ def fetch_artifacts(client: Client, job_id: str, out: Path | None, names: list[s
 def fetch_checkpoint(client: Client, job_id: str, out: Path | None, which: str) -> Json:
     folder = out or Path("checkpoints", client.job(job_id)["id"])
     found = client.download(job_id, folder, which)
-    say(f"Downloaded epoch {found['epoch']}, step {found['step']}:  {display.scores(found['metrics'])}", style="green")
+    epoch = "" if found["epoch"] is None else f"epoch {found['epoch']}, "
+    say(f"Downloaded {epoch}step {found['step']}:  {display.scores(found['metrics'])}", style="green")
     return found | {"folder": str(folder)}

@@ -69,15 +69,17 @@ def scores(values: Mapping[str, float | None]) -> str:
 def position(job: Json) -> str:
     progress = job["progress"]
     if not progress["total_steps"]:
-        return ""
-    return f"epoch {progress['epoch']}/{job['spec']['epochs']:g}, step {progress['step']}/{progress['total_steps']}"
+        return f"step {progress['step']}" if progress["step"] else ""
+    epoch = f"epoch {progress['epoch']}/{job['spec']['epochs']:g}, " if "epochs" in job["spec"] else ""
+    return f"{epoch}step {progress['step']}/{progress['total_steps']}"
 
 
 def pace(job: Json) -> str:
     progress = job["progress"]
     if job["state"] != "running" or progress["eta_seconds"] is None:
         return ""
-    return f"{progress['samples_per_second']:,.0f} rows/s, {duration(progress['eta_seconds'])} left"
+    speed = f"{progress['samples_per_second']:,.0f} rows/s, " if progress["samples_per_second"] is not None else ""
+    return f"{speed}{duration(progress['eta_seconds'])} left"
 
 
 def profile(job: Json) -> dict[str, str]:
@@ -94,11 +96,13 @@ def print_job(job: Json) -> None:
     rows = {
         "id": job["id"],
         "name": job["name"],
+        "kind": job.get("kind"),
         "owner": job["owner"],
         "state": ": ".join(filter(None, [job["state"], job["reason"]])),
         "error": error and f"{error['kind']}: {error['message']}",
         "progress": ", ".join(filter(None, [position(job), pace(job)])),
         "metrics": scores(job["metrics"]),
+        "best metrics": scores(job.get("best_metrics", {})),  # an older service has none
         **profile(job),
         "attempt": job["attempt"] and f"{job['attempt']}, on {', '.join(job['workers'])}; ranks: {job['ranks']}",
         "created": local_time(job["created_at"]),

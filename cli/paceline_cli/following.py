@@ -1,4 +1,4 @@
-"""Follows a job in the terminal: a progress bar, each epoch's metrics, and events as they happen."""
+"""Follows a job in the terminal: a progress bar, and metrics and events as they happen."""
 
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -8,7 +8,7 @@ from paceline_cli.display import Json, notes, pace, plain, position, say, scores
 
 REFRESH_SECONDS = 0.4
 _QUIET = ("submitted", "started", "succeeded")
-_STYLES = {"failed": "red", "retrying": "yellow", "checkpoint_damaged": "yellow", "storage_outage": "yellow"}
+_STYLES = {"failed": "red"} | dict.fromkeys(("retrying", "checkpoint_damaged", "storage_outage", "warning"), "yellow")
 
 
 def follow(client: Client, job_id: str) -> Json:
@@ -18,15 +18,15 @@ def follow(client: Client, job_id: str) -> Json:
         BarColumn(24),
         TextColumn("{task.fields[detail]}", markup=False),
     )
-    last_event = last_epoch = 0
+    last_event = metrics_seen = 0
     with Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal) as bar:
         task = bar.add_task("", total=None, detail="")
         while True:
             job = client.wait(job_id, REFRESH_SECONDS)
-            events, epochs = client.events(job_id, last_event), client.metrics(job_id, last_epoch)
+            events, metrics = client.events(job_id, last_event), client.metrics(job_id, metrics_seen)
             last_event = events[-1]["number"] if events else last_event
-            last_epoch = epochs[-1]["epoch"] if epochs else last_epoch
-            _print_in_order(events, epochs)
+            metrics_seen += len(metrics)
+            _print_in_order(events, metrics)
             if job["state"] in AT_REST:
                 return job
             progress = job["progress"]
@@ -36,11 +36,12 @@ def follow(client: Client, job_id: str) -> Json:
             )
 
 
-def _print_in_order(events: list[Json], epochs: list[Json]) -> None:
-    pending = epochs[::-1]
+def _print_in_order(events: list[Json], metrics: list[Json]) -> None:
+    pending = metrics[::-1]
     for event in [*events, None]:
         while pending and (event is None or pending[-1]["step"] <= event["step"]):
-            epoch = pending.pop()
-            say(f"epoch {epoch['epoch']}  {scores(epoch['values'])}")
+            item = pending.pop()
+            unit = "step" if item["epoch"] is None else "epoch"
+            say(f"{unit} {item[unit]}  {scores(item['values'])}")
         if event and event["kind"] not in _QUIET:
             say(event["message"], style=_STYLES.get(event["kind"], "dim"))

@@ -63,10 +63,10 @@ def _train(client: Client, embedded: bool, job: Json, out: Path | None, as_json:
             say(f"The job goes on. Follow it with `paceline watch {job['id']}`, or cancel it.")
         return 130
     paths = []
-    if job["state"] == State.SUCCEEDED and (job["spec"]["survey"] or {}).get("only"):
+    if job["state"] == State.SUCCEEDED and (job["spec"].get("survey") or {}).get("only"):
         job["artifacts"] = fetch_artifacts(client, job["id"], out, [])
         paths = [each["path"] for each in job["artifacts"]]
-    elif job["state"] == State.SUCCEEDED:
+    elif job["state"] == State.SUCCEEDED and client.checkpoints(job["id"]):  # not every workload saves one
         job["checkpoint"] = fetch_checkpoint(client, job["id"], out, "best")
         paths = [job["checkpoint"]["folder"]]
     if as_json:

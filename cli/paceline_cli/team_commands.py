@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from paceline.client import Client
-from paceline_cli.display import AsJson, Json, byte_size, print_json, print_table, say
+from paceline_cli.display import AsJson, Json, byte_size, plain, print_json, print_table, say
 
 UserName = Annotated[str, typer.Argument(metavar="NAME")]
 WorkerName = Annotated[str, typer.Argument(metavar="WORKER", help="Its name or id.")]
@@ -114,7 +114,7 @@ def _print_users(found: list[Json]) -> None:
 
 
 def workers(as_json: AsJson = False) -> None:
-    """List the workers, and what runs on them."""
+    """List the workers, what runs on them, and any device that is out of service."""
     found = Client().workers()
     print_json(found) if as_json else _print_workers(found)
 
@@ -139,8 +139,10 @@ def undrain(worker: WorkerName, as_json: AsJson = False) -> None:
 
 def _print_workers(found: list[Json]) -> None:
     def state(worker: Json) -> str:
-        idle = worker["free_devices"] == worker["devices"]
-        return ("drained" if idle else "draining") if worker["draining"] else "ready"
+        usable = worker["devices"] - len(worker.get("faulty_devices", ()))
+        if worker["draining"]:
+            return "drained" if worker["free_devices"] == usable and not worker["jobs"] else "draining"
+        return "ready" if usable else "out of service"
 
     rows = [
         (
@@ -153,3 +155,6 @@ def _print_workers(found: list[Json]) -> None:
         for w in found
     ]
     print_table(("name", "state", "devices", "free", "jobs"), rows)
+    for worker in found:
+        for index, why in worker.get("faulty_devices", {}).items():
+            print(plain(f"{worker['name']}: {worker['accelerator']} device {index} is out of service. {why}"))

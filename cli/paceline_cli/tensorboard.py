@@ -8,8 +8,8 @@ from pathlib import Path
 from paceline_cli.display import Json
 
 
-def write_run(folder: Path, job: Json, epochs: Sequence[Json]) -> None:
-    """One point an epoch, at its last step. An earlier export of the job to this folder is replaced."""
+def write_run(folder: Path, job: Json, items: Sequence[Json]) -> None:
+    """One point for each item of the metrics. An earlier export of the job to this folder is replaced."""
     from tensorboardX import SummaryWriter
 
     suffix = f".{Path(job['id']).name}"
@@ -20,7 +20,7 @@ def write_run(folder: Path, job: Json, epochs: Sequence[Json]) -> None:
     # Time spent paused or queued is left out, so the relative axis shows training time.
     clock = datetime.fromisoformat(job["started_at"] or job["created_at"]).timestamp()
     with SummaryWriter(str(folder.absolute()), filename_suffix=suffix) as writer:
-        for epoch in epochs:
-            clock += epoch["seconds"]
-            for name, value in epoch["values"].items():
-                writer.add_scalar(name, math.nan if value is None else value, epoch["step"], walltime=clock)
+        for item in items:
+            clock += item["seconds"]
+            for name, value in item["values"].items():
+                writer.add_scalar(name, math.nan if value is None else value, item["step"], walltime=clock)

@@ -197,7 +197,7 @@ class Client(Administration):
         self._api.call("DELETE", _job(job_id))
 
     def metrics(self, job_id: str, after_epoch: int = 0) -> list[Json]:
-        """The job's metrics in the order of their steps: an item for each epoch, if the job has epochs."""
+        """The job's metrics by step, without the first `after_epoch` items. A training job has an item an epoch."""
         return list(self._api.items(_job(job_id, "metrics"), cursor=after_epoch))
 
     def steps(self, job_id: str) -> list[Json]:

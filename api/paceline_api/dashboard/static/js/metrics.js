@@ -29,8 +29,19 @@ function rank(name) {
 /** The scores on validation data first, and rates and norms last. */
 export const byImportance = (names) => [...names].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
 
+/** Whether the job counts epochs. One that does not has only steps. */
+export const hasEpochs = (job) => job.spec.epochs != null;
+
+export const hasBest = (job) => Object.keys(job.best_metrics).length > 0;
+
+/** The values of the best checkpoint, which is also the one that is tested; until there is one, the latest. */
+export function results(job) {
+  const tested = Object.entries(job.metrics).filter(([name]) => parts(name).split === "test");
+  return hasBest(job) ? { ...Object.fromEntries(tested), ...job.best_metrics } : job.metrics;
+}
+
 /** The name of the one metric that says best how a job is doing. */
 export function headline(job) {
-  const chosen = job.spec.best?.metric;
-  return Object.hasOwn(job.metrics, chosen) ? chosen : byImportance(Object.keys(job.metrics))[0];
+  const [chosen, values] = [job.spec.best?.metric, results(job)];
+  return Object.hasOwn(values, chosen) ? chosen : byImportance(Object.keys(values))[0];
 }

@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { ago, count, duration, moment, sentence } from "./format.js";
+import { hasEpochs } from "./metrics.js";
 import { withoutUnset, yamlLines } from "./specs.js";
 
 export const LIVE = ["queued", "running", "stopping"];
@@ -86,8 +87,12 @@ export function progressBar({ state, progress }) {
   return h(`progress.${state}`, { value, max: 1, "aria-label": "Progress" });
 }
 
-export const epochsDone = ({ progress, spec }) =>
-  progress.total_steps ? `epoch ${count(progress.epoch)} of ${count(spec.epochs)}` : "not started";
+export function position(job) {
+  const { epoch, step, total_steps: total } = job.progress;
+  if (hasEpochs(job)) return total ? `epoch ${count(epoch)} of ${count(job.spec.epochs)}` : "not started";
+  if (total) return `step ${count(step)} of ${count(total)}`;
+  return job.started_at ? `step ${count(step)}` : "not started";
+}
 
 export const timeLeft = ({ state, progress }) =>
   state === "running" && progress.eta_seconds != null ? duration(progress.eta_seconds) : null;

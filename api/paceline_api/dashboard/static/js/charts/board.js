@@ -19,7 +19,8 @@ export class Board {
 
   /**
    * `source.panels(unit)` gives `{title, lines}` for each chart, and `source.marks(unit)` their marks. Until the user
-   * picks an axis, `source.unit()` does. `source.unitChanged()` may then fetch what that axis needs.
+   * picks an axis, `source.unit()` does. `source.unitChanged()` may then fetch what that axis needs. With
+   * `source.byStepOnly()` there is no axis to pick.
    */
   constructor(source, signal, ...tools) {
     this.#source = source;
@@ -45,7 +46,8 @@ export class Board {
     const marks = this.#source.marks?.(unit) ?? [];
     patch(
       this.#units,
-      segments("Horizontal axis", Object.entries(UNITS), unit, (value) => this.#choose(value)),
+      !this.#source.byStepOnly() &&
+        segments("Horizontal axis", Object.entries(UNITS), unit, (value) => this.#choose(value)),
     );
     patch(this.#nothing, !panels.length && empty("No curves yet", this.#source.whyEmpty(unit)));
     this.#arrange(panels.map((panel) => panel.title));

@@ -7,7 +7,7 @@ import { metricNames } from "../charts/series.js";
 import { complain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { NONE, number } from "../format.js";
-import { byImportance, parts } from "../metrics.js";
+import { byImportance, hasEpochs, parts, results } from "../metrics.js";
 import { fields } from "../specs.js";
 import { latestOnly, poll } from "../timing.js";
 import * as ui from "../widgets.js";
@@ -25,7 +25,8 @@ export async function comparePage(root, { query, signal }) {
   const runs = jobs.map((job, colour) => ({ job, colour, label: labelOf(job, jobs), epoch: [], step: [], read: {} }));
   const tables = h("div.stack");
   const source = {
-    unit: () => (jobs.every((job) => job.spec.epochs < 2) ? "step" : "epoch"),
+    unit: () => (jobs.every(hasEpochs) && jobs.some((job) => job.spec.epochs >= 2) ? "epoch" : "step"),
+    byStepOnly: () => !jobs.some(hasEpochs),
     unitChanged: () => refresh(),
     panels: (unit) => panels(runs, unit),
     whyEmpty: (unit) => `None of these jobs has metrics by ${unit} so far.`,
@@ -58,11 +59,11 @@ async function update(run, unit, signal) {
   const version = `${job.state} ${job.attempt}`;
   const same = run.read[unit] === version;
   if (same && job.state !== "running") return false;
-  if (unit === "step") {
+  if (unit === (hasEpochs(job) ? "epoch" : "step")) {
+    const kept = same ? run[unit] : [];
+    run[unit] = kept.concat(await all(`${path}/metrics`, { cursor: kept.length, signal }));
+  } else if (unit === "step") {
     run.step = await all(`${path}/steps`, { signal });
-  } else {
-    const kept = same ? run.epoch : [];
-    run.epoch = kept.concat(await all(`${path}/metrics`, { cursor: kept.at(-1)?.epoch, signal }));
   }
   run.read[unit] = version;
   return true;
@@ -80,7 +81,7 @@ function panels(runs, unit) {
 
 const breakable = (path) => path.split(/(?<=[./_])/).map((piece) => [piece, h("wbr")]);
 
-/** One table with a column for each job: how it stands, its latest scores, and its spec where the specs differ. */
+/** One table with a column for each job: how it stands, its best scores, and its spec where the specs differ. */
 function sideBySide(runs) {
   const jobs = runs.map((run) => run.job);
   const specs = jobs.map((job) => new Map(fields(job.spec)));
@@ -88,7 +89,7 @@ function sideBySide(runs) {
   const differing = [...paths].filter(
     (path) => path !== "name" && new Set(specs.map((spec) => spec.get(path))).size > 1,
   );
-  const scores = byImportance(new Set(jobs.flatMap((job) => Object.keys(job.metrics)))).filter((name) =>
+  const scores = byImportance(new Set(jobs.flatMap((job) => Object.keys(results(job))))).filter((name) =>
     ["val", "test"].includes(parts(name).split),
   );
 
@@ -119,7 +120,7 @@ function sideBySide(runs) {
         "tbody",
         row(
           "State",
-          jobs.map((job) => [ui.badge(job.state), h("small", ui.epochsDone(job))]),
+          jobs.map((job) => [ui.badge(job.state), h("small", ui.position(job))]),
         ),
       ),
       group(
@@ -133,11 +134,11 @@ function sideBySide(runs) {
       ),
       scores.length > 0 &&
         group(
-          "Latest scores",
+          "Best scores",
           scores.map((name) =>
             row(
               name,
-              jobs.map((job) => number(job.metrics[name])),
+              jobs.map((job) => number(results(job)[name])),
             ),
           ),
         ),

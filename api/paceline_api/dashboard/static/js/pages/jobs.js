@@ -3,7 +3,7 @@ import { MAX_SERIES } from "../charts/chart.js";
 import { complain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { NONE, number, sentence } from "../format.js";
-import { headline } from "../metrics.js";
+import { hasBest, headline, results } from "../metrics.js";
 import { pager } from "../pager.js";
 import { latestOnly, poll } from "../timing.js";
 import * as ui from "../widgets.js";
@@ -63,12 +63,12 @@ export async function jobsPage(root, { me, query, signal }) {
     {
       title: "Job",
       kind: "lead",
-      cell: (job) => [ui.jobLink(job), h("small", `${job.spec.trainer.kind} · ${job.id}`)],
+      cell: (job) => [ui.jobLink(job), h("small", `${job.kind} · ${job.id}`)],
     },
     { title: "State", kind: "state", cell: (job) => [ui.badge(job.state), why(job)] },
-    { title: "Progress", kind: "progress", cell: (job) => [ui.progressBar(job), h("small", ui.epochsDone(job))] },
+    { title: "Progress", kind: "progress", cell: (job) => [ui.progressBar(job), h("small", ui.position(job))] },
     { title: "Time left", kind: "figure", cell: (job) => ui.timeLeft(job) ?? h("span.none", NONE) },
-    { title: "Latest score", kind: "figure", cell: score },
+    { title: "Best score", kind: "figure", cell: score },
     me.admin && { title: "Owner", kind: "owner", cell: (job) => job.owner },
     { title: "Created", kind: "figure", cell: (job) => ui.when(job.created_at) },
   ];
@@ -118,7 +118,7 @@ export async function jobsPage(root, { me, query, signal }) {
 }
 
 function options(any, values, selected, label = String) {
-  const known = selected && !values.length ? [selected] : values;
+  const known = selected && !values.includes(selected) ? [...values, selected] : values;
   const option = (value, text) => h("option", { value, "data-key": value, selected: value === selected }, text);
   return [option("", any), known.map((value) => option(value, label(value)))];
 }
@@ -130,5 +130,6 @@ function why(job) {
 
 function score(job) {
   const name = headline(job);
-  return name ? [number(job.metrics[name]), h("small", name)] : h("span.none", NONE);
+  if (!name) return h("span.none", NONE);
+  return [number(results(job)[name]), h("small", hasBest(job) ? name : `${name}, latest`)];
 }

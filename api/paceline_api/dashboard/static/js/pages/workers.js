@@ -24,18 +24,25 @@ function nothing() {
   return ui.empty("No worker is connected", advice);
 }
 
+const faults = (worker) => Object.entries(worker.faulty_devices);
+
+const noun = (worker) => (worker.accelerator === "cuda" ? "GPU" : "CPU slot");
+
 function totals(workers) {
   const sum = (of) => count(workers.reduce((total, worker) => total + of(worker), 0));
   return ui.facts("card.stats", [
     ["Workers", count(workers.length)],
     ["Devices", sum((worker) => worker.devices)],
-    ["Busy", sum((worker) => worker.devices - worker.free_devices)],
+    ["Busy", sum((worker) => worker.devices - worker.free_devices - faults(worker).length)],
     ["Free", sum((worker) => (worker.draining ? 0 : worker.free_devices))],
+    workers.some((worker) => faults(worker).length) && ["Out of service", sum((worker) => faults(worker).length)],
   ]);
 }
 
 function card(worker, jobs) {
-  const state = worker.draining ? ui.badge("draining", "paused") : ui.badge("ready", "succeeded");
+  const usable = faults(worker).length < worker.devices;
+  const ready = usable ? ui.badge("ready", "succeeded") : ui.badge("out of service", "failed");
+  const state = worker.draining ? ui.badge("draining", "paused") : ready;
   return h(
     "section.card.padded.stack",
     { "data-key": worker.id },
@@ -45,17 +52,22 @@ function card(worker, jobs) {
       h("p.muted", `${worker.platform} · ${plural(worker.threads, "thread")} a device`),
     ),
     h("ul.devices", devices(worker, jobs)),
+    faults(worker).map(([index, why]) =>
+      ui.notice("bad", h("b", `${noun(worker)} ${index} is out of service. `), h("span.text", why)),
+    ),
   );
 }
 
 /** Of other users' jobs the API tells only how many devices they hold, so the devices around them have no numbers. */
 function devices(worker, jobs) {
-  const noun = worker.accelerator === "cuda" ? "GPU" : "CPU slot";
   const held = new Map(worker.jobs.flatMap((share) => share.devices.map((index) => [index, jobs.get(share.job_id)])));
-  const others = worker.devices - worker.free_devices - held.size;
+  const faulty = new Set(faults(worker).map(([index]) => Number(index)));
+  const known = new Set([...held.keys(), ...faulty]);
+  const others = worker.devices - worker.free_devices - known.size;
   let unplaced = others;
   return Array.from({ length: worker.devices }, (_, index) => {
-    const label = h("small", others && !held.has(index) ? noun : `${noun} ${index}`);
+    const label = h("small", others && !known.has(index) ? noun(worker) : `${noun(worker)} ${index}`);
+    if (faulty.has(index)) return h("li.faulty", label, "Out of service");
     if (held.has(index)) return h("li.busy", label, ui.jobLink(held.get(index)));
     if (unplaced-- > 0) return h("li.busy", label, "Another user's job");
     return h("li", label, h("span.muted", worker.draining ? "Idle" : "Free"));

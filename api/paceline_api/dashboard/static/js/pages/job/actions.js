@@ -34,7 +34,7 @@ function askToResume({ spec, state }, order) {
     time_limit_seconds: spec.time_limit_seconds,
   };
   const input = (name, step) => h("input", { type: "number", name, value: now[name], min: 0, step });
-  const lead = state === "succeeded" ? "Give it more epochs, and it goes on" : "It goes on";
+  const lead = state === "succeeded" && "epochs" in spec ? "Give it more epochs, and it goes on" : "It goes on";
   return ask({
     title: "Resume this job?",
     confirm: "Resume",
@@ -43,9 +43,9 @@ function askToResume({ spec, state }, order) {
       h("p", `${lead} from its latest checkpoint.`),
       h(
         "div.fields",
-        field("Epochs", input("epochs", "any")),
+        "epochs" in spec && field("Epochs", input("epochs", "any")),
         field("Devices", input("devices", 1)),
-        field("Chunk size", input("chunk_size", 1)),
+        "chunk_size" in spec && field("Chunk size", input("chunk_size", 1)),
         field("Time limit, in seconds", input("time_limit_seconds", "any")),
       ),
     ],

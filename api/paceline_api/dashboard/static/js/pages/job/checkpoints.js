@@ -1,10 +1,12 @@
 import { all, download, request } from "../../api.js";
 import { complain } from "../../dialogs.js";
 import { h, patch } from "../../dom.js";
-import { bytes, count, number } from "../../format.js";
-import { headline } from "../../metrics.js";
+import { bytes, count, number, plural } from "../../format.js";
+import { hasEpochs, headline } from "../../metrics.js";
 import * as ui from "../../widgets.js";
 import { reloader } from "./reload.js";
+
+const WEIGHTS = "model.safetensors";
 
 export function checkpointsTab(panel, feed, signal) {
   async function save(checkpoint, part) {
@@ -15,12 +17,13 @@ export function checkpointsTab(panel, feed, signal) {
   }
 
   function buttons(checkpoint) {
+    const names = Object.keys(checkpoint.files);
     const offer = (label, part, title) =>
       ui.button(label, () => save(checkpoint, part).catch(complain), "small", { title });
     return h(
       "div.actions",
-      offer("Weights", "files/model.safetensors", "model.safetensors alone"),
-      offer("Download", "archive", `A tar of ${Object.keys(checkpoint.files).join(", ")}`),
+      Object.hasOwn(checkpoint.files, WEIGHTS) && offer("Weights", `files/${WEIGHTS}`, `${WEIGHTS} alone`),
+      offer("Download", "archive", `A tar of ${names.length > 5 ? plural(names.length, "file") : names.join(", ")}`),
     );
   }
 
@@ -39,7 +42,11 @@ export function checkpointsTab(panel, feed, signal) {
         kind: "lead",
         cell: (each) => [h("div.title", h("b", `Step ${count(each.step)}`), tags(each)), h("small", each.id)],
       },
-      { title: "Epoch", kind: "figure", cell: (each) => count(each.epoch) },
+      checkpoints.some((each) => each.epoch !== null) && {
+        title: "Epoch",
+        kind: "figure",
+        cell: (each) => each.epoch !== null && count(each.epoch),
+      },
       ...scores.map((name) => ({ title: name, kind: "figure", cell: (each) => number(each.metrics[name]) })),
       { title: "Size", kind: "figure", cell: (each) => bytes(each.size) },
       { title: "Saved", kind: "figure", cell: (each) => ui.when(each.created_at) },
@@ -58,8 +65,9 @@ export function checkpointsTab(panel, feed, signal) {
 
   async function load(own) {
     const checkpoints = (await all(`${feed.path}/checkpoints`, { signal: own })).reverse();
-    const advice =
-      "One is saved at each best epoch, at a pause, at the end, and as often as the spec's checkpoint section says.";
+    const advice = hasEpochs(feed.job)
+      ? "One is saved at each best epoch, at a pause, at the end, and as often as the spec's checkpoint section says."
+      : "They appear here as the job saves them.";
     patch(panel, checkpoints.length ? listing(checkpoints) : ui.empty("No checkpoints yet", advice));
   }
 

@@ -3,7 +3,7 @@ import { Board } from "../../charts/board.js";
 import { interruptions } from "../../charts/marks.js";
 import { metricNames } from "../../charts/series.js";
 import { complain } from "../../dialogs.js";
-import { SPLITS, byImportance, parts } from "../../metrics.js";
+import { SPLITS, byImportance, hasEpochs, parts } from "../../metrics.js";
 import { LIVE, button } from "../../widgets.js";
 import { reloader } from "./reload.js";
 
@@ -17,9 +17,10 @@ export function curvesTab(panel, feed, signal) {
 
   const source = {
     // An epoch can take hours, and one point is no curve.
-    unit: () => (feed.epochs.length < 2 ? "step" : "epoch"),
+    unit: () => (hasEpochs(feed.job) && feed.metrics.length > 1 ? "epoch" : "step"),
+    byStepOnly: () => !hasEpochs(feed.job),
     unitChanged: () => reload(),
-    panels: (unit) => panels(unit === "epoch" ? feed.epochs : steps),
+    panels: (unit) => panels(unit === "step" && hasEpochs(feed.job) ? steps : feed.metrics),
     marks: (unit) =>
       interruptions(feed.events).map(({ step, label }) => ({
         label,
@@ -38,7 +39,7 @@ export function curvesTab(panel, feed, signal) {
   const reload = reloader(
     feed,
     signal,
-    () => !panel.hidden && board.unit === "step",
+    () => !panel.hidden && board.unit === "step" && hasEpochs(feed.job),
     async (own) => {
       steps = await all(`${feed.path}/steps`, { signal: own });
       board.draw();
@@ -66,6 +67,6 @@ function panels(rows) {
 }
 
 /** The last epoch may be a part of one, so only a job with several tells its epochs' length by its first. */
-function inEpochs(step, { epochs, job }) {
+function inEpochs(step, { metrics: epochs, job }) {
   return step / (epochs.length > 1 ? epochs[0].step / epochs[0].epoch : job.progress.total_steps / job.spec.epochs);
 }

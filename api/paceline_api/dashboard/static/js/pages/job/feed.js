@@ -1,6 +1,7 @@
 // A job and its history, kept up to date: the past comes from the lists, and the rest from the job's stream.
 
 import { all, request } from "../../api.js";
+import { hasEpochs } from "../../metrics.js";
 import { stream } from "../../stream.js";
 import { latestOnly, poll } from "../../timing.js";
 import { LIVE } from "../../widgets.js";
@@ -16,7 +17,7 @@ const unlessOutOfStreams = (error) => error.status === 429 || Promise.reject(err
 
 export class Feed {
   job = null;
-  epochs = [];
+  metrics = [];
   events = [];
   /** Null until they are read, which is after the curves. */
   logs = null;
@@ -51,14 +52,14 @@ export class Feed {
     });
   }
 
-  /** The epochs are all read again, as a resume may have dropped the last ones. */
+  /** The metrics are all read again, as a resume may have dropped the last ones. */
   async #readHistory(job, signal) {
     this.#whole = false;
-    const [epochs, events] = await Promise.all([
+    const [metrics, events] = await Promise.all([
       all(`${this.path}/metrics`, { signal }),
       all(`${this.path}/events`, { signal }),
     ]);
-    Object.assign(this, { job, epochs, events });
+    Object.assign(this, { job, metrics, events });
     this.#changed();
     this.logs = (await request(`${this.path}/logs`, { query: { tail: LOG_LINES }, signal })).items;
     this.#whole = true;
@@ -67,7 +68,7 @@ export class Feed {
 
   #listen(signal) {
     const query = {
-      after_epoch: this.epochs.at(-1)?.epoch,
+      after_step: this.metrics.at(-1)?.step,
       after_event: this.events.at(-1)?.number,
       after_log: this.logs.at(-1)?.number,
     };
@@ -84,9 +85,10 @@ export class Feed {
     if (name === "event") this.events.push(data);
     if (name === "log" && this.logs.push(data) > LOG_LINES) this.logs.shift();
     if (name === "metrics") {
-      // After a recovery an epoch may come a second time.
-      const place = this.epochs.findLastIndex((row) => row.epoch < data.epoch) + 1;
-      this.epochs.splice(place, Number(this.epochs[place]?.epoch === data.epoch), data);
+      // After a recovery an epoch or a step may come a second time.
+      const unit = hasEpochs(this.job) ? "epoch" : "step";
+      const place = this.metrics.findLastIndex((row) => row[unit] < data[unit]) + 1;
+      this.metrics.splice(place, Number(this.metrics[place]?.[unit] === data[unit]), data);
       this.job.metrics = data.values;
     }
   }

@@ -2,7 +2,7 @@
 
 import { h, patch } from "../../dom.js";
 import { NONE, bytes, count, duration, number, plural, sentence } from "../../format.js";
-import { headline } from "../../metrics.js";
+import { hasBest, hasEpochs, headline, results } from "../../metrics.js";
 import { throttled } from "../../timing.js";
 import * as ui from "../../widgets.js";
 import { actions } from "./actions.js";
@@ -70,10 +70,9 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
 }
 
 function header(job, me, feed) {
-  const { kind, method } = job.spec.trainer;
   const about = [
     h("code", job.id),
-    [kind, method].filter(Boolean).join(", "),
+    [job.kind, job.spec.trainer?.method].filter(Boolean).join(", "),
     me.admin && `by ${job.owner}`,
     ui.when(job.created_at),
   ];
@@ -107,23 +106,31 @@ function phases(seconds) {
     .join(", ");
 }
 
-function standing({ job, epochs }) {
+function standing({ job, metrics }) {
   const { progress, state } = job;
   const score = headline(job);
-  const steps = progress.total_steps && `step ${count(progress.step)} of ${count(progress.total_steps)}`;
+  const best = results(job)[score];
+  const latest = job.metrics[score] != null && job.metrics[score] !== best && `latest ${number(job.metrics[score])}`;
+  const epochs = hasEpochs(job) && h("small", `in ${plural(metrics.length, "epoch")}`);
+  const steps = epochs && progress.total_steps && `step ${count(progress.step)} of ${count(progress.total_steps)}`;
   const speed =
     state === "running" && progress.samples_per_second && `${number(progress.samples_per_second, 3)} rows a second`;
-  const trained = !ui.LIVE.includes(state) && epochs.reduce((sum, epoch) => sum + epoch.seconds, 0);
+  const trained = !ui.LIVE.includes(state) && metrics.reduce((sum, item) => sum + item.seconds, 0);
   const placed = job.attempt > 0 && `attempt ${job.attempt}, on ${job.workers.join(", ")}`;
   const spent = progress.seconds && h("small", phases(progress.seconds));
   const peak = progress.peak_memory_bytes?.device ?? progress.peak_memory_bytes?.host;
   const memory = peak && h("small", `peak memory ${bytes(peak)}`);
   return ui.facts("card.stats", [
-    ["Progress", sentence(ui.epochsDone(job)), ui.progressBar(job), steps && h("small", steps)],
+    ["Progress", sentence(ui.position(job)), ui.progressBar(job), steps && h("small", steps)],
     trained
-      ? ["Training time", duration(trained), h("small", `in ${plural(epochs.length, "epoch")}`), spent]
+      ? ["Training time", duration(trained), epochs, spent]
       : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed), spent],
-    ["Latest score", number(job.metrics[score]), score && h("small", score)],
+    [
+      hasBest(job) ? "Best score" : "Latest score",
+      number(best),
+      score && h("small", score),
+      latest && h("small", latest),
+    ],
     ["Devices", count(job.spec.resources.devices), placed && h("small", placed), memory],
   ]);
 }

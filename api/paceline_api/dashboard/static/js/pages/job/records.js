@@ -14,6 +14,7 @@ const TONES = {
   paused: "paused",
   preempted: "paused",
   retrying: "paused",
+  warning: "paused",
 };
 
 const COLUMNS = [
