@@ -37,6 +37,7 @@ def create_app(backend: Cluster, token: str) -> FastAPI:
     app.state.followers = Followers(backend, app.state.closing)
     app.state.streams = Streams(backend.news)
     app.state.requests = RequestMetrics()
+    app.state.dataset_threads = {}
     app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)

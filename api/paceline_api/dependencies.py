@@ -1,5 +1,7 @@
 """What the routes are handed."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Query, Request
@@ -34,22 +36,37 @@ async def _window(
     return Window(limit, int(cursor) if cursor else None)
 
 
-def limited(request: Request, limit: int, what: str | Exception) -> Request:
-    """The same request, refused as soon as its body is known to exceed `limit` bytes: with 413, or with `what`."""
-    too_large = HTTPException(413, f"{what} may be up to {limit:,} bytes") if isinstance(what, str) else what
-    if int(request.headers.get("content-length", 0)) > limit:
+def limited(
+    request: Request, limit: int, what: str, on_growth: Callable[[int], Awaitable[None]] | None = None
+) -> Request:
+    """The same request, refused as soon as its body is known to exceed `limit` bytes, or when it stalls.
+
+    `on_growth` is given the bytes received so far, before they are passed on.
+    """
+    too_large = HTTPException(413, f"{what} may be up to {limit:,} bytes")
+    if declared_bytes(request) > limit:
         raise too_large
-    received = 0
+    received, seconds = 0, request.app.state.cluster.settings.transfer_seconds
 
     async def receive() -> Message:
         nonlocal received
-        message = await request.receive()
+        try:
+            message = await asyncio.wait_for(request.receive(), seconds)
+        except TimeoutError:
+            detail = f"{what} stalled: nothing arrived for {seconds:g} s, which is PACELINE_TRANSFER_SECONDS"
+            raise HTTPException(408, detail, {"Connection": "close"}) from None
         received += len(message.get("body", b""))
         if received > limit:
             raise too_large
+        if on_growth:
+            await on_growth(received)
         return message
 
     return Request(request.scope, receive)
+
+
+def declared_bytes(request: Request) -> int:
+    return int(request.headers.get("content-length", 0))
 
 
 async def _body(request: Request) -> bytes:

@@ -15,6 +15,7 @@ from paceline.store.database import Database
 from paceline.store.datasets import Datasets
 from paceline.store.jobs import Jobs
 from paceline.store.news import News
+from paceline.store.transfers import Transfers
 from paceline.store.users import Users
 from paceline.store.workers import Workers
 
@@ -35,11 +36,13 @@ class Cluster:
         self.jobs = Jobs(self.database, settings)
         self.datasets = Datasets(self.database, self.storage, settings)
         self.checkpoints = Checkpoints(self.database)
+        self.transfers = Transfers(self.database, settings.transfer_seconds)
         self.users = Users(self.database)
         self.news = News(self.database)
         self.workers = Workers(self.database)
         self.scheduler = Periodic("scheduler", self._place, ROUND_SECONDS if timers else None)
         self.janitor = Periodic("janitor", self._collect, SWEEP_SECONDS if timers else None)
+        self._renewer = Periodic("renewer", self.transfers.renew, settings.transfer_seconds / 4 if timers else None)
         # Its own thread, so that a broker that hangs does not hold up the rounds that watch the leases.
         self._courier = Periodic("courier", self._deliver, None)
         self._outgoing: deque[Delivery] = deque()
@@ -47,7 +50,7 @@ class Cluster:
 
     def __enter__(self) -> Self:
         self._running.callback(self.database.engine.dispose)
-        for work in (self._courier, self.scheduler, self.janitor):
+        for work in (self._courier, self.scheduler, self.janitor, self._renewer):
             self._running.enter_context(work)
         return self
 

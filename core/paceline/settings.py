@@ -46,6 +46,8 @@ class Settings(BaseSettings, Limits):
     log_format: Literal["auto", "json", "text"] = "auto"
     """`auto` is text on a terminal, and JSON elsewhere."""
     max_upload_bytes: ByteSize = ByteSize(100 << 30)
+    transfer_seconds: float = Field(60, ge=1, le=86_400)
+    """How long a request's body may stall, and how long a checkpoint is kept after a download of it."""
     cache_bytes: ByteSize = ByteSize(50 << 30)
 
     @field_validator("home")

@@ -1,6 +1,7 @@
+from collections.abc import Iterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Request, Response
+from fastapi import APIRouter, Depends, Path, Request, Response
 
 from paceline.errors import NotFoundError
 from paceline.spec.fields import unknown
@@ -15,6 +16,15 @@ router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["checkpoints"])
 Which = Annotated[str, Path(description="`latest`, `best` or a checkpoint's id.", examples=["best"])]
 
 _BYTES, _TAR = "application/octet-stream", "application/x-tar"
+
+
+def _held(job_id: str, which: Which, cluster: TheCluster) -> Iterator[Checkpoint]:
+    with cluster.transfers.download(job_id, which) as checkpoint:
+        yield checkpoint
+
+
+Held = Annotated[Checkpoint, Depends(_held)]
+"""It is held until the response's last byte has gone."""
 
 
 def _downloads(media_type: str) -> dict[int | str, dict[str, Any]]:
@@ -42,23 +52,20 @@ def get_checkpoint(job_id: str, which: Which, cluster: TheCluster) -> Checkpoint
 
 @router.get("/{which}/files/{name:text}", response_class=Response, responses=_downloads(_BYTES))
 def download_file(
-    job_id: str,
-    which: Which,
+    checkpoint: Held,
     name: Annotated[str, Path(examples=["manifest.json"])],
     cluster: TheCluster,
     request: Request,
 ) -> Response:
     """One file, by its path within the checkpoint. Its `ETag` is its SHA-256."""
-    checkpoint, _ = cluster.checkpoints.find(job_id, which)
     if name not in (files := _files(checkpoint)):
         raise NotFoundError(unknown("file", name, files))
     return download(request, cluster.storage, [files[name]], name, checkpoint.files[name]["sha256"], _BYTES)
 
 
 @router.get("/{which}/archive", response_class=Response, responses=_downloads(_TAR))
-def download_archive(job_id: str, which: Which, cluster: TheCluster, request: Request) -> Response:
+def download_archive(checkpoint: Held, cluster: TheCluster, request: Request) -> Response:
     """A tar with the checkpoint's files at its top level."""
-    checkpoint, _ = cluster.checkpoints.find(job_id, which)
     pieces = tar_of(_files(checkpoint), checkpoint.created_at)
     name = f"{checkpoint.job_id}-step-{checkpoint.step}.tar"
     return download(request, cluster.storage, pieces, name, checkpoint.id, _TAR)

@@ -1,26 +1,31 @@
 import re
+from collections.abc import Callable
 from typing import IO
 
+import anyio
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, field_validator
 from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartParser
 
 from paceline.errors import NO_ROOM
 from paceline.formats.roles import BUILTIN_PREFIX
 from paceline.spec import SpecError, validate
 from paceline.spec.fields import Name, Section
-from paceline.store.quotas import no_room_for_upload
+from paceline.store.models import Dataset, new_id
 from paceline_api.access import TheCaller
-from paceline_api.dependencies import Document, Paged, TheCluster, limited
+from paceline_api.dependencies import Document, Paged, TheCluster, declared_bytes, limited
 from paceline_api.openapi import UPLOAD_BODY
 from paceline_api.views import DatasetView, Listing
 
 router = APIRouter(prefix="/datasets", tags=["datasets"])
 
 MAX_FILES = 100
-FORM_BYTES = 1 << 17
-"""More than a form can hold beside its files' own bytes."""
+THREADS_A_USER = 8
+"""For storing and registering. They are apart from the threads of all other routes, which a queue here would use up."""
+
+MultiPartParser.spool_max_size = 1 << 14  # a larger file goes to the temporary folder, as an upload may have a hundred
 
 
 class _Named(Section):
@@ -61,25 +66,41 @@ def _read_form(form: FormData) -> tuple[str, dict[str, IO[bytes]]]:
 @router.post("", status_code=201, openapi_extra=UPLOAD_BODY)
 async def upload_dataset(request: Request, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """Store one or more files as a dataset. A name used again makes a new version."""
-    request = limited(request, cluster.settings.max_upload_bytes, "an upload")
-    user, room = await run_in_threadpool(cluster.users.room, caller.name)
-    if room is not None:
-        request = limited(request, max(room, 0) + FORM_BYTES, no_room_for_upload(user, room))
+    upload_id, reserved = new_id("ds"), 0
+
+    async def reserve(size: int, spare: int) -> None:
+        nonlocal reserved
+        reserved = await run_in_threadpool(cluster.transfers.reserve, upload_id, caller.name, size, spare)
+
+    async def grow(received: int) -> None:
+        if received > reserved:  # a body of unknown length reserves a little ahead of itself
+            await reserve(received, received // 8)
+
+    request = limited(request, cluster.settings.max_upload_bytes, "an upload", grow)
     try:
-        # The parser spools each file to the temporary folder, so memory does not grow with its size.
+        await reserve(declared_bytes(request), 0)
         async with request.form(max_files=MAX_FILES, max_fields=10) as form:
-            return DatasetView.of(await run_in_threadpool(cluster.datasets.add, caller.name, *_read_form(form)))
+            return await _in_own_thread(request, caller.name, cluster.datasets.add, *_read_form(form), upload_id)
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
         raise HTTPException(507, f"the API's temporary folder cannot take this upload: {error.strerror}") from None
+    finally:
+        await run_in_threadpool(cluster.transfers.release, upload_id)
 
 
 @router.post("/register", status_code=201, openapi_extra={"requestBody": _REGISTRATION})
-def register_dataset(document: Document, cluster: TheCluster, caller: TheCaller) -> DatasetView:
+async def register_dataset(document: Document, request: Request, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """Make a dataset of files where they lie, within PACELINE_DATA_ROOTS. It is pinned by their hashes."""
     given = validate(Registration, document)
-    return DatasetView.of(cluster.datasets.register(caller.name, given.name, given.source))
+    return await _in_own_thread(request, caller.name, cluster.datasets.register, given.name, given.source)
+
+
+async def _in_own_thread(
+    request: Request, owner: str, create: Callable[..., Dataset], *arguments: object
+) -> DatasetView:
+    threads = request.app.state.dataset_threads.setdefault(owner, anyio.CapacityLimiter(THREADS_A_USER))
+    return DatasetView.of(await anyio.to_thread.run_sync(create, owner, *arguments, limiter=threads))
 
 
 @router.get("")

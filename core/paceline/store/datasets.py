@@ -27,7 +27,7 @@ from paceline.spec.workloads import parse_job
 from paceline.storage import Storage, StorageError, UnreachableObjectError
 from paceline.store import garbage, quotas
 from paceline.store.database import Database, now, one_at_a_time
-from paceline.store.models import Dataset, Garbage, Job, Json, new_id
+from paceline.store.models import Dataset, Garbage, Job, Json, Transfer, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
 from paceline.store.states import LIVE
 from paceline.store.users import find_user, may_see, seen_by
@@ -60,8 +60,8 @@ class Datasets:
         self._readers = threading.Semaphore(MAX_READERS)
         self._reading: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def add(self, owner: str, name: str, files: Mapping[str, IO[bytes]]) -> Dataset:
-        """Store uploaded files."""
+    def add(self, owner: str, name: str, files: Mapping[str, IO[bytes]], upload_id: str | None = None) -> Dataset:
+        """Store uploaded files. The dataset takes the place, and the id, of the room that was reserved for them."""
 
         def open_file(file: str) -> IO[bytes]:
             return own_position(files[file])
@@ -74,13 +74,15 @@ class Datasets:
         for stream in files.values():
             stream.fileno()  # moves a small upload from memory to disk
             stream.flush()
-        return self._create(Dataset(owner=owner, name=name, source=None), files, open_file, store)
+        dataset = Dataset(id=upload_id or new_id("ds"), owner=owner, name=name, source=None)
+        return self._create(dataset, files, open_file, store)
 
     def register(self, owner: str, name: str, location: str) -> Dataset:
         """Pin files where they lie, by their hashes. Nothing is copied."""
         try:
             url, source, names = open_source(location, self._settings)
-            return self._create(Dataset(owner=owner, name=name, source=url), names, source.open, lambda _: None)
+            dataset = Dataset(id=new_id("ds"), owner=owner, name=name, source=url)
+            return self._create(dataset, names, source.open, lambda _: None)
         except (UnreachableObjectError, DataError) as error:
             raise SpecError({"source": str(error)}) from None
 
@@ -91,7 +93,7 @@ class Datasets:
             dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
         with ThreadPoolExecutor(4) as pool:
             files = list(pool.map(lambda file: _describe(file, open_file(file)), names))
-        dataset.id, dataset.files, dataset.contents = new_id("ds"), files[:FILES_IN_ROW], None
+        dataset.files, dataset.contents = files[:FILES_IN_ROW], None
         dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
         dataset.size, dataset.file_count = sum(file["size"] for file in files), len(files)
 
@@ -118,6 +120,7 @@ class Datasets:
             dataset.version = (session.scalar(select(func.max(Dataset.version)).where(*namesakes)) or 0) + 1
             dataset.created_at = now(session)
             session.add(dataset)
+            session.execute(delete(Transfer).where(Transfer.id == dataset.id))
             session.execute(delete(Garbage).where(Garbage.prefix == garbage.dataset_prefix(dataset.id)))
 
     def get(self, caller: str, reference: str) -> Dataset:

@@ -1,14 +1,20 @@
 """Where objects are kept, and the removal of those that nothing refers to any more."""
 
-from sqlalchemy import delete, exists, select, update
+import logging
+
+from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
-from paceline.storage import Storage
+from paceline.storage import Storage, StorageError
 from paceline.store.database import Database, now, upsert
-from paceline.store.models import Checkpoint, Garbage, Share, WarmStart
+from paceline.store.models import Checkpoint, Garbage, Share, Transfer, WarmStart
+
+log = logging.getLogger(__name__)
 
 LATER_SWEEPS = (60.0, 3600.0)
 """A worker that has lost its share may still finish an upload, and die before it says so."""
+RETRY_SECONDS = (1.0, 600.0)
+"""A prefix that cannot be deleted waits as long again as it has been overdue, within these bounds."""
 
 
 def dataset_prefix(dataset_id: str) -> str:
@@ -34,39 +40,69 @@ def discard_attempt(session: Session, job_id: str, attempt: int) -> None:
 
 def _record(session: Session, prefix: str, **values: object) -> None:
     """In one statement, as a janitor may remove the prefix's row, or another writer add it, at any moment."""
-    values |= {"sweeps": 0}
+    values |= {"sweeps": 0, "retry_at": None}
     upsert(session, Garbage, values | {"prefix": prefix}, values)
 
 
 def collect(database: Database, storage: Storage) -> int:
-    """Remove some of the garbage that is due, and say how much. Several callers may do so at once."""
+    """Try to remove some of the garbage that is due, and say how much. Several callers may do so at once."""
+    _end_lapsed_transfers(database)
     live = exists().where(Share.job_id == Garbage.job_id, Share.attempt == Garbage.attempt)
     with database.read() as session:
-        due = session.scalars(select(Garbage).where(Garbage.due_at <= now(session), ~live).limit(100)).all()
+        ready = func.coalesce(Garbage.retry_at, Garbage.due_at)
+        query = select(Garbage).where(Garbage.due_at <= now(session), ready <= now(session), ~live)
+        # What has never failed goes first, however much is stuck.
+        due = session.scalars(query.order_by(Garbage.retry_at.is_not(None), ready).limit(100)).all()
+    faults = []
     for entry in due:
-        _sweep(storage, entry.prefix, _in_use(database, entry.prefix))
+        faults += (failed := _sweep(storage, entry.prefix, _in_use(database, entry.prefix)))
         unchanged = (Garbage.prefix == entry.prefix, Garbage.due_at == entry.due_at)
         with database.write() as session:
-            if entry.attempt and entry.sweeps < len(LATER_SWEEPS):
+            change = update(Garbage).where(*unchanged)
+            if failed:
+                pause = min(max(now(session) - entry.due_at, RETRY_SECONDS[0]), RETRY_SECONDS[1])
+                session.execute(change.values(retry_at=now(session) + pause))
+            elif entry.attempt and entry.sweeps < len(LATER_SWEEPS):
                 later = now(session) + LATER_SWEEPS[entry.sweeps]
-                session.execute(update(Garbage).where(*unchanged).values(sweeps=entry.sweeps + 1, due_at=later))
+                session.execute(change.values(sweeps=entry.sweeps + 1, due_at=later, retry_at=None))
             else:
                 session.execute(delete(Garbage).where(*unchanged))
+    if faults:
+        log.warning("Could not delete %d prefixes, and will try again. The first is %s", len(faults), faults[0])
     return len(due)
+
+
+def _end_lapsed_transfers(database: Database) -> None:
+    lapsed = Transfer.expires_at <= database.clock
+    with database.read() as session:
+        found = session.scalars(select(Transfer.id).where(lapsed)).all()
+    for transfer_id in found:
+        with database.write() as session:
+            ending = delete(Transfer).where(Transfer.id == transfer_id, lapsed).returning(Transfer.prefix)
+            if prefix := session.scalar(ending):
+                discard(session, prefix)  # the sweep spares it if it is still listed
 
 
 def _in_use(database: Database, prefix: str) -> set[str]:
     """The prefixes that must stay, of the job that `prefix` belongs to."""
-    owner = prefix.split("/")[1]
+    job_id = prefix.split("/")[1]
+    # In this order: a warm start or a download is committed before its checkpoint can be removed.
+    users = (
+        select(Checkpoint.prefix).where(Checkpoint.job_id == job_id),
+        select(WarmStart.prefix).where(WarmStart.source_job_id == job_id),
+        select(Transfer.prefix).where(Transfer.job_id == job_id),
+    )
     with database.read() as session:
-        # In this order: a warm start is committed before the checkpoint that it begins from can be removed.
-        listed = set(session.scalars(select(Checkpoint.prefix).where(Checkpoint.job_id == owner)))
-        return listed | set(session.scalars(select(WarmStart.prefix).where(WarmStart.source_job_id == owner)))
+        return {each for query in users for each in session.scalars(query) if each}
 
 
-def _sweep(storage: Storage, prefix: str, in_use: set[str]) -> None:
-    if any(each.startswith(f"{prefix}/") for each in in_use):
-        for folder in storage.folders(prefix):
-            _sweep(storage, folder, in_use)
-    elif prefix not in in_use:
-        storage.delete(prefix)
+def _sweep(storage: Storage, prefix: str, in_use: set[str]) -> list[str]:
+    """Delete all that can be, and describe each failure."""
+    try:
+        if any(each.startswith(f"{prefix}/") for each in in_use):
+            return [fault for folder in storage.folders(prefix) for fault in _sweep(storage, folder, in_use)]
+        if prefix not in in_use:
+            storage.delete(prefix)
+    except StorageError as error:
+        return [f"{prefix}: {error}"]
+    return []

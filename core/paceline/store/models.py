@@ -316,6 +316,24 @@ class Garbage(Base):
     """Set for an attempt's prefix, which is swept once the attempt is over, and again later."""
     sweeps: Mapped[int]
     due_at: Mapped[float] = mapped_column(index=True)
+    retry_at: Mapped[float | None]
+    """Set when the object store would not delete it."""
+
+
+class Transfer(Base):
+    """An upload that is arriving, or a checkpoint that is being downloaded. It lapses unless an API renews it."""
+
+    __tablename__ = "transfers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    """For a download, the checkpoint's id."""
+    owner: Mapped[str] = mapped_column(index=True)
+    size: Mapped[int]
+    expires_at: Mapped[float]
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
+    prefix: Mapped[str | None]
+    checkpoint: Mapped[Json | None]
+    """What a download needs of the checkpoint's row, which retention may remove meanwhile."""
 
 
 class Tally(Base):

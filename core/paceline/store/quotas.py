@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from pydantic import ByteSize
-from sqlalchemy import exists, func, select
+from sqlalchemy import exists, func, select, union
 from sqlalchemy.orm import Session
 
 from paceline.errors import LimitError, NoRoomError
 from paceline.spec import SpecError
 from paceline.spec.workload import WorkloadSpec
 from paceline.store.database import one_at_a_time
-from paceline.store.models import Checkpoint, Dataset, Job, User, WarmStart
+from paceline.store.models import Checkpoint, Dataset, Job, Transfer, User, WarmStart
 from paceline.store.states import State
 
 
@@ -28,12 +28,21 @@ def usage(session: Session, owner: str) -> Usage:
 
 
 def stored_bytes(session: Session, owner: str) -> int:
-    """Of uploads, of checkpoints, and of weights that are kept only because a job began from them."""
+    """Of all that a user stores, and of the uploads that are still arriving."""
+    arriving = select(func.sum(Transfer.size)).where(Transfer.owner == owner, Transfer.job_id.is_(None))
+    return _bytes_at_rest(session, owner) + int(session.scalar(arriving) or 0)
+
+
+def _bytes_at_rest(session: Session, owner: str) -> int:
+    """Of datasets, of jobs, and of dropped checkpoints that are kept only for a warm start or a download."""
     uploads = select(func.sum(Dataset.size)).where(Dataset.owner == owner, Dataset.source.is_(None))
-    checkpoints = select(func.sum(Job.stored_bytes)).where(Job.owner == owner)
-    unlisted = ~exists().where(Checkpoint.prefix == WarmStart.prefix)
-    pins = select(WarmStart.prefix, WarmStart.size).distinct().where(WarmStart.owner == owner, unlisted).subquery()
-    return sum(int(session.scalar(each) or 0) for each in (uploads, checkpoints, select(func.sum(pins.c.size))))
+    jobs = select(func.sum(Job.stored_bytes)).where(Job.owner == owner)
+    pins = union(
+        select(WarmStart.prefix, WarmStart.size).where(WarmStart.owner == owner),
+        select(Transfer.prefix, Transfer.size).where(Transfer.owner == owner, Transfer.job_id.is_not(None)),
+    ).subquery()
+    dropped = select(func.sum(pins.c.size)).where(~exists().where(Checkpoint.prefix == pins.c.prefix))
+    return sum(int(session.scalar(each) or 0) for each in (uploads, jobs, dropped))
 
 
 def check_spec(user: User, spec: WorkloadSpec) -> None:
@@ -57,13 +66,20 @@ def admit_job(session: Session, user: User) -> None:
 
 
 def admit_upload(session: Session, user: User, size: int) -> None:
-    if size and (room := room_left(session, user)) is not None and size > room:
+    if size and (room := room_for_uploads(session, user)) is not None and size > room:
         raise no_room_for_upload(user, room)
 
 
-def no_room_for_upload(user: User, room: int) -> NoRoomError:
-    left = f"which leaves {_bytes(max(room, 0))}"
+def no_room_for_upload(user: User, room: int, arriving: int = 0) -> NoRoomError:
+    left = f"which leaves {_bytes(max(room - arriving, 0))}"
+    left += f" beside {_bytes(arriving)} of uploads in progress" if arriving else ""
     return NoRoomError(f"this upload would pass {_limit(user, 'stored_bytes')}, {left}; delete jobs or datasets")
+
+
+def room_for_uploads(session: Session, user: User) -> int | None:
+    """What the uploads in progress have to share."""
+    limit = user.limits.get("stored_bytes")
+    return None if limit is None else int(limit) - _bytes_at_rest(session, user.name)
 
 
 def room_left(session: Session, user: User) -> int | None:

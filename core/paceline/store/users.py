@@ -71,12 +71,6 @@ class Users:
         with self._database.read() as session:
             return quotas.usage(session, user.name)
 
-    def room(self, name: str) -> tuple[User, int | None]:
-        """The user, and the bytes that it may yet store."""
-        with self._database.read() as session:
-            user = find_user(session, name)
-            return user, quotas.room_left(session, user)
-
     def holders(self, hashes: Collection[str]) -> dict[str | None, str]:
         """By each of these tokens' hashes that is in force, its user's name."""
         with self._database.read() as session:

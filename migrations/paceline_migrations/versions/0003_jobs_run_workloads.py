@@ -1,4 +1,4 @@
-"""Metrics are keyed by step, checkpoints need no epochs, jobs have their best metrics, and devices can be faulty."""
+"""Metrics by step, checkpoints without epochs, best metrics, faulty devices, and transfers in progress."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -19,6 +19,25 @@ def upgrade() -> None:
         ) WHERE id IN (SELECT job_id FROM checkpoints)"""
     )
     op.add_column("workers", sa.Column("faulty_devices", sa.JSON(), nullable=False, server_default="{}"))
+    op.add_column("garbage", sa.Column("retry_at", sa.Double()))
+    _track_transfers()
+
+
+def _track_transfers() -> None:
+    op.create_table(
+        "transfers",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.Column("job_id", sa.Text()),
+        sa.Column("prefix", sa.Text()),
+        sa.Column("checkpoint", sa.JSON(none_as_null=True)),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_transfers")),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_transfers_job_id"), ondelete="CASCADE"),
+    )
+    for column in ("owner", "job_id"):
+        op.create_index(op.f(f"ix_transfers_{column}"), "transfers", [column])
 
 
 def _key_metrics_by_step() -> None:
