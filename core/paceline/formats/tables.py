@@ -26,6 +26,8 @@ HEAD_BYTES = 1 << 21
 HEAD_ROWS = 200
 MAX_FOOTER_BYTES = 1 << 28
 MAX_NAME = 200
+CATEGORIES_KEY = "paceline.categories"
+"""In a Parquet file's metadata, its categorical columns as a JSON list. Parquet's own types do not mark them."""
 
 _PARQUET = b"PAR1"
 # On a tie the earlier wins: commas also stand in numbers and in names.

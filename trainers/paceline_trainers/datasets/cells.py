@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 TEXT_GAPS = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null")
 NUMBER_GAPS = (*TEXT_GAPS, "-", "--", "\u2013", "\u2014", ".", "n.a.", "none", "nil", "\\n")
@@ -32,6 +32,13 @@ def marks_that_fit(cells: Iterable[str]) -> set[str]:
     """The decimal marks with which all of `cells` are numbers."""
     cells = list(cells)
     return {mark for mark, pattern in NUMBER.items() if all(map(re.compile(pattern, re.ASCII).fullmatch, cells))}
+
+
+def plain_marks(cells: Collection[str]) -> set[str]:
+    """The decimal marks with which all of `cells` are plain numbers. There is none if they may all be dates."""
+    if all(map(re.compile(COMPACT_DATE).fullmatch, cells)):
+        return set()
+    return {mark for mark, pattern in PLAIN.items() if all(map(re.compile(pattern).fullmatch, cells))}
 
 
 def spelling(label: str) -> str:

@@ -9,7 +9,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from paceline.formats.roles import Columns, find_column
+from paceline.formats.columns import column_finder
+from paceline.formats.roles import Columns
 from paceline.formats.streams import DataError
 from paceline.spec.fields import unknown
 from paceline_trainers.datasets.cache import Alive, NumpyArray
@@ -108,9 +109,9 @@ class TableInputs(BaseModel):
 
     def conform(self, table: Table) -> tuple[Tensor, nn.Module]:
         """Another table's matrix, and a module that picks these features from its rows, matching them by name."""
-        positions, lookups = [], {}
+        positions, lookups, find = [], {}, column_finder(table.columns)
         for index, feature in enumerate(self.features):
-            if not (name := find_column(list(table.columns), feature.name)):
+            if not (name := find(feature.name)):
                 raise DataError(f"{table.file} has {unknown('column', feature.name, table.columns)}")
             position, column = table.usable(name)
             if column.kind not in (feature.kind, "empty"):
@@ -129,8 +130,9 @@ def choose_features(table: Table, chosen: Columns) -> tuple[list[str], dict[str,
     """The columns to use, and why each of the others is left out. What the spec lists is never second-guessed."""
     left_out = dict.fromkeys(chosen.ignore, "in data.ignore")
     if not chosen.features:
+        named = {chosen.target, *chosen.categories, *chosen.ignore}
         for position, name in enumerate(table.columns):
-            if name not in (chosen.target, *chosen.categories, *left_out) and (why := _useless(table, position, name)):
+            if name not in named and (why := _useless(table, position, name)):
                 left_out[name] = why
     names = [name for name in chosen.features or table.columns if name != chosen.target and name not in left_out]
     if not names:

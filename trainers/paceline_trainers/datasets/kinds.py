@@ -70,6 +70,8 @@ class TextColumn:
         return np.asarray((self._categories(as_category) if values is None else values)[self._codes])
 
     def _dates_or_numbers(self, conventions: Conventions) -> NumpyArray | None:
+        if not any(map(re.compile(r"\d").search, self._words)):  # the queries below cost far more to plan than this
+            return None
         dates = self._readings({order: cells.date("word", order) for order in ("dmy", "mdy")})
         numbers = self._readings({mark: cells.number("word", mark) for mark in ".,"})
         # 20240102 is a number too, and a date only if every value is one.
