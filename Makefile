@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint bench
+.PHONY: install run test test-lowest lint bench
 
 install: .venv/installed
 
@@ -16,6 +16,22 @@ run: install
 # Three processes fill two cores, as many tests wait for a server or a lease.
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+
+# A few tests that between them use every dependency, with each at the lowest version that pyproject.toml allows.
+SMOKE := tests/core/test_broker.py tests/core/test_storage.py tests/api/test_commands.py tests/api/test_operations.py \
+	tests/compatibility/test_upgrade.py tests/trainers/test_export.py tests/trainers/test_tables.py
+
+test-lowest: .lowest/installed
+	.lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup -k 'not sqlite' $(SMOKE)
+
+# torch is too large to fetch twice, so it and the test tools are borrowed from .venv.
+.lowest/installed: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .lowest
+	sed -n '/^dependencies/,/^]/ s/^ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml | grep -v '^torch=' > .lowest/bounds.txt
+	$(BIN)/uv pip install --quiet --python .lowest --requirement .lowest/bounds.txt
+	$(BIN)/uv pip install --quiet --python .lowest --no-deps --editable .
+	realpath .venv/lib/python*/site-packages > "$$(echo .lowest/lib/python*/site-packages)/borrowed.pth"
+	touch $@
 
 # The peers get an environment of their own. ROWS picks some rows, as in `make bench ROWS=gpu`.
 bench: install $(if $(filter gpu,$(ROWS)),,.peers/installed)

@@ -1,0 +1,40 @@
+"""Today's service, started on a release's database and objects."""
+
+import json
+
+from tests.compatibility.differences import differences
+from tests.compatibility.names import broken, http_names
+from tests.compatibility.service import ask, carry_on
+from tests.harness.services import http_client
+
+
+def test_it_gives_every_answer_that_the_release_gave(upgraded):
+    service, released = upgraded
+    changed = []
+    with http_client(service.url, released["token"]) as http:
+        for each in released["answers"]:
+            was, now = each["answer"], ask(http, each["request"])
+            if "usage" in was["body"] and "usage" in now["body"]:  # a later release may count more toward the quota
+                assert now["body"]["usage"].pop("stored_bytes") >= was["body"]["usage"].pop("stored_bytes")
+            changed += differences(was, now, path=f"{each['request']['method']} {each['request']['url']} ")
+    assert not changed, "\n".join(changed)
+
+
+def test_a_disabled_user_is_still_refused(upgraded):
+    service, released = upgraded
+    with http_client(service.url, released["disabled"]) as http:
+        assert http.get("/v1/me").status_code == 401
+
+
+def test_no_route_or_field_has_gone_or_become_required(upgraded, stored):
+    service, _ = upgraded
+    released = json.loads((stored / "openapi.json").read_text())
+    lost = broken(http_names(released), http_names(service.http.get("/openapi.json").json()))
+    assert not lost, "\n".join(lost)
+
+
+def test_unfinished_jobs_go_on_from_their_checkpoints_and_end_as_they_did_under_the_release(upgraded):
+    """This changes the jobs, and so comes last."""
+    service, released = upgraded
+    changed = list(differences(released["endings"], carry_on(service, released["token"]), 1e-3))
+    assert not changed, "\n".join(changed)
