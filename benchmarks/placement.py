@@ -24,14 +24,14 @@ from paceline.periodic import Periodic
 from paceline.scheduler.rounds import place
 from paceline.settings import Settings
 from paceline.spec import JobSpec
-from paceline.store import tallies
+from paceline.store import counters
 from paceline.store.attempts import Claim, SupersededError
 from paceline.store.database import Database
 from paceline.store.jobs import Jobs
-from paceline.store.models import Job, Share, new_id
-from paceline.store.states import Order, Outcome, State
+from paceline.store.models import Allocation, Job, new_id
+from paceline.store.states import Directive, Outcome, State
 from paceline.store.users import Users
-from paceline.store.workers import Offer, Workers
+from paceline.store.workers import WorkerInfo, Workers
 from paceline_migrations import upgrade
 from paceline_worker.worker import HEARTBEAT_SECONDS
 from tests.e2e.specs import WINE
@@ -58,7 +58,9 @@ class Fleet:
         self.database = Database(url)
         self.workers = Workers(self.database)
         lease = Settings().lease_seconds
-        self.offers = [Offer(new_id("worker"), f"w{n}", "cuda", DEVICES, "simulated", 1, lease) for n in range(WORKERS)]
+        self.offers = [
+            WorkerInfo(new_id("worker"), f"w{n}", "cuda", DEVICES, "simulated", 1, lease) for n in range(WORKERS)
+        ]
         self.supervisors = ThreadPoolExecutor(SUPERVISOR_THREADS)
         self.tasks, self.beats = [], []
         self.lock = threading.Lock()
@@ -98,9 +100,9 @@ class Fleet:
                 self.beats.append((time.monotonic() - heard[offer], time.thread_time() - spent))
                 heard[offer] = time.monotonic()
                 for attempt, order in orders.items():
-                    if order is Order.CLAIM:
+                    if order is Directive.CLAIM:
                         self.take((offer.id, *attempt))
-                    elif order is not Order.RUN:
+                    elif order is not Directive.RUN:
                         self.end((offer.id, *attempt), Outcome.STOPPED)
 
     def take(self, share):
@@ -191,7 +193,12 @@ class Service:
 
     def devices_in_use(self):
         with self.database.read() as session:
-            return session.scalar(select(func.sum(func.json_array_length(Share.devices))).where(Share.claim != "")) or 0
+            return (
+                session.scalar(
+                    select(func.sum(func.json_array_length(Allocation.devices))).where(Allocation.claim != "")
+                )
+                or 0
+            )
 
     def keep_busy(self):
         """Each job that ends is followed by a new one."""
@@ -236,7 +243,7 @@ def main():
         service.send("over")
         rate, silence, cost = ours.recv()
         with service.database.read() as session:
-            totals = tallies.totals(session)
+            totals = counters.totals(session)
     ended = Counter({outcome: int(count) for outcome, count in totals["attempts"].items()})
     print(f"heartbeats: {rate:,.0f} a second of {WORKERS / HEARTBEAT_SECONDS:,.0f}, each {cost * 1e3:.2f} ms of CPU")
     print(f"attempts that ended: {dict(ended)}; preemptions: {totals['preemptions'].get('', 0):.0f}")

@@ -35,7 +35,7 @@ def create_app(backend: Cluster, token: str) -> FastAPI:
     app = FastAPIOffline(title="Paceline", version=__version__, description=DESCRIPTION, redoc_url=None)
     app.state.cluster, app.state.token, app.state.closing = backend, token, threading.Event()
     app.state.followers = Followers(backend, app.state.closing)
-    app.state.streams = Streams(backend.news)
+    app.state.streams = Streams(backend.feed)
     app.state.requests = RequestMetrics()
     app.state.dataset_threads = {}
     app.add_middleware(Observed, metrics=app.state.requests)

@@ -7,9 +7,9 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from paceline.store import tallies
-from paceline.store.census import Census
+from paceline.store import counters
 from paceline.store.states import ENDED, Outcome
+from paceline.store.stats import ClusterStats
 from paceline_api.views import WorkerView
 
 
@@ -17,20 +17,20 @@ def gauge(name: str, about: str, value: float) -> Metric:
     return GaugeMetricFamily(f"paceline_{name}", about, value)
 
 
-def of_jobs(census: Census) -> Iterator[Metric]:
-    yield _gauges("jobs", "Jobs that are stored.", ["state"], {(state,): n for state, n in census.jobs.items()})
-    yield gauge("queued_devices", "Devices that the queued jobs ask for.", census.queued_devices)
-    yield gauge("queue_longest_wait_seconds", "Of the jobs that are queued now.", census.longest_wait)
-    yield gauge("garbage_prefixes", "Deleted jobs, datasets and checkpoints still to be swept.", census.garbage)
+def of_jobs(stats: ClusterStats) -> Iterator[Metric]:
+    yield _gauges("jobs", "Jobs that are stored.", ["state"], {(state,): n for state, n in stats.jobs.items()})
+    yield gauge("queued_devices", "Devices that the queued jobs ask for.", stats.queued_devices)
+    yield gauge("queue_longest_wait_seconds", "Of the jobs that are queued now.", stats.longest_wait)
+    yield gauge("garbage_prefixes", "Deleted jobs, datasets and checkpoints still to be swept.", stats.garbage)
     for field, about in {
         "devices": "Devices that a user's jobs hold.",
         "queued_jobs": "A user's queued jobs.",
         "stored_bytes": "A user's uploads, checkpoints and logs.",
     }.items():
-        values = {(name,): getattr(usage, field) for name, usage in census.users.items()}
+        values = {(name,): getattr(usage, field) for name, usage in stats.users.items()}
         yield _gauges(f"user_{field}", about, ["user"], values)
 
-    totals = census.totals
+    totals = stats.totals
     yield _histogram("queue_wait_seconds", "From joining the queue to being placed.", totals["queue_wait"])
     yield _histogram("checkpoint_upload_seconds", "To store one checkpoint.", totals["checkpoint_upload"])
     yield _counters("attempts", "Attempts that have ended.", "outcome", Outcome, totals["attempts"])
@@ -70,6 +70,6 @@ def _counters(name: str, about: str, label: str, words: Iterable[str], totals: M
 
 
 def _histogram(name: str, about: str, totals: Mapping[str, float]) -> Metric:
-    counts = itertools.accumulate(totals.get(str(bound), 0) for bound in tallies.SECONDS)
-    buckets = list(zip(map(floatToGoString, tallies.SECONDS), counts, strict=True))
-    return HistogramMetricFamily(f"paceline_{name}", about, buckets, totals.get(tallies.SUM, 0))
+    counts = itertools.accumulate(totals.get(str(bound), 0) for bound in counters.SECONDS)
+    buckets = list(zip(map(floatToGoString, counters.SECONDS), counts, strict=True))
+    return HistogramMetricFamily(f"paceline_{name}", about, buckets, totals.get(counters.SUM, 0))

@@ -18,8 +18,8 @@ from starlette.requests import ClientDisconnect
 from paceline.cluster import Cluster
 from paceline.errors import LimitError
 from paceline.store.database import DatabaseDownError
+from paceline.store.feed import JobRevision
 from paceline.store.models import Job
-from paceline.store.news import Pulse
 from paceline.store.states import AT_REST, State
 from paceline_api.access import Caller, unknown_token
 
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 QUICKEST_SECONDS = 0.02
 SLOWEST_SECONDS = 0.5
 
-_DELETED = Pulse(2**63, State.CANCELLED, math.inf)
-_UNSEEN = Pulse(-1, State.QUEUED, math.inf)
+_DELETED = JobRevision(2**63, State.CANCELLED, math.inf)
+_UNSEEN = JobRevision(-1, State.QUEUED, math.inf)
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Follower:
     cluster: Cluster
     job_id: str
     caller: Caller
-    pulse: Pulse = _UNSEEN
+    seen: JobRevision = _UNSEEN
     refused: bool = False
     """Its token no longer works."""
     dismissed: bool = False
@@ -46,7 +46,7 @@ class Follower:
     woken: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def changed_since(self, revision: int) -> None:
-        while self.pulse.revision <= revision and not self.dismissed:
+        while self.seen.revision <= revision and not self.dismissed:
             self.woken.clear()
             await self.woken.wait()
 
@@ -69,8 +69,8 @@ class Follower:
         revision = job.revision
         while job.state not in AT_REST and not self.dismissed:
             await self.changed_since(revision)
-            revision = self.pulse.revision
-            if self.pulse.state in AT_REST or self.dismissed:
+            revision = self.seen.revision
+            if self.seen.state in AT_REST or self.dismissed:
                 job = await self._read()
         return job
 
@@ -118,7 +118,7 @@ class Followers:
             if (began := time.monotonic()) >= everyone_at:
                 everyone_at, due = began + SLOWEST_SECONDS, followers
             else:  # or one impatient long poll would set the pace of every stream
-                due = [each for each in followers if each.pulse is _UNSEEN or _patience(each) < SLOWEST_SECONDS]
+                due = [each for each in followers if each.seen is _UNSEEN or _patience(each) < SLOWEST_SECONDS]
             try:
                 await self._look(due)
             except Exception as error:  # they wait an outage out
@@ -137,14 +137,14 @@ class Followers:
     async def _look(self, followers: list[Follower]) -> None:
         job_ids = {each.job_id for each in followers}
         tokens = {each.caller.token_sha256 for each in followers if each.caller.token_sha256}
-        pulses = await asyncio.to_thread(self._cluster.news.pulses, job_ids)
+        revisions = await asyncio.to_thread(self._cluster.feed.revisions, job_ids)
         valid = await asyncio.to_thread(self._cluster.users.holders, tokens) if tokens else {}
         for follower in followers:
-            before, follower.pulse = follower.pulse, pulses.get(follower.job_id, _DELETED)
+            before, follower.seen = follower.seen, revisions.get(follower.job_id, _DELETED)
             if follower.caller.token_sha256 and follower.caller.token_sha256 not in valid:
                 follower.refused = follower.dismissed = True
-            concerned = not follower.eager or follower.pulse.state in AT_REST
-            if follower.dismissed or (concerned and follower.pulse.revision != before.revision):
+            concerned = not follower.eager or follower.seen.state in AT_REST
+            if follower.dismissed or (concerned and follower.seen.revision != before.revision):
                 follower.woken.set()
 
 
@@ -152,9 +152,9 @@ def _patience(follower: Follower) -> float:
     """A long poll learns quickly of the end of a short job or of a stop, and weighs little on a long job."""
     if not follower.eager:
         return SLOWEST_SECONDS
-    if follower.pulse.state is State.STOPPING:
+    if follower.seen.state is State.STOPPING:
         return 5 * QUICKEST_SECONDS
-    return min(max(follower.pulse.age / 20, QUICKEST_SECONDS), SLOWEST_SECONDS)
+    return min(max(follower.seen.age / 20, QUICKEST_SECONDS), SLOWEST_SECONDS)
 
 
 async def _followers(request: Request) -> Followers:

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from paceline.errors import NotFoundError
 from paceline.store.database import DatabaseDownError
-from paceline.store.news import Bookmark, News, Update
+from paceline.store.feed import Feed, FeedCursor, FeedPage
 from paceline.store.states import AT_REST, ENDED
 from paceline_api.following import SLOWEST_SECONDS, Follower
 from paceline_api.views import EventView, JobView, LogLineView, MetricsView
@@ -46,21 +46,21 @@ POSITION_PATTERN = rf"^([0-9]{{1,18}}(-[0-9]{{1,18}}){{{len(Position._fields) - 
 class Chunk:
     """The events that take a reader from one position to a later one."""
 
-    def __init__(self, update: Update, position: Position, types: frozenset[str]) -> None:
+    def __init__(self, page: FeedPage, position: Position, types: frozenset[str]) -> None:
         self.position = position
-        self.revision = update.job.revision
-        self.complete = update.complete
-        self.last = update.complete and update.job.state in ENDED
+        self.revision = page.job.revision
+        self.complete = page.complete
+        self.last = page.complete and page.job.state in ENDED
         self._events: list[bytes] = []
-        job = JobView.of(update.job)
+        job = JobView.of(page.job)
         # A reader that stops at a state of rest must have had all that came before it.
         if job.state not in AT_REST and "state" in types:
             self._state(job)
-        for row in update.metrics:
+        for row in page.metrics:
             self._add("metrics", _json(MetricsView.of(row)), attempt=row.attempt, metrics=row.number)
-        for line in update.lines:
+        for line in page.lines:
             self._add("log", _json(LogLineView.of(line)), log=line.number)
-        for event in update.events:
+        for event in page.events:
             self._add("event", _json(EventView.of(event)), event=event.number)
         if "progress" in types and _checksum(progress := _json(job.progress)) != position.progress:
             self._add("progress", progress, progress=_checksum(progress))
@@ -90,8 +90,8 @@ def _checksum(text: str) -> int:
 
 
 class Streams:
-    def __init__(self, news: News) -> None:
-        self._news = news
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
         self._reading: dict[tuple[str, Position, frozenset[str]], asyncio.Task[Chunk | Exception]] = {}
 
     async def events(self, follower: Follower, position: Position, types: frozenset[str]) -> AsyncIterator[bytes]:
@@ -125,12 +125,12 @@ class Streams:
         return await asyncio.shield(task)
 
     def _read(self, job_id: str, position: Position, types: frozenset[str]) -> Chunk | Exception:
-        mark = Bookmark(
+        cursor = FeedCursor(
             event=position.event if "event" in types else None,
             log=position.log if "log" in types else None,
             metrics=(position.attempt, position.metrics) if "metrics" in types else None,
         )
         try:
-            return Chunk(self._news.since(job_id, mark), position, types)
+            return Chunk(self._feed.since(job_id, cursor), position, types)
         except (NotFoundError, DatabaseDownError) as error:
             return error

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.survey import Survey
-from paceline.store.models import Checkpoint, Share, User, Worker
+from paceline.store.models import Allocation, Checkpoint, User, Worker
 from paceline.store.pages import Page
 from paceline.store.quotas import Usage
 from paceline.store.states import ErrorKind, Outcome, State
@@ -181,11 +181,13 @@ class WorkerView(View):
     seen_at: datetime
 
     @classmethod
-    def holding(cls, worker: Worker, shares: Sequence[Share], caller: str) -> Self:
+    def holding(cls, worker: Worker, allocations: Sequence[Allocation], caller: str) -> Self:
         """Other users' jobs show only as devices that are not free."""
         view = cls.of(worker)
-        view.jobs = [ShareView.of(share) for share in shares if may_see(caller, share.owner)]
-        view.free_devices = view.devices - len(set(view.faulty_devices).union(*(share.devices for share in shares)))
+        view.jobs = [ShareView.of(allocation) for allocation in allocations if may_see(caller, allocation.owner)]
+        view.free_devices = view.devices - len(
+            set(view.faulty_devices).union(*(allocation.devices for allocation in allocations))
+        )
         return view
 
 

@@ -145,7 +145,7 @@ def metrics(
         print(*map(plain, metrics_csv(items).split("\r\n")), sep="\r\n", end="")
     elif not tensorboard:
         names = sorted({name for item in items for name in item["values"]})
-        keys = ("epoch", "step", "seconds")
+        keys: tuple[str, ...] = ("epoch", "step", "seconds")
         keys = keys[1:] if items and all(item["epoch"] is None for item in items) else keys
         rows = [(*map(item.get, keys), *map(item["values"].get, names)) for item in items]
         print_table((*keys, *(name.replace("/", "/\n", 1) for name in names)), rows)

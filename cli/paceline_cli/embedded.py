@@ -29,7 +29,7 @@ def embedded_service(
         from paceline_api.server import listen, serving
         from paceline_migrations import upgrade
         from paceline_worker.devices import Options
-        from paceline_worker.worker import Worker
+        from paceline_worker.worker import WorkerProcess
 
         listener, url = listen(host, port)
         stack.enter_context(listener)
@@ -37,7 +37,7 @@ def embedded_service(
         upgrade(cluster.database)
         app = create_app(cluster, home.keep_token(settings.token.get_secret_value() if settings.token else None))
         # The same name at each start retires a predecessor that was killed, so its jobs need not await its lease.
-        worker = Worker(cluster, server, Options(home.worker_name(), devices, accelerator), stop)
+        worker = WorkerProcess(cluster, server, Options(home.worker_name(), devices, accelerator), stop)
         stack.enter_context(worker.running())
         stack.enter_context(cluster)
         stack.enter_context(serving(app, listener))

@@ -104,9 +104,9 @@ def worker(
     stop = _begin(settings := Settings.load())
     with ForkServer(settings.rank_env) as server, _join(settings, stop, timers=False) as cluster:
         from paceline_worker.devices import Options
-        from paceline_worker.worker import Worker
+        from paceline_worker.worker import WorkerProcess
 
-        this = Worker(cluster, server, Options(name, devices, accelerator, advertise), stop)
+        this = WorkerProcess(cluster, server, Options(name, devices, accelerator, advertise), stop)
         with this.running():
             stop.wait()
     if this.replaced:
@@ -129,12 +129,12 @@ def doctor(accelerator: Kind = Accelerator.AUTO, as_json: AsJson = False) -> Non
 
 def _join(settings: Settings, stop: threading.Event, timers: bool) -> "Cluster":
     from paceline.cluster import Cluster
-    from paceline.patience import patiently, unless_set
+    from paceline.retries import retry, unless_set
 
     if settings.broker_url.get_secret_value().startswith(MEMORY_BROKER):
         raise PacelineError("set PACELINE_BROKER_URL, such as redis://host:6379/0; memory:// is only for `paceline up`")
     cluster = Cluster(settings, timers=timers)
-    patiently(cluster.database.check_schema, unless_set(stop))
+    retry(cluster.database.check_schema, unless_set(stop))
     return cluster
 
 

@@ -13,8 +13,8 @@ from paceline.store import garbage
 from paceline.store.checkpoints import Checkpoints
 from paceline.store.database import Database
 from paceline.store.datasets import Datasets
+from paceline.store.feed import Feed
 from paceline.store.jobs import Jobs
-from paceline.store.news import News
 from paceline.store.transfers import Transfers
 from paceline.store.users import Users
 from paceline.store.workers import Workers
@@ -38,7 +38,7 @@ class Cluster:
         self.checkpoints = Checkpoints(self.database)
         self.transfers = Transfers(self.database, settings.transfer_seconds)
         self.users = Users(self.database)
-        self.news = News(self.database)
+        self.feed = Feed(self.database)
         self.workers = Workers(self.database)
         self.scheduler = Periodic("scheduler", self._place, ROUND_SECONDS if timers else None)
         self.janitor = Periodic("janitor", self._collect, SWEEP_SECONDS if timers else None)

@@ -9,7 +9,7 @@ import pytest
 from paceline.scheduler.rounds import place
 from paceline.store.attempts import Claim
 from paceline.store.garbage import attempt_prefix
-from paceline.store.workers import Offer
+from paceline.store.workers import WorkerInfo
 
 WINE = {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:wine"}}
 FILES = {"model.safetensors": bytes(range(256)) * 5, "state.pt": b"state", "manifest.json": b"{}"}
@@ -42,7 +42,7 @@ class Running:
 
     def __init__(self, backend, devices=1):
         self.backend = backend
-        self.offer = Offer("w-1", "w", "cpu", devices, "p", 1, 60)
+        self.offer = WorkerInfo("w-1", "w", "cpu", devices, "p", 1, 60)
         backend.workers.register(self.offer)
         (delivery,) = place(backend.database)
         self.claim = Claim(backend.database, *delivery)
@@ -50,7 +50,7 @@ class Running:
         self._batches = 0
 
     def report(self, method, *arguments):
-        self.report_all([lambda ledger: getattr(ledger, method)(*arguments)])
+        self.report_all([lambda writer: getattr(writer, method)(*arguments)])
 
     def report_all(self, records):
         self._batches += 1

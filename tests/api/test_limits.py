@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from paceline.scheduler.rounds import place
 from paceline.store import garbage
-from paceline.store.states import Order, Outcome
+from paceline.store.states import Directive, Outcome
 from tests.api.acting import CHECKPOINT_BYTES, WINE, Running, on_sqlite, post, upload
 
 
@@ -83,7 +83,7 @@ def test_checkpoints_count_for_as_long_as_they_are_kept_and_at_the_limit_a_job_p
     assert usage(ada)["stored_bytes"] == bytes_on_disk(backend) == CHECKPOINT_BYTES
 
     job = Running(backend)
-    for step, order in ((1, Order.RUN), (2, Order.STOP)):
+    for step, order in ((1, Directive.RUN), (2, Directive.STOP)):
         job.checkpoint(step)
         assert backend.workers.renew(job.offer, draining=False) == {(second, 1): order}
     job.claim.end(Outcome.STOPPED)

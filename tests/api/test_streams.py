@@ -47,7 +47,7 @@ def data_of(events, name):
 
 def finished_job(http, backend, epochs):
     job_id, job = post(http), Running(backend)
-    job.report_all([lambda ledger, n=n: ledger.epoch(n, 2 * n, 0.5, {"loss": 1 / n}) for n in range(1, epochs + 1)])
+    job.report_all([lambda writer, n=n: writer.epoch(n, 2 * n, 0.5, {"loss": 1 / n}) for n in range(1, epochs + 1)])
     job.report("log", 0, [FORGERY, *map(str, range(epochs))])
     job.claim.end(Outcome.FINISHED)
     return job_id

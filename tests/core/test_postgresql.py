@@ -12,12 +12,12 @@ from sqlalchemy import make_url, text
 
 from paceline.errors import PacelineError
 from paceline.store.database import Database, DatabaseDownError, one_at_a_time
-from paceline.store.workers import Offer, Workers
+from paceline.store.workers import WorkerInfo, Workers
 from paceline_migrations import upgrade
 from tests.harness.compose import program
 from tests.harness.processes import Process, clean_environment, free_port, until
 
-OFFER = Offer("worker-1", "one", "cpu", 2, "any", 1, 15)
+OFFER = WorkerInfo("worker-1", "one", "cpu", 2, "any", 1, 15)
 SHOW_IDLE_TIMEOUT = text("SHOW idle_in_transaction_session_timeout")
 
 

@@ -20,11 +20,11 @@ from paceline.store.attempts import Claim, SupersededError
 from paceline.store.checkpoints import Checkpoints
 from paceline.store.database import Database
 from paceline.store.jobs import Jobs
-from paceline.store.models import Event, Garbage, Job, Metrics, Round, Share, Worker
+from paceline.store.models import Allocation, Event, Garbage, Job, Metrics, Round, Worker
 from paceline.store.pages import Window
-from paceline.store.states import Order, Outcome
+from paceline.store.states import Directive, Outcome
 from paceline.store.users import Users
-from paceline.store.workers import Offer, Workers
+from paceline.store.workers import WorkerInfo, Workers
 from paceline_migrations import upgrade
 from tests.harness.processes import until
 
@@ -36,7 +36,7 @@ class World:
         self.jobs, self.workers = Jobs(self.database, Settings()), Workers(self.database)
 
     def worker(self, name, devices=1, platform="p"):
-        offer = Offer(f"id-{name}", name, "cpu", devices, platform, 1, lease_seconds=60)
+        offer = WorkerInfo(f"id-{name}", name, "cpu", devices, platform, 1, lease_seconds=60)
         self.workers.register(offer)
         return offer
 
@@ -53,7 +53,7 @@ class World:
 
     def age(self, seconds, rounds_ran=True):
         """Let time pass, by moving what is stored into the past."""
-        columns = [Worker.lease_until, Worker.seen_at, Share.placed_at, Job.queued_at, Garbage.due_at]
+        columns = [Worker.lease_until, Worker.seen_at, Allocation.placed_at, Job.queued_at, Garbage.due_at]
         with self.database.write() as session:
             for column in columns if rounds_ran else [*columns, Round.ran_at]:
                 session.execute(update(column.class_).values({column: column - seconds}))
@@ -72,7 +72,7 @@ def world(database_url):
 def checkpoint(claim, step, improved=False):
     prefix = f"{garbage.attempt_prefix(claim.job_id, claim.attempt)}/step-{step}"
     fields = {"prefix": prefix, "epoch": 1, "step": step, "seconds": 1, "improved": improved}
-    return lambda ledger: ledger.commit_checkpoint(
+    return lambda writer: writer.commit_checkpoint(
         fields | {"metrics": {}, "files": {}, "details": {"steps_per_epoch": 100}}
     )
 
@@ -191,10 +191,10 @@ def test_a_write_sent_again_after_a_broken_connection_counts_once_and_a_replayed
     job_id = world.submit()
     (claim,) = world.start()
     claim.take()
-    records = [lambda ledger: ledger.event("note", "once"), lambda ledger: ledger.epoch(1, 5, 1.0, {"x": None})]
+    records = [lambda writer: writer.event("note", "once"), lambda writer: writer.epoch(1, 5, 1.0, {"x": None})]
     claim.write(1, records)
     claim.write(1, records)
-    claim.write(2, [lambda ledger: ledger.epoch(1, 5, 2.0, {"x": 1.0})])
+    claim.write(2, [lambda writer: writer.epoch(1, 5, 2.0, {"x": 1.0})])
     assert world.events(job_id).count("once") == 1
     assert [epoch.values for epoch in world.jobs.history(job_id, Metrics.number, Window()).items] == [{"x": 1.0}]
 
@@ -232,7 +232,7 @@ def test_an_unclaimed_attempt_is_offered_by_the_heartbeat_and_then_placed_again_
     for attempt in range(1, 6):
         assert [delivery.attempt for delivery in place(world.database)] == [attempt]
         world.age(3)
-        assert world.workers.renew(offer, draining=False) == {(job_id, attempt): Order.CLAIM}
+        assert world.workers.renew(offer, draining=False) == {(job_id, attempt): Directive.CLAIM}
         world.age(3)
 
 
@@ -280,7 +280,7 @@ def test_a_gang_ends_when_all_its_workers_have_and_the_best_informed_is_believed
     leader.end(Outcome.CUT_OFF, "lost touch")
     assert world.jobs.get(job_id).state == "running"
     assert world.workers.renew(first, draining=False) == {}
-    assert world.workers.renew(second, draining=False) == {(job_id, 1): Order.ABORT}
+    assert world.workers.renew(second, draining=False) == {(job_id, 1): Directive.ABORT}
     follower.end(Outcome.FAILED, "a bad row", "data")
     assert world.jobs.get(job_id).error == {"kind": "data", "message": "a bad row"}
 
@@ -329,7 +329,7 @@ def test_a_move_to_another_platform_says_that_the_bits_may_differ(world):
 
 def test_a_worker_learns_that_another_has_taken_its_name(world):
     offer = world.worker("a")
-    world.workers.register(Offer("newer", "a", "cpu", 1, "p", 1, 60))
+    world.workers.register(WorkerInfo("newer", "a", "cpu", 1, "p", 1, 60))
     with pytest.raises(ConflictError, match='another worker has registered as "a"'):
         world.workers.renew(offer, draining=False)
 

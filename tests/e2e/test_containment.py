@@ -22,9 +22,9 @@ NETWORK = """
 import multiprocessing, os, pathlib, sys, time, torch
 
 class Network(torch.nn.Module):
-    def __init__(self, data, width):
+    def __init__(self, shape, outputs, width):
         super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Linear(data.shape[0], width), torch.nn.Linear(width, data.outputs))
+        self.layers = torch.nn.Sequential(torch.nn.Linear(shape[0], width), torch.nn.Linear(width, outputs))
         self.calls = 0
 
     def forward(self, rows):
@@ -33,8 +33,8 @@ class Network(torch.nn.Module):
 {}
         return self.layers(rows)
 
-def build(data, width=4):
-    return Network(data, width)
+def build(shape, outputs, width=4):
+    return Network(shape, outputs, width)
 """
 
 
@@ -212,8 +212,5 @@ def test_an_ecc_error_moves_the_job_and_keeps_the_device_out_of_service(shared, 
     assert "device 0 failed, and is out of service" in story(client, job_id)
     waiting = client.submit(WINE | {"resources": {"devices": 3}})["id"]
     assert until(lambda: client.job(waiting)["reason"]) == "needs 3 devices; the cluster has 2 (1 out of service)"
-    assert (
-        json.dumps(faulty_devices(shared))
-        == '{"0": "AcceleratorError: CUDA error: uncorrectable ECC error encountered"}'
-    )
+    assert faulty_devices(shared) == {"0": "AcceleratorError: CUDA error: uncorrectable ECC error encountered"}
     assert client.workers()[0]["free_devices"] == 2

@@ -14,7 +14,7 @@ from paceline.formats.rendering import render
 from paceline.spec import SpecError
 from paceline.spec.representation import ViewSpec
 from paceline_trainers import export, load
-from paceline_trainers.datasets.views import View
+from paceline_trainers.datasets.views import ViewMaker
 from paceline_trainers.engine import TrainingError
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import dataset, train, written, zipped
@@ -192,7 +192,7 @@ def test_a_swap_moves_a_whole_cell_from_another_row(tmp_path):
     model = load(job(tmp_path, "contrastive", data := written({"t.csv": text}, tmp_path), epochs=0.1).latest)
     rows = model.data.inputs.encoder()(torch.from_numpy(model.inputs(data)))
     torch.manual_seed(0)
-    view = View(ViewSpec(swap=0.4), model.data.inputs)(rows)  # size, its gap's flag, and four colours
+    view = ViewMaker(ViewSpec(swap=0.4), model.data.inputs)(rows)  # size, its gap's flag, and four colours
     assert {tuple(each) for each in view[:, :2].tolist()} <= {tuple(each) for each in rows[:, :2].tolist()}
     assert view[:, 2:].sum(1).unique().tolist() == [1]
     assert (view[:, 2:] != rows[:, 2:]).any(1).float().mean() == pytest.approx(0.4 * 3 / 4, abs=0.03)

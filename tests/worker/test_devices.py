@@ -3,7 +3,7 @@ import os
 import pytest
 
 from paceline.errors import PacelineError
-from paceline_worker.devices import Options, find_interface, make_offer
+from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.forkserver import Hardware
 
 
@@ -22,12 +22,12 @@ def test_a_worker_offers_its_gpus_or_two_slots_with_equal_shares_of_the_cores(
     cores, gpus, options, expected, monkeypatch
 ):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
-    offer = make_offer(options, Hardware(cpu="C", gpus=gpus, torch="2"), 15)
+    offer = describe_worker(options, Hardware(cpu="C", gpus=gpus, torch="2"), 15)
     assert (offer.accelerator, offer.devices, offer.threads) == expected
 
 
 def test_gpus_or_an_address_that_the_machine_lacks_are_refused():
     with pytest.raises(PacelineError, match="torch sees 0"):
-        make_offer(Options(accelerator="cuda"), Hardware(cpu="C", gpus=[], torch="2"), 15)
+        describe_worker(Options(accelerator="cuda"), Hardware(cpu="C", gpus=[], torch="2"), 15)
     with pytest.raises(PacelineError, match="check --advertise"):
         find_interface("203.0.113.9")  # only compared with the machine's own; nothing is sent

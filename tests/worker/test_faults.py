@@ -17,9 +17,9 @@ from paceline.scheduler.rounds import place
 from paceline.settings import Settings
 from paceline.spec import parse_job
 from paceline.store.states import Outcome, State
-from paceline.store.workers import Offer
+from paceline.store.workers import WorkerInfo
 from paceline_migrations import upgrade
-from paceline_worker.devices import Options, make_offer
+from paceline_worker.devices import Options, describe_worker
 from paceline_worker.forkserver import ForkServer
 from paceline_worker.health import DeviceHealth
 from paceline_worker.messages import CheckpointReport, Ended, EventReport, MetricsReport, decode
@@ -49,9 +49,11 @@ def test_a_broken_driver_costs_a_worker_only_its_gpus(behaviour, cause, tmp_path
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with ForkServer([]) as server:
         hardware = server.hardware()
-    assert [make_offer(Options(accelerator=each), hardware, 15).accelerator for each in ("cpu", "auto")] == ["cpu"] * 2
+    assert [describe_worker(Options(accelerator=each), hardware, 15).accelerator for each in ("cpu", "auto")] == [
+        "cpu"
+    ] * 2
     with pytest.raises(PacelineError, match=cause):
-        make_offer(Options(accelerator="cuda"), hardware, 15)
+        describe_worker(Options(accelerator="cuda"), hardware, 15)
 
 
 @pytest.mark.parametrize(("accelerator", "outcome"), [("cuda", Outcome.DEVICE_FAULT), ("cpu", Outcome.FAILED)])
@@ -66,7 +68,7 @@ def test_an_error_that_a_job_could_cause_is_the_devices_only_if_the_device_fails
 def test_a_job_ends_though_its_worker_breaks_and_the_database_refuses_the_first_account(database_url, tmp_path):
     cluster = Cluster(Settings(home=tmp_path, database_url=database_url), timers=False)
     upgrade(cluster.database)
-    cluster.workers.register(offer := Offer("w-1", "w", "cpu", 1, "p", 1, 60))
+    cluster.workers.register(offer := WorkerInfo("w-1", "w", "cpu", 1, "p", 1, 60))
     job = cluster.jobs.submit("admin", parse_job({"trainer": "supervised", "data": "builtin:wine"}))
     (delivery,) = place(cluster.database)
 

@@ -10,7 +10,7 @@ import psutil
 
 from paceline.errors import PacelineError
 from paceline.store.models import new_id
-from paceline.store.workers import Offer
+from paceline.store.workers import WorkerInfo
 from paceline_worker.forkserver import Hardware
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Options:
     advertise: str | None = None
 
 
-def make_offer(options: Options, hardware: Hardware, lease_seconds: float) -> Offer:
+def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) -> WorkerInfo:
     """Its GPUs or, having none, two CPU slots. Each device gets an equal share of the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if options.accelerator == "cuda" or (options.accelerator == "auto" and hardware.gpus):
@@ -40,7 +40,7 @@ def make_offer(options: Options, hardware: Hardware, lease_seconds: float) -> Of
             log.warning("The worker offers only its CPU, as its GPUs cannot be used. %s", hardware.cuda_fault)
         accelerator, devices, model = "cpu", options.devices or min(2, cores), hardware.cpu
     worker_id = new_id("worker")
-    return Offer(
+    return WorkerInfo(
         id=worker_id,
         name=options.name or f"{socket.gethostname()}-{worker_id[-4:]}",
         accelerator=accelerator,

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from paceline.formats.checkpoint import StoredFile
-from paceline.patience import patiently
+from paceline.retries import retry
 from paceline.storage import MissingObjectError, Storage
 from paceline.store.datasets import file_key, listing_key
 from paceline.store.models import Checkpoint, Dataset, WarmStart, new_id
-from paceline.store.records import Ledger
+from paceline.store.records import AttemptWriter
 from paceline.store.states import Outcome
 from paceline_worker.outbox import Outbox
 from paceline_worker.status import EndedEarlyError
@@ -32,7 +32,7 @@ class Fetcher:
         try:
             listing = dataset.files
             if dataset.file_count > len(listing):
-                listing = patiently(lambda: json.load(self._storage.open(listing_key(dataset.id))), self._check)
+                listing = retry(lambda: json.load(self._storage.open(listing_key(dataset.id))), self._check)
             paths = {file["name"]: folder / file["sha256"] for file in listing}
             wanted = [(index, file) for index, file in enumerate(listing) if not paths[file["name"]].exists()]
             storage = Storage(dataset.source, create=False) if dataset.source and wanted else self._storage
@@ -64,7 +64,7 @@ class Fetcher:
         if checkpoints and not seen_any:  # likelier a worker that looks in the wrong place, so strike off nothing
             raise EndedEarlyError(Outcome.LOST, f"its checkpoints are not in the object store; {_SAME_STORAGE}")
         for checkpoint_id, fault in faults.items():
-            self._outbox.record(Ledger.pass_over, checkpoint_id, fault)
+            self._outbox.record(AttemptWriter.pass_over, checkpoint_id, fault)
         return found
 
     def exactly(self, checkpoint: Checkpoint, folder: Path) -> None:
@@ -96,9 +96,7 @@ class Fetcher:
         # A draft of its own, as another attempt may be fetching the same file into the cache.
         draft = path.with_name(new_id("draft"))
         try:
-            whole = (
-                patiently(partial(self._download, storage, key, draft), self._check, self._tell_of_outage) == expected
-            )
+            whole = retry(partial(self._download, storage, key, draft), self._check, self._tell_of_outage) == expected
             if whole:
                 draft.replace(path)
             return whole
@@ -115,4 +113,4 @@ class Fetcher:
         return StoredFile(size=size, sha256=digest.hexdigest())
 
     def _tell_of_outage(self, error: Exception) -> None:
-        self._outbox.record(Ledger.event, "storage_outage", f"Waiting to start, because {error}")
+        self._outbox.record(AttemptWriter.event, "storage_outage", f"Waiting to start, because {error}")

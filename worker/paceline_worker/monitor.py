@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from paceline.settings import Settings
 from paceline.spec import WorkloadSpec, parse_job
-from paceline.store.records import Ledger
-from paceline.store.states import Order, Outcome
+from paceline.store.records import AttemptWriter
+from paceline.store.states import Directive, Outcome
 from paceline_worker import messages
 from paceline_worker.outbox import Outbox
 from paceline_worker.status import ExitStatus
@@ -39,23 +39,23 @@ class Monitor:
         self._asked_at = self._limit_at = self._kill_at = math.inf
         self._heard_at = time.monotonic()
 
-    def run(self, order: Callable[[], Order]) -> ExitStatus:
+    def run(self, directive: Callable[[], Directive]) -> ExitStatus:
         while self._living:
             for rank, message in self._workload.messages(TICK_SECONDS):
                 self._receive(rank, message)
-            self._obey(order())
+            self._obey(directive())
             self._check_clocks()
             if time.monotonic() >= self._kill_at and not self._killed:
                 self._killed = True
                 self._workload.kill()
         return self._status
 
-    def _obey(self, order: Order) -> None:
-        if order is Order.ABORT:
+    def _obey(self, directive: Directive) -> None:
+        if directive is Directive.ABORT:
             self._conclude(ExitStatus(), PEER_SECONDS)
-        elif order is Order.DROP or (order is Order.STOP and not self._started):
+        elif directive is Directive.DROP or (directive is Directive.STOP and not self._started):
             self._conclude(ExitStatus(Outcome.STOPPED), 0)
-        elif order is Order.STOP and self._asked_at == math.inf:
+        elif directive is Directive.STOP and self._asked_at == math.inf:
             self._asked_at = time.monotonic()
             self._workload.ask_to_stop()
 
@@ -69,7 +69,7 @@ class Monitor:
             self._conclude(ExitStatus(Outcome.FAILED, f"{limit} {advice}", "time_limit"), 0)
         elif self._overstayed(self._asked_at):
             message = f"It was killed, as it did not stop within its grace of {grace:g} s. Its last checkpoint stands."
-            self._outbox.record(Ledger.event, "killed", message)
+            self._outbox.record(AttemptWriter.event, "killed", message)
             self._conclude(ExitStatus(Outcome.STOPPED), 0)
         elif time.monotonic() - self._heard_at > stall:
             self._conclude(ExitStatus(Outcome.LOST, f"its ranks made no progress for {stall:g} s"), 0)
@@ -117,23 +117,23 @@ class Monitor:
         record = self._outbox.record
         match message:
             case messages.Started():
-                record(Ledger.started, message.progress.model_dump(exclude={"type"}))
+                record(AttemptWriter.started, message.progress.model_dump(exclude={"type"}))
             case messages.ProgressReport():
-                record(Ledger.progress, message.model_dump(exclude={"type"}))
+                record(AttemptWriter.progress, message.model_dump(exclude={"type"}))
             case messages.MetricsReport(ends_epoch=True):
-                record(Ledger.epoch, message.epoch, message.step, message.seconds, message.values)
+                record(AttemptWriter.epoch, message.epoch, message.step, message.seconds, message.values)
             case messages.MetricsReport():
-                record(Ledger.metrics, message.step, message.values, message.epoch, message.seconds)
+                record(AttemptWriter.metrics, message.step, message.values, message.epoch, message.seconds)
             case messages.SummaryReport():
-                record(Ledger.summary, message.values)
+                record(AttemptWriter.summary, message.values)
             case messages.EventReport():
-                record(Ledger.event, message.kind, message.message, message.step)
+                record(AttemptWriter.event, message.kind, message.message, message.step)
             case messages.ArtifactReport():
-                record(Ledger.figure, message.name, message.step, message.data)
+                record(AttemptWriter.figure, message.name, message.step, message.data)
             case messages.DatasetReport():
-                record(Ledger.contents, self._spec.uploads()[message.role], message.contents)
+                record(AttemptWriter.contents, self._spec.uploads()[message.role], message.contents)
             case messages.SpecReport():
-                record(Ledger.resolved, parse_job(message.spec))
+                record(AttemptWriter.resolved, parse_job(message.spec))
             case messages.CheckpointReport():
                 self._outbox.checkpoint(message, below=self._workload.launch.checkpoints)
 

@@ -18,12 +18,12 @@ from typing import Any
 from paceline.cluster import Cluster
 from paceline.errors import PacelineError
 from paceline.formats.checkpoint import CheckpointError
-from paceline.patience import patiently
+from paceline.retries import retry
 from paceline.store import garbage
 from paceline.store.attempts import Claim, Record, SupersededError
 from paceline.store.checkpoints import surplus
 from paceline.store.models import new_id
-from paceline.store.records import Ledger, row_bytes
+from paceline.store.records import AttemptWriter, row_bytes
 from paceline_worker.messages import CheckpointReport
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Outbox:
     def record(self, method: Callable[..., None], *arguments: Any, **fields: Any) -> None:
         """Queue a call of one of Ledger's methods."""
         with self._changed:
-            self._records.append(lambda ledger: method(ledger, *arguments, **fields))
+            self._records.append(lambda writer: method(writer, *arguments, **fields))
             self._queued += 1
             self._changed.notify_all()
 
@@ -81,7 +81,7 @@ class Outbox:
                 kept.append(f"An attempt keeps {limits}{quota}; the rest are dropped.")
                 self._log_lines = 0
                 break
-        self.record(Ledger.log, rank, kept)
+        self.record(AttemptWriter.log, rank, kept)
 
     def checkpoint(self, report: CheckpointReport, below: Path) -> None:
         """Queue a checkpoint, whose files must lie in a folder of their own `below` the given one."""
@@ -151,7 +151,7 @@ class Outbox:
                 self._await(lambda: self._records)
                 batch, self._records = self._records[:MAX_BATCH], self._records[MAX_BATCH:]
             number += 1
-            self._over_quota |= patiently(partial(self._claim.write, number, batch), self._check_open)
+            self._over_quota |= retry(partial(self._claim.write, number, batch), self._check_open)
             self._written += len(batch)
             self._done()
 
@@ -165,7 +165,7 @@ class Outbox:
                 self._store(upload)
             finally:
                 if self._closed:  # the attempt's garbage may have been collected before this upload ended
-                    patiently(self._claim.abandon_objects)
+                    retry(self._claim.abandon_objects)
             self._done()
 
     def _store(self, upload: CheckpointReport) -> None:
@@ -176,9 +176,9 @@ class Outbox:
         self._highest_step = max(self._highest_step, upload.step)
         for name in upload.files:
             with (upload.folder / name).open("rb") as file:
-                patiently(partial(storage.put, f"{prefix}/{name}", file), self._check_open, self._tell_of_outage)
+                retry(partial(storage.put, f"{prefix}/{name}", file), self._check_open, self._tell_of_outage)
         fields = upload.model_dump(exclude={"type", "folder"}) | {"prefix": prefix}
-        self.record(Ledger.commit_checkpoint, fields, time.monotonic() - began)
+        self.record(AttemptWriter.commit_checkpoint, fields, time.monotonic() - began)
         shutil.rmtree(upload.folder, ignore_errors=True)
         if self._room is not None:
             self._make_room()
@@ -192,4 +192,6 @@ class Outbox:
             garbage.collect(self._cluster.database, self._cluster.storage)
 
     def _tell_of_outage(self, error: Exception) -> None:
-        self.record(Ledger.event, "storage_outage", f"Checkpoints will wait on the worker's disk, because {error}")
+        self.record(
+            AttemptWriter.event, "storage_outage", f"Checkpoints will wait on the worker's disk, because {error}"
+        )

@@ -11,11 +11,11 @@ from celery.worker import WorkController
 from paceline.broker import TASK, queue_of
 from paceline.cluster import Cluster
 from paceline.errors import ConflictError
-from paceline.patience import patiently, unless_set
 from paceline.periodic import Periodic
+from paceline.retries import retry, unless_set
 from paceline.store.database import DatabaseDownError
-from paceline.store.states import Order
-from paceline_worker.devices import Options, find_interface, make_offer
+from paceline.store.states import Directive
+from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.disk import Disk
 from paceline_worker.forkserver import ForkServer
 from paceline_worker.health import DeviceHealth
@@ -30,19 +30,19 @@ DRAIN_SECONDS = 120.0
 CONSUMER_SECONDS = 3.0
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self, cluster: Cluster, server: ForkServer, options: Options, stop: threading.Event) -> None:
         """The worker sets `stop` itself if another one takes its name."""
         if options.advertise:
             find_interface(options.advertise)
         settings = cluster.settings
-        self.offer = make_offer(options, server.hardware(), settings.lease_seconds)
+        self.info = describe_worker(options, server.hardware(), settings.lease_seconds)
         self.replaced: ConflictError | None = None
         disk = Disk(settings.home, settings.cache_bytes)
-        locks = [threading.Lock() for _ in range(self.offer.devices)]
+        locks = [threading.Lock() for _ in range(self.info.devices)]
         retest_seconds = settings.device_check_seconds
-        health = DeviceHealth(self.offer.accelerator, server.environment, retest_seconds, self._publish_faults)
-        self._machine = WorkerContext(cluster, self.offer, server, disk, health, options.advertise, locks)
+        health = DeviceHealth(self.info.accelerator, server.environment, retest_seconds, self._publish_faults)
+        self._context = WorkerContext(cluster, self.info, server, disk, health, options.advertise, locks)
         self._cluster = cluster
         self._stop = stop
         self._draining = False
@@ -56,11 +56,9 @@ class Worker:
     def running(self) -> Iterator[None]:
         """Work for the length of the block. On leaving it, jobs checkpoint and go back to the queue."""
         self._consume()
-        patiently(lambda: self._cluster.workers.register(self.offer), unless_set(self._stop))
-        offer = self.offer
-        log.info(
-            'The worker "%s" offers %d %s devices: %s.', offer.name, offer.devices, offer.accelerator, offer.platform
-        )
+        retry(lambda: self._cluster.workers.register(self.info), unless_set(self._stop))
+        info = self.info
+        log.info('The worker "%s" offers %d %s devices: %s.', info.name, info.devices, info.accelerator, info.platform)
         self._cluster.scheduler.wake()
         with self._tidying, self._retesting:
             with self._heartbeat:
@@ -69,10 +67,10 @@ class Worker:
                 finally:
                     self._drain()
             with suppress(DatabaseDownError):
-                self._cluster.workers.retire(offer.id)
+                self._cluster.workers.retire(info.id)
 
     def _publish_faults(self, reasons: dict[int, str]) -> None:
-        patiently(lambda: self._cluster.workers.set_faulty(self.offer.id, reasons))
+        retry(lambda: self._cluster.workers.set_faulty(self.info.id, reasons))
         self._cluster.scheduler.wake()
 
     def _consume(self) -> None:
@@ -86,9 +84,9 @@ class Worker:
         # The task only starts a supervisor, so no message stays unacknowledged while a job trains.
         controller = WorkController(
             app=app,
-            hostname=self.offer.id,
+            hostname=self.info.id,
             pool_cls="solo",
-            queues=[queue_of(self.offer.id)],
+            queues=[queue_of(self.info.id)],
             ready_callback=lambda _: ready.set(),
             without_gossip=True,
             without_heartbeat=True,
@@ -107,9 +105,9 @@ class Worker:
         with self._lock:
             if key in self._attempts:
                 return
-            supervisor = self._attempts[key] = Supervisor(self._machine, job_id, attempt)
+            supervisor = self._attempts[key] = Supervisor(self._context, job_id, attempt)
             if self._draining:
-                supervisor.tell(Order.STOP)
+                supervisor.tell(Directive.STOP)
 
         def supervise() -> None:
             try:
@@ -126,14 +124,14 @@ class Worker:
         with self._lock:
             attempts = dict(self._attempts)
         try:
-            orders = self._cluster.workers.renew(self.offer, draining=self._draining)
+            directives = self._cluster.workers.renew(self.info, draining=self._draining)
         except ConflictError as error:
-            self.replaced, orders = error, {}
+            self.replaced, directives = error, {}
             self._stop.set()
         for key, supervisor in attempts.items():
-            supervisor.tell(orders.get(key, Order.DROP))
-        for key, order in orders.items():
-            if order is Order.CLAIM:
+            supervisor.tell(directives.get(key, Directive.DROP))
+        for key, directive in directives.items():
+            if directive is Directive.CLAIM:
                 self._take(*key, late=True)
 
     def _drain(self) -> None:
@@ -142,11 +140,11 @@ class Worker:
             attempts = list(self._attempts.values())
         # Said first, or the jobs handed back would be placed here again.
         with suppress(DatabaseDownError, ConflictError):
-            self._cluster.workers.renew(self.offer, draining=True)
+            self._cluster.workers.renew(self.info, draining=True)
         if attempts:
             log.info("Saving %d running jobs, to hand them back.", len(attempts))
         for supervisor in attempts:
-            supervisor.tell(Order.STOP)
+            supervisor.tell(Directive.STOP)
         deadline = time.monotonic() + DRAIN_SECONDS
         while self._attempts and time.monotonic() < deadline:
             time.sleep(0.02)

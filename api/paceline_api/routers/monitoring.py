@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
-from paceline.store.census import take_census
+from paceline.store.stats import cluster_stats
 from paceline_api import exposition
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import TheCluster
@@ -30,7 +30,7 @@ class _Collected:
 def prometheus_metrics(cluster: TheCluster, caller: TheCaller, followers: TheFollowers, request: Request) -> Response:
     """For Prometheus. Of the series by user, all but the administrator get only their own."""
     metrics = [
-        *exposition.of_jobs(take_census(cluster.database, caller.name)),
+        *exposition.of_jobs(cluster_stats(cluster.database, caller.name)),
         *exposition.of_workers([WorkerView.holding(*each, caller.name) for each in cluster.workers.alive()]),
         exposition.gauge("open_streams", "Streams and long polls open on this API.", len(followers)),
         *request.app.state.requests.registry.collect(),

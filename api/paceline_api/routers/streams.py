@@ -46,5 +46,5 @@ def stream_job(
     if last_event_id:
         position = Position.parse(last_event_id)
     else:
-        position = Position(after_event, after_log, *cluster.news.place_of(job_id, after_epoch, after_step))
+        position = Position(after_event, after_log, *cluster.feed.place_of(job_id, after_epoch, after_step))
     return EventSourceResponse(request.app.state.streams.events(follower, position, wanted), headers=_HEADERS)

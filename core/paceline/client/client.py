@@ -124,7 +124,7 @@ class Client(Administration):
                 local.check()  # a wrong spec is refused before its data is sent
             document = local.document({role: self._dataset_of(paths) for role, paths in local.paths.items()})
         options = json_body(document, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
-        return dict(self._api.patiently(partial(self._api.call, "POST", "/jobs", **options)))
+        return dict(self._api.retry(partial(self._api.call, "POST", "/jobs", **options)))
 
     def _dataset_of(self, paths: list[Path]) -> str:
         with _packed(paths) as files:
@@ -215,7 +215,7 @@ class Client(Administration):
             with self._api.open("GET", _job(job_id, "artifacts", name)) as response:
                 return response.read()
 
-        return self._api.patiently(fetch)
+        return self._api.retry(fetch)
 
     def events(self, job_id: str, after: int = 0) -> list[Json]:
         """Events whose `number` is above `after`."""

@@ -84,7 +84,7 @@ class Transport:
                 raise PacelineError(f"{self.url} answers, but not as Paceline does")
             return response.json()
 
-    def patiently(self, call: Callable[[], Result]) -> Result:
+    def retry(self, call: Callable[[], Result]) -> Result:
         """Repeat a harmless call while a service that has answered before is down."""
         deadline = None
         while True:
@@ -98,7 +98,7 @@ class Transport:
 
     def get(self, path: str, **parameters: Any) -> Any:
         given = {name: value for name, value in parameters.items() if value is not None}
-        return self.patiently(lambda: self.call("GET", path, params=given))
+        return self.retry(lambda: self.call("GET", path, params=given))
 
     def items(self, path: str, **parameters: Any) -> Iterator[Json]:
         while True:
@@ -117,7 +117,7 @@ class Transport:
 
         while True:
             with ExitStack() as stack, suppress(httpx.TransportError):
-                response = self.patiently(partial(begin, stack))
+                response = self.retry(partial(begin, stack))
                 fields: dict[str, str] = {}
                 for line in response.iter_lines():
                     name, _, value = line.partition(": ")
@@ -141,7 +141,7 @@ class Transport:
         while stalls < MAX_STALLS:
             stalls += 1
             with ExitStack() as stack, suppress(httpx.TransportError):
-                response = self.patiently(partial(begin, stack))
+                response = self.retry(partial(begin, stack))
                 position = received if response.status_code == 206 else 0  # a proxy may ignore the range
                 for block in response.iter_bytes():
                     position += len(block)

@@ -12,10 +12,10 @@ from sqlalchemy.orm import Session, defer
 from paceline.scheduler.fair_share import QueuedJob
 from paceline.scheduler.plan import Account, Gang, Node, Placement, plan
 from paceline.scheduler.resource_pool import RunningJob
-from paceline.store import quotas, tallies
+from paceline.store import counters, quotas
 from paceline.store.database import Database, now
-from paceline.store.lifecycle import add_event, ask_each_to_stop, end_share, find_job, move
-from paceline.store.models import Attempt, Checkpoint, Job, Round, Share, User, Worker
+from paceline.store.lifecycle import add_event, ask_each_to_stop, end_allocation, find_job, move
+from paceline.store.models import Allocation, Attempt, Checkpoint, Job, Round, User, Worker
 from paceline.store.states import Outcome, State, Stop
 from paceline.store.users import may_see
 
@@ -30,7 +30,7 @@ MAX_MOVES = 100
 MAX_LAPSES = 25
 MAX_REASONS = 200
 MAX_UNCLAIMED = 100
-"""While so many shares await their claims, no more are made: they would queue behind those, and lapse."""
+"""While so many allocations await their claims, no more are made: they would queue behind those, and lapse."""
 
 BACKING_OFF = "waiting a moment before the next attempt"
 
@@ -85,28 +85,28 @@ def _end_lapsed_shares(session: Session) -> bool:
     """Say whether that was all of them."""
     time = now(session)
     gone = Worker.retired | (Worker.lease_until <= time)
-    unclaimed = Share.claim.is_(None) & (Share.placed_at <= time - CLAIM_SECONDS)
+    unclaimed = Allocation.claim.is_(None) & (Allocation.placed_at <= time - CLAIM_SECONDS)
     lapsed = session.execute(
-        select(Share.job_id, Worker).join(Worker).where(gone | unclaimed).limit(MAX_LAPSES + 1)
+        select(Allocation.job_id, Worker).join(Worker).where(gone | unclaimed).limit(MAX_LAPSES + 1)
     ).all()
     for job_id, worker in lapsed[:MAX_LAPSES]:
         job = find_job(session, job_id, lock=True)
-        # Asked again under the job's lock: the worker may have claimed or ended its share meanwhile.
-        still = select(Share.claim).join(Worker).where(gone | unclaimed, Share.job_id == job_id)
-        if not (share := session.execute(still.where(Worker.id == worker.id)).first()):
+        # Asked again under the job's lock: the worker may have claimed or ended its allocation meanwhile.
+        still = select(Allocation.claim).join(Worker).where(gone | unclaimed, Allocation.job_id == job_id)
+        if not (allocation := session.execute(still.where(Worker.id == worker.id)).first()):
             continue
-        if share.claim is None:
-            end_share(session, job, worker.id, Outcome.UNCLAIMED, f'the worker "{worker.name}" did not take it up')
+        if allocation.claim is None:
+            end_allocation(session, job, worker.id, Outcome.UNCLAIMED, f'the worker "{worker.name}" did not take it up')
         else:
             fate = "was restarted" if worker.retired else "stopped answering"
-            end_share(session, job, worker.id, Outcome.VANISHED, f'the worker "{worker.name}" {fate}')
+            end_allocation(session, job, worker.id, Outcome.VANISHED, f'the worker "{worker.name}" {fate}')
     return len(lapsed) <= MAX_LAPSES
 
 
 def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     """The messages to send, and whether the plan was cut short."""
     time = now(session)
-    if session.scalars(select(func.count()).where(Share.claim.is_(None))).one() >= MAX_UNCLAIMED:
+    if session.scalars(select(func.count()).where(Allocation.claim.is_(None))).one() >= MAX_UNCLAIMED:
         return [], False
     waiting: dict[str, QueuedJob] = {}
     told: dict[str, str | None] = {}
@@ -159,7 +159,7 @@ def _preempt(session: Session, heirs: Mapping[str, QueuedJob]) -> None:
         messages[job] = f"Making room for {named}, which is ahead of it in the queue."
     if messages:
         ask_each_to_stop(session, Stop.PREEMPT, messages)
-        tallies.count(session, "preemptions", amount=len(messages))
+        counters.count(session, "preemptions", amount=len(messages))
 
 
 def _start(
@@ -193,8 +193,10 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], l
     held: dict[str, set[int]] = defaultdict(set)
     running: dict[tuple[str, str], RunningJob] = {}
     about = (Job.id, Job.priority, Job.submitted_at, Job.state, Job.owner, Job.turn)
-    shares = session.execute(select(Share.worker_id, Share.devices, Share.placed_at, *about).join(Job)).all()
-    for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn in shares:
+    allocations = session.execute(
+        select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about).join(Job)
+    ).all()
+    for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn in allocations:
         held[worker_id].update(devices)
         # Devices on a worker that is leaving belong to no pool, but they count toward their user's limit.
         pool = workers[worker_id].accelerator if worker_id in workers else ""
@@ -213,16 +215,18 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], l
 
 def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Worker], resuming: bool) -> list[Delivery]:
     time = now(session)
-    tallies.observe(session, "queue_wait", time - job.queued_at)
+    counters.observe(session, "queue_wait", time - job.queued_at)
     job.attempt += 1
     job.workers, job.ranks = [worker.name for worker in workers], job.devices
     session.add(Attempt(job_id=job.id, number=job.attempt, workers=job.workers, ranks=job.ranks, placed_at=time))
     first_rank = 0
     for worker in workers:
         devices = list(gang[worker.id])
-        share = Share(job_id=job.id, worker_id=worker.id, owner=job.owner, attempt=job.attempt, first_rank=first_rank)
-        share.devices, share.placed_at = devices, time
-        session.add(share)
+        allocation = Allocation(
+            job_id=job.id, worker_id=worker.id, owner=job.owner, attempt=job.attempt, first_rank=first_rank
+        )
+        allocation.devices, allocation.placed_at = devices, time
+        session.add(allocation)
         first_rank += len(devices)
     where = ", ".join(f'"{w.name}" ({len(gang[w.id])} of its {w.devices} {w.accelerator} devices)' for w in workers)
     move(session, job, State.RUNNING, "placed", f"Attempt {job.attempt} is placed on {where}.")

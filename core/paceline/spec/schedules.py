@@ -102,7 +102,11 @@ TORCH_SCHEDULES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "CyclicLR": (
         {"base_lr": NonNegative, "max_lr": Positive},
         {"step_size_up": Count, "step_size_down": Count, "gamma": Positive, "cycle_momentum": bool}
-        | {"mode": Literal["triangular", "triangular2", "exp_range"], "base_momentum": Share, "max_momentum": Share},
+        | {
+            "mode": Literal["triangular", "triangular2", "exp_range"],
+            "base_momentum": Share,
+            "max_momentum": Share,
+        },
     ),
     "ExponentialLR": ({"gamma": Positive}, {}),
     "LinearLR": ({}, {"start_factor": Share, "end_factor": Share, "total_iters": Count}),

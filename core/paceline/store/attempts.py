@@ -1,4 +1,4 @@
-"""What a worker reads and writes for an attempt. Every write is fenced by the worker's share."""
+"""What a worker reads and writes for an attempt. Every write is fenced by the worker's allocation."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,19 +10,19 @@ from sqlalchemy.orm import Session
 from paceline.errors import NotFoundError
 from paceline.store import checkpoints, garbage, lifecycle, quotas
 from paceline.store.database import Database, now
-from paceline.store.models import Attempt, Checkpoint, Dataset, Job, Json, Share, WarmStart, new_id
-from paceline.store.records import Ledger
+from paceline.store.models import Allocation, Attempt, Checkpoint, Dataset, Job, Json, WarmStart, new_id
+from paceline.store.records import AttemptWriter
 from paceline.store.states import Outcome
 from paceline.store.users import find_user
 
 
 class SupersededError(Exception):
-    """The worker's share of this attempt is gone, and so it may change nothing."""
+    """The worker's allocation of this attempt is gone, and so it may change nothing."""
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """All that a worker needs in order to run its share."""
+    """All that a worker needs in order to run its allocation."""
 
     spec: Json
     ranks: int
@@ -35,11 +35,11 @@ class Assignment:
     """The bytes that the job's owner may yet store, if there is a limit."""
 
 
-Record = Callable[[Ledger], None]
+Record = Callable[[AttemptWriter], None]
 
 
 class Claim:
-    """A worker's hold on its share of one attempt. Each method is safe to call again after an outage."""
+    """A worker's hold on its allocation of one attempt. Each method is safe to call again after an outage."""
 
     def __init__(self, database: Database, worker_id: str, job_id: str, attempt: int) -> None:
         self.job_id = job_id
@@ -47,22 +47,28 @@ class Claim:
         self._database = database
         self._worker_id = worker_id
         self._token = new_id("claim")
-        self._share = (Share.job_id == job_id, Share.attempt == attempt, Share.worker_id == worker_id)
+        self._allocation = (
+            Allocation.job_id == job_id,
+            Allocation.attempt == attempt,
+            Allocation.worker_id == worker_id,
+        )
 
     def take(self) -> Assignment:
-        """Of all who try for one share, exactly one gets it. The others get SupersededError."""
+        """Of all who try for one allocation, exactly one gets it. The others get SupersededError."""
         with self._database.write() as session:
             job = self._lock_job(session)
-            free = or_(Share.claim.is_(None), Share.claim == self._token)
-            share = session.scalar(update(Share).where(*self._share, free).values(claim=self._token).returning(Share))
-            if not share:
+            free = or_(Allocation.claim.is_(None), Allocation.claim == self._token)
+            allocation = session.scalar(
+                update(Allocation).where(*self._allocation, free).values(claim=self._token).returning(Allocation)
+            )
+            if not allocation:
                 raise SupersededError
             job.started_at = job.started_at or now(session)
             return Assignment(
                 spec=job.spec,
                 ranks=job.ranks,
-                first_rank=share.first_rank,
-                devices=share.devices,
+                first_rank=allocation.first_rank,
+                devices=allocation.devices,
                 threads=job.threads or 1,
                 checkpoints=checkpoints.of_job(session, job.id),
                 warm_start=session.get(WarmStart, job.id),
@@ -83,18 +89,18 @@ class Claim:
 
         Returns whether they left the job's owner out of room.
         """
-        with self._fenced() as (ledger, share):
-            before = ledger.job.stored_bytes
-            if batch > share.batches:
-                share.batches = batch
-                ledger.job.revision += 1
+        with self._fenced() as (writer, allocation):
+            before = writer.job.stored_bytes
+            if batch > allocation.batches:
+                allocation.batches = batch
+                writer.job.revision += 1
                 for record in records:
-                    record(ledger)
-            return ledger.job.stored_bytes > before and ledger.pause_if_over_quota()
+                    record(writer)
+            return writer.job.stored_bytes > before and writer.pause_if_over_quota()
 
     def end(self, outcome: Outcome | None, message: str | None = None, error_kind: str | None = None) -> None:
-        with self._fenced() as (ledger, _):
-            lifecycle.end_share(ledger.session, ledger.job, self._worker_id, outcome, message, error_kind)
+        with self._fenced() as (writer, _):
+            lifecycle.end_allocation(writer.session, writer.job, self._worker_id, outcome, message, error_kind)
 
     def abandon_objects(self) -> None:
         """Have whatever this attempt stored and could not commit removed."""
@@ -102,12 +108,16 @@ class Claim:
             garbage.discard_attempt(session, self.job_id, self.attempt)
 
     @contextmanager
-    def _fenced(self) -> Iterator[tuple[Ledger, Share]]:
+    def _fenced(self) -> Iterator[tuple[AttemptWriter, Allocation]]:
         with self._database.write() as session:
             job = self._lock_job(session)
-            if not (share := session.scalar(select(Share).where(*self._share, Share.claim == self._token))):
+            if not (
+                allocation := session.scalar(
+                    select(Allocation).where(*self._allocation, Allocation.claim == self._token)
+                )
+            ):
                 raise SupersededError
-            yield Ledger(session, job, session.get_one(Attempt, (self.job_id, self.attempt))), share
+            yield AttemptWriter(session, job, session.get_one(Attempt, (self.job_id, self.attempt))), allocation
 
     def _lock_job(self, session: Session) -> Job:
         try:

@@ -7,12 +7,12 @@ from sqlalchemy.orm import Session
 
 from paceline.storage import Storage, StorageError
 from paceline.store.database import Database, now, upsert
-from paceline.store.models import Checkpoint, Garbage, Share, Transfer, WarmStart
+from paceline.store.models import Allocation, Checkpoint, Garbage, Transfer, WarmStart
 
 log = logging.getLogger(__name__)
 
 LATER_SWEEPS = (60.0, 3600.0)
-"""A worker that has lost its share may still finish an upload, and die before it says so."""
+"""A worker that has lost its allocation may still finish an upload, and die before it says so."""
 RETRY_SECONDS = (1.0, 600.0)
 """A prefix that cannot be deleted waits as long again as it has been overdue, within these bounds."""
 
@@ -47,7 +47,7 @@ def _record(session: Session, prefix: str, **values: object) -> None:
 def collect(database: Database, storage: Storage) -> int:
     """Try to remove some of the garbage that is due, and say how much. Several callers may do so at once."""
     _end_lapsed_transfers(database)
-    live = exists().where(Share.job_id == Garbage.job_id, Share.attempt == Garbage.attempt)
+    live = exists().where(Allocation.job_id == Garbage.job_id, Allocation.attempt == Garbage.attempt)
     with database.read() as session:
         ready = func.coalesce(Garbage.retry_at, Garbage.due_at)
         query = select(Garbage).where(Garbage.due_at <= now(session), ready <= now(session), ~live)

@@ -9,9 +9,9 @@ from sqlalchemy.orm import Session
 from paceline.errors import ConflictError, NotFoundError
 from paceline.logs import fields
 from paceline.spec import WorkloadSpec
-from paceline.store import garbage, tallies
+from paceline.store import counters, garbage
 from paceline.store.database import now
-from paceline.store.models import Attempt, Checkpoint, Event, Job, Share
+from paceline.store.models import Allocation, Attempt, Checkpoint, Event, Job
 from paceline.store.states import ENDED, MOVES, Outcome, State, Stop
 from paceline.store.users import ADMIN, seen_by
 
@@ -72,7 +72,7 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
     if state is State.QUEUED:
         job.queued_at = now(session)
     if state in ENDED:
-        tallies.count(session, "jobs_ended", state)
+        counters.count(session, "jobs_ended", state)
     if state is not State.STOPPING:
         job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None}
     add_event(session, job, kind, message)
@@ -90,7 +90,7 @@ def ask_each_to_stop(session: Session, stop: Stop, messages: Mapping[Job, str]) 
     _withdraw_unclaimed(session, messages.keys(), Outcome.STOPPED)
 
 
-def end_share(
+def end_allocation(
     session: Session,
     job: Job,
     worker_id: str,
@@ -99,7 +99,7 @@ def end_share(
     error_kind: str | None = None,
 ) -> None:
     """Free a worker's devices. The attempt is over once every worker's are free."""
-    session.execute(delete(Share).where(Share.job_id == job.id, Share.worker_id == worker_id))
+    session.execute(delete(Allocation).where(Allocation.job_id == job.id, Allocation.worker_id == worker_id))
     attempt = session.get_one(Attempt, (job.id, job.attempt))
     if outcome and outcome.outranks(attempt.outcome):
         attempt.outcome, attempt.message, attempt.error_kind = outcome, message, error_kind
@@ -107,14 +107,14 @@ def end_share(
 
 
 def _withdraw_unclaimed(session: Session, jobs: Collection[Job], outcome: Outcome) -> None:
-    theirs = Share.job_id.in_([job.id for job in jobs])
-    session.execute(delete(Share).where(theirs, Share.claim.is_(None)))
-    live = set(session.scalars(select(Share.job_id).where(theirs)))
+    theirs = Allocation.job_id.in_([job.id for job in jobs])
+    session.execute(delete(Allocation).where(theirs, Allocation.claim.is_(None)))
+    live = set(session.scalars(select(Allocation.job_id).where(theirs)))
     for job in (job for job in jobs if job.id not in live):
         attempt = session.get_one(Attempt, (job.id, job.attempt))
         attempt.outcome = attempt.outcome or outcome
         attempt.ended_at = now(session)
-        tallies.count(session, "attempts", attempt.outcome)
+        counters.count(session, "attempts", attempt.outcome)
         garbage.discard_attempt(session, job.id, job.attempt)
         _settle(session, job, attempt)
 

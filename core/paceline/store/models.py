@@ -197,7 +197,7 @@ class Worker(Base):
     seen_at: Mapped[float]
 
 
-class Share(Base):
+class Allocation(Base):
     """A worker's part of a live attempt. It holds the devices, and it is the worker's right to write."""
 
     __tablename__ = "shares"
@@ -336,7 +336,7 @@ class Transfer(Base):
     """What a download needs of the checkpoint's row, which retention may remove meanwhile."""
 
 
-class Tally(Base):
+class Counter(Base):
     __tablename__ = "tallies"
 
     name: Mapped[str] = mapped_column(primary_key=True)

@@ -8,7 +8,7 @@ from sqlalchemy import insert, or_, select, update
 from sqlalchemy.orm import Session
 
 from paceline.spec import WorkloadSpec
-from paceline.store import checkpoints, lifecycle, quotas, tallies
+from paceline.store import checkpoints, counters, lifecycle, quotas
 from paceline.store.database import now
 from paceline.store.models import Attempt, Checkpoint, Dataset, Figure, Job, Json, LogLine, Metrics, new_id
 from paceline.store.states import State, Stop
@@ -22,7 +22,7 @@ def row_bytes(content: str | Json) -> int:
     return ROW_BYTES + len((content if isinstance(content, str) else json.dumps(content)).encode())
 
 
-class Ledger:
+class AttemptWriter:
     """One fenced transaction. All that it stores counts toward the quota of the job's owner."""
 
     def __init__(self, session: Session, job: Job, attempt: Attempt) -> None:
@@ -94,14 +94,14 @@ class Ledger:
         owner = {"id": new_id("ckpt"), "job_id": self.job.id, "attempt": self.attempt.number}
         checkpoints.add(self.session, self.job, new := Checkpoint(**owner, **fields, created_at=now(self.session)))
         self.attempt.checkpointed = True
-        tallies.count(self.session, "checkpoints")
-        tallies.count(self.session, "checkpoint_bytes", amount=new.size)
-        tallies.observe(self.session, "checkpoint_upload", upload_seconds)
+        counters.count(self.session, "checkpoints")
+        counters.count(self.session, "checkpoint_bytes", amount=new.size)
+        counters.observe(self.session, "checkpoint_upload", upload_seconds)
 
     def pass_over(self, checkpoint_id: str, cause: str) -> None:
         if damaged := self.session.scalar(select(Checkpoint).where(Checkpoint.id == checkpoint_id)):
             checkpoints.remove(self.session, self.job, [damaged])
-            tallies.count(self.session, "checkpoints_damaged")
+            counters.count(self.session, "checkpoints_damaged")
             self.event("checkpoint_damaged", f"Passing over the checkpoint at step {damaged.step}: {cause}.")
 
     def pause_if_over_quota(self) -> bool:

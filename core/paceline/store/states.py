@@ -64,7 +64,7 @@ class Outcome(StrEnum):
         return other is None or order.index(self) < order.index(other)
 
 
-class Order(StrEnum):
+class Directive(StrEnum):
     """What a heartbeat's reply tells a worker to do with an attempt."""
 
     RUN = "run"

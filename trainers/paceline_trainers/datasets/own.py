@@ -17,7 +17,7 @@ from paceline_trainers.own_code import call_factory
 
 
 @runtime_checkable
-class Dataset(Protocol):
+class MapDataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
@@ -44,9 +44,9 @@ class OwnInputs(BaseModel):
         return torch.nn.Identity()
 
 
-def open_dataset(spec: FactorySpec, location: Location | None, alive: Alive) -> Dataset:
+def open_dataset(spec: FactorySpec, location: Location | None, alive: Alive) -> MapDataset:
     folder = location.raw_folder(alive) if location and location.files else None
-    dataset = call_factory(spec, Dataset, folder)  # type: ignore[type-abstract]
+    dataset = call_factory(spec, MapDataset, folder)  # type: ignore[type-abstract]
     if not len(dataset):
         raise TrainingError("data", f"{spec.factory} gave a dataset with no rows")
     return dataset
@@ -60,7 +60,7 @@ def _named(item: Any) -> dict[str, Any]:
     return {"inputs": item}
 
 
-def targets_of(dataset: Dataset, name: str, alive: Alive) -> Decoded | None:
+def targets_of(dataset: MapDataset, name: str, alive: Alive) -> Decoded | None:
     """Every row's target: the dataset's attribute `targets` if it has one, which spares loading each row."""
     if (targets := getattr(dataset, "targets", None)) is None:
         if "targets" not in _named(dataset[0]):
@@ -81,7 +81,7 @@ def targets_of(dataset: Dataset, name: str, alive: Alive) -> Decoded | None:
 class DatasetSource:
     """Rows are loaded when their chunk is wanted, under its seed, so random transforms repeat after a resume."""
 
-    def __init__(self, dataset: Dataset, rows: NumpyArray, targets: Tensor | None) -> None:
+    def __init__(self, dataset: MapDataset, rows: NumpyArray, targets: Tensor | None) -> None:
         self._dataset = dataset
         self._rows = rows
         self._targets = targets

@@ -19,7 +19,7 @@ from paceline_trainers.engine import Batch
 Arrays = Mapping[str, Decoded]
 
 
-class Columns:
+class RowLayout:
     """Where a row keeps each thing. A row's value is its `reward` + its `discount` times that of `next`."""
 
     def __init__(self, world: World) -> None:
@@ -112,7 +112,7 @@ def as_rows(location: Location, arrays: Arrays, world: World, steps: int, discou
             stop = min(start + size, count - 1)
             ends[start:stop] |= (nexts[start:stop] != observations[start + 1 : stop + 1]).any(1)
         last, sums, weights = look_ahead(rewards, terminated, ends, steps, discount)
-        with npy_writer(folder / "rows.npy", (count, Columns(world).width), np.float32, location.name) as file:
+        with npy_writer(folder / "rows.npy", (count, RowLayout(world).width), np.float32, location.name) as file:
             for start in range(0, count, size):
                 block = slice(start, start + size)
                 scaled = (actions[block] - middle) / np.where(half > 0, half, 1)

@@ -33,7 +33,7 @@ class PairedSource:
         return Batch(self._first.fetch(indices), second=self._second.fetch(indices).inputs)
 
 
-class View(nn.Module):
+class ViewMaker(nn.Module):
     """From a chunk's inputs to changed ones, on the same scale."""
 
     def __init__(self, spec: ViewSpec, inputs: Inputs) -> None:

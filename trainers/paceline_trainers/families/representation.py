@@ -13,7 +13,7 @@ from paceline.spec import BestSpec
 from paceline.spec.representation import RepresentationSpec, ViewSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.targets import UNLABELLED
-from paceline_trainers.datasets.views import View
+from paceline_trainers.datasets.views import ViewMaker
 from paceline_trainers.engine import Batch, Losses, Rows, Run, Source, Stateful, Trainer, TrainingError
 from paceline_trainers.families import pictures, probe
 from paceline_trainers.families.predictor import Predictor
@@ -39,7 +39,7 @@ class Representation(Trainer):
 
     def __init__(self, spec: RepresentationSpec, data: Description) -> None:
         changes = spec.augment or ViewSpec()
-        self.views = View(changes, data.inputs), View(changes, data.second or data.inputs)
+        self.views = ViewMaker(changes, data.inputs), ViewMaker(changes, data.second or data.inputs)
         self.classes = [str(label) for label in data.target.classes] if data.target else []
         self._alarm = _Alarm()
         self.state: dict[str, Stateful] = {"views": nn.ModuleList(self.views), "alarm": self._alarm}

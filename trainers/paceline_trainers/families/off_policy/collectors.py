@@ -13,7 +13,7 @@ import torch
 from paceline.spec.off_policy import OffPolicySpec
 from paceline_trainers.datasets.cache import Alive, NumpyArray
 from paceline_trainers.datasets.environments import Environment, make_environment
-from paceline_trainers.datasets.transitions import Columns, look_ahead
+from paceline_trainers.datasets.transitions import RowLayout, look_ahead
 from paceline_trainers.datasets.world import World
 from paceline_trainers.engine import Run, TrainingError
 from paceline_trainers.engine.randomness import derive_seed
@@ -85,7 +85,7 @@ class Collectors:
     def __init__(self, spec: OffPolicySpec, world: World) -> None:
         self._spec = spec
         self._world = world
-        self._columns = Columns(world)
+        self._columns = RowLayout(world)
         self._stages: dict[int, Stage] | None = None
         self._episodes = [Episode() for _ in range(spec.collectors or 0)]
         self._observations = np.zeros((len(self._episodes), world.observed), np.float32)

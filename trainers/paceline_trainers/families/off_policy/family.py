@@ -16,7 +16,7 @@ from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.environments import describe_environment
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.loading import Loader
-from paceline_trainers.datasets.transitions import Columns, as_rows, check_fit, guess_world, read_transitions
+from paceline_trainers.datasets.transitions import RowLayout, as_rows, check_fit, guess_world, read_transitions
 from paceline_trainers.datasets.world import World
 from paceline_trainers.engine import Splits, TensorSource
 from paceline_trainers.families.family import Family
@@ -60,7 +60,7 @@ class _ExperienceLoader(Loader):
 
     def load(self, spec: JobSpec, options: OffPolicySpec) -> Splits:
         context, world, train, read = self.context, self._world, None, ""
-        size, memory = 4 * options.buffer_size * Columns(world).width, psutil.virtual_memory().total
+        size, memory = 4 * options.buffer_size * RowLayout(world).width, psutil.virtual_memory().total
         if options.collectors and 2 * size > memory:  # a checkpoint takes a copy
             fault = f"the buffer takes {size / 1e9:,.1f} GB, over half of this worker's memory"
             raise DataError(f"trainer.buffer_size: {fault}")

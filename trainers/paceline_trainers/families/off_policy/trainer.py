@@ -15,7 +15,7 @@ from paceline.spec.networks import AutoNetwork
 from paceline.spec.off_policy import OffPolicySpec
 from paceline_trainers.datasets.cache import NumpyArray
 from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.transitions import Columns
+from paceline_trainers.datasets.transitions import RowLayout
 from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer
 from paceline_trainers.families.off_policy.collectors import Collectors, Stage, play
 from paceline_trainers.families.off_policy.replay import Replay
@@ -47,7 +47,7 @@ class OffPolicy(Trainer):
         self.spec, self.world, self.network = spec, data.world, spec.network
         self.frame = Frame(data)
         self.inputs = self.frame.senses.width
-        self._columns = Columns(data.world)
+        self._columns = RowLayout(data.world)
         self.collectors = Collectors(spec, data.world)
         self.replay = Replay(spec.buffer_size, self._columns.width)
         self._stages: list[Stage] = []

@@ -15,7 +15,7 @@ from paceline_trainers.networks.attention import AttentionPolicy, Encoding
 
 
 @dataclass(frozen=True)
-class View:
+class Graph:
     """The nodes that the encoder sees, with the depot first. Padding is not `present`."""
 
     places: Tensor
@@ -30,7 +30,7 @@ class View:
 class Leg:
     """The choices made from one encoding. Each tensor begins (instances, vehicles, steps)."""
 
-    view: View
+    view: Graph
     encoding: Encoding | None
     """With its graph, if that was kept."""
     last: Tensor
@@ -68,14 +68,14 @@ def roll_out(
     numbers = torch.arange(nodes, device=demands.device).expand(count, -1)
     if not policy.dynamic:
         first = numbers[:, 1:] if all_starts else torch.zeros_like(numbers[:, :1])
-        pieces = [first[..., None], driver.drive(View(places, shares), demands, first, numbers > 0)[0]]
+        pieces = [first[..., None], driver.drive(Graph(places, shares), demands, first, numbers > 0)[0]]
     else:
         pieces, waiting = [], numbers > 0
         while most := int(waiting.sum(1).max()):
             # The depot and the customers left move to the front, so that each route is cheaper than the one before.
             kept = (~waiting & (numbers > 0)).to(torch.uint8).argsort(dim=1, stable=True)[:, : most + 1]
             numbers, waiting = numbers.gather(1, kept), waiting.gather(1, kept)
-            view = View(_at(places, numbers), shares.gather(1, numbers), waiting | (numbers == 0))
+            view = Graph(_at(places, numbers), shares.gather(1, numbers), waiting | (numbers == 0))
             at_depot = torch.zeros_like(numbers[:, :1])
             stops, left = driver.drive(view, demands.gather(1, numbers), at_depot, waiting)
             pieces.append(numbers[:, None].gather(2, stops))
@@ -97,7 +97,7 @@ class _Driver:
         self._record = record
         self.legs: list[Leg] = []
 
-    def drive(self, view: View, demands: Tensor, last: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor]:
+    def drive(self, view: Graph, demands: Tensor, last: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor]:
         """From `last`, until nobody is `waiting` or, for a dynamic policy, for one route.
 
         Returns the stops, (instances, vehicles, steps), and who still waits, (instances, vehicles, nodes).

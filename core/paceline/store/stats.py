@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import func, select
 
-from paceline.store import quotas, tallies
+from paceline.store import counters, quotas
 from paceline.store.database import Database, now
 from paceline.store.models import Garbage, Job, User
 from paceline.store.states import State
@@ -12,7 +12,7 @@ from paceline.store.users import seen_by
 
 
 @dataclass(frozen=True)
-class Census:
+class ClusterStats:
     jobs: dict[State, int]
     queued_devices: int
     longest_wait: float
@@ -22,7 +22,7 @@ class Census:
     totals: dict[str, dict[str, float]]
 
 
-def take_census(database: Database, caller: str) -> Census:
+def cluster_stats(database: Database, caller: str) -> ClusterStats:
     """Of users, it has only those whom `caller` may see."""
     with database.read() as session:
         time = now(session)
@@ -30,11 +30,11 @@ def take_census(database: Database, caller: str) -> Census:
         queue = select(func.sum(Job.devices), func.min(Job.queued_at)).where(Job.state == State.QUEUED)
         devices, since = session.execute(queue).one()
         names = session.scalars(select(User.name).where(seen_by(caller, User.name))).all()
-        return Census(
+        return ClusterStats(
             jobs=dict.fromkeys(State, 0) | jobs,
             queued_devices=int(devices or 0),
             longest_wait=max(0.0, time - (since or time)),
             garbage=session.scalar(select(func.count()).where(Garbage.due_at <= time)) or 0,
             users={name: quotas.usage(session, name) for name in names},
-            totals=tallies.totals(session),
+            totals=counters.totals(session),
         )

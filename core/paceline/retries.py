@@ -17,7 +17,7 @@ RETRY_SECONDS = 0.25
 Result = TypeVar("Result")
 
 
-def patiently(
+def retry(
     call: Callable[[], Result],
     check: Callable[[], None] = lambda: None,
     on_outage: Callable[[Exception], None] = lambda error: log.warning("Will keep trying: %s", error),

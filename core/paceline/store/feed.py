@@ -16,7 +16,7 @@ BATCH = 500
 """Rows of each kind that are read at once."""
 
 
-class Pulse(NamedTuple):
+class JobRevision(NamedTuple):
     revision: int
     state: State
     age: float
@@ -24,7 +24,7 @@ class Pulse(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class FeedCursor:
     """The last rows that a reader has. None is for a kind of row that it does not want."""
 
     event: int | None
@@ -34,7 +34,7 @@ class Bookmark:
 
 
 @dataclass(frozen=True)
-class Update:
+class FeedPage:
     job: Job
     events: Sequence[Event]
     lines: Sequence[LogLine]
@@ -45,29 +45,29 @@ class Update:
         return max(len(self.events), len(self.lines), len(self.metrics)) < BATCH
 
 
-class News:
+class Feed:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def pulses(self, job_ids: Collection[str]) -> dict[str, Pulse]:
+    def revisions(self, job_ids: Collection[str]) -> dict[str, JobRevision]:
         """One light query, however many jobs are followed."""
         with self._database.read() as session:
             rows = session.execute(select(Job.id, Job.revision, Job.state, Job.queued_at).where(Job.id.in_(job_ids)))
-            return {row.id: Pulse(row.revision, row.state, now(session) - row.queued_at) for row in rows.all()}
+            return {row.id: JobRevision(row.revision, row.state, now(session) - row.queued_at) for row in rows.all()}
 
-    def since(self, job_id: str, mark: Bookmark) -> Update:
+    def since(self, job_id: str, cursor: FeedCursor) -> FeedPage:
         with self._database.read() as session:
             job = find_job(session, job_id)  # first: if it has ended, the reads below then find its last rows
             events, lines = (
                 [] if at is None else read_page(session, kind.number, [kind.job_id == job_id], Window(BATCH, at)).items
-                for kind, at in ((Event, mark.event), (LogLine, mark.log))
+                for kind, at in ((Event, cursor.event), (LogLine, cursor.log))
             )
             metrics: Sequence[Metrics] = []
-            if mark.metrics is not None:
+            if cursor.metrics is not None:
                 order = (Metrics.attempt, Metrics.number)
-                later = select(Metrics).where(Metrics.job_id == job_id, tuple_(*order) > mark.metrics)
+                later = select(Metrics).where(Metrics.job_id == job_id, tuple_(*order) > cursor.metrics)
                 metrics = session.scalars(later.order_by(*order).limit(BATCH)).all()
-            return Update(job, events, lines, metrics)
+            return FeedPage(job, events, lines, metrics)
 
     def place_of(self, job_id: str, epoch: int, step: int | None) -> tuple[int, int]:
         """A cursor's `metrics`, for a reader that has the rows up to this step or, without one, up to this epoch."""

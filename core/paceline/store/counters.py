@@ -7,7 +7,7 @@ from sqlalchemy import event, select
 from sqlalchemy.orm import Session
 
 from paceline.store.database import upsert
-from paceline.store.models import Tally
+from paceline.store.models import Counter
 
 SECONDS = (0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0, float("inf"))
 """The upper bounds of a histogram's buckets."""
@@ -16,10 +16,10 @@ SUM = "sum"
 
 def count(session: Session, name: str, label: str = "", amount: float = 1) -> None:
     """Add to a total, if the transaction commits."""
-    if "tallies" not in session.info:
-        session.info["tallies"] = defaultdict(float)
+    if "counters" not in session.info:
+        session.info["counters"] = defaultdict(float)
         event.listen(session, "before_commit", _write)
-    session.info["tallies"][name, label] += amount
+    session.info["counters"][name, label] += amount
 
 
 def observe(session: Session, name: str, seconds: float) -> None:
@@ -30,13 +30,13 @@ def observe(session: Session, name: str, seconds: float) -> None:
 def totals(session: Session) -> dict[str, dict[str, float]]:
     """By name, and then by label."""
     found: dict[str, dict[str, float]] = defaultdict(dict)
-    for tally in session.scalars(select(Tally)):
-        found[tally.name][tally.label] = tally.value
+    for counter in session.scalars(select(Counter)):
+        found[counter.name][counter.label] = counter.value
     return found
 
 
 def _write(session: Session) -> None:
     # Last of all, and in one order, so that no two transactions can wait for each other's totals.
     session.flush()
-    for (name, label), amount in sorted(session.info["tallies"].items()):
-        upsert(session, Tally, {"name": name, "label": label, "value": amount}, {"value": Tally.value + amount})
+    for (name, label), amount in sorted(session.info["counters"].items()):
+        upsert(session, Counter, {"name": name, "label": label, "value": amount}, {"value": Counter.value + amount})
