@@ -4,20 +4,17 @@ A final return is the mean of 100 episodes that the best checkpoint plays here, 
 """
 
 import argparse
-import contextlib
-import io
 import json
 import re
 import tempfile
-import time
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import torch
 
+from benchmarks.training import trained
 from examples.control.make_data import CONTROLLERS, mixed_file
-from paceline_trainers import load, train
 
 ONLINE = {"CartPole-v1": (60_000, 475), "Pendulum-v1": (20_000, -200), "Acrobot-v1": (100_000, -100)}
 """The steps that each task is given, and the return that solves it."""
@@ -34,18 +31,15 @@ def mean_return(name, act, episodes=100):
     return returns.mean()
 
 
-def trained(spec, more):
-    """The best checkpoint, each epoch's line, and the seconds of CPU."""
-    started, trainer = time.process_time(), spec["trainer"] | more.get("trainer", {})
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
-        model = load(train(spec | more | {"trainer": trainer}, folder))
-    return model, printed.getvalue(), time.process_time() - started
+def train_with(spec, more):
+    with tempfile.TemporaryDirectory() as folder:
+        return trained(spec | more | {"trainer": spec["trainer"] | more.get("trainer", {})}, folder)
 
 
 def online(name, seed, more):
     (steps, goal), per_epoch = ONLINE[name], 2000 if name == "Pendulum-v1" else 5000
     trainer = {"kind": "off_policy", "environment": name}
-    model, printed, seconds = trained({"trainer": trainer, "epochs": steps / per_epoch, "seed": seed}, more)
+    model, printed, seconds = train_with({"trainer": trainer, "epochs": steps / per_epoch, "seed": seed}, more)
     assert model.spec.trainer.steps_per_epoch == per_epoch
     returns = [float(each) for each in re.findall(r"val/return (\S+?),?(?:\s|$)", printed)]
     first = next((f"{epoch * per_epoch:,}" for epoch, each in enumerate(returns, 1) if each >= goal), "no")
@@ -61,7 +55,7 @@ def offline(name, seed, methods, more):
         for method in methods:
             trainer = {"kind": "off_policy", "method": method, "environment": name}
             spec = cloning | {"data": data} if method == "cloning" else {"trainer": trainer, "data": file}
-            model, printed, seconds = trained(spec | {"seed": seed}, {} if method == "cloning" else more)
+            model, printed, seconds = train_with(spec | {"seed": seed}, {} if method == "cloning" else more)
             returns = re.findall(r"val/return (\S+?),?(?:\s|$)", printed)
             final = f"final return {mean_return(name, model.predict):.1f}; {seconds:.0f} s of CPU"
             print(f"{name} from a file, {method}, seed {seed}: {final}; {', '.join(returns)}", flush=True)

@@ -1,30 +1,21 @@
 """The generative examples on one thread each, and what a `supervised` classifier sees in 2,000 of their samples."""
 
 import argparse
-import contextlib
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from paceline_trainers import load, train
+from benchmarks.training import trained
 from tests.harness.compose import ROOT
 
 EXAMPLES = ROOT / "examples" / "generative"
 SAMPLES = 2000
 
 
-def trained(spec, out):
-    with contextlib.redirect_stdout(sys.stderr):
-        return load(train(spec, out, resume=True))
-
-
 def measure(spec, folder, judge):
-    began = time.process_time()
-    model = trained(spec, out := folder / spec.stem)
-    minutes = (time.process_time() - began) / 60
+    model, _, seconds = trained(spec, out := folder / spec.stem)
+    minutes = seconds / 60
     scores = ", ".join(f"{name} {value:.4g}" for name, value in model.manifest.metrics.items() if "val/" in name)
     print(f"{spec.stem}: {minutes:.1f} minutes of CPU; the best checkpoint, of epoch {model.manifest.epoch}: {scores}")
     shares = np.bincount(judge.predict(model.sample(SAMPLES)), minlength=10) / SAMPLES
@@ -41,6 +32,6 @@ if __name__ == "__main__":
     parser.add_argument("specs", type=Path, nargs="*", default=sorted(EXAMPLES.glob("fashion-*.yaml")))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    classifier = trained(ROOT / "examples" / "fashion-mnist.yaml", arguments.folder / "judge")
+    classifier = trained(ROOT / "examples" / "fashion-mnist.yaml", arguments.folder / "judge").model
     for spec in arguments.specs:
         measure(spec, arguments.folder, classifier)

@@ -5,11 +5,8 @@ the mean over twenty draws of the labels.
 """
 
 import argparse
-import contextlib
 import json
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
 from benchmarks.setting import fashion
-from paceline_trainers import load, train
+from benchmarks.training import trained
 from paceline_trainers.families import FAMILIES
 
 METHODS = dict.fromkeys(["simclr", "moco", "byol", "simsiam", "barlow"], "contrastive")
@@ -53,18 +50,13 @@ def raw(rows):
     return rows.reshape(len(rows), -1).astype(np.float32)
 
 
-def trained(spec, folder):
-    with contextlib.redirect_stdout(sys.stderr):
-        train(spec, Path(folder, "out"))
-    return load(Path(folder, "out", "latest"))
-
-
 def measure(method, data, more):
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "x.npy"), data[0])
-        trainer, began = {"kind": METHODS[method], "method": method} | more.get("trainer", {}), time.process_time()
-        model = trained({"data": {"train": path, "validation_fraction": 0}} | more | {"trainer": trainer}, folder)
-    minutes, after = (time.process_time() - began) / 60, probe(model.predict, *data)
+        trainer = {"kind": METHODS[method], "method": method} | more.get("trainer", {})
+        spec = {"data": {"train": path, "validation_fraction": 0}} | more | {"trainer": trainer}
+        model, _, seconds = trained(spec, Path(folder, "out"), "latest")
+    minutes, after = seconds / 60, probe(model.predict, *data)
     torch.manual_seed(0)
     model.trainer = FAMILIES[trainer["kind"]].build(model.spec.trainer, model.data)
     before = probe(model.predict, *data)

@@ -1,19 +1,28 @@
-"""Whatever one user's job does, it ends, frees its devices, and leaves another user's job its usual bits."""
+"""Whatever one user runs or uploads, it ends, frees its devices, and leaves another user's job its usual bits."""
 
 import contextlib
+import hashlib
+import io
+import json
+import os
 import resource
+import tarfile
 import textwrap
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from paceline import Client
+from paceline.client import ApiError, Client
 from tests.e2e.conftest import assert_nothing_is_left
 from tests.e2e.specs import WINE, digits, kinds, story, undisturbed
+from tests.harness.bad_files import false_parquet, shared_string_workbook
 from tests.harness.processes import until
-from tests.harness.results import result_of, succeed
+from tests.harness.results import result_of, succeed, train
 from tests.harness.scripts import Script
-from tests.harness.services import HOOKS, Embedded
+from tests.harness.services import HOOKS, Embedded, http_client
+from tests.harness.stalling import stalled_upload
 from tests.trainers.jobs import written
 
 MEMORY_CAP = 3 << 30
@@ -50,15 +59,15 @@ def doing(action, tmp_path, width=4, **more):
 def shared(tmp_path_factory):
     settings = {"PYTHONPATH": HOOKS, "PACELINE_ALLOW_USER_CODE": True, "CXX": "/opt/c++", "TRITON_CACHE_DIR": "/t"}
     settings |= {"PACELINE_GRACE_SECONDS": 2, "PACELINE_DEVICE_CHECK_SECONDS": 1, "TORCHINDUCTOR_CACHE_DIR": "/i"}
+    settings |= {"TMPDIR": tmp_path_factory.mktemp("spool"), "PACELINE_DATA_ROOTS": tmp_path_factory.getbasetemp()}
     service = Embedded(tmp_path_factory.mktemp("contained"), "--devices", 3, "--accelerator", "cpu", **settings)
     service.process.options["preexec_fn"] = lambda: resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP,) * 2)
     with service:
         yield service
 
 
-def new_user(service, name, **limits):
-    token = service.http.post("/v1/users", json={"name": name, "limits": limits}).json()["token"]
-    return Client(service.url, token)
+def new_user(service, name, connect=Client, **limits):
+    return connect(service.url, service.client.create_user(name, **limits)["token"])
 
 
 @pytest.fixture(scope="module")
@@ -167,6 +176,82 @@ def test_a_flood_of_prints_counts_toward_the_quota_and_stops_short_of_it(up, tmp
     assert "quota" in notice
     used = up.http.get("/v1/users/printer").json()["usage"]["stored_bytes"]
     assert 400_000 < sum(map(len, lines)) < used < 1_000_000
+
+
+def upload(http, file, content, name="data"):
+    return http.post("/v1/datasets", data={"name": name}, files={"file": (file, content)})
+
+
+def spooled_bytes(service):
+    """Temporary files have no names, so they are found by their descriptors."""
+    folder, total = service.environment["TMPDIR"], 0
+    for descriptor in Path(f"/proc/{service.process.popen.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            total += descriptor.stat().st_size if str(descriptor.readlink()).startswith(folder) else 0
+    return total
+
+
+def test_uploads_that_swell_or_stall_stay_within_the_quota(up):
+    quota = 5_000_000
+    with new_user(up, "uploader", http_client, stored_bytes=quota) as http, contextlib.ExitStack() as stack:
+        refused = upload(http, "t.xlsx", shared_string_workbook(20_000, 10))  # 6 GB of text
+        assert (refused.status_code, "its cells repeat" in refused.text) == (422, True)
+        with peak_bytes(Path(up.environment["TMPDIR"])) as peak:
+            assert "t.gz" in upload(http, "t.gz", false_parquet(500)).json()["problem"]
+        assert peak[0] < quota
+        for _ in range(60):
+            stack.enter_context(stalled_upload(http, declared=2_000_000, sent=1_900_000))
+        until(lambda: spooled_bytes(up) > 3_000_000)
+        assert spooled_bytes(up) < http.get("/v1/me").json()["usage"]["stored_bytes"] <= quota
+
+
+def test_odd_names_and_labels_work_or_are_refused_with_the_cause(up, tmp_path):
+    for name in ("a/b", ".."):
+        dataset = upload(up.http, "a.py", b"pass", name).json()
+        assert [each["id"] for each in up.client.datasets(name)] == [dataset["id"]]
+        up.client.delete_dataset(name)
+    (tmp_path / "latin").mkdir()
+    (tmp_path / "latin" / os.fsdecode(b"caf\xe9.png")).touch()
+    with pytest.raises(ApiError, match="is not UTF-8; rename it"):
+        up.client.register(str(tmp_path / "latin"), "latin")
+    np.savez(tmp_path / "labels.npz", x=np.eye(20), y=["a", "b\udc80"] * 10)
+    job = run(up.client, WINE | {"data": {"train": tmp_path / "labels.npz"}})
+    assert (job["state"], job["error"]["kind"]) == ("failed", "data")
+    assert r"\udc80" in job["error"]["message"]
+
+
+def test_a_table_of_the_most_columns_that_are_allowed_trains(up, tmp_path):
+    rows = np.random.default_rng(0).integers(2, size=(20, 10_000))
+    header = ",".join([*map("c{}".format, range(9_999)), "label"])
+    np.savetxt(tmp_path / "wide.csv", rows, "%d", ",", header=header, comments="")
+    train(up.client, WINE | {"data": {"train": tmp_path / "wide.csv", "target": "label"}})
+
+
+def test_a_prefix_that_cannot_be_deleted_holds_up_no_other_garbage(up, tmp_path):
+    stuck, other = (up.home / "objects/datasets" / upload(up.http, "a.py", b"pass").json()["id"] for _ in range(2))
+    stuck.symlink_to(stuck.rename(tmp_path / "elsewhere"))  # which even root cannot remove as a folder
+    for folder in (stuck, other):
+        up.client.delete_dataset(folder.name)
+    until(lambda: not other.exists())
+    assert stuck.exists()
+    stuck.unlink()
+
+
+def test_a_slow_download_of_a_running_jobs_checkpoint_arrives_whole(up, tmp_path):
+    spec = doing("pass", tmp_path, width=100_000, epochs=1000, checkpoint={"every_steps": 1, "keep_last": 1})
+    job_id = up.client.submit(spec)["id"]
+    until(lambda: up.client.checkpoints(job_id))
+    with up.http.stream("GET", f"/v1/jobs/{job_id}/checkpoints/latest/archive") as response:
+        blocks, held = response.iter_bytes(), response.headers["ETag"].strip('"')
+        first = next(blocks)
+        until(lambda: held not in [each["id"] for each in up.client.checkpoints(job_id)])
+        up.client.wait(up.client.cancel(job_id)["id"])
+        until(lambda: "paceline_garbage_prefixes 0" in up.http.get("/metrics").text)
+        with tarfile.open(fileobj=io.BytesIO(first + b"".join(blocks))) as tar:
+            files = {each.name: tar.extractfile(each).read() for each in tar}
+    assert len(files["state.pt"]) > 10_000_000
+    for name, file in json.loads(files["manifest.json"])["files"].items():
+        assert hashlib.sha256(files[name]).hexdigest() == file["sha256"]
 
 
 @pytest.mark.parametrize(
