@@ -8,7 +8,8 @@ from paceline.spec import KINDS
 from tests.api.acting import WINE, on_sqlite
 
 FIELDS = (
-    "id name owner state reason spec attempt workers ranks progress metrics error created_at started_at finished_at"
+    "id name owner kind state reason spec attempt workers ranks progress metrics best_metrics error "
+    "created_at started_at finished_at"
 )
 
 

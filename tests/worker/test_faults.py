@@ -77,7 +77,7 @@ def test_a_job_ends_though_its_worker_breaks_and_the_database_refuses_the_first_
         if "AttributeError" in str(parameters):
             raise ValueError("not storable")
 
-    broken = SimpleNamespace(cluster=cluster, offer=offer)
+    broken = SimpleNamespace(cluster=cluster, info=offer)
     (thread := threading.Thread(target=Supervisor(broken, *delivery[1:]).run, args=[False], daemon=True)).start()
     thread.join(60)
 

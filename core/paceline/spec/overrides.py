@@ -6,8 +6,11 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator
 
+from paceline.spec.fields import tagged
+from paceline.spec.kind import KindSpec
 from paceline.spec.problems import SpecError
 from paceline.spec.text import MAX_DEPTH, parse_value
+from paceline.spec.trainers import kinds
 from paceline.spec.workloads import workloads
 
 
@@ -89,4 +92,7 @@ def _types_at(key: str, types: list[Any]) -> list[Any]:
 def _parts(types: Iterable[Any]) -> Iterator[Any]:
     """The members of unions, and the metadata of annotated types, in the order in which pydantic applies them."""
     for each in reversed(list(types)):
-        yield from [each] if get_origin(each) in (None, dict, list) else _parts(get_args(each))
+        if each is KindSpec:
+            yield from (tagged("kind"), *kinds().values())
+        else:
+            yield from [each] if get_origin(each) in (None, dict, list) else _parts(get_args(each))
