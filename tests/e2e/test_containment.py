@@ -217,7 +217,7 @@ def test_odd_names_and_labels_work_or_are_refused_with_the_cause(up, tmp_path):
     np.savez(tmp_path / "labels.npz", x=np.eye(20), y=["a", "b\udc80"] * 10)
     job = run(up.client, WINE | {"data": {"train": tmp_path / "labels.npz"}})
     assert (job["state"], job["error"]["kind"]) == ("failed", "data")
-    assert r"\udc80" in job["error"]["message"]
+    assert "a lone surrogate, in row 1" in job["error"]["message"]
 
 
 def test_a_table_of_the_most_columns_that_are_allowed_trains(up, tmp_path):
