@@ -1,0 +1,3 @@
+command: python train.py
+code: .
+packages: [transformers, accelerate]
