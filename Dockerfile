@@ -1,7 +1,7 @@
 FROM python:3.12.11-slim-bookworm
 
 # torch.compile builds its kernels with a C++ compiler, on a GPU too.
-RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap g++ && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home paceline && install -d -o paceline /var/lib/paceline
 
 # torch has a layer of its own: it is most of the image, and it rarely changes.

@@ -20,6 +20,7 @@ from paceline_api.routers import (
     history,
     jobs,
     monitoring,
+    secrets,
     streams,
     users,
 )
@@ -41,7 +42,7 @@ def create_app(backend: Cluster, token: str) -> FastAPI:
     app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    for module in (jobs, history, streams, artifacts, checkpoints, datasets, cluster, users):
+    for module in (jobs, history, streams, artifacts, checkpoints, datasets, secrets, cluster, users):
         v1.include_router(module.router)
     app.include_router(v1)
     app.include_router(health.router)

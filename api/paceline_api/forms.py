@@ -1,10 +1,12 @@
-"""What the administrator sends about users."""
+"""The bodies of requests, other than specs."""
 
 import re
 from typing import Annotated
 
 from pydantic import ByteSize, Field, field_validator
 
+from paceline.formats.code_folder import MAX_FILES, Sha256
+from paceline.spec.environment import VariableName, Word
 from paceline.spec.fields import NOT_BOOLEAN, Section
 
 Amount = Annotated[int, Field(ge=0, le=2**31 - 1), NOT_BOOLEAN]
@@ -33,6 +35,18 @@ class NewUser(Section):
         if not re.fullmatch(r"\w[\w .@+-]*", name):
             raise ValueError("must begin with a letter or a digit, and hold only those, spaces and . _ @ + -")
         return name
+
+
+class SecretName(Section):
+    name: VariableName
+
+
+class SecretValue(Section):
+    value: Annotated[Word, Field(min_length=1)]
+
+
+class Hashes(Section):
+    sha256: list[Sha256] = Field(max_length=MAX_FILES)
 
 
 class UserChanges(Section):

@@ -1,13 +1,13 @@
 """The parts of the OpenAPI document that FastAPI cannot derive, because the routes read their own bodies."""
 
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from paceline.spec import JobChanges, JobSpec
-from paceline_api.forms import NewUser, UserChanges
+from paceline.spec import JobChanges, JobSpec, ScriptSpec
+from paceline_api.forms import Hashes, NewUser, SecretValue, UserChanges
 from paceline_api.problems import Problem
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -26,8 +26,10 @@ JOB_EXAMPLES: dict[str, dict[str, Any]] = {
 CHANGE_EXAMPLES: dict[str, dict[str, Any]] = {"Train for longer": {"epochs": 30}, "Change nothing": {}}
 
 
-def document_body(model: type[BaseModel], examples: dict[str, dict[str, Any]], required: bool) -> dict[str, Any]:
-    schema = {"$ref": _REFERENCE.format(model=model.__name__)}
+def document_body(models: Any, examples: dict[str, dict[str, Any]], required: bool) -> dict[str, Any]:
+    """`models` is a model, or a union of them."""
+    choices = [{"$ref": _REFERENCE.format(model=each.__name__)} for each in get_args(models) or [models]]
+    schema = {"anyOf": choices} if len(choices) > 1 else choices[0]
     content = {"schema": schema, "examples": {summary: {"value": value} for summary, value in examples.items()}}
     return {
         "requestBody": {"required": required, "content": {"application/json": content, "application/yaml": content}}
@@ -59,7 +61,16 @@ def complete(app: FastAPI) -> None:
     def openapi() -> dict[str, Any]:
         document = derive()
         if "JobSpec" not in document["components"]["schemas"]:
-            models: list[type[BaseModel]] = [JobSpec, JobChanges, NewUser, UserChanges, Problem]
+            models: list[type[BaseModel]] = [
+                JobSpec,
+                ScriptSpec,
+                JobChanges,
+                NewUser,
+                UserChanges,
+                SecretValue,
+                Hashes,
+                Problem,
+            ]
             _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
             document["components"]["schemas"].update(schemas["$defs"])
         return document

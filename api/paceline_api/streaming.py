@@ -57,7 +57,7 @@ class Chunk:
         if job.state not in AT_REST and "state" in types:
             self._state(job)
         for row in page.metrics:
-            self._add("metrics", _json(MetricsView.of(row)), attempt=row.attempt, metrics=row.number)
+            self._add("metrics", _json(MetricsView.of(row)), attempt=row.attempt, metrics=row.change)
         for line in page.lines:
             self._add("log", _json(LogLineView.of(line)), log=line.number)
         for event in page.events:

@@ -66,6 +66,7 @@ class JobView(View):
     progress: ProgressView
     metrics: Values
     best_metrics: Values = Field(description="The values of the best checkpoint's epoch.")
+    packages: list[str] = Field(description="The versions that the spec's `packages` were resolved to.")
     error: ErrorView | None
     created_at: datetime
     started_at: datetime | None
@@ -159,6 +160,11 @@ class DatasetView(View, Survey):
     @classmethod
     def of(cls, row: Any) -> Self:
         return cls.model_validate(row).model_copy(update=dict(Survey(**row.survey)))
+
+
+class SecretView(View):
+    name: str
+    updated_at: datetime
 
 
 class ShareView(View):

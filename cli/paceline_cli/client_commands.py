@@ -10,21 +10,14 @@ import typer
 
 from paceline.client import Client
 from paceline.formats.spreadsheet import metrics_csv
-from paceline.spec.overrides import parse_overrides
 from paceline.store.states import AT_REST, State
 from paceline_cli import display, following
+from paceline_cli import job_options as options
 from paceline_cli.display import AsJson, Json, local_time, plain, print_job, print_json, print_table, say
 from paceline_cli.tensorboard import write_run
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
-SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
 Out = Annotated[Path | None, typer.Option(help="The folder for the checkpoint.", show_default="checkpoints/ID")]
-Assignments = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="PATH=VALUE", help="Change a field of the spec, such as optimizer.lr=1e-4. Repeatable."
-    ),
-]
 
 STOP_SECONDS = 30
 
@@ -34,13 +27,18 @@ def _show(job: Json, as_json: bool) -> None:
 
 
 def submit(
-    spec: SpecFile,
-    assignments: Assignments = None,
+    target: options.Target,
+    assignments: options.Assignments = None,
+    devices: options.Devices = None,
+    inputs: options.Inputs = None,
+    packages: options.Packages = None,
+    variables: options.Variables = None,
+    secrets: options.SecretNames = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the spec as it would be stored.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a job, and print its id. Local paths in the spec's data are uploaded first."""
-    overrides = parse_overrides(assignments or [])
+    """Queue a job, and print its id. Local data and code are uploaded first."""
+    spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
     if dry_run:
         print_json(Client().dry_run(spec, overrides=overrides))
     else:
@@ -201,11 +199,12 @@ def resume(
     epochs: Annotated[float | None, typer.Option(help="A new total of epochs.")] = None,
     chunk_size: Annotated[int | None, typer.Option(help="Rows that a device works on at once.")] = None,
     time_limit_seconds: Annotated[float | None, typer.Option(help="A new total of training time.")] = None,
+    code: Annotated[str | None, typer.Option(metavar="PATH", help="Go on with mended code, such as `.`")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Take up a paused or ended job from its latest checkpoint."""
     job = Client().resume(
-        job_id, devices=devices, epochs=epochs, chunk_size=chunk_size, time_limit_seconds=time_limit_seconds
+        job_id, devices=devices, epochs=epochs, chunk_size=chunk_size, time_limit_seconds=time_limit_seconds, code=code
     )
     _show(job, as_json)
 
@@ -261,5 +260,6 @@ def fetch_checkpoint(client: Client, job_id: str, out: Path | None, which: str) 
     folder = out or Path("checkpoints", client.job(job_id)["id"])
     found = client.download(job_id, folder, which)
     epoch = "" if found["epoch"] is None else f"epoch {found['epoch']}, "
-    say(f"Downloaded {epoch}step {found['step']}:  {display.scores(found['metrics'])}", style="green")
+    about = display.scores(found["metrics"]) or display.byte_size(found["size"])
+    say(f"Downloaded {epoch}step {found['step']}:  {about}", style="green")
     return found | {"folder": str(folder)}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any
@@ -97,12 +98,15 @@ def print_job(job: Json) -> None:
         "id": job["id"],
         "name": job["name"],
         "kind": job.get("kind"),
+        "command": command if isinstance(command := job["spec"].get("command", ""), str) else shlex.join(command),
+        "commit": (git := job["spec"].get("git")) and git["commit"] + (", with changes" if git["dirty"] else ""),
+        "packages": " ".join(job.get("packages", ())),
         "owner": job["owner"],
         "state": ": ".join(filter(None, [job["state"], job["reason"]])),
         "error": error and f"{error['kind']}: {error['message']}",
         "progress": ", ".join(filter(None, [position(job), pace(job)])),
         "metrics": scores(job["metrics"]),
-        "best metrics": scores(job.get("best_metrics", {})),  # an older service has none
+        "best metrics": "epochs" in job["spec"] and scores(job.get("best_metrics", {})),  # an older service has none
         **profile(job),
         "attempt": job["attempt"] and f"{job['attempt']}, on {', '.join(job['workers'])}; ranks: {job['ranks']}",
         "created": local_time(job["created_at"]),

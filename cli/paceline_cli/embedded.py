@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 
 from paceline.home import Home
 from paceline.settings import Settings
-from paceline_worker.forkserver import ForkServer
 
 
 @contextmanager
@@ -17,8 +16,11 @@ def embedded_service(
     stop: threading.Event,
     devices: int | None = None,
     accelerator: str = "auto",
+    cpu_slots: int | None = None,
 ) -> Iterator[str]:
     """Yields the URL once a job could start."""
+    from paceline_worker.forkserver import ForkServer
+
     home = Home(settings.home)
     with ExitStack() as stack:
         stack.enter_context(home.hold())
@@ -37,7 +39,8 @@ def embedded_service(
         upgrade(cluster.database)
         app = create_app(cluster, home.keep_token(settings.token.get_secret_value() if settings.token else None))
         # The same name at each start retires a predecessor that was killed, so its jobs need not await its lease.
-        worker = WorkerProcess(cluster, server, Options(home.worker_name(), devices, accelerator), stop)
+        options = Options(home.worker_name(), devices, accelerator, cpu_slots=cpu_slots)
+        worker = WorkerProcess(cluster, server, options, stop)
         stack.enter_context(worker.running())
         stack.enter_context(cluster)
         stack.enter_context(serving(app, listener))

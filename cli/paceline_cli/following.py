@@ -18,14 +18,19 @@ def follow(client: Client, job_id: str) -> Json:
         BarColumn(24),
         TextColumn("{task.fields[detail]}", markup=False),
     )
-    last_event = metrics_seen = 0
+    last_event = last_line = cursor = 0
     with Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal) as bar:
         task = bar.add_task("", total=None, detail="")
         while True:
             job = client.wait(job_id, REFRESH_SECONDS)
-            events, metrics = client.events(job_id, last_event), client.metrics(job_id, metrics_seen)
+            is_script = job.get("kind") == "script"  # which prints its own metrics
+            for line in client.logs(job_id, last_line) if is_script else ():
+                last_line = line["number"]
+                say(f"[rank {line['rank']}] {line['line']}" if line["rank"] else line["line"])
+            events, metrics = client.events(job_id, last_event), [] if is_script else client.metrics(job_id, cursor)
             last_event = events[-1]["number"] if events else last_event
-            metrics_seen += len(metrics)
+            if metrics:
+                cursor = metrics[-1]["epoch"] if "epochs" in job["spec"] else metrics[-1]["step"] + 1
             _print_in_order(events, metrics)
             if job["state"] in AT_REST:
                 return job

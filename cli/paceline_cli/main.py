@@ -1,6 +1,7 @@
 """The list of commands, and how their errors are shown."""
 
 import sys
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from paceline_cli import server_commands as server
 from paceline_cli import team_commands as team
 from paceline_cli.display import say
 from paceline_cli.run_command import run
+from paceline_cli.secret_commands import secrets
 
 COMMANDS: dict[str, list[Any]] = {
     "Train": [
@@ -37,6 +39,7 @@ for panel, commands in COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 app.add_typer(team.users, name="users", rich_help_panel="Share the machines")
+app.add_typer(secrets, name="secrets", rich_help_panel="Train")
 
 
 def _show_version(wanted: bool) -> None:
@@ -57,4 +60,10 @@ def main() -> None:
         app(prog_name="paceline")
     except (PacelineError, OSError) as error:
         say(f"error: {error}", style="red")
+        sys.exit(1)
+    except ModuleNotFoundError as error:
+        if find_spec("paceline_worker"):
+            raise
+        remedy = "Install the whole of Paceline for that, or set PACELINE_URL and PACELINE_TOKEN to use a service."
+        say(f"error: this needs {error.name}, and only Paceline's client is installed. {remedy}", style="red")
         sys.exit(1)

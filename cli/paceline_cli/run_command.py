@@ -1,5 +1,6 @@
 """`paceline run`: submit, watch and download, through a service of its own if there is no other."""
 
+import os
 import signal
 import threading
 import time
@@ -15,19 +16,30 @@ from paceline.errors import ConflictError, PacelineError
 from paceline.formats.local import LocalSpec
 from paceline.home import Home
 from paceline.settings import Settings
-from paceline.spec.overrides import parse_overrides
+from paceline.spec import WorkloadSpec
 from paceline.store.states import State
-from paceline_cli.client_commands import Assignments, Out, SpecFile, fetch_artifacts, fetch_checkpoint
+from paceline_cli import job_options as options
+from paceline_cli.client_commands import Out, fetch_artifacts, fetch_checkpoint
 from paceline_cli.display import AsJson, Json, print_json, say
 from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow
 
 
-def run(spec: SpecFile, assignments: Assignments = None, out: Out = None, as_json: AsJson = False) -> None:
-    """Submit a job, watch it, and download its best checkpoint. Starts a service if none is running."""
+def run(
+    target: options.Target,
+    assignments: options.Assignments = None,
+    devices: options.Devices = None,
+    inputs: options.Inputs = None,
+    packages: options.Packages = None,
+    variables: options.Variables = None,
+    secrets: options.SecretNames = None,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a spec or a command, watch it, and download its checkpoint. Starts a service if none is running."""
     settings = Settings.load()
-    overrides = parse_overrides(assignments or [])
-    LocalSpec(spec, overrides).check()  # a wrong spec is refused before any service starts
+    spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
+    checked = LocalSpec(spec, overrides).check()  # a wrong spec is refused before any service starts
     if out:
         out.mkdir(parents=True, exist_ok=True)
     for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
@@ -35,7 +47,7 @@ def run(spec: SpecFile, assignments: Assignments = None, out: Out = None, as_jso
     key = str(uuid.uuid4())
     while True:
         try:
-            with _service(settings) as (client, embedded):
+            with _service(settings, checked) as (client, embedded):
                 job = client.submit(spec, idempotency_key=key, overrides=overrides)
                 raise typer.Exit(_train(client, embedded, job, out, as_json))
         except UnreachableError:
@@ -84,13 +96,18 @@ def _fits(resources: Json, worker: Json) -> bool:
 
 
 @contextmanager
-def _service(settings: Settings) -> Iterator[tuple[Client, bool]]:
+def _service(settings: Settings, spec: WorkloadSpec) -> Iterator[tuple[Client, bool]]:
     """A client, and whether the service behind it is this process's own."""
     with ExitStack() as stack:
         embedded = False
+        if spec.factories() and "allow_user_code" not in settings.model_fields_set:
+            # This service would run the user's own code on the user's own machine, as a shell would.
+            exported = [name for name in os.environ if not name.startswith("PACELINE_")]
+            settings = settings.model_copy(update={"allow_user_code": True, "rank_env": exported})
+        slots = spec.resources.devices if spec.kind == "script" else None  # so that it has all of the cores
         while not (settings.url or Home(settings.home).service_url()):
             try:
-                stack.enter_context(embedded_service(settings, "127.0.0.1", 0, threading.Event()))
+                stack.enter_context(embedded_service(settings, "127.0.0.1", 0, threading.Event(), cpu_slots=slots))
                 embedded = True
             except ConflictError:  # another service is starting, or stopping
                 time.sleep(0.1)

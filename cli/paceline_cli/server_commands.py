@@ -19,7 +19,6 @@ from paceline.logs import start_logging
 from paceline.settings import MEMORY_BROKER, Settings
 from paceline_cli.display import AsJson, plain, print_json, say
 from paceline_cli.embedded import embedded_service
-from paceline_worker.forkserver import ForkServer
 
 if TYPE_CHECKING:
     from paceline.cluster import Cluster
@@ -101,6 +100,8 @@ def worker(
     ] = None,
 ) -> None:
     """Run one of a cluster's workers. On SIGTERM it checkpoints its jobs and hands them back."""
+    from paceline_worker.forkserver import ForkServer
+
     stop = _begin(settings := Settings.load())
     with ForkServer(settings.rank_env) as server, _join(settings, stop, timers=False) as cluster:
         from paceline_worker.devices import Options

@@ -15,6 +15,7 @@ from paceline.store.database import Database
 from paceline.store.datasets import Datasets
 from paceline.store.feed import Feed
 from paceline.store.jobs import Jobs
+from paceline.store.secrets import Secrets
 from paceline.store.transfers import Transfers
 from paceline.store.users import Users
 from paceline.store.workers import Workers
@@ -37,6 +38,7 @@ class Cluster:
         self.datasets = Datasets(self.database, self.storage, settings)
         self.checkpoints = Checkpoints(self.database)
         self.transfers = Transfers(self.database, settings.transfer_seconds)
+        self.secrets = Secrets(self.database, self.storage, settings.secret_key)
         self.users = Users(self.database)
         self.feed = Feed(self.database)
         self.workers = Workers(self.database)

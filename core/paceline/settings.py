@@ -8,6 +8,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from paceline.errors import PacelineError
 from paceline.formats.limits import Limits
+from paceline.spec.fields import ANY_CASE
 
 MEMORY_BROKER = "memory://"
 
@@ -29,7 +30,12 @@ class Settings(BaseSettings, Limits):
     database_url: SecretStr | None = None
     broker_url: SecretStr = SecretStr(MEMORY_BROKER)
     storage_url: str | None = None
-    allow_user_code: bool = False
+    allow_user_code: Annotated[bool | Literal["sandboxed"], ANY_CASE] = False
+    sandbox_paths: Words = []
+    """Further files and folders that sandboxed code may read."""
+    secret_key: SecretStr | None = None
+    max_output_bytes: ByteSize = ByteSize(200 << 30)
+    """Of a script's output folder, on each worker."""
     rank_env: Words = []
     """Further variables that ranks may see, by name or pattern."""
     data_roots: Words = []

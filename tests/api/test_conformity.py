@@ -20,7 +20,7 @@ from tests.api.acting import Running, on_sqlite, post, upload
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 6))
 """For each route."""
-ORDER = ["GET", "PATCH", "POST", "DELETE"]
+ORDER = ["GET", "PATCH", "POST", "PUT", "DELETE"]
 
 
 @on_sqlite

@@ -8,7 +8,7 @@ from paceline.spec import KINDS
 from tests.api.acting import WINE, on_sqlite
 
 FIELDS = (
-    "id name owner kind state reason spec attempt workers ranks progress metrics best_metrics error "
+    "id name owner kind state reason spec attempt workers ranks progress metrics best_metrics packages error "
     "created_at started_at finished_at"
 )
 
@@ -22,7 +22,7 @@ def test_every_route_but_the_health_checks_needs_a_token_and_an_unknown_id_is_no
         for header in ("", "Bearer wrong", "Basic the-token", "Bearer thé-token".encode()):
             status = http.request(method, url, headers={"Authorization": header}).status_code
             assert status == (401 if path not in ("/healthz", "/readyz") else 200), (method, path)
-        if "{" in path:
+        if "{" in path and method != "put":  # which makes what is not there
             answer = http.request(method, url)
             assert (answer.status_code, answer.headers["content-type"]) == (404, "application/problem+json")
             assert http.request(method, url.replace("nothing", "a%00b")).status_code == 400

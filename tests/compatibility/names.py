@@ -153,7 +153,11 @@ def http_names(document):
             body = operation.get("requestBody", {})
             yield from [f"{path}{NEEDS}a body"] if body.get("required") else []
             for media, content in body.get("content", {}).items():
-                yield from _schema_names(document, content.get("schema", {}), f"{path} {media} ", sent=True)
+                # What another kind of body needs is no demand on those who send the first kind.
+                first, *others = content.get("schema", {}).get("anyOf") or [content.get("schema", {})]
+                for number, schema in enumerate([first, *others]):
+                    where = f"{path} {media} {f'(kind {number})' if number else ''}"
+                    yield from _schema_names(document, schema, where, sent=True)
             for status, answer in operation["responses"].items():
                 for media, content in answer.get("content", {}).items():
                     where = f"{path} gives {status} {media} "

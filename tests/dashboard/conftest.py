@@ -24,7 +24,7 @@ def browser():
 @pytest.fixture(scope="module")
 def site(browser, tmp_path_factory):
     """`paceline up`, with two devices. It starts only where there is a browser."""
-    settings = {"PYTHONPATH": HOOKS, "PACELINE_MAX_STREAMS": 4}
+    settings = {"PYTHONPATH": HOOKS, "PACELINE_MAX_STREAMS": 4, "PACELINE_ALLOW_USER_CODE": True}
     with Embedded(tmp_path_factory.mktemp("site"), "--devices", 2, "--accelerator", "cpu", **settings) as service:
         yield service
 

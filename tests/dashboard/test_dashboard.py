@@ -16,6 +16,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from tests.e2e.commands import python
 from tests.e2e.specs import HOLD, LAST_BEFORE_HOLD, STEPS_AN_EPOCH, WINE, digits, held_job
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
@@ -454,3 +455,21 @@ def test_the_download_form_gives_only_checkpoints_and_only_to_their_owner(site, 
     archive = f"{others}/checkpoints/best/archive"
     assert [status(archive, token) for token in (site.token, user["token"], "", "é\n")] == [200, 404, 401, 401]
     assert {status(path, site.token) for path in (others, "/v1/users", f"{archive}/../../../cancel")} == {400}
+
+
+def test_a_scripts_page_shows_its_command_curves_log_and_files_as_text(page, tab, client):
+    source = f"""
+        for step in range(10, 60, 10):
+            job.report({{"train/loss": 1 / step, "val/loss": 2 / step}}, step=step)
+        print({MARKUP!r})
+        (out / "deep").mkdir()
+        (out / "deep" / {MARKUP!r}).write_text("weights")
+    """
+    job = train(client, python(source))
+    tab.visit(f"jobs/{job['id']}")
+    expect(page.get_by_label("Command")).to_contain_text("python -c '")
+    expect_curve(page, "loss", "step")
+    expect(open_view(page, "Logs")).to_contain_text(MARKUP)
+    with page.expect_download() as download:
+        press(open_view(page, "Checkpoints").get_by_role("row").filter(has_text=f"deep/{MARKUP}"), "Get")
+    assert (download.value.path().read_text(), page.locator("#planted").count()) == ("weights", 0)

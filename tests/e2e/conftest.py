@@ -39,7 +39,7 @@ def client(service):
 
 @pytest.fixture(scope="session")
 def shared_cluster(compose, tmp_path_factory):
-    settings = {"PYTHONPATH": HOOKS, "PACELINE_LEASE_SECONDS": LEASE_SECONDS}
+    settings = {"PYTHONPATH": HOOKS, "PACELINE_LEASE_SECONDS": LEASE_SECONDS, "PACELINE_ALLOW_USER_CODE": True}
     with Cluster(compose, tmp_path_factory.mktemp("cluster"), **settings) as cluster:
         cluster.settings["PACELINE_DATA_ROOTS"] = f"{cluster.settings['PACELINE_STORAGE_URL']}/shared"
         for name in ("east", "west"):

@@ -32,6 +32,7 @@ _INSTALL = {
     "psql": "apt-get install postgresql",
     "redis-server": "apt-get install redis-server",
     "redis-cli": "apt-get install redis-server",
+    "bwrap": "apt-get install bubblewrap",
     "weed": _FROM_CONDA,
     "docker-compose": _FROM_CONDA,
 }

@@ -24,6 +24,8 @@ class Options:
     devices: int | None = None
     accelerator: str = "auto"
     advertise: str | None = None
+    cpu_slots: int | None = None
+    """The devices to offer if `devices` is not given and there is no GPU."""
 
 
 def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) -> WorkerInfo:
@@ -38,7 +40,7 @@ def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) 
     else:
         if hardware.cuda_fault and options.accelerator == "auto":
             log.warning("The worker offers only its CPU, as its GPUs cannot be used. %s", hardware.cuda_fault)
-        accelerator, devices, model = "cpu", options.devices or min(2, cores), hardware.cpu
+        accelerator, devices, model = "cpu", options.devices or options.cpu_slots or min(2, cores), hardware.cpu
     worker_id = new_id("worker")
     return WorkerInfo(
         id=worker_id,

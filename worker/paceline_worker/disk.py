@@ -3,12 +3,30 @@
 Workers on one host may share both, so each folder has a lock file beside it that says it is in use.
 """
 
+import hashlib
+import itertools
+import os
+import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from paceline.locks import locked
+
+
+def open_within(folder: Path, name: str) -> IO[bytes]:
+    """Open a plain file in a folder that a job can write to, and so could swap for a link at any moment."""
+    descriptor = os.open(folder / name, os.O_PATH)  # which opens no device and waits for no pipe
+    try:
+        opened = Path(f"/proc/self/fd/{descriptor}")
+        if not (opened.readlink().is_relative_to(folder) and stat.S_ISREG(os.fstat(descriptor).st_mode)):
+            raise FileNotFoundError(f"{name} is not a file within {folder}")
+        return opened.open("rb")
+    finally:
+        os.close(descriptor)
 
 
 def _lock_of(folder: Path) -> Path:
@@ -28,23 +46,45 @@ def _size(folder: Path) -> int:
     total = 0
     for path in folder.rglob("*"):
         with suppress(FileNotFoundError):
-            total += path.stat().st_size
+            total += path.lstat().st_size
     return total
+
+
+def _fingerprint(folder: Path) -> str:
+    """It changes when any file below the folder is written, added or removed."""
+    digest = hashlib.sha256()
+    for parent, folders, names in os.walk(folder):
+        folders.sort()
+        for name in sorted(names):
+            with suppress(FileNotFoundError):
+                status = os.lstat(f"{parent}/{name}")
+                digest.update(os.fsencode(f"{parent}/{name} {status.st_size} {status.st_ctime_ns}"))
+    return digest.hexdigest()
 
 
 class Disk:
     def __init__(self, home: Path, cache_bytes: int) -> None:
+        home = home.resolve()
         self._scratch = home / "scratch"
         self._cache = home / "cache"
         self._cache_bytes = cache_bytes
+        self._sizes: dict[tuple[Path, int], int] = {}
+        """By each folder and the time of its last use. An environment of packages has too many files to count often."""
         for folder in (home, self._scratch, self._cache):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     @contextmanager
-    def scratch(self, name: str) -> Iterator[Path]:
-        folder = self._scratch / name
-        with locked(_lock_of(folder)):
+    def scratch(self, name: str | None = None) -> Iterator[Path]:
+        """An empty folder. It has this name if that is free, as scripts keep their paths in their checkpoints."""
+        with ExitStack() as stack:
             try:
+                folder = self._scratch / (name or secrets.token_hex(8))
+                stack.enter_context(locked(_lock_of(folder), wait=False))
+            except BlockingIOError:
+                folder = self._scratch / f"{name}-{secrets.token_hex(4)}"
+                stack.enter_context(locked(_lock_of(folder)))
+            try:
+                shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir(exist_ok=True)
                 yield folder
             finally:
@@ -58,7 +98,27 @@ class Disk:
         with locked(_lock_of(folder), shared=True):
             folder.mkdir(exist_ok=True)
             _lock_of(folder).touch()
-            yield folder
+            try:
+                yield folder
+            finally:
+                _lock_of(folder).touch()
+
+    @contextmanager
+    def unaltered(self, key: str, fill: Callable[[Path], None]) -> Iterator[Path]:
+        """A cached folder as `fill` makes it. If a job has written to it since, it is made anew."""
+        for generation in itertools.count():
+            with self.cached(f"{key}-{generation}") as folder:
+                files, seal = folder / "files", folder / "seal"
+                with locked(folder / "filling.lock"):
+                    if not seal.exists():
+                        shutil.rmtree(files, ignore_errors=True)
+                        files.mkdir()
+                        fill(files)
+                        seal.write_text(_fingerprint(files))
+                if seal.read_text() == _fingerprint(files):
+                    yield files
+                    return
+            _remove_if_unused(folder)
 
     def tidy(self) -> None:
         """Remove the scratch of workers that died, and the longest unused datasets that exceed the limit."""
@@ -66,8 +126,9 @@ class Disk:
             if _remove_if_unused(lock.with_suffix("")):
                 lock.unlink(missing_ok=True)
         folders = [path for path in self._cache.iterdir() if path.is_dir() and _lock_of(path).exists()]
-        sizes = {folder: _size(folder) for folder in folders}
-        excess = sum(sizes.values()) - self._cache_bytes
-        for folder in sorted(folders, key=lambda folder: _lock_of(folder).stat().st_mtime):
+        uses = sorted(((folder, _lock_of(folder).stat().st_mtime_ns) for folder in folders), key=lambda use: use[1])
+        self._sizes = {use: self._sizes.get(use) or _size(use[0]) for use in uses}
+        excess = sum(self._sizes.values()) - self._cache_bytes
+        for (folder, _), size in self._sizes.items():
             if excess > 0 and _remove_if_unused(folder):
-                excess -= sizes[folder]
+                excess -= size

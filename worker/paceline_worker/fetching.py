@@ -1,17 +1,18 @@
 """Brings an attempt's datasets and its checkpoint to the local disk, and checks their hashes."""
 
 import hashlib
-import json
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from paceline.cluster import Cluster
 from paceline.formats.checkpoint import StoredFile
 from paceline.retries import retry
 from paceline.storage import MissingObjectError, Storage
-from paceline.store.datasets import file_key, listing_key
-from paceline.store.models import Checkpoint, Dataset, WarmStart, new_id
+from paceline.store.datasets import file_key
+from paceline.store.garbage import key_of
+from paceline.store.models import Checkpoint, Dataset, Json, WarmStart, new_id
 from paceline.store.records import AttemptWriter
 from paceline.store.states import Outcome
 from paceline_worker.outbox import Outbox
@@ -21,23 +22,23 @@ _SAME_STORAGE = "do all processes have the same PACELINE_STORAGE_URL?"
 
 
 class Fetcher:
-    def __init__(self, storage: Storage, outbox: Outbox, check: Callable[[], None]) -> None:
+    def __init__(self, cluster: Cluster, outbox: Outbox, check: Callable[[], None]) -> None:
         """`check` is called often, and raises when the attempt is no longer wanted."""
-        self._storage = storage
+        self._storage, self._datasets = cluster.storage, cluster.datasets
         self._outbox = outbox
         self._check = check
 
-    def dataset(self, dataset: Dataset, folder: Path) -> dict[str, Path]:
-        """Its files, in `folder` under their hashes. A registered dataset's come from where they lie."""
+    def dataset(self, dataset: Dataset, folder: Path) -> tuple[list[Json], dict[str, Path]]:
+        """Its listing, and its files in `folder` under their hashes."""
         try:
-            listing = dataset.files
-            if dataset.file_count > len(listing):
-                listing = retry(lambda: json.load(self._storage.open(listing_key(dataset.id))), self._check)
+            listing = retry(partial(self._datasets.listing, dataset), self._check)
             paths = {file["name"]: folder / file["sha256"] for file in listing}
             wanted = [(index, file) for index, file in enumerate(listing) if not paths[file["name"]].exists()]
             storage = Storage(dataset.source, create=False) if dataset.source and wanted else self._storage
+            hashes = {file["sha256"] for _, file in wanted if dataset.by_hash}
+            shared = retry(partial(self._datasets.code_keys, dataset.owner, hashes), self._check) if hashes else {}
             for index, file in wanted:
-                key = file["name"] if dataset.source else file_key(dataset.id, index)
+                key = file["name"] if dataset.source else shared.get(file["sha256"], file_key(dataset.id, index))
                 if not self._fetch(storage, key, StoredFile(**file), paths[file["name"]]):
                     fault = (
                         "has changed since it was registered" if dataset.source else "is damaged in the object store"
@@ -48,7 +49,7 @@ class Fetcher:
                 message = f"a file registered from {dataset.source} is gone, or this worker cannot see it: {error}"
                 raise EndedEarlyError(Outcome.FAILED, message, "data") from None
             raise EndedEarlyError(Outcome.LOST, f"{error}; {_SAME_STORAGE}") from None
-        return paths
+        return listing, paths
 
     def newest_whole(self, checkpoints: Sequence[Checkpoint], folder: Path) -> Checkpoint | None:
         """Fetch the latest checkpoint that matches its hashes. The later ones are struck off."""
@@ -86,7 +87,9 @@ class Fetcher:
         for name, file in checkpoint.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             try:
-                whole = self._fetch(self._storage, f"{checkpoint.prefix}/{name}", StoredFile(**file), folder / name)
+                whole = self._fetch(
+                    self._storage, key_of(checkpoint.prefix, name, file), StoredFile(**file), folder / name
+                )
                 states[name] = "" if whole else "fails its SHA-256"
             except MissingObjectError:
                 states[name] = "is missing"

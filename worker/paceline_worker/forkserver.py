@@ -5,6 +5,7 @@ ranks, imports the main script again in each, and speaks pickle.
 """
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,8 +14,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import psutil
 from pydantic import BaseModel
 
 from paceline.errors import PacelineError
@@ -23,6 +25,7 @@ PASSED = (
     *("GLIBC_TUNABLES", "HOME", "LANG", "LC_*", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ"),
     *("CUBLAS_*", "CUDA_*", "GLOO_*", "MKL_*", "NCCL_*", "NVIDIA_*", "OMP_*", "PYTORCH_*", "TORCH_*"),
     *("CC", "CPATH", "CXX", "LIBRARY_PATH", "LOGNAME", "TORCHINDUCTOR_*", "TRITON_*", "USER"),  # for torch.compile
+    *("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE"),
 )
 ALLOCATOR = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}:glibc.malloc.hugetlb=1"
 """What a step frees is kept for the next, and new memory comes in huge pages. Page faults are dear on a VM."""
@@ -35,6 +38,7 @@ FORK_SECONDS = 30
 class Hardware(BaseModel):
     cpu: str
     gpus: list[str]
+    uuids: list[str] = []
     torch: str
     cuda_fault: str | None = None
     """Why GPUs that are there cannot be used."""
@@ -47,10 +51,10 @@ class ForkServerError(PacelineError):
 class ForkServer:
     def __init__(self, also_passed: Sequence[str]) -> None:
         patterns = (*PASSED, *also_passed)
-        passed = {
+        self.passed = {
             name: value for name, value in os.environ.items() if any(fnmatchcase(name, each) for each in patterns)
         }
-        self.environment = {"GLIBC_TUNABLES": ALLOCATOR} | passed | FIXED
+        self.environment = {"GLIBC_TUNABLES": ALLOCATOR} | self.passed | FIXED
         self._lock = threading.Lock()
         self._launch()
 
@@ -59,13 +63,12 @@ class ForkServer:
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "paceline_worker.ranks.server", str(theirs.fileno())],
-                env=self.environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the worker, which then has its ranks save
-            )
+            arguments = ["-P", "-u", "-m", "paceline_worker.ranks.server", str(theirs.fileno())]
+            self.process = self._spawn(arguments, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+
+    def _spawn(self, arguments: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+        # In a session of its own, as Ctrl-C is for the worker, which then has its ranks save.
+        return subprocess.Popen([sys.executable, *arguments], env=self.environment, start_new_session=True, **options)
 
     def hardware(self) -> Hardware:
         """Wait until the server is warm."""
@@ -83,6 +86,13 @@ class ForkServer:
             with suppress(OSError):  # then there will be no reply
                 socket.send_fds(self._socket, [os.fsencode(config)], descriptors)
             return int(self._reply(FORK_SECONDS))
+
+    def terminate(self, pid: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+
+    def kill(self, pid: int) -> None:
+        kill_tree(pid)
 
     def _reply(self, seconds: float) -> bytes:
         self._socket.settimeout(seconds)
@@ -106,3 +116,15 @@ class ForkServer:
             self.process.wait(timeout=2 if self._hardware else 0)
         self.process.kill()
         self.process.wait()
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process's group, and also those of its descendants that have left the group."""
+    descendants = []
+    with suppress(psutil.Error):
+        descendants = psutil.Process(pid).children(recursive=True)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+    for descendant in descendants:
+        with suppress(psutil.Error):
+            descendant.kill()

@@ -66,6 +66,8 @@ class Started(Message):
 
     type: Literal["started"] = "started"
     progress: ProgressReport
+    subject: Label = "Training"
+    """What the job's event says has started."""
 
 
 class MetricsReport(Message):
@@ -114,12 +116,23 @@ class SpecReport(Message):
     spec: dict[str, Any]
 
 
+class PartOfCheckpoint(BaseModel):
+    """Every worker reports its folder under the same `serial`, and their union is the checkpoint.
+
+    A file that the worker's last part or the checkpoint that it resumed from had too is not stored again.
+    """
+
+    serial: Step
+    untouched: list[str]
+    """The files that are as the attempt found them. Another worker's change to one of them counts."""
+
+
 class CheckpointReport(Message):
-    """A folder below the attempt's `checkpoints` is whole. It is the worker's from now on, to store and remove."""
+    """A folder in the attempt's `checkpoints` is whole. It is the worker's from now on, to store and remove."""
 
     type: Literal["checkpoint"] = "checkpoint"
     folder: Path
-    files: dict[FileName, StoredFile] = Field(min_length=1, max_length=MAX_FILES)
+    files: dict[FileName, StoredFile] = Field(max_length=MAX_FILES)
     step: Step
     epoch: Step | None = None
     seconds: float = 0.0
@@ -127,6 +140,13 @@ class CheckpointReport(Message):
     improved: bool = False
     metrics: Values = {}
     details: dict[str, Any] = {}
+    part: PartOfCheckpoint | None = None
+
+    @model_validator(mode="after")
+    def _has_files(self) -> "CheckpointReport":
+        if not (self.files or self.part):
+            raise ValueError("a checkpoint needs a file")
+        return self
 
 
 class Ended(Message):
@@ -148,6 +168,7 @@ class Exited(Message):
 _ANY = TypeAdapter[Message](
     Annotated[
         Alive
+        | Output
         | ProgressReport
         | Started
         | MetricsReport

@@ -10,8 +10,9 @@ from paceline.spec import WorkloadSpec, parse_job
 from paceline.store.records import AttemptWriter
 from paceline.store.states import Directive, Outcome
 from paceline_worker import messages
+from paceline_worker.lines import MAX_LINE_CHARACTERS, Masker
 from paceline_worker.outbox import Outbox
-from paceline_worker.status import ExitStatus
+from paceline_worker.status import EndedEarlyError, ExitStatus
 from paceline_worker.workload import Workload
 
 TICK_SECONDS = 0.05
@@ -22,19 +23,18 @@ MAX_GRACES = 10
 
 
 class Monitor:
-    def __init__(
-        self, workload: Workload, spec: WorkloadSpec, seconds_used: float, outbox: Outbox, settings: Settings
-    ) -> None:
-        """`seconds_used` is what earlier attempts took of the time limit."""
+    def __init__(self, workload: Workload, spec: WorkloadSpec, outbox: Outbox, settings: Settings) -> None:
         self.endings: dict[int, messages.Ended] = {}
         """Each rank's own account of how it ended."""
         self._workload = workload
         self._spec = spec
         self._outbox = outbox
         self._settings = settings
-        self._seconds_left = (spec.time_limit_seconds or math.inf) - seconds_used
+        self._seconds_left = (spec.time_limit_seconds or math.inf) - workload.launch.resumed.seconds
+        self._grace = settings.grace_seconds + spec.stop_seconds
+        self._mask = Masker(workload.launch.user.secrets.values())
         self._status = ExitStatus()
-        self._living = set(workload.launch.devices)
+        self._living = set(workload.ranks)
         self._started = self._killed = False
         self._asked_at = self._limit_at = self._kill_at = math.inf
         self._heard_at = time.monotonic()
@@ -62,7 +62,7 @@ class Monitor:
     def _check_clocks(self) -> None:
         if not self._living or self._kill_at < math.inf:
             return
-        grace, stall = self._settings.grace_seconds, self._settings.stall_seconds
+        grace, stall = self._grace, self._settings.stall_seconds
         if self._overstayed(self._limit_at):
             limit = f"It did not stop at its limit of {self._spec.time_limit_seconds:g} s, so it was killed."
             advice = "Its last checkpoint stands. Look in the log for a step that never returns."
@@ -75,7 +75,7 @@ class Monitor:
             self._conclude(ExitStatus(Outcome.LOST, f"its ranks made no progress for {stall:g} s"), 0)
 
     def _overstayed(self, since: float) -> bool:
-        grace, clock = self._settings.grace_seconds, time.monotonic()
+        grace, clock = self._grace, time.monotonic()
         if clock > since + MAX_GRACES * grace:
             return True
         return clock > max(since, self._heard_at) + grace and not self._is_saving(grace)
@@ -94,7 +94,7 @@ class Monitor:
 
     def _receive(self, rank: int, message: messages.Message) -> None:
         if isinstance(message, messages.Output):  # not a sign of progress: a rank that hangs may well keep printing
-            self._outbox.log(rank, message.lines)
+            self._outbox.log(rank, [self._mask(line)[:MAX_LINE_CHARACTERS] for line in message.lines])
             return
         self._heard_at = time.monotonic()
         match message:
@@ -104,20 +104,21 @@ class Monitor:
                 self.endings[rank] = message
                 if outcome is not Outcome.FINISHED or rank == 0:  # only rank 0 knows that the results are written
                     orderly = outcome in (None, Outcome.FINISHED, Outcome.STOPPED)
-                    status = ExitStatus(outcome, message.message, message.error_kind)
+                    status = ExitStatus(outcome, message.message and self._mask(message.message), message.error_kind)
                     self._conclude(status, math.inf if orderly else PEER_SECONDS)
             case messages.Exited():
                 self._living.discard(rank)
                 if rank not in self.endings and not self._killed:
                     self._conclude(self._death(rank, message.code), PEER_SECONDS)
-        if rank == 0:  # which speaks for the job
+        is_part = isinstance(message, messages.CheckpointReport) and message.part
+        if rank == 0 or is_part or isinstance(message, messages.EventReport):  # otherwise rank 0 speaks for the job
             self._record(message)
 
     def _record(self, message: messages.Message) -> None:
         record = self._outbox.record
         match message:
             case messages.Started():
-                record(AttemptWriter.started, message.progress.model_dump(exclude={"type"}))
+                record(AttemptWriter.started, message.progress.model_dump(exclude={"type"}), message.subject)
             case messages.ProgressReport():
                 record(AttemptWriter.progress, message.model_dump(exclude={"type"}))
             case messages.MetricsReport(ends_epoch=True):
@@ -127,15 +128,23 @@ class Monitor:
             case messages.SummaryReport():
                 record(AttemptWriter.summary, message.values)
             case messages.EventReport():
-                record(AttemptWriter.event, message.kind, message.message, message.step)
+                record(AttemptWriter.event, message.kind, self._mask(message.message), message.step)
             case messages.ArtifactReport():
                 record(AttemptWriter.figure, message.name, message.step, message.data)
             case messages.DatasetReport():
                 record(AttemptWriter.contents, self._spec.uploads()[message.role], message.contents)
             case messages.SpecReport():
-                record(AttemptWriter.resolved, parse_job(message.spec))
+                record(AttemptWriter.resolved, self._resolved(parse_job(message.spec)))
             case messages.CheckpointReport():
                 self._outbox.checkpoint(message, below=self._workload.launch.checkpoints)
+
+    def _resolved(self, spec: WorkloadSpec) -> WorkloadSpec:
+        """Own code can send this message too, and must not get other data, secrets or devices by it."""
+        specs = (spec, self._spec)
+        grants = [(each.kind, each.uploads(), each.secrets, each.resources.devices, each.priority) for each in specs]
+        if grants[0] != grants[1]:
+            raise EndedEarlyError(Outcome.FAILED, "it tried to change its data, secrets or resources", "user_code")
+        return spec
 
     def _death(self, rank: int, code: int | None) -> ExitStatus:
         if code is None:

@@ -5,10 +5,12 @@ listed before its files, or before the metrics that it covers. Through an outage
 """
 
 import logging
+import os
 import shutil
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -20,18 +22,17 @@ from paceline.errors import PacelineError
 from paceline.formats.checkpoint import CheckpointError
 from paceline.retries import retry
 from paceline.store import garbage
-from paceline.store.attempts import Claim, Record, SupersededError
+from paceline.store.attempts import Assignment, Claim, Record, SupersededError
 from paceline.store.checkpoints import surplus
-from paceline.store.models import new_id
+from paceline.store.models import Checkpoint, new_id
 from paceline.store.records import AttemptWriter, row_bytes
+from paceline_worker.disk import open_within
+from paceline_worker.lines import MAX_LOG_BYTES, MAX_LOG_LINES
 from paceline_worker.messages import CheckpointReport
 
 log = logging.getLogger(__name__)
 
 MAX_BATCH = 500
-MAX_LOG_LINES = 100_000
-MAX_LOG_BYTES = 32 << 20
-"""These two are of one attempt on one worker. Under a quota, the log also takes no more than half of the room left."""
 
 
 class _AbandonedError(Exception):
@@ -39,13 +40,15 @@ class _AbandonedError(Exception):
 
 
 class Outbox:
-    def __init__(self, claim: Claim, cluster: Cluster, keep_last: int, room: int | None) -> None:
-        """`room` is the bytes that the job's owner may yet store, if there is a limit."""
+    def __init__(self, claim: Claim, cluster: Cluster, keep_last: int, assignment: Assignment) -> None:
         self.error: Exception | None = None
         """What stopped the deliveries, if anything has."""
         self._claim = claim
         self._cluster = cluster
-        self._room = room
+        self._assignment = assignment
+        self._room = room = assignment.room
+        self._keys: dict[str, str] = {}
+        """By their hashes, the files that the next part of a checkpoint need not store again."""
         self._log_lines = MAX_LOG_LINES
         self._log_bytes = MAX_LOG_BYTES if room is None else min(MAX_LOG_BYTES, room // 2)
         self._keep_last = keep_last
@@ -83,28 +86,39 @@ class Outbox:
                 break
         self.record(AttemptWriter.log, rank, kept)
 
+    def resumed_from(self, checkpoint: Checkpoint) -> None:
+        self._keys = {file["sha256"]: file["key"] for file in checkpoint.files.values() if "key" in file}
+
     def checkpoint(self, report: CheckpointReport, below: Path) -> None:
-        """Queue a checkpoint, whose files must lie in a folder of their own `below` the given one."""
+        """Queue a checkpoint, whose files must lie in a folder of their own directly `below` the given one."""
         folder = (below / report.folder).resolve()
         inside = all((folder / name).resolve().is_relative_to(folder) for name in report.files)
-        if not (inside and below.resolve() in folder.parents):
+        if not (inside and below.resolve() == folder.parent):
             raise CheckpointError(f"the checkpoint at step {report.step} has files outside its own folder")
         size = sum(file.size for file in report.files.values())
         fitting = self._keep_last if self._room is None else self._room // max(size, 1)
         with self._changed:
             self._uploads.append(report.model_copy(update={"folder": folder}))
             # Those that retention or the quota would not keep never leave, which bounds the disk in use.
-            dropped = surplus(self._uploads, 1 if self._over_quota else max(1, min(self._keep_last, fitting)))
+            dropped = self._surplus(1 if self._over_quota else max(1, min(self._keep_last, fitting)))
             self._uploads = [each for each in self._uploads if each not in dropped]
             self._changed.notify_all()
         for upload in dropped:
             shutil.rmtree(upload.folder, ignore_errors=True)
 
+    def _surplus(self, keep_last: int) -> list[CheckpointReport]:
+        return [] if self._shares_checkpoints else surplus(self._uploads, keep_last)
+
+    @property
+    def _shares_checkpoints(self) -> bool:
+        """Other workers' parts are of no use without this one's."""
+        return self._assignment.nodes > 1 and any(each.part for each in self._uploads)
+
     def flush(self, seconds: float) -> bool:
         """Once the workload has ended, wait for all to be delivered. Returns False if that takes longer."""
         with self._changed:
             if self._over_quota:
-                dropped = surplus(self._uploads, 1)
+                dropped = self._surplus(1)
                 self._uploads = [each for each in self._uploads if each not in dropped]
             self._flushing = True
             self._changed.notify_all()
@@ -159,7 +173,9 @@ class Outbox:
         while True:
             with self._changed:
                 # Over the quota, the job is being paused. Only the checkpoints that it ends with are worth storing.
-                self._await(lambda: self._uploads and (self._flushing or not self._over_quota))
+                self._await(
+                    lambda: self._uploads and (self._flushing or not self._over_quota or self._shares_checkpoints)
+                )
                 upload = self._uploads.pop(0)
             try:
                 self._store(upload)
@@ -169,19 +185,37 @@ class Outbox:
             self._done()
 
     def _store(self, upload: CheckpointReport) -> None:
-        storage, began = self._cluster.storage, time.monotonic()
+        began = time.monotonic()
         prefix = f"{garbage.attempt_prefix(self._claim.job_id, self._claim.attempt)}/step-{upload.step}"
-        if upload.step <= self._highest_step:  # it must not overwrite a checkpoint that may be listed
+        if upload.part or upload.step <= self._highest_step:  # it must not overwrite a checkpoint that may be listed
             prefix += f"-{new_id('again')}"
         self._highest_step = max(self._highest_step, upload.step)
-        for name in upload.files:
-            with (upload.folder / name).open("rb") as file:
-                retry(partial(storage.put, f"{prefix}/{name}", file), self._check_open, self._tell_of_outage)
-        fields = upload.model_dump(exclude={"type", "folder"}) | {"prefix": prefix}
-        self.record(AttemptWriter.commit_checkpoint, fields, time.monotonic() - began)
+        fields: dict[str, Any] = upload.model_dump(exclude={"type", "folder", "part"}) | {"prefix": prefix}
+        if part := upload.part:
+            new = {file.sha256: name for name, file in upload.files.items() if file.sha256 not in self._keys}
+            keys = {sha256: garbage.lone_key(prefix, number) for number, sha256 in enumerate(new)}
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(partial(self._put, upload), new.values(), keys.values()))
+            self._keys = {
+                file.sha256: keys.get(file.sha256) or self._keys[file.sha256] for file in upload.files.values()
+            }
+            for file in fields["files"].values():
+                file["key"] = self._keys[file["sha256"]]
+            fields["untouched"] = part.untouched
+            self.record(AttemptWriter.commit_part, self._assignment.node, part.serial, fields, time.monotonic() - began)
+        else:
+            for name in upload.files:
+                self._put(upload, name, f"{prefix}/{name}")
+            self.record(AttemptWriter.commit_checkpoint, fields, time.monotonic() - began)
         shutil.rmtree(upload.folder, ignore_errors=True)
         if self._room is not None:
             self._make_room()
+
+    def _put(self, upload: CheckpointReport, name: str, key: str) -> None:
+        with open_within(upload.folder, name) as file:
+            if os.fstat(file.fileno()).st_size != upload.files[name].size:
+                raise CheckpointError(f"{name} of the checkpoint at step {upload.step} changed after it was reported")
+            retry(partial(self._cluster.storage.put, key, file), self._check_open, self._tell_of_outage)
 
     def _make_room(self) -> None:
         """Under a quota, the next checkpoint waits until this one is counted, and those that it replaces are gone."""

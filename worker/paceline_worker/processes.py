@@ -2,7 +2,6 @@
 
 import os
 import selectors
-import signal
 import socket
 import subprocess
 import time
@@ -11,14 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
-import psutil
 from pydantic import BaseModel
 
+from paceline.spec import parse_job
 from paceline_worker.forkserver import ForkServer
+from paceline_worker.jobserver import JobServer
+from paceline_worker.lines import LineSplitter
 from paceline_worker.messages import MAX_MESSAGE_BYTES, Channel, Exited, Message, Output, decode
 from paceline_worker.workload import Launch, Workload
-
-MAX_LINE_BYTES = 4000
 
 
 class RankConfig(BaseModel):
@@ -35,7 +34,7 @@ class Rank:
     launch: Launch
     channel: Channel
     listener: int | None
-    """In rank 0 of several, the descriptor of the socket that listens at the rendezvous."""
+    """In rank 0, if the workload `listens`, the descriptor of the socket that listens at the rendezvous."""
 
     @property
     def device(self) -> str:
@@ -51,30 +50,47 @@ class _Process:
 @dataclass
 class _Pipe:
     rank: int
-    is_output: bool
+    output: LineSplitter | None
+    """None for the pipe of its messages."""
     unfinished: bytes = b""
 
 
 class ForkedRanks(Workload):
     function: ClassVar[str]
     """As module:name. Only the ranks import it, so the worker itself never loads torch."""
+    imports_own_code: ClassVar[bool] = True
+    """Whether the ranks themselves run the user's code, and so must start within the user's environment."""
 
     def __init__(self, launch: Launch, server: ForkServer) -> None:
         super().__init__(launch, server)
         self._living: dict[int, _Process] = {}
         self._pipes = selectors.DefaultSelector()
 
+    @property
+    def listens(self) -> bool:
+        """Whether rank 0 gets the socket at the rendezvous."""
+        return self.launch.world_size > 1
+
     def start(self, listener: socket.socket | None) -> None:
-        for rank in self.launch.devices:
-            path = self.launch.scratch / f"rank-{rank}.json"
-            path.write_text(RankConfig(function=self.function, rank=rank, launch=self.launch).model_dump_json())
+        launch, spec = self.launch, parse_job(self.launch.spec)
+        apart = self.imports_own_code and bool(launch.user.sandbox or spec.packages or spec.env or spec.secrets)
+        if apart:  # such a server sees only the job's own GPUs
+            devices = enumerate(launch.devices.items())
+            renamed = {rank: name if name == "cpu" else f"cuda:{index}" for index, (rank, name) in devices}
+            launch = launch.model_copy(update={"devices": renamed})
+        paths = {rank: launch.scratch / f"rank-{rank}.json" for rank in self.ranks}
+        for rank, path in paths.items():  # all of them now, before any of the user's code can put a link there
+            path.write_text(RankConfig(function=self.function, rank=rank, launch=launch).model_dump_json())
+        if apart:
+            self.server = JobServer(launch.user)
+        for rank, path in paths.items():
             theirs = []
             for is_output in (False, True):
                 ours, other_end = os.pipe()
                 os.set_blocking(ours, False)
-                self._pipes.register(ours, selectors.EVENT_READ, _Pipe(rank, is_output))
+                self._pipes.register(ours, selectors.EVENT_READ, _Pipe(rank, LineSplitter() if is_output else None))
                 theirs.append(other_end)
-            listening = [listener.fileno()] if listener and rank == 0 and self.launch.world_size > 1 else []
+            listening = [listener.fileno()] if listener and rank == 0 and self.listens else []
             try:
                 self._living[rank] = _Process(self.server.fork(path, [*theirs, *listening]), self.server.process)
             finally:
@@ -100,27 +116,24 @@ class ForkedRanks(Workload):
         for rank, message in exits.items():
             if gone := self._living.pop(rank, None):
                 if message.code is None:  # nobody is left to clean up after it
-                    _kill_tree(gone.pid)
+                    self.server.kill(gone.pid)
                 yield rank, message
 
     def _read(self, descriptor: int, pipe: _Pipe) -> Iterator[Message]:
         data = os.read(descriptor, 1 << 16)
-        *lines, pipe.unfinished = (pipe.unfinished + (data or b"\n")).split(b"\n")
-        if len(pipe.unfinished) > (MAX_LINE_BYTES if pipe.is_output else MAX_MESSAGE_BYTES):
-            lines, pipe.unfinished = [*lines, pipe.unfinished], b""
-        lines = [line for line in lines if line]
-        if not pipe.is_output:
-            for line in lines:
-                with suppress(ValueError):  # cut short by a kill
-                    yield decode(line)
-        elif lines:
-            yield Output(
-                lines=[line[:MAX_LINE_BYTES].decode(errors="replace").replace("\0", "\ufffd") for line in lines]
-            )
         if not data:
             self._close(descriptor)
-            if not pipe.is_output:
-                yield Exited(code=None)
+        if pipe.output:
+            yield from [Output(lines=lines)] if (lines := pipe.output.feed(data)) else []
+            return
+        *whole, pipe.unfinished = (pipe.unfinished + (data or b"\n")).split(b"\n")
+        if len(pipe.unfinished) > MAX_MESSAGE_BYTES:
+            pipe.unfinished = b""
+        for line in filter(None, whole):
+            with suppress(ValueError):  # cut short by a kill
+                yield decode(line)
+        if not data:
+            yield Exited(code=None)
 
     def _close(self, descriptor: int) -> None:
         self._pipes.unregister(descriptor)
@@ -128,31 +141,20 @@ class ForkedRanks(Workload):
 
     def ask_to_stop(self) -> None:
         for process in self._living.values():
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGTERM)
+            self.server.terminate(process.pid)
 
     def kill(self) -> None:
         for process in self._living.values():
-            _kill_tree(process.pid)
+            self.server.kill(process.pid)
 
     def close(self) -> None:
         self.kill()
         for key in list(self._pipes.get_map().values()):
             self._close(key.fd)
         self._pipes.close()
+        if isinstance(self.server, JobServer):
+            self.server.close()
 
 
 class Training(ForkedRanks):
     function = "paceline_worker.ranks.training:train"
-
-
-def _kill_tree(pid: int) -> None:
-    """Kill a rank's process group, and also those of its descendants that have left the group."""
-    descendants = []
-    with suppress(psutil.Error):
-        descendants = psutil.Process(pid).children(recursive=True)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-    for descendant in descendants:
-        with suppress(psutil.Error):
-            descendant.kill()

@@ -3,54 +3,30 @@
 import itertools
 import logging
 import pkgutil
-import socket
-import threading
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from paceline.cluster import Cluster
 from paceline.errors import PacelineError
-from paceline.formats.roles import BUILTINS
 from paceline.logs import subject
 from paceline.retries import retry
 from paceline.spec import WorkloadSpec, parse_job
 from paceline.store.attempts import Assignment, Claim, SupersededError
 from paceline.store.records import AttemptWriter
 from paceline.store.states import Directive, Outcome
-from paceline.store.workers import WorkerInfo
-from paceline_worker.devices import LOOPBACK, find_interface
-from paceline_worker.disk import Disk
-from paceline_worker.fetching import Fetcher
-from paceline_worker.forkserver import ForkServer
-from paceline_worker.health import DeviceHealth
+from paceline_worker.context import WorkerContext
 from paceline_worker.monitor import TICK_SECONDS, Monitor
 from paceline_worker.outbox import Outbox
+from paceline_worker.preparation import Preparation
 from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe, storable
-from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Workload
+from paceline_worker.workload import Workload
 
 log = logging.getLogger(__name__)
 
 _UNRECORDED = ExitStatus(
     Outcome.FAILED, "The worker could not record how the attempt ended; its log says why.", "internal"
 )
-
-
-@dataclass(frozen=True)
-class WorkerContext:
-    """What the attempts on one worker share."""
-
-    cluster: Cluster
-    info: WorkerInfo
-    server: ForkServer
-    disk: Disk
-    health: DeviceHealth
-    advertise: str | None
-    devices: Sequence[threading.Lock]
-    """Held while ranks live. After a freeze, the database may give away a device whose old rank still does."""
 
 
 class Supervisor:
@@ -96,10 +72,9 @@ class Supervisor:
 
     def _run_and_deliver(self, assignment: Assignment, late: bool) -> ExitStatus:
         claim, context, spec = self._claim, self._context, parse_job(assignment.spec)
-        name = f"{claim.job_id}-{claim.attempt}-{context.info.id}"
         with (
-            context.disk.scratch(name) as scratch,
-            closing(Outbox(claim, context.cluster, spec.checkpoint.keep_last, assignment.room)) as self._outbox,
+            context.disk.scratch(claim.job_id) as scratch,
+            closing(Outbox(claim, context.cluster, spec.checkpoint.keep_last, assignment)) as self._outbox,
         ):
             if late:
                 message = "The broker's message did not arrive, so the worker took the job from the database."
@@ -125,12 +100,12 @@ class Supervisor:
             raise EndedEarlyError(None if directive is Directive.ABORT else Outcome.STOPPED)
 
     def _run_workload(self, assignment: Assignment, spec: WorkloadSpec, scratch: Path) -> ExitStatus:
-        context, settings = self._context, self._context.cluster.settings
-        if spec.factories() and not settings.allow_user_code:
-            refusal = f'the worker "{context.info.name}" runs own code only with PACELINE_ALLOW_USER_CODE=true'
-            return ExitStatus(Outcome.FAILED, refusal, "user_code")
+        context = self._context
+        if spec.factories() and (refusal := self._why_no_own_code()):
+            return ExitStatus(Outcome.FAILED, f'the worker "{context.info.name}" {refusal}', "user_code")
         with ExitStack() as held:
-            launch, listener = self._prepare(assignment, spec, scratch, held)
+            preparation = Preparation(context, self._claim, assignment, spec, self._outbox, self._check, held)
+            launch = preparation.launch(scratch)
             for device in assignment.devices:
                 while not context.devices[device].acquire(timeout=TICK_SECONDS):
                     self._check()
@@ -138,75 +113,20 @@ class Supervisor:
             self._check()
             workload: Workload = pkgutil.resolve_name(spec.runner)(launch, context.server)
             with closing(workload):
-                workload.start(listener)
-                if listener:
-                    listener.close()
-                used = sum(each.seconds for each in assignment.checkpoints if each.id == launch.rendezvous.checkpoint)
-                monitor = Monitor(workload, spec, used, self._outbox, settings)
+                workload.start(preparation.listener)
+                if preparation.listener:
+                    preparation.listener.close()
+                monitor = Monitor(workload, spec, self._outbox, context.cluster.settings)
                 status = monitor.run(self._current_directive)
-            endings = {
-                device: monitor.endings.get(rank)
-                for rank, device in enumerate(assignment.devices, assignment.first_rank)
-            }
+            speakers = itertools.cycle(workload.ranks)  # one process may speak for all of the devices
+            endings = {device: monitor.endings.get(next(speakers)) for device in assignment.devices}
             return context.health.review(status, endings)
 
-    def _prepare(
-        self, assignment: Assignment, spec: WorkloadSpec, scratch: Path, held: ExitStack
-    ) -> tuple[Launch, socket.socket | None]:
-        """Fetch the inputs, and agree with the attempt's other workers on a checkpoint and a place to meet."""
-        context, settings = self._context, self._context.cluster.settings
-        fetcher = Fetcher(context.cluster.storage, self._outbox, self._check)
-        address, interface = find_interface(
-            LOOPBACK if len(assignment.devices) == assignment.ranks else context.advertise
-        )
-        datasets = {role: self._dataset(name, fetcher, held) for role, name in spec.uploads().items()}
-        listener, resume, warm_start = None, scratch / "resume", None
-        if assignment.first_rank:
-            rendezvous = self._follow(assignment, fetcher, resume)
-        else:
-            checkpoint = fetcher.newest_whole(assignment.checkpoints, resume)
-            listener = held.enter_context(socket.create_server((address, 0), backlog=4096))
-            port = listener.getsockname()[1]
-            rendezvous = Rendezvous(host=address, port=port, checkpoint=checkpoint.id if checkpoint else None)
-            self._outbox.record(AttemptWriter.publish, rendezvous.model_dump())
-        if assignment.warm_start and not rendezvous.checkpoint:
-            fetcher.warm_start(assignment.warm_start, warm_start := scratch / "warm-start")
-        launch = Launch(
-            spec=assignment.spec,
-            datasets=datasets,
-            scratch=scratch,
-            checkpoints=scratch / "checkpoints",
-            resume=resume if rendezvous.checkpoint else None,
-            warm_start=warm_start,
-            devices=dict(enumerate(map(context.health.name, assignment.devices), assignment.first_rank)),
-            world_size=assignment.ranks,
-            threads=assignment.threads,
-            rendezvous=rendezvous,
-            interface=interface,
-            timeout_seconds=settings.stall_seconds + 5,  # so that the monitor, which knows more, speaks first
-            limits=settings.limits,
-        )
-        return launch, listener
-
-    def _dataset(self, reference: str, fetcher: Fetcher, held: ExitStack) -> LocalDataset:
-        disk = self._context.disk
-        if reference in BUILTINS:
-            return LocalDataset(name=reference, cache=held.enter_context(disk.cached(reference.replace(":", "-"))))
-        dataset = retry(partial(self._claim.dataset, reference), self._check)
-        # With the count, as one file can be written to have the hash of several, and of another user's.
-        folder = held.enter_context(disk.cached(f"{dataset.sha256}-{dataset.file_count}"))
-        return LocalDataset(name=dataset.name, cache=folder, files=fetcher.dataset(dataset, folder))
-
-    def _follow(self, assignment: Assignment, fetcher: Fetcher, folder: Path) -> Rendezvous:
-        """Wait for rank 0's worker to say where to meet, and fetch the checkpoint that it chose."""
-        while not (published := retry(self._claim.rendezvous, self._check)):
-            self._check()
-            time.sleep(TICK_SECONDS)
-        rendezvous = Rendezvous(**published)
-        for checkpoint in assignment.checkpoints:
-            if checkpoint.id == rendezvous.checkpoint:
-                fetcher.exactly(checkpoint, folder)
-        return rendezvous
+    def _why_no_own_code(self) -> str | None:
+        if not self._context.cluster.settings.allow_user_code:
+            return "runs own code only with PACELINE_ALLOW_USER_CODE=true or sandboxed"
+        sandbox = self._context.sandbox
+        return f"runs no own code, as {sandbox.fault}" if sandbox and sandbox.fault else None
 
 
 def _status_of(error: Exception) -> ExitStatus:

@@ -15,11 +15,13 @@ from paceline.periodic import Periodic
 from paceline.retries import retry, unless_set
 from paceline.store.database import DatabaseDownError
 from paceline.store.states import Directive
+from paceline_worker.context import WorkerContext
 from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.disk import Disk
 from paceline_worker.forkserver import ForkServer
 from paceline_worker.health import DeviceHealth
-from paceline_worker.supervisor import Supervisor, WorkerContext
+from paceline_worker.sandbox import Sandbox
+from paceline_worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,10 @@ class WorkerProcess:
         locks = [threading.Lock() for _ in range(self.info.devices)]
         retest_seconds = settings.device_check_seconds
         health = DeviceHealth(self.info.accelerator, server.environment, retest_seconds, self._publish_faults)
-        self._context = WorkerContext(cluster, self.info, server, disk, health, options.advertise, locks)
+        sandbox = Sandbox(settings) if settings.allow_user_code == "sandboxed" else None
+        if sandbox and sandbox.fault:
+            log.error("This worker will run no user code, as %s.", sandbox.fault)
+        self._context = WorkerContext(cluster, self.info, server, disk, health, sandbox, options.advertise, locks)
         self._cluster = cluster
         self._stop = stop
         self._draining = False

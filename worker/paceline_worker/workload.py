@@ -2,12 +2,13 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from paceline.formats.checkpoint import StoredFile
 from paceline.formats.limits import Limits
 from paceline_worker.forkserver import ForkServer
 from paceline_worker.messages import Message
@@ -17,19 +18,47 @@ class LocalDataset(BaseModel):
     name: str
     cache: Path
     files: dict[str, Path] = {}
+    folder: Path | None = None
+    """Its files under their own names, with a zip unpacked, for a spec that `unpacks_uploads`."""
 
 
 class Rendezvous(BaseModel):
-    """Where rank 0 listens, and the id of the checkpoint that all ranks start from."""
+    """What rank 0's worker has chosen for all of the attempt's workers."""
 
     host: str
     port: int
+    spare_port: int
+    """Free on `host`, for the job's own use."""
+    token: str
+    """Known only to this attempt."""
     checkpoint: str | None
+    pins: dict[str, Any] | None
+
+
+class Resumed(BaseModel):
+    """The checkpoint that the attempt starts from."""
+
+    step: int = 0
+    seconds: float = 0.0
+    files: dict[str, StoredFile] = {}
+    details: dict[str, Any] = {}
+
+
+class UserEnvironment(BaseModel):
+    """What the user's own code runs in."""
+
+    python: str
+    variables: dict[str, str]
+    secrets: dict[str, str]
+    sandbox: list[str]
+    """bubblewrap's arguments; none if there is no sandbox."""
 
 
 class Launch(BaseModel):
-    """All that a workload is told about its attempt on this worker. It holds no credentials."""
+    """All that a workload is told about its attempt on this worker. It holds none of the service's credentials."""
 
+    job_id: str
+    attempt: int
     spec: dict[str, Any]
     datasets: dict[str, LocalDataset]
     scratch: Path
@@ -37,15 +66,22 @@ class Launch(BaseModel):
     checkpoints: Path
     """The folder below which to write checkpoints."""
     resume: Path | None
+    resumed: Resumed
     warm_start: Path | None
     devices: dict[int, str]
     """The ranks on this worker, each with its device, such as `cuda:1`."""
     world_size: int
+    node: int
+    nodes: int
+    """This worker's place among the attempt's workers, and their number."""
     threads: int
+    whole_machine: bool
     rendezvous: Rendezvous
     interface: str
     timeout_seconds: float
     limits: Limits
+    max_output_bytes: int
+    user: UserEnvironment
 
 
 class Workload(ABC):
@@ -53,13 +89,18 @@ class Workload(ABC):
         self.launch = launch
         self.server = server
 
+    @property
+    def ranks(self) -> Sequence[int]:
+        """Those that send messages."""
+        return list(self.launch.devices)
+
     @abstractmethod
     def start(self, listener: socket.socket | None) -> None:
         """Start the processes. On rank 0's worker, `listener` holds the rendezvous port until this returns."""
 
     @abstractmethod
     def messages(self, seconds: float) -> Iterator[tuple[int, Message]]:
-        """What the ranks say within `seconds`. The last message of each rank of the launch is `Exited`."""
+        """What the ranks say within `seconds`. The last message of each of `ranks` is `Exited`."""
 
     @abstractmethod
     def ask_to_stop(self) -> None:

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, Path, Request, Response
 from paceline.errors import NotFoundError
 from paceline.spec.fields import unknown
 from paceline.store.checkpoints import best_of
+from paceline.store.garbage import key_of
 from paceline.store.models import Checkpoint
 from paceline_api.dependencies import TheCluster
 from paceline_api.downloads import Stored, download, tar_of
@@ -33,12 +34,14 @@ def _downloads(media_type: str) -> dict[int | str, dict[str, Any]]:
 
 
 def _files(checkpoint: Checkpoint) -> dict[str, Stored]:
-    return {name: Stored(f"{checkpoint.prefix}/{name}", file["size"]) for name, file in checkpoint.files.items()}
+    return {
+        name: Stored(key_of(checkpoint.prefix, name, file), file["size"]) for name, file in checkpoint.files.items()
+    }
 
 
 @router.get("")
 def list_checkpoints(job_id: str, cluster: TheCluster) -> Listing[CheckpointView]:
-    """The checkpoints that are kept, in the order of their steps."""
+    """The checkpoints that are kept, oldest first."""
     checkpoints = cluster.checkpoints.all(job_id)
     best = best_of(checkpoints)
     return Listing(items=[CheckpointView.ranked(each, each is best) for each in checkpoints])

@@ -9,14 +9,16 @@ from pydantic import Field, field_validator
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartParser
 
+from paceline.cluster import Cluster
 from paceline.errors import NO_ROOM
 from paceline.formats.roles import BUILTIN_PREFIX
 from paceline.spec import SpecError, validate
 from paceline.spec.fields import Name, Section
 from paceline.store.models import Dataset, new_id
-from paceline_api.access import TheCaller
+from paceline_api.access import Caller, TheCaller
 from paceline_api.dependencies import Document, Paged, TheCluster, declared_bytes, limited
-from paceline_api.openapi import UPLOAD_BODY
+from paceline_api.forms import Hashes
+from paceline_api.openapi import UPLOAD_BODY, document_body
 from paceline_api.views import DatasetView, Listing
 
 router = APIRouter(prefix="/datasets", tags=["datasets"])
@@ -66,6 +68,28 @@ def _read_form(form: FormData) -> tuple[str, dict[str, IO[bytes]]]:
 @router.post("", status_code=201, openapi_extra=UPLOAD_BODY)
 async def upload_dataset(request: Request, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """Store one or more files as a dataset. A name used again makes a new version."""
+    return await _receive(request, cluster, caller, cluster.datasets.add)
+
+
+@router.post("/code", status_code=201, openapi_extra=UPLOAD_BODY)
+async def upload_code(request: Request, cluster: TheCluster, caller: TheCaller) -> DatasetView:
+    """Store a code folder, from two files.
+
+    `listing.json` has `files`, each with `name`, `size`, `sha256` and `executable`, and `sent`, a list of hashes.
+    `contents` has the bytes of those files, one after another. Files that you have stored before need not be sent.
+    """
+    return await _receive(request, cluster, caller, cluster.datasets.add_code)
+
+
+@router.post("/code/missing", openapi_extra=document_body(Hashes, {"One file": {"sha256": ["0" * 64]}}, required=True))
+def missing_code(document: Document, cluster: TheCluster, caller: TheCaller) -> Hashes:
+    """Those of these files that none of your code folders has."""
+    hashes = validate(Hashes, document).sha256
+    known = cluster.datasets.code_keys(caller.name, hashes)
+    return Hashes(sha256=[each for each in hashes if each not in known])
+
+
+async def _receive(request: Request, cluster: Cluster, caller: Caller, create: Callable[..., Dataset]) -> DatasetView:
     upload_id, reserved = new_id("ds"), 0
 
     async def reserve(size: int, spare: int) -> None:
@@ -80,7 +104,7 @@ async def upload_dataset(request: Request, cluster: TheCluster, caller: TheCalle
     try:
         await reserve(declared_bytes(request), 0)
         async with request.form(max_files=MAX_FILES, max_fields=10) as form:
-            return await _in_own_thread(request, caller.name, cluster.datasets.add, *_read_form(form), upload_id)
+            return await _in_own_thread(request, caller.name, create, *_read_form(form), upload_id)
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
-from paceline.spec import JobChanges, JobSpec, parse_job, validate
+from paceline.spec import JobChanges, JobSpec, ScriptSpec, parse_job, validate
 from paceline.store.states import AT_REST, State
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, Paged, TheCluster
@@ -22,7 +22,7 @@ MAX_WAIT_SECONDS = 3600
     status_code=201,
     response_model=JobView,
     responses={200: {"description": "With `dry_run`, the spec as it would be stored."}},
-    openapi_extra=document_body(JobSpec, JOB_EXAMPLES, required=True),
+    openapi_extra=document_body(JobSpec | ScriptSpec, JOB_EXAMPLES, required=True),
 )
 def submit_job(
     document: Document,

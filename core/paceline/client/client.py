@@ -6,7 +6,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +15,10 @@ from paceline.client.administration import Administration
 from paceline.client.checkpoints import receive
 from paceline.client.frames import DataFrame, is_frame, write_frame
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
-from paceline.formats.archives import write_zip
-from paceline.formats.digests import dataset_sha256, file_sha256
-from paceline.formats.local import LocalSpec, local_files
+from paceline.client.uploads import code_of, dataset_of, packed, upload
+from paceline.errors import PacelineError
+from paceline.formats.code_folder import git_state
+from paceline.formats.local import LocalSpec, named_paths
 from paceline.home import Home
 from paceline.settings import Settings
 from paceline.store.states import AT_REST
@@ -27,7 +28,6 @@ Spec = Mapping[str, Any] | PathLike
 
 POLL_SECONDS = 30.0
 DOWNLOAD_TRIES = 5
-MAX_LOOSE_FILES = 100
 
 
 def _job(job_id: str, *rest: str) -> str:
@@ -76,19 +76,14 @@ class Client(Administration):
         """
         with tempfile.TemporaryDirectory() as scratch:
             given: Any = write_frame(files, Path(scratch)) if is_frame(files) else files
-            with _packed(
-                [Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
-            ) as found:
-                return self._upload(found, name)
+            with packed([Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]) as found:
+                return upload(self._api, found, name)
 
-    def _upload(self, files: Mapping[str, Path], name: str | None) -> Json:
-        stems = [file.partition(".")[0] for file in files]
-        shared = os.path.commonprefix(stems).rstrip("-_ ")  # noqa: RUF071 - of names, not of paths
-        name = name or shared or next(iter(files.values())).absolute().parent.name or "data"
-        with ExitStack() as stack:
-            parts = [("file", (file, stack.enter_context(path.open("rb")))) for file, path in files.items()]
-            # The answer comes only when the server has stored the last byte, which takes as long as it takes.
-            return dict(self._api.call("POST", "/datasets", data={"name": name}, files=parts, timeout=None))
+    def upload_code(self, folder: PathLike) -> Json:
+        """Make a dataset of a script's code folder, for a spec's `code`. Only the files that are new are sent."""
+        if not (dataset := code_of(self._api, Path(folder))):
+            raise PacelineError(f"{folder} has no files, or all of them are ignored")
+        return dataset
 
     def register(self, source: str, name: str) -> Json:
         """Make a dataset of a folder on the servers, or of an s3:// prefix, without copying it."""
@@ -102,6 +97,18 @@ class Client(Administration):
     def delete_dataset(self, dataset_id: str) -> None:
         """Remove a dataset. The service refuses while a job that has not ended reads it."""
         self._api.call("DELETE", route("datasets", dataset_id))
+
+    def set_secret(self, name: str, value: str) -> Json:
+        """Store a secret, which those of your jobs get that name it in `secrets`."""
+        return dict(self._api.call("PUT", route("secrets", name), **json_body({"value": value})))
+
+    def secrets(self) -> list[Json]:
+        """The names of your secrets. No call returns a value."""
+        return list(self._api.items("/secrets"))
+
+    def delete_secret(self, name: str) -> None:
+        """Remove a secret."""
+        self._api.call("DELETE", route("secrets", name))
 
     def submit(
         self, spec: Spec, *, idempotency_key: str | None = None, overrides: Mapping[str, Any] | None = None
@@ -122,18 +129,19 @@ class Client(Administration):
             local = LocalSpec(given, _frames_as_files(overrides, Path(scratch)))
             if local.paths:
                 local.check()  # a wrong spec is refused before its data is sent
-            document = local.document({role: self._dataset_of(paths) for role, paths in local.paths.items()})
-        options = json_body(document, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
+            names, origin = self._send_files(local.paths, local.is_script)
+        options = json_body(local.document(names) | origin, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
         return dict(self._api.retry(partial(self._api.call, "POST", "/jobs", **options)))
 
-    def _dataset_of(self, paths: list[Path]) -> str:
-        with _packed(paths) as files:
-            sha256 = dataset_sha256({name: file_sha256(path) for name, path in files.items()})
-            # The names too, as a module is imported by its file's name. And an upload, which cannot go stale.
-            own = self._api.items("/datasets", sha256=sha256, owner=self.me()["name"])
-            same = (each for each in own if not each["source"])
-            known = next((each for each in same if {file["name"] for file in each["files"]} == set(files)), None)
-            return str((known or self._upload(files, None))["id"])
+    def _send_files(self, paths: dict[str, list[Path]], is_script: bool) -> tuple[dict[str, str | None], Json]:
+        """The dataset for each role, and the `git` field for a script's code folder."""
+        folder = paths["code"][0] if is_script and len(paths.get("code", ())) == 1 else None
+        others = {role: each for role, each in paths.items() if role != "code" or not (folder and folder.is_dir())}
+        names: dict[str, str | None] = {role: dataset_of(self._api, each) for role, each in others.items()}
+        if not folder or "code" in names:
+            return names, {}
+        code = code_of(self._api, folder, left_out=[path for each in others.values() for path in each])
+        return names | {"code": code["id"] if code else None}, {"git": git_state(folder)}
 
     def jobs(
         self,
@@ -182,14 +190,23 @@ class Client(Administration):
         epochs: float | None = None,
         chunk_size: int | None = None,
         time_limit_seconds: float | None = None,
+        code: PathLike | None = None,
     ) -> Json:
-        """Queue a paused or ended job again, from its latest checkpoint. `epochs` and the time limit are totals."""
-        changes = {
+        """Queue a paused or ended job again, from its latest checkpoint. `epochs` and the time limit are totals.
+
+        `code` is mended code, as a path or a dataset.
+        """
+        changes: Json = {
             "devices": devices,
             "epochs": epochs,
             "chunk_size": chunk_size,
             "time_limit_seconds": time_limit_seconds,
         }
+        if code:
+            given = code if isinstance(code, str) else Path(code)
+            paths = {"code": found} if (found := named_paths(given, lambda _: Path(), bare_folders=True)) else {}
+            names, origin = self._send_files(paths, "command" in self.job(job_id)["spec"])
+            changes |= {"code": str(code)} | names | origin
         return dict(self._api.call("POST", _job(job_id, "resume"), **json_body(changes)))
 
     def delete(self, job_id: str) -> None:
@@ -197,7 +214,7 @@ class Client(Administration):
         self._api.call("DELETE", _job(job_id))
 
     def metrics(self, job_id: str, after_epoch: int = 0) -> list[Json]:
-        """The job's metrics by step, without the first `after_epoch` items. A training job has an item an epoch."""
+        """The job's metrics by step, after that epoch of a trainer's or from that step of a script's."""
         return list(self._api.items(_job(job_id, "metrics"), cursor=after_epoch))
 
     def steps(self, job_id: str) -> list[Json]:
@@ -256,17 +273,3 @@ def _frames_as_files(value: Any, folder: Path) -> Any:
     if isinstance(value, Mapping):
         return {key: _frames_as_files(each, folder) for key, each in value.items()}
     return write_frame(value, folder) if is_frame(value) else value
-
-
-@contextmanager
-def _packed(paths: list[Path]) -> Iterator[dict[str, Path]]:
-    """The files to send. A tree, or a great many files, goes as one zip."""
-    files = local_files(paths)
-    if len(files) <= MAX_LOOSE_FILES and not any("/" in name for name in files):
-        yield files
-        return
-    with tempfile.NamedTemporaryFile() as archive:
-        write_zip(files, archive)
-        archive.flush()
-        folder = paths[0] if paths[0].is_dir() else paths[0].parent
-        yield {f"{folder.resolve().name}.zip": Path(archive.name)}

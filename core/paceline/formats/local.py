@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.errors import NotFoundError, PacelineError
 from paceline.formats.archives import is_junk
-from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, parse_json, parse_yaml, validate
+from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, WorkloadSpec, parse_json, parse_yaml, validate
 from paceline.spec.data import ROLES
 from paceline.spec.overrides import overridden
 from paceline.spec.workloads import parse_job
@@ -43,7 +43,7 @@ class LocalSpec:
     def __init__(self, spec: Mapping[str, Any] | Path, overrides: Mapping[str, Any] | None = None) -> None:
         def base_of(role: str, item: str) -> Path:
             """A path in a file is relative to that file, and one in an override to the working folder."""
-            place = f"{role if role == 'code' else f'data.{role}'}.{item}."
+            place = f"{'.'.join(_place(role))}.{item}."
             given = any(place.startswith(f"{path}.") for path in overrides or ())
             return spec.parent if isinstance(spec, Path) and not given else Path()
 
@@ -52,17 +52,25 @@ class LocalSpec:
             self._document["data"] = data = {"train": data}
         named = {role: data.get(role) for role in ROLES} if isinstance(data, Mapping) else {}
         named["code"] = self._document.get("code")
-        self.paths = {role: paths for role, value in named.items() if (paths := _paths(value, partial(base_of, role)))}
+        self.is_script = "command" in self._document
+        if self.is_script:
+            inputs = self._document.get("inputs")
+            named = {f"inputs.{name}": each for name, each in inputs.items()} if isinstance(inputs, Mapping) else {}
+            named["code"] = self._document.get("code")
+        found = {role: named_paths(value, partial(base_of, role), self.is_script) for role, value in named.items()}
+        self.paths = {role: paths for role, paths in found.items() if paths}
 
-    def document(self, names: Mapping[str, str]) -> dict[str, Any]:
+    def document(self, names: Mapping[str, str | None]) -> dict[str, Any]:
         """The spec, with these names in place of its paths."""
-        data = {role: name for role, name in names.items() if role != "code"}
-        changes = {"code": names["code"]} if "code" in names else {}
-        return self._document | changes | ({"data": {**self._document["data"], **data}} if data else {})
+        document = dict(self._document)
+        for role, name in names.items():
+            *section, field = _place(role)
+            document |= {section[0]: {**document[section[0]], field: name}} if section else {field: name}
+        return document
 
-    def check(self) -> None:
+    def check(self) -> WorkloadSpec:
         """Raise SpecError unless it is a valid spec, of any workload."""
-        parse_job(self._named_after_files())
+        return parse_job(self._named_after_files())
 
     def validated(self) -> JobSpec:
         """As the spec of a training job."""
@@ -70,6 +78,10 @@ class LocalSpec:
 
     def _named_after_files(self) -> dict[str, Any]:
         return self.document({role: paths[0].name or "." for role, paths in self.paths.items()})
+
+
+def _place(role: str) -> list[str]:
+    return ["data", role] if role in ROLES else role.split(".", 1)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -84,7 +96,7 @@ def _read(path: Path) -> dict[str, Any]:
     return spec
 
 
-def _paths(value: object, base_of: Callable[[str], Path]) -> list[Path]:
+def named_paths(value: object, base_of: Callable[[str], Path], bare_folders: bool = False) -> list[Path]:
     """The paths that a field names, beside the spec or here; none if it names a dataset."""
     entries = list(value) if isinstance(value, list | tuple) else [value]
     paths = []
@@ -93,8 +105,9 @@ def _paths(value: object, base_of: Callable[[str], Path]) -> list[Path]:
             return []
         path, base = Path(entry).expanduser(), base_of(str(number))
         surely_local = entry is not value or isinstance(entry, Path) or entry.startswith(("/", "./", "../", "~/"))
-        # A bare word is a dataset's name even if a folder has it too; ./word and word/ are the folder.
-        found = [each for each in (base / path, path) if _exists(each, folders=surely_local or "/" in str(entry))]
+        # For a trainer a bare word is a dataset's name even if a folder has it too; ./word and word/ are the folder.
+        folders = bare_folders or surely_local or "/" in str(entry)
+        found = [each for each in (base / path, path) if _exists(each, folders)]
         if surely_local and not found:
             raise NotFoundError(f"no file at {base / path}")
         paths += found[:1]

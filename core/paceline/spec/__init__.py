@@ -6,6 +6,7 @@ from paceline.spec.kind import KindSpec
 from paceline.spec.optimizers import OptimizerSpec
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.schedules import ScheduleSpec
+from paceline.spec.script import ScriptSpec
 from paceline.spec.text import MAX_SPEC_BYTES, parse_json, parse_yaml
 from paceline.spec.trainers import KINDS
 from paceline.spec.watches import BestSpec
@@ -23,6 +24,7 @@ __all__ = [
     "OptimizerSpec",
     "PartSpec",
     "ScheduleSpec",
+    "ScriptSpec",
     "SpecError",
     "TrainingSpec",
     "WorkloadSpec",

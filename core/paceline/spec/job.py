@@ -147,6 +147,7 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     @model_validator(mode="after")
     def _fits_the_trainer(self) -> Self:
         wrong = self.trainer.misfits(self.data, self.batch_size, self.parts)
+        wrong |= self.environment_faults(bool(self.factories()), bool(self.code))
         if self.code and not self.factories():
             wrong["code",] = "is not used; name something from it as a network, a dataset or the trainer"
         if names := self.trainer.part_names:
@@ -202,7 +203,9 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def resumed(self, changes: JobChanges, latest: ResumePoint | None, succeeded: bool) -> tuple[Self, list[str]]:
         if succeeded and self.survey and self.survey.only:
             raise ConflictError("the job is a survey, and is done; to train, submit its spec without `survey.only`")
-        after, notes = self._changed(changes)
+        if changes.code and not self.code:
+            raise SpecError({"code": "does not apply, as the job has none"})
+        after, notes = self._changed(changes.replace(git=None))
         devices = after.resources.devices
         smaller = math.ceil(after.batch_size / devices)
         too_few = math.ceil(after.batch_size / after.rows_a_chunk) < devices and smaller < after.rows_a_chunk

@@ -23,7 +23,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             raise SpecError({"": f'--set takes PATH=VALUE, such as optimizer.lr=1e-4, and not "{assignment}"'})
         overrides.pop(path, None)
         try:
-            overrides[path] = parse_value(text)
+            overrides[path] = parse_value(text, path)
         except SpecError as error:
             raise SpecError({f"--set {path}": str(error).replace("the spec", "the value")}) from None
     return overrides

@@ -48,6 +48,13 @@ SYNONYMS = {
     "z_dim": "latent",
     "n_critic": "critic_steps",
     "timeout": "time_limit_seconds",
+    "cmd": "command",
+    "entrypoint": "command",
+    "working_dir": "code",
+    "workdir": "code",
+    "pip": "packages",
+    "requirements": "packages",
+    "env_vars": "env",
 }
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -113,7 +120,7 @@ def _follow(root: type[BaseModel], location: tuple[int | str, ...]) -> tuple[lis
     """The path as the user wrote it, without pydantic's union tags, and the section that it ends in."""
     path: list[str] = []
     section = root
-    steps = list(location)
+    steps = [step for step in location if step != "[key]"]
     while steps:
         path.append(str(steps.pop(0)))
         field = section.model_fields.get(path[-1])
@@ -148,4 +155,6 @@ def _unknown_key(root: type[BaseModel], section: type[BaseModel], wrong: list[st
     places = {path.rpartition(".")[2]: path for path in candidates if path != ".".join(wrong)}
     likely = _likely(wrong[-1].rpartition(".")[2], list(places))
     hint = f'; did you mean "{places[likely]}"?' if likely else "."
+    if not likely and len(wrong) == 1 and "trainer" in section.model_fields and _likely(wrong[0], ["command"]):
+        hint = '; did you mean "command"?'
     return f"unknown key{hint} The keys here are: {', '.join(section.model_fields)}"

@@ -20,6 +20,8 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _NOT_FINITE = (".inf", "+.inf", "-.inf", ".nan")
+_VERBATIM = ("command", "env", "packages")
+"""In these fields a number is text, so that `3.10` and `007` reach the script as they were typed."""
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 
 
@@ -57,11 +59,12 @@ def parse_yaml(text: bytes) -> Any:
     return _Builder().build(trees[0], ())
 
 
-def parse_value(text: str) -> Any:
+def parse_value(text: str, path: str = "") -> Any:
     """One value from the command line. Only a bracket or a quote begins YAML, so `*.csv` and `run #2` stay text."""
     if text.startswith(("[", "{", '"', "'")):
         return parse_yaml(text.encode(errors="surrogateescape"))
-    return _Builder().build(yaml.ScalarNode("", text), ())
+    value, (section, _, field) = _Builder().build(yaml.ScalarNode("", text), ()), path.partition(".")
+    return text if section in _VERBATIM and field else value
 
 
 def _locate(error: yaml.MarkedYAMLError, text: bytes) -> str:
@@ -103,7 +106,7 @@ class _Builder:
             raise SpecError({"": _TOO_DEEP if len(path) > MAX_DEPTH else _TOO_MANY})
         if isinstance(node, yaml.ScalarNode):
             self._text(node.value, path)
-            return _scalar(node)
+            return node.value if len(path) > 1 and path[0] in _VERBATIM else _scalar(node)
         content = node.value if isinstance(node, yaml.Node) else node
         if isinstance(node, yaml.MappingNode | _Pairs):
             return self._mapping(content, path)

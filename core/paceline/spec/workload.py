@@ -1,12 +1,14 @@
 """What every job's spec has, whatever the job runs. The store and the worker need to know no more than this."""
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
 from paceline.errors import ConflictError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
+from paceline.spec.environment import EnvironmentSpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section
 from paceline.spec.problems import SpecError
 
@@ -35,6 +37,12 @@ class WarmStartSpec(Section):
     checkpoint: Name = Field("best", description="`best`, `latest` or a checkpoint's id.")
 
 
+class GitSpec(Section):
+    commit: Name
+    branch: Name | None = None
+    dirty: bool = Field(False, description="Whether the folder had changes that were not committed.")
+
+
 class JobChanges(Section):
     """What may change when a job is resumed."""
 
@@ -42,6 +50,8 @@ class JobChanges(Section):
     epochs: Epochs | None = None
     chunk_size: Count | None = None
     time_limit_seconds: Positive | None = None
+    code: Name | None = Field(None, description="A dataset with mended code.")
+    git: GitSpec | None = Field(None, description="For a script, where that code came from.")
 
 
 class ResumePoint(NamedTuple):
@@ -52,9 +62,11 @@ class ResumePoint(NamedTuple):
     details: Mapping[str, Any]
 
 
-class WorkloadSpec(Section):
+class WorkloadSpec(EnvironmentSpec):
     runner: ClassVar[str]
     """The worker's `Workload` that runs such a job, as module:name."""
+    unpacks_uploads: ClassVar[bool] = False
+    """Whether the worker gives it each of `uploads` as a folder."""
 
     name: Name | None = None
     resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
@@ -67,6 +79,15 @@ class WorkloadSpec(Section):
         """What lists of jobs show and filter by."""
         raise NotImplementedError
 
+    @property
+    def default_name(self) -> str:
+        return self.kind
+
+    @property
+    def stop_seconds(self) -> float:
+        """How long the workload may take to stop, beyond the worker's own grace."""
+        return 0.0
+
     def uploads(self) -> dict[str, str]:
         """The datasets that the worker fetches for the job, by their roles."""
         return {}
@@ -74,6 +95,11 @@ class WorkloadSpec(Section):
     def field_of(self, role: str) -> str:
         """The dotted path of the field that names one of `uploads`."""
         return role
+
+    def set_upload(self, role: str, dataset: str) -> None:
+        *sections, field = self.field_of(role).split(".")
+        section = reduce(getattr, sections, self)
+        section.update({field: dataset}) if isinstance(section, dict) else setattr(section, field, dataset)
 
     def factories(self) -> list[str]:
         """The paths of the fields that name the user's own code."""
@@ -103,10 +129,14 @@ class WorkloadSpec(Section):
                 raise SpecError({field: f"does not apply to a {self.kind} job"})
             if (old := getattr(section, field)) != value:
                 setattr(section, field, value)
-                notes[field] = f"{field} is {value:g}, where it was {'unset' if old is None else f'{old:g}'}"
+                notes[field] = f"{field} is {_shown(value)}, where it was {_shown(old)}"
         return after, notes
 
     def _check_time_left(self, latest: ResumePoint | None) -> None:
         if latest and self.time_limit_seconds and self.time_limit_seconds <= latest.seconds:
             advice = "resume it with a larger `time_limit_seconds`"
             raise ConflictError(f"the job has trained for {latest.seconds:.1f} s; {advice}")
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else f"{value:g}" if isinstance(value, int | float) else str(value)

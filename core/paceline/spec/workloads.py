@@ -5,12 +5,13 @@ from functools import cache
 from paceline.plugins import plugins
 from paceline.spec.job import JobSpec
 from paceline.spec.problems import SpecError, validate
+from paceline.spec.script import ScriptSpec
 from paceline.spec.workload import WorkloadSpec
 
 
 @cache
 def workloads() -> dict[str, type[WorkloadSpec]]:
-    return plugins("paceline.workloads") | {"trainer": JobSpec}
+    return plugins("paceline.workloads") | {"trainer": JobSpec, "command": ScriptSpec}
 
 
 def parse_job(document: object) -> WorkloadSpec:

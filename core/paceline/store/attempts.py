@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from paceline.errors import NotFoundError
 from paceline.store import checkpoints, garbage, lifecycle, quotas
 from paceline.store.database import Database, now
-from paceline.store.models import Allocation, Attempt, Checkpoint, Dataset, Job, Json, WarmStart, new_id
+from paceline.store.models import Allocation, Attempt, Checkpoint, Dataset, Job, Json, WarmStart, Worker, new_id
 from paceline.store.records import AttemptWriter
 from paceline.store.states import Outcome
 from paceline.store.users import find_user
@@ -25,6 +25,12 @@ class Assignment:
     """All that a worker needs in order to run its allocation."""
 
     spec: Json
+    owner: str
+    pins: Json | None
+    nodes: int
+    """The number of the attempt's workers."""
+    node: int
+    """This worker's place among them, from 0."""
     ranks: int
     first_rank: int
     devices: list[int]
@@ -66,6 +72,10 @@ class Claim:
             job.started_at = job.started_at or now(session)
             return Assignment(
                 spec=job.spec,
+                owner=job.owner,
+                pins=job.pins,
+                nodes=len(job.workers),
+                node=job.workers.index(session.get_one(Worker, self._worker_id).name),
                 ranks=job.ranks,
                 first_rank=allocation.first_rank,
                 devices=allocation.devices,

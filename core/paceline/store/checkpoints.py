@@ -23,7 +23,7 @@ Kept = TypeVar("Kept", bound=Ranked)
 
 
 def best_of(checkpoints: Sequence[Kept]) -> Kept | None:
-    """Of checkpoints in the order of their steps, the best; the latest, if none has been scored."""
+    """Of checkpoints in the order in which they were made, the best; the latest, if none has been scored."""
     return next((each for each in reversed(checkpoints) if each.improved), checkpoints[-1] if checkpoints else None)
 
 
@@ -33,7 +33,8 @@ def surplus(checkpoints: Sequence[Kept], keep_last: int) -> list[Kept]:
 
 
 def of_job(session: Session, job_id: str) -> Sequence[Checkpoint]:
-    query = select(Checkpoint).where(Checkpoint.job_id == job_id).order_by(Checkpoint.step, Checkpoint.number)
+    """Oldest first. That is also the order of their steps, unless a script has started its count again."""
+    query = select(Checkpoint).where(Checkpoint.job_id == job_id).order_by(Checkpoint.number)
     return session.scalars(query).all()
 
 
@@ -50,17 +51,25 @@ def find(session: Session, job_id: str, which: str) -> tuple[Checkpoint, bool]:
 
 def add(session: Session, job: Job, checkpoint: Checkpoint) -> None:
     """List a checkpoint, and only then let go of those that retention no longer keeps."""
+    earlier = of_job(session, job.id)
     session.add(checkpoint)
-    job.stored_bytes += checkpoint.size
-    remove(session, job, surplus(of_job(session, job.id), job.spec["checkpoint"]["keep_last"]))
+    job.stored_bytes += _stored_bytes([*earlier, checkpoint]) - _stored_bytes(earlier)
+    remove(session, job, surplus([*earlier, checkpoint], job.spec["checkpoint"]["keep_last"]))
+
+
+def _stored_bytes(checkpoints: Sequence[Checkpoint]) -> int:
+    """A file that several of them share counts once."""
+    files = ((each.prefix, name, file) for each in checkpoints for name, file in each.files.items())
+    return sum({garbage.key_of(prefix, name, file): file["size"] for prefix, name, file in files}.values())
 
 
 def remove(session: Session, job: Job, checkpoints: Sequence[Checkpoint]) -> None:
+    kept = [each for each in of_job(session, job.id) if each not in checkpoints]
+    job.stored_bytes = max(0, job.stored_bytes - _stored_bytes([*kept, *checkpoints]) + _stored_bytes(kept))
     for checkpoint in checkpoints:
-        job.stored_bytes = max(0, job.stored_bytes - checkpoint.size)
         session.delete(checkpoint)
-        garbage.discard(session, checkpoint.prefix)
-    job.best_metrics = best.metrics if (best := best_of(of_job(session, job.id))) else {}
+        garbage.discard_files(session, checkpoint.prefix, checkpoint.files, [each.files for each in kept])
+    job.best_metrics = best.metrics if (best := best_of(kept)) else {}
 
 
 class Checkpoints:

@@ -7,25 +7,26 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
+from functools import partial
 from typing import IO, Any, TypeVar
 
 from sqlalchemy import Text, cast, delete, func, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NoRoomError, NotFoundError
+from paceline.formats.code_folder import listing_sha256
 from paceline.formats.digests import dataset_sha256
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
 from paceline.formats.streams import DataError, Opener, own_position
 from paceline.formats.survey import ArrayHeader, Survey, survey
 from paceline.settings import Settings
 from paceline.sources import open_source
-from paceline.spec import JobSpec, SpecError
+from paceline.spec import JobSpec, SpecError, validate
 from paceline.spec.fields import nearest, unknown
 from paceline.spec.workload import WorkloadSpec
 from paceline.spec.workloads import parse_job
 from paceline.storage import Storage, StorageError, UnreachableObjectError
-from paceline.store import garbage, quotas
+from paceline.store import code_files, garbage, quotas
 from paceline.store.database import Database, now, one_at_a_time
 from paceline.store.models import Dataset, Garbage, Job, Json, Transfer, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
@@ -86,6 +87,40 @@ class Datasets:
         except (UnreachableObjectError, DataError) as error:
             raise SpecError({"source": str(error)}) from None
 
+    def add_code(self, owner: str, name: str, parts: Mapping[str, IO[bytes]], upload_id: str) -> Dataset:
+        """Store a code folder, from its listing and the contents of those files that its owner had not stored."""
+        if set(parts) != {"listing.json", "contents"}:
+            raise SpecError({"file": "send two files, called listing.json and contents"})
+        try:
+            document = json.loads(parts["listing.json"].read(code_files.MAX_LISTING_BYTES))
+        except (ValueError, RecursionError):
+            raise SpecError({"file": "listing.json is not JSON, or is too long"}) from None
+        upload = validate(code_files.CodeUpload, document)
+        parts["contents"].fileno()  # moves a small upload from memory to disk
+        parts["contents"].flush()
+        streams = upload.slices(parts["contents"])
+        dataset = Dataset(id=upload_id, owner=owner, name=name, source=None, by_hash=True)
+        dataset.sha256, dataset.survey = listing_sha256(upload.files), Survey(form="code").model_dump()
+
+        def admit(session: Session) -> None:
+            new_bytes = code_files.use(session, owner, upload_id, upload)
+            with session.no_autoflush:  # the new files are not to be counted twice
+                quotas.admit_upload(session, find_user(session, owner), new_bytes)
+
+        listing = [entry.model_dump() for entry in upload.files]
+        return self._store(dataset, listing, partial(code_files.put, self._storage, streams=streams), admit)
+
+    def code_keys(self, owner: str, hashes: Collection[str]) -> dict[str, str]:
+        """Where those of these files of code lie that the user has stored."""
+        with self._database.read() as session:
+            return {sha256: file.key for sha256, file in code_files.stored(session, owner, hashes).items()}
+
+    def listing(self, dataset: Dataset) -> list[Json]:
+        """All of its files."""
+        if dataset.file_count <= len(dataset.files):
+            return dataset.files
+        return list(json.load(self._storage.open(listing_key(dataset.id))))
+
     def _create(
         self, dataset: Dataset, names: Collection[str], open_file: Opener, store: Callable[[str], None]
     ) -> Dataset:
@@ -93,35 +128,55 @@ class Datasets:
             dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
         with ThreadPoolExecutor(4) as pool:
             files = list(pool.map(lambda file: _describe(file, open_file(file)), names))
-        dataset.files, dataset.contents = files[:FILES_IN_ROW], None
         dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
-        dataset.size, dataset.file_count = sum(file["size"] for file in files), len(files)
 
-        prefix = garbage.dataset_prefix(dataset.id)
+        def admit(session: Session) -> None:
+            if not dataset.source:
+                quotas.admit_upload(session, find_user(session, dataset.owner), sum(file["size"] for file in files))
+
+        with self._database.read() as session:
+            admit(session)
+        return self._store(dataset, files, store, admit)
+
+    def _store(
+        self, dataset: Dataset, files: list[Json], store: Callable[[str], None], admit: Callable[[Session], None]
+    ) -> Dataset:
+        """`admit` runs in the transaction that lists the dataset, under its owner's lock."""
+        dataset.files, dataset.contents = files[:FILES_IN_ROW], None
+        dataset.size, dataset.file_count = sum(file["size"] for file in files), len(files)
+        prefixes = [
+            garbage.dataset_prefix(dataset.id),
+            *([code_files.prefix_of(dataset.id)] if dataset.by_hash else []),
+        ]
         with self._database.write() as session:
-            _admit(session, dataset)
-            garbage.discard(session, prefix, delay=UPLOAD_SECONDS)
+            for prefix in prefixes:
+                garbage.discard(session, prefix, delay=UPLOAD_SECONDS)
         try:
             store(dataset.id)
             if len(files) > FILES_IN_ROW:
                 self._storage.put(listing_key(dataset.id), io.BytesIO(json.dumps(files).encode()))
-            self._list(dataset)
-        except (NoRoomError, StorageError):  # it is surely not listed, so its objects need not wait a day
+            self._list(dataset, prefixes, admit)
+        except (
+            ConflictError,
+            NoRoomError,
+            StorageError,
+        ):  # it is surely not listed, so its objects need not wait a day
             with self._database.write() as session:
-                garbage.discard(session, prefix)
+                for prefix in prefixes:
+                    garbage.discard(session, prefix)
             raise
         return dataset
 
-    def _list(self, dataset: Dataset) -> None:
+    def _list(self, dataset: Dataset, prefixes: list[str], admit: Callable[[Session], None]) -> None:
         with self._database.write() as session:
             one_at_a_time(session, f"user {dataset.owner}")
-            _admit(session, dataset)
+            admit(session)
             namesakes = (Dataset.owner == dataset.owner, Dataset.name == dataset.name)
             dataset.version = (session.scalar(select(func.max(Dataset.version)).where(*namesakes)) or 0) + 1
             dataset.created_at = now(session)
             session.add(dataset)
             session.execute(delete(Transfer).where(Transfer.id == dataset.id))
-            session.execute(delete(Garbage).where(Garbage.prefix == garbage.dataset_prefix(dataset.id)))
+            session.execute(delete(Garbage).where(Garbage.prefix.in_(prefixes)))
 
     def get(self, caller: str, reference: str) -> Dataset:
         with self._database.read() as session:
@@ -133,10 +188,12 @@ class Datasets:
             return read_page(session, Dataset.number, conditions, window, newest_first=True)
 
     def delete(self, caller: str, reference: str) -> None:
+        dataset = self.get(caller, reference)
+        code = {file["sha256"] for file in self.listing(dataset)} if dataset.by_hash else set()
         with self._database.write() as session:
-            dataset = find_dataset(session, reference, caller)
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
-            session.execute(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update())
+            if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update()):
+                raise NotFoundError(f'the dataset "{reference}" has just been deleted')
             mentions = cast(Job.spec, Text).contains(dataset.id)
             for job in session.scalars(select(Job).where(Job.state.in_(LIVE), mentions)):
                 if dataset.id in parse_job(job.spec).uploads().values():
@@ -144,11 +201,9 @@ class Datasets:
                     raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
             garbage.discard(session, garbage.dataset_prefix(dataset.id))
-
-
-def _admit(session: Session, dataset: Dataset) -> None:
-    if not dataset.source:
-        quotas.admit_upload(session, find_user(session, dataset.owner), dataset.size)
+            if code:
+                one_at_a_time(session, f"user {dataset.owner}")
+                code_files.release(session, dataset.owner, code)
 
 
 def find_dataset(session: Session, reference: str, caller: str) -> Dataset:
@@ -166,6 +221,13 @@ def find_dataset(session: Session, reference: str, caller: str) -> Dataset:
     raise NotFoundError(f'no dataset "{reference}"; ' + (f'did you mean "{likely}"?' if likely else "upload it first"))
 
 
+def id_of(session: Session, reference: str, owner: str, field: str) -> str:
+    try:
+        return find_dataset(session, reference, owner).id
+    except NotFoundError as error:
+        raise SpecError({field: str(error)}) from None
+
+
 def pin(session: Session, spec: Spec, owner: str) -> Spec:
     """Put ids in place of the names of datasets, and check the spec against each dataset's headers."""
     spec = spec.model_copy(deep=True)
@@ -173,8 +235,7 @@ def pin(session: Session, spec: Spec, owner: str) -> Spec:
     for role, reference in spec.uploads().items():
         try:
             pinned, size, found = _pin_one(session, reference, owner)
-            *sections, field = spec.field_of(role).split(".")
-            setattr(reduce(getattr, sections, spec), field, pinned)
+            spec.set_upload(role, pinned)
             if isinstance(spec, JobSpec):
                 _check_for_training(spec, role, pinned, size, found)
         except NotFoundError as error:

@@ -30,7 +30,7 @@ class FeedCursor:
     event: int | None
     log: int | None
     metrics: tuple[int, int] | None
-    """An attempt and a row's number. A later attempt may write a row anew, and then it is sent again."""
+    """An attempt and a row's change. A later attempt may write a row anew, and then it is sent again."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Feed:
             )
             metrics: Sequence[Metrics] = []
             if cursor.metrics is not None:
-                order = (Metrics.attempt, Metrics.number)
+                order = (Metrics.attempt, Metrics.change)
                 later = select(Metrics).where(Metrics.job_id == job_id, tuple_(*order) > cursor.metrics)
                 metrics = session.scalars(later.order_by(*order).limit(BATCH)).all()
             return FeedPage(job, events, lines, metrics)
@@ -75,4 +75,4 @@ class Feed:
         query = select(Metrics).where(Metrics.job_id == job_id, had).order_by(Metrics.number.desc())
         with self._database.read() as session:
             last = session.scalar(query.limit(1))
-            return (last.attempt, last.number) if last else (0, 0)
+            return (last.attempt, last.change) if last else (0, 0)

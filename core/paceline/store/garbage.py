@@ -1,13 +1,14 @@
 """Where objects are kept, and the removal of those that nothing refers to any more."""
 
 import logging
+from collections.abc import Iterable
 
 from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
 from paceline.storage import Storage, StorageError
 from paceline.store.database import Database, now, upsert
-from paceline.store.models import Allocation, Checkpoint, Garbage, Transfer, WarmStart
+from paceline.store.models import Allocation, Checkpoint, CheckpointPart, Garbage, Json, Transfer, WarmStart
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,35 @@ def job_prefix(job_id: str) -> str:
 
 def attempt_prefix(job_id: str, attempt: int) -> str:
     return f"{job_prefix(job_id)}/attempt-{attempt}"
+
+
+def key_of(prefix: str, name: str, file: Json) -> str:
+    """Where a file of the checkpoint at `prefix` lies."""
+    return str(file.get("key") or f"{prefix}/{name}")
+
+
+def lone_key(prefix: str, label: object) -> str:
+    """For a file that may outlive those that were stored with it. It has a folder of its own, as garbage is folders."""
+    return f"{prefix}/{label}/data"
+
+
+def folder_of(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
+def _folders(prefix: str, files: Json) -> set[str]:
+    return {folder_of(file["key"]) if "key" in file else prefix for file in files.values()} or {prefix}
+
+
+def discard_files(session: Session, prefix: str, files: Json, kept: Iterable[Json] = ()) -> None:
+    """Discard a checkpoint's files, but for those that it shares with the `kept` ones.
+
+    The sweep also spares those that anything else still has.
+    """
+    spared = {file["key"] for each in kept for file in each.values() if "key" in file}
+    doomed = _folders(prefix, {name: file for name, file in files.items() if file.get("key") not in spared})
+    for each in {folder if folder == prefix else folder_of(folder) for folder in doomed}:
+        discard(session, each)
 
 
 def discard(session: Session, prefix: str, delay: float = 0.0) -> None:
@@ -55,7 +85,9 @@ def collect(database: Database, storage: Storage) -> int:
         due = session.scalars(query.order_by(Garbage.retry_at.is_not(None), ready).limit(100)).all()
     faults = []
     for entry in due:
-        faults += (failed := _sweep(storage, entry.prefix, _in_use(database, entry.prefix)))
+        in_use = _in_use(database, entry.prefix)
+        above = {each[:at] for each in in_use for at, character in enumerate(each) if character == "/"}
+        faults += (failed := _sweep(storage, entry.prefix, in_use, above))
         unchanged = (Garbage.prefix == entry.prefix, Garbage.due_at == entry.due_at)
         with database.write() as session:
             change = update(Garbage).where(*unchanged)
@@ -78,29 +110,32 @@ def _end_lapsed_transfers(database: Database) -> None:
         found = session.scalars(select(Transfer.id).where(lapsed)).all()
     for transfer_id in found:
         with database.write() as session:
-            ending = delete(Transfer).where(Transfer.id == transfer_id, lapsed).returning(Transfer.prefix)
-            if prefix := session.scalar(ending):
-                discard(session, prefix)  # the sweep spares it if it is still listed
+            ending = delete(Transfer).where(Transfer.id == transfer_id, lapsed).returning(Transfer)
+            if (ended := session.scalar(ending)) and ended.prefix and ended.checkpoint:
+                discard_files(session, ended.prefix, ended.checkpoint["files"])
 
 
 def _in_use(database: Database, prefix: str) -> set[str]:
     """The prefixes that must stay, of the job that `prefix` belongs to."""
     job_id = prefix.split("/")[1]
-    # In this order: a warm start or a download is committed before its checkpoint can be removed.
+    # In this order: a part becomes a checkpoint, and a warm start or a download is committed before its checkpoint
+    # can be removed.
+    part = CheckpointPart.fields
     users = (
-        select(Checkpoint.prefix).where(Checkpoint.job_id == job_id),
-        select(WarmStart.prefix).where(WarmStart.source_job_id == job_id),
-        select(Transfer.prefix).where(Transfer.job_id == job_id),
+        select(part["prefix"], part["files"]).where(CheckpointPart.job_id == job_id),
+        select(Checkpoint.prefix, Checkpoint.files).where(Checkpoint.job_id == job_id),
+        select(WarmStart.prefix, WarmStart.files).where(WarmStart.source_job_id == job_id),
+        select(Transfer.prefix, Transfer.checkpoint["files"]).where(Transfer.job_id == job_id),
     )
     with database.read() as session:
-        return {each for query in users for each in session.scalars(query) if each}
+        return {each for query in users for row in session.execute(query) for each in _folders(*row)}
 
 
-def _sweep(storage: Storage, prefix: str, in_use: set[str]) -> list[str]:
-    """Delete all that can be, and describe each failure."""
+def _sweep(storage: Storage, prefix: str, in_use: set[str], above: set[str]) -> list[str]:
+    """Delete all that can be, and describe each failure. `above` has the folders that those in use lie in."""
     try:
-        if any(each.startswith(f"{prefix}/") for each in in_use):
-            return [fault for folder in storage.folders(prefix) for fault in _sweep(storage, folder, in_use)]
+        if prefix in above:
+            return [fault for folder in storage.folders(prefix) for fault in _sweep(storage, folder, in_use, above)]
         if prefix not in in_use:
             storage.delete(prefix)
     except StorageError as error:

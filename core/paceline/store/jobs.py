@@ -12,7 +12,7 @@ from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
 from paceline.spec.workload import ResumePoint
-from paceline.store import checkpoints, datasets, garbage, quotas, warm_starts
+from paceline.store import checkpoints, datasets, garbage, quotas, secrets, warm_starts
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, ask_to_stop, find_job, move, set_spec
 from paceline.store.models import Figure, Job, Metrics, User, WarmStart, new_id
@@ -122,10 +122,14 @@ class Jobs:
                 raise ConflictError(f"the job is {job.state}; only a paused or ended job can be resumed")
             stored = checkpoints.of_job(session, job.id)
             latest = ResumePoint(stored[-1].step, stored[-1].seconds, stored[-1].details) if stored else None
+            if changes.code:
+                changes = changes.replace(code=datasets.id_of(session, changes.code, job.owner, field="code"))
             after, notes = parse_job(job.spec).resumed(changes, latest, succeeded=job.state is State.SUCCEEDED)
             try:
                 datasets.pin(session, after, job.owner)
-            except SpecError:
+            except SpecError as error:
+                if changes.code and "code" in error.problems:
+                    raise
                 raise ConflictError("the job cannot be resumed: a dataset that it reads was deleted") from None
             user = find_user(session, job.owner)
             quotas.check_spec(user, after)
@@ -150,11 +154,18 @@ class Jobs:
             session.delete(job)
             garbage.discard(session, garbage.job_prefix(job.id))
 
-    def _as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, WarmStart | None]:
+    def _check_own_code(self, session: Session, owner: str, spec: WorkloadSpec) -> None:
         if spec.factories() and not self._allow_user_code:
-            refusal = "names your own code, which this service runs only with PACELINE_ALLOW_USER_CODE=true"
+            refusal = (
+                "names your own code, which this service runs only with PACELINE_ALLOW_USER_CODE=true or sandboxed"
+            )
             raise SpecError(dict.fromkeys(spec.factories(), refusal))
+        if fault := secrets.missing(session, owner, spec.secrets):
+            raise SpecError({"secrets": fault})
+
+    def _as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, WarmStart | None]:
+        self._check_own_code(session, user.name, spec)
         quotas.check_spec(user, spec)
-        spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.kind})
+        spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.default_name})
         source = spec.starts_from()
         return spec, warm_starts.pin(session, source, user.name) if source else None

@@ -11,7 +11,7 @@ from paceline.logs import fields
 from paceline.spec import WorkloadSpec
 from paceline.store import counters, garbage
 from paceline.store.database import now
-from paceline.store.models import Allocation, Attempt, Checkpoint, Event, Job
+from paceline.store.models import Allocation, Attempt, Checkpoint, CheckpointPart, Event, Job
 from paceline.store.states import ENDED, MOVES, Outcome, State, Stop
 from paceline.store.users import ADMIN, seen_by
 
@@ -113,10 +113,22 @@ def _withdraw_unclaimed(session: Session, jobs: Collection[Job], outcome: Outcom
     for job in (job for job in jobs if job.id not in live):
         attempt = session.get_one(Attempt, (job.id, job.attempt))
         attempt.outcome = attempt.outcome or outcome
+        if not _close_parts(session, job) and attempt.outcome is Outcome.FINISHED:
+            attempt.outcome, attempt.message = Outcome.LOST, "a worker could not store its part of the output"
         attempt.ended_at = now(session)
         counters.count(session, "attempts", attempt.outcome)
         garbage.discard_attempt(session, job.id, job.attempt)
         _settle(session, job, attempt)
+
+
+def _close_parts(session: Session, job: Job) -> bool:
+    """Returns whether the attempt's last checkpoint in parts, if it had one, was stored by all of its workers."""
+    theirs = delete(CheckpointPart).where(CheckpointPart.job_id == job.id)
+    serials = []
+    for serial, part in session.execute(theirs.returning(CheckpointPart.serial, CheckpointPart.fields)).all():
+        garbage.discard_files(session, part["prefix"], part["files"])
+        serials.append(serial)
+    return not serials or serials.count(max(serials)) == len(job.workers)
 
 
 def _settle(session: Session, job: Job, attempt: Attempt) -> None:
@@ -162,5 +174,5 @@ def _fail(session: Session, job: Job, kind: str, message: str) -> None:
 
 
 def _restart_point(session: Session, job: Job) -> str:
-    steps = select(Checkpoint.step).where(Checkpoint.job_id == job.id).order_by(Checkpoint.step.desc())
+    steps = select(Checkpoint.step).where(Checkpoint.job_id == job.id).order_by(Checkpoint.number.desc())
     return f"step {session.scalar(steps.limit(1)) or 0}"

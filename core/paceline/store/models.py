@@ -29,8 +29,8 @@ def _job_key(*, primary_key: bool = False) -> Mapped[str]:
     return mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=primary_key)
 
 
-def _owner() -> Mapped[str]:
-    return mapped_column(ForeignKey("users.name"))
+def _owner(*, primary_key: bool = False) -> Mapped[str]:
+    return mapped_column(ForeignKey("users.name"), primary_key=primary_key)
 
 
 class Base(DeclarativeBase):
@@ -93,11 +93,33 @@ class Dataset(Numbered):
     """The first of them. The whole list is an object beside the dataset's own."""
     source: Mapped[str | None]
     """For a registered dataset, the URL at which its files lie."""
+    by_hash: Mapped[bool] = mapped_column(default=False)
+    """It is a code folder, whose files are among its owner's `CodeFile`s."""
     survey: Mapped[Json]
     """What its headers say."""
     contents: Mapped[Json | None]
     """What the latest job to decode it found."""
     created_at: Mapped[float]
+
+
+class CodeFile(Base):
+    __tablename__ = "code_files"
+
+    owner: Mapped[str] = _owner(primary_key=True)
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[str]
+    size: Mapped[int]
+    uses: Mapped[int]
+    """The number of datasets that have it."""
+
+
+class Secret(Base):
+    __tablename__ = "secrets"
+
+    owner: Mapped[str] = _owner(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    ciphertext: Mapped[str]
+    updated_at: Mapped[float]
 
 
 _JOB_FILTERS = [each for size in (1, 2, 3) for each in combinations(("name", "kind", "state"), size)]
@@ -138,6 +160,8 @@ class Job(Numbered):
     progress: Mapped[Json] = mapped_column(default=dict)
     metrics: Mapped[Json] = mapped_column(default=dict)
     best_metrics: Mapped[Json] = mapped_column(default=dict)
+    pins: Mapped[Json | None]
+    """The versions that its `packages` were resolved to, which every later attempt gets."""
     error: Mapped[Json | None]
     revision: Mapped[int] = mapped_column(default=0)
     """Grows with each change to the job or to its history, so that its followers need watch nothing else."""
@@ -155,6 +179,10 @@ class Job(Numbered):
     """When it last began to wait, for any reason. During a back-off this lies ahead."""
     started_at: Mapped[float | None]
     finished_at: Mapped[float | None]
+
+    @property
+    def packages(self) -> list[str]:
+        return list(self.pins["packages"]) if self.pins else []
 
 
 class Attempt(Base):
@@ -217,7 +245,7 @@ class Allocation(Base):
 
 class Metrics(Base):
     __tablename__ = "metrics"
-    __table_args__ = (Index(None, "job_id", "number"), Index(None, "job_id", "attempt", "number"))
+    __table_args__ = (Index(None, "job_id", "number"), Index(None, "job_id", "attempt", "change"))
 
     job_id: Mapped[str] = _job_key(primary_key=True)
     step: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
@@ -226,6 +254,8 @@ class Metrics(Base):
     """The row's cursor, from 1. Clients rely on it being the epoch where a job has one row for each epoch."""
     attempt: Mapped[int]
     """The attempt that first reported these values."""
+    change: Mapped[int]
+    """Grows with each row that an attempt writes, so that followers are sent a row again when it gains values."""
     seconds: Mapped[float]
     values: Mapped[Json]
 
@@ -271,11 +301,24 @@ class Checkpoint(Numbered):
     """It was the best so far when it was made. The latest such checkpoint is the best."""
     metrics: Mapped[Json]
     files: Mapped[Json]
+    """Each lies below `prefix` under its name, unless it has a `key`. Then other checkpoints may share it."""
     created_at: Mapped[float]
 
     @property
     def size(self) -> int:
         return sum(file["size"] for file in self.files.values())
+
+
+class CheckpointPart(Base):
+    """One worker's folder, at one of the saves of a live attempt."""
+
+    __tablename__ = "checkpoint_parts"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    serial: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    node: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    fields: Mapped[Json]
+    """Those of a checkpoint, and `untouched`: the names of the files that are as the attempt found them."""
 
 
 class WarmStart(Base):

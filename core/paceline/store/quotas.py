@@ -10,7 +10,7 @@ from paceline.errors import LimitError, NoRoomError
 from paceline.spec import SpecError
 from paceline.spec.workload import WorkloadSpec
 from paceline.store.database import one_at_a_time
-from paceline.store.models import Checkpoint, Dataset, Job, Transfer, User, WarmStart
+from paceline.store.models import Checkpoint, CodeFile, Dataset, Job, Transfer, User, WarmStart
 from paceline.store.states import State
 
 
@@ -35,14 +35,15 @@ def stored_bytes(session: Session, owner: str) -> int:
 
 def _bytes_at_rest(session: Session, owner: str) -> int:
     """Of datasets, of jobs, and of dropped checkpoints that are kept only for a warm start or a download."""
-    uploads = select(func.sum(Dataset.size)).where(Dataset.owner == owner, Dataset.source.is_(None))
+    uploads = select(func.sum(Dataset.size)).where(Dataset.owner == owner, Dataset.source.is_(None), ~Dataset.by_hash)
+    code = select(func.sum(CodeFile.size)).where(CodeFile.owner == owner)
     jobs = select(func.sum(Job.stored_bytes)).where(Job.owner == owner)
     pins = union(
         select(WarmStart.prefix, WarmStart.size).where(WarmStart.owner == owner),
         select(Transfer.prefix, Transfer.size).where(Transfer.owner == owner, Transfer.job_id.is_not(None)),
     ).subquery()
     dropped = select(func.sum(pins.c.size)).where(~exists().where(Checkpoint.prefix == pins.c.prefix))
-    return sum(int(session.scalar(each) or 0) for each in (uploads, jobs, dropped))
+    return sum(int(session.scalar(each) or 0) for each in (uploads, code, jobs, dropped))
 
 
 def check_spec(user: User, spec: WorkloadSpec) -> None:

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from functools import cached_property
 
-from sqlalchemy import insert, or_, select, update
+from sqlalchemy import func, insert, or_, select, update
 from sqlalchemy.orm import Session
 
 from paceline.spec import WorkloadSpec
-from paceline.store import checkpoints, counters, lifecycle, quotas
+from paceline.store import checkpoints, counters, lifecycle, parts, quotas
 from paceline.store.database import now
 from paceline.store.models import Attempt, Checkpoint, Dataset, Figure, Job, Json, LogLine, Metrics, new_id
 from paceline.store.states import State, Stop
@@ -47,35 +47,45 @@ class AttemptWriter:
     def contents(self, dataset_id: str, contents: Json) -> None:
         self.session.execute(update(Dataset).where(Dataset.id == dataset_id).values(contents=contents))
 
-    def started(self, progress: Json) -> None:
+    def pinned(self, pins: Json) -> None:
+        self.job.pins = pins
+
+    def started(self, progress: Json, subject: str = "Training") -> None:
         self.progress(progress)
         self.attempt.first_step = step = progress["step"]
         self.attempt.started_at = now(self.session)
         where = f"goes on from the checkpoint at step {step}" if step else "starts at step 0"
         total = f" of {progress['total_steps']}" if progress.get("total_steps") else ""
-        lifecycle.add_event(self.session, self.job, "started", f"Training {where}{total}.")
+        lifecycle.add_event(self.session, self.job, "started", f"{subject} {where}{total}.")
 
     def progress(self, progress: Json) -> None:
         self.job.progress = progress
         self.attempt.last_step = progress["step"]
 
     def metrics(self, step: int, values: Json, epoch: int | None = None, seconds: float = 0.0) -> None:
-        """The values at a step. They replace any that were reported for that step before."""
-        self._put_metrics(step + 1, step, epoch, seconds, values)
+        """Values at a step. They join those that were reported for that step before, and replace their namesakes."""
+        this_attempt = (Metrics.job_id == self.job.id, Metrics.attempt == self.attempt.number)
+        change = (self.session.scalar(select(func.max(Metrics.change)).where(*this_attempt)) or 0) + 1
+        if row := self.session.get(Metrics, (self.job.id, step)):
+            self._refund(row.values)
+            row.seconds = seconds + (row.seconds if row.attempt == self.attempt.number else 0)
+        else:
+            self.session.add(row := Metrics(job_id=self.job.id, step=step, number=step + 1, seconds=seconds, values={}))
+        row.values, row.attempt, row.change = row.values | values, self.attempt.number, change
+        row.epoch = row.epoch if epoch is None else epoch
+        self._charge(row.values)
+        self.job.metrics = self.job.metrics | values
 
     def epoch(self, epoch: int, step: int, seconds: float, values: Json) -> None:
         """For a job with one row an epoch. The values also replace those of a part of that epoch."""
-        self._put_metrics(epoch, step, epoch, seconds, values)
-
-    def _put_metrics(self, number: int, step: int, epoch: int | None, seconds: float, values: Json) -> None:
-        attempt, same = self.attempt.number, or_(Metrics.step == step, Metrics.number == number)
+        attempt, same = self.attempt.number, or_(Metrics.step == step, Metrics.number == epoch)
         for earlier in self.session.scalars(select(Metrics).where(Metrics.job_id == self.job.id, same)).all():
             if (earlier.step, earlier.values) == (step, values):  # followers are not sent an exact replay again
                 attempt = earlier.attempt
             self._refund(earlier.values)
             self.session.delete(earlier)
             self.session.flush()
-        key = {"job_id": self.job.id, "step": step, "number": number}
+        key = {"job_id": self.job.id, "step": step, "number": epoch, "change": epoch}
         self.session.add(Metrics(**key, epoch=epoch, attempt=attempt, seconds=seconds, values=values))
         self._charge(values)
         self.job.metrics = values
@@ -97,6 +107,11 @@ class AttemptWriter:
         counters.count(self.session, "checkpoints")
         counters.count(self.session, "checkpoint_bytes", amount=new.size)
         counters.observe(self.session, "checkpoint_upload", upload_seconds)
+
+    def commit_part(self, node: int, serial: int, fields: Json, upload_seconds: float) -> None:
+        """Record this worker's part of a checkpoint. The last part lists it."""
+        if whole := parts.add(self.session, self.job, node, serial, fields):
+            self.commit_checkpoint(whole, upload_seconds)
 
     def pass_over(self, checkpoint_id: str, cause: str) -> None:
         if damaged := self.session.scalar(select(Checkpoint).where(Checkpoint.id == checkpoint_id)):

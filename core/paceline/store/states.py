@@ -3,7 +3,9 @@
 from enum import StrEnum
 from typing import Literal
 
-ErrorKind = Literal["data", "diverged", "out_of_memory", "user_code", "time_limit", "retries_exhausted", "internal"]
+ErrorKind = Literal[
+    "data", "diverged", "out_of_memory", "user_code", "environment", "time_limit", "retries_exhausted", "internal"
+]
 
 
 class State(StrEnum):

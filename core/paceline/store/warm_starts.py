@@ -38,4 +38,4 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
 def release(session: Session, job_id: str) -> None:
     """The job is being deleted. The janitor spares the files if anything else still refers to them."""
     if pinned := session.get(WarmStart, job_id):
-        garbage.discard(session, pinned.prefix)
+        garbage.discard_files(session, pinned.prefix, pinned.files)

@@ -16,4 +16,6 @@ def examine(settings: Settings, accelerator: str) -> Iterator[Finding]:
         yield Finding("torch", "failed", f"torch does not load: {error}. Install it again.")
     else:
         gpus = yield from devices.examine(accelerator)
-    yield from run_checks([*host.checks(settings.home, gpus), *services.checks(settings)])
+    yield from run_checks(
+        [*host.checks(settings.home, gpus), *host.sandbox_checks(settings), *services.checks(settings)]
+    )

@@ -1,4 +1,4 @@
-"""The checks of this machine's shared memory, disk and compilers."""
+"""The checks of this machine's shared memory, disk, compilers and sandbox."""
 
 import os
 import shutil
@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from paceline.errors import PacelineError
-from paceline_worker.doctor.checks import Check
+from paceline.settings import Settings
+from paceline_worker.doctor.checks import Check, CheckError
+from paceline_worker.sandbox import Sandbox
 
 SHARED_MEMORY = Path("/dev/shm")
 MIN_FREE_BYTES = 10**9
@@ -26,6 +28,15 @@ def checks(home: Path, gpus: int) -> list[Check]:
         _compiler("CXX", "g++", "c++"),
         *([_compiler("CC", "gcc", "c")] if gpus else []),
     ]
+
+
+def sandbox_checks(settings: Settings) -> list[Check]:
+    def check() -> str:
+        if fault := Sandbox(settings).fault:
+            raise CheckError(f"No user code can run, as {fault}.")
+        return "bubblewrap starts a sandbox."
+
+    return [Check("sandbox", check, "Check bubblewrap.")] if settings.allow_user_code == "sandboxed" else []
 
 
 def check_space(folder: Path) -> str:

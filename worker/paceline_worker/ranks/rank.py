@@ -24,11 +24,11 @@ _OUT_OF_MEMORY = re.compile(
 
 def run_rank(config_file: Path, reports: int, listener: int | None) -> None:
     config = RankConfig.model_validate_json(config_file.read_bytes())
+    config_file.unlink()  # it has the job's secrets
     rank, pid = Rank(config.rank, config.launch, Channel(reports), listener), os.getpid()
     _prepare_process(rank)
     spec = parse_job(rank.launch.spec)
     try:
-        print(f"rank {rank.number} of {rank.launch.world_size}: {rank.device}, threads {rank.launch.threads}")
         ended = pkgutil.resolve_name(config.function)(rank)
     except BaseException as error:
         if os.getpid() != pid:  # a child that own code forked, which does not speak for the rank

@@ -48,9 +48,10 @@ def _fork(work: Callable[[], None]) -> int:
 def _describe_hardware(worker: socket.socket, fault: str | None) -> None:
     """In a child, so that a driver that is too old, crashes or hangs costs the worker only its GPUs."""
     signal.alarm(CUDA_SECONDS)
-    gpus = []
+    gpus, uuids = [], []
     try:
         gpus = [] if fault else [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+        uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(len(gpus))]
     except Exception as error:
         fault = diagnose(error)
     info = Path("/proc/cpuinfo")
@@ -58,6 +59,7 @@ def _describe_hardware(worker: socket.socket, fault: str | None) -> None:
     hardware = Hardware(
         cpu=f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})",
         gpus=gpus,
+        uuids=uuids,
         cuda_fault=fault,
         torch=str(torch.__version__),
     )
@@ -90,7 +92,10 @@ class Server:
                     config, descriptors, _, _ = socket.recv_fds(self._worker, 8192, 3)
                     if not config:
                         return
-                    self._worker.sendall(b"%d\n" % self._start(Path(os.fsdecode(config)), *descriptors))
+                    if descriptors:
+                        self._worker.sendall(b"%d\n" % self._start(Path(os.fsdecode(config)), *descriptors))
+                    for pid in () if descriptors else self._reports:  # a request without any is one to stop
+                        os.kill(pid, signal.SIGTERM)
         finally:
             for pid in self._reports:
                 _kill_group(pid)
@@ -135,7 +140,8 @@ def main() -> None:
     for name in WARM_IMPORTS:
         with suppress(ImportError):  # these are torch's own, and change from release to release
             importlib.import_module(name)
-    importlib.import_module("paceline_worker.ranks.training")
+    for name in ("paceline_worker.ranks.training", "paceline_worker.scripts.agent"):
+        importlib.import_module(name)
     workloads()
     gc.freeze()  # else each rank's first collection would copy every page
     worker = socket.socket(fileno=int(sys.argv[1]))

@@ -82,6 +82,7 @@ class ChannelReporter(Reporter):
 
 def train(rank: Rank) -> Ended:
     launch, spec = rank.launch, JobSpec.model_validate(rank.launch.spec)
+    print(f"rank {rank.number} of {launch.world_size}: {rank.device}, threads {launch.threads}")
     locations = {
         role: Location(each.name, each.cache, each.files, launch.limits) for role, each in launch.datasets.items()
     }

@@ -32,7 +32,8 @@ export const byImportance = (names) => [...names].sort((a, b) => rank(a) - rank(
 /** Whether the job counts epochs. One that does not has only steps. */
 export const hasEpochs = (job) => job.spec.epochs != null;
 
-export const hasBest = (job) => Object.keys(job.best_metrics).length > 0;
+/** A script's best checkpoint is only its latest. */
+export const hasBest = (job) => hasEpochs(job) && Object.keys(job.best_metrics).length > 0;
 
 /** The values of the best checkpoint, which is also the one that is tested; until there is one, the latest. */
 export function results(job) {

@@ -61,7 +61,9 @@ async function update(run, unit, signal) {
   if (same && job.state !== "running") return false;
   if (unit === (hasEpochs(job) ? "epoch" : "step")) {
     const kept = same ? run[unit] : [];
-    run[unit] = kept.concat(await all(`${path}/metrics`, { cursor: kept.length, signal }));
+    // A script's last step may still gain values, so it is read again.
+    const cursor = hasEpochs(job) ? kept.length : (kept.pop()?.step ?? 0);
+    run[unit] = kept.concat(await all(`${path}/metrics`, { cursor, signal }));
   } else if (unit === "step") {
     run.step = await all(`${path}/steps`, { signal });
   }

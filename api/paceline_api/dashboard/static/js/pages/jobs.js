@@ -16,7 +16,7 @@ export async function jobsPage(root, { me, query, signal }) {
   const pages = pager(() => refresh());
   let jobs = [];
 
-  const kinds = h("select", { name: "kind", "aria-label": "Trainer" }, options("All trainers", [], query.get("kind")));
+  const kinds = h("select", { name: "kind", "aria-label": "Kind" }, options("All kinds", [], query.get("kind")));
   const search = (name, label) =>
     h("input", { type: "search", name, value: query.get(name), placeholder: label, "aria-label": label });
   const form = h(
@@ -114,7 +114,7 @@ export async function jobsPage(root, { me, query, signal }) {
   root.append(ui.heading("Jobs"), form, list);
   refresh();
   const trainers = await request("trainers", { signal }).catch(complain);
-  patch(kinds, options("All trainers", trainers?.items.map((each) => each.kind) ?? [], kinds.value));
+  patch(kinds, options("All kinds", ["script", ...(trainers?.items.map((each) => each.kind) ?? [])], kinds.value));
 }
 
 function options(any, values, selected, label = String) {

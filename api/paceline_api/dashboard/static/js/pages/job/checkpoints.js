@@ -7,6 +7,7 @@ import * as ui from "../../widgets.js";
 import { reloader } from "./reload.js";
 
 const WEIGHTS = "model.safetensors";
+const FILES_SHOWN = 200;
 
 export function checkpointsTab(panel, feed, signal) {
   async function save(checkpoint, part) {
@@ -27,13 +28,32 @@ export function checkpointsTab(panel, feed, signal) {
     );
   }
 
+  function files(checkpoint) {
+    const entries = Object.entries(checkpoint.files);
+    const fetchFile = (name) => save(checkpoint, `files/${encodeURIComponent(name)}`).catch(complain);
+    const columns = [
+      { title: "File", kind: "wide", cell: ([name]) => h("span.text", name) },
+      { title: "Size", kind: "figure", cell: ([, file]) => bytes(file.size) },
+      {
+        title: ui.unseen("Download"),
+        kind: "buttons",
+        cell: ([name]) => h("div.actions", ui.button("Get", () => fetchFile(name), "small", { title: name })),
+      },
+    ];
+    return [
+      h("h2", "Files of the latest checkpoint"),
+      ui.table("Files", columns, entries.slice(0, FILES_SHOWN), { key: ([name]) => name }),
+      entries.length > FILES_SHOWN && h("p.muted", `And ${count(entries.length - FILES_SHOWN)} more.`),
+    ];
+  }
+
   function listing(checkpoints) {
     // The loss too, as it is most often what picks the best.
     const scores = [...new Set([headline(feed.job), "val/loss"])].filter((name) =>
       Object.hasOwn(feed.job.metrics, name),
     );
     const tags = (each) => [
-      each.best && ui.badge("best", "succeeded"),
+      each.best && hasEpochs(feed.job) && ui.badge("best", "succeeded"),
       each === checkpoints[0] && ui.badge("latest", "queued"),
     ];
     const columns = [
@@ -58,8 +78,9 @@ export function checkpointsTab(panel, feed, signal) {
         "p.muted",
         "In a terminal, ",
         h("code", `paceline download ${feed.job.id}`),
-        " fetches the best one and checks its hashes.",
+        ` fetches the ${hasEpochs(feed.job) ? "best" : "latest"} one and checks its hashes.`,
       ),
+      !hasEpochs(feed.job) && files(checkpoints[0]),
     ];
   }
 
@@ -67,7 +88,7 @@ export function checkpointsTab(panel, feed, signal) {
     const checkpoints = (await all(`${feed.path}/checkpoints`, { signal: own })).reverse();
     const advice = hasEpochs(feed.job)
       ? "One is saved at each best epoch, at a pause, at the end, and as often as the spec's checkpoint section says."
-      : "They appear here as the job saves them.";
+      : "They appear here as the job saves them. For a script, that is what it writes to $PACELINE_OUTPUT.";
     patch(panel, checkpoints.length ? listing(checkpoints) : ui.empty("No checkpoints yet", advice));
   }
 

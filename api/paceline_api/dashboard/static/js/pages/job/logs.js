@@ -53,7 +53,7 @@ export function logsTab(panel, feed) {
     const matching = logs.filter((each) => each.line.toLowerCase().includes(wanted));
     note.textContent = logs.length >= LOG_LINES ? `The last ${count(LOG_LINES)} lines` : "";
     patch(lines, matching.length ? matching.map(row) : h("span.muted", "No line matches."));
-    const advice = "A line for each epoch appears here, with what the job's code prints and any traceback.";
+    const advice = "What the job prints appears here, with any traceback.";
     patch(nothing, !logs.length && empty("Nothing has been printed", advice));
     if (atEnd) lines.scrollTop = lines.scrollHeight;
   }

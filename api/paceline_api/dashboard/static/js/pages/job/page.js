@@ -31,6 +31,7 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
   const panels = new Map();
   const feed = new Feed(id, signal, throttled(REDRAW_SECONDS, signal, draw));
   let current = NAMES.includes(wanted) ? wanted : NAMES[0];
+  const names = () => NAMES.filter((name) => name !== "pictures" || feed.job.kind !== "script");
 
   function select(name) {
     current = name;
@@ -40,11 +41,11 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
   }
 
   function onkeydown(event) {
-    const now = NAMES.indexOf(current);
-    const to = { ArrowLeft: now - 1, ArrowRight: (now + 1) % NAMES.length, Home: 0, End: -1 }[event.key];
+    const now = names().indexOf(current);
+    const to = { ArrowLeft: now - 1, ArrowRight: (now + 1) % names().length, Home: 0, End: -1 }[event.key];
     if (to === undefined || event.altKey) return;
     event.preventDefault();
-    select(NAMES.at(to));
+    select(names().at(to));
   }
 
   function tab(name) {
@@ -55,8 +56,8 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
   function draw() {
     const { job } = feed;
     ui.setTitle(`${job.name}, ${job.state}`);
-    patch(summary, header(job, me, feed), standing(feed), why(job));
-    patch(tabs, NAMES.map(tab));
+    patch(summary, header(job, me, feed), command(job), standing(feed), why(job));
+    patch(tabs, names().map(tab));
     if (!panels.has(current)) {
       const panel = root.appendChild(h("div.stack", { role: "tabpanel", "aria-label": sentence(current) }));
       panels.set(current, { panel, draw: TABS[current](panel, feed, signal) });
@@ -73,6 +74,7 @@ function header(job, me, feed) {
   const about = [
     h("code", job.id),
     [job.kind, job.spec.trainer?.method].filter(Boolean).join(", "),
+    job.spec.git && `commit ${job.spec.git.commit.slice(0, 8)}${job.spec.git.dirty ? ", with changes" : ""}`,
     me.admin && `by ${job.owner}`,
     ui.when(job.created_at),
   ];
@@ -88,6 +90,14 @@ function header(job, me, feed) {
     ),
     h("div.actions", actions(job, feed)),
   );
+}
+
+/** As one would type it in a shell. */
+function command({ spec, packages }) {
+  const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+  const line = Array.isArray(spec.command) ? spec.command.map(quoted).join(" ") : spec.command;
+  const versions = packages.length > 0 && h("span.muted", `\n# with ${packages.join(", ")}`);
+  return line && h("div.card", h("pre.listing.command", { "aria-label": "Command", tabindex: 0 }, line, versions));
 }
 
 function why({ state, reason, error }) {

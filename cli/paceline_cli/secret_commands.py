@@ -1,0 +1,47 @@
+"""The commands for a user's secrets."""
+
+import getpass
+import sys
+from typing import Annotated
+
+import typer
+
+from paceline.client import Client
+from paceline_cli.display import AsJson, local_time, print_json, print_table, say
+
+SecretName = Annotated[str, typer.Argument(metavar="NAME", help="The variable that a job finds it in.")]
+
+secrets = typer.Typer(help="Set, list and delete your secrets.")
+
+
+@secrets.callback(invoke_without_command=True)
+def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
+    if not context.invoked_subcommand:
+        list_secrets(as_json)
+
+
+@secrets.command("list")
+def list_secrets(as_json: AsJson = False) -> None:
+    """List the names of your secrets."""
+    found = Client().secrets()
+    rows = [(each["name"], local_time(each["updated_at"])) for each in found]
+    print_json(found) if as_json else print_table(("name", "set"), rows)
+
+
+@secrets.command("set")
+def set_secret(name: SecretName, as_json: AsJson = False) -> None:
+    """Store a secret. Its value is read from stdin, without the closing newline."""
+    client = Client()
+    value = (
+        getpass.getpass(f"{name}: ") if sys.stdin.isatty() else sys.stdin.read().removesuffix("\n").removesuffix("\r")
+    )
+    secret = client.set_secret(name, value)
+    print_json(secret) if as_json else say(f"Stored. A job gets it with `secrets: [{name}]`, or `--secret {name}`.")
+
+
+@secrets.command("delete")
+def delete_secret(name: SecretName, as_json: AsJson = False) -> None:
+    """Remove a secret."""
+    Client().delete_secret(name)
+    if as_json:
+        print_json({"name": name, "deleted": True})

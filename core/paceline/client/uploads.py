@@ -1,0 +1,74 @@
+"""Sends a job's data and code to the service, unless the service has them."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from paceline.client.transport import Json, Transport, json_body
+from paceline.formats.archives import write_zip
+from paceline.formats.code_folder import list_code, listing_sha256
+from paceline.formats.digests import dataset_sha256, file_sha256
+from paceline.formats.local import local_files
+
+MAX_LOOSE_FILES = 100
+
+
+@contextmanager
+def packed(paths: list[Path]) -> Iterator[dict[str, Path]]:
+    """The files to send. A tree, or a great many files, goes as one zip."""
+    files = local_files(paths)
+    if len(files) <= MAX_LOOSE_FILES and not any("/" in name for name in files):
+        yield files
+        return
+    with tempfile.NamedTemporaryFile() as archive:
+        write_zip(files, archive)
+        archive.flush()
+        folder = paths[0] if paths[0].is_dir() else paths[0].parent
+        yield {f"{folder.resolve().name}.zip": Path(archive.name)}
+
+
+def upload(api: Transport, files: Mapping[str, Path], name: str | None, route: str = "/datasets") -> Json:
+    stems = [file.partition(".")[0] for file in files]
+    shared = os.path.commonprefix(stems).rstrip("-_ ")  # noqa: RUF071 - of names, not of paths
+    name = name or shared or next(iter(files.values())).absolute().parent.name or "data"
+    with ExitStack() as stack:
+        parts = [("file", (file, stack.enter_context(path.open("rb")))) for file, path in files.items()]
+        # The answer comes only when the server has stored the last byte, which takes as long as it takes.
+        return dict(api.call("POST", route, data={"name": name}, files=parts, timeout=None))
+
+
+def dataset_of(api: Transport, paths: list[Path]) -> str:
+    with packed(paths) as files:
+        sha256 = dataset_sha256({name: file_sha256(path) for name, path in files.items()})
+        # The names too, as a module is imported by its file's name.
+        same = (each for each in _own_uploads(api, sha256) if {file["name"] for file in each["files"]} == set(files))
+        return str((next(same, None) or upload(api, files, None))["id"])
+
+
+def code_of(api: Transport, folder: Path, left_out: Collection[Path] = ()) -> Json | None:
+    """The dataset of a code folder, for which only the files that the service lacks are sent. None if it is empty."""
+    if not (listing := list_code(folder, left_out)):
+        return None
+    if known := next(_own_uploads(api, listing_sha256(listing)), None):
+        return known
+    paths = {entry.sha256: folder / entry.name for entry in listing}
+    sent = api.call("POST", "/datasets/code/missing", **json_body({"sha256": list(paths)}))["sha256"]
+    with tempfile.TemporaryDirectory() as scratch:
+        parts = {name: Path(scratch, name) for name in ("listing.json", "contents")}
+        parts["listing.json"].write_text(json.dumps({"files": [each.model_dump() for each in listing], "sent": sent}))
+        with parts["contents"].open("wb") as contents:
+            for sha256 in sent:
+                with paths[sha256].open("rb") as file:
+                    shutil.copyfileobj(file, contents)
+        name = "".join(filter(str.isprintable, folder.resolve().name))[:190]
+        return upload(api, parts, f"{name}-code", "/datasets/code")
+
+
+def _own_uploads(api: Transport, sha256: str) -> Iterator[Json]:
+    """Not registered ones, which can go stale."""
+    own = api.items("/datasets", sha256=sha256, owner=api.get("/me")["name"])
+    return (each for each in own if not each["source"])

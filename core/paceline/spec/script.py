@@ -1,0 +1,127 @@
+"""The schema of a job that runs a command."""
+
+import re
+import shlex
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+
+from paceline.formats.checkpoint import FileName
+from paceline.spec.environment import OR_EMPTY, Word, is_empty
+from paceline.spec.fields import Name, NonNegative, Section, refuse
+from paceline.spec.workload import GitSpec, JobChanges, ResumePoint, WorkloadSpec
+
+_WORDS = TypeAdapter[list[str]](list[Word], config=Section.model_config)
+
+
+def _line_or_words(value: Any, _: ValidatorFunctionWrapHandler) -> str | list[str]:
+    is_line = not isinstance(value, list | tuple)
+    if is_line and not isinstance(value, str):
+        value = ""
+    words = _WORDS.validate_python([value] if is_line else value)
+    if not words or not words[0].strip():
+        raise ValueError("must be a shell line or a list of words, such as python train.py")
+    return words[0] if is_line else words
+
+
+def _has_a_value(expression: str) -> str:
+    try:
+        pattern = re.compile(expression)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    if not value_group(pattern):
+        raise ValueError(r"needs a group in parentheses around the number, as in 'valid loss +(\S+)'")
+    return expression
+
+
+def value_group(pattern: re.Pattern[str]) -> int | None:
+    """The first group that is not called `step` or `epoch`."""
+    taken = {pattern.groupindex.get(name) for name in ("step", "epoch")}
+    return next((number for number in range(1, pattern.groups + 1) if number not in taken), None)
+
+
+def input_variable(name: str) -> str:
+    return f"PACELINE_INPUT_{name.upper().replace('-', '_')}"
+
+
+def _input_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,100}", name, re.ASCII):
+        raise ValueError("must have only letters, digits, _ and -, as it becomes part of a variable's name")
+    return name
+
+
+Expression = Annotated[Word, Field(max_length=1000), AfterValidator(_has_a_value)]
+
+
+class _Command(Section):
+    # A base of its own, so that these fields come first wherever a spec is shown.
+    name: Name | None = None
+    command: Annotated[str | list[str], WrapValidator(_line_or_words)] = Field(
+        description="A line for bash, or a list of words. It runs once on each of the job's workers."
+    )
+    code: Name | None = Field(None, description="The working folder.")
+    git: GitSpec | None = Field(None, exclude_if=is_empty, description="Where the code came from.")
+    inputs: Annotated[dict[Annotated[str, AfterValidator(_input_name)], Name], OR_EMPTY] = Field(
+        {}, max_length=100, description="Datasets. Each becomes a folder, named by PACELINE_INPUT_NAME."
+    )
+    output: FileName | None = Field(None, description="A path in the working folder to use as the output folder.")
+    metrics: Annotated[dict[Name, Expression], OR_EMPTY] = Field(
+        {}, max_length=50, description="For each metric, a regular expression that finds it in the output."
+    )
+    grace_seconds: Annotated[NonNegative, Field(le=3600)] = Field(
+        60.0, description="From the request to stop until SIGKILL."
+    )
+
+
+class ScriptSpec(WorkloadSpec, _Command):
+    """A job that runs a command."""
+
+    runner = "paceline_worker.scripts.workload:Script"
+    unpacks_uploads = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy_output(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(output := value.get("output"), str):
+            return value | {"output": output.removeprefix("./").rstrip("/")}
+        return value
+
+    @model_validator(mode="after")
+    def _fits_a_script(self) -> Self:
+        wrong = self.environment_faults(has_own_code=True, has_code=bool(self.code))
+        for name in ("every_epochs", "every_steps"):
+            if getattr(self.checkpoint, name):
+                wrong["checkpoint", name] = "does not apply to a script; call job.save(), or set every_seconds"
+        for role, dataset in self.uploads().items():
+            if dataset.lower().startswith("builtin:"):
+                wrong[*role.split(".")] = "must be an uploaded dataset or a path; the built-in ones have no files"
+        names: dict[str, str] = {}
+        for name in self.inputs:
+            if (other := names.setdefault(input_variable(name), name)) != name:
+                wrong["inputs", name] = f'would have the same variable as "{other}"'
+        refuse(wrong)
+        return self
+
+    @property
+    def kind(self) -> str:
+        return "script"
+
+    @property
+    def default_name(self) -> str:
+        line = self.command if isinstance(self.command, str) else shlex.join(self.command)
+        return next(iter(re.findall(r"[\w.-]{1,100}\.(?:py|sh)\b", line)), self.kind)
+
+    @property
+    def stop_seconds(self) -> float:
+        return self.grace_seconds
+
+    def uploads(self) -> dict[str, str]:
+        inputs = {f"inputs.{name}": dataset for name, dataset in self.inputs.items()}
+        return inputs | ({"code": self.code} if self.code else {})
+
+    def factories(self) -> list[str]:
+        return ["command"]
+
+    def resumed(self, changes: JobChanges, latest: ResumePoint | None, succeeded: bool) -> tuple[Self, list[str]]:
+        after, notes = super().resumed(changes.replace(git=None), latest, succeeded and not changes.code)
+        return after.replace(git=changes.git) if changes.code else after, notes

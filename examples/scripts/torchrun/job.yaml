@@ -1,0 +1,4 @@
+command: torchrun train.py --epochs 10 --out $PACELINE_OUTPUT
+code: .
+metrics: {val/accuracy: 'valid accuracy (\S+)'}
+resources: {devices: 2}

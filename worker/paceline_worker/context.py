@@ -1,0 +1,25 @@
+"""What the attempts on one worker share."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline.cluster import Cluster
+from paceline.store.workers import WorkerInfo
+from paceline_worker.disk import Disk
+from paceline_worker.forkserver import ForkServer
+from paceline_worker.health import DeviceHealth
+from paceline_worker.sandbox import Sandbox
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    cluster: Cluster
+    info: WorkerInfo
+    server: ForkServer
+    disk: Disk
+    health: DeviceHealth
+    sandbox: Sandbox | None
+    advertise: str | None
+    devices: Sequence[threading.Lock]
+    """Held while ranks live. After a freeze, the database may give away a device whose old rank still does."""

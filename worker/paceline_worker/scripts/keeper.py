@@ -1,0 +1,81 @@
+"""Runs a command, and leaves none of its processes behind: `python -I -S keeper.py COMMAND...`.
+
+A byte on stdin asks the command to stop, and the end of stdin kills it. The exit status is the command's, as a shell
+gives it. Only the standard library is imported, so that it starts in milliseconds.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import sys
+from contextlib import suppress
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """A process whose parent dies becomes this one's child, even if it has made itself a daemon."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _children() -> set[int]:
+    found = set()
+    for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208 - pathlib is slow to import
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:  # noqa: PTH123
+            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.add(int(name))
+    return found
+
+
+def _signal(pids: set[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
+
+
+def kill_descendants() -> None:
+    """One generation at a time, as each that dies hands its children up."""
+    while children := _children():
+        _signal(children, signal.SIGKILL)
+        for pid in children:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def _start(command: list[str]) -> int:
+    no_input = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+    usual = (signal.SIGINT, signal.SIGPIPE, signal.SIGQUIT, signal.SIGTERM, signal.SIGXFSZ)
+    try:
+        return os.posix_spawnp(command[0], command, os.environ, file_actions=no_input, setsid=True, setsigdef=usual)
+    except OSError as error:
+        print(f"{command[0]}: {'command not found' if isinstance(error, FileNotFoundError) else error.strerror}")
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def main(command: list[str]) -> int:
+    adopt_orphans()
+    wakeups, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    first, code, stopping, told = _start(command), None, False, set[int]()
+    # After a request to stop, a shell dies at once, while the program that it started may still be saving.
+    while code is None or (stopping and _children()):
+        ready = select.select([0, wakeups], [], [], 0.05 if stopping else None)[0]
+        if wakeups in ready:
+            os.read(wakeups, 4096)
+        if 0 in ready and not (stopping := bool(os.read(0, 100))):
+            break
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(ended[1]) if ended[0] == first else code
+        if stopping:  # a process is told once its parent has gone, so a launcher can pass the signal on in its own way
+            _signal((children := _children()) - told, signal.SIGTERM)
+            told |= children
+    kill_descendants()
+    return 128 + signal.SIGKILL if code is None else code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
