@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test test-lowest lint bench
+.PHONY: install run test test-lowest lint bench client
 
 install: .venv/installed
 
@@ -12,6 +12,10 @@ install: .venv/installed
 
 run: install
 	$(BIN)/paceline run examples/digits.yaml
+
+# A wheel for machines that only submit jobs.
+client: install
+	cd client && ../$(BIN)/python -m hatchling build --target wheel --directory ../dist
 
 # Three processes fill two cores, as many tests wait for a server or a lease.
 test: install

@@ -1,13 +1,17 @@
 """The installed package and the compose file."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tomllib
+import zipfile
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.harness.compose import COMPOSE_FILE, ROOT, SECRETS, program
 from tests.harness.processes import clean_environment
@@ -51,6 +55,33 @@ def test_installed_outside_the_checkout_it_migrates_and_trains(source, tmp_path)
     job = json.loads(call(*command, cwd=tmp_path, env=clean_environment(PACELINE_HOME=tmp_path / "home")))
     assert job["metrics"]["val/accuracy"] > 0.95
     assert (tmp_path / job["checkpoint"]["folder"] / "model.safetensors").exists()
+
+
+def test_the_client_wheel_submits_a_script_with_only_its_own_dependencies(service, tmp_path):
+    call(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT / "client")
+    (wheel,) = tmp_path.glob("paceline_client-*.whl")
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
+    (ours,) = metadata.distributions(path=[str(site)])
+    needed, size = list(map(Requirement, ours.requires)), 0
+    for requirement in needed:  # which grows
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            found = metadata.distribution(requirement.name)
+            for top in {file.parts[0] for file in found.files} - {"..", "__pycache__", *os.listdir(site)}:  # noqa: PTH208
+                (site / top).symlink_to(found.locate_file(top))
+                size += sum(file.locate().stat().st_size for file in found.files if file.parts[0] == top)
+            needed += map(Requirement, found.requires or [])
+    assert 10e6 < size < 55e6
+
+    (code := tmp_path / "code").mkdir()
+    (code / "a.sh").write_text("echo light > $PACELINE_OUTPUT/result")
+    command = [sys.executable, "-S", "-m", "paceline_cli"]
+    environment = clean_environment(PYTHONPATH=site, PACELINE_HOME=tmp_path / "home")
+    refused = subprocess.run([*command, "up"], env=environment, capture_output=True, text=True)
+    assert (refused.returncode, "only Paceline's client is installed" in refused.stderr) == (1, True)
+    environment |= {"PACELINE_URL": service.url, "PACELINE_TOKEN": service.token}
+    call(*command, "run", "--out", tmp_path / "out", "--", "sh", "a.sh", cwd=code, env=environment)
+    assert (tmp_path / "out/result").read_text() == "light\n"
+    call(*command, "run", ROOT / "examples/digits.yaml", "--set", "epochs=1", cwd=tmp_path, env=environment)
 
 
 def compose_config(secrets):
