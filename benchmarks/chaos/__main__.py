@@ -1,6 +1,7 @@
 """Run as root. Exits with 1 if a job was lost or has different bits, or if anything leaked."""
 
 import argparse
+import hashlib
 import itertools
 import random
 import shutil
@@ -11,8 +12,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import obstore
+
+from benchmarks.chaos import script
 from benchmarks.chaos.faults import catalogue
 from benchmarks.chaos.network import SERVERS, Host, enter_private_network
+from tests.e2e.commands import output_of, points
 from tests.e2e.specs import digits, story
 from tests.harness.compose import Compose
 from tests.harness.processes import until
@@ -21,7 +26,9 @@ from tests.harness.scripts import Script
 from tests.harness.services import HOOKS, Cluster
 
 SETTINGS = {"PYTHONPATH": HOOKS, "PACELINE_LEASE_SECONDS": 6, "PACELINE_STALL_SECONDS": 15}
+SETTINGS |= {"PACELINE_ALLOW_USER_CODE": True}
 GANGS = (1, 3, 2, 1)
+SCRIPT = {"command": "python script.py", "code": script.__file__}
 FAULTS_AT_ONCE = 2
 
 
@@ -30,14 +37,18 @@ def job_spec(devices, **more):
 
 
 def keep_busy(cluster, arguments, jobs, done):
-    """Keep more work queued than there are devices. Each step sleeps, so that a job lives through several faults."""
+    """Keep more work queued than there are devices. Each step sleeps, so that a job lives through several faults.
+
+    Every third job is a script.
+    """
     live = []
     sizes = itertools.cycle(GANGS)
     while not done.wait(1):
         live = [job for job in live if cluster.client.job(job)["finished_at"] is None]
         while len(live) < len(GANGS):
-            script = Script(cluster.folder, sleep=0.1, forget_optimizer=arguments.forget_optimizer)
-            job = cluster.client.submit(job_spec(next(sizes), name=script.name))
+            steering = Script(cluster.folder, sleep=0.1, forget_optimizer=arguments.forget_optimizer)
+            spec = job_spec(size := next(sizes), name=steering.name)
+            job = cluster.client.submit(SCRIPT | {"resources": {"devices": size}} if len(jobs) % 3 == 1 else spec)
             live.append(job["id"])
             jobs[job["id"]] = job["spec"]["resources"]["devices"]
 
@@ -73,12 +84,13 @@ def inflict(faults, count, seed):
 def leaks(cluster, hosts, jobs):
     client = cluster.client
     listed = {
-        f"jobs/{job}/attempt-{each['attempt']}/step-{each['step']}/{name}"
-        for job in jobs
-        for each in client.checkpoints(job)
-        for name in each["files"]
+        (job, file["sha256"]) for job in jobs for each in client.checkpoints(job) for file in each["files"].values()
     }
-    stored = {key for job in jobs for key in cluster.objects(f"jobs/{job}")}
+    store, stored = cluster.store(), set()
+    for job in jobs:
+        for key in cluster.objects(f"jobs/{job}"):
+            with suppress(FileNotFoundError):
+                stored.add((job, hashlib.sha256(obstore.get(store, key).bytes()).hexdigest()))
     return {
         # A worker and its fork server belong there.
         "processes leaked": sum(len(host.processes()) - 2 for host in hosts.values()),
@@ -89,16 +101,26 @@ def leaks(cluster, hosts, jobs):
     }
 
 
+def is_right(client, job, expected):
+    if job["kind"] != "script":
+        return result_of(client, job["id"]) == expected[job["spec"]["resources"]["devices"]]
+    files = {f"link-{number}": script.chain(script.STEPS) for number in range(3)} | {"step": b"%d" % script.STEPS}
+    curve = [(step, {"link": script.chain(step)[0]}) for step in range(1, script.STEPS + 1)]
+    return (output_of(client, job["id"]), points(client, job["id"])) == (files, curve)
+
+
 def judge(cluster, hosts, jobs, expected):
     client, deadline = cluster.client, time.monotonic() + 600
     ended = [client.wait(job, max(0, deadline - time.monotonic())) for job in jobs]
     lost = [job["id"] for job in ended if job["state"] != "succeeded"]
-    different = [job for job, size in jobs.items() if job not in lost and result_of(client, job) != expected[size]]
+    different = [job["id"] for job in ended if job["id"] not in lost and not is_right(client, job, expected)]
     for job in lost:
         print(f"\n{job} was lost:\n{story(client, job)}")
     attempts = [attempt for job in jobs for attempt in client.attempts(job)]
     resumed = sum(bool(each["first_step"]) for each in attempts)
     print(f"{len(jobs)} jobs, of which {sum(job['attempt'] > 1 for job in ended)} were disturbed")
+    scripts = [job for job in ended if job["kind"] == "script"]
+    print(f"{len(scripts)} were scripts, of which {sum(job['attempt'] > 1 for job in scripts)} were disturbed")
     print(f"{len(attempts)} attempts, of which {resumed} began from a checkpoint")
     with suppress(TimeoutError):  # the janitors work on a timer
         until(lambda: not any(leaks(cluster, hosts, jobs).values()), 90, pause=2)

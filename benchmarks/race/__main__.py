@@ -27,7 +27,10 @@ on_a_gpu, missed = set(names) <= set(throughput.ON_A_GPU), []
 accelerator = "cuda" if arguments.rows == ["gpu"] else "auto" if on_a_gpu else "cpu"
 
 for name in names:
-    with tempfile.TemporaryDirectory() as folder, embedded("--accelerator", accelerator) as service:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        embedded("--accelerator", accelerator, PACELINE_ALLOW_USER_CODE=True) as service,
+    ):
         track = Track(service, Path(folder), arguments.seconds, noise=on_a_gpu)
         if name == names[0]:
             print(f"{service.client.workers()[0]['platform']}; threads a rank: {track.threads}")

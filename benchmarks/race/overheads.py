@@ -7,6 +7,9 @@ import psutil
 
 from benchmarks.race.throughput import MLP, TWO, classifier
 from benchmarks.setting import cluster, spread
+from tests.e2e.commands import log
+from tests.harness.compose import ROOT
+from tests.harness.results import train
 
 
 def start(name, track, turns, changes):
@@ -21,6 +24,19 @@ def start(name, track, turns, changes):
         torchrun.append(run["at"] - run["launched"])
     print(f"{name}: seconds {spread(ours, 3)}\n  torchrun: {spread(torchrun)}")
     yield f"{name}: torchrun / ours", [b / a for a, b in zip(ours, torchrun, strict=True)], 20, 1
+
+
+def script_start(name, track, turns, changes):
+    """From the submit to a script's first line. Ours also checks its code folder. The first job of each is left out."""
+    arguments = ["-c", """import time; print('result {"at":', time.time())"""]
+    spec, ours = {"command": ["python", *arguments], "code": ROOT / "examples/scripts/plain"} | changes, []
+    for _ in range(3 * turns + 1):
+        time.sleep(1)
+        began = time.time()
+        ours.append(float(log(track.client, train(track.client, spec)["id"])[0].split()[-1]) - began)
+    theirs = track.theirs("with_ray", arguments=arguments, jobs=3 * turns + 1)["each"]
+    print(f"{name}: seconds {spread(ours[1:], 3)}\n  Ray Jobs: {spread(theirs[1:])}")
+    yield f"{name}: seconds", ours[1:], 0.5, -1
 
 
 def checkpoint(name, track, turns, changes, saves=3):
@@ -56,4 +72,4 @@ def ray(name, track, turns, changes):
     yield "idle memory / Ray", [a / b for a, b in zip(ours, theirs, strict=True)], 1, -1
 
 
-ROWS = {"start": start, "checkpoint": checkpoint, "ray": ray}
+ROWS = {"start": start, "script-start": script_start, "checkpoint": checkpoint, "ray": ray}

@@ -21,10 +21,14 @@ others = [each for each in psutil.process_iter() if each.pid != 1]
 memory = sum(each.memory_full_info().pss for each in others if each.status() != "zombie")
 
 client = JobSubmissionClient("http://127.0.0.1:8265")
-command, began = shlex.join([sys.executable, "-m", "benchmarks.race.peers.first_step", sys.argv[1]]), time.time()
-job = client.submit_job(entrypoint=command)
-while not client.get_job_status(job).is_terminal():
-    time.sleep(1)
-logs = client.get_job_logs(job)
-ready = re.search(r'result \{"at": ([\d.]+)', logs) or sys.exit(logs)
-print(f"\nresult {json.dumps({'seconds': float(ready[1]) - began, 'memory': memory})}", flush=True)
+words = options.get("arguments", ["-m", "benchmarks.race.peers.first_step", sys.argv[1]])
+times = []
+for _ in range(options.get("jobs", 1)):
+    began = time.time()
+    job = client.submit_job(entrypoint=shlex.join([sys.executable, *words]))
+    while not client.get_job_status(job).is_terminal():
+        time.sleep(1)
+    logs = client.get_job_logs(job)
+    ready = re.search(r'result \{"at": ([\d.]+)', logs) or sys.exit(logs)
+    times.append(float(ready[1]) - began)
+print(f"\nresult {json.dumps({'seconds': times[0], 'each': times, 'memory': memory})}", flush=True)
