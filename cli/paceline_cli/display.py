@@ -18,7 +18,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # Names and log lines are users' text: no markup, and no escape sequences.
 notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_MINOR = ("grad_norm", "/lr", "/skipped", "/rested", "/beta")
+_MINOR = ("grad_norm", "/lr", "/skipped", "/rested", "/beta", "/brier")
 
 
 def plain(value: object) -> str:

@@ -8,7 +8,9 @@ from paceline_cli.display import Json, notes, pace, plain, position, say, scores
 
 REFRESH_SECONDS = 0.4
 _QUIET = ("submitted", "started", "succeeded")
-_STYLES = {"failed": "red"} | dict.fromkeys(("retrying", "checkpoint_damaged", "storage_outage", "warning"), "yellow")
+_STYLES = {"failed": "red"} | dict.fromkeys(
+    ("retrying", "checkpoint_damaged", "storage_outage", "warning", "no_better_than_baseline"), "yellow"
+)
 
 
 def follow(client: Client, job_id: str) -> Json:

@@ -1,5 +1,6 @@
 """The commands that use a downloaded checkpoint, with no service."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,9 @@ def predict(
     ] = None,
     samples: Annotated[int | None, typer.Option(help="For routing: keep the best of so many sampled tours.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed samples the same tours.")] = 0,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy this input column to the output. It may repeat.")
+    ] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a prediction for each input row, in order, in your own labels or units; or its embedding, energy or action.
@@ -31,7 +35,7 @@ def predict(
     """
     import numpy as np
 
-    from paceline_trainers import load
+    from paceline_trainers import UnknownValuesWarning, load
 
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
@@ -40,7 +44,13 @@ def predict(
         for news in model.solver(search, samples, seed).write(Path(data), out):
             say(news)
         return
-    columns = {"": model.predict_dataset(data)} if as_array else model.report(data)
+    if keep and as_array:
+        raise PacelineError("--keep needs a .csv file as --out; a .npy file holds only the predictions")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UnknownValuesWarning)
+        columns = {"": model.predict_dataset(data)} if as_array else model.report(data, keep or ())
+    for warning in caught:
+        say(f"Warning: {warning.message}", style="yellow")
     out.parent.mkdir(parents=True, exist_ok=True)
     if as_array:
         with out.open("wb") as binary:

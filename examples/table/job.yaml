@@ -4,4 +4,3 @@ trainer: {kind: supervised}
 data:
   train: ./rentals.csv
   target: rentals
-epochs: 20

@@ -1,6 +1,7 @@
 """Trains job specs in this process, or on a rank, with no service."""
 
 import io
+import tarfile
 import tempfile
 import zipfile
 from contextlib import ExitStack
@@ -60,6 +61,15 @@ def zipped(files):
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
+    return file.getvalue()
+
+
+def tarred(files, mode="w:gz"):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode=mode) as tar:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content := content.encode() if isinstance(content, str) else content)
+            tar.addfile(entry, io.BytesIO(content))
     return file.getvalue()
 
 

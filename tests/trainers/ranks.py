@@ -45,7 +45,7 @@ class Recorder(Reporter):
     def __init__(self, stop_at=None):
         self.epochs, self.saved, self.events, self.advice = [], [], [], []
         self.spec = self.results = self.last_progress = None
-        self.figures = {}
+        self.figures, self.kinds = {}, []
         self._stop_at = stop_at
         self._updates = 0
 
@@ -55,6 +55,7 @@ class Recorder(Reporter):
 
     def event(self, kind, message, step=None):
         (self.advice if kind == "advice" else self.events).append(message)  # advice depends on the clock
+        self.kinds.append(kind)
 
     def progress(self, progress):
         self.last_progress = progress

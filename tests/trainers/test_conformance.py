@@ -14,7 +14,7 @@ from paceline_trainers import load
 from paceline_trainers.families import FAMILIES
 from tests.harness.compose import ROOT
 from tests.harness.results import largest_difference
-from tests.trainers.jobs import dataset, train, train_quickly
+from tests.trainers.jobs import dataset, train, train_quickly, written
 from tests.trainers.ranks import on_ranks
 from tests.trainers.worlds import Homing
 
@@ -76,6 +76,8 @@ WORLDS = str(ROOT / "tests" / "trainers" / "worlds.py")
 CASES = {
     "mlp classification": Case(supervised(name="mlp", hidden=[64]), "builtin:digits", "val/accuracy", 0.9),
     "mlp regression": Case(supervised(name="mlp", hidden=[32]), "builtin:diabetes", "val/r2", 0.3),
+    "tabular classification": Case(supervised(hidden=[32], members=3), "builtin:digits", "val/accuracy", 0.9),
+    "tabular regression": Case(supervised(hidden=[32], members=3), "builtin:diabetes", "val/r2", 0.3),
     "cnn": Case(supervised(name="cnn", channels=[16, 16], hidden=[64]), "builtin:digits", "val/accuracy", 0.85),
     "resnet": Case(supervised(name="resnet", channels=[16, 32], blocks=1), "builtin:digits", "val/accuracy", 0.85),
     "vae": generative("vae", "builtin:digits", 0.35, conditional=True, beta_ramp_epochs=1),
@@ -148,7 +150,10 @@ def test_it_learns_and_reports_the_metrics_that_its_spec_names(case, device, tmp
 
 def assert_resumes(case, ranks, device, tmp_path, **more):
     """A buffer of 120 has wrapped around before the stop."""
-    spec = short_spec_of(case, tmp_path, epochs=1.5, **more)
+    assert_spec_resumes(short_spec_of(case, tmp_path, epochs=1.5, **more), ranks, device, tmp_path)
+
+
+def assert_spec_resumes(spec, ranks, device, tmp_path):
     whole = on_ranks(ranks, train_quickly, spec, tmp_path, device=device)[0]
     before = on_ranks(ranks, train_quickly, spec, tmp_path, None, 5, device=device)[0]
     after = on_ranks(ranks, train_quickly, before.spec, tmp_path, before.latest, device=device)[0]
@@ -186,6 +191,42 @@ def test_it_resumes_after_every_step_of_its_warm_up_and_its_episodes(case, devic
     assert largest_difference(pieces[-1].weights, whole.weights) == 0
     assert [epoch for piece in pieces for epoch in piece.epochs] == whole.epochs
     assert [event for piece in pieces for event in piece.events] == whole.events
+
+
+TASKS = {
+    "a threshold, text and groups": ({"threshold": "auto"}, {"text": "remark", "split": {"group": "shop"}}),
+    "several labels, by time": (
+        {"threshold": "auto", "balance_classes": True},
+        {"target": ["label", "wet"], "split": {"time": "day"}},
+    ),
+    "several numbers, by fold": ({}, {"target": ["size", "wet"], "split": {"folds": 10}}),
+}
+every_task = pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+
+
+def table_spec_of(task, tmp_path, **more):
+    """A table with every kind of column, on which an epoch has eight steps."""
+    (trainer, data), words = task, ["late", "box", "fine", "torn", "cheap"]
+    rows = (
+        f"{n % 11 / 3},{n % 7 or ''},s{n % 20},2024-{1 + n % 12:02}-{1 + n % 28:02},{words[n % 5]} {words[n % 3]},"
+        f"{int(n % 11 > 7)},{'yes' if n % 5 == 3 else 'no'}\n"
+        for n in range(400)
+    )
+    table = written({"t.csv": "size,count,shop,day,remark,wet,label\n" + "".join(rows)}, tmp_path)
+    spec = {"trainer": supervised(hidden=[16], members=2) | trainer, "data": {"train": table} | data}
+    return spec | {"batch_size": 50, "chunk_size": 20} | more
+
+
+@every_task
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_each_task_on_a_table_resumes_bit_for_bit(task, ranks, tmp_path):
+    assert_spec_resumes(table_spec_of(task, tmp_path, epochs=1.5), ranks, "cpu", tmp_path)
+
+
+@every_task
+def test_each_task_on_a_table_gives_one_ranks_weights_on_two(task, tmp_path):
+    spec = table_spec_of(task, tmp_path, epochs=2, optimizer={"name": "SGD", "lr": 0.02})
+    assert largest_difference(*(on_ranks(ranks, train, spec, tmp_path)[0].weights for ranks in (1, 2))) < 1e-5
 
 
 @every_device

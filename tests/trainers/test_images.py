@@ -16,7 +16,7 @@ from paceline_trainers.datasets.cache import Location
 from paceline_trainers.datasets.images import read_images
 from paceline_trainers.engine import TrainingError
 from tests.harness.results import largest_difference
-from tests.trainers.jobs import dataset, train, train_on, written, zipped
+from tests.trainers.jobs import dataset, tarred, train, train_on, written, zipped
 from tests.trainers.ranks import on_ranks
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 8), dtype=np.uint8)
@@ -35,6 +35,7 @@ JUNK = {"__MACOSX/1/._00.png": b"x", ".DS_Store": b"x", "1/.ipynb_checkpoints/00
 SAME = {
     "a zip": {"a.zip": zipped(FILES)},
     "a folder": FILES,
+    "a tar": {"a.tar.gz": tarred({f"./set/{k}": v for k, v in FILES.items()} | JUNK)},
     "in another order": {"a.zip": zipped(dict(reversed(FILES.items())))},
     "wrapped, with junk": {"a.zip": zipped({f"all/set/{k}": v for k, v in FILES.items()} | JUNK | {"README": b"x"})},
     "capitals": {"A.ZIP": zipped({name.upper(): content for name, content in FILES.items()})},
@@ -103,7 +104,36 @@ def test_predictions_name_each_file_and_a_validation_set_may_lack_classes(tmp_pa
     assert (report["file"].tolist(), report["prediction"].tolist()) == (["a.png", "z.png"], ["10", "1"])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "scale", "offset"), [(np.uint16, 1, 30_000), (np.float32, 1e-5, 0), (np.float32, 3, -500)]
+)
+def test_deep_images_with_a_narrow_range_keep_their_contrast_also_in_later_files(dtype, scale, offset, tmp_path):
+    pixels = PIXELS.astype(dtype) * scale + offset
+    files = {f"{name}.tif": saved(pixels[row], "TIFF") for row, name in enumerate(FILES)}
+    model = load(train_on(files, tmp_path).latest)
+    stretched = (PIXELS[0] - float(PIXELS.min())) * 255 / np.ptp(PIXELS)
+    alone = model.inputs(written({"a.tif": saved(pixels[0], "TIFF")}, tmp_path))
+    np.testing.assert_allclose(alone[0, ..., 0], stretched, atol=2)
+
+
+def test_metadata_gives_the_images_their_targets_in_any_order(tmp_path):
+    files = {f"set/{row:02}.png": saved(each) for row, each in enumerate(PIXELS)}
+    rows = [f"{label},{row:02}.png\n" for row, label in enumerate(LABELS)][::-1]
+    expected = train_on(FILES, tmp_path).weights
+    extra = {"set/99.png": saved(PIXELS[0]), "set/metadata.csv": "kind,file_name\n" + "".join(rows)}
+    recorder = train_on(files | extra, tmp_path, categories="kind")
+    assert largest_difference(recorder.weights, expected) == 0
+    assert f"Left out 1 of {len(LABELS) + 1} rows" in recorder.events[0]
+    with pytest.raises(TrainingError, match=r'metadata.csv: row 1 names "gone.png"'):
+        train_on(files | {"set/metadata.csv": "file_name,label\ngone.png,a\n"}, tmp_path)
+
+
 BAD = {
+    "splits by other names": (
+        {f"seg_{s}/{k}": v for s in ("a", "b") for k, v in FILES.items()},
+        {},
+        "look like splits",
+    ),
     "cut short": (FILES | {"2/bad.png": saved(PIXELS[0])[:60]}, {}, "2/bad.png cannot be read"),
     "not an image": (FILES | {"2/bad.jpg": b"<html>"}, {}, "2/bad.jpg cannot be read: it is not an image"),
     "outside a class": (FILES | {"loose.png": saved(PIXELS[0])}, {}, "loose.png is not in the folder of a class"),

@@ -8,7 +8,7 @@ from paceline_trainers.engine import Losses
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import train_quickly, written
 from tests.trainers.pretend_gpu import GPU, WrongDeviceError, pretend_gpu
-from tests.trainers.test_conformance import CASES, every_case, short_spec_of
+from tests.trainers.test_conformance import CASES, every_case, every_task, short_spec_of, table_spec_of
 from tests.trainers.test_engine import PoisonedOnce
 from tests.trainers.toys import Line, fit
 
@@ -25,6 +25,11 @@ def assert_trains_and_resumes(spec, folder, **options):
 @every_case
 def test_it_trains_validates_and_resumes(case, tmp_path):
     assert_trains_and_resumes(short_spec_of(case, tmp_path, epochs=0.8, chunk_size=30, precision="bf16"), tmp_path)
+
+
+@every_task
+def test_each_task_on_a_table_trains_validates_and_resumes(task, tmp_path):
+    assert_trains_and_resumes(table_spec_of(task, tmp_path, epochs=0.8, precision="bf16"), tmp_path)
 
 
 @pytest.mark.parametrize("free_bytes", [1 << 40, 0], ids=["data on the device", "data on the host"])

@@ -138,6 +138,9 @@ SAME = {
 }
 
 
+TINY = {"trainer": {"kind": "supervised", "network": {"hidden": [16], "members": 2}}}
+
+
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     spec = {"epochs": 10, "batch_size": 16}
@@ -146,7 +149,7 @@ def clean(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clean_weights(tmp_path_factory):
-    return train_on({"t.csv": CLEAN}, tmp_path_factory.mktemp("clean")).weights
+    return train_on({"t.csv": CLEAN}, tmp_path_factory.mktemp("clean"), TINY).weights
 
 
 def decoded(content, folder, **options):
@@ -166,7 +169,7 @@ def test_the_clean_file_is_read_as_it_was_written(tmp_path):
 
 @pytest.mark.parametrize("content", SAME.values(), ids=SAME)
 def test_each_way_of_saving_gives_the_clean_files_weights(content, clean_weights, tmp_path):
-    recorder = train_on({"table": content}, tmp_path)
+    recorder = train_on({"table": content}, tmp_path, TINY)
     assert largest_difference(recorder.weights, clean_weights) == 0
     assert recorder.epochs[0]["val/loss"] > 0
 
@@ -191,7 +194,7 @@ BAD = {
     "a late word": (with_cell(900, 1, "12 kg", list(make_rows(1000))), '"12 kg" in row 901'),
     "infinity": (with_cell(7, 0, "inf"), '"inf" in row 8'),
     "a day that does not exist": (with_cell(2, 3, "2024-02-31"), '"sold" holds dates, but "2024-02-31" in row 3'),
-    "a gap in the target": (with_cell(4, 5, "NA"), r'"label"\) is the target, and has 1 gaps; the first is in row 5'),
+    "no target in any row": (text([[*row[:5], "NA"] for row in ROWS]), r'"label"\) is the target, and no row has one'),
     "a second header": (CLEAN + CLEAN, '"size" in row 61'),
     "a total": (CLEAN + "1,2,Total,,,\n", "last row is a total"),
     "one class": (text([[*row[:5], "same"] for row in ROWS]), "only one class"),
@@ -237,7 +240,7 @@ def test_the_spec_settles_what_a_file_leaves_in_doubt(tmp_path):
 def test_a_column_with_a_fault_can_be_ignored_or_read_as_categories(tmp_path):
     files = {"t.csv": with_cell(7, 0, "tall")}
     assert train_on(files, tmp_path, ignore="size").spec["data"]["features"] == HEADER[1:5]
-    assert "category: size" in train_on(files, tmp_path, features=["size"], categories=["size"]).events[-2]
+    assert "category: size" in train_on(files, tmp_path, features=["size"], categories=["size"]).events[0]
 
 
 def test_spellings_of_one_label_are_merged_with_an_event_unless_the_spec_keeps_them_apart(tmp_path):
@@ -249,7 +252,7 @@ def test_spellings_of_one_label_are_merged_with_an_event_unless_the_spec_keeps_t
 
 def test_events_say_what_was_read_and_what_was_left_out(tmp_path):
     left_out, summary, _ = train_on({"t.csv": numbered("id")}, tmp_path, validation_fraction=0).events
-    assert left_out == "Left out: id (an index)."
+    assert left_out == 'Left out: id (an index). To use one, set data.features: ["*", "id"].'
     assert "number: size, price; category: town, member; date: sold" in summary
     assert f"größer ({sum(row[0] > 0 for row in ROWS)})" in summary
 

@@ -96,4 +96,12 @@ def test_a_script_resumes_a_warm_start_with_a_surveyed_rate_and_gets_its_artifac
         paceline_trainers.train(spec, tmp_path / name, resume=True)
     assert len({(tmp_path / name / "latest/model.safetensors").read_bytes() for name in ("twice", "once")}) == 1
     plots = {path.stem for path in (tmp_path / "once/artifacts").glob("*.png")}
-    assert plots == {"survey", "curves", "val-confusion", "val-mistakes"}
+    assert plots == {
+        "survey",
+        "curves",
+        "val-confusion",
+        "val-mistakes",
+        "val-report",
+        "val-roc",
+        "val-precision-recall",
+    }

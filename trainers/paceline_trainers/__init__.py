@@ -1,5 +1,6 @@
 """The training engine and the built-in trainers. Nothing here needs the service."""
 
+from paceline_trainers.datasets.inference import UnknownValuesWarning
 from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer
 from paceline_trainers.exporting import export
 from paceline_trainers.families.family import Family
@@ -7,4 +8,17 @@ from paceline_trainers.families.predictor import Predictor
 from paceline_trainers.models import Model, load
 from paceline_trainers.scripts import train
 
-__all__ = ["Batch", "Family", "Losses", "Model", "Part", "Predictor", "Run", "Trainer", "export", "load", "train"]
+__all__ = [
+    "Batch",
+    "Family",
+    "Losses",
+    "Model",
+    "Part",
+    "Predictor",
+    "Run",
+    "Trainer",
+    "UnknownValuesWarning",
+    "export",
+    "load",
+    "train",
+]

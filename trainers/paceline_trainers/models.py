@@ -2,22 +2,22 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.formats.checkpoint import CODE, CheckpointError, read_manifest
+from paceline.formats.frames import frame_like, is_frame
 from paceline.formats.instances import Instance, Solution
 from paceline.formats.streams import DataError
 from paceline.spec.routing import SearchKind
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Location, NumpyArray
-from paceline_trainers.datasets.features import TableInputs
-from paceline_trainers.datasets.inference import array_rows, as_csv, open_rows
+from paceline_trainers.datasets.inference import open_rows, rows_in_memory
 from paceline_trainers.datasets.targets import Label
 from paceline_trainers.engine import Batch, Rows, Source, Trainer
 from paceline_trainers.engine.checkpoints import load_state, load_weights
@@ -105,30 +105,50 @@ class Model(StoredModel):
         """Raise CheckpointError if the model cannot predict for rows, as a routing model cannot."""
         self._predictor.check_takes_rows()
 
-    def predict(self, rows: Any) -> NumpyArray:
-        """Predictions in the user's own labels or units.
+    @property
+    def classes(self) -> list[Label]:
+        """The classes or labels, in the order of their probabilities. Other models have none."""
+        return self.target.classes if self.target else []
 
-        `rows` is an array like the training one. For a table, it is a DataFrame or a dict of columns.
+    @property
+    def threshold(self) -> float | dict[Label, float] | None:
+        """If the job had one: the threshold for the rarer of two classes, or each label's by its name."""
+        if (threshold := self._predictor.threshold) is None or not self.target:
+            return None
+        by_label = self.target.task == "multilabel"
+        return dict(zip(self.classes, threshold.tolist(), strict=True)) if by_label else threshold.item()
+
+    def predict(self, rows: Any) -> NumpyArray:
+        """Predictions in the user's own labels or units. With several labels a row, a 0 or a 1 for each of `classes`.
+
+        `rows` is an array like the training one. For a table, it is a pandas or Polars frame, a dict of columns or a
+        list of dicts. It may also be a path.
         """
-        self.check_takes_rows()
-        if isinstance(self.data.inputs, TableInputs):
-            with as_csv(rows) as path:
-                return self.predict_dataset(path)
-        return self._predictor.predictions(self._predictor.outputs(array_rows(rows, self.data.inputs)))
+        return self._predictor.predictions(self._outputs(rows)[0])
+
+    def predict_proba(self, rows: Any) -> NumpyArray:
+        """The probability of each of `classes`, as (rows, classes). `rows` is as for `predict`."""
+        if not self.classes:
+            raise CheckpointError("only a model of classes or labels gives probabilities; use predict")
+        return self._outputs(rows)[0]
 
     def predict_dataset(self, dataset: PathLike) -> NumpyArray:
         """Predictions for a file, a folder or a `builtin:` set, as training would read it. Targets are ignored."""
-        with self._open(dataset, encode=True) as (source, _):
-            return self._predictor.predictions(self._predictor.outputs(source))
+        return self.predict(os.fspath(dataset))
 
-    def report(self, dataset: PathLike) -> dict[str, NumpyArray]:
-        """The columns that `paceline predict` writes: each image's file, the prediction, and the probabilities."""
-        with self._open(dataset, encode=True) as (source, names):
-            columns = self._predictor.columns(self._predictor.outputs(source))
-        return ({"file": np.array(names)} if names else {}) | columns
+    def report(self, dataset: Any, keep: str | Sequence[str] = ()) -> Any:
+        """The columns that `paceline predict` writes: those in `keep`, the prediction, and the probabilities.
 
-    def inputs(self, dataset: PathLike) -> NumpyArray:
-        """A dataset's rows as the exported model takes them."""
+        `dataset` is as for `predict`. A frame gives a frame with the same index, and all else a dict of arrays.
+        """
+        outputs, kept = self._outputs(dataset, [keep] if isinstance(keep, str) else keep)
+        columns = self._predictor.columns(outputs)
+        # Yesterday's predictions may be today's input.
+        columns = {f"input_{name}" if name in columns else name: each for name, each in kept.items()} | columns
+        return frame_like(dataset, columns) if is_frame(dataset) else columns
+
+    def inputs(self, dataset: Any) -> NumpyArray:
+        """Rows as the exported model takes them. `dataset` is a path or, for a table, as for `predict`."""
         with self._open(dataset, encode=False) as (source, _):
             return Rows.of(source).chunk(0, len(source)).inputs.to(self.data.inputs.example().dtype).numpy()
 
@@ -136,9 +156,21 @@ class Model(StoredModel):
         """For an encoded batch: probabilities, numbers in the user's units, or the trainer's own outputs."""
         return self._predictor.forward(batch)
 
-    def _open(self, dataset: PathLike, encode: bool) -> AbstractContextManager[tuple[Source, list[str]]]:
+    def decisions(self, probabilities: Tensor) -> Tensor:
+        """Each row's position among `classes`, or a 0 or a 1 for each label."""
+        return self._predictor.decisions(probabilities)
+
+    def _outputs(self, rows: Any, keep: Sequence[str] = ()) -> tuple[NumpyArray, dict[str, Any]]:
+        with self._open(rows, encode=True, keep=keep) as (source, kept):
+            return self._predictor.outputs(source), kept
+
+    def _open(
+        self, rows: Any, encode: bool, keep: Sequence[str] = ()
+    ) -> AbstractContextManager[tuple[Source, dict[str, Any]]]:
         self.check_takes_rows()
-        return open_rows(os.fspath(dataset), self.spec.data, self.data.inputs, encode)
+        if isinstance(rows, str | os.PathLike):
+            return open_rows(os.fspath(rows), self.spec.data, self.data.inputs, encode, keep)
+        return rows_in_memory(rows, self.spec.data, self.data.inputs, encode, keep)
 
 
 def load(folder: PathLike, *, trust_code: bool = False) -> Model:

@@ -7,13 +7,14 @@ from torch import nn
 
 from paceline.formats.checkpoint import WEIGHTS, CheckpointError
 from paceline.spec import JobSpec
-from paceline.spec.networks import AutoNetwork, CustomNetwork
+from paceline.spec.networks import AutoNetwork, CustomNetwork, TabularSpec
 from paceline_trainers.datasets.description import Description, some
 from paceline_trainers.datasets.targets import Target
 from paceline_trainers.engine import Trainer, TrainingError
 from paceline_trainers.engine.checkpoints import weights_of
 from paceline_trainers.engine.parts import plain_key
 from paceline_trainers.families.family import family_of
+from paceline_trainers.families.thresholds import THRESHOLD
 from paceline_trainers.stored import StoredModel
 
 
@@ -37,6 +38,9 @@ class WarmWeights(StoredModel):
             if isinstance(theirs, CustomNetwork):
                 own = f"the earlier job's network is its own code, {theirs.factory}"
                 raise TrainingError("user_code", f"warm_start: {own}; name it in trainer.network, and give its code")
+            if isinstance(theirs, TabularSpec) and spec.kind != self.spec.kind:
+                advice = "train the earlier job with `network: mlp`"
+                raise TrainingError("data", f"warm_start: only a supervised job can use the tabular network; {advice}")
             options = options.replace(network=theirs if ours.dropout is None else theirs.replace(dropout=ours.dropout))
         return spec.replace(trainer=options)
 
@@ -48,6 +52,7 @@ class WarmWeights(StoredModel):
     def load_into(self, trainer: Trainer, spec: JobSpec, data: Description) -> str:
         """Copy each weight that has the same name and shape, and say what was and was not."""
         stored, live = safetensors.torch.load_file(self._folder / WEIGHTS), weights_of(trainer.parts)
+        live.pop(f"model.{THRESHOLD}", None)  # which is this job's own to set
         if renaming := self._renaming(spec):
             stored = {_moved(key, *renaming): each for key, each in stored.items()}
         has_head = spec.trainer.labels != "partial"  # an encoder's labels shape none of its layers

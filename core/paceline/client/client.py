@@ -13,11 +13,12 @@ from typing import Any, Self
 
 from paceline.client.administration import Administration
 from paceline.client.checkpoints import receive
-from paceline.client.frames import DataFrame, is_frame, write_frame
+from paceline.client.frames import DataFrame, write_frame
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.client.uploads import code_of, dataset_of, packed, upload
 from paceline.errors import PacelineError
 from paceline.formats.code_folder import git_state
+from paceline.formats.frames import is_frame
 from paceline.formats.local import LocalSpec, named_paths
 from paceline.home import Home
 from paceline.settings import Settings

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from paceline.errors import PacelineError
 from paceline.formats.digests import file_sha256
+from paceline.formats.frames import is_from, pandas_columns
 
 CATEGORIES_KEY = "paceline.categories"
 """In the file's metadata, the categorical columns as a JSON list. Parquet's own types do not mark them."""
@@ -20,20 +21,10 @@ class DataFrame(Protocol):
     def dtypes(self) -> Any: ...
 
 
-def _is_from(library: str, value: object) -> bool:
-    # Whoever has a frame has already imported its library.
-    module = sys.modules.get(library)
-    return any(isinstance(value, getattr(module, name, ())) for name in ("DataFrame", "LazyFrame"))
-
-
-def is_frame(value: object) -> bool:
-    return _is_from("pandas", value) or _is_from("polars", value)
-
-
 def write_frame(frame: Any, folder: Path) -> Path:
     """The file is named after its bytes, so that two different frames never become versions of one dataset."""
     path = folder / "frame.parquet"
-    (_write_pandas if _is_from("pandas", frame) else _write_polars)(frame, path)
+    (_write_pandas if is_from("pandas", frame) else _write_polars)(frame, path)
     return path.replace(folder / f"frame-{file_sha256(path)[:8]}.parquet")
 
 
@@ -58,7 +49,7 @@ def _write_polars(frame: Any, path: Path) -> None:
 def _write_pandas(frame: Any, path: Path) -> None:
     import duckdb
 
-    columns = [*_index_columns(frame), *((_flat(name), column) for name, column in frame.items())]
+    columns = pandas_columns(frame)
     _check_names([name for name, _ in columns])
     table = sys.modules["pandas"].DataFrame({name: _storable(name, column) for name, column in columns}, copy=False)
     categories = [name for name, column in columns if column.dtype.name == "category"]
@@ -71,23 +62,6 @@ def _write_pandas(frame: Any, path: Path) -> None:
             connection.execute(f"COPY frame TO '{quoted[0]}' (FORMAT parquet, {metadata})")
     except duckdb.Error as error:
         raise PacelineError(f"the frame cannot be written as Parquet: {str(error).splitlines()[0]}") from None
-
-
-def _flat(name: object) -> str:
-    """A name from several levels of columns, such as `price_mean`."""
-    return "_".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name)
-
-
-def _index_columns(frame: Any) -> list[tuple[str, Any]]:
-    """The index's levels, except row numbers and copies of a column."""
-    columns = []
-    for number, name in enumerate(frame.index.names):
-        level = frame.index.get_level_values(number).to_series()
-        is_copy = name in frame.columns and level.array.equals(getattr(frame[name], "array", None))
-        if not is_copy and (name is not None or level.dtype.kind not in "iu"):
-            unnamed = "index" if frame.index.nlevels == 1 else f"level_{number}"
-            columns.append((unnamed if name is None else _flat(name), level))
-    return columns
 
 
 def _storable(name: str, column: Any) -> Any:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
 CURVES = "curves"
 
@@ -65,6 +65,64 @@ class Predictions(_Figure):
     target: str
     actual: list[Numbers]
     predicted: list[Numbers]
+    names: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
+    """Of the outputs, if they are a table's columns."""
+
+
+class Residuals(_Figure):
+    """Each actual value less its prediction, for the rows and outputs of `Predictions`."""
+
+    kind: Literal["residuals"] = "residuals"
+    target: str
+    names: list[str]
+    predicted: list[Numbers]
+    residuals: list[Numbers]
+
+
+def _defined(value: float | None) -> float | None:
+    return value if value == value else None
+
+
+Score = Annotated[float | None, AfterValidator(_defined)]
+"""None where it is not defined, as the precision of a class that is never predicted."""
+
+
+class ClassScores(BaseModel):
+    label: str
+    rows: int
+    predicted: int
+    precision: Score
+    recall: Score
+    f1: Score
+    auc: Score
+    average_precision: Score
+    threshold: Score
+
+
+class ClassReport(_Figure):
+    kind: Literal["report"] = "report"
+    classes: list[ClassScores]
+    left_out: int
+    """How many more classes there are, all with fewer mistakes."""
+
+
+class ClassCurve(BaseModel):
+    label: str
+    x: list[float]
+    y: list[float]
+    area: float
+    point: tuple[Score, Score]
+    """Where the model's own predictions lie."""
+    share: float
+    """Of the rows, those that have the class."""
+
+
+class ClassCurves(_Figure):
+    """For each class against all the others: recall by false positive rate, or precision by recall."""
+
+    kind: Literal["class_curves"] = "class_curves"
+    plot: Literal["roc", "precision-recall"]
+    curves: list[ClassCurve]
 
 
 class Grid(_Figure):
@@ -102,7 +160,19 @@ class Routes(_Figure):
     plans: list[RoutePlan]
 
 
-Figure = Curves | RateSurvey | Confusion | Mistakes | Predictions | Grid | Scatter | Routes
+Figure = (
+    Curves
+    | RateSurvey
+    | Confusion
+    | Mistakes
+    | Predictions
+    | Residuals
+    | ClassReport
+    | ClassCurves
+    | Grid
+    | Scatter
+    | Routes
+)
 
 FIGURE = TypeAdapter[Figure](Annotated[Figure, Field(discriminator="kind")])
 

@@ -14,6 +14,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
 
 from paceline.formats.figures import (
+    ClassCurves,
+    ClassReport,
     Confusion,
     Curves,
     Figure,
@@ -22,12 +24,14 @@ from paceline.formats.figures import (
     Numbers,
     Predictions,
     RateSurvey,
+    Residuals,
     Routes,
     Scatter,
 )
 
 MAX_PANELS = 12
 MAX_LABEL = 24
+REPORTED_ROWS = 40
 LABELLED_CELLS = 20
 """A confusion matrix of up to this many classes has its counts written in."""
 
@@ -51,6 +55,12 @@ def draw(figure: Figure, title: str) -> bytes:
                 _mistakes(canvas, figure)
             case Predictions():
                 _predictions(canvas, figure)
+            case Residuals():
+                _residuals(canvas, figure)
+            case ClassReport():
+                _report(canvas, figure)
+            case ClassCurves():
+                _class_curves(canvas, figure)
             case Grid():
                 _grid(canvas, figure)
             case Scatter():
@@ -159,13 +169,9 @@ def _mistakes(canvas: Canvas, mistakes: Mistakes) -> None:
             axes.set_title("{}\nis {}\ntaken for {} ({})".format(*cell), fontsize=8)
             axes.set_axis_off()
         return
-    (axes,) = _panels(canvas, 1, 1, 7, 0.3 + 0.24 * len(items))
-    axes.set_axis_off()
+    axes = _table(canvas, ["where", "actual", "predicted", "with probability"], cells, 7)
     if not items:
         axes.text(0.5, 0.5, "There are no mistakes.", ha="center", va="center")
-        return
-    header = ["where", "actual", "predicted", "with probability"]
-    axes.table(cells, colLabels=header, cellLoc="center", colColours=["0.9"] * 4, bbox=[0, 0, 1, 1])  # type: ignore[arg-type]
 
 
 def _predictions(canvas: Canvas, figure: Predictions) -> None:
@@ -174,9 +180,76 @@ def _predictions(canvas: Canvas, figure: Predictions) -> None:
         actual, predicted = _floats(figure.actual[index]), _floats(figure.predicted[index])
         axes.scatter(actual, predicted, s=12, alpha=0.8 if len(actual) < 200 else 0.3, linewidths=0)
         axes.axline((actual[0], actual[0]), slope=1, color="0.4", linewidth=1)
-        name = _short(figure.target) + (f" {index}" if outputs > 1 else "")
+        name = _output_name(figure, index)
         axes.set(xlabel=f"actual {name}", ylabel=f"predicted {name}")
         axes.grid(alpha=0.25)
+
+
+def _output_name(figure: Predictions | Residuals, index: int) -> str:
+    if figure.names:
+        return _short(figure.names[index])
+    return _short(figure.target) + (f" {index}" if len(figure.predicted) > 1 else "")
+
+
+def _residuals(canvas: Canvas, figure: Residuals) -> None:
+    for index, axes in enumerate(_panels(canvas, len(figure.predicted), 2, 5, 3.8)):
+        predicted, residuals = _floats(figure.predicted[index]), _floats(figure.residuals[index])
+        axes.scatter(predicted, residuals, s=12, alpha=0.8 if len(predicted) < 200 else 0.3, linewidths=0)
+        axes.axhline(0, color="0.4", linewidth=1)
+        axes.set(xlabel=f"predicted {_output_name(figure, index)}", ylabel="actual less predicted")
+        axes.grid(alpha=0.25)
+
+
+def _report(canvas: Canvas, report: ClassReport) -> None:
+    shown = report.classes
+    if len(shown) > REPORTED_ROWS:
+        shown = sorted(shown, key=lambda each: 1 if each.f1 is None else each.f1)[:REPORTED_ROWS]
+    scores = {
+        "precision": "precision",
+        "recall": "recall",
+        "f1": "F1",
+        "auc": "AUC",
+        "average_precision": "av. precision",
+    }
+    scores |= {"threshold": "threshold"} if any(each.threshold is not None for each in shown) else {}
+    cells = [
+        [_short(each.label), f"{each.rows:,}", f"{each.predicted:,}"]
+        + ["\u2013" if (value := getattr(each, name)) is None else f"{value:.3f}" for name in scores]
+        for each in shown
+    ]
+    axes = _table(canvas, ["class", "rows", "predicted", *scores.values()], cells, 8)
+    if len(shown) < (total := len(report.classes) + report.left_out):
+        axes.set_title(f"The {len(shown)} classes with the lowest F1, of {total:,}")
+
+
+def _table(canvas: Canvas, header: list[str], cells: list[list[str]], width: float) -> Axes:
+    (axes,) = _panels(canvas, 1, 1, width, 0.3 + 0.24 * len(cells))
+    axes.set_axis_off()
+    if cells:
+        colours = ["0.9"] * len(header)
+        table = axes.table(cells, colLabels=header, cellLoc="center", colColours=colours, bbox=[0, 0, 1, 1])  # type: ignore[arg-type]
+        table.auto_set_column_width(range(len(header)))
+    return axes
+
+
+def _class_curves(canvas: Canvas, figure: ClassCurves) -> None:
+    is_roc = figure.plot == "roc"
+    (axes,) = _panels(canvas, 1, 1, 5.5, 4.6 + 0.1 * len(figure.curves))
+    for index, curve in enumerate(figure.curves):
+        label = f"{_short(curve.label)} ({'AUC' if is_roc else 'AP'} {curve.area:.3f})"
+        axes.plot(
+            curve.x, curve.y, color=f"C{index}", label=f" {label}", drawstyle="default" if is_roc else "steps-pre"
+        )
+        axes.plot(*_floats(list(curve.point)), "o", color=f"C{index}")
+    axes.plot([], [], "o", color="0.4", label="the model's predictions")
+    if is_roc or len(figure.curves) == 1:
+        axes.plot(
+            [0, 1], [0, 1] if is_roc else [figure.curves[0].share] * 2, "--", color="0.6", linewidth=1, label="chance"
+        )
+    names = ("false positive rate", "true positive rate (recall)") if is_roc else ("recall", "precision")
+    axes.set(xlabel=names[0], ylabel=names[1], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    axes.grid(alpha=0.25)
+    canvas.legend(frameon=False, loc="outside lower center", ncols=2)
 
 
 def _grid(canvas: Canvas, grid: Grid) -> None:

@@ -1,10 +1,12 @@
 """Decides from names and shapes alone which of a dataset's arrays or columns are the inputs and the target."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from paceline.formats.columns import column_finder
 from paceline.formats.survey import Survey
 from paceline.formats.transitions import choose_transitions
 from paceline.spec import DataSpec, JobSpec, SpecError
@@ -25,12 +27,19 @@ _ONLY_FOR = {
     "views": ("arrays", "table"),
     "features": ("arrays", "table"),
     "ignore": ("table",),
-    "categories": ("table",),
+    "categories": ("table", "images"),
+    "label_separator": ("table", "images"),
+    **dict.fromkeys(("text", "missing", "columns", "sheet"), ("table",)),
     "image_size": ("images",),
     "augment": ("arrays", "images"),
 }
 _INPUT_WORDS = {"x", "input", "inputs", "image", "images", "features", "data"}
 _TARGET_WORDS = {"y", "label", "labels", "target", "targets"}
+TARGET_NAMES = {*_TARGET_WORDS, "class"}
+"""Of the column that is the target, if the spec names none."""
+THE_REST = "*"
+"""In `data.features`, it stands for the columns that are used by default."""
+_NEEDS_A_TARGET = "Rows can be scored only with their target. For rows without one, use `paceline predict`"
 
 
 def check_dataset(spec: JobSpec, role: str, found: Survey) -> None:
@@ -54,53 +63,57 @@ def check_names(data: DataSpec, role: str, found: Survey, labels: Labels) -> Non
     for view in data.by_view():
         if found.arrays:
             choose_arrays({name: array.shape for name, array in found.arrays.items()}, view, role, labels)
-        if found.columns:
+        if found.columns and not (data.columns or data.sheet):  # with which the worker finds other names
             choose_columns(found.columns, view, role, labels)
     given = [field for field in _ONLY_FOR if getattr(data, field) and found.form not in (None, *_ONLY_FOR[field])]
     if given and role == "train":
         raise SpecError({f"data.{field}": f"does not apply to a dataset of {found.form}" for field in given})
 
 
-def find_column(columns: Sequence[str], name: str) -> str | None:
-    """The column of this name or, failing that, the only one that differs from it just in case or spacing."""
-    return name if name in columns else _only([each for each in columns if _folded(each) == _folded(name)])
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", name).strip().casefold()
-
-
 @dataclass(frozen=True)
 class Columns:
     """What a spec says about a table, in the table's own spelling."""
 
-    target: str | None
+    targets: list[str]
     features: list[str]
     ignore: list[str]
     categories: list[str]
+    text: list[str]
+    split: str | None
+    """The column of the groups or of the time that the split goes by."""
+    with_the_rest: bool
+    """Whether the columns that are used by default are used beside `features`."""
 
 
 def choose_columns(columns: Sequence[str], data: DataSpec, role: str = "train", labels: Labels = "needed") -> Columns:
-    named = {"target": [data.target] if data.target else [], "features": data.features or []}
-    named |= {field: getattr(data, field) if role == "train" else [] for field in ("ignore", "categories")}
-    found: dict[str, list[str]] = {field: [] for field in named}
+    find, split = column_finder(columns), data.split and data.split.column
+    features = [name for name in data.features or [] if name != THE_REST or data.views or find(name)]
+    named = {"target": data.targets, "features": features, "text": data.text or []}
+    if role == "train":
+        named |= {"ignore": data.ignore, "categories": data.categories, "split": [split] if split else []}
+    found: dict[str, list[str]] = defaultdict(list)
     for field, names in named.items():
         for name in names:
-            matches = [column] if (column := find_column(columns, name)) else []
+            matches = [column] if (column := find(name)) else []
             if field == "features" and data.views and not matches:
                 matches = [each for each in columns if fnmatchcase(each.casefold(), name.casefold())]
             if not matches and not (field == "target" and labels == "partial" and role != "train"):
-                raise SpecError({_path(field, data, role): unknown("column", name, columns)})
+                advice = f". {_NEEDS_A_TARGET}" if field == "target" and role != "train" else ""
+                raise SpecError({_path(field, data, role): unknown("column", name, columns) + advice})
             found[field] += matches
-    target = _only(found["target"] or [name for name in columns if name.lower() in (*_TARGET_WORDS, "class")])
-    target = None if labels == "unused" else target
-    if labels == "needed" and not target:
-        raise SpecError(
-            {"data.target": f"name the column that holds the target. Choose from: {', '.join(columns[:50])}"}
-        )
-    if target in found["features"]:
-        raise SpecError({_path("features", data, "train"): f'"{target}" is also the target'})
-    return Columns(target, list(dict.fromkeys(found["features"])), found["ignore"], found["categories"])
+    usual = _only([name for name in columns if name.lower() in TARGET_NAMES])
+    targets = [] if labels == "unused" else list(dict.fromkeys(found["target"] or filter(None, [usual])))
+    if labels == "needed" and not targets:
+        choices = ", ".join(columns[:50])
+        if role != "train":
+            raise SpecError({f"data.{role}": f"has no target among its columns {choices}. {_NEEDS_A_TARGET}"})
+        raise SpecError({"data.target": f"name the column that holds the target. Choose from: {choices}"})
+    for field in ("features", "text"):
+        for target in set(targets).intersection(found[field]):
+            raise SpecError({_path(field, data, "train"): f'"{target}" is also the target'})
+    with_the_rest = len(features) < len(data.features or [THE_REST])
+    lists = {field: list(dict.fromkeys(found[field])) for field in ("features", "ignore", "categories", "text")}
+    return Columns(targets, split=_only(found["split"]), with_the_rest=with_the_rest, **lists)
 
 
 def choose_arrays(
@@ -111,9 +124,15 @@ def choose_arrays(
         _check_views(shapes, data, role)
         other_view = {name for (name,) in data.views} - set(data.features or [])
         shapes = {name: shape for name, shape in shapes.items() if name not in other_view}
+    if data.split and (by := data.split.column):
+        if by not in shapes and role == "train":
+            raise SpecError({_path("split", data, role): unknown("array", by, shapes)})
+        shapes = {name: shape for name, shape in shapes.items() if name != by}
+    if len(data.targets) > 1:
+        raise SpecError({"data.target": f"name one of the arrays {', '.join(shapes)}; it may have several columns"})
     if len(data.features or []) > 1:
         raise SpecError({"data.features": f"name one of the arrays {', '.join(shapes)}"})
-    named = {"features": data.features[0] if data.features else None, "target": data.target}
+    named = {"features": data.features[0] if data.features else None, "target": _only(data.targets)}
     if role == "train":
         wrong = {field: name for field, name in named.items() if name and name not in shapes}
         if wrong:
@@ -151,6 +170,8 @@ def _check_views(shapes: Shapes, data: DataSpec, role: str) -> None:
 
 
 def _path(field: str, data: DataSpec, role: str) -> str:
+    if field == "split":
+        return f"data.split.{'group' if data.split and data.split.group else 'time'}"
     return f"data.{role if role != 'train' else 'views' if field == 'features' and data.views else field}"
 
 

@@ -1,11 +1,14 @@
 """What every reader of users' files needs: errors that name the file, and streams with bounds."""
 
+import bz2
 import csv
 import gzip
 import io
 import lzma
 import os
+import re
 import struct
+import tarfile
 import tokenize
 import zipfile
 import zlib
@@ -32,6 +35,7 @@ _DAMAGE = (
     zlib.error,
     lzma.LZMAError,
     zipfile.BadZipFile,
+    tarfile.TarError,
     gzip.BadGzipFile,
 )
 
@@ -56,6 +60,10 @@ def naming(file: str, *more: type[Exception]) -> Iterator[None]:
         yield
     except damage as error:
         raise DataError(f"{file} cannot be read: {error}") from None
+    except OSError as error:
+        if error.args != ("Invalid data stream",):  # bz2 has no error of its own
+            raise
+        raise DataError(f"{file} cannot be read: its bzip2 data is damaged") from None
 
 
 def peek(stream: IO[bytes]) -> bytes:
@@ -66,7 +74,12 @@ def peek(stream: IO[bytes]) -> bytes:
 
 
 def gunzipped(stream: IO[bytes]) -> IO[bytes]:
-    return cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb")) if peek(stream)[:2] == b"\x1f\x8b" else stream
+    """The stream's contents, if it is compressed with gzip, bzip2 or xz; else the stream itself."""
+    if (start := peek(stream)).startswith(b"\x1f\x8b"):
+        return cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb"))
+    if re.match(rb"BZh[1-9]1AY&", start):
+        return cast(IO[bytes], bz2.BZ2File(stream))
+    return cast(IO[bytes], lzma.LZMAFile(stream)) if start.startswith(b"\xfd7zXZ\0") else stream
 
 
 class _Bounded:

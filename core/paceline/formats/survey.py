@@ -4,17 +4,17 @@ import re
 import zipfile
 from collections.abc import Collection
 from contextlib import ExitStack
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from pydantic import BaseModel
 
 from paceline.errors import printable
-from paceline.formats.archives import ZIP, members
+from paceline.formats.archives import ZIP, is_tar, members, open_zip, tar_members
 from paceline.formats.arrays import MAX_ARRAYS, is_array_file, open_arrays
 from paceline.formats.isolation import Allowance, ReaderDiedError, isolated
 from paceline.formats.limits import Limits
 from paceline.formats.streams import DataError, ExpansionError, Opener, TooLongError, bounded, gunzipped, naming, peek
-from paceline.formats.tables import MAX_FOOTER_BYTES, read_columns
+from paceline.formats.tables import MAX_FOOTER_BYTES, partition_of, read_columns, table_parts
 from paceline.formats.workbooks import is_workbook
 
 Form = Literal["arrays", "table", "images", "code", "vrplib"]
@@ -52,9 +52,23 @@ def form_of(names: Collection[str], open_file: Opener, limits: Limits) -> Form:
     if len(names) > MAX_ARRAYS:
         raise DataError(f"none of the dataset's {len(names):,} files is an image")
     forms = {name: _form_by_content(name, open_file, limits) for name in names}
-    if len(names) > 1 and (odd := [name for name, form in forms.items() if form != "arrays"]):
-        raise DataError(f"{odd[0]} is not an IDX or NumPy file; a table or a zip must be its dataset's only file")
-    return next(iter(forms.values()))
+    if len(names) == 1 or set(forms.values()) == {"arrays"}:
+        return next(iter(forms.values()))
+    if set(forms.values()) == {"table"} and table_parts(names):
+        return "table"
+    odd = next(name for name, form in forms.items() if form != "arrays")
+    raise DataError(
+        f"{odd} is not an IDX or NumPy file; an archive must be its dataset's only file, "
+        "and the parts of a table must be named *.csv or *.parquet"
+    )
+
+
+def is_archive(name: str, open_file: Opener, limits: Limits) -> bool:
+    """Whether a file is a tar, or a zip that is not a workbook."""
+    with naming(name), open_file(name) as file:
+        if peek(file).startswith(ZIP):
+            return not is_workbook(list(members(open_zip(file, limits), limits)))
+        return is_tar(gunzipped(file))
 
 
 def _form_by_names(names: Collection[str]) -> Form | None:
@@ -67,7 +81,9 @@ def _form_by_names(names: Collection[str]) -> Form | None:
 
 def _form_by_content(name: str, open_file: Opener, limits: Limits) -> Form:
     with naming(name), open_file(name) as file:
-        if not peek(stream := gunzipped(file)).startswith(ZIP):
+        if is_tar(stream := gunzipped(file)):
+            return _form_of_tar(stream, limits)
+        if not peek(stream).startswith(ZIP):
             return "arrays" if is_array_file(peek(stream)) else "table"
         try:
             inside = list(members(zipfile.ZipFile(bounded(stream)), limits))
@@ -79,7 +95,35 @@ def _form_by_content(name: str, open_file: Opener, limits: Limits) -> Form:
             "arrays" if any(each.lower().endswith(".npy") for each in inside) else None
         ):
             return form
-        raise ValueError("this zip holds no images and no .npy arrays; upload a table as it is, or gzipped")
+        if table_parts(inside):
+            return "table"
+        raise ValueError("this zip holds no images, no .npy arrays, and no table named *.csv, *.parquet or *.xlsx")
+
+
+def _form_of_tar(stream: IO[bytes], limits: Limits) -> Form:
+    inside = []
+    for name, _ in tar_members(stream, limits):
+        if is_image(name):  # a tar has no index, so the rest is left unread
+            return "images"
+        inside.append(name)
+    if not table_parts(inside):
+        raise ValueError("this tar holds no images, and no table named *.csv, *.parquet or *.xlsx")
+    return "table"
+
+
+def _columns(names: Collection[str], open_file: Opener, limits: Limits) -> list[str] | None:
+    """Those of the table's first part. A tar's are left for the worker to read."""
+    name = table_parts(names)[0] if len(names) > 1 else next(iter(names))
+    with naming(name), open_file(name) as file:
+        if not is_archive(name, open_file, limits):
+            columns = read_columns(name, file, limits, QUICK_CELLS)
+        elif peek(file).startswith(ZIP):
+            inside = members(archive := open_zip(file, limits), limits)
+            name = table_parts(inside)[0]
+            columns = read_columns(name, archive.open(inside[name]), limits, QUICK_CELLS)
+        else:
+            return None
+    return list(dict.fromkeys([*columns, *partition_of(name)]))
 
 
 def survey(names: Collection[str], open_file: Opener, limits: Limits) -> Survey:
@@ -102,8 +146,7 @@ def _survey(names: Collection[str], open_file: Opener, limits: dict[str, Any]) -
                 arrays = stack.enter_context(open_arrays(files))
                 found.arrays = {name: ArrayHeader(shape=a.shape, dtype=a.dtype.name) for name, a in arrays.items()}
             elif found.form == "table":
-                (name,) = names
-                found.columns = read_columns(name, stack.enter_context(open_file(name)), checked, QUICK_CELLS)
+                found.columns = _columns(names, open_file, checked)
         except ExpansionError:
             raise
         except DataError as error:

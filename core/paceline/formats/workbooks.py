@@ -1,4 +1,4 @@
-"""Writes the one sheet of an xlsx workbook that holds a table as text, to be read by the same rules as any other."""
+"""Writes the sheet of an Excel workbook that holds the table as text, to be read by the same rules as any other."""
 
 import csv
 import io
@@ -9,13 +9,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
-from paceline.formats.archives import members, open_zip
+from paceline.formats.archives import ZIP, members, open_zip
+from paceline.formats.columns import column_finder
+from paceline.formats.headers import TableFormat
 from paceline.formats.isolation import Allowance, isolated
 from paceline.formats.limits import Limits
-from paceline.formats.streams import BLOCK_BYTES, ExpansionError, Opener, TooLongError, gunzipped, naming
+from paceline.formats.streams import BLOCK_BYTES, ExpansionError, Opener, TooLongError, gunzipped, naming, peek
+from paceline.spec.fields import unknown
 
+XLS = b"\xd0\xcf\x11\xe0"
+"""How a workbook of Excel 2003 and earlier begins."""
 MAX_CELLS = 100_000_000
 """Of a sheet, which is read whole."""
 TEXT_BYTES, TEXT_RATIO = 32 << 20, 100
@@ -30,31 +35,50 @@ def is_workbook(names: list[str]) -> bool:
     return "xl/workbook.xml" in names
 
 
-def convert_sheet(file: str, stream: IO[bytes], target: Path, limits: Limits) -> None:
+def convert_sheet(file: str, stream: IO[bytes], target: Path, limits: Limits, form: TableFormat) -> None:
     """`write_sheet` in a child process, whose allowance follows from the size of the file."""
     size = stream.seek(0, io.SEEK_END)
     allowance = Allowance((512 << 20) + 400 * size, 60 + size // 10_000, limits.max_expanded_bytes)
-    isolated(_convert, [file], lambda _: stream, allowance, target=str(target), limits=limits.model_dump())
+    options = {"target": str(target), "limits": limits.model_dump(), "form": form.model_dump()}
+    isolated(_convert, [file], lambda _: stream, allowance, **options)
 
 
-def _convert(names: list[str], open_file: Opener, target: str, limits: dict[str, Any]) -> None:
+def _convert(names: list[str], open_file: Opener, target: str, limits: dict[str, Any], form: dict[str, Any]) -> None:
     with naming(names[0]), Path(target).open("wb") as text:
-        write_sheet(names[0], gunzipped(open_file(names[0])), text, Limits(**limits), MAX_CELLS)
+        write_sheet(names[0], gunzipped(open_file(names[0])), text, Limits(**limits), MAX_CELLS, TableFormat(**form))
 
 
-def write_sheet(file: str, stream: IO[bytes], target: IO[bytes], limits: Limits, max_cells: int) -> None:
-    with open_zip(stream, limits) as archive:
-        _check_extent(file, archive, members(archive, limits), max_cells)
+def _choose_sheet(workbook: CalamineWorkbook, form: TableFormat) -> CalamineSheet:
+    if form.sheet and (name := column_finder(workbook.sheet_names)(form.sheet)):
+        return workbook.get_sheet_by_name(name)
+    sheets = [sheet for sheet in map(workbook.get_sheet_by_name, workbook.sheet_names) if sheet.height > 1]
+    tables = [sheet for sheet in sheets if sheet.width > 1] or sheets
+    if form.known:  # a file to predict for need not be laid out as the training file was
+        tables = [sheet for sheet in tables if any(map(form.is_header, _first_rows(sheet)))] or tables
+    if form.sheet and not (form.known and len(tables) == 1):
+        raise ValueError(f"for data.sheet, it has {unknown('sheet', form.sheet, workbook.sheet_names)}")
+    if len(tables) != 1:
+        names = ", ".join(f'"{sheet.name}"' for sheet in tables)
+        raise ValueError(f"it has tables on the sheets {names}; name one in data.sheet" if tables else "it is empty")
+    return tables[0]
+
+
+def _first_rows(sheet: CalamineSheet) -> list[list[str]]:
+    return [list(map(str, row)) for row in sheet.to_python(nrows=20)]
+
+
+def write_sheet(
+    file: str, stream: IO[bytes], target: IO[bytes], limits: Limits, max_cells: int, form: TableFormat
+) -> None:
+    if peek(stream).startswith(ZIP):  # an xls sheet has at most 65,536 rows of 256 cells
+        with open_zip(stream, limits) as archive:
+            _check_extent(file, archive, members(archive, limits), max_cells)
     stream.seek(0)
     with naming(file, CalamineError):
-        workbook = CalamineWorkbook.from_filelike(stream)
-        sheets = [sheet for sheet in map(workbook.get_sheet_by_name, workbook.sheet_names) if sheet.height > 1]
-    if len(tables := [sheet for sheet in sheets if sheet.width > 1] or sheets) != 1:
-        names = ", ".join(f'"{sheet.name}"' for sheet in tables)
-        raise ValueError(f"it has tables on the sheets {names}; keep one" if tables else "it is empty")
+        sheet = _choose_sheet(CalamineWorkbook.from_filelike(stream), form)
     text = io.TextIOWrapper(target, "utf-8-sig", newline="")
     writer = csv.writer(text, delimiter="\t")
-    for row in tables[0].to_python(skip_empty_area=False):
+    for row in sheet.to_python(skip_empty_area=False):
         writer.writerow(int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row)
     text.detach()
 

@@ -1,11 +1,12 @@
 """What a job reads, and how."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, TypeAdapter, model_validator
 
 from paceline.spec.code import FactorySpec
-from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Fraction, Name, Section, Share, listed, refuse
+from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Fraction, Name, Section, Share, listed, optional, refuse
 
 DEFAULT_VALIDATION_FRACTION = 0.1
 ROLES = ("train", "validation", "test")
@@ -18,6 +19,32 @@ def _square(value: Any) -> Any:
 
 Names = Annotated[list[Name], BeforeValidator(listed)]
 Side = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
+Seed = Annotated[int, Field(ge=0, le=2**63 - 1), NOT_BOOLEAN]
+
+_NAMES = TypeAdapter[list[str]](Annotated[Names, Field(min_length=1)], config=Section.model_config)
+
+
+def _distinct(value: Any) -> list[str]:
+    # By hand, as a union would report one error for each of its members.
+    names = _NAMES.validate_python(value)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f'names "{repeated[0]}" twice')
+    return names
+
+
+def _one_or_several(value: Any) -> Any:
+    return value if value is None else names[0] if len(names := _distinct(value)) == 1 else names
+
+
+def _names_or_numbered(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().lower() != "numbered":
+        raise ValueError("must be a list with a name for each column, or `numbered`")
+    return value if value is None else "numbered" if isinstance(value, str) else _distinct(value)
+
+
+Targets = Annotated[Name | list[Name] | None, BeforeValidator(_one_or_several)]
+ColumnNames = Annotated[list[Name] | Literal["numbered"] | None, BeforeValidator(_names_or_numbered)]
+Separator = Annotated[str, StringConstraints(min_length=1, max_length=8, strip_whitespace=False, pattern=r"^[^\x00]*$")]
 
 
 class AugmentSpec(Section):
@@ -30,6 +57,31 @@ class AugmentSpec(Section):
     erase: Share = Field(0.0, description="The chance of blanking a rectangle.")
 
 
+class SplitSpec(Section):
+    """How the validation rows are taken from the training set."""
+
+    group: Name | None = Field(None, description="A column whose rows stay together, on one side.")
+    time: Name | None = Field(None, description="A column of dates or numbers. The latest rows are held out.")
+    folds: Annotated[int, Field(ge=2, le=1000), NOT_BOOLEAN] | None = Field(None, description="For cross-validation.")
+    fold: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = Field(None, description="The one to hold out, from 0.")
+    seed: Seed | None = Field(None, description="By default the job's seed.")
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.time:
+            refuse({(name,): "give this or time, not both" for name in ("group", "folds") if getattr(self, name)})
+        if self.fold is not None and not self.folds:
+            refuse({("fold",): "needs data.split.folds"})
+        if self.folds and (self.fold or 0) >= self.folds:
+            refuse({("fold",): f"counts from 0, and so must be less than {self.folds}"})
+        self.fold = (self.fold or 0) if self.folds else None
+        return self
+
+    @property
+    def column(self) -> str | None:
+        return self.group or self.time
+
+
 class DataSpec(Section):
     shorthand = "train"
 
@@ -38,8 +90,10 @@ class DataSpec(Section):
     validation_fraction: Fraction | None = Field(
         None, description="Without `validation`, the share of `train` to hold out: 0.1, or 0 for none."
     )
+    split: SplitSpec | None = optional("Hold out whole groups, the latest rows, or one fold.")
     test: Name | None = Field(None, description="A dataset that is scored once, at the end, with the best checkpoint.")
-    target: Name | None = Field(None, description="The column or array to predict.")
+    target: Targets = Field(None, description="The column or array to predict, or a list of columns.")
+    label_separator: Separator | None = optional("What stands between the labels of a multi-label target column.")
     features: Annotated[Names, Field(min_length=1)] | None = Field(
         None, description="The columns, or the one array, to predict from. By default all but ids, or `x`."
     )
@@ -48,6 +102,10 @@ class DataSpec(Section):
     )
     ignore: Names = Field([], description="Columns to leave out.")
     categories: Names = Field([], description="Columns to read as categories, even if they hold numbers.")
+    text: Names | None = optional("Columns to read as free text.")
+    missing: Names | None = optional("Further numbers or words that mark a missing value, such as -999.")
+    columns: ColumnNames = optional("The names for a file with no header, or `numbered`.")
+    sheet: Name | None = optional("The sheet of a workbook that holds the table.")
     decimal: Literal[".", ","] | None = Field(None, description="The decimal mark, where a table does not show it.")
     date_order: Annotated[Literal["dmy", "mdy"], ANY_CASE] | None = Field(
         None, description="How to read 01/02/2024, where a table does not show it."
@@ -65,6 +123,30 @@ class DataSpec(Section):
         if not self.validation and self.validation_fraction is None:
             self.validation_fraction = DEFAULT_VALIDATION_FRACTION
         return self
+
+    @model_validator(mode="after")
+    def _split_has_rows_to_take(self) -> Self:
+        if self.split and self.validation:
+            refuse({("split",): "give this or data.validation, not both"})
+        if self.split and not (self.split.folds or self.validation_fraction):
+            refuse({("split",): "needs a data.validation_fraction above 0"})
+        if self.split and self.split.column and self.dataset:
+            refuse({("split",): "data.dataset has no columns to split by; give data.validation"})
+        return self
+
+    @model_validator(mode="after")
+    def _one_reading_of_a_column(self) -> Self:
+        if self.label_separator and len(self.targets) > 1:
+            refuse({("label_separator",): "is for one target column, and data.target names several"})
+        for name in self.text or []:
+            for field in ("targets", "categories", "ignore"):
+                if name in getattr(self, field):
+                    refuse({("text",): f'"{name}" is also in data.{field.replace("targets", "target")}'})
+        return self
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else self.target or []
 
     @model_validator(mode="after")
     def _views_stand_alone(self) -> Self:

@@ -34,6 +34,11 @@ Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), NOT_BOOLEAN]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 
 
+def optional(description: str) -> Any:
+    """A field that is written out only if it is given, so that specs without it keep the form that they had."""
+    return Field(None, description=description, exclude_if=lambda value: value is None)
+
+
 class Section(BaseModel):
     """A mapping in a spec. Unknown keys are errors."""
 

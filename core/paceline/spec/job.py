@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from paceline.errors import ConflictError
-from paceline.spec.data import DataSpec
-from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Fraction, Name, Positive, Section, refuse, unknown
+from paceline.spec.data import DataSpec, Seed
+from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, refuse, unknown
 from paceline.spec.optimizers import OptimizerSpec
 from paceline.spec.problems import SpecError
 from paceline.spec.schedules import CosineSchedule, ScheduleSpec, SurveySpec
@@ -55,7 +55,7 @@ class TrainingSpec(Section):
     chunk_size: Count | None = Field(
         None, description="Rows that a device works on at once. By default batch_size / devices, rounded up."
     )
-    seed: Annotated[int, Field(ge=0, le=2**63 - 1), NOT_BOOLEAN] = 0
+    seed: Seed = 0
     precision: Annotated[Literal["auto", "fp32", "bf16"], ANY_CASE] = "auto"
     deterministic: bool = Field(True, description="Use only kernels that give the same bits each time.")
     compile: bool = Field(False, description="Run the networks through torch.compile.")
@@ -148,6 +148,8 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def _fits_the_trainer(self) -> Self:
         wrong = self.trainer.misfits(self.data, self.batch_size, self.parts)
         wrong |= self.environment_faults(bool(self.factories()), bool(self.code))
+        if self.data.text and not self.trainer.reads_text:
+            wrong["data", "text"] = "needs a supervised trainer with the `tabular` network"
         if self.code and not self.factories():
             wrong["code",] = "is not used; name something from it as a network, a dataset or the trainer"
         if names := self.trainer.part_names:

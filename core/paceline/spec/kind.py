@@ -96,6 +96,11 @@ class KindSpec(Section):
         """What in the rest of the job does not suit this trainer, by its path."""
         return {("data", "views"): "applies only to a multiview trainer"} if data.views else {}
 
+    @property
+    def reads_text(self) -> bool:
+        """Whether its network takes the columns of `data.text`."""
+        return False
+
     def foreign_options(self, method: str) -> Faults:
         wrong: Faults = {}
         for name, value in self:

@@ -3,21 +3,21 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from paceline.formats.archives import members, open_zip, wrapper_of
+from paceline.formats.archives import ZIP, is_tar, members, open_zip, tar_to_zip, wrapper_of
 from paceline.formats.limits import Limits
-from paceline.formats.streams import naming, own_position
-from paceline.formats.survey import Form, form_of
+from paceline.formats.streams import gunzipped, naming, own_position, peek
+from paceline.formats.survey import Form, form_of, is_archive
 from paceline.locks import locked
 
-DECODER_VERSION = 1
+DECODER_VERSION = 2
 BLOCK_VALUES = 1 << 22
 
 NumpyArray = np.ndarray[Any, Any]
@@ -25,11 +25,34 @@ Alive = Callable[[], None]
 """Called often during long work, so that it is not taken for a hang."""
 
 
+def _row_of_array(index: int) -> str:
+    return f"row {index} (counting from 0)"
+
+
 @dataclass(frozen=True)
 class Decoded:
     values: NumpyArray
     origin: str
     """Where the array came from, for messages."""
+    names: Sequence[str] = ()
+    """Of its columns, if they have names."""
+    written: NumpyArray | None = None
+    """If its numbers are classes, these are their labels: 007 stays 007, and 1.10 is not 1.1."""
+    rows: NumpyArray | None = None
+    """Which of the dataset's rows these are, if they are not all."""
+    place: Callable[[int], str] = _row_of_array
+    """How the user would find one of the dataset's rows."""
+
+    def only(self, kept: NumpyArray) -> "Decoded":
+        """The rows for which `kept` is true."""
+        if kept.all():
+            return self
+        rows = np.flatnonzero(kept) if self.rows is None else self.rows[kept]
+        written = None if self.written is None else self.written[kept]
+        return replace(self, values=self.values[kept], written=written, rows=rows)
+
+    def where(self, index: int) -> str:
+        return self.place(int(index if self.rows is None else self.rows[index]))
 
 
 @dataclass(frozen=True)
@@ -46,6 +69,9 @@ class Location:
 
     def form(self) -> Form:
         return form_of(self.files, self.open, self.limits) if self.files else "arrays"
+
+    def is_archive(self) -> bool:
+        return len(self.files) == 1 and is_archive(next(iter(self.files)), self.open, self.limits)
 
     def decoded(self, options: object, decode: Callable[[Path], None]) -> Path:
         """The folder that `decode` fills for these options. The first rank to ask calls it, while the others wait."""
@@ -65,17 +91,24 @@ class Location:
         return folder
 
     @contextmanager
-    def tree(self, zipped: bool) -> Iterator[dict[str, Callable[[], IO[bytes]]]]:
-        """An opener for each file, by name. If `zipped`, for those within the one file."""
+    def tree(self, zipped: bool, alive: Alive = lambda: None) -> Iterator[dict[str, Callable[[], IO[bytes]]]]:
+        """An opener for each file, by name. If `zipped`, for those within the one file, a zip or a tar."""
         if not zipped:
             yield {name: _opener(self.open, name) for name in self.files}
             return
         (file,) = self.files
         with ExitStack() as stack:
             with naming(file):
-                archive = stack.enter_context(open_zip(own_position(stack.enter_context(self.open(file))), self.limits))
+                if not peek(stream := stack.enter_context(self.open(file))).startswith(ZIP) and is_tar(
+                    gunzipped(stream)
+                ):
+                    stream = stack.enter_context(self._as_zip(stream, alive).open("rb"))
+                archive = stack.enter_context(open_zip(own_position(stream), self.limits))
                 entries = members(archive, self.limits)
             yield {name: _opener(archive.open, entry) for name, entry in entries.items()}
+
+    def _as_zip(self, tar: IO[bytes], alive: Alive) -> Path:
+        return self.decoded(["zip"], lambda to: tar_to_zip(gunzipped(tar), to / "zip", self.limits, alive)) / "zip"
 
     def raw_folder(self, alive: Alive, unwrap: bool = True) -> Path:
         """The files under their own names, with a .zip unpacked and, if `unwrap`, its wrapping folder left out."""

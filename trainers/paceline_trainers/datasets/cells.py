@@ -41,11 +41,19 @@ def plain_marks(cells: Collection[str]) -> set[str]:
     return {mark for mark, pattern in PLAIN.items() if all(map(re.compile(pattern).fullmatch, cells))}
 
 
+def numbers_among(words: Iterable[str]) -> list[float]:
+    return [float(word) for word in words if re.fullmatch(PLAIN["."], word)]
+
+
 def spelling(label: str) -> str:
     """What is the same in "Oslo", "oslo" and "Oslo.". In labels as short as "Aa" and "AA", the case may matter."""
     text = " ".join(unicodedata.normalize("NFKC", label).split())
     bare = text.removesuffix(".")
     return bare.casefold() if len(bare) > 2 or bare.casefold() == "no" else text
+
+
+def literal(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
 
 
 def trimmed(cell: str) -> str:

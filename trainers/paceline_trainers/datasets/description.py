@@ -10,6 +10,7 @@ from paceline.spec.kind import Labels
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.own import OwnInputs
+from paceline_trainers.datasets.tabular import TabularEncoding
 from paceline_trainers.datasets.targets import Target
 from paceline_trainers.datasets.world import World
 
@@ -42,6 +43,11 @@ class Description(BaseModel):
         return self.target.outputs if self.target else 0
 
     @property
+    def tabular(self) -> TabularEncoding | None:
+        """If the inputs are encoded for the network of that name."""
+        return None if isinstance(self.inputs, OwnInputs) else self.inputs.tabular
+
+    @property
     def has_images(self) -> bool:
         return len(self.shape) == 3
 
@@ -66,6 +72,8 @@ class Description(BaseModel):
         if target.task == "regression":
             return f'{text} The task is regression on "{target.name}".'
         counts = [f"{label} ({count:,})" for label, count in zip(target.classes, target.counts, strict=True)]
+        if target.task == "multilabel":
+            return f'{text} The task is multilabel, with {len(counts):,} labels from "{target.name}": {some(counts)}.'
         use = f"{sum(target.counts):,} rows are labelled" if labels == "partial" else "The task is classification"
         return f'{text} {use} by "{target.name}", into {len(counts):,} classes: {some(counts)}.'
 

@@ -5,41 +5,70 @@ from torch import Tensor, nn
 
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
-from paceline_trainers.datasets.cache import Decoded, NumpyArray
+from paceline_trainers.datasets.cache import NumpyArray
 from paceline_trainers.datasets.description import some
-from paceline_trainers.datasets.features import TableInputs, choose_features
+from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.inputs import MAX_CHANNELS, ArrayInputs, are_greys, image_layout
 from paceline_trainers.datasets.loading import DataContext
-from paceline_trainers.datasets.reading import Fitted, Reading, table_options
+from paceline_trainers.datasets.reading import Fitted, Reading
+from paceline_trainers.datasets.selection import choose_features, explain, in_words
 from paceline_trainers.datasets.tables import Table
+from paceline_trainers.datasets.tabular import bins_for
 
 
 def fit_inputs(spec: JobSpec, reading: Reading, rows: NumpyArray, network: str | None, context: DataContext) -> Fitted:
     convolves = network in ("cnn", "resnet")
     need = f"the {network} network" if convolves else "data.augment" if spec.data.augment else None
     inputs, shape = reading.inputs, reading.inputs.values.shape[1:]
+    origin = inputs.file if isinstance(inputs, Table) else inputs.origin
     if need and image_layout(shape) == "flat":
-        origin = inputs.file if isinstance(inputs, Table) else inputs.origin
         raise DataError(f"{need} needs images, but {origin} has rows of shape {shape}{'; use mlp' * convolves}")
-    if isinstance(inputs, Decoded):
+    if network == "tabular" and (need or reading.images):
+        raise DataError(f"the tabular network needs a table or an array, but {origin} holds images; use cnn")
+    given = getattr(getattr(spec.trainer, "network", None), "bins", None)
+    fitted: Fitted
+    if isinstance(inputs, Table):
+        fitted = _fit_table(spec, reading, inputs, rows, context)
+        if network == "tabular" or (network == "auto" and spec.kind == "supervised"):
+            fitted.fit_tabular(inputs, rows, given or bins_for(len(rows), len(fitted.features)), context.alive)
+        elif spec.data.text:
+            raise DataError(f"data.text needs the tabular network, and this job has {network}")
+    else:
         channels = min(shape[0], shape[2]) if len(shape) == 3 else 1
         pixels = inputs.values.dtype == np.uint8 or (spec.trainer.unsupervised and are_greys(inputs))
-        images = bool(need) or (pixels and channels <= MAX_CHANNELS)
-        return ArrayInputs.fit(reading.inputs_name, inputs, rows, images, context.alive)
+        images = bool(need) or (pixels and channels <= MAX_CHANNELS and network != "tabular")
+        fitted = ArrayInputs.fit(reading.inputs_name, inputs, rows, images, context.alive)
+        fitted.rules, fitted.window = context.rules, reading.images.window if reading.images else None
+        fitted.constant = np.flatnonzero(np.equal(fitted.low, fitted.high)).tolist() if fitted.layout == "flat" else []
+        if network == "tabular":
+            fitted.fit_tabular(inputs, rows, given or bins_for(len(rows), len(fitted.low)), context.alive)
+    if fitted.tabular and not sum(fitted.tabular.widths):
+        raise DataError(f"{origin} has nothing to predict from: no column differs between its training rows")
+    return fitted
+
+
+def _fit_table(spec: JobSpec, reading: Reading, table: Table, rows: NumpyArray, context: DataContext) -> TableInputs:
     assert reading.columns
-    names, left_out = choose_features(inputs, reading.columns)
-    reading.contents["left_out"] = left_out
-    if left_out:
-        context.event(f"Left out: {some([f'{name} ({why})' for name, why in left_out.items()])}.")
-    used = (inputs.columns[name] for name in filter(None, [*names, reading.columns.target]))
+    targets = reading.columns.targets
+    names, left_out = choose_features(table, reading.columns, grouped=bool(spec.data.split and spec.data.split.group))
+    reading.contents["left_out"] = {name: in_words(reason) for name, reason in left_out.items()}
+    for message in explain(left_out):
+        context.event(message)
+    used = [table.columns[name] for name in [*names, *([] if spec.data.label_separator else targets)]]
     if merged := [f'"{word}" as "{label}"' for column in used for word, label in column.respelled.items()]:
         context.event(f"Read {some(merged)}. To keep them apart, list the column in data.categories.")
-    most = context.locations["train"].limits.max_categories
-    fitted = TableInputs.fit(inputs, names, table_options(spec.data), rows, most, context.alive)
-    position = {name: index for index, name in enumerate(inputs.columns)}
-    fitted.target_position = sum(position[name] < position[reading.columns.target or name] for name in names)
-    if reading.target and reading.target.values.dtype.kind == "U":
-        fitted.options.categories.append(reading.target_name)
+    if prose := [name for name in names if table.columns[name].looks_like == "prose"]:
+        context.event(
+            f"Read as categories: {some(prose)} (it looks like prose). To use its words, list it in data.text."
+        )
+    fitted = TableInputs.fit(table, names, rows, context.locations["train"].limits.max_categories, context.alive)
+    if constant := [each.name for each in fitted.features if each.constant and not each.flagged]:
+        context.event(f"Without effect, as every training row has the same value: {some(constant)}.")
+    first = min((table.positions[name] for name in targets), default=-1)
+    fitted.target_position = sum(table.positions[each.within or each.name] < first for each in fitted.features)
+    fitted.options.dispensable = targets
+    if spec.data.label_separator or (reading.target and reading.target.values.dtype.kind == "U"):
+        fitted.options.categories += targets
     return fitted
 
 
@@ -50,12 +79,23 @@ def keep_warm_scaling(fitted: Fitted, context: DataContext) -> Fitted:
     earlier, before = context.warm.inputs, fitted
     if isinstance(fitted, ArrayInputs) and isinstance(earlier, ArrayInputs):
         same_units = fitted.layout == "flat" or fitted.dtype == earlier.dtype
-        if same_units and fitted.network_shape == earlier.network_shape:
-            fitted = fitted.model_copy(update={"mean": earlier.mean, "std": earlier.std})
+        if fitted.tabular or earlier.tabular:
+            alike = fitted.tabular and earlier.tabular and fitted.shape == earlier.shape
+            if alike and set(earlier.constant) <= set(fitted.constant):
+                fitted = fitted.model_copy(update={"tabular": earlier.tabular})
+        elif same_units and fitted.network_shape == earlier.network_shape:
+            constant = sorted(set(fitted.constant) & set(earlier.constant))
+            fitted = fitted.model_copy(update={"mean": earlier.mean, "std": earlier.std, "constant": constant})
     elif isinstance(fitted, TableInputs) and isinstance(earlier, TableInputs):
         ours, theirs = ({each.name: each.kind for each in inputs.features} for inputs in (fitted, earlier))
-        if ours == theirs:
-            fitted = fitted.model_copy(update={"features": earlier.features})
+        varying = {each.name for each in fitted.features if not each.constant}
+        woken = any(each.constant and each.name in varying for each in earlier.features)
+        if ours == theirs and bool(fitted.tabular) == bool(earlier.tabular) and not (woken and earlier.tabular):
+            features = [
+                each.model_copy(update={"constant": each.constant and each.name not in varying})
+                for each in earlier.features
+            ]
+            fitted = fitted.model_copy(update={"features": features, "tabular": earlier.tabular})
     differ = "differ from the earlier job's in their columns, shape or type, and so are scaled anew"
     kept = "are scaled, and any categories numbered, as in the earlier job"
     context.reporter.event("warm_start", f"The inputs {differ if fitted is before else kept}.")

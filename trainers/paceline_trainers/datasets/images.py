@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from paceline.formats.archives import wrapper_of
+from paceline.formats.headers import RULES
 from paceline.formats.streams import DataError, naming
 from paceline.formats.survey import is_image
-from paceline_trainers.datasets.cache import Alive, Decoded, Location, mapped, npy_writer
+from paceline_trainers.datasets.cache import Alive, Decoded, Location, NumpyArray, mapped, npy_writer
+from paceline_trainers.datasets.image_labels import folder_labels
 
 SAMPLE = 100
 KEPT_SIDE = 128
@@ -30,12 +31,12 @@ MAX_PROCESSES = 16
 # Not all that Pillow has: some of the others start another program to read a file.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
 _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F")
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 Image.MAX_IMAGE_PIXELS = None  # the operator's own limit is checked for each image
 
 Opener = Callable[[], IO[bytes]]
 Size = tuple[int, int]
+Window = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -44,39 +45,30 @@ class Images:
     names: list[str]
     others: list[str]
     """The files that are not images."""
+    window: Window | None
+    """If the images have more than 8 bits and use their range oddly, the values that became black and white."""
 
-    def labels(self, required: bool, partial: bool) -> Decoded | None:
-        """Each image's class, which is the name of its folder. If they are `partial`, a loose image's is empty."""
-        origin, wrapper = self.pixels.origin, wrapper_of(self.names)
-        paths = [name.removeprefix(wrapper).split("/") for name in self.names]
-        if all(len(path) == 1 for path in paths):
-            if required and not wrapper:
-                raise DataError(f"{origin} has no classes; put each image in a folder that is named after its class")
-            return Decoded(np.array([wrapper.split("/")[-2]] * len(paths)), origin) if required else None
-        if loose := next((name for name, path in zip(self.names, paths, strict=True) if len(path) == 1), None):
-            if required:
-                raise DataError(f"{origin}: {loose} is not in the folder of a class")
-            if not partial:
-                return None
-        if {path[0].lower() for path in paths} <= _SPLITS:
-            folders = " and ".join(sorted({path[0] for path in paths}))
-            raise DataError(
-                f"{origin} has the folders {folders}; make each a dataset, for data.train and data.validation"
-            )
-        return Decoded(np.array([path[0] if path[1:] else "" for path in paths]), origin)
+    def labels(self, required: bool, partial: bool, rules: int = RULES) -> Decoded | None:
+        return folder_labels(self.names, self.pixels.origin, required, partial, rules)
 
 
 class _ColourError(Exception):
     """An image has colour, where the sample had none."""
 
 
-def read_images(location: Location, size: Size | None, channels: int | None, alive: Alive = lambda: None) -> Images:
+def read_images(
+    location: Location,
+    size: Size | None,
+    channels: int | None,
+    alive: Alive = lambda: None,
+    window: Window | Literal["auto"] | None = "auto",
+) -> Images:
     zipped = not any(map(is_image, location.files))
     origin = next(iter(location.files)) if zipped else location.name
 
     @contextmanager
     def reader() -> Iterator[_Reader]:
-        with location.tree(zipped) as tree:
+        with location.tree(zipped, alive) as tree:
             yield _Reader(tree, origin, location.limits.max_image_pixels)
 
     def look(folder: Path) -> None:
@@ -85,6 +77,7 @@ def read_images(location: Location, size: Size | None, channels: int | None, ali
 
     def decode(folder: Path) -> None:
         with reader() as images:
+            images.window = chosen
             try:
                 images.write(folder, shape, channels or usual_channels, not channels, alive)
             except _ColourError:
@@ -92,10 +85,12 @@ def read_images(location: Location, size: Size | None, channels: int | None, ali
 
     # Cached apart from the pixels, so that a spec into which the usual size has been written finds the same ones.
     key = ["images", zipped or sorted(location.files)]
-    usual_size, usual_channels = json.loads((location.decoded(key, look) / "usual.json").read_text())
+    usual_size, usual_channels, usual_window = json.loads((location.decoded(key, look) / "usual.json").read_text())
     shape = size or (usual_size[0], usual_size[1])
-    folder = location.decoded([*key, shape, channels], decode)
-    return Images(Decoded(mapped(folder / "pixels.npy"), origin), *json.loads((folder / "names.json").read_text()))
+    chosen = usual_window and (usual_window[0], usual_window[1]) if window == "auto" else window
+    folder = location.decoded([*key, shape, channels, chosen], decode)
+    names, others = json.loads((folder / "names.json").read_text())
+    return Images(Decoded(mapped(folder / "pixels.npy"), origin), names, others, chosen)
 
 
 class _Reader:
@@ -106,17 +101,23 @@ class _Reader:
             raise DataError(f"{origin} holds no images")
         self._origin = origin
         self._max_pixels = max_pixels
+        self.window: Window | None = None
 
-    def usual(self) -> tuple[Size, int]:
-        """The size and the number of channels that suit a sample of the images."""
+    def usual(self) -> tuple[Size, int, Window | None]:
+        """The size, the number of channels and the window that suit a sample of the images."""
         names = list(self._files)
-        sizes, grey = set(), True
-        for name in names[:: math.ceil(len(names) / SAMPLE)]:
-            image = self.read(name, None)
+        sizes, grey, ranges, whites = set(), True, [], set()
+        for name in (sample := names[:: math.ceil(len(names) / SAMPLE)]):
+            image = self._load(name, None)
+            if _is_deep(image) and (values := np.asarray(image, np.float32))[np.isfinite(values)].size:
+                ranges.append(np.quantile(values[np.isfinite(values)], [0, 0.001, 0.999, 1]))
+                whites.add(_white_of(image, ranges[-1][-1]))
+            image = _as_seen(image, None)
             sizes.add((image.height, image.width))
             grey &= image.mode == "L"
         keep = len(sizes) == 1 and max(next(iter(sizes))) <= KEPT_SIDE
-        return sizes.pop() if keep else (DEFAULT_SIDE, DEFAULT_SIDE), 1 if grey else 3
+        window = _window(np.array(ranges), whites, len(ranges) == len(sample)) if ranges else None
+        return sizes.pop() if keep else (DEFAULT_SIDE, DEFAULT_SIDE), 1 if grey else 3, window
 
     def write(self, folder: Path, size: Size, channels: int, guessed: bool, alive: Alive) -> None:
         names = list(self._files)
@@ -136,6 +137,9 @@ class _Reader:
 
     def read(self, name: str, size: Size | None) -> Image.Image:
         """The image as a viewer shows it, in mode L or RGB. With `size`, a JPEG may come smaller, which is quicker."""
+        return _as_seen(self._load(name, size), self.window)
+
+    def _load(self, name: str, size: Size | None) -> Image.Image:
         with naming(f"{self._origin}: {name}", OSError), self._files[name]() as file:
             try:
                 image = Image.open(file, formats=_FORMATS)
@@ -147,7 +151,7 @@ class _Reader:
             image.draft(None, (side, side))
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
-            return _as_seen(image)
+            return image
 
 
 _inherited: list[_Reader] = []
@@ -158,13 +162,33 @@ def _pixels(size: Size, channels: int, guessed: bool, names: list[str]) -> bytes
     return b"".join(_in_channels(image, channels, guessed).tobytes() for image in images)
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _is_deep(image: Image.Image) -> bool:
+    """Whether it is grey with more than 8 bits, which Pillow would clip at 255."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _white_of(image: Image.Image, peak: float) -> int:
+    """The value that a viewer shows as white."""
+    return 65_535 if image.mode.startswith("I;16") or peak > 255 else 1 if image.mode == "F" and peak <= 1 else 255
+
+
+def _window(ranges: NumpyArray, whites: set[int], all_deep: bool) -> Window | None:
+    """None where a viewer's scale serves. `ranges` has each image's extremes, and between them those but for specks."""
+    (lowest, low), (high, highest) = ranges[:, :2].min(0).tolist(), ranges[:, 2:].max(0).tolist()
+    white = max(whites)
+    if not all_deep:  # the others have a viewer's scale, so only what would be all but black gets another
+        return (0.0, highest) if 0 < highest < white / 16 else None
+    low, high = (low, high) if low < high else (lowest, highest)
+    serves = len(whites) == 1 and lowest >= 0 and highest <= white and high - low >= white / 2
+    return None if serves or low == high else (low, high)
+
+
+def _as_seen(image: Image.Image, window: Window | None) -> Image.Image:
     mode = "L" if image.mode in _GREY_MODES else "RGB"
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+    if _is_deep(image):
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        peak = values.max()
-        white = 65_535 if image.mode.startswith("I;16") or peak > 255 else 1 if image.mode == "F" and peak <= 1 else 255
-        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        black, white = window or (0, _white_of(image, values.max()))
+        return Image.fromarray(((values - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)

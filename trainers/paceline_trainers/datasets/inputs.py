@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from paceline.formats.streams import DataError
 from paceline_trainers.datasets.cache import Alive, Decoded, NumpyArray
 from paceline_trainers.datasets.moments import Moments
+from paceline_trainers.datasets.tabular import TabularEncoding, sample_of
 
 Layout = Literal["flat", "hw", "hwc", "chw"]
 
@@ -47,6 +48,14 @@ class ArrayInputs(BaseModel):
     mean: list[float]
     std: list[float]
     """For each channel of an image, or each column of anything else."""
+    constant: list[int] = []
+    """The columns that had one value in training, which therefore stands in for any other."""
+    tabular: TabularEncoding | None = None
+    """For the network of that name."""
+    window: tuple[float, float] | None = None
+    """For image files of more than 8 bits, the values that became black and white."""
+    rules: int = 1
+    """The version of the rules by which its files are read."""
 
     @classmethod
     def fit(cls, name: str, array: Decoded, rows: NumpyArray, images: bool, alive: Alive) -> "ArrayInputs":
@@ -59,19 +68,29 @@ class ArrayInputs(BaseModel):
         spread = {"whole": all(found.unit), "low": found.low, "high": found.high, "mean": found.mean, "std": found.std}
         return cls.model_validate(stored | {"layout": layout} | spread)
 
+    def fit_tabular(self, array: Decoded, rows: NumpyArray, bins: int, alive: Alive) -> None:
+        self.tabular = TabularEncoding(bins=bins)
+        sample = _by_column(array.values[sample_of(rows, len(self.low))], "flat").astype(np.float64)
+        for column, values in enumerate(sample.T):
+            self.tabular.add_numbers(column, values, self.low[column], self.high[column])
+            alive()
+
     @property
     def network_shape(self) -> tuple[int, ...]:
         """Of one row after scaling: (columns,) or (channels, height, width)."""
+        if self.tabular:
+            return (sum(self.tabular.widths),)
         return tuple(_arrange(torch.empty(1, *self.shape), self.layout).shape[1:])
 
     def example(self) -> Tensor:
         """Two rows as the encoder takes them, in the narrowest type that is exact enough."""
         far_from_zero = any(abs(mean) > 100 * std for mean, std in zip(self.mean, self.std, strict=True))
+        far_from_zero |= any(each.needs_float64 for each in self.tabular.scales) if self.tabular else False
         dtype = torch.uint8 if self.dtype == "uint8" else torch.float64 if far_from_zero else torch.float32
         return torch.zeros(2, *self.shape, dtype=dtype)
 
     def encoder(self, augment: nn.Module | None = None) -> nn.Module:
-        return _Scaler(self, augment)
+        return self.tabular.encoder() if self.tabular else _Scaler(self, augment)
 
     def as_stored(self, rows: Tensor) -> Tensor:
         """Rows of `network_shape`, laid out as the data's are."""
@@ -102,9 +121,15 @@ class _Scaler(nn.Module):
         dtype, view = (torch.float64, (-1,)) if inputs.layout == "flat" else (torch.float32, (-1, 1, 1))
         self.mean = nn.Buffer(torch.tensor(inputs.mean, dtype=dtype).view(view))
         self.factor = nn.Buffer(1 / torch.tensor(inputs.std, dtype=dtype).view(view))
+        self.has_constants = bool(inputs.constant)
+        self.constant = nn.Buffer(torch.zeros(len(inputs.mean), dtype=torch.bool), persistent=False)
+        self.constant[inputs.constant] = True
+        self.only_values = nn.Buffer(torch.tensor(inputs.low, dtype=dtype), persistent=False)
 
     def forward(self, rows: Tensor) -> Tensor:
         rows = _arrange(rows, self.layout).to(self.mean.dtype, copy=True)
+        if self.has_constants:
+            rows = torch.where(self.constant, self.only_values, rows)
         if self.augment:
             rows = self.augment(rows)
         return rows.sub_(self.mean).mul_(self.factor).float()

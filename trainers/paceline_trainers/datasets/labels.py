@@ -9,29 +9,42 @@ from torch import Tensor
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
 from paceline_trainers.datasets.cache import Decoded, NumpyArray
+from paceline_trainers.datasets.holdout import hold_out
 from paceline_trainers.datasets.loading import DataContext
-from paceline_trainers.datasets.splits import split_rows
-from paceline_trainers.datasets.targets import UNLABELLED, Target, guess_task, labelled, labels_of
+from paceline_trainers.datasets.targets import UNLABELLED, Target, Task, guess_task, labelled, labels_of, strata
 
 
 def split_and_fit(
-    spec: JobSpec, rows: int, targets: Decoded | None, name: str, context: DataContext
+    spec: JobSpec, rows: int, targets: Decoded | None, name: str, context: DataContext, by: Decoded | None = None
 ) -> tuple[NumpyArray, NumpyArray, Target | None]:
-    """The training rows, the held-out rows, and the target as fitted on the first."""
-    fraction = spec.data.validation_fraction or 0.0
+    """The training rows, the held-out rows, and the target as fitted on the first. `by` has groups or times."""
     if targets is None or spec.trainer.labels == "partial":  # whose labels must not change the model, even by the split
-        return *split_rows(rows, fraction, spec.seed, None), _fit_partial(targets, name, context) if targets else None
-    given: Any = getattr(spec.trainer, "task", "auto")
-    task = guess_task(targets) if given == "auto" else given
-    if task == "regression" and spec.trainer.unsupervised:
+        return *hold_out(spec, rows, None, by, context), _fit_partial(targets, name, context) if targets else None
+    task = _task_of(spec, targets, context)
+    if task != "classification" and spec.trainer.unsupervised:
         advice = "if its numbers are classes, list it in data.categories"
-        raise DataError(f"a conditional model needs classes, and {targets.origin} holds quantities; {advice}")
-    training, held_out = split_rows(rows, fraction, spec.seed, labels_of(targets) if task == "classification" else None)
+        held = f"quantities; {advice}" if task == "regression" else "several labels a row"
+        raise DataError(f"a conditional model needs classes, and {targets.origin} holds {held}")
+    if by and targets.rows is not None:
+        by = by.only(np.isin(np.arange(rows), targets.rows))
+    training, held_out = hold_out(spec, len(targets.values), strata(targets, task), by, context)
     target = (context.resumed and context.resumed.target) or Target.fit(name, targets, training, task)
+    target.separator = spec.data.label_separator
     earlier = context.warm and context.warm.target
     if earlier and (earlier.task, earlier.name, earlier.outputs) == (task, name, target.outputs):
         target.mean, target.std = earlier.mean, earlier.std
-    return training, held_out, target
+    return (
+        (training, held_out, target)
+        if targets.rows is None
+        else (targets.rows[training], targets.rows[held_out], target)
+    )
+
+
+def _task_of(spec: JobSpec, targets: Decoded, context: DataContext) -> Task:
+    if context.resumed and context.resumed.target:
+        return context.resumed.target.task
+    given: Any = getattr(spec.trainer, "task", "auto")
+    return given if given != "auto" else "multilabel" if spec.data.label_separator else guess_task(targets)
 
 
 def _fit_partial(targets: Decoded, name: str, context: DataContext) -> Target | None:
@@ -42,11 +55,15 @@ def _fit_partial(targets: Decoded, name: str, context: DataContext) -> Target | 
     return None
 
 
-def encode_targets(spec: JobSpec, target: Target | None, targets: Decoded | None) -> Tensor | None:
+def encode_targets(spec: JobSpec, target: Target | None, targets: Decoded | None, rows: int) -> Tensor | None:
+    """For each of the dataset's `rows`, including those that are left out."""
     if not (target and targets):
         return None
-    if spec.trainer.labels != "partial":
-        return target.encode(targets)
-    rows, known = labelled(targets)
-    encoded = torch.full([len(rows)], UNLABELLED)
-    return encoded.masked_scatter(torch.from_numpy(rows), target.encode(known)) if rows.any() else encoded
+    if spec.trainer.labels == "partial":
+        has_one, known = labelled(targets)
+        encoded = torch.full([rows], UNLABELLED)
+        return encoded.masked_scatter(torch.from_numpy(has_one), target.encode(known)) if has_one.any() else encoded
+    encoded = target.encode(targets)
+    if targets.rows is None:
+        return encoded
+    return encoded.new_zeros(rows, *encoded.shape[1:]).index_copy(0, torch.from_numpy(targets.rows), encoded)

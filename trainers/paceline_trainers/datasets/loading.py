@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from paceline.formats.headers import RULES
 from paceline.spec import JobSpec
 from paceline_trainers.datasets.cache import Alive, Location
 from paceline_trainers.datasets.description import Description
+from paceline_trainers.datasets.images import Window
 from paceline_trainers.engine import Reporter, Splits
 
 
@@ -20,6 +22,17 @@ class DataContext:
     """From the checkpoint of a job that resumes. Nothing is fitted again."""
     warm: Description | None = None
     """From the checkpoint of a warm start. Its scaling is kept where it suits the data."""
+
+    @property
+    def rules(self) -> int:
+        """The version of the rules for reading files. Weights that exist already keep those that they began with."""
+        return getattr(getattr(self.resumed or self.warm, "inputs", None), "rules", RULES)
+
+    @property
+    def window(self) -> Window | Literal["auto"] | None:
+        """The values of deep images that are black and white. These too are kept."""
+        earlier: Window | None = getattr(getattr(self.resumed or self.warm, "inputs", None), "window", None)
+        return earlier or (None if self.resumed or self.rules < 2 else "auto")
 
     def event(self, message: str) -> None:
         self.reporter.event("data", message)

@@ -1,19 +1,25 @@
 """Reads a dataset of any built-in form: its inputs, its target, and what there is to say about it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from paceline.formats.roles import Columns, check_names, choose_arrays, choose_columns, find_inputs
+from paceline.formats.columns import column_finder
+from paceline.formats.roles import TARGET_NAMES, Columns, check_names, choose_arrays, choose_columns, find_inputs
 from paceline.formats.streams import DataError
 from paceline.formats.survey import Survey
 from paceline.spec import DataSpec
+from paceline.spec.fields import unknown
 from paceline.spec.kind import Labels
 from paceline_trainers.datasets.arrays import read_array, read_shapes
 from paceline_trainers.datasets.cache import Alive, Decoded, Location
 from paceline_trainers.datasets.features import TableInputs
-from paceline_trainers.datasets.images import Images, read_images
+from paceline_trainers.datasets.holdout import split_column
+from paceline_trainers.datasets.image_labels import FILE_NAME, by_image, metadata_among, rows_of_images
+from paceline_trainers.datasets.images import Images, Size, Window, read_images
 from paceline_trainers.datasets.inputs import ArrayInputs
-from paceline_trainers.datasets.tables import Table, TableOptions, read_table
+from paceline_trainers.datasets.table_options import table_options
+from paceline_trainers.datasets.table_targets import read_target
+from paceline_trainers.datasets.tables import Table, read_table
 
 Fitted = ArrayInputs | TableInputs
 
@@ -23,7 +29,10 @@ class Reading:
     inputs: Decoded | Table
     target: Decoded | None = None
     inputs_name: str = "x"
-    target_name: str = "y"
+    target_names: list[str] = field(default_factory=list)
+    """The columns or the array that the target comes from. There are none if it is the images' folders."""
+    split_by: Decoded | None = None
+    """Each row's group or time, for `data.split`."""
     columns: Columns | None = None
     images: Images | None = None
     contents: dict[str, Any] = field(default_factory=dict)
@@ -31,47 +40,118 @@ class Reading:
     def __len__(self) -> int:
         return len(self.inputs.values)
 
+    @property
+    def target_name(self) -> str:
+        return ", ".join(self.target_names) or "folder"
 
-def table_options(data: DataSpec) -> TableOptions:
-    return TableOptions(categories=data.categories, decimal=data.decimal, date_order=data.date_order)
 
+@dataclass(frozen=True)
+class DatasetReader:
+    """Reads the dataset that `data` names as `role`, for training. A validation set is read `like` the training set."""
 
-def read(location: Location, data: DataSpec, role: str, labels: Labels, like: Fitted | None, alive: Alive) -> Reading:
-    """For training. A validation set is read `like` the training set."""
-    form, partial = location.form(), labels == "partial"
-    check_names(data, role, Survey(form=form), labels)
-    _check_form(location, form, like)
-    if form == "table":
-        options = like.options if isinstance(like, TableInputs) else table_options(data)
-        table = read_table(location, options, alive)
-        columns = choose_columns(list(table.columns), data, role, labels)
-        reading = Reading(table, table.target(columns.target, partial) if columns.target else None, columns=columns)
-        reading.target_name = columns.target or ""
-        reading.contents["columns"] = {name: column.kind for name, column in table.columns.items()}
-    elif form == "images":
-        images = _images(location, data.image_size, like, alive)
-        classes = None if labels == "unused" else images.labels(labels == "needed", partial)
-        reading = Reading(images.pixels, classes, target_name="folder", images=images)
+    location: Location
+    data: DataSpec
+    role: str
+    labels: Labels
+    like: Fitted | None
+    rules: int
+    window: Window | Literal["auto"] | None
+    alive: Alive
+
+    def read(self) -> Reading:
+        form = self.location.form()
+        check_names(self.data, self.role, Survey(form=form), self.labels)
+        _check_form(self.location, form, self.like)
+        reading = self._table() if form == "table" else self._images() if form == "images" else self._arrays()
+        reading.contents["rows"] = len(reading)
+        return reading
+
+    def _table(self) -> Reading:
+        like, data = self.like, self.data
+        options = like.reading(data.targets) if isinstance(like, TableInputs) else table_options(data, self.rules)
+        reading = Reading(table := read_table(self.location, options, self.alive))
+        reading.columns = self._read_roles(reading, table, data, self.labels)
+        reading.contents["columns"] = {name: each.kind for name, each in table.columns.items() if not each.within}
+        return reading
+
+    def _read_roles(self, reading: Reading, table: Table, data: DataSpec, labels: Labels) -> Columns:
+        """Put the table's target and the column of its split into `reading`."""
+        columns = choose_columns(
+            [name for name, each in table.columns.items() if not each.within], data, self.role, labels
+        )
+        if columns.targets:
+            most, reading.target_names = self.location.limits.max_categories, columns.targets
+            reading.target = read_target(table, columns.targets, data.label_separator, labels == "partial", most)
+        if data.split and columns.split:
+            reading.split_by = split_column(table, columns.split, data.split)
+        return columns
+
+    def _images(self) -> Reading:
+        images = _read_images(self.location, self.data.image_size, self.like, self.alive, self.window)
+        reading, origin = Reading(images.pixels, images=images), images.pixels.origin
+        if self.rules > 1 and (self.labels in ("needed", "optional") or self.data.split):
+            self._read_metadata(reading, images)
+        if not reading.target and self.labels != "unused":
+            reading.target = images.labels(self.labels == "needed", self.labels == "partial", self.rules)
+        if self.role == "train" and self.data.split and self.data.split.column and not reading.split_by:
+            raise DataError(
+                f"for data.split, {origin} needs a metadata.csv with {FILE_NAME} and {self.data.split.column}"
+            )
         reading.contents["not_images"] = len(images.others)
-    else:
-        inputs, target = choose_arrays(read_shapes(location), data, role, labels)
-        reading = Reading(read_array(location, inputs, alive), inputs_name=inputs)
+        return reading
+
+    def _read_metadata(self, reading: Reading, images: Images) -> None:
+        if not (file := metadata_among(images.others, origin := images.pixels.origin)):
+            return
+        options = table_options(self.data, self.rules)
+        options.verbatim.append(FILE_NAME)
+        table = read_table(self.location, options, self.alive, only=file)
+        if not (names := column_finder(table.columns)(FILE_NAME)):
+            if self.data.targets:
+                raise DataError(f"{file} must name each image, and has {unknown('column', FILE_NAME, table.columns)}")
+            return
+        data, others = self.data, [name for name in table.columns if name != names]
+        if not data.targets and len(others) == 1 and others[0].lower() not in TARGET_NAMES and not data.split:
+            data = data.replace(target=others[0])
+            table = read_table(
+                self.location, options.model_copy(update={"verbatim": [names, *others]}), self.alive, file
+            )
+        in_folders = len({name.rpartition("/")[0] for name in images.names}) > 1
+        wanted: Labels = "unused" if self.labels == "partial" else "optional" if in_folders else self.labels
+        self._read_roles(reading, table, data, "unused" if self.labels == "unused" else wanted)
+        rows = rows_of_images(table, images.names, origin)
+        reading.target, reading.split_by = (
+            each and by_image(each, rows, len(table.values), images.names)
+            for each in (reading.target, reading.split_by)
+        )
+        if reading.split_by and (rows < 0).any():
+            raise DataError(
+                f"{file} has no row for {images.names[rows.argmin()]}, and data.split needs one for each image"
+            )
+        images.others.remove(file)
+
+    def _arrays(self) -> Reading:
+        location, split = self.location, self.data.split
+        inputs, target = choose_arrays(read_shapes(location), self.data, self.role, self.labels)
+        reading = Reading(values := read_array(location, inputs, self.alive), inputs_name=inputs)
         if target:
-            reading.target, reading.target_name = read_array(location, target, alive, gaps=partial), target
-    if reading.target and isinstance(reading.inputs, Decoded) and len(reading.target.values) != len(reading):
-        counts = f"{len(reading):,} rows, but {reading.target.origin} has {len(reading.target.values):,}"
-        raise DataError(f"{reading.inputs.origin} has {counts}")
-    reading.contents["rows"] = len(reading)
-    return reading
+            reading.target = read_array(location, target, self.alive, gaps=self.labels == "partial")
+            reading.target_names = [target]
+            if len(reading.target.values) != len(reading):
+                counts = f"{len(reading):,} rows, but {reading.target.origin} has {len(reading.target.values):,}"
+                raise DataError(f"{values.origin} has {counts}")
+        if split and split.column and self.role == "train":
+            reading.split_by = read_array(location, split.column, self.alive)
+        return reading
 
 
-def read_inputs(location: Location, like: Fitted) -> Reading:
-    """Read only what a trained model takes."""
+def read_inputs(location: Location, like: Fitted, keep: list[str]) -> Reading:
+    """Read only what a trained model takes and, as they were written, the columns in `keep`."""
     _check_form(location, form := location.form(), like)
     if isinstance(like, TableInputs):
-        return Reading(read_table(location, like.options))
+        return Reading(read_table(location, like.reading(keep, every_row=True)))
     if form == "images":
-        images = _images(location, None, like, lambda: None)
+        images = _read_images(location, None, like, lambda: None, None)
         return Reading(images.pixels, images=images)
     shapes = read_shapes(location)
     if not (name := like.array if like.array in shapes else find_inputs(shapes)):
@@ -90,8 +170,10 @@ def _check_form(location: Location, form: str, like: Fitted | None) -> None:
         )
 
 
-def _images(location: Location, size: tuple[int, int] | None, like: Fitted | None, alive: Alive) -> Images:
+def _read_images(
+    location: Location, size: Size | None, like: Fitted | None, alive: Alive, window: Window | Literal["auto"] | None
+) -> Images:
     if not isinstance(like, ArrayInputs):
-        return read_images(location, size, None, alive)
+        return read_images(location, size, None, alive, window)
     channels, height, width = like.network_shape
-    return read_images(location, (height, width), channels, alive)
+    return read_images(location, (height, width), channels, alive, like.window)

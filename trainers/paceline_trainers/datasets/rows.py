@@ -19,7 +19,9 @@ from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.labels import encode_targets, split_and_fit
 from paceline_trainers.datasets.loading import DataContext, Loader
 from paceline_trainers.datasets.own import DatasetSource, OwnInputs, open_dataset, targets_of
-from paceline_trainers.datasets.reading import Fitted, Reading, read
+from paceline_trainers.datasets.picking import Picker
+from paceline_trainers.datasets.reading import DatasetReader, Fitted, Reading
+from paceline_trainers.datasets.tables import Table
 from paceline_trainers.datasets.targets import labelled, labels_of
 from paceline_trainers.datasets.views import PairedSource
 from paceline_trainers.engine import Source, Splits, TensorSource
@@ -63,7 +65,7 @@ class _FileRows:
         first, *others = section.by_view()
         reading = self._read("train", first, spec.trainer.labels, None)
         self.training, self._held_out, data.target = split_and_fit(
-            spec, len(reading), reading.target, reading.target_name, context
+            spec, len(reading), reading.target, reading.target_name, context, reading.split_by
         )
         if not isinstance(inputs := data.inputs, Fitted):
             fitted = fit_inputs(spec, reading, self.training, spec.trainer.network_name, context)
@@ -75,9 +77,13 @@ class _FileRows:
             if not isinstance(data.second, Fitted):
                 data.second = fit_inputs(spec, second, self.training, None, context)
             self._views.append((second, data.second))
-        features = [each.name for each in inputs.features] if isinstance(inputs, TableInputs) else [inputs.array]
-        names = {"features": None if others else features, "target": reading.target_name if reading.target else None}
-        data.detected = {"image_size": reading.images.pixels.values.shape[1:3]} if reading.images else names
+        targets = reading.target_names
+        data.detected = {"target": targets if len(targets) > 1 else targets[0] if targets else None}
+        if reading.images:
+            data.detected = {"image_size": reading.images.pixels.values.shape[1:3]} | (data.detected if targets else {})
+        else:
+            features = inputs.columns if isinstance(inputs, TableInputs) else [inputs.array]
+            data.detected["features"] = None if others else features
 
     def training_sources(self, spec: JobSpec) -> dict[str, Source]:
         augment = Augment(spec.data.augment) if spec.data.augment else None
@@ -91,13 +97,18 @@ class _FileRows:
             for view, (_, fitted) in zip(spec.data.by_view(), self._views, strict=True)
         ]
         self._record(spec, role, views[0][0])
-        return self._source(spec, views, None)
+        target = views[0][0].target
+        return self._source(spec, views, target.rows if target else None, warn=True)
 
     def _read(self, role: str, view: DataSpec, labels: Labels, like: Fitted | None) -> Reading:
-        return read(self._context.locations[role], view, role, labels, like, self._context.alive)
+        context = self._context
+        location, window = context.locations[role], context.window
+        return DatasetReader(location, view, role, labels, like, context.rules, window, context.alive).read()
 
     def _record(self, spec: JobSpec, role: str, reading: Reading) -> None:
-        if reading.target and self._data.target and self._data.target.classes:
+        if reading.target and reading.target.rows is not None:
+            self._context.event(_left_out_rows(reading.target, len(reading)))
+        if reading.target and self._data.target and self._data.target.task == "classification":
             known = labelled(reading.target)[1] if spec.trainer.labels == "partial" else reading.target
             labels, counts = np.unique(labels_of(known) if len(known.values) else [], return_counts=True)
             reading.contents["classes"] = dict(zip(map(str, labels[:CLASSES_RECORDED]), counts.tolist(), strict=False))
@@ -105,20 +116,33 @@ class _FileRows:
             self._context.event(f"Left out, as they are not images: {some(reading.images.others)}.")
         self._context.reporter.contents(role, reading.contents)
 
-    def _source(self, spec: JobSpec, views: _Views, rows: NumpyArray | None, augment: Augment | None = None) -> Source:
+    def _source(
+        self, spec: JobSpec, views: _Views, rows: NumpyArray | None, augment: Augment | None = None, warn: bool = False
+    ) -> Source:
         sources: list[Source] = []
         for reading, fitted in views:
             tensor, picker = conform(fitted, reading)
             encoder = fitted.encoder(augment) if isinstance(fitted, ArrayInputs) else fitted.encoder()
-            targets = encode_targets(spec, self._data.target, reading.target)
+            targets = encode_targets(spec, self._data.target, reading.target, len(reading))
+            for warning in picker.warnings() if warn and isinstance(picker, Picker) else ():
+                self._context.reporter.event("warning", warning)
             source = TensorSource(
                 {"inputs": tensor} | ({} if targets is None else {"targets": targets}),
                 subset=None if rows is None or len(rows) == len(tensor) else torch.from_numpy(rows),
                 encoder=encoder if isinstance(picker, nn.Identity) else nn.Sequential(picker, encoder),
                 names=reading.images.names if reading.images else (),
+                first_row=int(isinstance(reading.inputs, Table)),
             )
             sources.append(source)
         return reduce(PairedSource, sources)
+
+
+def _left_out_rows(target: Decoded, rows: int) -> str:
+    assert target.rows is not None
+    first = target.place(int(np.setdiff1d(np.arange(rows), target.rows, assume_unique=True)[0]))
+    counted = f"Left out {rows - len(target.rows):,} of {rows:,} rows, as they have no target in {target.origin}"
+    advice = " If a word such as NA is a class, list the column in data.categories." * (target.values.dtype.kind == "U")
+    return f"{counted}; the first is {first}.{advice}"
 
 
 class _OwnRows:
@@ -128,7 +152,7 @@ class _OwnRows:
         self._context, self._data = context, data
         dataset, targets = self._open(spec, "train")
         self.training, held_out, data.target = split_and_fit(spec, len(dataset), targets, "targets", context)
-        encoded = encode_targets(spec, data.target, targets)
+        encoded = encode_targets(spec, data.target, targets, len(dataset))
         self._train, self._validation = (DatasetSource(dataset, rows, encoded) for rows in (self.training, held_out))
         seen = min(len(self._train), ROWS_FOR_RANGE if spec.trainer.unsupervised else 1)
         if (inputs := self._train.fetch(torch.arange(seen)).get("inputs")) is not None and not context.resumed:
@@ -139,7 +163,8 @@ class _OwnRows:
 
     def source(self, spec: JobSpec, role: str) -> Source:
         dataset, targets = self._open(spec, role)
-        return DatasetSource(dataset, np.arange(len(dataset)), encode_targets(spec, self._data.target, targets))
+        encoded = encode_targets(spec, self._data.target, targets, len(dataset))
+        return DatasetSource(dataset, np.arange(len(dataset)), encoded)
 
     def _open(self, spec: JobSpec, role: str) -> tuple[Any, Decoded | None]:
         factory, labels, alive = spec.data.dataset, spec.trainer.labels, self._context.alive

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paceline_trainers.datasets import notations
 from paceline_trainers.datasets.cache import NumpyArray
 from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.features import Feature, TableInputs
+from paceline_trainers.datasets.feature import Feature
+from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.moments import DAY
 from paceline_trainers.datasets.own import OwnInputs
@@ -177,6 +179,8 @@ def _column(feature: Feature, values: NumpyArray | None, chosen: NumpyArray | No
     values = np.asarray(rounded.clip(feature.low, feature.high) + 0.0)
     if chosen is not None:
         values[chosen == 1] = np.nan
+    if feature.notation:
+        return np.array([notations.write(value, feature.notation) for value in values.tolist()])
     if feature.kind == "date":
         return values.astype("datetime64[s]").astype("datetime64[D]" if unit == DAY else "datetime64[s]")
     return values.astype(np.int64) if unit and chosen is None and np.abs(values).max() < 2**53 else values

@@ -5,7 +5,7 @@ DuckDB's time for one query grows with the square of its columns, and its memory
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -23,7 +23,7 @@ def strips_of(fields: Sequence[str]) -> list[Sequence[str]]:
     return [fields[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
-def cut_text(text: Path, separator: str, widths: Sequence[int], header_line: int) -> list[Path]:
+def cut_text(text: Path, separator: str, widths: Sequence[int], place: Callable[[int], str]) -> list[Path]:
     """A CSV file for each strip. Cells keep their quotes and rows their numbers, so DuckDB still interprets them."""
     if len(widths) == 1:
         return [text]
@@ -32,11 +32,11 @@ def cut_text(text: Path, separator: str, widths: Sequence[int], header_line: int
     with ExitStack() as stack:
         files = [stack.enter_context(path.open("w", encoding="utf-8", newline="")) for path in paths]
         rows = _rows(stack.enter_context(text.open(encoding="utf-8", newline="\n")), separator)
-        for line, cells in enumerate(rows, start=header_line + 1):
+        for line, cells in enumerate(rows, start=1):
             if cells is None:
-                raise ValueError(f"line {line} {UNCLOSED_QUOTE}")
+                raise ValueError(f"{place(line)} {UNCLOSED_QUOTE}")
             if len(cells) < sum(widths) and cells != [""]:
-                raise ValueError(f"line {line} has fewer cells than the header's {sum(widths)}")
+                raise ValueError(f"{place(line)} has fewer cells than the header's {sum(widths)}")
             for file, (start, stop) in zip(files, itertools.pairwise([*starts, len(cells)]), strict=True):
                 file.write(separator.join(cells[start:stop]) + "\n")
     text.unlink()

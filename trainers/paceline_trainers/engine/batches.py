@@ -85,11 +85,12 @@ class TensorSource:
         subset: Tensor | None = None,
         encoder: nn.Module | None = None,
         names: Sequence[str] = (),
+        first_row: int = 0,
     ) -> None:
         self._tensors = Batch(tensors)
         self._subset = subset
         self._encoder = encoder
-        self._names = names
+        self._names, self._first_row = names, first_row
         self._home = self._device = torch.device("cpu")
         self.is_far = False
         """Whether the rows do not fit the device, so that it pays to `expect` them."""
@@ -101,7 +102,7 @@ class TensorSource:
 
     def name_of(self, index: int) -> str:
         row = index if self._subset is None else int(self._subset[index])
-        return self._names[row] if self._names else f"row {row}"
+        return self._names[row] if self._names else f"row {row + self._first_row}"
 
     def to(self, device: torch.device) -> None:
         self._device = device

@@ -27,6 +27,8 @@ class Evaluator:
         # Kept only for a test set. Each checkpoint holds them, as the best may come from an earlier attempt.
         self._best_weights: dict[str, Tensor] = {}
         self._best_step = 0
+        self.closing_notices: dict[str, str] = {}
+        """What the trainer has to say of the best checkpoint, by the kind of event."""
 
     def validate_batch(self, number: int) -> None:
         """Add the scores of the n-th validation batch to the curves. Batches come in shuffled passes."""
@@ -61,6 +63,7 @@ class Evaluator:
                 self._best_weights = self._copy_of_weights() if self._splits.test else {}
             if self._splits.validation:
                 self._report_figures("val", outputs, self._splits.validation, self._state.run.step)
+                self.closing_notices = dict(self._state.trainer.closing_notices(outputs, "validation"))
 
     def test(self) -> tuple[int, dict[str, float]]:
         """The step of the best checkpoint, and its scores."""
@@ -72,6 +75,7 @@ class Evaluator:
             state.modules.load_state_dict(self._best_weights or latest)
             scores, outputs = state.score("test", Rows.of(self._splits.test))
             self._report_figures("test", outputs, self._splits.test, step)
+            self.closing_notices = dict(state.trainer.closing_notices(outputs, "test"))
             scores |= state.review("test", self._splits.test)[0]
             state.modules.load_state_dict(latest)
         return step, scores
@@ -89,7 +93,8 @@ class Evaluator:
             self._reporter.figure(f"{prefix}-{name}", step, figure)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_step": self._best_step, "best_weights": self._best_weights}
+        return {"best_step": self._best_step, "best_weights": self._best_weights, "notices": self.closing_notices}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best_step, self._best_weights = state["best_step"], state["best_weights"]
+        self.closing_notices = state.get("notices", {})

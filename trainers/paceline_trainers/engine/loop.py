@@ -161,6 +161,7 @@ class Loop:
         if tested_step == run.step:
             self._metrics = _finite_or_none(values | tested)
         decision.events += state.trainer.notices(values).items()
+        decision.events += self._evaluator.closing_notices.items() if last or decision.stop else ()
         if advice := self._tracker.advice():
             decision.events.append(("advice", advice))
         for kind, message in decision.events:

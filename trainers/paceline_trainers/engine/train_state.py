@@ -128,6 +128,8 @@ class TrainState:
         """The trainer's scores for these rows, and the outputs of `evaluate` that they came from."""
         self.run.enter("validation")  # the same seed each time
         outputs = self.run.map(self.trainer.evaluate, rows)
+        if prefix == "val":
+            self.trainer.fit_to_validation(outputs)
         return self._from_rank_zero(prefix, self.trainer.score(outputs)), outputs
 
     def review(self, prefix: str, source: Source) -> tuple[dict[str, float], Mapping[str, Figure]]:

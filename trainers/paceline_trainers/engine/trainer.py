@@ -45,6 +45,10 @@ class Trainer(ABC):
         """Return tensors with one entry for each row of a chunk of validation or test data."""
         return {}
 
+    def fit_to_validation(self, outputs: Batch) -> None:
+        """Choose what the validation rows decide, such as a threshold. It runs before `score`, alike on every rank."""
+        return None
+
     def score(self, outputs: Batch) -> Mapping[str, float]:
         """Turn what `evaluate` gave for the whole set into metrics. By default, each is a mean over the rows."""
         return {name: values.double().mean().item() for name, values in outputs.items()}
@@ -70,4 +74,11 @@ class Trainer(ABC):
 
     def notices(self, values: Mapping[str, float]) -> Mapping[str, str]:
         """Return messages for the user, by the kind of their event, given an epoch's metrics."""
+        return {}
+
+    def closing_notices(self, outputs: Batch, role: str) -> Mapping[str, str]:
+        """The same for the end of the job, given what `evaluate` gave for the best checkpoint.
+
+        `role` is "validation" or, if the job has a test set, "test".
+        """
         return {}

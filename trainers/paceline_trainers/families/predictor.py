@@ -14,6 +14,7 @@ from paceline_trainers.datasets.description import Description
 from paceline_trainers.engine import Batch, Rows, Source, Trainer
 from paceline_trainers.families.routing.solver import Solver
 from paceline_trainers.families.sampling import Sampler
+from paceline_trainers.families.thresholds import decide
 
 
 class Predictor:
@@ -43,16 +44,33 @@ class Predictor:
         rows, size = Rows.of(source), self.spec.rows_a_chunk
         return torch.cat([self.forward(rows.chunk(at, at + size)) for at in range(0, rows.rows, size)]).numpy()
 
+    @property
+    def threshold(self) -> Tensor | None:
+        """The probability from which the rarer of two classes, or each label, is predicted."""
+        return None
+
+    def decisions(self, outputs: Tensor) -> Tensor:
+        """From probabilities, each row's class number, or a 0 or a 1 for each label."""
+        assert self.target
+        return decide(self.target, outputs, self.threshold)
+
     def predictions(self, outputs: NumpyArray) -> NumpyArray:
         if self.target and self.target.classes:
-            return np.asarray(np.array(self.target.classes)[outputs.argmax(1)])
+            decided = self.decisions(torch.from_numpy(outputs)).numpy()
+            return decided if self.target.task == "multilabel" else np.asarray(np.array(self.target.classes)[decided])
         return outputs[:, 0] if self.squeezes and outputs.shape[1:] == (1,) else outputs
 
     def columns(self, outputs: NumpyArray) -> dict[str, NumpyArray]:
         """The predictions and each class's probability, by the names that `paceline predict` gives them."""
-        predictions, classes = self.predictions(outputs), self.target.classes if self.target else []
-        flat = {f"prediction_{index}": each for index, each in enumerate(predictions.reshape(len(outputs), -1).T)}
-        columns = {"prediction": predictions} if predictions.ndim == 1 else flat
+        predictions, target = self.predictions(outputs), self.target
+        classes = target.classes if target else []
+        if target and target.separator:
+            labels = np.array(classes, str)
+            predictions = np.array([target.separator.join(labels[row > 0]) for row in predictions])
+        flat = predictions.reshape(len(outputs), -1).T
+        names = classes or (target and target.names) or range(len(flat))
+        several = {f"prediction_{name}": each for name, each in zip(names, flat, strict=False)}
+        columns = {"prediction": predictions} if predictions.ndim == 1 else several
         return columns | {f"probability_{label}": outputs[:, index] for index, label in enumerate(classes)}
 
     def check_takes_rows(self) -> None:

@@ -1,38 +1,56 @@
-"""Classification by cross-entropy, and regression by squared error on standardised targets."""
+"""Supervised learning: classes or labels by cross-entropy, and standardised numbers by squared error."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from paceline.formats.figures import Figure
+from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
-from paceline.spec.fields import unknown
+from paceline.spec.kind import KindSpec
+from paceline.spec.networks import AutoNetwork, TabularSpec
 from paceline.spec.supervised import SupervisedSpec
+from paceline_trainers.datasets.advice import advice_on_target
 from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.targets import Target
-from paceline_trainers.engine import Batch, Losses, Part, Run, Source, Trainer, TrainingError
-from paceline_trainers.families import diagnosis
+from paceline_trainers.datasets.rows import RowLoader
+from paceline_trainers.engine import Batch, Losses, Part, Run, Source, Splits, Trainer, TrainingError
 from paceline_trainers.families.family import Family
-from paceline_trainers.networks import build_network, choose_network
+from paceline_trainers.families.predictor import Predictor
+from paceline_trainers.families.table_defaults import choose_tabular, size_job
+from paceline_trainers.families.tasks import TASKS, Labelling
+from paceline_trainers.families.thresholds import threshold_of
+from paceline_trainers.networks import Chosen, build_network, choose_network
+from paceline_trainers.networks.tabular import tabular
+
+
+def _choose(spec: SupervisedSpec, data: Description) -> Chosen | TabularSpec:
+    if isinstance(network := spec.network, TabularSpec) or (data.tabular and isinstance(network, AutoNetwork)):
+        return choose_tabular(network, data)
+    return choose_network(network, data.shape, data.train_rows)
 
 
 class Supervised(Trainer):
     def __init__(self, spec: SupervisedSpec, data: Description) -> None:
         assert data.target
-        self.data, self.target = data, data.target
-        network = choose_network(spec.network, data.shape, data.train_rows)
-        self.network = build_network(network, data.shape, data.outputs)
+        self.spec, self.data, self.target = spec, data, data.target
+        if isinstance(network := _choose(spec, data), TabularSpec):
+            assert data.tabular
+            self.network: nn.Module = tabular(network, data.tabular, data.outputs)
+        else:
+            self.network = build_network(network, data.shape, data.outputs)
+        self.is_ensemble = isinstance(network, TabularSpec)
         self.parts = {"model": Part(self.network)}
-        self.weights = _ClassWeights(spec, data.target) if spec.balance_classes or spec.class_weights else None
-        self.state = {"class_weights": self.weights} if self.weights else {}
+        self.task = TASKS[self.target.task](spec, data, self.network)
+        self.state = {"class_weights": self.task.weights} if self.task.weights else {}
 
     def step(self, run: Run) -> None:
         run.update(self.objective, run.draw())
 
     def predict(self, batch: Batch) -> Tensor:
         outputs: Tensor = self.network(batch.inputs).float()
+        if self.is_ensemble:
+            return self.task.pool(outputs)
         if outputs.shape != (expected := (batch.inputs.shape[0], self.target.outputs)):
             if outputs.dim() == 1 == self.target.outputs:
                 return outputs.unsqueeze(1)
@@ -42,63 +60,55 @@ class Supervised(Trainer):
         return outputs
 
     def objective(self, chunk: Batch) -> Losses:
-        outputs = self.predict(chunk)  # (rows, classes) or, like the targets, (rows, outputs)
-        if self.target.task == "regression":
-            return Losses(model=functional.mse_loss(outputs, chunk.targets))
-        metrics = {"accuracy": (outputs.argmax(1) == chunk.targets).float().mean()}
-        if not self.weights:
-            return Losses(model=functional.cross_entropy(outputs, chunk.targets), metrics=metrics)
-        weights = self.weights(chunk.targets)
-        total = (weights * functional.cross_entropy(outputs, chunk.targets, reduction="none")).sum()
-        return Losses(model=total / weights.sum().clamp(min=1e-30), metrics=metrics, denominator=weights.sum())
+        if not self.is_ensemble:
+            return self.task.losses(self.predict(chunk), chunk.targets)
+        members = self.network(chunk.inputs).float()  # each learns by itself, which keeps them apart
+        return self.task.losses(members.flatten(0, 1), torch.cat([chunk.targets] * len(members)))
 
     def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
-        outputs = self.predict(batch)
-        if self.target.task == "regression":
-            return {"error": outputs - batch.targets, "target": batch.targets}
-        loss = functional.cross_entropy(outputs, batch.targets, reduction="none")
-        weight = self.weights(batch.targets) if self.weights else torch.ones_like(loss)
-        probability, predicted = outputs.softmax(1).amax(1), outputs.argmax(1)
-        return Batch(loss=loss, weight=weight, target=batch.targets, predicted=predicted, probability=probability)
+        return self.task.evaluate(self.predict(batch), batch.targets)
+
+    def fit_to_validation(self, outputs: Batch) -> None:
+        if self.spec.threshold == "auto" and isinstance(self.task, Labelling):
+            self.task.choose_threshold(outputs)
 
     def score(self, outputs: Batch) -> Mapping[str, float]:
-        if self.target.task == "classification":
-            loss = (outputs.loss.double() * outputs.weight).sum() / outputs.weight.double().sum().clamp(min=1e-30)
-            return {"loss": loss.item(), "accuracy": (outputs.predicted == outputs.target).double().mean().item()}
-        squared = outputs.error.double().square().mean(0)  # (outputs,)
-        variance = outputs.target.double().var(0, correction=0)
-        in_units = squared * squared.new_tensor(self.target.std).square()
-        r2 = 1 - squared / variance
-        return {"loss": squared.mean().item(), "rmse": in_units.mean().sqrt().item(), "r2": r2.mean().item()}
+        return self.task.score(outputs)
 
     def figures(self, outputs: Batch, source: Source) -> Mapping[str, Figure]:
-        if self.target.task == "regression":
-            return {"predictions": diagnosis.predictions(self.target, outputs.target, outputs.target + outputs.error)}
-        return {
-            "confusion": diagnosis.confusion(self.target, outputs.target, outputs.predicted),
-            "mistakes": diagnosis.mistakes(self.data, outputs, source),
-        }
+        return self.task.figures(outputs, source)
+
+    def closing_notices(self, outputs: Batch, role: str) -> Mapping[str, str]:
+        return self.task.compare(outputs).event(f"{outputs.rows:,} {role} rows")
 
 
-class _ClassWeights(nn.Module):
-    def __init__(self, spec: SupervisedSpec, target: Target) -> None:
-        super().__init__()
-        if target.task != "classification":
-            raise TrainingError("data", "class weights need classes, and the task is regression")
-        labels = [str(label) for label in target.classes]
-        for label in spec.class_weights.keys() - labels:
-            raise TrainingError("data", f"trainer.class_weights: the data has {unknown('class', label, labels)}")
-        weights = torch.tensor([spec.class_weights.get(label, 1.0) for label in labels])
-        counts = torch.tensor(target.counts)
-        self.by_class = nn.Buffer(weights * counts.float().mean() / counts if spec.balance_classes else weights)
+class _SupervisedLoader(RowLoader):
+    def describe(self, spec: JobSpec, options: KindSpec) -> Description:
+        data = super().describe(spec, options)
+        assert isinstance(options, SupervisedSpec)
+        self._advice = advice_on_target(options, data)
+        return data
 
-    def forward(self, targets: Tensor) -> Tensor:
-        return self.by_class[targets]
+    def load(self, spec: JobSpec, options: KindSpec) -> Splits:
+        splits = super().load(spec, options)
+        if getattr(options, "threshold", None) == "auto" and not splits.validation:
+            raise DataError("trainer.threshold: `auto` needs validation rows, and there are too few; give a number")
+        for message in self._advice:
+            self.context.reporter.event("warning", message)
+        return splits
+
+
+class _SupervisedPredictor(Predictor):
+    @property
+    def threshold(self) -> Tensor | None:
+        return threshold_of(self.trainer.parts["model"].module)
 
 
 def _resolve(spec: JobSpec, options: SupervisedSpec, data: Description) -> JobSpec:
-    network = choose_network(options.network, data.shape, data.train_rows)
-    return spec.replace(trainer=options.replace(network=network, task=data.target and data.target.task))
+    resolved = options.replace(
+        network=_choose(options, data), task=data.target and data.target.task, sized_by_table=None
+    )
+    return (size_job(spec, options.sized_by_table or [], data) if data.tabular else spec).replace(trainer=resolved)
 
 
-FAMILY = Family(Supervised, _resolve, backbone="model.")
+FAMILY = Family(Supervised, _resolve, _SupervisedLoader, _SupervisedPredictor, backbone="model.")

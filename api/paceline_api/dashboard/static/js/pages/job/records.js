@@ -15,6 +15,7 @@ const TONES = {
   preempted: "paused",
   retrying: "paused",
   warning: "paused",
+  no_better_than_baseline: "paused",
 };
 
 const COLUMNS = [
