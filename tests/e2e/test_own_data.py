@@ -30,12 +30,11 @@ def example(name, tmp_path):
 def test_the_table_example_goes_from_a_csv_to_predictions_in_two_commands(service, tmp_path):
     options = {"environment": service.environment, "cwd": example("table", tmp_path)}
     job = json.loads(paceline("run", "job.yaml", "--out", "model", "--json", **options).stdout)
-    paceline("predict", "model", "rentals.csv", "--out", "out.csv", **options)
+    paceline("predict", "model", "rentals.csv", "--out", "out.csv", "--keep", "rentals", **options)
 
-    given, predicted = (
-        csv.DictReader((options["cwd"] / name).read_text().splitlines()) for name in ("rentals.csv", "out.csv")
-    )
-    errors = [abs(float(a["rentals"]) - float(b["prediction"])) for a, b in zip(given, predicted, strict=True)]
+    predicted = csv.DictReader((options["cwd"] / "out.csv").read_text().splitlines())
+    errors = [abs(float(row["rentals"]) - float(row["prediction"])) for row in predicted]
+    assert len(errors) == 1000
     assert sum(errors) / 1000 < 30  # the data's own noise gives 16, and guessing the mean about 100
     assert "Left out: id (an index)." in story(service.client, job["id"])
     contents = service.http.get(f"/v1/datasets/{job['spec']['data']['train']}").json()["contents"]

@@ -61,7 +61,7 @@ def test_a_survey_is_a_job_of_its_own_that_ends_with_its_curve(service, tmp_path
 def test_the_artifacts_command_fetches_every_plot_and_names_those_there_are(service, tmp_path):
     job = train(service.client, digits(epochs=1))
     paths = paceline("artifacts", job["id"], "--out", tmp_path, environment=service.environment).stdout.split()
-    stems = ("curves", "val-confusion", "val-mistakes")
+    stems = ("curves", "val-confusion", "val-mistakes", "val-precision-recall", "val-report", "val-roc")
     assert paths == [f"{tmp_path}/{stem}.{suffix}" for stem in stems for suffix in ("png", "json")]
     assert all(Image.open(path).format == "PNG" for path in paths[::2])
     assert [point["step"] for point in service.client.steps(job["id"])] == list(range(1, 69))

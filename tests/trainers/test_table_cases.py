@@ -25,7 +25,8 @@ from paceline_trainers.datasets import notations
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.datasets.tables import TableOptions, read_table
 from paceline_trainers.engine import TrainingError
-from tests.trainers.jobs import tarred, train_on, written, zipped
+from tests.harness.results import largest_difference
+from tests.trainers.jobs import tarred, train, train_on, written, zipped
 from tests.trainers.test_tables import decoded
 
 SMALL = {"trainer": {"kind": "supervised", "network": {"hidden": [8], "members": 2}}}
@@ -311,3 +312,15 @@ def test_pandas_durations_in_parquet_are_those_of_its_csv(tmp_path):
     duckdb.execute(f"COPY ({rows}) TO '{tmp_path}/t' (FORMAT parquet, KV_METADATA {{pandas: '{metadata}'}})")
     model = load(train_on({"t": (tmp_path / "t").read_bytes()}, tmp_path, SMALL).latest)
     assert model.inputs(tmp_path / "t")[9] == model.inputs(written({"new": "wait\n0 days 00:09:00\n"}, tmp_path)) == 540
+
+
+def test_a_job_resumes_by_the_rules_that_it_began_with(tmp_path, monkeypatch):
+    rows = [(a, f"{b}:00", ["1.1", "1.10", "1.2"][row % 3]) for row, (a, b, _) in enumerate(ROWS)]
+    spec = {"trainer": {"kind": "supervised", "network": "mlp", "task": "classification"}, "epochs": 2, "batch_size": 8}
+    spec["data"] = written({"t": lines(rows, "a,at,label")}, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("paceline_trainers.datasets.loading.RULES", 1)
+        whole, before = train(None, spec, tmp_path), train(None, spec, tmp_path, stop_at=2)
+    after = train(None, before.spec, tmp_path, before.latest)
+    assert largest_difference(after.weights, whole.weights) == 0
+    assert (load(after.latest).classes, load(after.latest).data.inputs.features[1].kind) == ([1.1, 1.2], "category")

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import paceline_trainers
 from paceline.spec import JobSpec, SpecError, validate
 from paceline_trainers import load
 from paceline_trainers.datasets.description import Description
@@ -163,3 +164,12 @@ def test_several_labels_give_one_model_as_columns_or_in_one_cell(tmp_path):
         "probability_wet",
     ]
     assert load(other.latest).report(rows)["prediction"].tolist() == ["hot;wet", "hot", ""]
+
+
+def test_a_script_that_left_its_length_to_the_table_resumes_with_more_epochs(tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline_trainers.scripts._Console.write_artifacts", lambda _: None)
+    spec = {"trainer": "supervised", "data": {"train": saved(mixed(30)[["size", "label"]], tmp_path)}}
+    first = load(paceline_trainers.train(spec, tmp_path / "out")).spec
+    paceline_trainers.train(spec | {"epochs": 102}, tmp_path / "out", resume=True)
+    later = load(tmp_path / "out" / "latest").spec
+    assert (later.epochs, later.ema_decay, later.early_stopping) == (102, first.ema_decay, first.early_stopping)

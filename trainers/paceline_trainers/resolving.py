@@ -3,6 +3,7 @@
 import torch
 
 from paceline.spec import JobSpec
+from paceline.spec.supervised import SupervisedSpec
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.engine.train_state import resolve_precision
 from paceline_trainers.families.family import family_of
@@ -19,9 +20,16 @@ def resolve(given: JobSpec, data: Description, device: torch.device) -> JobSpec:
 
 
 def keep_choices(spec: JobSpec, stored: JobSpec) -> JobSpec:
-    """A script resumes from its own spec, which lacks what a survey or a warm start chose."""
+    """A script resumes from its own spec, which lacks what a survey, a warm start or a table's size chose."""
     for path, (optimizer, _) in {"optimizer": (stored.optimizer, []), **stored.optimizers(spec.parts)}.items():
         spec = spec.with_rate(path, optimizer.peak)
-    if not spec.warm_start:
-        return spec
-    return spec.replace(trainer=stored.trainer, data=spec.data.replace(image_size=stored.data.image_size))
+    options = stored.trainer if spec.warm_start else spec.trainer
+    if isinstance(spec.trainer, SupervisedSpec) and stored.trainer.network_name == "tabular":
+        # Whether these two have defaults depends on `epochs`, which a script may give only when it resumes.
+        kept = {name: getattr(spec, name) or getattr(stored, name) for name in ("early_stopping", "ema_decay")}
+        options = options.replace(
+            sized_by_table=[each for each in spec.trainer.sized_by_table or [] if each not in kept]
+        )
+        spec = spec.replace(**kept)
+    image_size = stored.data.image_size if spec.warm_start else spec.data.image_size
+    return spec.replace(trainer=options, data=spec.data.replace(image_size=image_size))

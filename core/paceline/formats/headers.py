@@ -19,6 +19,7 @@ from paceline.formats.streams import ENCODINGS
 
 HEAD_BYTES = 1 << 21
 HEAD_ROWS = 200
+TITLE_ROWS = 10
 MAX_NAME = 200
 RULES = 2
 """The version of the rules by which files are read. A model keeps the rules that it began with."""
@@ -126,7 +127,7 @@ def _evenness(records: list[Record]) -> float:
 
 def _given_names(records: list[Record], form: TableFormat) -> Record:
     """The line above the first row, and the names from the spec. A file that has them as its header is read too."""
-    if any(form.is_header(cells) for _, cells in records):
+    if any(form.is_header(cells) for _, cells in records[:TITLE_ROWS]):
         return _header(records, form)
     width, _ = _width(records)
     titles = list(itertools.takewhile(lambda record: len(record[1]) == 1 < width, records))

@@ -186,6 +186,9 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def factories(self) -> list[str]:
         return [*self.trainer.factories(), *(["data.dataset"] if self.data.dataset else [])]
 
+    def as_requested(self) -> str:
+        return self.model_dump_json(exclude={"trainer": {"sized_by_table"}})
+
     def uploads(self) -> dict[str, str]:
         return self.data.datasets() | ({"code": self.code} if self.code else {})
 

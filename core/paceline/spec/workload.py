@@ -88,6 +88,10 @@ class WorkloadSpec(EnvironmentSpec):
         """How long the workload may take to stop, beyond the worker's own grace."""
         return 0.0
 
+    def as_requested(self) -> str:
+        """The JSON by which a request that is sent again is known, also after an upgrade."""
+        return self.model_dump_json()
+
     def uploads(self) -> dict[str, str]:
         """The datasets that the worker fetches for the job, by their roles."""
         return {}

@@ -38,7 +38,7 @@ class Jobs:
             return self._submit(owner, spec, idempotency_key)
 
     def _submit(self, owner: str, spec: WorkloadSpec, key: str | None) -> Job:
-        request = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
+        request = hashlib.sha256(spec.as_requested().encode()).hexdigest()
         with self._database.write() as session:
             if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))):
                 if earlier.request_sha256 != request:

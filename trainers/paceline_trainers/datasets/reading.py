@@ -111,14 +111,14 @@ class DatasetReader:
                 raise DataError(f"{file} must name each image, and has {unknown('column', FILE_NAME, table.columns)}")
             return
         data, others = self.data, [name for name in table.columns if name != names]
-        if not data.targets and len(others) == 1 and others[0].lower() not in TARGET_NAMES and not data.split:
-            data = data.replace(target=others[0])
-            table = read_table(
-                self.location, options.model_copy(update={"verbatim": [names, *others]}), self.alive, file
-            )
         in_folders = len({name.rpartition("/")[0] for name in images.names}) > 1
-        wanted: Labels = "unused" if self.labels == "partial" else "optional" if in_folders else self.labels
-        self._read_roles(reading, table, data, "unused" if self.labels == "unused" else wanted)
+        if len(others) == 1 and not (data.targets or data.split or in_folders or others[0].lower() in TARGET_NAMES):
+            data, options.verbatim = data.replace(target=others[0]), [names, *others]
+            table = read_table(self.location, options, self.alive, only=file)
+        wanted: Labels = "optional" if in_folders else self.labels
+        self._read_roles(reading, table, data, "unused" if self.labels in ("unused", "partial") else wanted)
+        if not (reading.target or reading.split_by):
+            return
         rows = rows_of_images(table, images.names, origin)
         reading.target, reading.split_by = (
             each and by_image(each, rows, len(table.values), images.names)

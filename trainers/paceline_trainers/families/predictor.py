@@ -16,6 +16,9 @@ from paceline_trainers.families.routing.solver import Solver
 from paceline_trainers.families.sampling import Sampler
 from paceline_trainers.families.thresholds import decide
 
+TABULAR_CHUNK = 512
+"""A small table trains in batches that would be slow for predicting a large one."""
+
 
 class Predictor:
     needs_state: ClassVar[bool] = False
@@ -41,7 +44,7 @@ class Predictor:
     @torch.no_grad()
     def outputs(self, source: Source) -> NumpyArray:
         """`forward` for each row. It runs in fp32 whatever training used, like the exported model."""
-        rows, size = Rows.of(source), self.spec.rows_a_chunk
+        rows, size = Rows.of(source), max(self.spec.rows_a_chunk, TABULAR_CHUNK if self.data.tabular else 1)
         return torch.cat([self.forward(rows.chunk(at, at + size)) for at in range(0, rows.rows, size)]).numpy()
 
     @property

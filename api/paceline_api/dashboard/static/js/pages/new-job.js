@@ -112,7 +112,7 @@ async function cloneOf({ id, name, spec }, signal) {
 }
 
 function trainingOn(dataset) {
-  const spec = { name: dataset.name, ...suiting(dataset), epochs: 10 };
+  const spec = { name: dataset.name, ...suiting(dataset), ...(dataset.form !== "table" && { epochs: 10 }) };
   return { title: `The dataset ${dataset.name}`, text: `# A guess from the dataset's contents.\n${toYaml(spec)}` };
 }
 
