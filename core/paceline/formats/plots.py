@@ -234,7 +234,7 @@ def _table(canvas: Canvas, header: list[str], cells: list[list[str]], width: flo
 
 def _class_curves(canvas: Canvas, figure: ClassCurves) -> None:
     is_roc = figure.plot == "roc"
-    (axes,) = _panels(canvas, 1, 1, 5.5, 4.6 + 0.1 * len(figure.curves))
+    (axes,) = _panels(canvas, 1, 1, 6.5, 4.6 + 0.1 * len(figure.curves))
     for index, curve in enumerate(figure.curves):
         label = f"{_short(curve.label)} ({'AUC' if is_roc else 'AP'} {curve.area:.3f})"
         axes.plot(
