@@ -4,7 +4,7 @@ import itertools
 import re
 import tarfile
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from fastapi import HTTPException, Request, Response
@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from paceline.storage import Storage
 
+TAR = "application/x-tar"
 _RANGE = re.compile(r"bytes=(?=.*[0-9])([0-9]{0,18})-([0-9]{0,18})", re.IGNORECASE)
 
 
@@ -21,6 +22,12 @@ class Stored(NamedTuple):
 
 
 Piece = bytes | Stored
+
+
+def responses_of(media_type: str) -> dict[int | str, dict[str, Any]]:
+    """What `download` answers, for the OpenAPI document."""
+    content: dict[str, Any] = {"content": {media_type: {}}}
+    return {200: content, 206: content | {"description": "The `Range`."}, 304: {"description": "The `ETag` matches."}}
 
 
 def tar_of(files: dict[str, Stored], time: float) -> list[Piece]:

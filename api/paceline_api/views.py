@@ -40,6 +40,7 @@ class ProgressView(BaseModel):
     step: int = 0
     total_steps: int | None = None
     samples_per_second: float | None = None
+    tokens_per_second: float | None = Field(None, description="For a pretrained model of text. Padding does not count.")
     eta_seconds: float | None = None
     seconds: dict[str, float] | None = Field(
         None, description="Rank 0's time so far, by compute, data, communication, validation and checkpoints."

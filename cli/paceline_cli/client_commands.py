@@ -223,10 +223,11 @@ def download(
     job_id: JobId,
     out: Out = None,
     checkpoint: Annotated[str, typer.Option(help="best, latest or a checkpoint's id.")] = "best",
+    base: Annotated[bool, typer.Option(help="Also fetch the frozen weights of its pretrained model, once.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Fetch a checkpoint, and check each file's SHA-256."""
-    fetched = fetch_checkpoint(Client(), job_id, out, checkpoint)
+    fetched = fetch_checkpoint(Client(), job_id, out, checkpoint, base)
     print_json(fetched) if as_json else print(fetched["folder"])
 
 
@@ -256,9 +257,9 @@ def fetch_artifacts(client: Client, job_id: str, out: Path | None, names: list[s
     return fetched
 
 
-def fetch_checkpoint(client: Client, job_id: str, out: Path | None, which: str) -> Json:
+def fetch_checkpoint(client: Client, job_id: str, out: Path | None, which: str, base: bool = True) -> Json:
     folder = out or Path("checkpoints", client.job(job_id)["id"])
-    found = client.download(job_id, folder, which)
+    found = client.download(job_id, folder, which, base=base)
     epoch = "" if found["epoch"] is None else f"epoch {found['epoch']}, "
     about = display.scores(found["metrics"]) or display.byte_size(found["size"])
     say(f"Downloaded {epoch}step {found['step']}:  {about}", style="green")

@@ -1,18 +1,46 @@
 """The commands that use a downloaded checkpoint, with no service."""
 
+import tempfile
 import warnings
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from paceline.client import Client
 from paceline.errors import PacelineError
+from paceline.formats.bases import LINK, BaseFiles
+from paceline.formats.checkpoint import MANIFEST, read_manifest
 from paceline.formats.spreadsheet import write_csv
+from paceline.formats.unpacking import unpack_checkpoint
 from paceline.spec.routing import SearchKind
 from paceline_cli.display import say
 
-Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A downloaded checkpoint.")]
+if TYPE_CHECKING:
+    from paceline_trainers import Model
+
+Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A downloaded checkpoint, or its tar.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that the checkpoint carries or names.")]
+
+
+def _load(checkpoint: Path, trust_code: bool) -> "Model":
+    from paceline_trainers import load
+
+    with tempfile.TemporaryDirectory() as scratch, suppress(PacelineError):  # `load` says what is missing
+        _fetch_base(unpack_checkpoint(checkpoint, Path(scratch), MANIFEST) if checkpoint.is_file() else checkpoint)
+    return load(checkpoint, trust_code=trust_code)
+
+
+def _fetch_base(checkpoint: Path) -> None:
+    """A checkpoint that did not come by `paceline download` gets its base from the service, if there is one."""
+    manifest = read_manifest(checkpoint, needed=())
+    if (base := BaseFiles.of(manifest)) and base.needed and not base.find(checkpoint / LINK):
+        trainer = manifest.spec["trainer"]
+        with Client(patience=0) as client:
+            jobs = (job for job in client.jobs(kind=trainer["kind"]) if job["spec"]["trainer"] == trainer)
+            if job := next(jobs, None):
+                client.download_base(job["id"], checkpoint)
 
 
 def predict(
@@ -27,19 +55,22 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Copy this input column to the output. It may repeat.")
     ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="For a language model: the longest completion.", show_default="256")
+    ] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a prediction for each input row, in order, in your own labels or units; or its embedding, energy or action.
 
-    A routing model writes the routes of each VRPLIB instance.
+    A language model writes each row's greedy completion. A routing model writes the routes of each VRPLIB instance.
     """
     import numpy as np
 
-    from paceline_trainers import UnknownValuesWarning, load
+    from paceline_trainers import UnknownValuesWarning
 
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
-    model, as_array = load(checkpoint, trust_code=trust_code), out.suffix.lower() == ".npy"
+    model, as_array = _load(checkpoint, trust_code), out.suffix.lower() == ".npy"
     if model.spec.trainer.reads == "instances" or search or samples is not None:
         for news in model.solver(search, samples, seed).write(Path(data), out):
             say(news)
@@ -48,7 +79,10 @@ def predict(
         raise PacelineError("--keep needs a .csv file as --out; a .npy file holds only the predictions")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UnknownValuesWarning)
-        columns = {"": model.predict_dataset(data)} if as_array else model.report(data, keep or ())
+        if as_array:
+            columns = {"": model.predict(data, max_new_tokens=max_new_tokens)}
+        else:
+            columns = model.report(data, keep or (), max_new_tokens=max_new_tokens)
     for warning in caught:
         say(f"Warning: {warning.message}", style="yellow")
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -79,12 +113,18 @@ def sample(
 
 def export(
     checkpoint: Checkpoint,
-    out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    out: Annotated[Path, typer.Option(help="The .onnx file, or the folder, to write.")],
+    form: Annotated[
+        Literal["onnx", "huggingface", "peft"], typer.Option("--format", case_sensitive=False, help="What to write.")
+    ] = "onnx",
     trust_code: TrustCode = False,
 ) -> None:
-    """Write the model as ONNX, with its scaling inside."""
+    """Write the model as ONNX, with its scaling inside.
+
+    A pretrained model also goes as a folder for transformers, with any LoRA merged, or as an adapter for peft.
+    """
     import paceline_trainers
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    paceline_trainers.export(paceline_trainers.load(checkpoint, trust_code=trust_code), out)
+    paceline_trainers.export(_load(checkpoint, trust_code), out, form)
     say(f"Wrote {out}.")

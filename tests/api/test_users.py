@@ -60,7 +60,8 @@ def test_no_route_shows_or_changes_anything_of_another_users(http, ada, hers, us
         expected = bob.request(method, unknown)
         assert answer.status_code == expected.status_code == (404 if "_id}" in path else 403), url
         assert re.sub(r"(job|ds)-\w{12}", r"\1-000000000000", answer.text) == expected.text, url
-        if method == "get" and "_id}" in path:  # so that the 404 is not for want of something to show
+        # So that the 404 is not for want of something to show. tests/pretrained has a job with a base.
+        if method == "get" and "_id}" in path and not path.endswith("/base"):
             for allowed in (ada, http):
                 with allowed.stream("GET", url) as shown:
                     assert shown.status_code == 200, url

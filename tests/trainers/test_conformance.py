@@ -136,7 +136,8 @@ def short_spec_of(case, tmp_path, **more):
 
 
 def test_every_kind_has_a_family_and_a_case():
-    assert set(KINDS) == set(FAMILIES) == {case.trainer["kind"] for case in CASES.values()}
+    """Here, each rank of a language model would import transformers anew. tests/pretrained has the same checks."""
+    assert set(KINDS) - {"language_model"} == set(FAMILIES) == {case.trainer["kind"] for case in CASES.values()}
 
 
 @every_case

@@ -1,9 +1,10 @@
-"""A model as ONNX, with its scaling inside and any number of rows."""
+"""A model as ONNX, with its scaling inside and any number of rows; or in the formats of Hugging Face."""
 
 import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,25 +16,36 @@ from paceline_trainers.models import Model, PathLike
 
 
 class _Whole(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, names: list[str]) -> None:
         super().__init__()
-        self.encoder = model.data.inputs.encoder()
+        self.names = names
+        self.encoder = model.data.inputs.encoder() if names == ["input"] else None
         self.networks = model.modules
         self._forward, self._decisions = model.forward, model.decisions
         self.decides = bool(model.threshold is not None or (model.target and model.target.task == "multilabel"))
         """Whether the likeliest class is not the prediction, which is then an output of its own."""
 
-    def forward(self, rows: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        outputs = self._forward(Batch(inputs=self.encoder(rows)))
+    def forward(self, rows: list[Tensor]) -> Tensor | tuple[Tensor, Tensor]:
+        batch = (
+            Batch(inputs=self.encoder(*rows)) if self.encoder is not None else Batch(zip(self.names, rows, strict=True))
+        )
+        outputs = self._forward(batch)
         return (outputs, self._decisions(outputs)) if self.decides else outputs
 
 
-def export(model: Model, path: PathLike) -> None:
-    """The graph takes `input`, which is what `model.inputs` gives. Its metadata lists the columns and the classes."""
+def export(model: Model, path: PathLike, format: Literal["onnx", "huggingface", "peft"] = "onnx") -> None:
+    """An ONNX graph takes what `model.inputs` gives. Its metadata lists the columns and the classes.
+
+    The other formats are folders, for a model that began as a pretrained one.
+    """
+    if format not in ("onnx", "huggingface", "peft"):
+        raise CheckpointError(f'there is no format "{format}"; choose onnx, huggingface or peft')
+    if format != "onnx":
+        return model.save_pretrained(path, adapter_only=format == "peft")
     model.check_takes_rows()
-    if not model.data.shape:
-        raise CheckpointError("only a model whose batches have one tensor called `inputs` can be exported")
-    whole, example = _Whole(model).eval(), model.data.inputs.example()
+    inputs = model.graph_inputs()
+    whole, example = _Whole(model, list(inputs)).eval(), list(inputs.values())
+    axes = {0: torch.export.Dim("rows")} if "input" in inputs else {0: "rows", 1: "tokens"}
     whole(example)  # any error of the model's own comes out here, and not wrapped in the exporter's
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -41,9 +53,9 @@ def export(model: Model, path: PathLike) -> None:
             program = torch.onnx.export(
                 whole,
                 (example,),
-                input_names=["input"],
+                input_names=list(inputs),
                 output_names=["probabilities", "prediction"][: 1 + whole.decides] if model.classes else ["prediction"],
-                dynamic_shapes=({0: torch.export.Dim("rows")},),
+                dynamic_shapes=([axes] * len(example),),
                 dynamo=True,
                 verbose=False,
             )
@@ -63,7 +75,9 @@ def _metadata(model: Model) -> dict[str, object]:
     }
     if target and isinstance(model.threshold, float):
         entries["positive_class"] = target.classes[target.positive]
-    if isinstance(inputs, TableInputs):
+    if isinstance(inputs, TableInputs) and (base := model.data.base):
+        entries |= {"text": inputs.columns, "tokenizer": base.name, "max_tokens": model.spec.data.max_tokens}
+    elif isinstance(inputs, TableInputs):
         entries["columns"] = [
             each.model_dump(include={"name", "kind", "categories"})
             | each.model_dump(include={"notation", "width"}, exclude_defaults=True)

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from paceline.formats.bases import PretrainedError
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec, SpecError
+from paceline.spec.pretrained import BASE_FIELD
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.datasets.description import Description
@@ -50,6 +52,8 @@ def train_job(
         spec, data, splits = _prepare(spec, context, group)
     except (DataError, SpecError) as error:
         raise TrainingError("data", str(error)) from error
+    except PretrainedError as error:
+        raise TrainingError("data", f"{BASE_FIELD}: {error}") from error
     for path, fault in spec.unknown_metrics(validated=bool(splits.validation)).items():
         raise TrainingError("data", f"{'.'.join(path)}: with this data, {fault}")
 
@@ -82,6 +86,7 @@ def train_job(
         reporter=reporter,
         description=data.model_dump(mode="json"),
         code=code,
+        copies=data.base.copies() if data.base else None,
         own_code=has_own_code,
     )
     return loop.train(resume)

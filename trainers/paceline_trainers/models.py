@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from paceline.formats.checkpoint import CODE, CheckpointError, read_manifest
 from paceline.formats.frames import frame_like, is_frame
 from paceline.formats.instances import Instance, Solution
 from paceline.formats.streams import DataError
+from paceline.formats.unpacking import unpack_checkpoint
 from paceline.spec.routing import SearchKind
 from paceline_trainers import own_code
+from paceline_trainers.bases import gather_base
 from paceline_trainers.datasets.cache import Location, NumpyArray
-from paceline_trainers.datasets.inference import open_rows, rows_in_memory
 from paceline_trainers.datasets.targets import Label
 from paceline_trainers.engine import Batch, Rows, Source, Trainer
 from paceline_trainers.engine.checkpoints import load_state, load_weights
@@ -40,7 +41,10 @@ class Model(StoredModel):
         modules: The torch modules that prediction uses, in eval mode.
     """
 
-    def __init__(self, folder: Path, trust_code: bool = False) -> None:
+    def __init__(self, folder: Path, trust_code: bool = False, base: Path | Mapping[str, Path] | None = None) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        if folder.is_file():
+            folder = unpack_checkpoint(folder, Path(self._scratch.name, "checkpoint"))
         super().__init__(folder)
         if self.spec.factories() and not trust_code:
             raise CheckpointError(
@@ -49,8 +53,9 @@ class Model(StoredModel):
             )
         if self.spec.code:
             read_manifest(folder, needed=(CODE,))
-            self._code = tempfile.TemporaryDirectory()
-            own_code.unpack(Location(CODE, Path(self._code.name), {CODE: folder / CODE}))
+            own_code.unpack(Location(CODE, Path(self._scratch.name), {CODE: folder / CODE}))
+        if self.data.base:
+            gather_base(self, folder, base, Path(self._scratch.name, "base"))
         family = family_of(self.spec)
         with torch.random.fork_rng(devices=[]):
             trainer = family.build(self.spec.trainer, self.data)
@@ -118,13 +123,15 @@ class Model(StoredModel):
         by_label = self.target.task == "multilabel"
         return dict(zip(self.classes, threshold.tolist(), strict=True)) if by_label else threshold.item()
 
-    def predict(self, rows: Any) -> NumpyArray:
+    def predict(self, rows: Any, *, max_new_tokens: int | None = None) -> NumpyArray:
         """Predictions in the user's own labels or units. With several labels a row, a 0 or a 1 for each of `classes`.
 
         `rows` is an array like the training one. For a table, it is a pandas or Polars frame, a dict of columns or a
-        list of dicts. It may also be a path.
+        list of dicts. It may also be a path. A model of text also takes a list of strings.
+
+        A language model gives each row's greedy completion, of up to `max_new_tokens`.
         """
-        return self._predictor.predictions(self._outputs(rows)[0])
+        return self._predictor.predictions(self._outputs(rows, (), max_new_tokens)[0])
 
     def predict_proba(self, rows: Any) -> NumpyArray:
         """The probability of each of `classes`, as (rows, classes). `rows` is as for `predict`."""
@@ -136,21 +143,34 @@ class Model(StoredModel):
         """Predictions for a file, a folder or a `builtin:` set, as training would read it. Targets are ignored."""
         return self.predict(os.fspath(dataset))
 
-    def report(self, dataset: Any, keep: str | Sequence[str] = ()) -> Any:
+    def report(self, dataset: Any, keep: str | Sequence[str] = (), *, max_new_tokens: int | None = None) -> Any:
         """The columns that `paceline predict` writes: those in `keep`, the prediction, and the probabilities.
 
         `dataset` is as for `predict`. A frame gives a frame with the same index, and all else a dict of arrays.
         """
-        outputs, kept = self._outputs(dataset, [keep] if isinstance(keep, str) else keep)
+        outputs, kept = self._outputs(dataset, [keep] if isinstance(keep, str) else keep, max_new_tokens)
         columns = self._predictor.columns(outputs)
         # Yesterday's predictions may be today's input.
         columns = {f"input_{name}" if name in columns else name: each for name, each in kept.items()} | columns
         return frame_like(dataset, columns) if is_frame(dataset) else columns
 
-    def inputs(self, dataset: Any) -> NumpyArray:
-        """Rows as the exported model takes them. `dataset` is a path or, for a table, as for `predict`."""
+    def inputs(self, dataset: Any) -> Any:
+        """Rows as the exported model takes them. `dataset` is a path or, for a table, as for `predict`.
+
+        That is one array, or the tokenizer's arrays by name for a pretrained model of text.
+        """
         with self._open(dataset, encode=False) as (source, _):
-            return Rows.of(source).chunk(0, len(source)).inputs.to(self.data.inputs.example().dtype).numpy()
+            tensors = self.graph_inputs(Rows.of(source).chunk(0, len(source)))
+        arrays = {name: each.numpy() for name, each in tensors.items()}
+        return arrays.get("input", arrays)
+
+    def graph_inputs(self, batch: Batch | None = None) -> dict[str, Tensor]:
+        """The ONNX graph's inputs by name, for a batch that is not encoded, or else for two made-up rows."""
+        return self._predictor.graph_inputs(batch)
+
+    def save_pretrained(self, folder: PathLike, *, adapter_only: bool = False) -> None:
+        """Write a folder for transformers' `from_pretrained`, with any LoRA merged; or else the adapter, for peft."""
+        self._predictor.save_pretrained(Path(folder), adapter_only)
 
     def forward(self, batch: Batch) -> Tensor:
         """For an encoded batch: probabilities, numbers in the user's units, or the trainer's own outputs."""
@@ -160,22 +180,25 @@ class Model(StoredModel):
         """Each row's position among `classes`, or a 0 or a 1 for each label."""
         return self._predictor.decisions(probabilities)
 
-    def _outputs(self, rows: Any, keep: Sequence[str] = ()) -> tuple[NumpyArray, dict[str, Any]]:
+    def _outputs(
+        self, rows: Any, keep: Sequence[str] = (), max_new_tokens: int | None = None
+    ) -> tuple[NumpyArray, dict[str, Any]]:
         with self._open(rows, encode=True, keep=keep) as (source, kept):
+            if max_new_tokens is not None:
+                return self._predictor.complete(source, max_new_tokens), kept
             return self._predictor.outputs(source), kept
 
     def _open(
         self, rows: Any, encode: bool, keep: Sequence[str] = ()
     ) -> AbstractContextManager[tuple[Source, dict[str, Any]]]:
         self.check_takes_rows()
-        if isinstance(rows, str | os.PathLike):
-            return open_rows(os.fspath(rows), self.spec.data, self.data.inputs, encode, keep)
-        return rows_in_memory(rows, self.spec.data, self.data.inputs, encode, keep)
+        return self._predictor.open(rows, encode, keep)
 
 
-def load(folder: PathLike, *, trust_code: bool = False) -> Model:
-    """Load a checkpoint's folder, after checking the weights against their SHA-256.
+def load(folder: PathLike, *, trust_code: bool = False, base: PathLike | Mapping[str, Path] | None = None) -> Model:
+    """Load a checkpoint's folder or its tar, after checking the weights against their SHA-256.
 
-    One from a job with own code runs that code, and so needs `trust_code`.
+    One from a job with own code runs that code, and so needs `trust_code`. `base` is the folder of a pretrained model's
+    frozen weights, or its files by name, if they are not where `paceline download` has put them.
     """
-    return Model(Path(folder), trust_code)
+    return Model(Path(folder), trust_code, Path(base) if isinstance(base, str | os.PathLike) else base)

@@ -27,9 +27,7 @@ def keep_choices(spec: JobSpec, stored: JobSpec) -> JobSpec:
     if isinstance(spec.trainer, SupervisedSpec) and stored.trainer.network_name == "tabular":
         # Whether these two have defaults depends on `epochs`, which a script may give only when it resumes.
         kept = {name: getattr(spec, name) or getattr(stored, name) for name in ("early_stopping", "ema_decay")}
-        options = options.replace(
-            sized_by_table=[each for each in spec.trainer.sized_by_table or [] if each not in kept]
-        )
+        options = options.replace(left_open=[each for each in spec.trainer.left_open or [] if each not in kept])
         spec = spec.replace(**kept)
     image_size = stored.data.image_size if spec.warm_start else spec.data.image_size
     return spec.replace(trainer=options, data=spec.data.replace(image_size=image_size))

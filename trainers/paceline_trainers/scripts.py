@@ -10,14 +10,19 @@ from typing import Any
 import torch
 
 from paceline.errors import ConflictError, NotFoundError
+from paceline.formats import bases
 from paceline.formats.figures import Figure, files_of
 from paceline.formats.local import LocalSpec, local_files
 from paceline.formats.rendering import render
 from paceline.formats.roles import BUILTINS
+from paceline.spec.pretrained import BASE
+from paceline_trainers.bases import local_base
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.engine import Group, Reporter, Saved
 from paceline_trainers.engine.reporter import describe_epoch
 from paceline_trainers.jobs import train_job
+from paceline_trainers.stored import StoredModel
+from paceline_trainers.warm_start import WarmWeights
 
 
 class _Console(Reporter):
@@ -25,6 +30,8 @@ class _Console(Reporter):
 
     def __init__(self, out: Path) -> None:
         self._out = out
+        self.base: Path | None = None
+        """The folder of the pretrained model whose frozen weights the checkpoints lack."""
         self._figures: dict[str, tuple[int, Figure]] = {}
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
@@ -43,6 +50,8 @@ class _Console(Reporter):
         print(describe_epoch(epoch, step, seconds, values))
 
     def checkpoint(self, saved: Saved) -> None:
+        if self.base:
+            bases.link(saved.folder, self.base)
         for name in ("best", "latest") if saved.improved else ("latest",):
             (link := self._out / f"{name}.new").unlink(missing_ok=True)
             link.symlink_to(saved.folder.name)
@@ -75,6 +84,13 @@ def train(
         group = Group(torch.device("cuda" if cuda else "cpu"))
         console, start = _Console(out), latest if latest.exists() else None
         warm = Path(job.warm_start.job) if job.warm_start else None
+        if warm and not start and (earlier := WarmWeights(warm)).data.base:
+            job = earlier.inherit(job)
+        elif start and warm and (resumed := StoredModel(start, needed=())).data.base:
+            job = job.replace(trainer=resumed.spec.trainer.replace(left_open=dict(job.trainer)["left_open"]))
+        if network := job.base_model():
+            locations[BASE] = local_base(network, local.paths.get(BASE), start or warm, Path(cache, BASE))
+            console.base = next(iter(locations[BASE].files.values())).parent if network.keeps_base else None
         try:
             train_job(job, locations, out, resume=start, warm_start=warm, group=group, reporter=console)
         finally:

@@ -49,18 +49,36 @@ class WarmWeights(StoredModel):
         theirs, ours = family_of(self.spec).backbone, family_of(spec).backbone
         return (theirs, ours) if theirs and ours and spec.kind != self.spec.kind else None
 
+    def _check_base(self, data: Description, unused: list[str]) -> None:
+        """With a pretrained model, some of the earlier weights without the others would be a model that is wrong."""
+        theirs, ours = self.data.base, data.base
+        if not (theirs and ours):
+            raise TrainingError("data", "warm_start: only one of the two jobs has a pretrained network")
+        if unused or (theirs.needed and theirs.sha256 != ours.sha256):
+            fault = f"this job does not train {some(unused)}" if unused else f"its base is {theirs.name}"
+            raise TrainingError(
+                "data",
+                f"warm_start: the earlier job does not fit, as {fault}. Give both the same trainer.network; or export "
+                "it with --format huggingface, and name that folder in trainer.network.pretrained",
+            )
+
     def load_into(self, trainer: Trainer, spec: JobSpec, data: Description) -> str:
         """Copy each weight that has the same name and shape, and say what was and was not."""
         stored, live = safetensors.torch.load_file(self._folder / WEIGHTS), weights_of(trainer.parts)
         live.pop(f"model.{THRESHOLD}", None)  # which is this job's own to set
+        if self.data.base or data.base:
+            self._check_base(data, [key for key in stored if key not in live and key != f"model.{THRESHOLD}"])
         if renaming := self._renaming(spec):
             stored = {_moved(key, *renaming): each for key, each in stored.items()}
         has_head = spec.trainer.labels != "partial"  # an encoder's labels shape none of its layers
         same_target = not renaming and _meaning(data.target) == _meaning(self.data.target)
         head = _head(trainer, data.outputs) if has_head and not same_target else set()
         anew: dict[str, list[str]] = {}
+        from_base: set[str] = set()
         for key, tensor in live.items():
-            if key not in stored:
+            if key not in stored and data.base and self.data.base and self.data.base.needed and "lora_" not in key:
+                from_base.add(key)
+            elif key not in stored:
                 anew.setdefault("the checkpoint lacks them", []).append(key)
             elif key in head:
                 anew.setdefault("the classes or the target differ", []).append(key)
@@ -68,7 +86,7 @@ class WarmWeights(StoredModel):
                 anew.setdefault("their shapes differ", []).append(key)
             else:
                 tensor.copy_(stored[key])
-        left_out = {key for keys in anew.values() for key in keys}
+        left_out = from_base | {key for keys in anew.values() for key in keys}
         if not (loaded := [key for key in live if key not in left_out]):
             there, here = (some([f"{key} {tuple(each.shape)}" for key, each in one.items()]) for one in (stored, live))
             raise TrainingError(

@@ -59,6 +59,7 @@ class ProgressReport(Message):
     eta_seconds: float | None = None
     seconds: dict[str, float] | None = None
     peak_memory_bytes: dict[str, int] | None = None
+    tokens_per_second: float | None = None
 
 
 class Started(Message):

@@ -18,9 +18,11 @@ from paceline.formats.streams import DataError
 from paceline.formats.unpacking import unpack
 from paceline.retries import retry
 from paceline.spec import WorkloadSpec
+from paceline.spec.pretrained import BASE, TOKEN
 from paceline.store.attempts import Assignment, Claim
 from paceline.store.records import AttemptWriter
 from paceline.store.states import Outcome
+from paceline_worker.bases import BaseStocker
 from paceline_worker.context import WorkerContext
 from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.fetching import Fetcher
@@ -57,10 +59,12 @@ class Preparation:
         assignment, settings = self._assignment, self._settings
         for folder in ("checkpoints", "work"):
             (scratch / folder).mkdir()
-        values = self._secrets()
+        values = self._secrets() if self._spec.factories() else {}
         address, interface = find_interface(LOOPBACK if assignment.nodes == 1 else self._context.advertise)
         datasets = {role: self._dataset(role, name, scratch) for role, name in self._spec.uploads().items()}
         rendezvous = self._follow(scratch) if assignment.first_rank else self._lead(address, scratch)
+        if rendezvous.base:
+            datasets[BASE] = self._dataset(BASE, rendezvous.base, scratch)
         start = next((each for each in assignment.checkpoints if each.id == rendezvous.checkpoint), None)
         if start:
             self._outbox.resumed_from(start)
@@ -70,7 +74,7 @@ class Preparation:
         return Launch(
             job_id=self._claim.job_id,
             attempt=self._claim.attempt,
-            spec=assignment.spec,
+            spec=self._spec.model_dump(mode="json") if rendezvous.base else assignment.spec,
             datasets=datasets,
             scratch=scratch,
             checkpoints=scratch / "checkpoints",
@@ -93,6 +97,7 @@ class Preparation:
 
     def _lead(self, address: str, scratch: Path) -> Rendezvous:
         """Choose the checkpoint, the packages' versions and the place to meet, and tell the other workers."""
+        base = self._stock_base(scratch)
         checkpoint = self._fetcher.newest_whole(self._assignment.checkpoints, scratch / "resume")
         pins = self._install(self._assignment.pins, scratch)
         if pins and pins != self._assignment.pins:
@@ -109,9 +114,22 @@ class Preparation:
             token=secrets.token_hex(16),
             checkpoint=checkpoint.id if checkpoint else None,
             pins=pins,
+            base=base,
         )
         self._outbox.record(AttemptWriter.publish, rendezvous.model_dump())
         return rendezvous
+
+    def _stock_base(self, scratch: Path) -> str | None:
+        """Have a hub's model stored, and write its commit into the job's spec for every later attempt."""
+        if not (network := self._spec.base_model()) or network.is_uploaded:
+            return None
+        tell = partial(self._outbox.record, AttemptWriter.event, "base")
+        stocker = BaseStocker(self._context.cluster, self._assignment, scratch, self._check)
+        dataset = stocker.stock(network, lambda: self._secrets().get(TOKEN), tell)
+        if network.pretrained != dataset.name:
+            network.pretrained = dataset.name
+            self._outbox.record(AttemptWriter.resolved, self._spec)
+        return dataset.id
 
     def _follow(self, scratch: Path) -> Rendezvous:
         """Wait for rank 0's worker to say where to meet, and get the checkpoint and the packages that it chose."""

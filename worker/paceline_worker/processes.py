@@ -73,7 +73,7 @@ class ForkedRanks(Workload):
 
     def start(self, listener: socket.socket | None) -> None:
         launch, spec = self.launch, parse_job(self.launch.spec)
-        apart = self.imports_own_code and bool(launch.user.sandbox or spec.packages or spec.env or spec.secrets)
+        apart = self.imports_own_code and bool(launch.user.sandbox or spec.packages or spec.env or launch.user.secrets)
         if apart:  # such a server sees only the job's own GPUs
             devices = enumerate(launch.devices.items())
             renamed = {rank: name if name == "cpu" else f"cuda:{index}" for index, (rank, name) in devices}

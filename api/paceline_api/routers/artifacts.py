@@ -3,7 +3,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Response
 
 from paceline.errors import NotFoundError
-from paceline.formats.figures import CURVES, FIGURE, Curves, files_of
+from paceline.formats.figures import COMPLETIONS, CURVES, FIGURE, Curves, files_of
 from paceline.formats.rendering import render
 from paceline.spec.fields import unknown
 from paceline.store.pages import Page
@@ -13,7 +13,7 @@ from paceline_api.views import ArtifactView, Listing, StepView
 router = APIRouter(prefix="/jobs/{job_id}", tags=["artifacts"])
 
 _FILES: dict[int | str, dict[str, Any]] = {
-    200: {"content": {media_type: {} for media_type in files_of("any").values()}}
+    200: {"content": {media_type: {} for media_type in (files_of("any") | files_of(COMPLETIONS)).values()}}
 }
 
 

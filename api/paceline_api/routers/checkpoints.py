@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Request, Response
 
@@ -9,14 +9,14 @@ from paceline.store.checkpoints import best_of
 from paceline.store.garbage import key_of
 from paceline.store.models import Checkpoint
 from paceline_api.dependencies import TheCluster
-from paceline_api.downloads import Stored, download, tar_of
+from paceline_api.downloads import TAR, Stored, download, responses_of, tar_of
 from paceline_api.views import CheckpointView, Listing
 
 router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["checkpoints"])
 
 Which = Annotated[str, Path(description="`latest`, `best` or a checkpoint's id.", examples=["best"])]
 
-_BYTES, _TAR = "application/octet-stream", "application/x-tar"
+_BYTES = "application/octet-stream"
 
 
 def _held(job_id: str, which: Which, cluster: TheCluster) -> Iterator[Checkpoint]:
@@ -26,11 +26,6 @@ def _held(job_id: str, which: Which, cluster: TheCluster) -> Iterator[Checkpoint
 
 Held = Annotated[Checkpoint, Depends(_held)]
 """It is held until the response's last byte has gone."""
-
-
-def _downloads(media_type: str) -> dict[int | str, dict[str, Any]]:
-    content: dict[str, Any] = {"content": {media_type: {}}}
-    return {200: content, 206: content | {"description": "The `Range`."}, 304: {"description": "The `ETag` matches."}}
 
 
 def _files(checkpoint: Checkpoint) -> dict[str, Stored]:
@@ -53,7 +48,7 @@ def get_checkpoint(job_id: str, which: Which, cluster: TheCluster) -> Checkpoint
     return CheckpointView.ranked(*cluster.checkpoints.find(job_id, which))
 
 
-@router.get("/{which}/files/{name:text}", response_class=Response, responses=_downloads(_BYTES))
+@router.get("/{which}/files/{name:text}", response_class=Response, responses=responses_of(_BYTES))
 def download_file(
     checkpoint: Held,
     name: Annotated[str, Path(examples=["manifest.json"])],
@@ -66,9 +61,9 @@ def download_file(
     return download(request, cluster.storage, [files[name]], name, checkpoint.files[name]["sha256"], _BYTES)
 
 
-@router.get("/{which}/archive", response_class=Response, responses=_downloads(_TAR))
+@router.get("/{which}/archive", response_class=Response, responses=responses_of(TAR))
 def download_archive(checkpoint: Held, cluster: TheCluster, request: Request) -> Response:
     """A tar with the checkpoint's files at its top level."""
     pieces = tar_of(_files(checkpoint), checkpoint.created_at)
     name = f"{checkpoint.job_id}-step-{checkpoint.step}.tar"
-    return download(request, cluster.storage, pieces, name, checkpoint.id, _TAR)
+    return download(request, cluster.storage, pieces, name, checkpoint.id, TAR)

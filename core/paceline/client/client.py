@@ -17,11 +17,14 @@ from paceline.client.frames import DataFrame, write_frame
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.client.uploads import code_of, dataset_of, packed, upload
 from paceline.errors import PacelineError
+from paceline.formats.bases import CONFIG, BaseFiles, link
+from paceline.formats.checkpoint import read_manifest
 from paceline.formats.code_folder import git_state
 from paceline.formats.frames import is_frame
 from paceline.formats.local import LocalSpec, named_paths
 from paceline.home import Home
 from paceline.settings import Settings
+from paceline.spec.pretrained import BASE
 from paceline.store.states import AT_REST
 
 PathLike = str | os.PathLike[str]
@@ -138,7 +141,10 @@ class Client(Administration):
         """The dataset for each role, and the `git` field for a script's code folder."""
         folder = paths["code"][0] if is_script and len(paths.get("code", ())) == 1 else None
         others = {role: each for role, each in paths.items() if role != "code" or not (folder and folder.is_dir())}
-        names: dict[str, str | None] = {role: dataset_of(self._api, each) for role, each in others.items()}
+        names: dict[str, str | None] = {
+            role: dataset_of(self._api, each, each[0].parent.name if role == BASE else None)
+            for role, each in others.items()
+        }
         if not folder or "code" in names:
             return names, {}
         code = code_of(self._api, folder, left_out=[path for each in others.values() for path in each])
@@ -255,8 +261,11 @@ class Client(Administration):
         """The connected workers, with their free devices, their `faulty_devices` and the jobs that you may see."""
         return list(self._api.items("/workers"))
 
-    def download(self, job_id: str, folder: PathLike, checkpoint: str = "best") -> Json:
-        """Put a checkpoint's files in `folder`, once each has matched its SHA-256. Returns the checkpoint."""
+    def download(self, job_id: str, folder: PathLike, checkpoint: str = "best", *, base: bool = True) -> Json:
+        """Put a checkpoint's files in `folder`, once each has matched its SHA-256. Returns the checkpoint.
+
+        If it lacks the frozen weights of a pretrained model, `download_base` follows, unless `base` is False.
+        """
         for tries_left in reversed(range(DOWNLOAD_TRIES)):
             found = dict(self._api.get(_job(job_id, "checkpoints", checkpoint)))
             # By its id, as `best` and `latest` move; and in one request, for which the service keeps all its files.
@@ -267,7 +276,27 @@ class Client(Administration):
                 except ApiError as error:
                     if error.status != 404 or not tries_left:  # with 404, a running job has replaced it meanwhile
                         raise
+        if (
+            base
+            and any(name.endswith(f"/{CONFIG}") for name in found["files"])
+            and "trainer" in self.job(job_id)["spec"]
+        ):
+            self.download_base(job_id, folder)
         return found
+
+    def download_base(self, job_id: str, checkpoint: PathLike) -> Path | None:
+        """Get the base model that a downloaded checkpoint needs, unless this machine has it, and return its folder.
+
+        It is kept once, in PACELINE_HOME, and the checkpoint's folder gets a link to it.
+        """
+        if not (base := BaseFiles.of(read_manifest(Path(checkpoint), needed=()))) or not base.needed:
+            return None
+        if not base.find():
+            base.home.create()
+            with closing(self._api.blocks(_job(job_id, "base"))) as archive:
+                receive({"id": base.name} | base.model_dump(), archive, base.shelf)
+        link(Path(checkpoint), base.shelf)
+        return base.shelf
 
 
 def _frames_as_files(value: Any, folder: Path) -> Any:

@@ -41,12 +41,12 @@ def upload(api: Transport, files: Mapping[str, Path], name: str | None, route: s
         return dict(api.call("POST", route, data={"name": name}, files=parts, timeout=None))
 
 
-def dataset_of(api: Transport, paths: list[Path]) -> str:
+def dataset_of(api: Transport, paths: list[Path], name: str | None = None) -> str:
     with packed(paths) as files:
-        sha256 = dataset_sha256({name: file_sha256(path) for name, path in files.items()})
+        sha256 = dataset_sha256({file: file_sha256(path) for file, path in files.items()})
         # The names too, as a module is imported by its file's name.
         same = (each for each in _own_uploads(api, sha256) if {file["name"] for file in each["files"]} == set(files))
-        return str((next(same, None) or upload(api, files, None))["id"])
+        return str((next(same, None) or upload(api, files, name))["id"])
 
 
 def code_of(api: Transport, folder: Path, left_out: Collection[Path] = ()) -> Json | None:

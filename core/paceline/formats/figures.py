@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
 CURVES = "curves"
+COMPLETIONS = "completions"
 
 Numbers = list[float | None]
 
@@ -160,8 +161,32 @@ class Routes(_Figure):
     plans: list[RoutePlan]
 
 
+class Completion(BaseModel):
+    row: str
+    prompt: str
+    expected: str
+    completion: str
+    stopped: bool
+    """Whether the model ended it by itself."""
+
+
+class Completions(_Figure):
+    """What a language model writes for a few prompts."""
+
+    kind: Literal["completions"] = "completions"
+    items: list[Completion]
+
+    def as_text(self) -> str:
+        return "\n".join(
+            f"=== {each.row} ===\n{each.prompt}\n--- expected ---\n{each.expected}\n"
+            f"--- the model{'' if each.stopped else ', cut off before it stopped'} ---\n{each.completion}\n"
+            for each in self.items
+        )
+
+
 Figure = (
     Curves
+    | Completions
     | RateSurvey
     | Confusion
     | Mistakes
@@ -185,4 +210,6 @@ def stem_of(name: str) -> str:
 def files_of(name: str) -> dict[str, str]:
     """The artifacts that a figure gives, with their media types."""
     stem = stem_of(name)
-    return {f"{stem}.png": "image/png", f"{stem}.json": "application/json"}
+    is_text = re.fullmatch(rf"{COMPLETIONS}(-epoch-\d+)?", stem)
+    shown = {f"{stem}.txt": "text/plain"} if is_text else {f"{stem}.png": "image/png"}
+    return shown | {f"{stem}.json": "application/json"}

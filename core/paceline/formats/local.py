@@ -8,10 +8,15 @@ from typing import Any
 
 from paceline.errors import NotFoundError, PacelineError
 from paceline.formats.archives import is_junk
+from paceline.formats.bases import CONFIG, PretrainedError, used_files
 from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, WorkloadSpec, parse_json, parse_yaml, validate
 from paceline.spec.data import ROLES
 from paceline.spec.overrides import overridden
+from paceline.spec.pretrained import BASE, BASE_FIELD
 from paceline.spec.workloads import parse_job
+
+NOT_YET_UPLOADED = "ds-000000000000"
+"""Stands for a model's folder in a spec that is only checked, or that is trained with no service."""
 
 
 def local_files(paths: Iterable[Path]) -> dict[str, Path]:
@@ -58,14 +63,14 @@ class LocalSpec:
             named = {f"inputs.{name}": each for name, each in inputs.items()} if isinstance(inputs, Mapping) else {}
             named["code"] = self._document.get("code")
         found = {role: named_paths(value, partial(base_of, role), self.is_script) for role, value in named.items()}
+        found[BASE] = _model_files(self._document, partial(base_of, BASE))
         self.paths = {role: paths for role, paths in found.items() if paths}
 
     def document(self, names: Mapping[str, str | None]) -> dict[str, Any]:
         """The spec, with these names in place of its paths."""
         document = dict(self._document)
         for role, name in names.items():
-            *section, field = _place(role)
-            document |= {section[0]: {**document[section[0]], field: name}} if section else {field: name}
+            document = _replaced(document, _place(role), name)
         return document
 
     def check(self) -> WorkloadSpec:
@@ -77,11 +82,34 @@ class LocalSpec:
         return validate(JobSpec, self._named_after_files())
 
     def _named_after_files(self) -> dict[str, Any]:
-        return self.document({role: paths[0].name or "." for role, paths in self.paths.items()})
+        names = {role: paths[0].name or "." for role, paths in self.paths.items()}
+        return self.document(names | ({BASE: NOT_YET_UPLOADED} if BASE in names else {}))
 
 
 def _place(role: str) -> list[str]:
-    return ["data", role] if role in ROLES else role.split(".", 1)
+    return ["data", role] if role in ROLES else BASE_FIELD.split(".") if role == BASE else role.split(".", 1)
+
+
+def _replaced(section: Mapping[str, Any], keys: list[str], value: object) -> dict[str, Any]:
+    return {**section, keys[0]: _replaced(section[keys[0]], keys[1:], value) if keys[1:] else value}
+
+
+def _model_files(document: Any, base_of: Callable[[str], Path]) -> list[Path]:
+    """If the spec names a pretrained model's folder, those of its files that are used."""
+    for key in _place(BASE):
+        document = document.get(key) if isinstance(document, Mapping) else None
+    if not (isinstance(document, str | Path) and (paths := named_paths(document, base_of, bare_folders=True))):
+        return []
+    folder = paths[0]
+    if isinstance(document, str) and not document.startswith((".", "/", "~")) and not (folder / CONFIG).is_file():
+        return []  # a hub id that happens to be a folder's name too
+    if not folder.is_dir():
+        raise SpecError({BASE_FIELD: f"{folder} is a file; name the model's folder, which has its {CONFIG}"})
+    try:
+        names = used_files(str(folder), [each.name for each in folder.iterdir() if each.is_file()])
+    except PretrainedError as error:
+        raise SpecError({BASE_FIELD: str(error)}) from None
+    return [folder.resolve() / name for name in names]
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ _ONLY_FOR = {
     "ignore": ("table",),
     "categories": ("table", "images"),
     "label_separator": ("table", "images"),
-    **dict.fromkeys(("text", "missing", "columns", "sheet"), ("table",)),
+    **dict.fromkeys(("text", "missing", "columns", "sheet", "max_tokens"), ("table",)),
     "image_size": ("images",),
     "augment": ("arrays", "images"),
 }
@@ -58,6 +58,8 @@ def check_names(data: DataSpec, role: str, found: Survey, labels: Labels) -> Non
     """Refuse a spec that names what the dataset lacks, or that leaves open what must be named."""
     if found.form == "code":
         raise SpecError({f"data.{role}": "holds Python files, and no data; code is named by `code`"})
+    if found.form == "model":
+        raise SpecError({f"data.{role}": "holds a model, and no data; a model is named by trainer.network.pretrained"})
     if found.form == "vrplib":
         raise SpecError({f"data.{role}": "holds VRPLIB instances, which only a routing trainer reads"})
     for view in data.by_view():

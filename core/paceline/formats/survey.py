@@ -11,13 +11,14 @@ from pydantic import BaseModel
 from paceline.errors import printable
 from paceline.formats.archives import ZIP, is_tar, members, open_zip, tar_members
 from paceline.formats.arrays import MAX_ARRAYS, is_array_file, open_arrays
+from paceline.formats.bases import is_model
 from paceline.formats.isolation import Allowance, ReaderDiedError, isolated
 from paceline.formats.limits import Limits
 from paceline.formats.streams import DataError, ExpansionError, Opener, TooLongError, bounded, gunzipped, naming, peek
 from paceline.formats.tables import MAX_FOOTER_BYTES, partition_of, read_columns, table_parts
 from paceline.formats.workbooks import is_workbook
 
-Form = Literal["arrays", "table", "images", "code", "vrplib"]
+Form = Literal["arrays", "table", "images", "code", "vrplib", "model"]
 
 _IMAGE = re.compile(r"(?i)\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[bgp]m|png|tga|tiff?|webp)$")
 QUICK_CELLS = 1_000_000
@@ -72,6 +73,8 @@ def is_archive(name: str, open_file: Opener, limits: Limits) -> bool:
 
 
 def _form_by_names(names: Collection[str]) -> Form | None:
+    if is_model(names):
+        return "model"
     if any(map(is_instance, names)):
         return "vrplib"
     if any(map(is_image, names)):

@@ -1,4 +1,4 @@
-"""Puts a dataset's files in a folder under their own names, for code of the user's to read."""
+"""Puts a dataset's or a checkpoint's files in a folder, under their own names."""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from paceline.formats.archives import members, open_zip, wrapper_of
+from paceline.formats.archives import is_tar, members, open_zip, tar_members, wrapper_of
+from paceline.formats.checkpoint import MANIFEST, CheckpointError
 from paceline.formats.limits import Limits
-from paceline.formats.streams import naming
+from paceline.formats.streams import gunzipped, naming
 
 
 def unpack(
@@ -30,6 +31,19 @@ def unpack(
                 with open_file() as source, path.open("wb") as target:
                     shutil.copyfileobj(source, target)
             alive()
+
+
+def unpack_checkpoint(tar: Path, folder: Path, only: str | None = None) -> Path:
+    """Unpack a checkpoint's tar, or `only` one file of it, and return the folder that has its manifest."""
+    with naming(str(tar), FileExistsError, IsADirectoryError, NotADirectoryError), tar.open("rb") as file:
+        if not is_tar(stream := gunzipped(file)):
+            raise CheckpointError(f"{tar} is neither a checkpoint's folder nor its tar")
+        for name, source in tar_members(stream, Limits()):
+            if only in (None, name.rpartition("/")[2]):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / name).open("wb") as target:
+                    shutil.copyfileobj(source, target)
+    return min(folder.rglob(MANIFEST), key=lambda path: len(path.parts), default=folder / MANIFEST).parent
 
 
 def _open(path: Path) -> IO[bytes]:

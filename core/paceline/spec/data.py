@@ -103,6 +103,9 @@ class DataSpec(Section):
     ignore: Names = Field([], description="Columns to leave out.")
     categories: Names = Field([], description="Columns to read as categories, even if they hold numbers.")
     text: Names | None = optional("Columns to read as free text.")
+    max_tokens: Annotated[int, Field(ge=2, le=2**20), NOT_BOOLEAN] | None = optional(
+        "For a pretrained model, the length at which a row is cut."
+    )
     missing: Names | None = optional("Further numbers or words that mark a missing value, such as -999.")
     columns: ColumnNames = optional("The names for a file with no header, or `numbered`.")
     sheet: Name | None = optional("The sheet of a workbook that holds the table.")

@@ -10,6 +10,7 @@ from paceline.errors import ConflictError
 from paceline.spec.data import DataSpec, Seed
 from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, refuse, unknown
 from paceline.spec.optimizers import OptimizerSpec
+from paceline.spec.pretrained import BASE, BASE_FIELD, TOKEN, PretrainedSpec
 from paceline.spec.problems import SpecError
 from paceline.spec.schedules import CosineSchedule, ScheduleSpec, SurveySpec
 from paceline.spec.trainers import TrainerSpec, trainer_adapter
@@ -148,8 +149,13 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def _fits_the_trainer(self) -> Self:
         wrong = self.trainer.misfits(self.data, self.batch_size, self.parts)
         wrong |= self.environment_faults(bool(self.factories()), bool(self.code))
+        if self.base_model() and self.secrets:  # the worker uses the token, and no rank gets it
+            wrong.pop(("secrets",), None)
+            wrong |= {} if self.secrets == [TOKEN] else {("secrets",): f"a pretrained model uses only {TOKEN}"}
+        if self.data.max_tokens and not self.base_model():
+            wrong["data", "max_tokens"] = f"needs {BASE_FIELD}"
         if self.data.text and not self.trainer.reads_text:
-            wrong["data", "text"] = "needs a supervised trainer with the `tabular` network"
+            wrong["data", "text"] = "needs a supervised trainer with the `tabular` network, or a pretrained one"
         if self.code and not self.factories():
             wrong["code",] = "is not used; name something from it as a network, a dataset or the trainer"
         if names := self.trainer.part_names:
@@ -187,13 +193,14 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         return [*self.trainer.factories(), *(["data.dataset"] if self.data.dataset else [])]
 
     def as_requested(self) -> str:
-        return self.model_dump_json(exclude={"trainer": {"sized_by_table"}})
+        return self.model_dump_json(exclude={"trainer": {"left_open"}})
 
     def uploads(self) -> dict[str, str]:
-        return self.data.datasets() | ({"code": self.code} if self.code else {})
+        base = {BASE: network.pretrained} if (network := self.base_model()) and network.is_uploaded else {}
+        return self.data.datasets() | ({"code": self.code} if self.code else {}) | base
 
     def field_of(self, role: str) -> str:
-        return role if role == "code" else f"data.{role}"
+        return {"code": "code", BASE: BASE_FIELD}.get(role, f"data.{role}")
 
     @property
     def kind(self) -> str:
@@ -202,7 +209,13 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def starts_from(self) -> WarmStartSpec | None:
         return self.warm_start
 
+    def base_model(self) -> PretrainedSpec | None:
+        return self.trainer.pretrained
+
     def memory_advice(self) -> str:
+        if network := self.base_model():
+            remedies = ", ".join([*network.memory_remedies(), "a smaller model"])
+            return f"resume with a smaller chunk_size, or submit it with one of these: {remedies}"
         return f"resume with a chunk_size below {self.chunk_size}, or use a smaller network"
 
     def resumed(self, changes: JobChanges, latest: ResumePoint | None, succeeded: bool) -> tuple[Self, list[str]]:

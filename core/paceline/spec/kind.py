@@ -8,6 +8,7 @@ from pydantic import model_validator
 from paceline.spec.code import FactorySpec
 from paceline.spec.data import DataSpec
 from paceline.spec.fields import Section, refuse
+from paceline.spec.pretrained import PretrainedSpec
 
 Labels = Literal["needed", "optional", "partial", "unused"]
 """Whether a trainer reads a target. Where it is `partial`, any row may lack its class. Where it is `unused`, no column
@@ -21,6 +22,8 @@ class KindSpec(Section):
 
     family: ClassVar[str]
     """Its `Family`, as module:name. Only ranks import it, so the API needs no torch."""
+    preloaded: ClassVar[bool] = True
+    """Whether an idle worker imports a built-in family, so that its jobs start at once."""
     part_names: ClassVar[tuple[str, ...]] = ()
     """Left empty, they are checked once the trainer is built."""
     only_for: ClassVar[Mapping[str, tuple[str, ...]]] = {}
@@ -48,6 +51,16 @@ class KindSpec(Section):
     def network_name(self) -> str | None:
         """The name in its `network` section, if it has one."""
         return getattr(getattr(self, "network", None), "name", None)
+
+    @property
+    def pretrained(self) -> PretrainedSpec | None:
+        """Its `network` section, if that names a pretrained model."""
+        return network if isinstance(network := getattr(self, "network", None), PretrainedSpec) else None
+
+    @property
+    def chosen_family(self) -> str:
+        """`family`, unless the options call for another."""
+        return self.family
 
     @property
     def loss_guides_rate(self) -> bool:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from paceline.spec.code import FactorySpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Fraction, Section, tagged
+from paceline.spec.pretrained import PretrainedSpec
 
 Width = Annotated[int, Field(ge=1, le=65_536), NOT_BOOLEAN]
 Hidden = Annotated[list[Width], Field(max_length=64, description="The width of each hidden layer.")]
@@ -64,7 +65,8 @@ class CustomNetwork(FactorySpec):
     name: Literal["custom"] = "custom"
 
 
-_TELLING_OPTIONS = {"factory": "custom", "blocks": "resnet", "channels": "cnn"}
+_TELLING_OPTIONS = dict.fromkeys(("pretrained", "lora", "frozen"), "pretrained")
+_TELLING_OPTIONS |= {"factory": "custom", "blocks": "resnet", "channels": "cnn"}
 _TELLING_OPTIONS |= dict.fromkeys(("members", "bins", "embedding"), "tabular") | {"hidden": "mlp"}
 
 
@@ -82,4 +84,4 @@ _Any = AutoNetwork | MlpSpec | CnnSpec | ResnetSpec | CustomNetwork
 _BY_NAME, _NAMED = tagged("name", default="auto"), BeforeValidator(_name_from_options)
 
 NetworkSpec = Annotated[_Any, Field(discriminator="name"), _BY_NAME, _NAMED]
-SupervisedNetworkSpec = Annotated[_Any | TabularSpec, Field(discriminator="name"), _BY_NAME, _NAMED]
+SupervisedNetworkSpec = Annotated[_Any | TabularSpec | PretrainedSpec, Field(discriminator="name"), _BY_NAME, _NAMED]

@@ -55,6 +55,14 @@ SYNONYMS = {
     "pip": "packages",
     "requirements": "packages",
     "env_vars": "env",
+    "r": "rank",
+    "lora_alpha": "alpha",
+    "lora_dropout": "dropout",
+    "target_modules": "modules",
+    "max_length": "max_tokens",
+    "max_seq_length": "max_tokens",
+    "base_model": "pretrained",
+    "model_name_or_path": "pretrained",
 }
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -10,10 +10,10 @@ from paceline.spec.data import DataSpec
 from paceline.spec.fields import ANY_CASE, Fraction, NonNegative, optional
 from paceline.spec.kind import Faults, KindSpec, Labels
 from paceline.spec.networks import AutoNetwork, SupervisedNetworkSpec
+from paceline.spec.sized import SizedSpec
 
 Task = Annotated[Literal["auto", "classification", "regression", "multilabel"], ANY_CASE]
 Probability = Annotated[Fraction, Field(gt=0)]
-Sized = Literal["epochs", "batch_size", "chunk_size", "lr", "early_stopping", "ema_decay", "best"]
 
 _PROBABILITY = TypeAdapter[float](Probability)
 _RANKING = ["val/auc", "val/average_precision", "val/f1", "val/balanced_accuracy"]
@@ -29,7 +29,7 @@ def _auto_or_probability(value: Any) -> Any:
     return value if value is None else "auto" if str(value).lower() == "auto" else _PROBABILITY.validate_python(value)
 
 
-class SupervisedSpec(KindSpec):
+class SupervisedSpec(SizedSpec):
     """Classification by cross-entropy, with one label a row or several, or regression by squared error."""
 
     family = "paceline_trainers.families.supervised:FAMILY"
@@ -42,9 +42,6 @@ class SupervisedSpec(KindSpec):
     class_weights: dict[str, NonNegative] = Field({}, description="Weights by label. A class left out weighs 1.")
     threshold: Annotated[Probability | Literal["auto"] | None, BeforeValidator(_auto_or_probability)] = optional(
         "The probability from which the rarer of two classes, or a label, is predicted; `auto` for the best F1."
-    )
-    sized_by_table: list[Sized] | None = optional(
-        "The job's fields that its spec left out. With the `tabular` network, the first attempt sets them."
     )
 
     @field_validator("class_weights", mode="before")
@@ -62,22 +59,16 @@ class SupervisedSpec(KindSpec):
 
     @property
     def reads_text(self) -> bool:
-        return self.network.name in ("auto", "tabular")
+        return self.network.name in ("auto", "tabular", "pretrained")
+
+    @property
+    def chosen_family(self) -> str:
+        return "paceline_trainers.pretrained.classifier:FAMILY" if self.pretrained else self.family
 
     def metric_names(self, validated: bool = True) -> list[str]:
         own = (name for task, names in _METRICS.items() if self.task in ("auto", task) for name in names)
         names = dict.fromkeys(["train/loss", "val/loss", *own])
         return [name for name in names if validated or name.startswith("train/")]
-
-    def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Only the data can tell whether the network is `tabular`, so this notes what would then be left to choose."""
-        if self.network.name not in ("auto", "tabular") or self.sized_by_table is not None:
-            return dict(given)
-        left_out = [name for name in ("epochs", "batch_size", "best") if name not in given]
-        left_out += ["chunk_size"] if "batch_size" in left_out and not given.get("chunk_size") else []
-        left_out += [name for name in ("early_stopping", "ema_decay") if "epochs" in left_out and name not in given]
-        left_out += [] if isinstance(optimizer := given.get("optimizer"), dict) and optimizer.get("lr") else ["lr"]
-        return given | {"trainer": self.replace(sized_by_table=left_out or None)}
 
     def misfits(self, data: DataSpec, batch_size: int, parts: Collection[str]) -> Faults:
         wrong = super().misfits(data, batch_size, parts)

@@ -13,6 +13,7 @@ from paceline.spec.kind import KindSpec
 
 KINDS: dict[str, type[KindSpec]] = {
     "supervised": resolve_name("paceline.spec.supervised:SupervisedSpec"),
+    "language_model": resolve_name("paceline.spec.language_model:LanguageModelSpec"),
     "vae": resolve_name("paceline.spec.generative:VaeSpec"),
     "gan": resolve_name("paceline.spec.generative:GanSpec"),
     "vae_gan": resolve_name("paceline.spec.generative:VaeGanSpec"),

@@ -10,6 +10,7 @@ from paceline.errors import ConflictError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
 from paceline.spec.environment import EnvironmentSpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section
+from paceline.spec.pretrained import PretrainedSpec
 from paceline.spec.problems import SpecError
 
 Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
@@ -111,6 +112,10 @@ class WorkloadSpec(EnvironmentSpec):
 
     def starts_from(self) -> WarmStartSpec | None:
         """The section that names another job's checkpoint, which the worker fetches for the first attempt."""
+        return None
+
+    def base_model(self) -> PretrainedSpec | None:
+        """The section that names a pretrained model, which the worker fetches as the dataset of the role `base`."""
         return None
 
     def memory_advice(self) -> str:

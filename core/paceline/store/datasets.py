@@ -22,12 +22,14 @@ from paceline.formats.survey import ArrayHeader, Survey, survey
 from paceline.settings import Settings
 from paceline.sources import open_source
 from paceline.spec import JobSpec, SpecError, validate
+from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
 from paceline.spec.workload import WorkloadSpec
 from paceline.spec.workloads import parse_job
 from paceline.storage import Storage, StorageError, UnreachableObjectError
-from paceline.store import code_files, garbage, quotas
+from paceline.store import bases, code_files, garbage, quotas
 from paceline.store.database import Database, now, one_at_a_time
+from paceline.store.lifecycle import find_job
 from paceline.store.models import Dataset, Garbage, Job, Json, Transfer, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
 from paceline.store.states import LIVE
@@ -61,8 +63,13 @@ class Datasets:
         self._readers = threading.Semaphore(MAX_READERS)
         self._reading: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def add(self, owner: str, name: str, files: Mapping[str, IO[bytes]], upload_id: str | None = None) -> Dataset:
-        """Store uploaded files. The dataset takes the place, and the id, of the room that was reserved for them."""
+    def add(
+        self, owner: str, name: str, files: Mapping[str, IO[bytes]], upload_id: str | None = None, once: bool = False
+    ) -> Dataset:
+        """Store uploaded files. The dataset takes the place, and the id, of the room that was reserved for them.
+
+        With `once`, raise ConflictError if the owner has a base model of this name by the time that they are stored.
+        """
 
         def open_file(file: str) -> IO[bytes]:
             return own_position(files[file])
@@ -76,7 +83,7 @@ class Datasets:
             stream.fileno()  # moves a small upload from memory to disk
             stream.flush()
         dataset = Dataset(id=upload_id or new_id("ds"), owner=owner, name=name, source=None)
-        return self._create(dataset, files, open_file, store)
+        return self._create(dataset, files, open_file, store, once)
 
     def register(self, owner: str, name: str, location: str) -> Dataset:
         """Pin files where they lie, by their hashes. Nothing is copied."""
@@ -122,7 +129,12 @@ class Datasets:
         return list(json.load(self._storage.open(listing_key(dataset.id))))
 
     def _create(
-        self, dataset: Dataset, names: Collection[str], open_file: Opener, store: Callable[[str], None]
+        self,
+        dataset: Dataset,
+        names: Collection[str],
+        open_file: Opener,
+        store: Callable[[str], None],
+        once: bool = False,
     ) -> Dataset:
         with self._reading[dataset.owner], self._readers:
             dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
@@ -131,6 +143,8 @@ class Datasets:
         dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
 
         def admit(session: Session) -> None:
+            if once and dataset.name in bases.stored(session, dataset.owner, dataset.name):
+                raise ConflictError(f"{dataset.name} is stored already")
             if not dataset.source:
                 quotas.admit_upload(session, find_user(session, dataset.owner), sum(file["size"] for file in files))
 
@@ -182,6 +196,10 @@ class Datasets:
         with self._database.read() as session:
             return find_dataset(session, reference, caller)
 
+    def base_of(self, job_id: str) -> Dataset:
+        with self._database.read() as session:
+            return bases.of_job(session, find_job(session, job_id))
+
     def page(self, caller: str, window: Window, **equal: str | None) -> Page[Dataset]:
         conditions = [seen_by(caller, Dataset.owner), *equal_to(Dataset, equal)]
         with self._database.read() as session:
@@ -194,6 +212,7 @@ class Datasets:
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
             if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update()):
                 raise NotFoundError(f'the dataset "{reference}" has just been deleted')
+            bases.check_unneeded(session, dataset)
             mentions = cast(Job.spec, Text).contains(dataset.id)
             for job in session.scalars(select(Job).where(Job.state.in_(LIVE), mentions)):
                 if dataset.id in parse_job(job.spec).uploads().values():
@@ -231,6 +250,7 @@ def id_of(session: Session, reference: str, owner: str, field: str) -> str:
 def pin(session: Session, spec: Spec, owner: str) -> Spec:
     """Put ids in place of the names of datasets, and check the spec against each dataset's headers."""
     spec = spec.model_copy(deep=True)
+    bases.pin(session, spec, owner)
     problems: dict[str, str] = {}
     for role, reference in spec.uploads().items():
         try:
@@ -251,7 +271,7 @@ def _check_for_training(spec: JobSpec, role: str, dataset_id: str, size: int, fo
     if role == "code" and (size > MAX_CODE_BYTES or dataset_id in BUILTINS or found.form == "table"):
         raise SpecError({role: f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"})
     # A file that cannot be read is let through, to fail the job with the error kind `data`.
-    if role != "code" and not spec.data.dataset:
+    if role in ROLES and not spec.data.dataset:
         check_dataset(spec, role, found)
 
 

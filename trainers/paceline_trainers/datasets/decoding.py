@@ -48,7 +48,7 @@ class TableDecoder:
         )
         self._text, self._literal = self._among(options.text), self._among(options.literal)
         usual = (name for name in self._fields if name.lower() in TARGET_NAMES)
-        self._verbatim = self._among([*options.verbatim, *usual])
+        self._verbatim = self._among([*options.verbatim, *usual, *(options.text if options.whole_text else [])])
         self._missing = cells.numbers_among(options.missing)
         self._lists: list[tuple[Column, Path]] = []
 
@@ -112,7 +112,8 @@ class TableDecoder:
         text = TextColumn(self._connection, field, column, options.missing, options.rules)
         if field in self._text:
             column.kind = "ngrams"
-            write_ngrams(text.filled_words(), self._folder / field, self._alive)
+            if not options.whole_text:
+                write_ngrams(text.filled_words(), self._folder / field, self._alive)
             return text.codes.astype(np.float64)
         if not options.every_row and text.ends_with_a_total():
             raise ValueError("its last row is a total, and not a row of data; remove it")

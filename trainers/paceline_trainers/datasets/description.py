@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from paceline.formats.streams import DataError
 from paceline.spec.kind import Labels
+from paceline_trainers.datasets.base import PretrainedBase
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.own import OwnInputs
@@ -27,6 +28,8 @@ class Description(BaseModel):
     target: Target | None = None
     world: World | None = None
     """Of an off-policy job, whose `inputs` are the observations."""
+    base: PretrainedBase | None = Field(None, exclude_if=lambda base: base is None)
+    """The pretrained model that the network begins as."""
     train_rows: int = 0
     validation_rows: int = 0
     detected: dict[str, Any] = Field({}, exclude=True)

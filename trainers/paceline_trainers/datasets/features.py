@@ -48,6 +48,8 @@ class TableInputs(BaseModel):
                         f'{table.file}: the column "{column.name}" has {len(feature.categories):,} categories, and '
                         f"PACELINE_MAX_CATEGORIES is {most:,}; list it in data.ignore, or in data.text to use its words"
                     )
+            elif feature.kind == "text" and table.options.whole_text:
+                feature.width = 1
             elif feature.kind == "text":
                 lengths = np.diff(table.ngrams(column.name).starts)[table.values[rows, position].astype(int)]
                 feature.width = max(1, int(lengths.max()))

@@ -31,7 +31,7 @@ def fit_inputs(spec: JobSpec, reading: Reading, rows: NumpyArray, network: str |
         fitted = _fit_table(spec, reading, inputs, rows, context)
         if network == "tabular" or (network == "auto" and spec.kind == "supervised"):
             fitted.fit_tabular(inputs, rows, given or bins_for(len(rows), len(fitted.features)), context.alive)
-        elif spec.data.text:
+        elif spec.data.text and network != "pretrained":
             raise DataError(f"data.text needs the tabular network, and this job has {network}")
     else:
         channels = min(shape[0], shape[2]) if len(shape) == 3 else 1

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, Protocol
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -39,6 +39,17 @@ Size = tuple[int, int]
 Window = tuple[float, float]
 
 
+class Resize(Protocol):
+    """A pretrained model's own way to bring an image to its size."""
+
+    key: str
+    """Tells it from any other, in the cache."""
+    shape: tuple[int, int, int]
+
+    def __call__(self, image: Image.Image) -> NumpyArray:
+        """(height, width, channels) of uint8."""
+
+
 @dataclass(frozen=True)
 class Images:
     pixels: Decoded  # (rows, height, width, channels)
@@ -62,7 +73,10 @@ def read_images(
     channels: int | None,
     alive: Alive = lambda: None,
     window: Window | Literal["auto"] | None = "auto",
+    resize: Resize | None = None,
 ) -> Images:
+    if resize:
+        size, channels = resize.shape[:2], resize.shape[2]
     zipped = not any(map(is_image, location.files))
     origin = next(iter(location.files)) if zipped else location.name
 
@@ -77,7 +91,7 @@ def read_images(
 
     def decode(folder: Path) -> None:
         with reader() as images:
-            images.window = chosen
+            images.window, images.resize = chosen, resize
             try:
                 images.write(folder, shape, channels or usual_channels, not channels, alive)
             except _ColourError:
@@ -88,7 +102,7 @@ def read_images(
     usual_size, usual_channels, usual_window = json.loads((location.decoded(key, look) / "usual.json").read_text())
     shape = size or (usual_size[0], usual_size[1])
     chosen = usual_window and (usual_window[0], usual_window[1]) if window == "auto" else window
-    folder = location.decoded([*key, shape, channels, chosen], decode)
+    folder = location.decoded([*key, shape, channels, chosen, *([resize.key] if resize else [])], decode)
     names, others = json.loads((folder / "names.json").read_text())
     return Images(Decoded(mapped(folder / "pixels.npy"), origin), names, others, chosen)
 
@@ -102,6 +116,7 @@ class _Reader:
         self._origin = origin
         self._max_pixels = max_pixels
         self.window: Window | None = None
+        self.resize: Resize | None = None
 
     def usual(self) -> tuple[Size, int, Window | None]:
         """The size, the number of channels and the window that suit a sample of the images."""
@@ -148,7 +163,8 @@ class _Reader:
             if (pixels := image.width * image.height) > self._max_pixels:
                 raise ValueError(f"it has {pixels:,} pixels, and PACELINE_MAX_IMAGE_PIXELS is {self._max_pixels:,}")
             side = 2 * max(size or (KEPT_SIDE + 1,))
-            image.draft(None, (side, side))
+            if not self.resize:
+                image.draft(None, (side, side))
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             return image
@@ -158,6 +174,8 @@ _inherited: list[_Reader] = []
 
 
 def _pixels(size: Size, channels: int, guessed: bool, names: list[str]) -> bytes:
+    if resize := _inherited[0].resize:
+        return b"".join(resize(_inherited[0].read(name, size)).tobytes() for name in names)
     images = (_inherited[0].read(name, size).resize(size[::-1], Image.Resampling.BILINEAR) for name in names)
     return b"".join(_in_channels(image, channels, guessed).tobytes() for image in images)
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from paceline_trainers.datasets.cache import Decoded, Location, NumpyArray
 from paceline_trainers.datasets.description import Inputs
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.fitting import conform
+from paceline_trainers.datasets.images import Resize
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.own import DatasetSource, OwnInputs, open_dataset
 from paceline_trainers.datasets.picking import Picker
@@ -40,9 +41,18 @@ class UnknownValuesWarning(UserWarning):
     """Many rows have a category that training never saw."""
 
 
+class Preprocessor(Protocol):
+    """A pretrained model's tokenizer or image processor."""
+
+    @property
+    def resize(self) -> Resize | None: ...
+
+    def source(self, location: Location, reading: Reading, fitted: Fitted, encode: bool) -> Source: ...
+
+
 @contextmanager
 def open_rows(
-    name: str, data: DataSpec, inputs: Inputs, encode: bool, keep: Sequence[str] = ()
+    name: str, data: DataSpec, inputs: Inputs, encode: bool, keep: Sequence[str] = (), own: Preprocessor | None = None
 ) -> Iterator[tuple[Source, dict[str, NumpyArray]]]:
     """A dataset's rows, and what tells them apart: the columns in `keep` and, for image files, their names."""
     with tempfile.TemporaryDirectory() as cache:
@@ -50,15 +60,15 @@ def open_rows(
         if data.dataset:
             if keep:
                 raise DataError("the rows of data.dataset have no columns to keep")
-            own = open_dataset(data.dataset, location, lambda: None)
-            yield DatasetSource(own, np.arange(len(own)), None), {}
+            dataset = open_dataset(data.dataset, location, lambda: None)
+            yield DatasetSource(dataset, np.arange(len(dataset)), None), {}
         elif isinstance(inputs, OwnInputs):
             raise CheckpointError("this model was trained with no dataset, so it has no way to read one")
         else:
-            reading = read_inputs(location, inputs, list(keep))
+            reading = read_inputs(location, inputs, list(keep), own.resize if own else None)
             kept = {"file": np.array(reading.images.names)} if reading.images else {}
             kept |= dict(_kept(location, reading, each) for each in keep if each not in kept)
-            yield _source(inputs, reading, encode), kept
+            yield own.source(location, reading, inputs, encode) if own else _source(inputs, reading, encode), kept
 
 
 def _kept(location: Location, reading: Reading, name: str) -> tuple[str, NumpyArray]:
@@ -78,20 +88,29 @@ def _kept(location: Location, reading: Reading, name: str) -> tuple[str, NumpyAr
 
 @contextmanager
 def rows_in_memory(
-    rows: Any, data: DataSpec, inputs: Inputs, encode: bool, keep: Sequence[str]
+    rows: Any, data: DataSpec, inputs: Inputs, encode: bool, keep: Sequence[str], own: Preprocessor | None = None
 ) -> Iterator[tuple[Source, dict[str, Any]]]:
     """As `open_rows`, for an array or a table's columns. Those that are kept stay as they are."""
-    columns = _columns_of(rows) if keep or isinstance(inputs, TableInputs) else {}
+    columns = columns_of(rows) if keep or isinstance(inputs, TableInputs) else {}
+    kept = kept_columns(columns, keep)
+    if isinstance(inputs, TableInputs):
+        with _as_csv(columns, inputs) as path, open_rows(path, data, inputs, encode, (), own) as (source, _):
+            yield source, kept
+    elif own and isinstance(inputs, ArrayInputs):
+        with tempfile.TemporaryDirectory() as cache:
+            reading = Reading(Decoded(np.asarray(rows), "the input"))
+            yield own.source(Location("the input", Path(cache)), reading, inputs, encode), kept
+    else:
+        yield _array_rows(rows, inputs, encode), kept
+
+
+def kept_columns(columns: Mapping[str, Any], keep: Sequence[str]) -> dict[str, Any]:
     find, kept = column_finder(columns), {}
     for name in keep:
         if not (found := find(name)):
             raise DataError(f"to keep, the input has {unknown('column', name, columns)}")
         kept[found] = columns[found]
-    if isinstance(inputs, TableInputs):
-        with _as_csv(columns, inputs) as path, open_rows(path, data, inputs, encode) as (source, _):
-            yield source, kept
-    else:
-        yield _array_rows(rows, inputs, encode), kept
+    return kept
 
 
 def _array_rows(rows: Any, inputs: ArrayInputs | OwnInputs, encode: bool) -> Source:
@@ -111,7 +130,7 @@ def _source(fitted: Fitted, reading: Reading, encode: bool) -> Source:
     return TensorSource({"inputs": tensor}, encoder=nn.Sequential(picker, fitted.encoder()) if encode else picker)
 
 
-def _columns_of(rows: Any) -> dict[str, Any]:
+def columns_of(rows: Any) -> dict[str, Any]:
     """Of a pandas or Polars frame, a dict of columns, a list of dicts, or an array of records."""
     if is_frame(rows):
         return frame_columns(rows)

@@ -15,7 +15,7 @@ from paceline_trainers.datasets.cache import Alive, Decoded, Location
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.holdout import split_column
 from paceline_trainers.datasets.image_labels import FILE_NAME, by_image, metadata_among, rows_of_images
-from paceline_trainers.datasets.images import Images, Size, Window, read_images
+from paceline_trainers.datasets.images import Images, Resize, Size, Window, read_images
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.table_options import table_options
 from paceline_trainers.datasets.table_targets import read_target
@@ -57,6 +57,9 @@ class DatasetReader:
     rules: int
     window: Window | Literal["auto"] | None
     alive: Alive
+    whole_text: bool = False
+    resize: Resize | None = None
+    """These two are for a pretrained model, which has a tokenizer or an image processor of its own."""
 
     def read(self) -> Reading:
         form = self.location.form()
@@ -69,6 +72,7 @@ class DatasetReader:
     def _table(self) -> Reading:
         like, data = self.like, self.data
         options = like.reading(data.targets) if isinstance(like, TableInputs) else table_options(data, self.rules)
+        options.whole_text = self.whole_text
         reading = Reading(table := read_table(self.location, options, self.alive))
         reading.columns = self._read_roles(reading, table, data, self.labels)
         reading.contents["columns"] = {name: each.kind for name, each in table.columns.items() if not each.within}
@@ -87,7 +91,7 @@ class DatasetReader:
         return columns
 
     def _images(self) -> Reading:
-        images = _read_images(self.location, self.data.image_size, self.like, self.alive, self.window)
+        images = _read_images(self.location, self.data.image_size, self.like, self.alive, self.window, self.resize)
         reading, origin = Reading(images.pixels, images=images), images.pixels.origin
         if self.rules > 1 and (self.labels in ("needed", "optional") or self.data.split):
             self._read_metadata(reading, images)
@@ -145,13 +149,13 @@ class DatasetReader:
         return reading
 
 
-def read_inputs(location: Location, like: Fitted, keep: list[str]) -> Reading:
+def read_inputs(location: Location, like: Fitted, keep: list[str], resize: Resize | None = None) -> Reading:
     """Read only what a trained model takes and, as they were written, the columns in `keep`."""
     _check_form(location, form := location.form(), like)
     if isinstance(like, TableInputs):
         return Reading(read_table(location, like.reading(keep, every_row=True)))
     if form == "images":
-        images = _read_images(location, None, like, lambda: None, None)
+        images = _read_images(location, None, like, lambda: None, None, resize)
         return Reading(images.pixels, images=images)
     shapes = read_shapes(location)
     if not (name := like.array if like.array in shapes else find_inputs(shapes)):
@@ -171,9 +175,14 @@ def _check_form(location: Location, form: str, like: Fitted | None) -> None:
 
 
 def _read_images(
-    location: Location, size: Size | None, like: Fitted | None, alive: Alive, window: Window | Literal["auto"] | None
+    location: Location,
+    size: Size | None,
+    like: Fitted | None,
+    alive: Alive,
+    window: Window | Literal["auto"] | None,
+    resize: Resize | None,
 ) -> Images:
     if not isinstance(like, ArrayInputs):
-        return read_images(location, size, None, alive, window)
+        return read_images(location, size, None, alive, window, resize)
     channels, height, width = like.network_shape
-    return read_images(location, (height, width), channels, alive, like.window)
+    return read_images(location, (height, width), channels, alive, like.window, resize)

@@ -30,16 +30,19 @@ CLASSES_RECORDED = 1000
 ROWS_FOR_RANGE = 256
 """An unsupervised trainer takes the range of an own Dataset's values from this many rows."""
 
-_Views = list[tuple[Reading, Fitted]]
+Views = list[tuple[Reading, Fitted]]
 
 
 class RowLoader(Loader):
     """Loads the rows of `data.train`, or of `data.dataset`, and those that are scored."""
 
+    def open_files(self, spec: JobSpec, data: Description) -> "FileRows":
+        return FileRows(spec, self.context, data)
+
     def describe(self, spec: JobSpec, options: KindSpec) -> Description:
         self._data = data = super().describe(spec, options)
         if spec.data.dataset or spec.data.train:
-            self._rows = (_OwnRows if spec.data.dataset else _FileRows)(spec, self.context, data)
+            self._rows = _OwnRows(spec, self.context, data) if spec.data.dataset else self.open_files(spec, data)
             data.train_rows = len(self._rows.training)
         return data
 
@@ -53,7 +56,7 @@ class RowLoader(Loader):
         return Splits(sources["train"], sources["validation"] or None, sources.get("test"))
 
 
-class _FileRows:
+class FileRows:
     """Reads the training set, and fits `data` on it. Each of `data.views` is read and fitted by itself."""
 
     def __init__(self, spec: JobSpec, context: DataContext, data: Description) -> None:
@@ -68,8 +71,7 @@ class _FileRows:
             spec, len(reading), reading.target, reading.target_name, context, reading.split_by
         )
         if not isinstance(inputs := data.inputs, Fitted):
-            fitted = fit_inputs(spec, reading, self.training, spec.trainer.network_name, context)
-            data.inputs = inputs = keep_warm_scaling(fitted, context)
+            data.inputs = inputs = self._fit(spec, reading)
         self._record(spec, "train", reading)
         self._views = [(reading, inputs)]
         for view in others:
@@ -87,8 +89,8 @@ class _FileRows:
 
     def training_sources(self, spec: JobSpec) -> dict[str, Source]:
         augment = Augment(spec.data.augment) if spec.data.augment else None
-        train = self._source(spec, self._views, self.training, augment)
-        return {"train": train, "validation": self._source(spec, self._views, self._held_out)}
+        train = self._source(spec, "train", self._views, self.training, augment)
+        return {"train": train, "validation": self._source(spec, "train", self._views, self._held_out)}
 
     def source(self, spec: JobSpec, role: str) -> Source:
         labels = "needed" if self._views[0][0].target and spec.trainer.labels != "partial" else spec.trainer.labels
@@ -98,12 +100,19 @@ class _FileRows:
         ]
         self._record(spec, role, views[0][0])
         target = views[0][0].target
-        return self._source(spec, views, target.rows if target else None, warn=True)
+        return self._source(spec, role, views, target.rows if target else None)
+
+    def _fit(self, spec: JobSpec, reading: Reading) -> Fitted:
+        fitted = fit_inputs(spec, reading, self.training, spec.trainer.network_name, self._context)
+        return keep_warm_scaling(fitted, self._context)
 
     def _read(self, role: str, view: DataSpec, labels: Labels, like: Fitted | None) -> Reading:
+        return self._reader(role, view, labels, like).read()
+
+    def _reader(self, role: str, view: DataSpec, labels: Labels, like: Fitted | None) -> DatasetReader:
         context = self._context
         location, window = context.locations[role], context.window
-        return DatasetReader(location, view, role, labels, like, context.rules, window, context.alive).read()
+        return DatasetReader(location, view, role, labels, like, context.rules, window, context.alive)
 
     def _record(self, spec: JobSpec, role: str, reading: Reading) -> None:
         if reading.target and reading.target.rows is not None:
@@ -117,14 +126,14 @@ class _FileRows:
         self._context.reporter.contents(role, reading.contents)
 
     def _source(
-        self, spec: JobSpec, views: _Views, rows: NumpyArray | None, augment: Augment | None = None, warn: bool = False
+        self, spec: JobSpec, role: str, views: Views, rows: NumpyArray | None, augment: Augment | None = None
     ) -> Source:
         sources: list[Source] = []
         for reading, fitted in views:
             tensor, picker = conform(fitted, reading)
             encoder = fitted.encoder(augment) if isinstance(fitted, ArrayInputs) else fitted.encoder()
             targets = encode_targets(spec, self._data.target, reading.target, len(reading))
-            for warning in picker.warnings() if warn and isinstance(picker, Picker) else ():
+            for warning in picker.warnings() if role != "train" and isinstance(picker, Picker) else ():
                 self._context.reporter.event("warning", warning)
             source = TensorSource(
                 {"inputs": tensor} | ({} if targets is None else {"targets": targets}),

@@ -12,6 +12,8 @@ class TableOptions(TableFormat):
     literal: list[str] = Field([])
     """The categories in which only an empty cell is missing, so that NA is a value."""
     text: list[str] = Field([])
+    whole_text: bool = Field(False, exclude_if=lambda whole: not whole)
+    """Whether `text` is kept as it was written, for a tokenizer, and is not cut into n-grams."""
     verbatim: list[str] = Field([])
     """Columns whose cells are also kept as they were written. So is any that has a target's usual name."""
     missing: list[str] = Field([])

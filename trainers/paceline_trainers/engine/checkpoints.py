@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from paceline import __version__
-from paceline.formats.checkpoint import CODE, MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
+from paceline.formats.checkpoint import MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.metrics import diverged
@@ -32,6 +32,7 @@ def weights_of(parts: Mapping[str, Part]) -> dict[str, Tensor]:
         f"{name}.{plain_key(key)}": tensor
         for name, part in parts.items()
         for key, tensor in part.module.state_dict().items()
+        if key not in part.omitted
     }
 
 
@@ -50,7 +51,8 @@ def load_state(folder: Path) -> dict[str, Any]:
 
 def check_weights(parts: Mapping[str, Part], group: Group, step: int) -> None:
     """Fail, on every rank, if the weights are not finite or are not the same on all."""
-    parameters = [parameter.detach() for part in parts.values() for parameter in part.module.parameters()]
+    named = ((part, *each) for part in parts.values() for each in part.module.named_parameters())
+    parameters = [parameter.detach() for part, key, parameter in named if key not in part.omitted]
     # Each of these reads the weights once, and allocates nothing. A NaN becomes the lowest and the highest.
     finite = torch.stack([bound for each in parameters if each.numel() for bound in each.aminmax()]).isfinite().all()
     compared = parameters if group.size > 1 else []
@@ -105,11 +107,14 @@ class _Staging:
 class CheckpointWriter:
     """Copies a checkpoint's tensors at once, and writes them while training goes on. One at a time."""
 
-    def __init__(self, reporter: Reporter, spec: dict[str, Any], data: dict[str, Any], code: Path | None) -> None:
+    def __init__(
+        self, reporter: Reporter, spec: dict[str, Any], data: dict[str, Any], copies: Mapping[str, Path]
+    ) -> None:
+        """`copies` are files that each checkpoint carries, by their names there."""
         self._reporter = reporter
         self._spec = spec
         self._data = data
-        self._code = code
+        self._copies = copies
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._staging = _Staging()
@@ -140,8 +145,9 @@ class CheckpointWriter:
             draft.mkdir(parents=True, exist_ok=True)
             safetensors.torch.save_file(weights, draft / WEIGHTS)
             torch.save(state, draft / STATE)
-            if self._code:
-                shutil.copyfile(self._code, draft / CODE)
+            for name, path in self._copies.items():
+                (draft / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, draft / name)
             manifest = Manifest(
                 spec=self._spec,
                 epoch=saved.epoch,
@@ -149,7 +155,7 @@ class CheckpointWriter:
                 metrics=saved.metrics,
                 data=self._data,
                 versions={"paceline": __version__, "torch": torch.__version__, "python": platform.python_version()},
-                files={name: StoredFile.of(draft / name) for name in (WEIGHTS, STATE, CODE) if (draft / name).exists()},
+                files={name: StoredFile.of(draft / name) for name in (WEIGHTS, STATE, *self._copies)},
             )
             (draft / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=1, allow_nan=False) + "\n")
             shutil.rmtree(saved.folder, ignore_errors=True)

@@ -72,12 +72,12 @@ class Evaluator:
             return step, {}
         with state.averaged():
             latest = self._copy_of_weights()
-            state.modules.load_state_dict(self._best_weights or latest)
+            state.modules.load_state_dict(self._best_weights or latest, strict=False)
             scores, outputs = state.score("test", Rows.of(self._splits.test))
             self._report_figures("test", outputs, self._splits.test, step)
             self.closing_notices = dict(state.trainer.closing_notices(outputs, "test"))
             scores |= state.review("test", self._splits.test)[0]
-            state.modules.load_state_dict(latest)
+            state.modules.load_state_dict(latest, strict=False)
         return step, scores
 
     def _add_to_curves(self, scores: Mapping[str, float]) -> None:
@@ -86,7 +86,9 @@ class Evaluator:
                 self._state.accumulator.series.add(self._state.run.step - 1, name, value)
 
     def _copy_of_weights(self) -> dict[str, Tensor]:
-        return {key: each.to("cpu", copy=True) for key, each in self._state.modules.state_dict().items()}
+        weights = self._state.modules.state_dict().items()
+        omitted = {f"{at}.{key}" for at, part in enumerate(self._state.trainer.parts.values()) for key in part.omitted}
+        return {key: each.to("cpu", copy=True) for key, each in weights if key not in omitted}
 
     def _report_figures(self, prefix: str, outputs: Batch, source: Source, step: int) -> None:
         for name, figure in self._state.trainer.figures(outputs, source).items() if self._draws_figures else ():

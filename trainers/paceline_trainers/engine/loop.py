@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from paceline.formats.checkpoint import CODE
 from paceline.formats.figures import CURVES
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine import checkpoints
@@ -30,7 +31,10 @@ class Ending(Enum):
 
 
 class Loop:
-    """Trains the trainer that `build` makes, and writes checkpoints below `folder`. Each includes the zip `code`."""
+    """Trains the trainer that `build` makes, and writes checkpoints below `folder`.
+
+    Each includes the zip `code`, and the files in `copies` under their keys.
+    """
 
     def __init__(
         self,
@@ -43,6 +47,7 @@ class Loop:
         reporter: Reporter | None = None,
         description: dict[str, Any] | None = None,
         code: Path | None = None,
+        copies: Mapping[str, Path] | None = None,
         own_code: bool = True,
     ) -> None:
         self._folder = folder
@@ -60,7 +65,8 @@ class Loop:
             self._warnings += assume_modes({("best",): best.model_copy()})
         self._controller = EpochController(spec, state, validated=bool(splits.validation))
         self._evaluator = Evaluator(spec, state, splits, group, reporter)
-        self._writer = checkpoints.CheckpointWriter(reporter, spec.model_dump(mode="json"), description or {}, code)
+        copies = {**(copies or {}), **({CODE: code} if code else {})}
+        self._writer = checkpoints.CheckpointWriter(reporter, spec.model_dump(mode="json"), description or {}, copies)
         self._tracker = ProgressTracker(state.run, group)
         self._saved_at = math.inf
         self._curves_at, self._curves_steps = 0.0, 0

@@ -13,6 +13,8 @@ class Part:
     """Modules that one optimizer owns. The spec sets its optimizer, schedule and clipping by its name."""
 
     module: nn.Module
+    omitted: frozenset[str] = frozenset()
+    """Keys of its `state_dict` that checkpoints leave out, as building the trainer gives them their values again."""
 
 
 def plain_key(key: str) -> str:

@@ -32,7 +32,7 @@ class ProgressTracker:
         self._earlier = 0.0
         self._epoch_began = 0.0
         self._started = time.monotonic()
-        self._marks: deque[tuple[float, int, int]] = deque(maxlen=WINDOW)
+        self._marks: deque[tuple[float, int, int, int]] = deque(maxlen=WINDOW)
         self._stopwatch = Stopwatch()
         self._peaks: dict[str, int] = {}
         self._advised: list[str] = []
@@ -40,7 +40,7 @@ class ProgressTracker:
     def start(self) -> None:
         self._group.stopwatch = self._stopwatch
         self._started = time.monotonic()
-        self._marks.append((self._started, self._run.step, self._run.rows_seen))
+        self._marks.append((self._started, self._run.step, self._run.rows_seen, self._run.tokens_seen))
 
     @property
     def seconds(self) -> float:
@@ -58,12 +58,13 @@ class ProgressTracker:
         run, clock = self._run, time.monotonic()
         if not now and clock - self._marks[-1][0] < REPORT_SECONDS:
             return None
-        then, step, rows = self._marks[0]
-        self._marks.append((clock, run.step, run.rows_seen))
+        then, step, rows, tokens = self._marks[0]
+        self._marks.append((clock, run.step, run.rows_seen, run.tokens_seen))
         speed = (run.rows_seen - rows) / (clock - then)
         left = (run.total_steps - run.step) * (clock - then) / (run.step - step)
+        reading = round((run.tokens_seen - tokens) / (clock - then), 1) or None
         return Progress(
-            epoch, run.step, run.total_steps, round(speed, 1), round(left, 1), self._phases(), self._memory()
+            epoch, run.step, run.total_steps, round(speed, 1), round(left, 1), self._phases(), self._memory(), reading
         )
 
     def _phases(self) -> dict[str, float]:

@@ -18,6 +18,7 @@ class Progress:
     seconds: dict[str, float] | None = None
     """Where the time has gone, over all attempts."""
     peak_memory_bytes: dict[str, int] | None = None
+    tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True)

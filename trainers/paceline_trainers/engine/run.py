@@ -48,10 +48,14 @@ class Run:
         """The number of batches that `draw` has given, over all attempts."""
         self.rows_seen = 0
         """The number of rows that all ranks have trained on in this attempt."""
+        self.tokens_seen = 0
+        """The same for tokens. A trainer of text adds to it, and the job's progress then has tokens a second."""
         self.device = group.device
         """This rank's device."""
         self.batch_size = spec.batch_size
         """The number of rows in a batch, over all ranks."""
+        self.chunk_size = spec.rows_a_chunk
+        """The number of rows that a rank works on at once."""
         self.seed = spec.seed
         """The job's seed."""
         self.source = source
@@ -60,7 +64,6 @@ class Run:
         """Call this now and then during long work of your own, so that it is not taken for a hang."""
         self._spec, self._group, self._reporter, self._flags = spec, group, reporter, flags
         self._optimizers, self._accumulator, self._seeder = optimizers, tally, noise
-        self._chunk_size = spec.rows_a_chunk
         self._sampler = BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
         self._place: tuple[int | str, ...] = ()
@@ -84,7 +87,7 @@ class Run:
         self.draws += 1
         rows = Rows(self.source, self._sampler.batch(self.draws - 1))
         if isinstance(self.source, TensorSource) and self.source.is_far:
-            following, size = self._sampler.batch(self.draws), self._chunk_size
+            following, size = self._sampler.batch(self.draws), self.chunk_size
             self.source.expect([following[start : start + size] for start in self._starts(len(following))])
         return rows
 
@@ -111,7 +114,7 @@ class Run:
 
         `embed` gives tensors for each row of a chunk. `objective` gets those of the whole batch, alike on every rank.
         """
-        size, calls = self._chunk_size, self._calls
+        size, calls = self.chunk_size, self._calls
         kept: list[Mapping[str, Tensor]] = []
 
         def keep(chunk: Batch) -> Mapping[str, Tensor]:
@@ -186,7 +189,7 @@ class Run:
         if not batch.rows:
             raise TrainingError("user_code", "a batch needs at least one row")
         self._calls += 1
-        size, mine = self._chunk_size, self._starts(batch.rows)
+        size, mine = self.chunk_size, self._starts(batch.rows)
         for start in mine or [0]:
             self._seeder.seed(*self._place, self._calls, start // size)
             began = time.perf_counter()
@@ -198,7 +201,7 @@ class Run:
 
     def _starts(self, rows: int) -> range:
         """The first row of each of this rank's chunks."""
-        size = self._chunk_size
+        size = self.chunk_size
         # Runs of chunks, the longer ones first. Two ranks then add up to three chunks in the order that one does.
         chunks = self.deal(math.ceil(rows / size))
         return range(chunks.start * size, chunks.stop * size, size)

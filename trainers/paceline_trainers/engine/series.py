@@ -52,9 +52,11 @@ class Series:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        sums = {name: torch.from_numpy(np.array(each)) for name, each in self._sums.items()}
+        used = 2 * (self._steps // self._stride + 1)  # the rest are zeros, which would outweigh a small adapter
+        sums = {name: torch.from_numpy(np.array(each[:used])) for name, each in self._sums.items()}
         return {"stride": self._stride, "steps": self._steps, "sums": sums}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stride, self._steps = state["stride"], state["steps"]
-        self._sums.update({name: each.tolist() for name, each in state["sums"].items()})
+        for name, each in state["sums"].items():
+            self._sums[name] = each.tolist() + [0.0] * (2 * POINTS - len(each))

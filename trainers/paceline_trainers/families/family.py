@@ -28,5 +28,5 @@ class Family:
 
 
 def family_of(spec: JobSpec) -> Family:
-    family: Family = resolve_name(spec.trainer.family)
+    family: Family = resolve_name(spec.trainer.chosen_family)
     return family

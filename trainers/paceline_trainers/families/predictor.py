@@ -1,6 +1,10 @@
 """Turns a trained trainer's outputs into predictions. A family overrides what differs for it."""
 
-from typing import ClassVar
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,6 +15,7 @@ from paceline.spec import JobSpec
 from paceline.spec.routing import SearchKind
 from paceline_trainers.datasets.cache import NumpyArray
 from paceline_trainers.datasets.description import Description
+from paceline_trainers.datasets.inference import Preprocessor, open_rows, rows_in_memory
 from paceline_trainers.engine import Batch, Rows, Source, Trainer
 from paceline_trainers.families.routing.solver import Solver
 from paceline_trainers.families.sampling import Sampler
@@ -27,6 +32,7 @@ class Predictor:
     """The entries of that `state` that prediction uses, and that need no loading."""
     squeezes: ClassVar[bool] = True
     """Whether outputs of shape (rows, 1) are given as (rows,)."""
+    preprocessor: Preprocessor | None = None
 
     def __init__(self, trainer: Trainer, spec: JobSpec, data: Description) -> None:
         self.trainer, self.spec, self.data = trainer, spec, data
@@ -34,6 +40,27 @@ class Predictor:
         state = [each for name, each in trainer.state.items() if self.needs_state or name in self.buffers]
         modules = [*(part.module for part in trainer.parts.values()), *state]
         self.modules = nn.ModuleList(each for each in modules if isinstance(each, nn.Module)).eval()
+
+    def open(
+        self, rows: Any, encode: bool, keep: Sequence[str]
+    ) -> AbstractContextManager[tuple[Source, dict[str, Any]]]:
+        """The rows of a path or of something in memory, and the columns in `keep`."""
+        if isinstance(rows, str | os.PathLike):
+            return open_rows(os.fspath(rows), self.spec.data, self.data.inputs, encode, keep, self.preprocessor)
+        return rows_in_memory(rows, self.spec.data, self.data.inputs, encode, keep, self.preprocessor)
+
+    def graph_inputs(self, batch: Batch | None = None) -> dict[str, Tensor]:
+        """A batch that is not encoded, or else two made-up rows, as the ONNX graph takes them."""
+        if not self.data.shape:
+            raise CheckpointError("only a model whose batches have one tensor called `inputs` can be exported")
+        example = self.data.inputs.example()
+        return {"input": example if batch is None else batch.inputs.to(example.dtype)}
+
+    def complete(self, source: Source, max_new_tokens: int) -> NumpyArray:
+        raise CheckpointError(f"only a language model writes tokens, and this is {self.spec.kind}")
+
+    def save_pretrained(self, folder: Path, adapter_only: bool) -> None:
+        raise CheckpointError("only a model that began as a pretrained one has a format of transformers; use onnx")
 
     def forward(self, batch: Batch) -> Tensor:
         outputs, target = self.trainer.predict(batch), self.target

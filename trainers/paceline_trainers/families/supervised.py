@@ -10,6 +10,7 @@ from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
 from paceline.spec.kind import KindSpec
 from paceline.spec.networks import AutoNetwork, TabularSpec
+from paceline.spec.pretrained import PretrainedSpec
 from paceline.spec.supervised import SupervisedSpec
 from paceline_trainers.datasets.advice import advice_on_target
 from paceline_trainers.datasets.description import Description
@@ -25,7 +26,9 @@ from paceline_trainers.networks.tabular import tabular
 
 
 def _choose(spec: SupervisedSpec, data: Description) -> Chosen | TabularSpec:
-    if isinstance(network := spec.network, TabularSpec) or (data.tabular and isinstance(network, AutoNetwork)):
+    network = spec.network
+    assert not isinstance(network, PretrainedSpec)
+    if isinstance(network, TabularSpec) or (data.tabular and isinstance(network, AutoNetwork)):
         return choose_tabular(network, data)
     return choose_network(network, data.shape, data.train_rows)
 
@@ -34,15 +37,19 @@ class Supervised(Trainer):
     def __init__(self, spec: SupervisedSpec, data: Description) -> None:
         assert data.target
         self.spec, self.data, self.target = spec, data, data.target
-        if isinstance(network := _choose(spec, data), TabularSpec):
-            assert data.tabular
-            self.network: nn.Module = tabular(network, data.tabular, data.outputs)
-        else:
-            self.network = build_network(network, data.shape, data.outputs)
-        self.is_ensemble = isinstance(network, TabularSpec)
-        self.parts = {"model": Part(self.network)}
+        self.is_ensemble = False
+        self.parts = {"model": self.build()}
+        self.network: nn.Module = self.parts["model"].module
         self.task = TASKS[self.target.task](spec, data, self.network)
         self.state = {"class_weights": self.task.weights} if self.task.weights else {}
+
+    def build(self) -> Part:
+        data = self.data
+        if isinstance(network := _choose(self.spec, data), TabularSpec):
+            assert data.tabular
+            self.is_ensemble = True
+            return Part(tabular(network, data.tabular, data.outputs))
+        return Part(build_network(network, data.shape, data.outputs))
 
     def step(self, run: Run) -> None:
         run.update(self.objective, run.draw())
@@ -82,7 +89,7 @@ class Supervised(Trainer):
         return self.task.compare(outputs).event(f"{outputs.rows:,} {role} rows")
 
 
-class _SupervisedLoader(RowLoader):
+class SupervisedLoader(RowLoader):
     def describe(self, spec: JobSpec, options: KindSpec) -> Description:
         data = super().describe(spec, options)
         assert isinstance(options, SupervisedSpec)
@@ -98,17 +105,15 @@ class _SupervisedLoader(RowLoader):
         return splits
 
 
-class _SupervisedPredictor(Predictor):
+class SupervisedPredictor(Predictor):
     @property
     def threshold(self) -> Tensor | None:
         return threshold_of(self.trainer.parts["model"].module)
 
 
 def _resolve(spec: JobSpec, options: SupervisedSpec, data: Description) -> JobSpec:
-    resolved = options.replace(
-        network=_choose(options, data), task=data.target and data.target.task, sized_by_table=None
-    )
-    return (size_job(spec, options.sized_by_table or [], data) if data.tabular else spec).replace(trainer=resolved)
+    resolved = options.replace(network=_choose(options, data), task=data.target and data.target.task, left_open=None)
+    return (size_job(spec, options.left_open or [], data) if data.tabular else spec).replace(trainer=resolved)
 
 
-FAMILY = Family(Supervised, _resolve, _SupervisedLoader, _SupervisedPredictor, backbone="model.")
+FAMILY = Family(Supervised, _resolve, SupervisedLoader, SupervisedPredictor, backbone="model.")

@@ -17,6 +17,7 @@ import { eventsTab, specTab } from "./records.js";
 const TABS = {
   curves: curvesTab,
   pictures: picturesTab,
+  completions: picturesTab,
   events: eventsTab,
   logs: logsTab,
   spec: specTab,
@@ -31,7 +32,8 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
   const panels = new Map();
   const feed = new Feed(id, signal, throttled(REDRAW_SECONDS, signal, draw));
   let current = NAMES.includes(wanted) ? wanted : NAMES[0];
-  const names = () => NAMES.filter((name) => name !== "pictures" || feed.job.kind !== "script");
+  const shows = () => ({ script: "", language_model: "completions" })[feed.job.kind] ?? "pictures";
+  const names = () => NAMES.filter((name) => TABS[name] !== picturesTab || name === shows());
 
   function select(name) {
     current = name;
@@ -125,6 +127,7 @@ function standing({ job, metrics }) {
   const steps = epochs && progress.total_steps && `step ${count(progress.step)} of ${count(progress.total_steps)}`;
   const speed =
     state === "running" && progress.samples_per_second && `${number(progress.samples_per_second, 3)} rows a second`;
+  const tokens = speed && progress.tokens_per_second && `${number(progress.tokens_per_second, 3)} tokens a second`;
   const trained = !ui.LIVE.includes(state) && metrics.reduce((sum, item) => sum + item.seconds, 0);
   const placed = job.attempt > 0 && `attempt ${job.attempt}, on ${job.workers.join(", ")}`;
   const spent = progress.seconds && h("small", phases(progress.seconds));
@@ -134,7 +137,7 @@ function standing({ job, metrics }) {
     ["Progress", sentence(ui.position(job)), ui.progressBar(job), steps && h("small", steps)],
     trained
       ? ["Training time", duration(trained), epochs, spent]
-      : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed), spent],
+      : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed), tokens && h("small", tokens), spent],
     [
       hasBest(job) ? "Best score" : "Latest score",
       number(best),

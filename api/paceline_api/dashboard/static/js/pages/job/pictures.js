@@ -1,4 +1,4 @@
-// The job's plots. One that is kept for each epoch gets a slider.
+// The job's plots, or a language model's completions. One that is kept for each epoch gets a slider.
 
 import { all, readBlob, request } from "../../api.js";
 import { complain } from "../../dialogs.js";
@@ -6,9 +6,10 @@ import { h, patch } from "../../dom.js";
 import { count } from "../../format.js";
 import { latestOnly } from "../../timing.js";
 import { empty } from "../../widgets.js";
+import { completions } from "./completions.js";
 import { reloader } from "./reload.js";
 
-const NAME = /^(?<title>.*?)(?:-epoch-(?<epoch>\d+))?\.png$/;
+const NAME = /^(?<title>.*?)(?:-epoch-(?<epoch>\d+))?\.(?<format>png|txt)$/;
 const SLIDING_SECONDS = 0.08;
 
 export function picturesTab(panel, feed, signal) {
@@ -26,8 +27,11 @@ export function picturesTab(panel, feed, signal) {
     for (const title of series.keys()) {
       if (!viewers.has(title)) viewers.set(title, viewer(grid, title, feed.path, signal));
     }
-    const advice = "If the trainer draws samples, embeddings, routes or mistakes, they appear here after an epoch.";
-    patch(nothing, !viewers.size && empty("No pictures yet", advice));
+    const [lack, advice] =
+      feed.job.kind === "language_model"
+        ? ["No completions yet", "After each epoch, the model completes a few validation prompts."]
+        : ["No pictures yet", "If the trainer draws samples, embeddings, routes or mistakes, they appear here after an epoch."];
+    patch(nothing, !viewers.size && empty(lack, advice));
     await Promise.all([...series].map(([title, frames]) => viewers.get(title)(frames)));
   }
 
@@ -38,7 +42,7 @@ export function picturesTab(panel, feed, signal) {
 /** Adds a card, and gives the function that hands it its frames. It follows the newest until the user slides back. */
 function viewer(grid, title, path, signal) {
   const label = h("small", "drawing…");
-  const image = h("img", { alt: "" });
+  const image = title === "completions" ? h("div.completions") : h("img", { alt: "" });
   const slider = h("input", {
     type: "range",
     min: 0,
@@ -57,9 +61,14 @@ function viewer(grid, title, path, signal) {
       if (version === shown) return;
       const caption = frame.epoch ? `epoch ${count(Number(frame.epoch))}` : `step ${count(frame.step)}`;
       slider.ariaValueText = caption;
-      const png = await request(`${path}/artifacts/${encodeURIComponent(frame.name)}`, { read: readBlob, signal: own });
-      URL.revokeObjectURL(image.src);
-      Object.assign(image, { src: URL.createObjectURL(png), alt: `${title}, at ${caption}` });
+      const address = `${path}/artifacts/${encodeURIComponent(frame.name)}`;
+      if (frame.format === "txt") {
+        patch(image, completions(await request(address.replace(/txt$/, "json"), { signal: own })));
+      } else {
+        const png = await request(address, { read: readBlob, signal: own });
+        URL.revokeObjectURL(image.src);
+        Object.assign(image, { src: URL.createObjectURL(png), alt: `${title}, at ${caption}` });
+      }
       label.textContent = caption;
       shown = version;
     },

@@ -1,0 +1,78 @@
+"""Downloads a pretrained model from the Hugging Face Hub, at one commit."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+from paceline.errors import PacelineError
+from paceline.formats.bases import PretrainedError, check_settings, used_files
+from paceline.spec.pretrained import TOKEN
+
+TIMEOUT_SECONDS = 30
+_GIVE_TOKEN = f"store a token with `paceline secrets set {TOKEN}`, and add `secrets: [{TOKEN}]` to the spec"
+
+
+class HubDownError(PacelineError):
+    """The hub gave no answer, and may later."""
+
+
+class HubModel:
+    def __init__(self, reference: str, token: str | bool | None = None, folder: Path | None = None) -> None:
+        """With no `token`, this machine's own login counts; with False, none. `folder` replaces the hub's cache."""
+        self._repository, _, self._revision = reference.partition("@")
+        self._token, self._folder = token, folder
+
+    @property
+    def reference(self) -> str:
+        return "@".join(filter(None, [self._repository, self._revision]))
+
+    def pin(self) -> list[str]:
+        """Replace the revision with its commit, and return the names of the files that are used."""
+        with self._explained():
+            info = HfApi(token=self._token).model_info(
+                self._repository, revision=self._revision or None, timeout=TIMEOUT_SECONDS
+            )
+        names = used_files(self.reference, [each.rfilename for each in info.siblings or []])
+        self._revision = str(info.sha)
+        return names
+
+    def size(self, names: Iterable[str]) -> int:
+        with self._explained():
+            urls = (hf_hub_url(self._repository, name, revision=self._revision) for name in names)
+            return sum(get_hf_file_metadata(url, token=self._token, timeout=TIMEOUT_SECONDS).size or 0 for url in urls)
+
+    def download(self, names: Collection[str], known: Callable[[], Collection[str]]) -> dict[str, Path]:
+        """The weights come last, so that a model that cannot be used is refused at once."""
+        files = self.fetch(name for name in names if not name.endswith(".safetensors"))
+        check_settings(self._repository, files, known)
+        return files | self.fetch(name for name in names if name not in files)
+
+    def fetch(self, names: Iterable[str]) -> dict[str, Path]:
+        options: dict[str, Any] = {"revision": self._revision, "token": self._token, "local_dir": self._folder}
+        with self._explained():
+            return {name: Path(hf_hub_download(self._repository, name, **options)) for name in names}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        model = self._repository
+        try:
+            yield
+        except errors.GatedRepoError:
+            remedy = f"with the account that {TOKEN} belongs to" if self._token else f"then {_GIVE_TOKEN}"
+            raise PretrainedError(f"{model} is gated. Accept its terms on its page, {remedy}") from None
+        except errors.RevisionNotFoundError:
+            raise PretrainedError(f'{model} has no revision "{self._revision}"') from None
+        except Exception as error:  # the hub's client raises those of its HTTP library too
+            cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            if status in (400, 401, 403, 404):
+                private = f"check that {TOKEN} may read it" if self._token else _GIVE_TOKEN
+                raise PretrainedError(
+                    f'"{self.reference}" was not found on the hub. Check its spelling. If it is private, {private}. '
+                    "For a local folder, write ./ before its name"
+                ) from None
+            said = f"status {status}" if status else f"{type(error).__name__}: {error}".splitlines()[0]
+            raise HubDownError(f"{model} could not be downloaded from the hub ({said})") from None

@@ -1,0 +1,78 @@
+"""Base models. Each is a dataset: a folder that was uploaded, or a hub's model that a worker stored as ID@COMMIT."""
+
+from sqlalchemy import Text, cast, select
+from sqlalchemy.orm import Session
+
+from paceline.errors import ConflictError, NotFoundError
+from paceline.formats.bases import PretrainedError, used_files
+from paceline.spec import JobSpec, SpecError, WorkloadSpec, parse_job
+from paceline.spec.pretrained import BASE_FIELD, PretrainedSpec
+from paceline.store.models import Dataset, Job
+from paceline.store.states import LIVE
+from paceline.store.users import may_see, seen_by
+
+
+def stored(session: Session, owner: str, prefix: str) -> dict[str, Dataset]:
+    """A user's base models whose names begin so, by name."""
+    query = select(Dataset).where(Dataset.owner == owner, Dataset.name.startswith(prefix, autoescape=True))
+    # A commit never changes, so its first copy counts. Of a folder that was uploaded again, the last does.
+    order = Dataset.number.desc() if "@" in prefix else Dataset.number
+    return {each.name: each for each in session.scalars(query.order_by(order)) if each.survey.get("form") == "model"}
+
+
+def find(session: Session, owner: str, network: PretrainedSpec) -> Dataset | None:
+    """The files that a job of this owner's stands on, if the service has them."""
+    if network.is_uploaded:
+        return session.scalar(select(Dataset).where(Dataset.id == network.pretrained))
+    return stored(session, owner, network.pretrained).get(network.pretrained) if network.revision else None
+
+
+def of_job(session: Session, job: Job) -> Dataset:
+    if (network := parse_job(job.spec).base_model()) and (dataset := find(session, job.owner, network)):
+        return dataset
+    raise NotFoundError(f"the job {job.id} has no stored base model")
+
+
+def pin(session: Session, spec: WorkloadSpec, owner: str) -> None:
+    """Change a spec so that a warm start keeps the earlier job's base, and an uploaded model goes by its id."""
+    if not isinstance(spec, JobSpec):
+        return
+    query = select(Job).where(Job.id == (spec.warm_start and spec.warm_start.job), seen_by(owner, Job.owner))
+    earlier = parse_job(job.spec).base_model() if spec.warm_start and (job := session.scalar(query)) else None
+    if earlier and spec.kind == "supervised" and spec.trainer.network_name == "auto":
+        spec.trainer = spec.trainer.replace(network=earlier)
+    if not (network := spec.base_model()):
+        return
+    if earlier and network.pretrained == earlier.repository:
+        network.pretrained = earlier.pretrained
+    elif not (network.revision or "/" in network.pretrained):
+        upload = stored(session, owner, network.pretrained).get(network.pretrained)
+        network.pretrained = upload.id if upload else network.pretrained
+    if network.is_uploaded and (dataset := find(session, owner, network)) and may_see(owner, dataset.owner):
+        if dataset.source:
+            raise SpecError({BASE_FIELD: "is a registered dataset, and a model's files must be uploaded"})
+        try:
+            used_files(dataset.name, [file["name"] for file in dataset.files])
+        except PretrainedError as error:
+            zipped = dataset.file_count == 1 and dataset.files[0]["name"].endswith(".zip")
+            advice = ". Upload its files loose, with no zip and no subfolder; or name the folder in the spec" * zipped
+            raise SpecError({BASE_FIELD: f"{error}{advice}"}) from None
+
+
+def check_unneeded(session: Session, dataset: Dataset) -> None:
+    """Refuse to delete a base while a job may still train from it, or has checkpoints that lack its weights."""
+    if dataset.survey.get("form") != "model":
+        return
+    spec = cast(Job.spec, Text)
+    for job in session.scalars(select(Job).where(spec.contains(dataset.id) | spec.contains(dataset.name))):
+        network = parse_job(job.spec).base_model()
+        if (
+            network
+            and (network.keeps_base or job.state in LIVE)
+            and _id(find(session, job.owner, network)) == dataset.id
+        ):
+            raise ConflictError(f"this is the base model of the job {job.id}; delete that job first")
+
+
+def _id(dataset: Dataset | None) -> str | None:
+    return dataset.id if dataset else None

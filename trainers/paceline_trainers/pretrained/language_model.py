@@ -1,0 +1,216 @@
+"""Supervised fine-tuning of a causal language model: cross-entropy on the answers' tokens, and greedy completions."""
+
+import itertools
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from paceline.formats.checkpoint import CheckpointError
+from paceline.formats.figures import COMPLETIONS, Completion, Completions, Figure
+from paceline.formats.local import local_files
+from paceline.formats.streams import DataError
+from paceline.spec.language_model import LanguageModelSpec
+from paceline_trainers.datasets.cache import Location, NumpyArray
+from paceline_trainers.datasets.conversations import FIELDS, conversations, field_names
+from paceline_trainers.datasets.description import Description
+from paceline_trainers.datasets.inference import columns_of, kept_columns
+from paceline_trainers.datasets.records import Placed, read_records
+from paceline_trainers.datasets.tokens import Tokens, TokenSource, draw_by_length
+from paceline_trainers.engine import Batch, Losses, Run, Source, Trainer
+from paceline_trainers.families.family import Family
+from paceline_trainers.families.predictor import Predictor
+from paceline_trainers.pretrained import defaults, saving
+from paceline_trainers.pretrained.examples import ExampleLoader, read_template
+from paceline_trainers.pretrained.networks import Tuning, load_model
+from paceline_trainers.pretrained.reading import context_length, quietly
+
+SHOWN_ROWS = 4
+SHOWN_TOKENS = 64
+"""The most that is generated for each of those rows, each epoch."""
+SHOWN_CHARACTERS = 2000
+MAX_NEW_TOKENS = 256
+PREDICTED_TOKENS = 4096
+"""The prompts that are completed together have up to so many."""
+
+
+class LanguageModel(Trainer):
+    def __init__(self, spec: LanguageModelSpec, data: Description) -> None:
+        assert data.base
+        config, self.template = read_template(data.base)
+        self.tokenizer = tokenizer = self.template.tokenizer
+        self.context_length = context_length(config, tokenizer)
+        self.model = load_model(data.base, transformers.AutoModelForCausalLM, config)
+        # In place of the base's own, which may sample, and may not stop at the token that the template ends with.
+        self.model.generation_config = transformers.GenerationConfig(
+            do_sample=False,
+            bos_token_id=tokenizer.bos_token_id,
+            eos_token_id=self.template.stops,
+            pad_token_id=tokenizer.pad_token_id,
+        )
+        self.tuning = Tuning(self.model, spec.network, data.base, "CAUSAL_LM")
+        self.parts = {"model": self.tuning.part}
+
+    def step(self, run: Run) -> None:
+        self.tuning.begin_step(run.device)
+        run.update(self.objective, draw_by_length(run))
+
+    def token_losses(self, chunk: Batch) -> tuple[Tensor, Tensor]:
+        """The loss of each trained token, and where those are: (tokens,) and (rows, length - 1)."""
+        trained = chunk.marks[:, 1:].bool()
+
+        def only_trained(_: object, arguments: tuple[Tensor]) -> Tensor:
+            return arguments[0][trained][None]
+
+        # The padding is on the right, where causal attention never looks, so there is no need for a mask.
+        with self.model.get_output_embeddings().register_forward_pre_hook(only_trained), quietly():
+            logits = self.model(input_ids=chunk.input_ids[:, :-1], use_cache=False).logits[0]
+        return functional.cross_entropy(logits.float(), chunk.input_ids[:, 1:][trained], reduction="none"), trained
+
+    def objective(self, chunk: Batch) -> Losses:
+        losses, trained = self.token_losses(chunk)
+        return Losses(model=losses.mean(), denominator=trained.sum())
+
+    def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
+        losses, trained = self.token_losses(batch)
+        return {
+            "loss": losses.new_zeros(trained.shape).masked_scatter(trained, losses).sum(1),
+            "tokens": trained.sum(1),
+        }
+
+    def score(self, outputs: Batch) -> Mapping[str, float]:
+        loss = (outputs.loss.double().sum() / outputs.tokens.sum()).item()
+        return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+
+    def generate(self, prompts: Sequence[Sequence[int]], new: int) -> Tensor:
+        """Greedily, up to `new` tokens for each prompt: (rows, new), with -1 after the last."""
+        width, device = max(map(len, prompts)), self.model.device
+        ids = [[self.tokenizer.pad_token_id] * (width - len(each)) + list(each) for each in prompts]
+        mask = [[0] * (width - len(each)) + [1] * len(each) for each in prompts]
+        with quietly():
+            written = self.model.generate(
+                input_ids=torch.tensor(ids, device=device),
+                attention_mask=torch.tensor(mask, device=device),
+                max_new_tokens=min(new, self.context_length - width),
+                use_cache=True,
+            )[:, width:]
+        ends = torch.isin(written, torch.tensor(self.template.stops, device=device)).long()
+        written = written.masked_fill(ends.cumsum(1) - ends > 0, -1)
+        return functional.pad(written, (0, new - written.shape[1]), value=-1)
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        words = [each for each in ids if each >= 0 and each not in self.template.stops]
+        return str(self.tokenizer.decode(words, skip_special_tokens=True))
+
+    def review(self, run: Run, source: Source) -> tuple[Mapping[str, float], Mapping[str, Figure]]:
+        assert isinstance(source, TokenSource)
+        count = min(SHOWN_ROWS, len(source))
+        numbers = [(2 * at + 1) * len(source) // (2 * count) for at in range(count)]
+        prompts, answers = zip(*(_last_answer(*source.row(each)) for each in numbers), strict=True)
+        new = min(SHOWN_TOKENS, 2 * max(map(len, answers)))
+
+        def complete(chunk: Batch) -> Mapping[str, Tensor]:
+            return {"ids": self.generate([prompts[each] for each in chunk.numbers.tolist()], new)}
+
+        written = run.map(complete, Batch(numbers=torch.arange(count))).ids.tolist()
+        items = [
+            Completion(
+                row=source.name_of(number),
+                prompt=self.tokenizer.decode(prompt)[-SHOWN_CHARACTERS:],
+                expected=self.text_of(answer)[:SHOWN_CHARACTERS],
+                completion=self.text_of(ids),
+                stopped=not set(ids).isdisjoint(self.template.stops),
+            )
+            for number, prompt, answer, ids in zip(numbers, prompts, answers, written, strict=True)
+        ]
+        return {}, {COMPLETIONS: Completions(items=items)}
+
+
+def _last_answer(ids: Sequence[int], marks: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+    """A row's last prompt and its answer. Plain text is split in the middle, or after `SHOWN_TOKENS`."""
+    start = len(marks) - list(marks)[::-1].index(0)
+    start = start if start > 1 else max(1, min(len(ids) // 2, SHOWN_TOKENS))
+    return ids[:start], ids[start:]
+
+
+class _Completer(Predictor):
+    trainer: LanguageModel
+
+    @contextmanager
+    def open(self, rows: Any, encode: bool, keep: Sequence[str]) -> Iterator[tuple[Source, dict[str, Any]]]:
+        trainer = self.trainer
+        with tempfile.TemporaryDirectory() as scratch:
+            records = list(self._records(rows, Path(scratch)))
+            if not records:
+                raise DataError("the input has no rows")
+            found = list(conversations(records, self.spec.data, to_train=False))
+            prompts = list(map(trainer.template.prompt, found))
+            for row, ids in zip(found, prompts, strict=True):
+                if len(ids) >= trainer.context_length:
+                    limit = f"the model takes {trainer.context_length:,} with its answer"
+                    raise DataError(f"{row.place}: the prompt has {len(ids):,} tokens, and {limit}")
+            names = dict.fromkeys(name for _, record in records for name in record) if keep else {}
+            kept = kept_columns(
+                {name: np.fromiter((_cell(each.get(name)) for _, each in records), object) for name in names}, keep
+            )
+            Tokens.write(Path(scratch), ((ids, [0] * len(ids)) for ids in prompts))
+            pad = trainer.tokenizer.pad_token_id
+            yield TokenSource(Tokens.load(Path(scratch)), np.arange(len(found)), pad, lambda at: found[at].place), kept
+
+    def _records(self, rows: Any, scratch: Path) -> Iterator[Placed]:
+        if isinstance(rows, str | os.PathLike):
+            location = Location(os.fspath(rows), scratch, local_files([Path(rows)]))
+            return read_records(location, self.spec.data, [*FIELDS, *field_names(self.spec.data).values()])
+        if isinstance(rows, list | tuple):
+            records = [
+                {"prompt": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
+                for row in rows
+            ]
+        else:
+            columns = columns_of(rows)
+            records = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+        return ((f"row {number}", record) for number, record in enumerate(records, start=1))
+
+    def outputs(self, source: Source) -> NumpyArray:
+        return self.complete(source, MAX_NEW_TOKENS)
+
+    @torch.no_grad()
+    def complete(self, source: Source, max_new_tokens: int) -> NumpyArray:
+        assert isinstance(source, TokenSource)
+        if max_new_tokens < 1:
+            raise DataError("max_new_tokens must be at least 1")
+        trainer, texts, lengths = self.trainer, [""] * len(source), source.lengths.tolist()
+        # Rows go together only if they have the same room for their answers, so that none depends on another.
+        room = [min(max_new_tokens, trainer.context_length - each) for each in lengths]
+        for new, group in itertools.groupby(sorted(range(len(source)), key=lengths.__getitem__), key=room.__getitem__):
+            waiting = list(group)
+            size = max(1, min(32, PREDICTED_TOKENS // lengths[waiting[-1]]))
+            for numbers in (waiting[at : at + size] for at in range(0, len(waiting), size)):
+                written = trainer.generate([source.row(each)[0] for each in numbers], new).tolist()
+                for number, ids in zip(numbers, written, strict=True):
+                    texts[number] = trainer.text_of(ids)
+        return np.array(texts, np.str_)
+
+    def graph_inputs(self, batch: Batch | None = None) -> dict[str, Tensor]:
+        raise CheckpointError("a language model has no ONNX form here; give --format huggingface, or peft")
+
+    def save_pretrained(self, folder: Path, adapter_only: bool) -> None:
+        self.trainer.tokenizer.padding_side = "left"  # as `generate` needs it
+        saving.save(self.trainer.tuning, self.trainer.tokenizer, self.spec, self.data, folder, adapter_only)
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else value
+
+
+FAMILY = Family(LanguageModel, defaults.resolve, ExampleLoader, _Completer)

@@ -1,0 +1,133 @@
+"""Builds a base model for a task, and decides which of its weights train: all, the head's, or those of LoRA."""
+
+import warnings
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from paceline.formats.bases import is_model
+from paceline.spec.fields import unknown
+from paceline.spec.pretrained import ALL_LINEAR, LoraSpec, PretrainedSpec
+from paceline_trainers.datasets.base import PretrainedBase
+from paceline_trainers.datasets.description import some
+from paceline_trainers.engine import Part, TrainingError
+from paceline_trainers.pretrained.reading import LOCAL_AND_SAFE, explained, refusal
+
+
+def outline(base: PretrainedBase, auto: Any, config: Any) -> Any:
+    """The model with no weights, which takes no time and no memory. `auto` is a class such as AutoModelForCausalLM."""
+    with explained(base, "a config"), torch.device("meta"):
+        return auto.from_config(config, trust_remote_code=False)
+
+
+def head_of(model: Any) -> list[str]:
+    """The modules that a classifier adds to its base model, after the pooler if it is one of text."""
+    added = [name for name, each in model.named_children() if each is not model.base_model and _has_weights(each)]
+    pooler = getattr(model.base_model, "pooler", None)
+    # Many checkpoints lack the pooler, and in others it was never trained.
+    has_pooler = model.main_input_name == "input_ids" and pooler is not None and _has_weights(pooler)
+    return [f"{model.base_model_prefix}.pooler"] * has_pooler + added
+
+
+def last_layer(model: Any, head: list[str]) -> nn.Linear | None:
+    layers = [each for name in head for each in model.get_submodule(name).modules() if isinstance(each, nn.Linear)]
+    return layers[-1] if layers else None
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def load_model(base: PretrainedBase, auto: Any, config: Any) -> Any:
+    """Weights that train are in fp32. With `base.half`, frozen ones are in bf16."""
+    with explained(base, "weights"):
+        if not is_model([each.name for each in base.folder.iterdir()]):  # a checkpoint has all of them
+            return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model, found = auto.from_pretrained(
+            base.folder,
+            config=config,
+            dtype=torch.bfloat16 if base.half and base.needed else torch.float32,
+            use_safetensors=True,
+            use_kernels=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **LOCAL_AND_SAFE,
+        )
+    head = tuple(f"{name}." for name in base.head)
+    unfilled = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
+    if random := sorted(key for key in unfilled if not key.startswith(head) and "num_batches_tracked" not in key):
+        raise refusal(base, f"lacks weights that {type(model).__name__} needs, or has other shapes: {some(random)}")
+    for name in base.head:
+        model.get_submodule(name).float()
+    return model
+
+
+class Tuning:
+    """A model as it is trained. Its weights keep the names that transformers gives them."""
+
+    def __init__(self, model: Any, spec: PretrainedSpec, base: PretrainedBase, task_type: str | None) -> None:
+        self.model = model
+        self.adapted: Any = None
+        """With LoRA, the PeftModel around `model`."""
+        if spec.frozen:
+            model.requires_grad_(False)
+            for name in base.head:
+                model.get_submodule(name).requires_grad_(True)
+        elif spec.lora:
+            self.adapted = _add_lora(model, spec.lora, base, task_type)
+        if spec.gradient_checkpointing and not spec.frozen:
+            if not model.supports_gradient_checkpointing:
+                raise refusal(base, "does not support trainer.network.gradient_checkpointing")
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        # Batch statistics would make a row's loss depend on its chunk. A frozen model needs no dropout either.
+        norms = [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+        self._in_eval_mode = [*norms, *([model.base_model] if spec.frozen else [])]
+        embeddings = model.get_input_embeddings() if model.main_input_name == "input_ids" else None
+        self._embeddings = embeddings if isinstance(embeddings, nn.Embedding) else None
+        # Tied weights are listed once. The buffers of a frozen model never change.
+        kept = {name for name, each in model.named_parameters() if each.requires_grad}
+        kept |= set() if spec.keeps_base else {name for name, _ in model.named_buffers()}
+        self.part = Part(model, omitted=frozenset(model.state_dict()) - kept)
+
+    def begin_step(self, device: torch.device) -> None:
+        for module in self._in_eval_mode:
+            if module.training:
+                module.eval()
+        if self._embeddings is not None:
+            # On a CPU, filling a dense gradient of the whole vocabulary takes as long as the rest of a short chunk.
+            self._embeddings.sparse = device.type == "cpu"
+
+
+def _add_lora(model: Any, spec: LoraSpec, base: PretrainedBase, task_type: str | None) -> Any:
+    apart = tuple(f"{name}." for name in base.head)
+    layers = {
+        name: each
+        for name, each in model.named_modules()
+        if isinstance(each, nn.Linear | Conv1D | nn.Conv2d)
+        and not f"{name}.".startswith(apart)
+        and each is not model.get_output_embeddings()
+    }
+    linear = [name for name, each in layers.items() if not isinstance(each, nn.Conv2d)]
+    targets = []
+    for wanted in spec.modules:
+        found = linear if wanted == ALL_LINEAR else [name for name in layers if f".{name}".endswith(f".{wanted}")]
+        if not found:
+            endings = dict.fromkeys(name.rpartition(".")[2] for name in layers)
+            raise TrainingError(
+                "data", f"trainer.network.lora.modules: {base.name} has {unknown('layer', wanted, endings)}"
+            )
+        targets += found
+    config = peft.LoraConfig(
+        r=spec.rank,
+        lora_alpha=spec.alpha,
+        lora_dropout=spec.dropout,
+        target_modules=targets,
+        fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),
+        modules_to_save=base.head or None,
+        task_type=task_type,
+    )
+    with explained(base, "layers for LoRA"), warnings.catch_warnings(action="ignore"):
+        return peft.get_peft_model(model, config)

@@ -1,0 +1,98 @@
+"""A classifier's columns of text, through its own tokenizer."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from torch import Tensor
+
+from paceline.formats.columns import column_finder
+from paceline.formats.roles import choose_columns
+from paceline.formats.streams import DataError
+from paceline.spec import DataSpec
+from paceline.spec.fields import unknown
+from paceline_trainers.datasets.base import PretrainedBase
+from paceline_trainers.datasets.cache import Alive, Location
+from paceline_trainers.datasets.features import TableInputs
+from paceline_trainers.datasets.loading import DataContext
+from paceline_trainers.datasets.reading import Fitted, Reading
+from paceline_trainers.datasets.table_options import table_options
+from paceline_trainers.datasets.tables import Table, read_table, row_of_table
+from paceline_trainers.datasets.tokens import TokenRow, Tokens, TokenSource
+from paceline_trainers.engine import Batch, TrainingError
+from paceline_trainers.pretrained.reading import check_vocabulary, choose_max_tokens, context_length, read_tokenizer
+
+USUAL_MAX_TOKENS = 512
+BLOCK_ROWS = 1000
+
+
+def find_text(data: DataSpec, context: DataContext) -> list[str]:
+    """The columns that the spec names, or else the one column that plainly holds the text."""
+    if named := data.text or data.features:
+        return named
+    table = read_table(context.locations["train"], table_options(data, context.rules), context.alive)
+    chosen = choose_columns(list(table.columns), data)
+    others = {
+        name: each
+        for name, each in table.columns.items()
+        if name not in (*chosen.targets, *chosen.ignore, chosen.split)
+    }
+    words = [name for name, each in others.items() if each.kind in ("text", "category")]
+    prose = [name for name in words if others[name].looks_like == "prose" or name.lower() == "text"]
+    if len(found := prose or words) != 1:
+        raise DataError(f"data.text: name the column that holds the text. Choose from: {', '.join(list(others)[:50])}")
+    return found
+
+
+class TextPreprocessor:
+    resize = None
+
+    def __init__(self, base: PretrainedBase, config: Any, max_tokens: int | None, alive: Alive = lambda: None) -> None:
+        self._base, self._config, self._alive = base, config, alive
+        self.tokenizer = tokenizer = read_tokenizer(base, config)
+        self.max_tokens = choose_max_tokens(max_tokens, base, context_length(config, tokenizer), USUAL_MAX_TOKENS)
+
+    def tokens(self, location: Location, reading: Reading, fitted: Fitted) -> Tokens:
+        table = reading.inputs
+        assert isinstance(table, Table)
+        assert isinstance(fitted, TableInputs)
+        find = column_finder(table.columns)
+        for name in fitted.columns:
+            if not find(name):
+                raise DataError(f"{table.file} has {unknown('column', name, table.columns)}")
+        columns = [find(name) or name for name in fitted.columns]
+        if self.max_tokens < self.tokenizer.num_special_tokens_to_add(len(columns) > 1) + len(columns):
+            raise TrainingError("data", f"data.max_tokens: {self.max_tokens} leaves no room beside the special tokens")
+
+        def write(folder: Path) -> None:
+            Tokens.write(folder, self._rows(table, columns))
+
+        key = ["tokens", table.folder.name, columns, self._base.sha256, self.max_tokens, transformers.__version__]
+        tokens = Tokens.load(location.decoded(key, write))
+        check_vocabulary(self._base, self._config, max(int(tokens.pairs[:, 0].max()), self.tokenizer.pad_token_id))
+        return tokens
+
+    def _rows(self, table: Table, columns: list[str]) -> Iterator[TokenRow]:
+        cells = [table.words(name) for name in columns]
+        for start in range(0, len(table.values), BLOCK_ROWS):
+            texts = [[words[code] for code in codes[start : start + BLOCK_ROWS]] for codes, words in cells]
+            block = self.tokenizer(*texts, truncation=True, max_length=self.max_tokens)
+            for at, ids in enumerate(block["input_ids"]):
+                types = block["token_type_ids"][at] if "token_type_ids" in block else [0] * len(ids)
+                yield (ids, types) if ids else ([self.tokenizer.pad_token_id], [0])  # GPT-2 adds no token of its own
+            self._alive()
+
+    def source(self, location: Location, reading: Reading, fitted: Fitted, encode: bool) -> TokenSource:
+        tokens = self.tokens(location, reading, fitted)
+        return TokenSource(tokens, np.arange(len(reading)), self.tokenizer.pad_token_id, row_of_table)
+
+    def arguments(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        """What the tokenizer would give the model for these rows."""
+        given = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+        name = "token_type_ids"
+        if name in self.tokenizer.model_input_names and name in inspect.signature(model.forward).parameters:
+            given[name] = batch[name if name in batch else "marks"]
+        return given
