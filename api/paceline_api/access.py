@@ -45,6 +45,8 @@ def _admit_user(request: Request, digest: str) -> Caller:
     caller = _admit(request, Caller(name, digest))
     if "job_id" in request.path_params:
         cluster.jobs.get(request.path_params["job_id"], name)
+    if "sweep_id" in request.path_params:
+        cluster.sweeps.get(request.path_params["sweep_id"], name)
     return caller
 
 

@@ -23,6 +23,7 @@ from paceline_api.routers import (
     monitoring,
     secrets,
     streams,
+    sweeps,
     users,
 )
 from paceline_api.streaming import Streams
@@ -43,7 +44,7 @@ def create_app(backend: Cluster, token: str) -> FastAPI:
     app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    for module in (jobs, history, streams, artifacts, checkpoints, bases, datasets, secrets, cluster, users):
+    for module in (jobs, history, streams, artifacts, checkpoints, bases, sweeps, datasets, secrets, cluster, users):
         v1.include_router(module.router)
     app.include_router(v1)
     app.include_router(health.router)

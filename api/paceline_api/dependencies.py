@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
-from fastapi import Depends, HTTPException, Query, Request
+from fastapi import Depends, Header, HTTPException, Query, Request
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.types import Message
 
@@ -13,6 +13,7 @@ from paceline.spec import MAX_SPEC_BYTES, parse_json, parse_yaml
 from paceline.store.pages import Window
 
 MAX_PAGE = 1000
+MAX_WAIT_SECONDS = 3600
 
 
 class _AnyText(StringConvertor):
@@ -82,4 +83,9 @@ def _document(request: Request, body: Annotated[bytes, Depends(_body)]) -> Any:
 
 TheCluster = Annotated[Cluster, Depends(_cluster)]
 Paged = Annotated[Window, Depends(_window)]
+DryRun = Annotated[bool, Query(description="Check the spec and fill in its defaults; store nothing.")]
+IdempotencyKey = Annotated[
+    str | None, Header(max_length=255, description="Sent again with the same spec, it gives the same answer.")
+]
+Wait = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for it to end or pause.")]
 Document = Annotated[Any, Depends(_document)]

@@ -6,10 +6,10 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
@@ -19,7 +19,7 @@ from paceline.cluster import Cluster
 from paceline.errors import LimitError
 from paceline.store.database import DatabaseDownError
 from paceline.store.feed import JobRevision
-from paceline.store.models import Job
+from paceline.store.models import Job, Sweep
 from paceline.store.states import AT_REST, State
 from paceline_api.access import Caller, unknown_token
 
@@ -28,13 +28,14 @@ log = logging.getLogger(__name__)
 QUICKEST_SECONDS = 0.02
 SLOWEST_SECONDS = 0.5
 
+Followed = TypeVar("Followed", Job, Sweep)
+
 _DELETED = JobRevision(2**63, State.CANCELLED, math.inf)
 _UNSEEN = JobRevision(-1, State.QUEUED, math.inf)
 
 
 @dataclass(eq=False)
 class Follower:
-    cluster: Cluster
     job_id: str
     caller: Caller
     seen: JobRevision = _UNSEEN
@@ -50,10 +51,12 @@ class Follower:
             self.woken.clear()
             await self.woken.wait()
 
-    async def long_poll(self, request: Request, job: Job, seconds: float) -> Job:
-        """The job, once it is at rest or the time is up."""
+    async def long_poll(
+        self, request: Request, job: Followed, seconds: float, read: Callable[[str], Followed]
+    ) -> Followed:
+        """The job or the sweep, once it is at rest or the time is up."""
         self.eager = True
-        rest, gone = asyncio.create_task(self._at_rest(job)), asyncio.create_task(_disconnect(request))
+        rest, gone = asyncio.create_task(self._at_rest(job, read)), asyncio.create_task(_disconnect(request))
         try:
             done, _ = await asyncio.wait([rest, gone], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -63,19 +66,16 @@ class Follower:
             raise unknown_token()
         if gone in done and rest not in done:
             raise ClientDisconnect
-        return rest.result() if rest in done else await self._read()
+        return rest.result() if rest in done else await run_in_threadpool(read, self.job_id)
 
-    async def _at_rest(self, job: Job) -> Job:
+    async def _at_rest(self, job: Followed, read: Callable[[str], Followed]) -> Followed:
         revision = job.revision
         while job.state not in AT_REST and not self.dismissed:
             await self.changed_since(revision)
             revision = self.seen.revision
             if self.seen.state in AT_REST or self.dismissed:
-                job = await self._read()
+                job = await run_in_threadpool(read, self.job_id)
         return job
-
-    async def _read(self) -> Job:
-        return await run_in_threadpool(self.cluster.jobs.get, self.job_id)
 
 
 async def _disconnect(request: Request) -> None:
@@ -99,7 +99,7 @@ class Followers:
     def follow(self, job_id: str, caller: Caller) -> Iterator[Follower]:
         if self._by_user[caller.name] >= (limit := self._cluster.settings.max_streams):
             raise LimitError(f"a user may hold {limit:,} streams and long polls open (PACELINE_MAX_STREAMS); close one")
-        follower = Follower(self._cluster, job_id, caller)
+        follower = Follower(job_id, caller)
         self._followers.add(follower)
         self._by_user[caller.name] += 1
         self._arrived.set()

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from paceline.spec import JobChanges, JobSpec, ScriptSpec
+from paceline.spec.sweep import SweepSection
 from paceline_api.forms import Hashes, NewUser, SecretValue, UserChanges
 from paceline_api.problems import Problem
 
@@ -22,6 +23,13 @@ JOB_EXAMPLES: dict[str, dict[str, Any]] = {
         "batch_size": 32,
         "optimizer": {"name": "SGD", "lr": 0.01, "args": {"momentum": 0.9}},
     },
+}
+SWEEP_EXAMPLES: dict[str, dict[str, Any]] = {
+    "Find a learning rate": {
+        "trainer": {"kind": "supervised"},
+        "data": {"train": "builtin:wine"},
+        "sweep": {"parameters": {"optimizer.lr": {"min": 1e-4, "max": 0.1, "log": True}}, "trials": 8},
+    }
 }
 CHANGE_EXAMPLES: dict[str, dict[str, Any]] = {"Train for longer": {"epochs": 30}, "Change nothing": {}}
 
@@ -64,6 +72,7 @@ def complete(app: FastAPI) -> None:
             models: list[type[BaseModel]] = [
                 JobSpec,
                 ScriptSpec,
+                SweepSection,
                 JobChanges,
                 NewUser,
                 UserChanges,

@@ -58,6 +58,7 @@ class JobView(View):
     name: str
     owner: str
     kind: str
+    sweep: str | None = Field(description="The id of the sweep that made it.")
     state: State
     reason: str | None
     spec: dict[str, Any]

@@ -7,6 +7,7 @@ import psutil
 
 from benchmarks.race.throughput import MLP, TWO, classifier
 from benchmarks.setting import cluster, spread
+from benchmarks.sweeps import SPACE, epochs_of, finished
 from tests.e2e.commands import log
 from tests.harness.compose import ROOT
 from tests.harness.results import train
@@ -37,6 +38,30 @@ def script_start(name, track, turns, changes):
     theirs = track.theirs("with_ray", arguments=arguments, jobs=3 * turns + 1)["each"]
     print(f"{name}: seconds {spread(ours[1:], 3)}\n  Ray Jobs: {spread(theirs[1:])}")
     yield f"{name}: seconds", ours[1:], 0.5, -1
+
+
+def sweep(name, track, turns, changes, rows=12_000, trials=27, epochs=9):
+    """Random search with halving by 3, two trials at a time, from the POST to the end."""
+    options = {"parameters": SPACE, "trials": trials, "search": "random", "halving": True, "metric": "val/accuracy"}
+    spec = classifier(MLP, data=track.write_images(rows), epochs=epochs, sweep=options) | changes
+    shared, ratios = {"network": MLP, "trials": trials, "epochs": epochs}, []
+    for _ in range(turns):
+        began = time.time()
+        ended = finished(track.client, track.client.submit(spec)["id"])
+        runs = {
+            "ours": {
+                "seconds": time.time() - began,
+                "epochs": epochs_of(track.client, ended),
+                "best": ended["best_value"],
+            }
+        }
+        runs["Ray Tune"] = track.theirs("with_tune", reuse=False, **shared)
+        runs["Ray Tune, with reuse_actors"] = track.theirs("with_tune", reuse=True, **shared)
+        runs["Optuna in one process"] = track.theirs("bare_optuna", **shared)
+        for who, run in runs.items():
+            print(f"{name}: {who}: {run['seconds']:.1f} s, {run['epochs']} epochs, best {run['best']:.4f}", flush=True)
+        ratios.append(runs["Ray Tune"]["seconds"] / runs["ours"]["seconds"])
+    yield f"{name}: Ray Tune / ours", ratios, 2, 1
 
 
 def checkpoint(name, track, turns, changes, saves=3):
@@ -72,4 +97,4 @@ def ray(name, track, turns, changes):
     yield "idle memory / Ray", [a / b for a, b in zip(ours, theirs, strict=True)], 1, -1
 
 
-ROWS = {"start": start, "script-start": script_start, "checkpoint": checkpoint, "ray": ray}
+ROWS = {"start": start, "script-start": script_start, "sweep": sweep, "checkpoint": checkpoint, "ray": ray}

@@ -67,7 +67,7 @@ class Track:
         settings["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         launched = time.time()
         done = subprocess.run(
-            [*(ALONE if module == "with_ray" else []), *command],
+            [*(ALONE if module in ("with_ray", "with_tune") else []), *command],
             env=os.environ | settings,
             cwd=self.data,
             capture_output=True,

@@ -7,23 +7,26 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+import yaml
 
 from paceline.client import Client
+from paceline.client.client import is_sweep_id
 from paceline.formats.spreadsheet import metrics_csv
 from paceline.store.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli import job_options as options
 from paceline_cli.display import AsJson, Json, local_time, plain, print_job, print_json, print_table, say
+from paceline_cli.sweep_display import follow_sweep, print_sweep, progress
 from paceline_cli.tensorboard import write_run
 
-JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or a sweep's.")]
 Out = Annotated[Path | None, typer.Option(help="The folder for the checkpoint.", show_default="checkpoints/ID")]
 
 STOP_SECONDS = 30
 
 
 def _show(job: Json, as_json: bool) -> None:
-    (print_json if as_json else print_job)(job)
+    (print_json if as_json else print_sweep if is_sweep_id(job["id"]) else print_job)(job)
 
 
 def submit(
@@ -37,7 +40,7 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the spec as it would be stored.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a job, and print its id. Local data and code are uploaded first."""
+    """Queue a job or a sweep, and print its id. Local data and code are uploaded first."""
     spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
     if dry_run:
         print_json(Client().dry_run(spec, overrides=overrides))
@@ -94,11 +97,12 @@ def jobs(
     kind: Annotated[str | None, typer.Option(help="Only jobs of this kind, such as supervised.")] = None,
     name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
     owner: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
+    sweep: Annotated[str | None, typer.Option(help="Only this sweep's jobs.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    found = Client().jobs(state=state, kind=kind, name=name, owner=owner, limit=limit)
+    found = Client().jobs(state=state, kind=kind, name=name, owner=owner, sweep=sweep, limit=limit)
     if as_json:
         print_json(found)
         return
@@ -113,14 +117,21 @@ def jobs(
     print_table(("id", "name", "owner", "state", "progress", "created"), rows)
 
 
+def sweeps(as_json: AsJson = False) -> None:
+    """List sweeps, newest first."""
+    found = Client().sweeps()
+    rows = [(*map(each.get, ("id", "name", "owner", "state")), progress(each), each["best_value"]) for each in found]
+    print_json(found) if as_json else print_table(("id", "name", "owner", "state", "progress", "best"), rows)
+
+
 def status(job_id: JobId, as_json: AsJson = False) -> None:
-    """Show a job."""
+    """Show a job, or a sweep with its trials."""
     _show(Client().job(job_id), as_json)
 
 
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Follow a job until it ends or pauses. Exits 0 only if it succeeded."""
-    job = following.follow(Client(), job_id)
+    job = (follow_sweep if is_sweep_id(job_id) else following.follow)(Client(), job_id)
     _show(job, as_json)
     raise typer.Exit(int(job["state"] != State.SUCCEEDED))
 
@@ -263,4 +274,9 @@ def fetch_checkpoint(client: Client, job_id: str, out: Path | None, which: str, 
     epoch = "" if found["epoch"] is None else f"epoch {found['epoch']}, "
     about = display.scores(found["metrics"]) or display.byte_size(found["size"])
     say(f"Downloaded {epoch}step {found['step']}:  {about}", style="green")
+    if is_sweep_id(job_id):
+        spec = client.job(client.sweep(job_id)["best_job"])["spec"]
+        path = folder / ("winner.spec.yaml" if "spec.yaml" in found["files"] else "spec.yaml")
+        path.write_text(yaml.safe_dump(spec, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        say(f"The winner's spec is in {path}.")
     return found | {"folder": str(folder)}

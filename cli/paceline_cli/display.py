@@ -35,7 +35,7 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+def table_of(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> Table:
     table = Table(*map(plain, header or ()), box=None, pad_edge=False, show_header=bool(header))
     for row in rows:
         table.add_row(*map(plain, row))
@@ -43,10 +43,14 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
         column.overflow = "fold"
     if header:
         table.columns[0].no_wrap = True  # ids are there to be copied
+    return table
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 10_000
-    console.print(table)
+    console.print(table_of(header, rows))
 
 
 def local_time(stamp: str | None) -> str:
@@ -99,6 +103,7 @@ def print_job(job: Json) -> None:
         "id": job["id"],
         "name": job["name"],
         "kind": job.get("kind"),
+        "sweep": job.get("sweep"),
         "command": command if isinstance(command := job["spec"].get("command", ""), str) else shlex.join(command),
         "commit": (git := job["spec"].get("git")) and git["commit"] + (", with changes" if git["dirty"] else ""),
         "packages": " ".join(job.get("packages", ())),

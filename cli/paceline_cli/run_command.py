@@ -12,6 +12,7 @@ from pathlib import Path
 import typer
 
 from paceline.client import ApiError, Client, UnreachableError
+from paceline.client.client import is_sweep_id
 from paceline.errors import ConflictError, PacelineError
 from paceline.formats.local import LocalSpec
 from paceline.home import Home
@@ -23,6 +24,7 @@ from paceline_cli.client_commands import Out, fetch_artifacts, fetch_checkpoint
 from paceline_cli.display import AsJson, Json, print_json, say
 from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow
+from paceline_cli.sweep_display import follow_sweep, say_result
 
 
 def run(
@@ -39,7 +41,7 @@ def run(
     """Submit a spec or a command, watch it, and download its checkpoint. Starts a service if none is running."""
     settings = Settings.load()
     spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
-    checked = LocalSpec(spec, overrides).check()  # a wrong spec is refused before any service starts
+    checked = (local := LocalSpec(spec, overrides)).check()  # a wrong spec is refused before any service starts
     if out:
         out.mkdir(parents=True, exist_ok=True)
     for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
@@ -47,38 +49,44 @@ def run(
     key = str(uuid.uuid4())
     while True:
         try:
-            with _service(settings, checked) as (client, embedded):
+            with _service(settings, checked, local.is_sweep) as (client, embedded):
                 job = client.submit(spec, idempotency_key=key, overrides=overrides)
-                raise typer.Exit(_train(client, embedded, job, out, as_json))
+                raise typer.Exit(_train(client, embedded, job, checked.resources.model_dump(), out, as_json))
         except UnreachableError:
             # Another `run` may have lent its service, and ended. The same key finds the job again.
             if settings.url or Home(settings.home).service_url():
                 raise
 
 
-def _train(client: Client, embedded: bool, job: Json, out: Path | None, as_json: bool) -> int:
+def _train(client: Client, embedded: bool, job: Json, resources: Json, out: Path | None, as_json: bool) -> int:
     say(f"{job['id']}  {job['name']}", style="bold")
-    if embedded and not _fits(job["spec"]["resources"], worker := client.workers()[0]):
+    if embedded and not _fits(resources, worker := client.workers()[0]):
         client.cancel(job["id"])
         raise PacelineError(
             f"resources: this machine offers {worker['devices']} {worker['accelerator']} devices, which is not "
             "what the job needs. Change the spec, or start `paceline up` with --devices or --accelerator."
         )
     try:
-        job = follow(client, job["id"])
+        job = (follow_sweep if is_sweep_id(job["id"]) else follow)(client, job["id"])
     except KeyboardInterrupt:
         if embedded:
             with suppress(ApiError):  # it may just have ended
                 client.pause(job["id"])
+                if is_sweep_id(job["id"]):  # its jobs are paused by this process, a moment later
+                    client.wait(job["id"], 5)
             say(f"Pausing. To go on, run `paceline up`, and then `paceline resume {job['id']}`.")
         else:
             say(f"The job goes on. Follow it with `paceline watch {job['id']}`, or cancel it.")
         return 130
     paths = []
+    if is_sweep_id(job["id"]):
+        say_result(job)
     if job["state"] == State.SUCCEEDED and (job["spec"].get("survey") or {}).get("only"):
         job["artifacts"] = fetch_artifacts(client, job["id"], out, [])
         paths = [each["path"] for each in job["artifacts"]]
-    elif job["state"] == State.SUCCEEDED and client.checkpoints(job["id"]):  # not every workload saves one
+    elif job["state"] == State.SUCCEEDED and client.checkpoints(
+        job.get("best_job") or job["id"]
+    ):  # a script may have none
         job["checkpoint"] = fetch_checkpoint(client, job["id"], out, "best")
         paths = [job["checkpoint"]["folder"]]
     if as_json:
@@ -96,7 +104,7 @@ def _fits(resources: Json, worker: Json) -> bool:
 
 
 @contextmanager
-def _service(settings: Settings, spec: WorkloadSpec) -> Iterator[tuple[Client, bool]]:
+def _service(settings: Settings, spec: WorkloadSpec, is_sweep: bool) -> Iterator[tuple[Client, bool]]:
     """A client, and whether the service behind it is this process's own."""
     with ExitStack() as stack:
         embedded = False
@@ -104,7 +112,7 @@ def _service(settings: Settings, spec: WorkloadSpec) -> Iterator[tuple[Client, b
             # This service would run the user's own code on the user's own machine, as a shell would.
             exported = [name for name in os.environ if not name.startswith("PACELINE_")]
             settings = settings.model_copy(update={"allow_user_code": True, "rank_env": exported})
-        slots = spec.resources.devices if spec.kind == "script" else None  # so that it has all of the cores
+        slots = spec.resources.devices if spec.kind == "script" and not is_sweep else None  # it gets all the cores
         while not (settings.url or Home(settings.home).service_url()):
             try:
                 stack.enter_context(embedded_service(settings, "127.0.0.1", 0, threading.Event(), cpu_slots=slots))

@@ -16,9 +16,11 @@ from paceline.store.datasets import Datasets
 from paceline.store.feed import Feed
 from paceline.store.jobs import Jobs
 from paceline.store.secrets import Secrets
+from paceline.store.sweeps import Sweeps
 from paceline.store.transfers import Transfers
 from paceline.store.users import Users
 from paceline.store.workers import Workers
+from paceline.sweeps.driver import advance
 
 ROUND_SECONDS = 0.25
 SWEEP_SECONDS = 1.0
@@ -35,6 +37,7 @@ class Cluster:
         self.storage = Storage(settings.storage)
         self.broker = Broker(settings.broker_url.get_secret_value())
         self.jobs = Jobs(self.database, settings)
+        self.sweeps = Sweeps(self.database, self.jobs)
         self.datasets = Datasets(self.database, self.storage, settings)
         self.checkpoints = Checkpoints(self.database)
         self.transfers = Transfers(self.database, settings.transfer_seconds)
@@ -44,6 +47,9 @@ class Cluster:
         self.workers = Workers(self.database)
         self.scheduler = Periodic("scheduler", self._place, ROUND_SECONDS if timers else None)
         self.janitor = Periodic("janitor", self._collect, SWEEP_SECONDS if timers else None)
+        self.sweeper = Periodic(
+            "sweep driver", self._advance if timers else lambda: None, ROUND_SECONDS if timers else None
+        )
         self._renewer = Periodic("renewer", self.transfers.renew, settings.transfer_seconds / 4 if timers else None)
         # Its own thread, so that a broker that hangs does not hold up the rounds that watch the leases.
         self._courier = Periodic("courier", self._deliver, None)
@@ -52,7 +58,7 @@ class Cluster:
 
     def __enter__(self) -> Self:
         self._running.callback(self.database.engine.dispose)
-        for work in (self._courier, self.scheduler, self.janitor, self._renewer):
+        for work in (self._courier, self.scheduler, self.janitor, self.sweeper, self._renewer):
             self._running.enter_context(work)
         return self
 
@@ -63,6 +69,11 @@ class Cluster:
         if deliveries := place(self.database, again=self.scheduler.wake):
             self._outgoing.extend(deliveries)
             self._courier.wake()
+
+    def _advance(self) -> None:
+        if advance(self.database, self.jobs):
+            self.scheduler.wake()
+            self.sweeper.wake()
 
     def _deliver(self) -> None:
         while self._outgoing:

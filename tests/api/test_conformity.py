@@ -15,7 +15,8 @@ from schemathesis.specs.openapi.checks import (
 
 from paceline.formats.figures import Curves
 from paceline.store.states import Outcome
-from tests.api.acting import Running, on_sqlite, post, upload
+from paceline.sweeps.driver import advance
+from tests.api.acting import WINE, Running, on_sqlite, post, upload
 
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 6))
@@ -33,6 +34,9 @@ def test_no_answer_is_a_server_error_or_lies_outside_the_schema(http, user, back
     job.report("figure", "curves", 2, Curves(steps=[2], values={"loss": [1.0]}).as_json())
     job.claim.end(Outcome.FAILED, "a bad row", "data")
     real = {"job_id": job_id, "dataset_id": upload(http).json()["id"], "which": "best", "user": "ada", "worker": "w"}
+    real["sweep_id"] = http.post("/v1/sweeps", json=WINE | {"sweep": {"parameters": {"seed": [1]}}}).json()["id"]
+    http.post(f"/v1/sweeps/{real['sweep_id']}/cancel")
+    advance(backend.database, backend.jobs)
 
     schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
     operations = [each.ok() for each in schema.get_all_operations()]

@@ -8,7 +8,7 @@ from paceline.spec import KINDS
 from tests.api.acting import WINE, on_sqlite
 
 FIELDS = (
-    "id name owner kind state reason spec attempt workers ranks progress metrics best_metrics packages error "
+    "id name owner kind sweep state reason spec attempt workers ranks progress metrics best_metrics packages error "
     "created_at started_at finished_at"
 )
 

@@ -30,7 +30,16 @@ def hers(ada, backend):
     job.report("epoch", 1, 2, 0.5, {SECRET: 1.0})
     job.report("log", 0, [SECRET])
     job.report("figure", "curves", 2, Curves(steps=[2], values={SECRET: [1.0]}).as_json())
-    return {"job_id": job_id, "dataset_id": dataset, "which": "best", "user": "ada", "worker": "w", "job": job}
+    sweep = ada.post("/v1/sweeps", json=WINE | {"name": SECRET, "sweep": {"parameters": {"seed": [1]}}}).json()["id"]
+    return {
+        "job_id": job_id,
+        "sweep_id": sweep,
+        "dataset_id": dataset,
+        "which": "best",
+        "user": "ada",
+        "worker": "w",
+        "job": job,
+    }
 
 
 def routes(http):
@@ -41,11 +50,12 @@ def test_no_route_shows_or_changes_anything_of_another_users(http, ada, hers, us
     bob, anonymous = user("bob"), http_client(http.base_url, "")
     del anonymous.headers["Authorization"]
     absent = hers | {"job_id": "job-000000000000", "dataset_id": "ds-000000000000", "user": "eve", "worker": "x"}
-    telling = (SECRET, hers["job_id"], hers["dataset_id"], '"ada"')
+    absent["sweep_id"] = "sweep-000000000000"
+    telling = (SECRET, hers["job_id"], hers["sweep_id"], hers["dataset_id"], '"ada"')
 
     def everything():
         workers = [each["draining"] for each in http.get("/v1/workers").json()["items"]]
-        return workers, [ada.get(f"/v1/{path}").json() for path in ("me", "jobs", "datasets")]
+        return workers, [ada.get(f"/v1/{path}").json() for path in ("me", "jobs", "sweeps", "datasets")]
 
     before = everything()
     for method, path in routes(http):
@@ -59,9 +69,8 @@ def test_no_route_shows_or_changes_anything_of_another_users(http, ada, hers, us
             continue
         expected = bob.request(method, unknown)
         assert answer.status_code == expected.status_code == (404 if "_id}" in path else 403), url
-        assert re.sub(r"(job|ds)-\w{12}", r"\1-000000000000", answer.text) == expected.text, url
-        # So that the 404 is not for want of something to show. tests/pretrained has a job with a base.
-        if method == "get" and "_id}" in path and not path.endswith("/base"):
+        assert re.sub(r"(job|sweep|ds)-\w{12}", r"\1-000000000000", answer.text) == expected.text, url
+        if method == "get" and "_id}" in path:  # so that the 404 is not for want of something to show
             for allowed in (ada, http):
                 with allowed.stream("GET", url) as shown:
                     assert shown.status_code == 200, url

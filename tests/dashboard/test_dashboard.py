@@ -473,3 +473,27 @@ def test_a_scripts_page_shows_its_command_curves_log_and_files_as_text(page, tab
     with page.expect_download() as download:
         press(open_view(page, "Checkpoints").get_by_role("row").filter(has_text=f"deep/{MARKUP}"), "Get")
     assert (download.value.path().read_text(), page.locator("#planted").count()) == ("weights", 0)
+
+
+def test_a_sweep_is_one_row_of_the_list_and_its_page_plots_and_sorts_its_trials(page, tab, client):
+    rates = [0.00001, 0.0001, 0.001, 0.01]
+    options = {"parameters": {"optimizer.lr": rates, "batch_size": [64, 128]}, "search": "grid", "trials": 6}
+    sweep = client.wait(client.submit(digits(name=MARKUP, epochs=1, chunk_size=128, sweep=options))["id"], 120)
+    tab.visit("jobs")
+    expect(page.get_by_role("table", name="Jobs").get_by_role("row")).to_have_count(2)
+    expect(page.get_by_text("6 of 6 trials")).to_be_visible()
+    page.get_by_role("link", name=MARKUP).click()
+    expect(chart(page, "val/loss").locator("polyline")).to_have_count(6)
+    expect(chart(page, "optimizer.lr").locator("circle")).to_have_count(6)
+    expect(chart(page, "Parallel coordinates").locator("polyline")).to_have_count(6)
+    expect(chart(page, "Importance").get_by_role("progressbar")).to_have_count(2)
+
+    table = page.get_by_role("table", name="Trials")
+    expect(table.get_by_role("link").first).to_have_text(f"Trial {sweep['best_trial']}")
+    press(table, "optimizer.lr")
+    tried = sorted(trial["parameters"]["optimizer.lr"] for trial in sweep["trials"])
+    assert list(map(float, table.locator("td:nth-child(4)").all_inner_texts())) == tried
+    press(page, "Delete")
+    confirm(page, "Delete the sweep")
+    expect(page.get_by_text("No jobs yet")).to_be_visible()
+    assert (client.sweeps(), page.locator("#planted").count()) == ([], 0)

@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from paceline.spec import parse_job, parse_yaml
+from paceline.spec.sweep import parse_sweep
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -61,7 +62,8 @@ def test_the_index_leads_to_every_page(index):
     ],
 )
 def test_every_job_spec_that_is_shown_is_valid(text):
-    parse_job(parse_yaml(text.encode()))
+    document = parse_yaml(text.encode())
+    parse_sweep(document) if "sweep" in document else parse_job(document)
 
 
 @pytest.mark.parametrize(

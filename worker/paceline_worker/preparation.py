@@ -81,6 +81,7 @@ class Preparation:
             resume=scratch / "resume" if start else None,
             resumed=Resumed.model_validate(start, from_attributes=True) if start else Resumed(),
             warm_start=warm_start,
+            pause_at=assignment.pause_at,
             devices=dict(enumerate(map(self._context.health.name, assignment.devices), assignment.first_rank)),
             world_size=assignment.ranks,
             node=assignment.node,

@@ -56,6 +56,7 @@ class Supervisor:
             self._end(status)
             log.info("Attempt %d of %s is over: %s.", claim.attempt, claim.job_id, status.outcome or "done")
             cluster.scheduler.wake()
+            cluster.sweeper.wake()
             cluster.janitor.wake()
 
     def _end(self, status: ExitStatus) -> None:

@@ -70,6 +70,8 @@ class Launch(BaseModel):
     resume: Path | None
     resumed: Resumed
     warm_start: Path | None
+    pause_at: dict[str, Any] | None
+    """A sweep's rung. The worker will ask a workload that passes it to stop, but it may as well stop right there."""
     devices: dict[int, str]
     """The ranks on this worker, each with its device, such as `cuda:1`."""
     world_size: int

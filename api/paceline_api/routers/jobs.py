@@ -1,20 +1,18 @@
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
 from paceline.spec import JobChanges, JobSpec, ScriptSpec, parse_job, validate
 from paceline.store.states import AT_REST, State
 from paceline_api.access import TheCaller
-from paceline_api.dependencies import Document, Paged, TheCluster
+from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, TheCluster, Wait
 from paceline_api.following import TheFollowers
 from paceline_api.openapi import CHANGE_EXAMPLES, JOB_EXAMPLES, document_body
 from paceline_api.views import JobView, Listing
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
-
-MAX_WAIT_SECONDS = 3600
 
 
 @router.post(
@@ -29,10 +27,8 @@ def submit_job(
     cluster: TheCluster,
     caller: TheCaller,
     response: Response,
-    dry_run: Annotated[bool, Query(description="Check the spec and fill in its defaults; store nothing.")] = False,
-    idempotency_key: Annotated[
-        str | None, Header(max_length=255, description="Sent again with the same spec, it gives the same job.")
-    ] = None,
+    dry_run: DryRun = False,
+    idempotency_key: IdempotencyKey = None,
 ) -> Any:
     """Queue a job. The spec is JSON or YAML."""
     spec = parse_job(document)
@@ -54,10 +50,14 @@ def list_jobs(
     name: str | None = None,
     owner: str | None = None,
     search: Annotated[str | None, Query(max_length=200, description="Part of a name, in any case, or an id.")] = None,
+    sweep: str | None = None,
+    fold: Annotated[bool, Query(description="Of each sweep's jobs, only the first.")] = False,
 ) -> Listing[JobView]:
     """Jobs, newest first."""
     return JobView.listing(
-        cluster.jobs.page(caller.name, window, search, state=state, kind=kind, name=name, owner=owner)
+        cluster.jobs.page(
+            caller.name, window, search, fold, state=state, kind=kind, name=name, owner=owner, sweep=sweep
+        )
     )
 
 
@@ -68,15 +68,13 @@ async def get_job(
     caller: TheCaller,
     followers: TheFollowers,
     request: Request,
-    wait: Annotated[
-        float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the job to end or pause.")
-    ] = 0,
+    wait: Wait = 0,
 ) -> JobView:
     """The job's state, progress and latest metrics."""
     job = await run_in_threadpool(cluster.jobs.get, job_id)
     if wait and job.state not in AT_REST:
         with followers.follow(job_id, caller) as follower:
-            job = await follower.long_poll(request, job, wait)
+            job = await follower.long_poll(request, job, wait, cluster.jobs.get)
     return JobView.of(job)
 
 

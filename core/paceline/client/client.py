@@ -1,5 +1,6 @@
 """Jobs, datasets and checkpoints, from Python. Everything comes back as the API's own JSON."""
 
+import importlib
 import itertools
 import os
 import tempfile
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from paceline.client.administration import Administration
 from paceline.client.checkpoints import receive
@@ -35,7 +36,11 @@ DOWNLOAD_TRIES = 5
 
 
 def _job(job_id: str, *rest: str) -> str:
-    return route("jobs", job_id, *rest)
+    return route("sweeps" if is_sweep_id(job_id) else "jobs", job_id, *rest)
+
+
+def is_sweep_id(text: str) -> bool:
+    return text.startswith("sweep-")
 
 
 class Client(Administration):
@@ -117,7 +122,7 @@ class Client(Administration):
     def submit(
         self, spec: Spec, *, idempotency_key: str | None = None, overrides: Mapping[str, Any] | None = None
     ) -> Json:
-        """Queue a job, from a spec or its file. Paths and frames in `data` are uploaded, unless the server has them.
+        """Queue a job or a sweep, from a spec or its file. Its paths and frames are uploaded, unless they have been.
 
         `overrides` changes fields by their dotted paths, as `--set` does: `{"optimizer.lr": 1e-4}`.
         """
@@ -135,7 +140,9 @@ class Client(Administration):
                 local.check()  # a wrong spec is refused before its data is sent
             names, origin = self._send_files(local.paths, local.is_script)
         options = json_body(local.document(names) | origin, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
-        return dict(self._api.retry(partial(self._api.call, "POST", "/jobs", **options)))
+        return dict(
+            self._api.retry(partial(self._api.call, "POST", "/sweeps" if local.is_sweep else "/jobs", **options))
+        )
 
     def _send_files(self, paths: dict[str, list[Path]], is_script: bool) -> tuple[dict[str, str | None], Json]:
         """The dataset for each role, and the `git` field for a script's code folder."""
@@ -158,12 +165,36 @@ class Client(Administration):
         name: str | None = None,
         owner: str | None = None,
         limit: int | None = None,
+        sweep: str | None = None,
     ) -> list[Json]:
         """Jobs, newest first."""
         listed = self._api.items(
-            "/jobs", state=state, kind=kind, name=name, owner=owner, limit=limit and min(limit, 1000)
+            "/jobs", state=state, kind=kind, name=name, owner=owner, sweep=sweep, limit=limit and min(limit, 1000)
         )
         return list(itertools.islice(listed, limit))
+
+    def sweeps(self, *, state: str | None = None, owner: str | None = None) -> list[Json]:
+        """Sweeps, newest first, without their trials."""
+        return list(self._api.items("/sweeps", state=state, owner=owner))
+
+    def sweep(self, sweep_id: str) -> Json:
+        """The sweep with its `trials`. `wait`, `pause`, `resume`, `cancel`, `delete` and `download` take its id too."""
+        return dict(self._api.get(route("sweeps", sweep_id)))
+
+    def trials(self, sweep_id: str, library: Literal["pandas", "polars"] = "pandas") -> Any:
+        """A sweep's trials as a frame, with a column for each parameter."""
+        rows = [
+            {key: trial[key] for key in ("number", "state", "value", "spread")}
+            | trial["parameters"]
+            | {"jobs": trial["jobs"], "error": trial["error"] and trial["error"]["message"]}
+            for trial in self.sweep(sweep_id)["trials"]
+        ]
+        options = {"strict": False, "infer_schema_length": None} if library == "polars" else {}
+        return importlib.import_module(library).DataFrame(rows, **options)
+
+    def analysis(self, sweep_id: str) -> Json:
+        """A sweep's `importances`, by parameter, and the `curves` of its metric, by job."""
+        return dict(self._api.get(route("sweeps", sweep_id, "analysis")))
 
     def job(self, job_id: str) -> Json:
         """The job as it stands: its `state`, `progress`, last `metrics`, `best_metrics` and any `error`."""
@@ -209,6 +240,8 @@ class Client(Administration):
             "chunk_size": chunk_size,
             "time_limit_seconds": time_limit_seconds,
         }
+        if is_sweep_id(job_id) and (code or any(changes.values())):
+            raise PacelineError("a sweep is resumed as it is; to change its spec, submit it again")
         if code:
             given = code if isinstance(code, str) else Path(code)
             paths = {"code": found} if (found := named_paths(given, lambda _: Path(), bare_folders=True)) else {}
@@ -266,6 +299,8 @@ class Client(Administration):
 
         If it lacks the frozen weights of a pretrained model, `download_base` follows, unless `base` is False.
         """
+        if is_sweep_id(sweep_id := job_id) and not (job_id := self.sweep(sweep_id)["best_job"]):
+            raise PacelineError(f"no trial of {sweep_id} has a value yet")
         for tries_left in reversed(range(DOWNLOAD_TRIES)):
             found = dict(self._api.get(_job(job_id, "checkpoints", checkpoint)))
             # By its id, as `best` and `latest` move; and in one request, for which the service keeps all its files.

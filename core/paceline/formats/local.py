@@ -13,6 +13,7 @@ from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, WorkloadSpec, pars
 from paceline.spec.data import ROLES
 from paceline.spec.overrides import overridden
 from paceline.spec.pretrained import BASE, BASE_FIELD
+from paceline.spec.sweep import parse_sweep
 from paceline.spec.workloads import parse_job
 
 NOT_YET_UPLOADED = "ds-000000000000"
@@ -58,6 +59,7 @@ class LocalSpec:
         named = {role: data.get(role) for role in ROLES} if isinstance(data, Mapping) else {}
         named["code"] = self._document.get("code")
         self.is_script = "command" in self._document
+        self.is_sweep = "sweep" in self._document
         if self.is_script:
             inputs = self._document.get("inputs")
             named = {f"inputs.{name}": each for name, each in inputs.items()} if isinstance(inputs, Mapping) else {}
@@ -74,8 +76,9 @@ class LocalSpec:
         return document
 
     def check(self) -> WorkloadSpec:
-        """Raise SpecError unless it is a valid spec, of any workload."""
-        return parse_job(self._named_after_files())
+        """Raise SpecError unless it is a valid spec, of any workload. For a sweep, this is one trial's."""
+        document = self._named_after_files()
+        return parse_sweep(document)[2] if self.is_sweep else parse_job(document)
 
     def validated(self) -> JobSpec:
         """As the spec of a training job."""

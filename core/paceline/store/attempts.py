@@ -27,6 +27,7 @@ class Assignment:
     spec: Json
     owner: str
     pins: Json | None
+    pause_at: Json | None
     nodes: int
     """The number of the attempt's workers."""
     node: int
@@ -74,6 +75,7 @@ class Claim:
                 spec=job.spec,
                 owner=job.owner,
                 pins=job.pins,
+                pause_at=job.pause_at,
                 nodes=len(job.workers),
                 node=job.workers.index(session.get_one(Worker, self._worker_id).name),
                 ranks=job.ranks,

@@ -30,10 +30,10 @@ from paceline.storage import Storage, StorageError, UnreachableObjectError
 from paceline.store import bases, code_files, garbage, quotas
 from paceline.store.database import Database, now, one_at_a_time
 from paceline.store.lifecycle import find_job
-from paceline.store.models import Dataset, Garbage, Job, Json, Transfer, new_id
+from paceline.store.models import Dataset, Garbage, Job, Json, Sweep, Transfer, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
 from paceline.store.states import LIVE
-from paceline.store.users import find_user, may_see, seen_by
+from paceline.store.users import ADMIN, find_user, may_see, seen_by
 
 UPLOAD_SECONDS = 86_400
 """After this long, the objects of an upload that never got its row are garbage."""
@@ -218,6 +218,9 @@ class Datasets:
                 if dataset.id in parse_job(job.spec).uploads().values():
                     known_as = f'("{job.name}")' if may_see(caller, job.owner) else "of the administrator"
                     raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
+            sweeps = select(Sweep.id).where(Sweep.state.in_(LIVE), cast(Sweep.spec, Text).contains(dataset.id))
+            if sweep_id := session.scalar(sweeps.where(Sweep.owner.in_([dataset.owner, ADMIN])).limit(1)):
+                raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
             garbage.discard(session, garbage.dataset_prefix(dataset.id))
             if code:

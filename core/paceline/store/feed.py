@@ -8,7 +8,7 @@ from sqlalchemy import select, tuple_
 
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import find_job
-from paceline.store.models import Event, Job, LogLine, Metrics
+from paceline.store.models import Event, Job, LogLine, Metrics, Sweep
 from paceline.store.pages import Window, read_page
 from paceline.store.states import State
 
@@ -50,10 +50,14 @@ class Feed:
         self._database = database
 
     def revisions(self, job_ids: Collection[str]) -> dict[str, JobRevision]:
-        """One light query, however many jobs are followed."""
+        """One light query, however many jobs are followed; and another for any sweeps."""
         with self._database.read() as session:
             rows = session.execute(select(Job.id, Job.revision, Job.state, Job.queued_at).where(Job.id.in_(job_ids)))
-            return {row.id: JobRevision(row.revision, row.state, now(session) - row.queued_at) for row in rows.all()}
+            found = list(rows.all())
+            if sweep_ids := [each for each in job_ids if each.startswith("sweep-")]:
+                sweeps = select(Sweep.id, Sweep.revision, Sweep.state, Sweep.created_at).where(Sweep.id.in_(sweep_ids))
+                found += session.execute(sweeps).all()
+            return {key: JobRevision(revision, state, now(session) - since) for key, revision, state, since in found}
 
     def since(self, job_id: str, cursor: FeedCursor) -> FeedPage:
         with self._database.read() as session:

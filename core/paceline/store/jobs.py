@@ -12,10 +12,10 @@ from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
 from paceline.spec.workload import ResumePoint
-from paceline.store import checkpoints, datasets, garbage, quotas, secrets, warm_starts
+from paceline.store import checkpoints, datasets, garbage, lifecycle, quotas, secrets, warm_starts
 from paceline.store.database import Database, now
-from paceline.store.lifecycle import add_event, ask_to_stop, find_job, move, set_spec
-from paceline.store.models import Figure, Job, Metrics, User, WarmStart, new_id
+from paceline.store.lifecycle import add_event, find_job, move, set_spec
+from paceline.store.models import Figure, Job, Metrics, Sweep, User, WarmStart, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
 from paceline.store.states import AT_REST, ENDED, State, Stop
 from paceline.store.users import ADMIN, find_user, seen_by
@@ -29,7 +29,7 @@ class Jobs:
 
     def dry_run(self, owner: str, spec: WorkloadSpec) -> WorkloadSpec:
         with self._database.read() as session:
-            return self._as_stored(session, find_user(session, owner), spec)[0]
+            return self.as_stored(session, find_user(session, owner), spec)[0]
 
     def submit(self, owner: str, spec: WorkloadSpec, idempotency_key: str | None = None) -> Job:
         try:
@@ -44,31 +44,36 @@ class Jobs:
                 if earlier.request_sha256 != request:
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in job {earlier.id}")
                 return earlier
-            if session.scalar(
-                select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)
-            ):
-                raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
-            user = find_user(session, owner)
-            spec, warm_start = self._as_stored(session, user, spec)
-            quotas.admit_job(session, user)
-            job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, idempotency_key=key)
-            job.request_sha256 = request
-            job.created_at = job.submitted_at = job.queued_at = now(session)
-            set_spec(job, spec)
-            session.add(job)
-            session.flush()
-            if warm_start:
-                warm_start.job_id = job.id
-                session.add(warm_start)
-            add_event(session, job, "submitted", "Submitted.")
-            return job
+            return self.add(session, owner, spec, idempotency_key=key, request_sha256=request)
+
+    def add(self, session: Session, owner: str, spec: WorkloadSpec, **columns: str | None) -> Job:
+        """A refusal comes before anything is changed."""
+        if session.scalar(select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)):
+            raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
+        user = find_user(session, owner)
+        spec, warm_start = self.as_stored(session, user, spec)
+        quotas.admit_job(session, user)
+        job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, **columns)
+        job.created_at = job.submitted_at = job.queued_at = now(session)
+        set_spec(job, spec)
+        session.add(job)
+        session.flush()
+        if warm_start:
+            warm_start.job_id = job.id
+            session.add(warm_start)
+        add_event(session, job, "submitted", "Submitted.")
+        return job
 
     def get(self, job_id: str, caller: str = ADMIN) -> Job:
         with self._database.read() as session:
             return find_job(session, job_id, caller=caller)
 
-    def page(self, caller: str, window: Window, search: str | None = None, **equal: str | None) -> Page[Job]:
+    def page(
+        self, caller: str, window: Window, search: str | None = None, fold: bool = False, **equal: str | None
+    ) -> Page[Job]:
         conditions = [seen_by(caller, Job.owner), *equal_to(Job, equal)]
+        if fold:
+            conditions.append(~Job.folded)
         if search:
             conditions.append(Job.name.icontains(search, autoescape=True) | (Job.id == search))
         with self._database.read() as session:
@@ -97,10 +102,7 @@ class Jobs:
             job = find_job(session, job_id, lock=True)
             if job.state in ENDED:
                 raise ConflictError(f"the job has already ended: it is {job.state}")
-            if job.state in (State.QUEUED, State.PAUSED):
-                move(session, job, State.CANCELLED, "cancelled", "Cancelled.")
-            elif job.stop is not Stop.CANCEL:
-                ask_to_stop(session, job, Stop.CANCEL, "Asked to cancel.")
+            lifecycle.cancel(session, job)
             return job
 
     def pause(self, job_id: str) -> Job:
@@ -109,10 +111,7 @@ class Jobs:
             if job.state in AT_REST or job.stop is Stop.CANCEL:
                 state = "being cancelled" if job.stop else job.state
                 raise ConflictError(f"the job is {state}; only a queued or running job can be paused")
-            if job.state is State.QUEUED:
-                move(session, job, State.PAUSED, "paused", "Paused while it waited.")
-            elif job.stop is not Stop.PAUSE:
-                ask_to_stop(session, job, Stop.PAUSE, "Asked to pause.")
+            lifecycle.pause(session, job)
             return job
 
     def resume(self, job_id: str, changes: JobChanges) -> Job:
@@ -120,39 +119,49 @@ class Jobs:
             job = find_job(session, job_id, lock=True)
             if job.state not in AT_REST:
                 raise ConflictError(f"the job is {job.state}; only a paused or ended job can be resumed")
-            stored = checkpoints.of_job(session, job.id)
-            latest = ResumePoint(stored[-1].step, stored[-1].seconds, stored[-1].details) if stored else None
-            if changes.code:
-                changes = changes.replace(code=datasets.id_of(session, changes.code, job.owner, field="code"))
-            after, notes = parse_job(job.spec).resumed(changes, latest, succeeded=job.state is State.SUCCEEDED)
-            try:
-                datasets.pin(session, after, job.owner)
-            except SpecError as error:
-                if changes.code and "code" in error.problems:
-                    raise
-                raise ConflictError("the job cannot be resumed: a dataset that it reads was deleted") from None
-            user = find_user(session, job.owner)
-            quotas.check_spec(user, after)
-            quotas.admit_job(session, user)
-
-            step = latest.step if latest else 0
-            if notes:  # steps past the checkpoint were trained under the old spec, and may not come again
-                session.execute(delete(Metrics).where(Metrics.job_id == job.id, Metrics.step > step))
-            set_spec(job, after)
-            move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
-            job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
-            for note in notes:
-                add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
+            self.go_on(session, job, changes)
+            if not job.sweep or session.scalar(select(Sweep.state).where(Sweep.id == job.sweep)) in ENDED:
+                job.pause_at = None
             return job
+
+    def go_on(self, session: Session, job: Job, changes: JobChanges) -> None:
+        """Queue a job that is at rest. A refusal comes before anything is changed."""
+        stored = checkpoints.of_job(session, job.id)
+        latest = ResumePoint(stored[-1].step, stored[-1].seconds, stored[-1].details) if stored else None
+        if changes.code:
+            changes = changes.replace(code=datasets.id_of(session, changes.code, job.owner, field="code"))
+        after, notes = parse_job(job.spec).resumed(changes, latest, succeeded=job.state is State.SUCCEEDED)
+        try:
+            datasets.pin(session, after, job.owner)
+        except SpecError as error:
+            if changes.code and "code" in error.problems:
+                raise
+            raise ConflictError("the job cannot be resumed: a dataset that it reads was deleted") from None
+        user = find_user(session, job.owner)
+        quotas.check_spec(user, after)
+        quotas.admit_job(session, user)
+
+        step = latest.step if latest else 0
+        if notes:  # steps past the checkpoint were trained under the old spec, and may not come again
+            session.execute(delete(Metrics).where(Metrics.job_id == job.id, Metrics.step > step))
+        set_spec(job, after)
+        move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
+        job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
+        for note in notes:
+            add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
 
     def delete(self, job_id: str) -> None:
         with self._database.write() as session:
             job = find_job(session, job_id, lock=True)
             if job.state not in ENDED:
                 raise ConflictError(f"the job is {job.state}; cancel it before deleting it")
-            warm_starts.release(session, job.id)
-            session.delete(job)
-            garbage.discard(session, garbage.job_prefix(job.id))
+            if job.sweep and session.scalar(select(Sweep.state).where(Sweep.id == job.sweep)) not in ENDED:
+                raise ConflictError(f"the job belongs to {job.sweep}, which has not ended; cancel that first")
+            remove_job(session, job)
+            if job.sweep and not job.folded:  # another of its jobs stands for the sweep in a list
+                following = select(Job).where(Job.sweep == job.sweep).order_by(Job.number).limit(1)
+                for other in session.scalars(following).all():
+                    other.folded = False
 
     def _check_own_code(self, session: Session, owner: str, spec: WorkloadSpec) -> None:
         if spec.factories() and not self._allow_user_code:
@@ -163,9 +172,15 @@ class Jobs:
         if fault := secrets.missing(session, owner, spec.secrets):
             raise SpecError({"secrets": fault})
 
-    def _as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, WarmStart | None]:
+    def as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, WarmStart | None]:
         self._check_own_code(session, user.name, spec)
         quotas.check_spec(user, spec)
         spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.default_name})
         source = spec.starts_from()
         return spec, warm_starts.pin(session, source, user.name) if source else None
+
+
+def remove_job(session: Session, job: Job) -> None:
+    warm_starts.release(session, job.id)
+    session.delete(job)
+    garbage.discard(session, garbage.job_prefix(job.id))

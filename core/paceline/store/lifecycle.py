@@ -78,6 +78,22 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
     add_event(session, job, kind, message)
 
 
+def cancel(session: Session, job: Job, message: str = "Cancelled.") -> None:
+    """For a job that has not ended."""
+    if job.state in (State.QUEUED, State.PAUSED):
+        move(session, job, State.CANCELLED, "cancelled", message)
+    elif job.stop is not Stop.CANCEL:
+        ask_to_stop(session, job, Stop.CANCEL, "Asked to cancel.")
+
+
+def pause(session: Session, job: Job, message: str = "Asked to pause.") -> None:
+    """For a job that is not at rest, and is not being cancelled."""
+    if job.state is State.QUEUED:
+        move(session, job, State.PAUSED, "paused", "Paused while it waited.")
+    elif job.stop is not Stop.PAUSE:
+        ask_to_stop(session, job, Stop.PAUSE, message)
+
+
 def ask_to_stop(session: Session, job: Job, stop: Stop, message: str) -> None:
     ask_each_to_stop(session, stop, {job: message})
 

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import JSON, BigInteger, Double, Enum, ForeignKey, Index, Integer, MetaData, Text, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from paceline.store.states import Outcome, State, Stop
+from paceline.store.states import Outcome, State, Stop, TrialState
 
 Json = dict[str, Any]
 
@@ -48,10 +48,12 @@ class Base(DeclarativeBase):
         float: Double,
         Json: JSON(none_as_null=True),
         list[int]: JSON,
+        list[float]: JSON,
         list[str]: JSON,
         list[Json]: JSON,
         State: _words(State),
         Stop: _words(Stop),
+        TrialState: _words(TrialState),
         Outcome: _words(Outcome),
     }
 
@@ -132,6 +134,8 @@ class Job(Numbered):
         *(Index(None, *columns, "number") for columns in _JOB_FILTERS),
         *(Index(None, "owner", *columns, "number") for columns in ((), *_JOB_FILTERS)),
         Index(None, "owner", "stored_bytes"),
+        Index(None, "sweep", "state"),
+        Index(None, "sweep", "number"),
         UniqueConstraint("idempotency_key", "owner"),
         _NEVER_REUSE_NUMBERS,
     )
@@ -160,6 +164,11 @@ class Job(Numbered):
     progress: Mapped[Json] = mapped_column(default=dict)
     metrics: Mapped[Json] = mapped_column(default=dict)
     best_metrics: Mapped[Json] = mapped_column(default=dict)
+    sweep: Mapped[str | None]
+    folded: Mapped[bool] = mapped_column(default=False)
+    """It is one of a sweep's jobs, and not the first."""
+    pause_at: Mapped[Json | None]
+    """It pauses once it has reported `metric` at `epoch` or later. Without a metric, any will do."""
     pins: Mapped[Json | None]
     """The versions that its `packages` were resolved to, which every later attempt gets."""
     error: Mapped[Json | None]
@@ -183,6 +192,55 @@ class Job(Numbered):
     @property
     def packages(self) -> list[str]:
         return list(self.pins["packages"]) if self.pins else []
+
+
+class Sweep(Numbered):
+    __tablename__ = "sweeps"
+    __table_args__ = (
+        Index(None, "owner", "number"),
+        UniqueConstraint("idempotency_key", "owner"),
+        _NEVER_REUSE_NUMBERS,
+    )
+
+    id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = _owner()
+    name: Mapped[str]
+    spec: Mapped[Json]
+    state: Mapped[State] = mapped_column(index=True)
+    stop: Mapped[Stop | None]
+    reason: Mapped[str | None]
+    error: Mapped[Json | None]
+    trial_count: Mapped[int] = mapped_column(default=0)
+    rung: Mapped[int] = mapped_column(default=0)
+    """How many rungs are complete."""
+    revision: Mapped[int] = mapped_column(default=0)
+    awaited: Mapped[int | None]
+    """While so many of its jobs are queued or running, there is nothing to do."""
+    best_trial: Mapped[int | None]
+    best_job: Mapped[str | None]
+    idempotency_key: Mapped[str | None]
+    request_sha256: Mapped[str | None]
+    created_at: Mapped[float]
+    finished_at: Mapped[float | None]
+
+
+class Trial(Base):
+    __tablename__ = "trials"
+    __table_args__ = (Index(None, "sweep_id", "state", "number"), Index(None, "sweep_id", "untidy"))
+
+    sweep_id: Mapped[str] = mapped_column(ForeignKey("sweeps.id", ondelete="CASCADE"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    parameters: Mapped[Json]
+    jobs: Mapped[list[str]] = mapped_column(default=list)
+    owed: Mapped[list[str]] = mapped_column(default=list)
+    """Those of its jobs that are still to be resumed."""
+    values: Mapped[list[float]] = mapped_column(default=list)
+    """One for each rung that it has reached, and one for its end."""
+    state: Mapped[TrialState]
+    spread: Mapped[float | None]
+    error: Mapped[Json | None]
+    untidy: Mapped[bool] = mapped_column(default=False)
+    """It is out, and its jobs are still to be ended."""
 
 
 class Attempt(Base):

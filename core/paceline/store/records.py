@@ -11,7 +11,7 @@ from paceline.spec import WorkloadSpec
 from paceline.store import checkpoints, counters, lifecycle, parts, quotas
 from paceline.store.database import now
 from paceline.store.models import Attempt, Checkpoint, Dataset, Figure, Job, Json, LogLine, Metrics, new_id
-from paceline.store.states import State, Stop
+from paceline.store.states import State, Stop, reaches
 from paceline.store.users import find_user
 
 ROW_BYTES = 100
@@ -75,6 +75,7 @@ class AttemptWriter:
         row.epoch = row.epoch if epoch is None else epoch
         self._charge(row.values)
         self.job.metrics = self.job.metrics | values
+        self._pause_at_rung(row.epoch, values)
 
     def epoch(self, epoch: int, step: int, seconds: float, values: Json) -> None:
         """For a job with one row an epoch. The values also replace those of a part of that epoch."""
@@ -89,6 +90,13 @@ class AttemptWriter:
         self.session.add(Metrics(**key, epoch=epoch, attempt=attempt, seconds=seconds, values=values))
         self._charge(values)
         self.job.metrics = values
+        self._pause_at_rung(epoch, values)
+
+    def _pause_at_rung(self, epoch: int | None, values: Json) -> None:
+        if (rung := self.job.pause_at) and reaches(rung, epoch, values) and self.job.stop is not Stop.CANCEL:
+            lifecycle.pause(
+                self.session, self.job, f"Pausing after epoch {epoch}, to be compared with the other trials."
+            )
 
     def summary(self, values: Json) -> None:
         self.job.metrics = values

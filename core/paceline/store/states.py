@@ -1,7 +1,8 @@
 """A job's states and the moves between them, and the words for why an attempt stops."""
 
+from collections.abc import Collection, Mapping
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 ErrorKind = Literal[
     "data", "diverged", "out_of_memory", "user_code", "environment", "time_limit", "retries_exhausted", "internal"
@@ -31,6 +32,23 @@ MOVES: dict[State, frozenset[State]] = {
     State.FAILED: frozenset({State.QUEUED}),
     State.CANCELLED: frozenset({State.QUEUED}),
 }
+
+
+class TrialState(StrEnum):
+    QUEUED = "queued"
+    """It was promoted, and waits for its turn."""
+    RUNNING = "running"
+    PAUSED = "paused"
+    """It waits at a rung for the other trials."""
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    PRUNED = "pruned"
+
+
+def reaches(pause_at: Mapping[str, Any], epoch: int | None, values: Collection[str]) -> bool:
+    """Whether a job that reports these metrics has come to the rung at which it is to pause."""
+    return bool(epoch and epoch >= pause_at["epoch"] and pause_at["metric"] in (None, *values))
 
 
 class Stop(StrEnum):

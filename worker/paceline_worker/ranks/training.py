@@ -12,7 +12,7 @@ import torch
 from paceline.formats.checkpoint import MANIFEST, StoredFile, read_manifest
 from paceline.formats.figures import Figure, stem_of
 from paceline.spec import JobSpec
-from paceline.store.states import Outcome
+from paceline.store.states import Outcome, reaches
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.engine import Group, Progress, Reporter, Saved, TrainingError
 from paceline_trainers.engine.checkpoints import DiskError
@@ -33,6 +33,7 @@ class ChannelReporter(Reporter):
     def __init__(self, rank: Rank) -> None:
         self._channel = rank.channel
         self._first = rank.number == 0
+        self._pause_at = rank.launch.pause_at
         self._alive_at = 0.0
 
     def stop_requested(self) -> bool:
@@ -70,6 +71,8 @@ class ChannelReporter(Reporter):
 
     def epoch(self, epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> None:
         self._send(messages.MetricsReport(step=step, epoch=epoch, seconds=seconds, values=values, ends_epoch=True))
+        if self._pause_at and reaches(self._pause_at, epoch, values):
+            self._channel.stop_requested = True
         if self._first:
             print(describe_epoch(epoch, step, seconds, values))
 

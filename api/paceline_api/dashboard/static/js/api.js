@@ -64,7 +64,8 @@ export async function all(path, { cursor, signal } = {}) {
 
 export function postSpec(text, { dryRun, key, signal }) {
   const headers = { "Content-Type": "application/yaml", ...(key && { "Idempotency-Key": key }) };
-  return request("jobs", { method: "POST", body: text, query: { dry_run: dryRun }, headers, signal });
+  const path = /^sweep\s*:/m.test(text) ? "sweeps" : "jobs";
+  return request(path, { method: "POST", body: text, query: { dry_run: dryRun }, headers, signal });
 }
 
 /** By XMLHttpRequest, as fetch cannot tell how much has been sent. */

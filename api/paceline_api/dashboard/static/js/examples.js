@@ -21,6 +21,17 @@ batch_size: 32
 optimizer: {name: AdamW, lr: auto}  # found by a short survey
 early_stopping: {patience: 20}
 `,
+  "Sweep the learning rate": `name: wine-sweep
+trainer: {kind: supervised}
+data: {train: builtin:wine}
+epochs: 9
+sweep:
+  parameters:
+    optimizer.lr: {min: 1e-5, max: 1e-1, log: true}
+    batch_size: [16, 32, 64]
+  trials: 9
+  halving: {min_epochs: 1, factor: 3}  # only the best trials go on
+`,
   "Draw digits with a VAE": `name: digits-vae
 trainer:
   kind: vae

@@ -10,6 +10,7 @@ import { jobPage } from "./pages/job/page.js";
 import { jobsPage } from "./pages/jobs.js";
 import { newJobPage } from "./pages/new-job.js";
 import { signInPage, whoIs } from "./pages/sign-in.js";
+import { sweepPage } from "./pages/sweep/page.js";
 import { workersPage } from "./pages/workers.js";
 import { signIn, takeLinkedToken, token, watchSession } from "./session.js";
 import { latestOnly, poll } from "./timing.js";
@@ -19,6 +20,7 @@ import { empty, setTitle } from "./widgets.js";
 const ROUTES = [
   [/^(?:\/|\/jobs)?$/, "jobs", jobsPage],
   [/^\/jobs\/([\w-]+)(?:\/(\w+))?$/, "jobs", jobPage],
+  [/^\/sweeps\/([\w-]+)$/, "jobs", sweepPage],
   [/^\/compare$/, "jobs", comparePage],
   [/^\/datasets$/, "datasets", datasetsPage],
   [/^\/workers$/, "workers", workersPage],

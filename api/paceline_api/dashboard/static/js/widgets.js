@@ -35,6 +35,13 @@ export const field = (label, control, hint) => h("label.field", h("span", label)
 
 export const notice = (tone, ...content) => h(`div.notice.${tone}`, content);
 
+/** Why a job or a sweep has failed, or is waiting. */
+export function why({ state, reason, error }) {
+  if (error)
+    return notice("bad", h("b", `Failed: ${error.kind.replaceAll("_", " ")}. `), h("span.text", error.message));
+  return reason && notice("warn", h("b", `${sentence(state)}. `), `${sentence(reason)}.`);
+}
+
 export const empty = (title, advice, ...actions) =>
   h("div.card.empty", h("h2", title), h("p", advice), actions.length > 0 && h("div.actions", actions));
 

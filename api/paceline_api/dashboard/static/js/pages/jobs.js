@@ -7,6 +7,7 @@ import { hasBest, headline, results } from "../metrics.js";
 import { pager } from "../pager.js";
 import { latestOnly, poll } from "../timing.js";
 import * as ui from "../widgets.js";
+import { endedTrials, sweepBar } from "./sweep/page.js";
 
 const STATES = [...ui.LIVE, "paused", ...ui.ENDED];
 
@@ -42,6 +43,7 @@ export async function jobsPage(root, { me, query, signal }) {
   }
 
   function choose(job) {
+    if (job.counts) return null;
     const onchange = () => {
       if (!chosen.delete(job.id)) chosen.add(job.id);
       draw();
@@ -63,11 +65,11 @@ export async function jobsPage(root, { me, query, signal }) {
     {
       title: "Job",
       kind: "lead",
-      cell: (job) => [ui.jobLink(job), h("small", `${job.kind} · ${job.id}`)],
+      cell: (job) => [link(job), h("small", job.counts ? job.id : `${job.kind} · ${job.id}`)],
     },
     { title: "State", kind: "state", cell: (job) => [ui.badge(job.state), why(job)] },
-    { title: "Progress", kind: "progress", cell: (job) => [ui.progressBar(job), h("small", ui.position(job))] },
-    { title: "Time left", kind: "figure", cell: (job) => ui.timeLeft(job) ?? h("span.none", NONE) },
+    { title: "Progress", kind: "progress", cell: progress },
+    { title: "Time left", kind: "figure", cell: (job) => (job.counts ? null : ui.timeLeft(job)) ?? h("span.none", NONE) },
     { title: "Best score", kind: "figure", cell: score },
     me.admin && { title: "Owner", kind: "owner", cell: (job) => job.owner },
     { title: "Created", kind: "figure", cell: (job) => ui.when(job.created_at) },
@@ -104,7 +106,13 @@ export async function jobsPage(root, { me, query, signal }) {
     signal,
     (own) =>
       poll(1.5, own, async () => {
-        jobs = await pages.read("jobs", Object.fromEntries(filters()), own);
+        // A filter picks among all jobs. Without one, a sweep's first job stands for the sweep.
+        const fold = filters().every(([name]) => name === "owner");
+        const found = await pages.read("jobs", { ...Object.fromEntries(filters()), fold }, own);
+        const sweepOf = (job) => request(`sweeps/${job.sweep}`, { query: { trials: "false" }, signal: own });
+        const unlessDeleted = (error) => (error.status === 404 ? null : Promise.reject(error));
+        const rows = found.map((job) => (fold && job.sweep ? sweepOf(job).catch(unlessDeleted) : job));
+        jobs = (await Promise.all(rows)).filter(Boolean);
         draw();
       }),
     complain,
@@ -128,7 +136,16 @@ function why(job) {
   return text && h("small.clamped", { title: text }, text);
 }
 
+// A row is a job, or a sweep, which has `counts`.
+const link = (row) => (row.counts ? h("a.name", { href: `#/sweeps/${row.id}` }, row.name) : ui.jobLink(row));
+
+const progress = (row) =>
+  row.counts
+    ? [sweepBar(row), h("small", `${endedTrials(row)} of ${row.spec.sweep.trials} trials`)]
+    : [ui.progressBar(row), h("small", ui.position(row))];
+
 function score(job) {
+  if (job.counts) return [number(job.best_value), h("small", job.spec.sweep.metric)];
   const name = headline(job);
   if (!name) return h("span.none", NONE);
   return [number(results(job)[name]), h("small", hasBest(job) ? name : `${name}, latest`)];

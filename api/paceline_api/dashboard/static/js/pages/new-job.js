@@ -80,7 +80,7 @@ export async function newJobPage(root, { me, query, signal }) {
     try {
       const job = await postSpec(editor.value, { key });
       drafts.delete(draft);
-      if (!signal.aborted) location.hash = `#/jobs/${job.id}`;
+      if (!signal.aborted) location.hash = `#/${job.trials ? "sweeps" : "jobs"}/${job.id}`;
     } catch (error) {
       refuse(error);
       verdict.scrollIntoView({ block: "nearest" });

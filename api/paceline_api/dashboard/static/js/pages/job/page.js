@@ -58,7 +58,7 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
   function draw() {
     const { job } = feed;
     ui.setTitle(`${job.name}, ${job.state}`);
-    patch(summary, header(job, me, feed), command(job), standing(feed), why(job));
+    patch(summary, header(job, me, feed), command(job), standing(feed), ui.why(job));
     patch(tabs, names().map(tab));
     if (!panels.has(current)) {
       const panel = root.appendChild(h("div.stack", { role: "tabpanel", "aria-label": sentence(current) }));
@@ -76,6 +76,7 @@ function header(job, me, feed) {
   const about = [
     h("code", job.id),
     [job.kind, job.spec.trainer?.method].filter(Boolean).join(", "),
+    job.sweep && h("a", { href: `#/sweeps/${job.sweep}` }, "its sweep"),
     job.spec.git && `commit ${job.spec.git.commit.slice(0, 8)}${job.spec.git.dirty ? ", with changes" : ""}`,
     me.admin && `by ${job.owner}`,
     ui.when(job.created_at),
@@ -100,12 +101,6 @@ function command({ spec, packages }) {
   const line = Array.isArray(spec.command) ? spec.command.map(quoted).join(" ") : spec.command;
   const versions = packages.length > 0 && h("span.muted", `\n# with ${packages.join(", ")}`);
   return line && h("div.card", h("pre.listing.command", { "aria-label": "Command", tabindex: 0 }, line, versions));
-}
-
-function why({ state, reason, error }) {
-  if (error)
-    return ui.notice("bad", h("b", `Failed: ${error.kind.replaceAll("_", " ")}. `), h("span.text", error.message));
-  return reason && ui.notice("warn", h("b", `${sentence(state)}. `), `${sentence(reason)}.`);
 }
 
 // The phases that take at least a hundredth of the time, the longest first.
