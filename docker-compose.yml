@@ -11,6 +11,7 @@ x-settings: &settings
   PACELINE_BROKER_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
   PACELINE_STORAGE_URL: s3://paceline/objects
   PACELINE_ALLOW_USER_CODE: ${PACELINE_ALLOW_USER_CODE:-false}
+  PACELINE_PUBLIC_URL: ${PACELINE_PUBLIC_URL:-}
   AWS_ENDPOINT_URL: http://seaweedfs:8333
   AWS_REGION: us-east-1
   AWS_ACCESS_KEY_ID: paceline

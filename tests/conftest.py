@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.harness.compose import Compose, NotInstalledError
+from tests.harness.services import HOOKS, LEASE_SECONDS, Cluster, assert_nothing_is_left
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -33,6 +34,7 @@ def pytest_collection_modifyitems(items):
     """
     for item in items:
         shared = [name for name in ("cluster", "service") if name in item.fixturenames]
+        shared += ["dashboard"] if item.path.parent.name == "dashboard" else []
         if item.path.stem != "test_conformance":
             item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
     items.sort(key=lambda item: (item.path.parent.name != "e2e", item.path.stem == "test_conformance"))
@@ -76,3 +78,26 @@ def database_url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/paceline.db"
     return request.getfixturevalue("compose").new_database()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(compose, tmp_path_factory):
+    settings = {"PYTHONPATH": HOOKS, "PACELINE_LEASE_SECONDS": LEASE_SECONDS, "PACELINE_ALLOW_USER_CODE": True}
+    with Cluster(compose, tmp_path_factory.mktemp("cluster"), **settings) as cluster:
+        cluster.settings["PACELINE_DATA_ROOTS"] = f"{cluster.settings['PACELINE_STORAGE_URL']}/shared"
+        for name in ("east", "west"):
+            cluster.add_worker(name, devices=2)
+        cluster.add_api()
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """PostgreSQL, Redis, S3, an API, and two workers of two devices."""
+    for server in ("postgres", "redis", "seaweedfs"):
+        shared_cluster.compose.server(server)
+    if not (api := shared_cluster.apis[0]).running:
+        api.start().await_(api.healthy)
+    shared_cluster.await_workers()
+    yield shared_cluster
+    assert_nothing_is_left(shared_cluster.client, shared_cluster.workers.values())

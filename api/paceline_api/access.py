@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from paceline.cluster import Cluster
+from paceline.store.projects import check_owner
 from paceline.store.users import ADMIN, token_sha256
 
 _bearer = HTTPBearer(auto_error=False, description="A user's token, or the administrator's: PACELINE_TOKEN.")
@@ -29,6 +30,7 @@ def unknown_token() -> HTTPException:
 async def guard(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> Caller:
     """Runs before every route that needs a token, so that none can forget to check whose job it names.
 
+    A project's members may read, and only the owner may do anything else.
     No route declares a body to FastAPI, so none of a body is read before this has passed.
     """
     if not given:
@@ -43,16 +45,20 @@ def _admit_user(request: Request, digest: str) -> Caller:
     if not (name := cluster.users.holders([digest]).get(digest)):
         raise unknown_token()
     caller = _admit(request, Caller(name, digest))
-    if "job_id" in request.path_params:
-        cluster.jobs.get(request.path_params["job_id"], name)
-    if "sweep_id" in request.path_params:
-        cluster.sweeps.get(request.path_params["sweep_id"], name)
+    for key, store in (("job_id", cluster.jobs), ("sweep_id", cluster.sweeps)):
+        if key in request.path_params:
+            named = store.get(request.path_params[key], name)
+            if request.method != "GET":
+                check_owner(name, named)
     return caller
 
 
 def _admit(request: Request, caller: Caller) -> Caller:
     request.state.user = caller.name
-    if any("\0" in text for text in (*request.path_params.values(), *request.query_params.values())):
+    if any(
+        "\0" in text
+        for text in (*request.path_params.values(), *(each for _, each in request.query_params.multi_items()))
+    ):
         raise HTTPException(400, "the address holds a NUL character")
     return caller
 

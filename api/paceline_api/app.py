@@ -14,6 +14,7 @@ from paceline_api.observing import Observed, RequestMetrics
 from paceline_api.routers import (
     artifacts,
     bases,
+    channels,
     checkpoints,
     cluster,
     datasets,
@@ -21,7 +22,9 @@ from paceline_api.routers import (
     history,
     jobs,
     monitoring,
+    projects,
     secrets,
+    specs,
     streams,
     sweeps,
     users,
@@ -44,7 +47,8 @@ def create_app(backend: Cluster, token: str) -> FastAPI:
     app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    for module in (jobs, history, streams, artifacts, checkpoints, bases, sweeps, datasets, secrets, cluster, users):
+    of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, bases, sweeps)
+    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users):
         v1.include_router(module.router)
     app.include_router(v1)
     app.include_router(health.router)

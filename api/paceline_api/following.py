@@ -16,11 +16,12 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from paceline.cluster import Cluster
-from paceline.errors import LimitError
+from paceline.errors import LimitError, NotFoundError
 from paceline.store.database import DatabaseDownError
 from paceline.store.feed import JobRevision
 from paceline.store.models import Job, Sweep
 from paceline.store.states import AT_REST, State
+from paceline.store.users import ADMIN
 from paceline_api.access import Caller, unknown_token
 
 log = logging.getLogger(__name__)
@@ -39,8 +40,8 @@ class Follower:
     job_id: str
     caller: Caller
     seen: JobRevision = _UNSEEN
-    refused: bool = False
-    """Its token no longer works."""
+    refusal: Exception | None = None
+    """Its token no longer works, or the job is no longer shared with it."""
     dismissed: bool = False
     """It is refused, or the server is shutting down."""
     eager: bool = False
@@ -62,8 +63,8 @@ class Follower:
         finally:
             rest.cancel()
             gone.cancel()
-        if self.refused:
-            raise unknown_token()
+        if self.refusal:
+            raise self.refusal
         if gone in done and rest not in done:
             raise ClientDisconnect
         return rest.result() if rest in done else await run_in_threadpool(read, self.job_id)
@@ -139,10 +140,20 @@ class Followers:
         tokens = {each.caller.token_sha256 for each in followers if each.caller.token_sha256}
         revisions = await asyncio.to_thread(self._cluster.feed.revisions, job_ids)
         valid = await asyncio.to_thread(self._cluster.users.holders, tokens) if tokens else {}
+        guests = {
+            each
+            for each in followers
+            if each.caller.name not in (ADMIN, revisions.get(each.job_id, _DELETED).owner or each.caller.name)
+        }
+        names = {each.caller.name for each in guests}
+        members = await asyncio.to_thread(self._cluster.projects.memberships, names) if names else set()
         for follower in followers:
             before, follower.seen = follower.seen, revisions.get(follower.job_id, _DELETED)
             if follower.caller.token_sha256 and follower.caller.token_sha256 not in valid:
-                follower.refused = follower.dismissed = True
+                follower.refusal, follower.dismissed = unknown_token(), True
+            elif follower in guests and (follower.caller.name, follower.seen.project) not in members:
+                missing = f'no {follower.job_id.partition("-")[0]} "{follower.job_id}"'
+                follower.refusal, follower.dismissed = NotFoundError(missing), True
             concerned = not follower.eager or follower.seen.state in AT_REST
             if follower.dismissed or (concerned and follower.seen.revision != before.revision):
                 follower.woken.set()

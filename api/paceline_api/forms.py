@@ -7,7 +7,7 @@ from pydantic import ByteSize, Field, field_validator
 
 from paceline.formats.code_folder import MAX_FILES, Sha256
 from paceline.spec.environment import VariableName, Word
-from paceline.spec.fields import NOT_BOOLEAN, Section
+from paceline.spec.fields import NOT_BOOLEAN, Name, Section
 
 Amount = Annotated[int, Field(ge=0, le=2**31 - 1), NOT_BOOLEAN]
 
@@ -25,9 +25,8 @@ class UserLimits(Section):
     )
 
 
-class NewUser(Section):
+class PlainName(Section):
     name: str = Field(min_length=1, max_length=64)
-    limits: UserLimits = Field(default_factory=UserLimits)
 
     @field_validator("name")
     @classmethod
@@ -35,6 +34,22 @@ class NewUser(Section):
         if not re.fullmatch(r"\w[\w .@+-]*", name):
             raise ValueError("must begin with a letter or a digit, and hold only those, spaces and . _ @ + -")
         return name
+
+
+class NewUser(PlainName):
+    limits: UserLimits = Field(default_factory=UserLimits)
+
+
+class ChannelUrl(Section):
+    url: str = Field(min_length=1, max_length=4000, pattern=r"^[^\x00-\x1f]*$", description="An Apprise URL.")
+
+
+class DatasetChanges(Section):
+    project: Name | None = Field(description="Null makes it private.")
+
+
+class BackupHold(Section):
+    seconds: Annotated[float, Field(ge=0, le=86_400), NOT_BOOLEAN] = Field(description="From now. 0 ends the hold.")
 
 
 class SecretName(Section):

@@ -6,9 +6,19 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from paceline.spec import JobChanges, JobSpec, ScriptSpec
+from paceline.spec import JobChanges, JobSpec, PredictSpec, ScriptSpec
+from paceline.spec.labels import LabelChanges
 from paceline.spec.sweep import SweepSection
-from paceline_api.forms import Hashes, NewUser, SecretValue, UserChanges
+from paceline_api.forms import (
+    BackupHold,
+    ChannelUrl,
+    DatasetChanges,
+    Hashes,
+    NewUser,
+    PlainName,
+    SecretValue,
+    UserChanges,
+)
 from paceline_api.problems import Problem
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -44,6 +54,9 @@ def document_body(models: Any, examples: dict[str, dict[str, Any]], required: bo
     }
 
 
+JOB_BODY = document_body(JobSpec | ScriptSpec | PredictSpec, JOB_EXAMPLES, required=True)
+LABELS_BODY = document_body(LabelChanges, {"Rename and tag": {"name": "baseline", "tags": ["paper"]}}, required=True)
+
 UPLOAD_BODY = {
     "requestBody": {
         "required": True,
@@ -54,6 +67,7 @@ UPLOAD_BODY = {
                     "required": ["name", "file"],
                     "properties": {
                         "name": {"type": "string", "examples": ["fashion-train"]},
+                        "project": {"type": "string"},
                         "file": {"type": "array", "items": {"type": "string", "format": "binary"}},
                     },
                 }
@@ -72,7 +86,13 @@ def complete(app: FastAPI) -> None:
             models: list[type[BaseModel]] = [
                 JobSpec,
                 ScriptSpec,
+                PredictSpec,
                 SweepSection,
+                LabelChanges,
+                DatasetChanges,
+                PlainName,
+                ChannelUrl,
+                BackupHold,
                 JobChanges,
                 NewUser,
                 UserChanges,

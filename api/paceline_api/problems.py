@@ -12,7 +12,15 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from paceline.errors import ConflictError, LimitError, NoRoomError, NotFoundError, PacelineError, printable
+from paceline.errors import (
+    ConflictError,
+    ForbiddenError,
+    LimitError,
+    NoRoomError,
+    NotFoundError,
+    PacelineError,
+    printable,
+)
 from paceline.formats.streams import DataError
 from paceline.spec import SpecError
 from paceline.storage import StorageError, StorageFullError
@@ -62,7 +70,7 @@ async def _answer(_: Request, error: Exception) -> JSONResponse:
             return problem(404, str(error))
         case ConflictError():
             return problem(409, str(error))
-        case NoRoomError():
+        case NoRoomError() | ForbiddenError():
             return problem(403, str(error))
         case LimitError():
             return problem(429, str(error), headers={"Retry-After": "60"})

@@ -10,7 +10,7 @@ from paceline.spec.sweep import SweepSpec
 from paceline.store.models import Sweep
 from paceline.store.states import State, TrialState
 from paceline.store.sweeps import Sweeps
-from paceline_api.views import ErrorView, View
+from paceline_api.views import ErrorView, LabelledView, View
 
 _UNFINISHED = (TrialState.QUEUED, TrialState.RUNNING, TrialState.PAUSED)
 
@@ -26,14 +26,10 @@ class TrialView(View):
     error: ErrorView | None
 
 
-class SweepView(View):
-    id: str
-    name: str
-    owner: str
+class SweepView(LabelledView):
     state: State
     reason: str | None
     error: ErrorView | None
-    spec: dict[str, Any]
     rungs: list[int] = Field([], description="With halving, the epochs at which trials are compared.")
     counts: dict[TrialState, int] = Field({}, description="The trials so far, by their states.")
     best_trial: int | None = Field(description="Its number. Until the sweep has succeeded, the best so far.")
@@ -66,4 +62,6 @@ class SweepView(View):
 
 class SweepAnalysis(BaseModel):
     importances: dict[str, float] = Field(description="Shares that add up to 1, from the values at the first rung.")
-    curves: dict[str, list[tuple[int, float | None]]] = Field(description="Each job's metric, by epoch or by step.")
+    curves: dict[str, list[list[int | float | None]]] = Field(
+        description="For each job, pairs of an epoch or a step and the metric."
+    )

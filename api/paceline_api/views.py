@@ -1,18 +1,18 @@
 """What the API answers."""
 
-from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.survey import Survey
-from paceline.store.models import Allocation, Checkpoint, User, Worker
+from paceline.store.models import Checkpoint, User
 from paceline.store.pages import Page
 from paceline.store.quotas import Usage
 from paceline.store.states import ErrorKind, Outcome, State
-from paceline.store.users import ADMIN, may_see
+from paceline.store.users import ADMIN
+from paceline.store.workers import WorkerStatus
 
 Item = TypeVar("Item", bound="View")
 Values = dict[str, float | None]
@@ -53,15 +53,26 @@ class ErrorView(BaseModel):
     message: str
 
 
-class JobView(View):
+class LabelledView(View):
     id: str
     name: str
     owner: str
+    project: str | None
+    tags: list[str]
+    spec: dict[str, Any]
+
+    @classmethod
+    def of(cls, row: Any) -> Self:
+        view = cls.model_validate(row)
+        view.spec = row.spec | row.labels
+        return view
+
+
+class JobView(LabelledView):
     kind: str
     sweep: str | None = Field(description="The id of the sweep that made it.")
     state: State
     reason: str | None
-    spec: dict[str, Any]
     attempt: int
     workers: list[str]
     ranks: int
@@ -150,6 +161,7 @@ class DatasetView(View, Survey):
     id: str
     name: str
     owner: str
+    project: str | None
     version: int
     sha256: str
     size: int
@@ -169,6 +181,20 @@ class SecretView(View):
     updated_at: datetime
 
 
+class ProjectView(View):
+    name: str
+    owner: str
+    members: list[str]
+    created_at: datetime
+
+
+class ChannelView(View):
+    name: str
+    url: str | None = Field(None, description="With the secrets that Apprise knows of masked.")
+    error: str | None = Field(None, description="Of the last try, if that failed.")
+    waiting: int = Field(0, description="The notifications that have yet to be delivered.")
+
+
 class ShareView(View):
     job_id: str
     attempt: int
@@ -185,14 +211,17 @@ class WorkerView(View):
     threads: int
     draining: bool
     faulty_devices: dict[int, str] = Field(description="Why each device that is out of service is so, by its index.")
-    jobs: list[ShareView] = []
+    jobs: list[ShareView] = Field([], description="For a lost worker, those that it held.")
+    state: Literal["ready", "draining", "lost"] = "ready"
     seen_at: datetime
+    last_seen: datetime | None = Field(None, description="The same as `seen_at`.")
 
     @classmethod
-    def holding(cls, worker: Worker, allocations: Sequence[Allocation], caller: str) -> Self:
+    def holding(cls, status: WorkerStatus) -> Self:
         """Other users' jobs show only as devices that are not free."""
-        view = cls.of(worker)
-        view.jobs = [ShareView.of(allocation) for allocation in allocations if may_see(caller, allocation.owner)]
+        view, allocations = cls.of(status.worker), status.allocations
+        view.state, view.last_seen = "lost" if status.lost else "draining" if view.draining else "ready", view.seen_at
+        view.jobs = [ShareView.of(allocation) for allocation in allocations if allocation.job_id not in status.hidden]
         view.free_devices = view.devices - len(
             set(view.faulty_devices).union(*(allocation.devices for allocation in allocations))
         )

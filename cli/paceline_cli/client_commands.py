@@ -12,6 +12,7 @@ import yaml
 from paceline.client import Client
 from paceline.client.client import is_sweep_id
 from paceline.formats.spreadsheet import metrics_csv
+from paceline.spec.overrides import parse_overrides
 from paceline.store.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli import job_options as options
@@ -22,10 +23,13 @@ from paceline_cli.tensorboard import write_run
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or a sweep's.")]
 Out = Annotated[Path | None, typer.Option(help="The folder for the checkpoint.", show_default="checkpoints/ID")]
 
+Project = Annotated[str | None, typer.Option(help="The project to share it in.")]
+InProject = Annotated[str | None, typer.Option(help="Only those in this project.")]
+
 STOP_SECONDS = 30
 
 
-def _show(job: Json, as_json: bool) -> None:
+def show_job(job: Json, as_json: bool) -> None:
     (print_json if as_json else print_sweep if is_sweep_id(job["id"]) else print_job)(job)
 
 
@@ -49,47 +53,68 @@ def submit(
         print_json(job) if as_json else print(job["id"])
 
 
+def check(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")],
+    assignments: options.Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a spec against the data, your limits and the workers. Exits 1 if it would be refused, wait or fail."""
+    checked = Client().check(spec, overrides=parse_overrides(assignments or []))
+    print_json(checked) if as_json else print(*map(plain, checked["warnings"] or ["It is ready to run."]), sep="\n")
+    raise typer.Exit(int(bool(checked["warnings"])))
+
+
 def upload(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The files of one dataset.")],
     name: Annotated[str | None, typer.Option(help="What specs call it.", show_default="from the files")] = None,
+    project: Project = None,
     as_json: AsJson = False,
 ) -> None:
     """Store files as a dataset."""
-    _show_dataset(Client().upload(files, name), as_json)
+    show_dataset(Client().upload(files, name, project=project), as_json)
 
 
 def register(
     source: Annotated[str, typer.Argument(help="A folder on the servers, or an s3:// prefix.")],
     name: Annotated[str, typer.Option(help="What specs call it.")],
+    project: Project = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a dataset of files where they lie. The operator must have allowed the place."""
-    _show_dataset(Client().register(source, name), as_json)
+    show_dataset(Client().register(source, name, project=project), as_json)
 
 
-def _show_dataset(dataset: Json, as_json: bool) -> None:
+def show_dataset(dataset: Json, as_json: bool) -> None:
     if dataset["problem"]:
         say(f"warning: only your own code can read this: {dataset['problem']}", style="yellow")
     if as_json:
         print_json(dataset)
         return
     arrays = [f"{key} {tuple(each['shape'])} {each['dtype']}" for key, each in (dataset["arrays"] or {}).items()]
-    fields = [(key, dataset[key]) for key in ("id", "name", "version", "size", "sha256", "form")]
+    fields = [(key, dataset.get(key)) for key in ("id", "name", "version", "project", "size", "sha256", "form")]
     fields += [("arrays", ", ".join(arrays)), ("columns", ", ".join(dataset["columns"] or []))]
     print_table(None, [field for field in fields if field[1]])
 
 
-def datasets(as_json: AsJson = False) -> None:
+def datasets(project: InProject = None, as_json: AsJson = False) -> None:
     """List datasets, newest first."""
-    found = Client().datasets()
+    found = Client().datasets(project=project)
     if as_json:
         print_json(found)
         return
     rows = [
-        (d["id"], d["name"], d["version"], d["owner"], display.byte_size(d["size"]), local_time(d["created_at"]))
+        (
+            d["id"],
+            d["name"],
+            d["version"],
+            d["owner"],
+            display.byte_size(d["size"]),
+            local_time(d["created_at"]),
+            d.get("project"),
+        )
         for d in found
     ]
-    print_table(("id", "name", "version", "owner", "size", "created"), rows)
+    print_table(("id", "name", "version", "owner", "size", "created", "project"), rows)
 
 
 def jobs(
@@ -98,11 +123,15 @@ def jobs(
     name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
     owner: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
     sweep: Annotated[str | None, typer.Option(help="Only this sweep's jobs.")] = None,
+    project: InProject = None,
+    tag: Annotated[list[str] | None, typer.Option(help="Only jobs with this tag. Repeatable.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    found = Client().jobs(state=state, kind=kind, name=name, owner=owner, sweep=sweep, limit=limit)
+    found = Client().jobs(
+        state=state, kind=kind, name=name, owner=owner, sweep=sweep, project=project, tag=tag, limit=limit
+    )
     if as_json:
         print_json(found)
         return
@@ -111,28 +140,30 @@ def jobs(
             *map(job.get, ("id", "name", "owner", "state")),
             job["reason"] or display.position(job),
             local_time(job["created_at"]),
+            job.get("project"),
+            ", ".join(job.get("tags", ())),
         )
         for job in found
     ]
-    print_table(("id", "name", "owner", "state", "progress", "created"), rows)
+    print_table(("id", "name", "owner", "state", "progress", "created", "project", "tags"), rows)
 
 
-def sweeps(as_json: AsJson = False) -> None:
+def sweeps(project: InProject = None, as_json: AsJson = False) -> None:
     """List sweeps, newest first."""
-    found = Client().sweeps()
+    found = Client().sweeps(project=project)
     rows = [(*map(each.get, ("id", "name", "owner", "state")), progress(each), each["best_value"]) for each in found]
     print_json(found) if as_json else print_table(("id", "name", "owner", "state", "progress", "best"), rows)
 
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job, or a sweep with its trials."""
-    _show(Client().job(job_id), as_json)
+    show_job(Client().job(job_id), as_json)
 
 
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Follow a job until it ends or pauses. Exits 0 only if it succeeded."""
     job = (follow_sweep if is_sweep_id(job_id) else following.follow)(Client(), job_id)
-    _show(job, as_json)
+    show_job(job, as_json)
     raise typer.Exit(int(job["state"] != State.SUCCEEDED))
 
 
@@ -195,13 +226,13 @@ def _lines_to_come(client: Client, job_id: str) -> Iterator[Json]:
 def cancel(job_id: JobId, as_json: AsJson = False) -> None:
     """End a job. Its checkpoints stay."""
     client = Client()
-    _show(client.wait(client.cancel(job_id)["id"], STOP_SECONDS), as_json)
+    show_job(client.wait(client.cancel(job_id)["id"], STOP_SECONDS), as_json)
 
 
 def pause(job_id: JobId, as_json: AsJson = False) -> None:
     """Checkpoint a job and free its devices."""
     client = Client()
-    _show(client.wait(client.pause(job_id)["id"], STOP_SECONDS), as_json)
+    show_job(client.wait(client.pause(job_id)["id"], STOP_SECONDS), as_json)
 
 
 def resume(
@@ -217,7 +248,7 @@ def resume(
     job = Client().resume(
         job_id, devices=devices, epochs=epochs, chunk_size=chunk_size, time_limit_seconds=time_limit_seconds, code=code
     )
-    _show(job, as_json)
+    show_job(job, as_json)
 
 
 def delete(

@@ -76,7 +76,7 @@ def position(job: Json) -> str:
     if not progress["total_steps"]:
         return f"step {progress['step']}" if progress["step"] else ""
     epoch = f"epoch {progress['epoch']}/{job['spec']['epochs']:g}, " if "epochs" in job["spec"] else ""
-    return f"{epoch}step {progress['step']}/{progress['total_steps']}"
+    return f"{epoch}{'row' if job.get('kind') == 'predict' else 'step'} {progress['step']}/{progress['total_steps']}"
 
 
 def pace(job: Json) -> str:
@@ -108,6 +108,8 @@ def print_job(job: Json) -> None:
         "commit": (git := job["spec"].get("git")) and git["commit"] + (", with changes" if git["dirty"] else ""),
         "packages": " ".join(job.get("packages", ())),
         "owner": job["owner"],
+        "project": job.get("project"),
+        "tags": ", ".join(job.get("tags", ())),
         "state": ": ".join(filter(None, [job["state"], job["reason"]])),
         "error": error and f"{error['kind']}: {error['message']}",
         "progress": ", ".join(filter(None, [position(job), pace(job)])),

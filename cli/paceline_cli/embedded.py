@@ -41,6 +41,7 @@ def embedded_service(
         # The same name at each start retires a predecessor that was killed, so its jobs need not await its lease.
         options = Options(home.worker_name(), devices, accelerator, cpu_slots=cpu_slots)
         worker = WorkerProcess(cluster, server, options, stop)
+        stack.enter_context(cluster.notifying(url))
         stack.enter_context(worker.running())
         stack.enter_context(cluster)
         stack.enter_context(serving(app, listener))

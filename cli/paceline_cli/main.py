@@ -10,8 +10,11 @@ from paceline import __version__
 from paceline.errors import PacelineError
 from paceline_cli import client_commands as client
 from paceline_cli import model_commands as model
+from paceline_cli import project_commands as project
 from paceline_cli import server_commands as server
 from paceline_cli import team_commands as team
+from paceline_cli.backup_command import backup
+from paceline_cli.channel_commands import channels
 from paceline_cli.display import say
 from paceline_cli.run_command import run
 from paceline_cli.secret_commands import secrets
@@ -20,17 +23,20 @@ COMMANDS: dict[str, list[Any]] = {
     "Train": [
         run,
         client.submit,
+        client.check,
         client.upload,
         client.register,
         client.pause,
         client.resume,
         client.cancel,
+        project.edit,
         client.delete,
     ],
     "Look": [
         client.jobs,
         client.sweeps,
         client.status,
+        project.spec,
         client.watch,
         client.metrics,
         client.events,
@@ -39,7 +45,7 @@ COMMANDS: dict[str, list[Any]] = {
     ],
     "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
     "Share the machines": [team.whoami, team.workers, team.drain, team.undrain],
-    "Serve": [server.up, server.migrate, server.api, server.worker, server.doctor],
+    "Serve": [server.up, server.migrate, server.api, server.worker, server.doctor, backup],
 }
 
 # Typer's own tracebacks can show local variables, and with them a token.
@@ -48,6 +54,8 @@ for panel, commands in COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 app.add_typer(team.users, name="users", rich_help_panel="Share the machines")
+app.add_typer(project.projects, name="projects", rich_help_panel="Share the machines")
+app.add_typer(channels, name="channels", rich_help_panel="Share the machines")
 app.add_typer(secrets, name="secrets", rich_help_panel="Train")
 
 

@@ -14,6 +14,11 @@ SecretName = Annotated[str, typer.Argument(metavar="NAME", help="The variable th
 secrets = typer.Typer(help="Set, list and delete your secrets.")
 
 
+def read_secret(prompt: str) -> str:
+    typed = sys.stdin.isatty()
+    return getpass.getpass(f"{prompt}: ") if typed else sys.stdin.read().removesuffix("\n").removesuffix("\r")
+
+
 @secrets.callback(invoke_without_command=True)
 def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
     if not context.invoked_subcommand:
@@ -31,11 +36,7 @@ def list_secrets(as_json: AsJson = False) -> None:
 @secrets.command("set")
 def set_secret(name: SecretName, as_json: AsJson = False) -> None:
     """Store a secret. Its value is read from stdin, without the closing newline."""
-    client = Client()
-    value = (
-        getpass.getpass(f"{name}: ") if sys.stdin.isatty() else sys.stdin.read().removesuffix("\n").removesuffix("\r")
-    )
-    secret = client.set_secret(name, value)
+    secret = Client().set_secret(name, read_secret(name))
     print_json(secret) if as_json else say(f"Stored. A job gets it with `secrets: [{name}]`, or `--secret {name}`.")
 
 

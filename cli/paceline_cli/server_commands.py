@@ -86,7 +86,12 @@ def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
     if not settings.token or not (token := settings.token.get_secret_value().strip()):
         raise PacelineError("set PACELINE_TOKEN to a long random secret; there is no default")
     listener, url = listen(host, port)
-    with listener, _join(settings, stop, timers=True) as cluster, serving(create_app(cluster, token), listener):
+    with (
+        listener,
+        _join(settings, stop, timers=True) as cluster,
+        cluster.notifying(url),
+        serving(create_app(cluster, token), listener),
+    ):
         log.info("The API and the dashboard are at %s", url)
         stop.wait()
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from paceline.client import Client
-from paceline_cli.display import AsJson, Json, byte_size, plain, print_json, print_table, say
+from paceline_cli.display import AsJson, Json, byte_size, local_time, plain, print_json, print_table, say
 
 UserName = Annotated[str, typer.Argument(metavar="NAME")]
 WorkerName = Annotated[str, typer.Argument(metavar="WORKER", help="Its name or id.")]
@@ -113,9 +113,12 @@ def _print_users(found: list[Json]) -> None:
     print_table(("name", "state", "devices", "queued jobs", "stored", "highest priority"), rows)
 
 
-def workers(as_json: AsJson = False) -> None:
+def workers(
+    lost: Annotated[bool, typer.Option("--lost", help="Also those that were lost in the last day.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """List the workers, what runs on them, and any device that is out of service."""
-    found = Client().workers()
+    found = Client().workers(include_lost=lost)
     print_json(found) if as_json else _print_workers(found)
 
 
@@ -140,6 +143,8 @@ def undrain(worker: WorkerName, as_json: AsJson = False) -> None:
 def _print_workers(found: list[Json]) -> None:
     def state(worker: Json) -> str:
         usable = worker["devices"] - len(worker.get("faulty_devices", ()))
+        if worker.get("state") == "lost":
+            return f"lost at {local_time(worker['last_seen'])}"
         if worker["draining"]:
             return "drained" if worker["free_devices"] == usable and not worker["jobs"] else "draining"
         return "ready" if usable else "out of service"
@@ -149,7 +154,7 @@ def _print_workers(found: list[Json]) -> None:
             w["name"],
             state(w),
             f"{w['devices']} {w['accelerator']}",
-            w["free_devices"],
+            None if w.get("state") == "lost" else w["free_devices"],
             " ".join(j["job_id"] for j in w["jobs"]),
         )
         for w in found

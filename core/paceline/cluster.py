@@ -1,20 +1,27 @@
 """The database, the broker and the object store, as one process sees them."""
 
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Self
 
 from paceline.broker import Broker
+from paceline.errors import PacelineError
+from paceline.notifier import deliver
 from paceline.periodic import Periodic
 from paceline.scheduler.rounds import Delivery, place
 from paceline.settings import Settings
 from paceline.storage import Storage
 from paceline.store import garbage
+from paceline.store.channels import Channels
 from paceline.store.checkpoints import Checkpoints
+from paceline.store.cipher import Cipher
 from paceline.store.database import Database
 from paceline.store.datasets import Datasets
 from paceline.store.feed import Feed
 from paceline.store.jobs import Jobs
+from paceline.store.projects import Projects
 from paceline.store.secrets import Secrets
 from paceline.store.sweeps import Sweeps
 from paceline.store.transfers import Transfers
@@ -41,7 +48,10 @@ class Cluster:
         self.datasets = Datasets(self.database, self.storage, settings)
         self.checkpoints = Checkpoints(self.database)
         self.transfers = Transfers(self.database, settings.transfer_seconds)
-        self.secrets = Secrets(self.database, self.storage, settings.secret_key)
+        cipher = Cipher(self.database, self.storage, settings.secret_key)
+        self.secrets = Secrets(self.database, cipher)
+        self.channels = Channels(self.database, cipher)
+        self.projects = Projects(self.database)
         self.users = Users(self.database)
         self.feed = Feed(self.database)
         self.workers = Workers(self.database)
@@ -64,6 +74,15 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self._running.close()
+
+    @contextmanager
+    def notifying(self, address: str) -> Iterator[None]:
+        """For an API at this address. A last try comes at the end, as `paceline run` ends with its job."""
+        work = partial(deliver, self.channels, self.settings.public_url or address)
+        with Periodic("notifier", work, SWEEP_SECONDS):
+            yield
+        with suppress(PacelineError):
+            work()
 
     def _place(self) -> None:
         if deliveries := place(self.database, again=self.scheduler.wake):

@@ -19,6 +19,10 @@ class NotFoundError(PacelineError):
     """No job, dataset, checkpoint or file has that name."""
 
 
+class ForbiddenError(PacelineError):
+    """The user may see it, but not do this to it."""
+
+
 class LimitError(PacelineError):
     """There is too much of something for now."""
 

@@ -25,6 +25,8 @@ class Settings(BaseSettings, Limits):
 
     url: str | None = None
     token: SecretStr | None = None
+    public_url: str | None = None
+    """The address at which users reach the dashboard, for the links in notifications."""
     home: Path = Path("~/.paceline")
     # These two may hold passwords.
     database_url: SecretStr | None = None

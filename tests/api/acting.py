@@ -12,6 +12,7 @@ from paceline.store.garbage import attempt_prefix
 from paceline.store.workers import WorkerInfo
 
 WINE = {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:wine"}}
+SECRET = "adas-secret"
 FILES = {"model.safetensors": bytes(range(256)) * 5, "state.pt": b"state", "manifest.json": b"{}"}
 CHECKPOINT_BYTES = 1287
 
@@ -30,6 +31,13 @@ TABLE = npz(x=np.zeros((4, 2)), label=np.arange(4))
 
 def upload(http, name="table", file="table.npz", content=TABLE):
     return http.post("/v1/datasets", data={"name": name}, files=[("file", (file, content))])
+
+
+def pretrained(http):
+    """The `trainer` of a job whose base model is uploaded."""
+    files = [("file", (name, b"{}")) for name in ("config.json", "model.safetensors")]
+    base = http.post("/v1/datasets", data={"name": "base"}, files=files).raise_for_status().json()["id"]
+    return {"kind": "supervised", "network": {"pretrained": base}}
 
 
 def post(http, **more):

@@ -3,10 +3,12 @@ from contextlib import ExitStack
 import pytest
 
 from paceline.cluster import Cluster
+from paceline.formats.figures import Curves
 from paceline.settings import Settings
 from paceline_api.app import create_app
 from paceline_api.server import listen, serving
 from paceline_migrations import upgrade
+from tests.api.acting import SECRET, WINE, Running, post, upload
 from tests.harness.services import http_client
 
 
@@ -46,3 +48,38 @@ def user(http):
             return stack.enter_context(http_client(http.base_url, token))
 
         yield make
+
+
+@pytest.fixture
+def ada(user):
+    return user("ada")
+
+
+@pytest.fixture
+def trainer(ada, request):
+    return request.param(ada) if hasattr(request, "param") else WINE["trainer"]
+
+
+@pytest.fixture
+def hers(ada, backend, trainer):
+    """What fills in a route's path: ada's dataset, and her running job with some of everything."""
+    dataset = upload(ada, name=SECRET).json()["id"]
+    job_id = post(ada, name=SECRET, trainer=trainer, data={"train": SECRET})
+    job = Running(backend)
+    job.checkpoint()
+    job.report("epoch", 1, 2, 0.5, {SECRET: 1.0})
+    job.report("log", 0, [SECRET])
+    job.report("figure", "curves", 2, Curves(steps=[2], values={SECRET: [1.0]}).as_json())
+    sweep = ada.post("/v1/sweeps", json=WINE | {"name": SECRET, "sweep": {"parameters": {"seed": [1]}}}).json()["id"]
+    return {
+        "job_id": job_id,
+        "sweep_id": sweep,
+        "dataset_id": dataset,
+        "which": "best",
+        "user": "ada",
+        "worker": "w",
+        "project": "team",
+        "channel": "chat",
+        "backup": "nightly",
+        "job": job,
+    }

@@ -98,3 +98,30 @@ def test_tensorboard_reads_the_export_and_a_second_export_replaces_the_first(run
     losses, (gap, last) = read.Scalars("train/loss"), read.Scalars("val/r2")
     assert [(each.step, each.value) for each in losses] == [(10, 0.5), (20, 0.25)]
     assert (math.isnan(gap.value), last.value, last.wall_time - gap.wall_time) == (True, -1.5, pytest.approx(3.0))
+
+
+def test_a_team_shares_tags_checks_and_clones_from_the_terminal(run, http, tmp_path):
+    ada, bob = (run("users", "create", name).strip() for name in ("ada", "bob"))
+    run("projects", "create", "team", token=ada)
+    assert run("projects", "add", "team", "bob", token=ada).split()[-4:] == ["team", "ada", "ada,", "bob"]
+    (tmp_path / "table.npz").write_bytes(TABLE)
+    (spec := tmp_path / "job.json").write_text(json.dumps(WINE | {"data": "./table.npz", "project": "team"}))
+    job_id = run("submit", spec, "--set", "tags=[a, b]", token=ada).strip()
+    assert json.loads(run("edit", job_id, "--tag", "c", "--untag", "a", "--json", token=ada))["tags"] == ["b", "c"]
+
+    spec.with_suffix(".yaml").write_text(run("spec", job_id, token=bob))
+    clone = run("submit", spec.with_suffix(".yaml"), token=bob).strip()
+    listed = run("jobs", "--project", "team", "--tag", "c", token=ada)
+    assert [line.split()[0] for line in listed.splitlines()] == ["id", clone, job_id]
+    (dataset,) = json.loads(run("datasets", "--json", token=bob))
+    for each in (job_id, dataset["id"]):
+        run("edit", each, "--private", token=ada)
+    assert (job_id in run("jobs", token=bob), run("datasets", "--json", token=bob)) == (False, "[]\n")
+
+    with pytest.raises(AssertionError, match="no worker offers a device"):
+        run("check", spec, token=ada)
+    run("channels", "set", "chat", "json://127.0.0.1:9/hook")
+    assert run("channels", token=bob).split() == ["name", "chat"]
+    run("channels", "delete", "chat")
+    run("projects", "remove", "team", "bob", token=bob)
+    assert (run("projects", "--json", token=bob), run("channels", "--json")) == ("[]\n", "[]\n")

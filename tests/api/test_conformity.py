@@ -16,7 +16,7 @@ from schemathesis.specs.openapi.checks import (
 from paceline.formats.figures import Curves
 from paceline.store.states import Outcome
 from paceline.sweeps.driver import advance
-from tests.api.acting import WINE, Running, on_sqlite, post, upload
+from tests.api.acting import WINE, Running, on_sqlite, post, pretrained, upload
 
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 6))
@@ -27,19 +27,22 @@ ORDER = ["GET", "PATCH", "POST", "PUT", "DELETE"]
 @on_sqlite
 def test_no_answer_is_a_server_error_or_lies_outside_the_schema(http, user, backend):
     user("ada")
-    job_id, job = post(http), Running(backend)
+    job_id, job = post(http, trainer=pretrained(http)), Running(backend)
     job.checkpoint()
     job.report("epoch", 1, 2, 0.5, {"val/loss": None})
     job.report("log", 0, ["a line"])
     job.report("figure", "curves", 2, Curves(steps=[2], values={"loss": [1.0]}).as_json())
     job.claim.end(Outcome.FAILED, "a bad row", "data")
     real = {"job_id": job_id, "dataset_id": upload(http).json()["id"], "which": "best", "user": "ada", "worker": "w"}
+    real |= {"project": http.post("/v1/projects", json={"name": "p"}).json()["name"], "backup": "b", "channel": "c"}
     real["sweep_id"] = http.post("/v1/sweeps", json=WINE | {"sweep": {"parameters": {"seed": [1]}}}).json()["id"]
     http.post(f"/v1/sweeps/{real['sweep_id']}/cancel")
     advance(backend.database, backend.jobs)
 
     schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
     operations = [each.ok() for each in schema.get_all_operations()]
+    # A URL that is made up could name any host, and testing its channel would call that host.
+    operations = [each for each in operations if each.path != "/v1/channels/{channel}/test"]
     answered = set()
 
     def call(case, exists):
@@ -55,5 +58,4 @@ def test_no_answer_is_a_server_error_or_lies_outside_the_schema(http, user, back
     for operation in sorted(operations, key=lambda each: ORDER.index(each.method.upper())):
         cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode])
         few(given(cases, st.sampled_from([True, True, False]))(call))()
-    answered.add("GET /v1/jobs/{job_id}/base")  # tests/pretrained has a job with one
     assert answered >= {each.label for each in operations if each.method.upper() == "GET"}

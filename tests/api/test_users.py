@@ -4,83 +4,9 @@ import hashlib
 import re
 from pathlib import Path
 
-import pytest
-
-from paceline.formats.figures import Curves
 from paceline.scheduler.rounds import place
 from paceline.store.states import Outcome
-from tests.api.acting import TABLE, WINE, Running, on_sqlite, post, upload
-from tests.harness.services import http_client
-
-SECRET = "adas-secret"
-
-
-@pytest.fixture
-def ada(user):
-    return user("ada")
-
-
-@pytest.fixture
-def hers(ada, backend):
-    """What fills in a route's path: ada's dataset, and her running job with some of everything."""
-    dataset = upload(ada, name=SECRET).json()["id"]
-    job_id = post(ada, name=SECRET, data={"train": SECRET})
-    job = Running(backend)
-    job.checkpoint()
-    job.report("epoch", 1, 2, 0.5, {SECRET: 1.0})
-    job.report("log", 0, [SECRET])
-    job.report("figure", "curves", 2, Curves(steps=[2], values={SECRET: [1.0]}).as_json())
-    sweep = ada.post("/v1/sweeps", json=WINE | {"name": SECRET, "sweep": {"parameters": {"seed": [1]}}}).json()["id"]
-    return {
-        "job_id": job_id,
-        "sweep_id": sweep,
-        "dataset_id": dataset,
-        "which": "best",
-        "user": "ada",
-        "worker": "w",
-        "job": job,
-    }
-
-
-def routes(http):
-    return [(method, path) for path, item in http.get("/openapi.json").json()["paths"].items() for method in item]
-
-
-def test_no_route_shows_or_changes_anything_of_another_users(http, ada, hers, user):
-    bob, anonymous = user("bob"), http_client(http.base_url, "")
-    del anonymous.headers["Authorization"]
-    absent = hers | {"job_id": "job-000000000000", "dataset_id": "ds-000000000000", "user": "eve", "worker": "x"}
-    absent["sweep_id"] = "sweep-000000000000"
-    telling = (SECRET, hers["job_id"], hers["sweep_id"], hers["dataset_id"], '"ada"')
-
-    def everything():
-        workers = [each["draining"] for each in http.get("/v1/workers").json()["items"]]
-        return workers, [ada.get(f"/v1/{path}").json() for path in ("me", "jobs", "sweeps", "datasets")]
-
-    before = everything()
-    for method, path in routes(http):
-        name = "curves.json" if "artifacts" in path else "manifest.json"
-        url, unknown = (path.format(name=name, **each) for each in (hers, absent))
-        if path not in ("/healthz", "/readyz"):
-            assert anonymous.request(method, url).status_code == 401, url
-        answer = bob.request(method, url, json={"disabled": True} if method == "patch" else None)
-        if url == unknown:
-            assert not any(word in answer.text for word in telling), url
-            continue
-        expected = bob.request(method, unknown)
-        assert answer.status_code == expected.status_code == (404 if "_id}" in path else 403), url
-        assert re.sub(r"(job|sweep|ds)-\w{12}", r"\1-000000000000", answer.text) == expected.text, url
-        if method == "get" and "_id}" in path:  # so that the 404 is not for want of something to show
-            for allowed in (ada, http):
-                with allowed.stream("GET", url) as shown:
-                    assert shown.status_code == 200, url
-    assert everything() == before
-    assert bob.get("/v1/jobs", params={"owner": "ada"}).json()["items"] == []
-    assert bob.get("/v1/jobs", params={"search": hers["job_id"]}).json()["items"] == []
-    assert [(each["free_devices"], each["jobs"]) for each in bob.get("/v1/workers").json()["items"]] == [(0, [])]
-    for path in ("jobs", "datasets"):
-        assert [each["owner"] for each in http.get(f"/v1/{path}").json()["items"]] == ["ada"]
-    anonymous.close()
+from tests.api.acting import SECRET, TABLE, WINE, on_sqlite, post, upload
 
 
 def test_a_spec_cannot_name_another_users_dataset_or_checkpoint(http, ada, hers, user):

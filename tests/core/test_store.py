@@ -104,7 +104,7 @@ def test_rounds_that_run_at_once_place_each_job_once_and_each_device_once(world,
     for replica in replicas:
         replica.engine.dispose()
     assert sorted(delivery.job_id for delivery in deliveries) == sorted(jobs[:6])
-    assert [sorted(share.devices for share in shares) for _, shares in world.workers.alive()] == [[[0], [1]]] * 3
+    assert [sorted(share.devices for share in each.allocations) for each in world.workers.listed()] == [[[0], [1]]] * 3
 
 
 def test_a_round_that_reaches_its_limit_asks_for_the_next_which_waits_for_the_claims(world, monkeypatch):
@@ -183,7 +183,7 @@ def test_a_heartbeat_brings_back_a_forgotten_worker_and_does_not_end_a_drain(wor
         session.execute(delete(Worker))
     for draining in (True, False):
         assert world.workers.renew(offer, draining=draining) == {}
-        assert [(worker.name, worker.draining) for worker, _ in world.workers.alive()] == [("a", True)]
+        assert [(worker.name, worker.draining) for worker, *_ in world.workers.listed()] == [("a", True)]
 
 
 def test_a_write_sent_again_after_a_broken_connection_counts_once_and_a_replayed_epoch_leaves_one_row(world):

@@ -36,6 +36,8 @@ class Tab:
         self.page = context.new_page()
         self.refusals = set()
         """The statuses that a test provokes. Chromium logs each refused request as an error."""
+        self.outage = False
+        """Whether the test takes the service away."""
         self._errors = []
         self._addresses = []
         self.page.on("console", lambda line: line.type in ("error", "warning") and self._errors.append(line.text))
@@ -52,4 +54,4 @@ class Tab:
 
     def _is_provoked(self, text):
         refused = re.match(r"Failed to load resource: the server responded with a status of (\d+)", text)
-        return refused and int(refused[1]) in self.refusals
+        return (self.outage and "net::ERR_" in text) or (refused and int(refused[1]) in self.refusals)

@@ -6,8 +6,8 @@ from playwright.sync_api import expect
 
 from paceline import Client
 from tests.dashboard.browser import PATIENCE_MS, Tab, chromium
-from tests.e2e.conftest import assert_nothing_is_left
-from tests.harness.services import HOOKS, Embedded
+from tests.harness.compose import program
+from tests.harness.services import HOOKS, Embedded, assert_nothing_is_left
 
 expect.set_options(timeout=PATIENCE_MS)
 
@@ -21,9 +21,10 @@ def browser():
         yield started
 
 
-@pytest.fixture(scope="module")
-def site(browser, tmp_path_factory):
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
     """`paceline up`, with two devices. It starts only where there is a browser."""
+    program("chromium")
     settings = {"PYTHONPATH": HOOKS, "PACELINE_MAX_STREAMS": 4, "PACELINE_ALLOW_USER_CODE": True}
     with Embedded(tmp_path_factory.mktemp("site"), "--devices", 2, "--accelerator", "cpu", **settings) as service:
         yield service

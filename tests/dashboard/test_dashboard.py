@@ -1,4 +1,4 @@
-"""The dashboard as people use it, in Chromium, on `paceline up`. One module, so that one process starts them both."""
+"""The dashboard as people use it, in Chromium, on `paceline up`."""
 
 import csv
 import hashlib
@@ -16,74 +16,27 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from tests.dashboard.pages import (
+    MARKUP,
+    TOO_LARGE,
+    chart,
+    confirm,
+    expect_curve,
+    expect_heading,
+    expect_state,
+    open_view,
+    pixels_of_each_line,
+    press,
+    saved,
+    start_job,
+    val_in_legend,
+)
 from tests.e2e.commands import python
 from tests.e2e.specs import HOLD, LAST_BEFORE_HOLD, STEPS_AN_EPOCH, WINE, digits, held_job
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.scripts import Script
 from tests.harness.services import http_client
-
-MARKUP = "<img src=x onerror=alert(1)><b id=planted>&amp;"
-TOO_LARGE = WINE | {"resources": {"devices": 4}}
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def confirm(page, name):
-    press(page.get_by_role("dialog"), name)
-    expect(page.get_by_role("dialog")).to_have_count(0)
-
-
-def open_view(page, name):
-    page.get_by_role("tab", name=name).click()
-    return page.get_by_role("tabpanel", name=name)
-
-
-def expect_state(page, state):
-    expect(page.locator(".heading").get_by_role("status")).to_have_text(state)
-
-
-def expect_heading(page, name):
-    expect(page.get_by_role("heading", name=name, exact=True)).to_be_visible()
-
-
-def chart(page, title):
-    return page.get_by_role("figure").filter(has=page.get_by_role("heading", name=title, exact=True))
-
-
-def expect_curve(page, title, description):
-    expect(chart(page, title).get_by_role("img")).to_have_accessible_name(re.compile(description))
-
-
-def pixels_of_each_line(figure):
-    """How many pixels of the canvas have the colour of each entry in the legend."""
-    return figure.evaluate("""(figure) => {
-        const canvas = figure.querySelector("canvas");
-        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-        return [...figure.querySelectorAll(".swatch")].map((swatch) => {
-            const ink = getComputedStyle(swatch).backgroundColor.match(/\\d+/g);
-            const inked = (_, at) => at % 4 === 0 && ink.every((part, k) => Math.abs(part - data[at + k]) < 4);
-            return data.filter(inked).length;
-        });
-    }""")
-
-
-def val_in_legend(page):
-    return float(chart(page, "loss").locator(".legend b").last.inner_text())
-
-
-def start_job(page):
-    press(page, "Start job")
-    page.wait_for_url(re.compile("#/jobs/job-"))
-    return page.url.rpartition("/")[2]
-
-
-def saved(page, button):
-    with page.expect_download() as download:
-        button.click()
-    return download.value.path()
 
 
 def test_only_a_good_token_signs_in_and_one_that_is_replaced_signs_out(site, tab, user):
@@ -295,7 +248,9 @@ def test_an_uploaded_table_trains_and_cannot_be_deleted_while_a_job_needs_it(tab
     page.get_by_role("button", name="Upload a dataset").first.click()
     page.get_by_label("Files").set_input_files(table)
     confirm(page, "Upload")
-    page.get_by_role("link", name="Train on it").click()
+    press(page, "Train on it")
+    page.get_by_label("sign", exact=True).check()
+    confirm(page, "Continue")
     job = succeed(client, start_job(page))
     (dataset,) = client.datasets("signs")
     assert dataset["files"][0]["sha256"] == hashlib.sha256(table.read_bytes()).hexdigest()

@@ -15,13 +15,12 @@ import numpy as np
 import pytest
 
 from paceline.client import ApiError, Client
-from tests.e2e.conftest import assert_nothing_is_left
 from tests.e2e.specs import WINE, digits, kinds, story, undisturbed
 from tests.harness.bad_files import false_parquet, shared_string_workbook
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.scripts import Script
-from tests.harness.services import HOOKS, Embedded, http_client
+from tests.harness.services import HOOKS, Embedded, assert_nothing_is_left, http_client
 from tests.harness.stalling import stalled_upload
 from tests.trainers.jobs import written
 

@@ -1,4 +1,4 @@
-"""A backup of a running embedded service, made and restored as docs/operations.md says."""
+"""Backups of an embedded service that are taken while a job runs."""
 
 import shutil
 import sqlite3
@@ -6,33 +6,50 @@ from contextlib import closing
 
 from paceline import Client
 from tests.e2e.specs import LAST_BEFORE_HOLD, WINE, held_job, undisturbed
+from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
-from tests.harness.services import Embedded
+from tests.harness.services import Embedded, paceline
 
 
-def test_a_restored_service_has_its_users_and_results_and_ends_a_running_job_with_the_same_bits(service, tmp_path):
+def test_a_restored_service_has_its_users_and_results_and_ends_running_jobs_with_the_same_bits(service, tmp_path):
     token = service.client.create_user("restored")["token"]
+    restored = Embedded(tmp_path, "--devices", 2, "--accelerator", "cpu")
     with Client(service.url, token) as user:
         finished = train(user, WINE)["id"]
         result = result_of(user, finished)
-        running, script = held_job(user, tmp_path)
+        (careful, script), (careless, other_script) = (held_job(user, tmp_path) for _ in range(2))
+        paceline("backup", "--out", restored.home, environment=service.environment)
+        with closing(sqlite3.connect(restored.home / "paceline.db")) as copy:
+            listed = [
+                prefix
+                for (prefix,) in copy.execute("SELECT prefix FROM checkpoints WHERE job_id = ?", [careless["id"]])
+            ]
+        script.release()
+        other_script.release()
+        succeed(user, careless["id"])
 
-    restored = Embedded(tmp_path, "--devices", 2, "--accelerator", "cpu")
-    restored.home.mkdir()
-    with (
-        closing(sqlite3.connect(service.home / "paceline.db")) as live,
-        closing(sqlite3.connect(restored.home / "paceline.db")) as copy,
-    ):
-        live.backup(copy)
-    for job_id in (finished, running["id"]):  # the other objects are other tests'
-        shutil.copytree(service.home / "objects/jobs" / job_id, restored.home / "objects/jobs" / job_id)
-    for name in ("token", "worker.name"):
-        shutil.copy(service.home / name, restored.home)
-    script.release()
+    # As if this job's objects had been copied long after the database, with nothing to hold them.
+    shutil.copytree(
+        *(home / "objects/jobs" / careless["id"] for home in (service.home, restored.home)), dirs_exist_ok=True
+    )
+    for prefix in listed:
+        shutil.rmtree(restored.home / "objects" / prefix)
+    with closing(sqlite3.connect(restored.home / "paceline.db")) as copy, copy:  # other tests' jobs
+        copy.execute("UPDATE jobs SET state = 'cancelled' WHERE owner != 'restored'")
 
     with restored, Client(restored.url, token) as user:
-        assert [job["id"] for job in user.jobs()] == [running["id"], finished]
+        assert [job["id"] for job in user.jobs()] == [careless["id"], careful["id"], finished]
         assert user.download(finished, tmp_path / "model")["files"]["model.safetensors"]["sha256"] == result["best"][1]
-        succeed(user, running["id"])
-        assert [each["first_step"] for each in user.attempts(running["id"])] == [0, LAST_BEFORE_HOLD]
-        assert result_of(user, running["id"]) == undisturbed(service.client)
+        for job, step in ((careful, LAST_BEFORE_HOLD), (careless, 0)):
+            succeed(user, job["id"])
+            assert [each["first_step"] for each in user.attempts(job["id"])] == [0, step]
+            assert result_of(user, job["id"]) == undisturbed(service.client)
+
+
+def test_no_object_is_deleted_while_a_backups_command_runs(service):
+    job_id = train(service.client, WINE)["id"]
+    objects = service.home / "objects/jobs" / job_id
+    script = f"paceline delete {job_id} && sleep 2 && ls {objects} && exit 7"
+    done = paceline("backup", "--", "sh", "-c", script, environment=service.environment, check=False)
+    assert (done.returncode, done.stdout) == (7, "attempt-1\n")
+    until(lambda: not objects.exists(), 20)

@@ -47,6 +47,7 @@ def test_folds_give_the_mean_and_the_spread_of_their_jobs(client):
     sweep = finished(client, digits(epochs=1, batch_size=128, chunk_size=128) | {"sweep": {"folds": 3}})
     (trial,) = sweep["trials"]
     jobs = list(map(client.job, trial["jobs"]))
+    assert [sweep["spec"]["sweep"][key] for key in ("metric", "mode")] == ["val/loss", "min"]
     losses = [job["metrics"]["val/loss"] for job in jobs]
     assert [job["spec"]["data"]["split"]["fold"] for job in jobs] == [0, 1, 2]
     assert (trial["value"], trial["spread"]) == pytest.approx((statistics.mean(losses), statistics.stdev(losses)))

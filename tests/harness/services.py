@@ -10,9 +10,11 @@ from obstore.store import S3Store
 from paceline import Client
 from paceline.home import Home
 from tests.harness.compose import program
-from tests.harness.processes import Process, clean_environment, free_port, is_alive
+from tests.harness.processes import Process, clean_environment, free_port, is_alive, until
 
 HOOKS = Path(__file__).with_name("hooks")
+LEASE_SECONDS = 6
+"""Of the cluster that the tests share."""
 
 
 def paceline(*arguments, environment, check=True, **options):
@@ -123,3 +125,13 @@ class Cluster:
 
     def objects(self, prefix):
         return {each["path"] for batch in obstore.list(self.store(), prefix) for each in batch}
+
+
+def assert_nothing_is_left(client, workers):
+    """After any test: no job is live, no device is held, and no rank is left."""
+    for job in client.jobs():
+        if job["state"] in ("queued", "running", "stopping"):
+            client.cancel(job["id"])
+            client.wait(job["id"], 30)
+    until(lambda: all(worker["free_devices"] == worker["devices"] for worker in client.workers()), 20)
+    until(lambda: not any(map(ranks_of, workers)), 20)

@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import polars
 import psutil
 import pytest
 
@@ -152,3 +153,18 @@ def test_a_model_that_cannot_be_had_fails_at_once_and_says_why_and_a_hub_that_is
     until(lambda: "could not be downloaded from the hub (status 503)" in story(ada, job_id))
     hub.is_down = False
     assert "pickled" in ada.wait(job_id, 60)["error"]["message"]
+
+
+def test_a_member_predicts_in_a_job_with_a_lora_whose_base_is_not_shared(site, ada, tiny, tmp_path):
+    base = ada.upload(list(tiny("llama").iterdir()), "private")["id"]
+    rows = chats(tmp_path / "chats.jsonl", 40)
+    ada.create_project("chat")
+    trainer = {"kind": "language_model", "network": {"pretrained": base, "lora": {"rank": 2}}}
+    job = train(ada, {"trainer": trainer, "data": rows, "epochs": 1, "project": "chat"})
+    with Client(site.url, site.client.create_user("reader")["token"]) as reader:
+        ada.add_member("chat", "reader")
+        predicted = train(reader, {"predict": {"job": job["id"], "data": rows, "max_new_tokens": 3}})
+        reader.download(predicted["id"], tmp_path / "out")
+        reader.download(job["id"], tmp_path / "model")
+    expected = load(tmp_path / "model").predict(rows, max_new_tokens=3).tolist()
+    assert polars.read_parquet(tmp_path / "out/predictions")["prediction"].to_list() == expected

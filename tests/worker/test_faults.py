@@ -84,7 +84,7 @@ def test_a_job_ends_though_its_worker_breaks_and_the_database_refuses_the_first_
     job = cluster.jobs.get(job.id)
     assert (job.state, job.error["kind"]) == (State.FAILED, "internal")
     assert "could not record" in job.error["message"]
-    assert [shares for _, shares in cluster.workers.alive()] == [[]]
+    assert [each.allocations for each in cluster.workers.listed()] == [[]]
     cluster.database.engine.dispose()
 
 

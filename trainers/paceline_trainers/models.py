@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,15 @@ from paceline.spec.routing import SearchKind
 from paceline_trainers import own_code
 from paceline_trainers.bases import gather_base
 from paceline_trainers.datasets.cache import Location, NumpyArray
+from paceline_trainers.datasets.inference import Fetched
 from paceline_trainers.datasets.targets import Label
-from paceline_trainers.engine import Batch, Rows, Source, Trainer
+from paceline_trainers.engine import Batch, Group, Rows, Source, Trainer
 from paceline_trainers.engine.checkpoints import load_state, load_weights
 from paceline_trainers.families.family import family_of
+from paceline_trainers.families.predictor import beside
 from paceline_trainers.families.routing.solver import Solver, instances_at
 from paceline_trainers.families.sampling import Sampler
+from paceline_trainers.predicting import BatchPrediction
 from paceline_trainers.stored import StoredModel
 
 PathLike = str | os.PathLike[str]
@@ -149,10 +152,16 @@ class Model(StoredModel):
         `dataset` is as for `predict`. A frame gives a frame with the same index, and all else a dict of arrays.
         """
         outputs, kept = self._outputs(dataset, [keep] if isinstance(keep, str) else keep, max_new_tokens)
-        columns = self._predictor.columns(outputs)
-        # Yesterday's predictions may be today's input.
-        columns = {f"input_{name}" if name in columns else name: each for name, each in kept.items()} | columns
+        columns = beside(kept, self._predictor.columns(outputs))
         return frame_like(dataset, columns) if is_frame(dataset) else columns
+
+    @contextmanager
+    def batch_prediction(
+        self, dataset: Fetched, keep: Sequence[str], group: Group, max_new_tokens: int | None = None
+    ) -> Iterator[BatchPrediction]:
+        """What a prediction job works with. It moves the model to the group's device."""
+        with self._open(dataset, encode=True, keep=keep) as (source, kept):
+            yield BatchPrediction(self._predictor, source, kept, group, max_new_tokens)
 
     def inputs(self, dataset: Any) -> Any:
         """Rows as the exported model takes them. `dataset` is a path or, for a table, as for `predict`.
@@ -184,9 +193,7 @@ class Model(StoredModel):
         self, rows: Any, keep: Sequence[str] = (), max_new_tokens: int | None = None
     ) -> tuple[NumpyArray, dict[str, Any]]:
         with self._open(rows, encode=True, keep=keep) as (source, kept):
-            if max_new_tokens is not None:
-                return self._predictor.complete(source, max_new_tokens), kept
-            return self._predictor.outputs(source), kept
+            return self._predictor.outputs(source, range(len(source)), max_new_tokens), kept
 
     def _open(
         self, rows: Any, encode: bool, keep: Sequence[str] = ()

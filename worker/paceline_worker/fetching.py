@@ -11,7 +11,7 @@ from paceline.formats.checkpoint import StoredFile
 from paceline.retries import retry
 from paceline.storage import MissingObjectError, Storage
 from paceline.store.datasets import file_key
-from paceline.store.garbage import key_of
+from paceline.store.garbage import job_prefix, key_of
 from paceline.store.models import Checkpoint, Dataset, Json, WarmStart, new_id
 from paceline.store.records import AttemptWriter
 from paceline.store.states import Outcome
@@ -62,11 +62,16 @@ class Fetcher:
                 found = checkpoint
                 break
             faults[checkpoint.id] = ", and ".join(wrong)
-        if checkpoints and not seen_any:  # likelier a worker that looks in the wrong place, so strike off nothing
+        if checkpoints and not (seen_any or self._has_others(checkpoints[0].job_id)):
+            # Likelier a worker that looks in the wrong place, so strike off nothing.
             raise EndedEarlyError(Outcome.LOST, f"its checkpoints are not in the object store; {_SAME_STORAGE}")
         for checkpoint_id, fault in faults.items():
             self._outbox.record(AttemptWriter.pass_over, checkpoint_id, fault)
         return found
+
+    def _has_others(self, job_id: str) -> bool:
+        """As after a restore, when the objects were copied later than the database that lists them."""
+        return bool(retry(partial(self._storage.folders, job_prefix(job_id)), self._check))
 
     def exactly(self, checkpoint: Checkpoint, folder: Path) -> None:
         if any(self._checkpoint(checkpoint, folder).values()):

@@ -191,7 +191,7 @@ def decode(line: bytes) -> Message:
     return _ANY.validate_python(json.loads(line))
 
 
-class Channel:
+class RankChannel:
     """A rank's end of the pipe to its worker. Any thread may send."""
 
     def __init__(self, descriptor: int) -> None:

@@ -22,6 +22,7 @@ from paceline.spec.pretrained import BASE, TOKEN
 from paceline.store.attempts import Assignment, Claim
 from paceline.store.records import AttemptWriter
 from paceline.store.states import Outcome
+from paceline.store.users import ADMIN
 from paceline_worker.bases import BaseStocker
 from paceline_worker.context import WorkerContext
 from paceline_worker.devices import LOOPBACK, find_interface
@@ -69,8 +70,10 @@ class Preparation:
         if start:
             self._outbox.resumed_from(start)
         warm_start = None
-        if assignment.warm_start and not start:
+        if assignment.warm_start and (not start or ((source := self._spec.starts_from()) and source.is_input)):
             self._fetcher.warm_start(assignment.warm_start, warm_start := scratch / "warm-start")
+            if assignment.warm_start.base:  # it came with the checkpoint, whoever owns it
+                datasets[BASE] = self._dataset(BASE, assignment.warm_start.base, scratch, reader=ADMIN)
         return Launch(
             job_id=self._claim.job_id,
             attempt=self._claim.attempt,
@@ -144,10 +147,13 @@ class Preparation:
         self._install(rendezvous.pins, scratch)
         return rendezvous
 
-    def _dataset(self, role: str, reference: str, scratch: Path) -> LocalDataset:
+    def _dataset(self, role: str, reference: str, scratch: Path, reader: str | None = None) -> LocalDataset:
         if reference in BUILTINS:
             return LocalDataset(name=reference, cache=self._decoding_cache(reference.replace(":", "-")))
-        dataset = retry(partial(self._claim.dataset, reference), self._check)
+        reader = reader or self._assignment.owner
+        if not (dataset := retry(partial(self._claim.dataset, reference, reader), self._check)):
+            fault = f"{self._spec.field_of(role)}: {reference} was deleted, or is no longer shared with {reader}"
+            raise EndedEarlyError(Outcome.FAILED, fault, "data")
         # With the count, as one file can be written to have the hash of several, and of another user's.
         key = f"{dataset.sha256}-{'code' if dataset.by_hash else dataset.file_count}"
         store = self._cached(f"code-{self._owner_key}" if dataset.by_hash else key)

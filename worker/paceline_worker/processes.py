@@ -16,7 +16,7 @@ from paceline.spec import parse_job
 from paceline_worker.forkserver import ForkServer
 from paceline_worker.jobserver import JobServer
 from paceline_worker.lines import LineSplitter
-from paceline_worker.messages import MAX_MESSAGE_BYTES, Channel, Exited, Message, Output, decode
+from paceline_worker.messages import MAX_MESSAGE_BYTES, Exited, Message, Output, RankChannel, decode
 from paceline_worker.workload import Launch, Workload
 
 
@@ -32,7 +32,7 @@ class Rank:
 
     number: int
     launch: Launch
-    channel: Channel
+    channel: RankChannel
     listener: int | None
     """In rank 0, if the workload `listens`, the descriptor of the socket that listens at the rendezvous."""
 
@@ -158,3 +158,7 @@ class ForkedRanks(Workload):
 
 class Training(ForkedRanks):
     function = "paceline_worker.ranks.training:train"
+
+
+class Prediction(ForkedRanks):
+    function = "paceline_worker.ranks.prediction:predict"

@@ -1,10 +1,12 @@
 """A worker: it holds a lease, takes attempts from Celery, and hands them back when it is told to stop."""
 
 import logging
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from celery.worker import WorkController
 
@@ -39,6 +41,7 @@ class WorkerProcess:
             find_interface(options.advertise)
         settings = cluster.settings
         self.info = describe_worker(options, server.hardware(), settings.lease_seconds)
+        self.info = replace(self.info, identity=options.name or f"{socket.gethostname()}:{settings.home}")
         self.replaced: ConflictError | None = None
         disk = Disk(settings.home, settings.cache_bytes)
         locks = [threading.Lock() for _ in range(self.info.devices)]

@@ -20,6 +20,7 @@ _POLICY = (
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'self'",
+    "frame-src 'self'",  # a download is posted from a frame, in which a refusal can be read
     "frame-ancestors 'none'",
     # With no policy allowed, the browser refuses every assignment that would parse text as HTML.
     "require-trusted-types-for 'script'",

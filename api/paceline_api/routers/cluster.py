@@ -1,11 +1,15 @@
+from typing import Literal
+
 from fastapi import APIRouter
 
 from paceline.cluster import Cluster
-from paceline.spec import JobSpec
+from paceline.spec import JobSpec, validate
 from paceline.spec.trainers import kinds
-from paceline.store.users import ADMIN
+from paceline.store import garbage
 from paceline_api.access import ADMIN_ONLY, TheCaller
-from paceline_api.dependencies import TheCluster
+from paceline_api.dependencies import Document, TheCluster
+from paceline_api.forms import BackupHold, PlainName
+from paceline_api.openapi import document_body
 from paceline_api.views import Listing, TrainerView, WorkerView
 
 router = APIRouter(tags=["cluster"])
@@ -14,9 +18,9 @@ JobSpec.model_rebuild()  # loads the installed families now, and not in several 
 
 
 @router.get("/workers")
-def list_workers(cluster: TheCluster, caller: TheCaller) -> Listing[WorkerView]:
-    """The workers that hold a lease, their devices, and what runs on them."""
-    return Listing(items=[WorkerView.holding(*each, caller.name) for each in cluster.workers.alive()])
+def list_workers(cluster: TheCluster, caller: TheCaller, include: Literal["lost"] | None = None) -> Listing[WorkerView]:
+    """The workers that hold a lease, their devices, and what runs on them. `lost` adds those lost in the last day."""
+    return Listing(items=list(map(WorkerView.holding, cluster.workers.listed(caller.name, lost=bool(include)))))
 
 
 @router.post("/workers/{worker:path}/drain", dependencies=ADMIN_ONLY)
@@ -32,9 +36,20 @@ def undrain_worker(worker: str, cluster: TheCluster) -> WorkerView:
 
 
 def _set_draining(cluster: Cluster, reference: str, draining: bool) -> WorkerView:
-    view = WorkerView.holding(*cluster.workers.set_draining(reference, draining), ADMIN)
+    view = WorkerView.holding(cluster.workers.set_draining(reference, draining))
     cluster.scheduler.wake()
     return view
+
+
+@router.put(
+    "/backups/{backup}",
+    status_code=204,
+    dependencies=ADMIN_ONLY,
+    openapi_extra=document_body(BackupHold, {"For an hour": {"seconds": 3600}}, required=True),
+)
+def hold_for_backup(backup: str, document: Document, cluster: TheCluster) -> None:
+    """Delete no stored object for so long, while the database and then the objects are copied. Any name will do."""
+    garbage.hold(cluster.database, validate(PlainName, {"name": backup}).name, validate(BackupHold, document).seconds)
 
 
 @router.get("/trainers")

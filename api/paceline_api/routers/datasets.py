@@ -1,5 +1,6 @@
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import IO
 
 import anyio
@@ -17,7 +18,7 @@ from paceline.spec.fields import Name, Section
 from paceline.store.models import Dataset, new_id
 from paceline_api.access import Caller, TheCaller
 from paceline_api.dependencies import Document, Paged, TheCluster, declared_bytes, limited
-from paceline_api.forms import Hashes
+from paceline_api.forms import DatasetChanges, Hashes
 from paceline_api.openapi import UPLOAD_BODY, document_body
 from paceline_api.views import DatasetView, Listing
 
@@ -32,6 +33,7 @@ MultiPartParser.spool_max_size = 1 << 14  # a larger file goes to the temporary 
 
 class _Named(Section):
     name: Name
+    project: Name | None = None
 
     @field_validator("name")
     @classmethod
@@ -52,17 +54,17 @@ class Registration(_Named):
 _REGISTRATION = {"required": True, "content": {"application/json": {"schema": Registration.model_json_schema()}}}
 
 
-def _read_form(form: FormData) -> tuple[str, dict[str, IO[bytes]]]:
+def _read_form(form: FormData) -> tuple[_Names, dict[str, IO[bytes]]]:
     uploads = [part for part in form.getlist("file") if isinstance(part, UploadFile)]
     if not uploads or len(uploads) < len(form.getlist("file")):
         raise SpecError({"file": "send one or more files as multipart/form-data; with curl, -F file=@PATH"})
-    fields = {"name": form["name"]} if "name" in form else {}
+    fields = {"project": form.get("project") or None} | ({"name": form["name"]} if "name" in form else {})
     names = validate(_Names, fields | {"file": [re.split(r"[/\\]", part.filename or "")[-1] for part in uploads]})
     if {".", ".."} & set(names.file):
         raise SpecError({"file": "a file needs a name"})
     if repeated := {name for name in names.file if names.file.count(name) > 1}:
         raise SpecError({"file": f'two files are called "{min(repeated)}"'})
-    return names.name, {name: part.file for name, part in zip(names.file, uploads, strict=True)}
+    return names, {name: part.file for name, part in zip(names.file, uploads, strict=True)}
 
 
 @router.post("", status_code=201, openapi_extra=UPLOAD_BODY)
@@ -100,11 +102,16 @@ async def _receive(request: Request, cluster: Cluster, caller: Caller, create: C
         if received > reserved:  # a body of unknown length reserves a little ahead of itself
             await reserve(received, received // 8)
 
-    request = limited(request, cluster.settings.max_upload_bytes, "an upload", grow)
+    body = limited(request, cluster.settings.max_upload_bytes, "an upload", grow)
     try:
         await reserve(declared_bytes(request), 0)
-        async with request.form(max_files=MAX_FILES, max_fields=10) as form:
-            return await _in_own_thread(request, caller.name, create, *_read_form(form), upload_id)
+        async with body.form(max_files=MAX_FILES, max_fields=10) as form:
+            names, files = _read_form(form)
+            create = partial(create, caller.name, names.name, files, upload_id, names.project)
+            stored = await _in_own_thread(request, caller.name, create)
+        if await request.is_disconnected():  # whoever gave up waiting takes it that nothing was stored
+            await run_in_threadpool(cluster.datasets.delete, caller.name, stored.id)
+        return stored
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
@@ -117,14 +124,13 @@ async def _receive(request: Request, cluster: Cluster, caller: Caller, create: C
 async def register_dataset(document: Document, request: Request, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """Make a dataset of files where they lie, within PACELINE_DATA_ROOTS. It is pinned by their hashes."""
     given = validate(Registration, document)
-    return await _in_own_thread(request, caller.name, cluster.datasets.register, given.name, given.source)
+    create = partial(cluster.datasets.register, caller.name, given.name, given.source, given.project)
+    return await _in_own_thread(request, caller.name, create)
 
 
-async def _in_own_thread(
-    request: Request, owner: str, create: Callable[..., Dataset], *arguments: object
-) -> DatasetView:
+async def _in_own_thread(request: Request, owner: str, create: Callable[[], Dataset]) -> DatasetView:
     threads = request.app.state.dataset_threads.setdefault(owner, anyio.CapacityLimiter(THREADS_A_USER))
-    return DatasetView.of(await anyio.to_thread.run_sync(create, owner, *arguments, limiter=threads))
+    return DatasetView.of(await anyio.to_thread.run_sync(create, limiter=threads))
 
 
 @router.get("")
@@ -135,15 +141,26 @@ def list_datasets(
     name: str | None = None,
     sha256: str | None = None,
     owner: str | None = None,
+    project: str | None = None,
 ) -> Listing[DatasetView]:
     """Datasets, newest first."""
-    return DatasetView.listing(cluster.datasets.page(caller.name, window, name=name, sha256=sha256, owner=owner))
+    return DatasetView.listing(
+        cluster.datasets.page(caller.name, window, name=name, sha256=sha256, owner=owner, project=project)
+    )
 
 
 @router.get("/{dataset_id:text}")
 def get_dataset(dataset_id: str, cluster: TheCluster, caller: TheCaller) -> DatasetView:
     """A dataset, by its id; or the newest version, by its name."""
     return DatasetView.of(cluster.datasets.get(caller.name, dataset_id))
+
+
+@router.patch(
+    "/{dataset_id:text}", openapi_extra=document_body(DatasetChanges, {"Share": {"project": "churn"}}, required=True)
+)
+def change_dataset(dataset_id: str, document: Document, cluster: TheCluster, caller: TheCaller) -> DatasetView:
+    """Put one version of a dataset into a project, or make it private."""
+    return DatasetView.of(cluster.datasets.move(caller.name, dataset_id, validate(DatasetChanges, document).project))
 
 
 @router.delete("/{dataset_id:text}", status_code=204)

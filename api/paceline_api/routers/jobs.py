@@ -4,12 +4,13 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
-from paceline.spec import JobChanges, JobSpec, ScriptSpec, parse_job, validate
+from paceline.spec import JobChanges, parse_job, validate
+from paceline.spec.labels import MAX_TAGS, LabelChanges
 from paceline.store.states import AT_REST, State
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, TheCluster, Wait
 from paceline_api.following import TheFollowers
-from paceline_api.openapi import CHANGE_EXAMPLES, JOB_EXAMPLES, document_body
+from paceline_api.openapi import CHANGE_EXAMPLES, JOB_BODY, LABELS_BODY, document_body
 from paceline_api.views import JobView, Listing
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
@@ -20,7 +21,7 @@ router = APIRouter(prefix="/jobs", tags=["jobs"])
     status_code=201,
     response_model=JobView,
     responses={200: {"description": "With `dry_run`, the spec as it would be stored."}},
-    openapi_extra=document_body(JobSpec | ScriptSpec, JOB_EXAMPLES, required=True),
+    openapi_extra=JOB_BODY,
 )
 def submit_job(
     document: Document,
@@ -34,7 +35,7 @@ def submit_job(
     spec = parse_job(document)
     if dry_run:
         return JSONResponse(cluster.jobs.dry_run(caller.name, spec).model_dump(mode="json"))
-    job = cluster.jobs.submit(caller.name, spec, idempotency_key or None)
+    job = cluster.jobs.submit(caller.name, spec, idempotency_key or None, document)
     cluster.scheduler.wake()
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return JobView.of(job)
@@ -49,16 +50,15 @@ def list_jobs(
     kind: str | None = None,
     name: str | None = None,
     owner: str | None = None,
-    search: Annotated[str | None, Query(max_length=200, description="Part of a name, in any case, or an id.")] = None,
+    search: Annotated[str | None, Query(max_length=200, description="Part of a name or an id, in any case.")] = None,
     sweep: str | None = None,
+    project: str | None = None,
+    tag: Annotated[list[str] | None, Query(max_length=MAX_TAGS, description="A job must have them all.")] = None,
     fold: Annotated[bool, Query(description="Of each sweep's jobs, only the first.")] = False,
 ) -> Listing[JobView]:
     """Jobs, newest first."""
-    return JobView.listing(
-        cluster.jobs.page(
-            caller.name, window, search, fold, state=state, kind=kind, name=name, owner=owner, sweep=sweep
-        )
-    )
+    equal = {"state": state, "kind": kind, "name": name, "owner": owner, "sweep": sweep, "project": project}
+    return JobView.listing(cluster.jobs.page(caller.name, window, search, fold, tag or (), **equal))
 
 
 @router.get("/{job_id}")
@@ -76,6 +76,12 @@ async def get_job(
         with followers.follow(job_id, caller) as follower:
             job = await follower.long_poll(request, job, wait, cluster.jobs.get)
     return JobView.of(job)
+
+
+@router.patch("/{job_id}", openapi_extra=LABELS_BODY)
+def change_job(job_id: str, document: Document, cluster: TheCluster, caller: TheCaller) -> JobView:
+    """Change the job's name, tags or project."""
+    return JobView.of(cluster.jobs.relabel(job_id, caller.name, validate(LabelChanges, document)))
 
 
 @router.post("/{job_id}/cancel")

@@ -31,7 +31,7 @@ def prometheus_metrics(cluster: TheCluster, caller: TheCaller, followers: TheFol
     """For Prometheus. Of the series by user, all but the administrator get only their own."""
     metrics = [
         *exposition.of_jobs(cluster_stats(cluster.database, caller.name)),
-        *exposition.of_workers([WorkerView.holding(*each, caller.name) for each in cluster.workers.alive()]),
+        *exposition.of_workers([WorkerView.holding(each) for each in cluster.workers.listed(caller.name)]),
         exposition.gauge("open_streams", "Streams and long polls open on this API.", len(followers)),
         *request.app.state.requests.registry.collect(),
     ]

@@ -4,13 +4,15 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
+from paceline.spec import validate
+from paceline.spec.labels import LabelChanges
 from paceline.spec.sweep import SweepSection, SweepSpec
 from paceline.store.states import AT_REST, State, Stop
 from paceline.sweeps.search import importances
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, TheCluster, Wait
 from paceline_api.following import TheFollowers
-from paceline_api.openapi import SWEEP_EXAMPLES, document_body
+from paceline_api.openapi import LABELS_BODY, SWEEP_EXAMPLES, document_body
 from paceline_api.sweep_views import SweepAnalysis, SweepView
 from paceline_api.views import Listing
 
@@ -43,10 +45,15 @@ def submit_sweep(
 
 @router.get("")
 def list_sweeps(
-    cluster: TheCluster, caller: TheCaller, window: Paged, state: State | None = None, owner: str | None = None
+    cluster: TheCluster,
+    caller: TheCaller,
+    window: Paged,
+    state: State | None = None,
+    owner: str | None = None,
+    project: str | None = None,
 ) -> Listing[SweepView]:
     """Sweeps, newest first, without their trials."""
-    page = cluster.sweeps.page(caller.name, window, state=state, owner=owner)
+    page = cluster.sweeps.page(caller.name, window, state=state, owner=owner, project=project)
     listing = SweepView.listing(page)
     listing.items = [SweepView.read(cluster.sweeps, each, with_trials=False) for each in page.items]
     return listing
@@ -76,6 +83,13 @@ def analyse_sweep(sweep_id: str, cluster: TheCluster) -> SweepAnalysis:
     spec = SweepSpec.model_validate(cluster.sweeps.get(sweep_id).spec["sweep"])
     results = [(each.parameters, each.values[0]) for each in cluster.sweeps.trials(sweep_id) if each.values]
     return SweepAnalysis(importances=importances(spec, results), curves=cluster.sweeps.curves(sweep_id))
+
+
+@router.patch("/{sweep_id}", openapi_extra=LABELS_BODY)
+def change_sweep(sweep_id: str, document: Document, cluster: TheCluster, caller: TheCaller) -> SweepView:
+    """Change the sweep's name, or the tags or the project of the sweep and all of its jobs."""
+    changed = cluster.sweeps.relabel(sweep_id, caller.name, validate(LabelChanges, document))
+    return SweepView.read(cluster.sweeps, changed)
 
 
 @router.post("/{sweep_id}/cancel")

@@ -33,3 +33,7 @@ class Administration:
     def undrain(self, worker: str) -> Json:
         """Let a drained worker take jobs again."""
         return dict(self._api.call("POST", route("workers", worker, "undrain")))
+
+    def hold_for_backup(self, name: str, seconds: float) -> None:
+        """Have no stored object deleted for so long, while a backup is taken. With 0 seconds, the hold ends."""
+        self._api.call("PUT", route("backups", name), **json_body({"seconds": seconds}))

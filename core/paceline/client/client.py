@@ -15,6 +15,7 @@ from typing import Any, Literal, Self
 from paceline.client.administration import Administration
 from paceline.client.checkpoints import receive
 from paceline.client.frames import DataFrame, write_frame
+from paceline.client.teams import Teams
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.client.uploads import code_of, dataset_of, packed, upload
 from paceline.errors import PacelineError
@@ -43,7 +44,7 @@ def is_sweep_id(text: str) -> bool:
     return text.startswith("sweep-")
 
 
-class Client(Administration):
+class Client(Administration, Teams):
     """A connection to the service. A refusal raises `ApiError`, and no answer raises `UnreachableError`."""
 
     def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120.0) -> None:
@@ -77,7 +78,9 @@ class Client(Administration):
         """The user whose token this is, with its limits and what it uses."""
         return dict(self._api.get("/me"))
 
-    def upload(self, files: PathLike | Iterable[PathLike] | DataFrame, name: str | None = None) -> Json:
+    def upload(
+        self, files: PathLike | Iterable[PathLike] | DataFrame, name: str | None = None, *, project: str | None = None
+    ) -> Json:
         """Make one dataset of files, folders or patterns, or of a pandas or Polars frame.
 
         Without `name`, it is named after the files, or `frame-` and a hash. A frame's index becomes columns, unless it
@@ -86,22 +89,26 @@ class Client(Administration):
         with tempfile.TemporaryDirectory() as scratch:
             given: Any = write_frame(files, Path(scratch)) if is_frame(files) else files
             with packed([Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]) as found:
-                return upload(self._api, found, name)
+                return upload(self._api, found, name, project)
 
-    def upload_code(self, folder: PathLike) -> Json:
+    def upload_code(self, folder: PathLike, *, project: str | None = None) -> Json:
         """Make a dataset of a script's code folder, for a spec's `code`. Only the files that are new are sent."""
-        if not (dataset := code_of(self._api, Path(folder))):
+        if not (dataset := code_of(self._api, Path(folder), project)):
             raise PacelineError(f"{folder} has no files, or all of them are ignored")
         return dataset
 
-    def register(self, source: str, name: str) -> Json:
+    def register(self, source: str, name: str, *, project: str | None = None) -> Json:
         """Make a dataset of a folder on the servers, or of an s3:// prefix, without copying it."""
-        body = json_body({"name": name, "source": source})
+        body = json_body({"name": name, "source": source} | ({"project": project} if project else {}))
         return dict(self._api.call("POST", "/datasets/register", timeout=None, **body))
 
-    def datasets(self, name: str | None = None) -> list[Json]:
+    def datasets(self, name: str | None = None, *, project: str | None = None) -> list[Json]:
         """Datasets, newest first; with `name`, only its versions."""
-        return list(self._api.items("/datasets", name=name))
+        return list(self._api.items("/datasets", name=name, project=project))
+
+    def change_dataset(self, dataset_id: str, *, project: str | None) -> Json:
+        """Put a dataset into a project, or with None make it private."""
+        return dict(self._api.call("PATCH", route("datasets", dataset_id), **json_body({"project": project})))
 
     def delete_dataset(self, dataset_id: str) -> None:
         """Remove a dataset. The service refuses while a job that has not ended reads it."""
@@ -126,35 +133,42 @@ class Client(Administration):
 
         `overrides` changes fields by their dotted paths, as `--set` does: `{"optimizer.lr": 1e-4}`.
         """
-        return self._post_spec(spec, overrides, idempotency_key or str(uuid.uuid4()), dry_run=False)
+        return self._post_spec(spec, overrides, idempotency_key or str(uuid.uuid4()))
 
     def dry_run(self, spec: Spec, *, overrides: Mapping[str, Any] | None = None) -> Json:
         """The spec as it would be stored. No job is made, but local data is uploaded, to be checked against."""
         return self._post_spec(spec, overrides, "", dry_run=True)
 
-    def _post_spec(self, spec: Spec, overrides: Mapping[str, Any] | None, key: str, dry_run: bool) -> Json:
+    def check(self, spec: Spec, *, overrides: Mapping[str, Any] | None = None) -> Json:
+        """As `dry_run`, but `{spec, warnings}`. They say why the job would be refused, wait or fail as things stand."""
+        return self._post_spec(spec, overrides, "", path="/specs/check")
+
+    def _post_spec(
+        self, spec: Spec, overrides: Mapping[str, Any] | None, key: str, dry_run: bool = False, path: str = ""
+    ) -> Json:
         with tempfile.TemporaryDirectory() as scratch:
             given = _frames_as_files(spec, Path(scratch)) if isinstance(spec, Mapping) else Path(spec)
             local = LocalSpec(given, _frames_as_files(overrides, Path(scratch)))
             if local.paths:
                 local.check()  # a wrong spec is refused before its data is sent
-            names, origin = self._send_files(local.paths, local.is_script)
+            names, origin = self._send_files(local.paths, local.is_script, local.project)
         options = json_body(local.document(names) | origin, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
-        return dict(
-            self._api.retry(partial(self._api.call, "POST", "/sweeps" if local.is_sweep else "/jobs", **options))
-        )
+        path = path or ("/sweeps" if local.is_sweep else "/jobs")
+        return dict(self._api.retry(partial(self._api.call, "POST", path, **options)))
 
-    def _send_files(self, paths: dict[str, list[Path]], is_script: bool) -> tuple[dict[str, str | None], Json]:
+    def _send_files(
+        self, paths: dict[str, list[Path]], is_script: bool, project: str | None
+    ) -> tuple[dict[str, str | None], Json]:
         """The dataset for each role, and the `git` field for a script's code folder."""
         folder = paths["code"][0] if is_script and len(paths.get("code", ())) == 1 else None
         others = {role: each for role, each in paths.items() if role != "code" or not (folder and folder.is_dir())}
         names: dict[str, str | None] = {
-            role: dataset_of(self._api, each, each[0].parent.name if role == BASE else None)
+            role: dataset_of(self._api, each, project, each[0].parent.name if role == BASE else None)
             for role, each in others.items()
         }
         if not folder or "code" in names:
             return names, {}
-        code = code_of(self._api, folder, left_out=[path for each in others.values() for path in each])
+        code = code_of(self._api, folder, project, left_out=[path for each in others.values() for path in each])
         return names | {"code": code["id"] if code else None}, {"git": git_state(folder)}
 
     def jobs(
@@ -166,16 +180,17 @@ class Client(Administration):
         owner: str | None = None,
         limit: int | None = None,
         sweep: str | None = None,
+        project: str | None = None,
+        tag: str | list[str] | None = None,
     ) -> list[Json]:
-        """Jobs, newest first."""
-        listed = self._api.items(
-            "/jobs", state=state, kind=kind, name=name, owner=owner, sweep=sweep, limit=limit and min(limit, 1000)
-        )
+        """Jobs, newest first. With several tags, those that have them all."""
+        filters = {"state": state, "kind": kind, "name": name, "owner": owner, "sweep": sweep, "project": project}
+        listed = self._api.items("/jobs", **filters, tag=tag, limit=limit and min(limit, 1000))
         return list(itertools.islice(listed, limit))
 
-    def sweeps(self, *, state: str | None = None, owner: str | None = None) -> list[Json]:
+    def sweeps(self, *, state: str | None = None, owner: str | None = None, project: str | None = None) -> list[Json]:
         """Sweeps, newest first, without their trials."""
-        return list(self._api.items("/sweeps", state=state, owner=owner))
+        return list(self._api.items("/sweeps", state=state, owner=owner, project=project))
 
     def sweep(self, sweep_id: str) -> Json:
         """The sweep with its `trials`. `wait`, `pause`, `resume`, `cancel`, `delete` and `download` take its id too."""
@@ -199,6 +214,14 @@ class Client(Administration):
     def job(self, job_id: str) -> Json:
         """The job as it stands: its `state`, `progress`, last `metrics`, `best_metrics` and any `error`."""
         return dict(self._api.get(_job(job_id)))
+
+    def given_spec(self, job_id: str) -> Json:
+        """The spec of a job or a sweep as its author gave it, with ids for its datasets. Submit it to clone the job."""
+        return dict(self.job(job_id)["spec"] if is_sweep_id(job_id) else self._api.get(_job(job_id, "spec"))["given"])
+
+    def change(self, job_id: str, **changes: str | list[str] | None) -> Json:
+        """Change the `name`, `tags` or `project` of a job or a sweep. `project=None` makes it private."""
+        return dict(self._api.call("PATCH", _job(job_id), **json_body(changes)))
 
     def wait(self, job_id: str, timeout: float | None = None) -> Json:
         """The job, once it has ended or paused, or as it stands after `timeout` seconds."""
@@ -245,7 +268,8 @@ class Client(Administration):
         if code:
             given = code if isinstance(code, str) else Path(code)
             paths = {"code": found} if (found := named_paths(given, lambda _: Path(), bare_folders=True)) else {}
-            names, origin = self._send_files(paths, "command" in self.job(job_id)["spec"])
+            spec = self.job(job_id)["spec"]
+            names, origin = self._send_files(paths, "command" in spec, spec.get("project"))
             changes |= {"code": str(code)} | names | origin
         return dict(self._api.call("POST", _job(job_id, "resume"), **json_body(changes)))
 
@@ -290,9 +314,9 @@ class Client(Administration):
         """The checkpoints that are kept, in the order of their steps, with each file's size and SHA-256."""
         return list(self._api.items(_job(job_id, "checkpoints")))
 
-    def workers(self) -> list[Json]:
+    def workers(self, *, include_lost: bool = False) -> list[Json]:
         """The connected workers, with their free devices, their `faulty_devices` and the jobs that you may see."""
-        return list(self._api.items("/workers"))
+        return list(self._api.items("/workers", include="lost" if include_lost else None))
 
     def download(self, job_id: str, folder: PathLike, checkpoint: str = "best", *, base: bool = True) -> Json:
         """Put a checkpoint's files in `folder`, once each has matched its SHA-256. Returns the checkpoint.

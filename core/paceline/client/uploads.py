@@ -31,29 +31,35 @@ def packed(paths: list[Path]) -> Iterator[dict[str, Path]]:
         yield {f"{folder.resolve().name}.zip": Path(archive.name)}
 
 
-def upload(api: Transport, files: Mapping[str, Path], name: str | None, route: str = "/datasets") -> Json:
+def upload(
+    api: Transport, files: Mapping[str, Path], name: str | None, project: str | None, route: str = "/datasets"
+) -> Json:
     stems = [file.partition(".")[0] for file in files]
     shared = os.path.commonprefix(stems).rstrip("-_ ")  # noqa: RUF071 - of names, not of paths
     name = name or shared or next(iter(files.values())).absolute().parent.name or "data"
     with ExitStack() as stack:
         parts = [("file", (file, stack.enter_context(path.open("rb")))) for file, path in files.items()]
         # The answer comes only when the server has stored the last byte, which takes as long as it takes.
-        return dict(api.call("POST", route, data={"name": name}, files=parts, timeout=None))
+        return dict(api.call("POST", route, data={"name": name, "project": project or ""}, files=parts, timeout=None))
 
 
-def dataset_of(api: Transport, paths: list[Path], name: str | None = None) -> str:
+def dataset_of(api: Transport, paths: list[Path], project: str | None, name: str | None = None) -> str:
     with packed(paths) as files:
         sha256 = dataset_sha256({file: file_sha256(path) for file, path in files.items()})
         # The names too, as a module is imported by its file's name.
-        same = (each for each in _own_uploads(api, sha256) if {file["name"] for file in each["files"]} == set(files))
-        return str((next(same, None) or upload(api, files, name))["id"])
+        same = (
+            each
+            for each in _own_uploads(api, sha256, project)
+            if {file["name"] for file in each["files"]} == set(files)
+        )
+        return str((next(same, None) or upload(api, files, name, project))["id"])
 
 
-def code_of(api: Transport, folder: Path, left_out: Collection[Path] = ()) -> Json | None:
+def code_of(api: Transport, folder: Path, project: str | None, left_out: Collection[Path] = ()) -> Json | None:
     """The dataset of a code folder, for which only the files that the service lacks are sent. None if it is empty."""
     if not (listing := list_code(folder, left_out)):
         return None
-    if known := next(_own_uploads(api, listing_sha256(listing)), None):
+    if known := next(_own_uploads(api, listing_sha256(listing), project), None):
         return known
     paths = {entry.sha256: folder / entry.name for entry in listing}
     sent = api.call("POST", "/datasets/code/missing", **json_body({"sha256": list(paths)}))["sha256"]
@@ -65,10 +71,10 @@ def code_of(api: Transport, folder: Path, left_out: Collection[Path] = ()) -> Js
                 with paths[sha256].open("rb") as file:
                     shutil.copyfileobj(file, contents)
         name = "".join(filter(str.isprintable, folder.resolve().name))[:190]
-        return upload(api, parts, f"{name}-code", "/datasets/code")
+        return upload(api, parts, f"{name}-code", project, "/datasets/code")
 
 
-def _own_uploads(api: Transport, sha256: str) -> Iterator[Json]:
-    """Not registered ones, which can go stale."""
-    own = api.items("/datasets", sha256=sha256, owner=api.get("/me")["name"])
+def _own_uploads(api: Transport, sha256: str, project: str | None) -> Iterator[Json]:
+    """Not registered ones, which can go stale. For a job in a project, only those that its members see."""
+    own = api.items("/datasets", sha256=sha256, project=project, owner=api.get("/me")["name"])
     return (each for each in own if not each["source"])

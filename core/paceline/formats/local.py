@@ -64,6 +64,9 @@ class LocalSpec:
             inputs = self._document.get("inputs")
             named = {f"inputs.{name}": each for name, each in inputs.items()} if isinstance(inputs, Mapping) else {}
             named["code"] = self._document.get("code")
+        if isinstance(predict := self._document.get("predict"), Mapping):
+            named = {"predict.data": predict.get("data")}
+        self.project = self._document.get("project")
         found = {role: named_paths(value, partial(base_of, role), self.is_script) for role, value in named.items()}
         found[BASE] = _model_files(self._document, partial(base_of, BASE))
         self.paths = {role: paths for role, paths in found.items() if paths}

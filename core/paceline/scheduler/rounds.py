@@ -17,7 +17,8 @@ from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, ask_each_to_stop, end_allocation, find_job, move
 from paceline.store.models import Allocation, Attempt, Checkpoint, Job, Round, User, Worker
 from paceline.store.states import Outcome, State, Stop
-from paceline.store.users import may_see
+from paceline.store.users import ADMIN
+from paceline.store.workers import remember_loss
 
 CLAIM_SECONDS = 5.0
 """An attempt that a worker has not claimed by now is placed again. A worker this silent is offered none."""
@@ -92,12 +93,13 @@ def _end_lapsed_shares(session: Session) -> bool:
     for job_id, worker in lapsed[:MAX_LAPSES]:
         job = find_job(session, job_id, lock=True)
         # Asked again under the job's lock: the worker may have claimed or ended its allocation meanwhile.
-        still = select(Allocation.claim).join(Worker).where(gone | unclaimed, Allocation.job_id == job_id)
-        if not (allocation := session.execute(still.where(Worker.id == worker.id)).first()):
+        still = select(Allocation).join(Worker).where(gone | unclaimed, Allocation.job_id == job_id)
+        if not (allocation := session.scalar(still.where(Worker.id == worker.id))):
             continue
         if allocation.claim is None:
             end_allocation(session, job, worker.id, Outcome.UNCLAIMED, f'the worker "{worker.name}" did not take it up')
         else:
+            remember_loss(worker, allocation)
             fate = "was restarted" if worker.retired else "stopped answering"
             end_allocation(session, job, worker.id, Outcome.VANISHED, f'the worker "{worker.name}" {fate}')
     return len(lapsed) <= MAX_LAPSES
@@ -155,7 +157,7 @@ def _lock_those(session: Session, state: State, job_ids: Collection[str]) -> dic
 def _preempt(session: Session, heirs: Mapping[str, QueuedJob]) -> None:
     messages = {}
     for job in _lock_those(session, State.RUNNING, heirs.keys()).values():
-        named = heirs[job.id].id if may_see(job.owner, heirs[job.id].owner) else "another user's job"
+        named = heirs[job.id].id if job.owner in (ADMIN, heirs[job.id].owner) else "another user's job"
         messages[job] = f"Making room for {named}, which is ahead of it in the queue."
     if messages:
         ask_each_to_stop(session, Stop.PREEMPT, messages)

@@ -4,6 +4,7 @@ from paceline.spec.data import DataSpec
 from paceline.spec.job import JobSpec, PartSpec, TrainingSpec
 from paceline.spec.kind import KindSpec
 from paceline.spec.optimizers import OptimizerSpec
+from paceline.spec.predict import PredictSpec
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.schedules import ScheduleSpec
 from paceline.spec.script import ScriptSpec
@@ -23,6 +24,7 @@ __all__ = [
     "KindSpec",
     "OptimizerSpec",
     "PartSpec",
+    "PredictSpec",
     "ScheduleSpec",
     "ScriptSpec",
     "SpecError",

@@ -195,6 +195,10 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def as_requested(self) -> str:
         return self.model_dump_json(exclude={"trainer": {"left_open"}})
 
+    @property
+    def reads_own_data(self) -> bool:
+        return bool(self.data.dataset)
+
     def uploads(self) -> dict[str, str]:
         base = {BASE: network.pretrained} if (network := self.base_model()) and network.is_uploaded else {}
         return self.data.datasets() | ({"code": self.code} if self.code else {}) | base

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section
+from paceline.spec.labels import LABELS
 from paceline.spec.overrides import overridden
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.watches import Mode, infer_mode
@@ -144,6 +145,8 @@ def parse_sweep(document: object, check: Check = lambda spec: spec) -> tuple[Doc
         raise SpecError({"sweep.parameters": "is required, unless the sweep has `folds`"})
     if sum(len(each) for each in sweep.parameters.values() if isinstance(each, list)) > MAX_CHOICES:
         raise SpecError({"sweep.parameters": f"may list {MAX_CHOICES:,} values in all; give a range"})
+    if labels := [path for path in sweep.parameters if path.partition(".")[0] in {"name", *LABELS}]:
+        raise SpecError({f"sweep.parameters.{labels[0]}": "belongs to the whole sweep, and cannot vary"})
     first = {path: next(_ends(each)) for path, each in sweep.parameters.items()}
 
     def attempt(changed: Mapping[str, Any]) -> WorkloadSpec:

@@ -10,6 +10,7 @@ from paceline.errors import ConflictError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
 from paceline.spec.environment import EnvironmentSpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section
+from paceline.spec.labels import LabelsSpec
 from paceline.spec.pretrained import PretrainedSpec
 from paceline.spec.problems import SpecError
 
@@ -33,6 +34,10 @@ class CheckpointSpec(Section):
 class WarmStartSpec(Section):
     shorthand = "job"
     needed_files: ClassVar[tuple[str, ...]] = (WEIGHTS, MANIFEST)
+    field: ClassVar[str] = "warm_start"
+    """Where it stands in a spec."""
+    is_input: ClassVar[bool] = False
+    """Whether every attempt needs the checkpoint, with all of its files."""
 
     job: Name = Field(description="The id of the job whose weights this one begins with.")
     checkpoint: Name = Field("best", description="`best`, `latest` or a checkpoint's id.")
@@ -63,7 +68,16 @@ class ResumePoint(NamedTuple):
     details: Mapping[str, Any]
 
 
-class WorkloadSpec(EnvironmentSpec):
+class SourceJob(NamedTuple):
+    """The job whose checkpoint another one starts from."""
+
+    spec: "WorkloadSpec"
+    packages: list[str]
+    is_own: bool
+    """Whether both have the same owner."""
+
+
+class WorkloadSpec(LabelsSpec, EnvironmentSpec):
     runner: ClassVar[str]
     """The worker's `Workload` that runs such a job, as module:name."""
     unpacks_uploads: ClassVar[bool] = False
@@ -93,6 +107,11 @@ class WorkloadSpec(EnvironmentSpec):
         """The JSON by which a request that is sent again is known, also after an upgrade."""
         return self.model_dump_json()
 
+    @property
+    def reads_own_data(self) -> bool:
+        """Whether its datasets may be in any form, as the user's code reads them."""
+        return self.unpacks_uploads or bool(self.factories())
+
     def uploads(self) -> dict[str, str]:
         """The datasets that the worker fetches for the job, by their roles."""
         return {}
@@ -117,6 +136,10 @@ class WorkloadSpec(EnvironmentSpec):
     def base_model(self) -> PretrainedSpec | None:
         """The section that names a pretrained model, which the worker fetches as the dataset of the role `base`."""
         return None
+
+    def given_source(self, source: SourceJob) -> Self:
+        """The spec with what it takes over from the job that it `starts_from`. Raises SpecError if that won't do."""
+        return self
 
     def memory_advice(self) -> str:
         """What to try when the job runs out of memory."""

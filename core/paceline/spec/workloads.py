@@ -4,6 +4,7 @@ from functools import cache
 
 from paceline.plugins import plugins
 from paceline.spec.job import JobSpec
+from paceline.spec.predict import PredictSpec
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.script import ScriptSpec
 from paceline.spec.workload import WorkloadSpec
@@ -11,7 +12,7 @@ from paceline.spec.workload import WorkloadSpec
 
 @cache
 def workloads() -> dict[str, type[WorkloadSpec]]:
-    return plugins("paceline.workloads") | {"trainer": JobSpec, "command": ScriptSpec}
+    return plugins("paceline.workloads") | {"trainer": JobSpec, "command": ScriptSpec, "predict": PredictSpec}
 
 
 def parse_job(document: object) -> WorkloadSpec:

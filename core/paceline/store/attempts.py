@@ -11,6 +11,7 @@ from paceline.errors import NotFoundError
 from paceline.store import checkpoints, garbage, lifecycle, quotas
 from paceline.store.database import Database, now
 from paceline.store.models import Allocation, Attempt, Checkpoint, Dataset, Job, Json, WarmStart, Worker, new_id
+from paceline.store.projects import seen_by
 from paceline.store.records import AttemptWriter
 from paceline.store.states import Outcome
 from paceline.store.users import find_user
@@ -87,9 +88,10 @@ class Claim:
                 room=quotas.room_left(session, find_user(session, job.owner)),
             )
 
-    def dataset(self, dataset_id: str) -> Dataset:
+    def dataset(self, dataset_id: str, owner: str) -> Dataset | None:
+        """None if it is no longer shared with the job's `owner`."""
         with self._database.read() as session:
-            return session.scalars(select(Dataset).where(Dataset.id == dataset_id)).one()
+            return session.scalar(select(Dataset).where(Dataset.id == dataset_id, seen_by(session, owner, Dataset)))
 
     def rendezvous(self) -> Json | None:
         with self._database.read() as session:

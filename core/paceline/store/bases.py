@@ -7,9 +7,9 @@ from paceline.errors import ConflictError, NotFoundError
 from paceline.formats.bases import PretrainedError, used_files
 from paceline.spec import JobSpec, SpecError, WorkloadSpec, parse_job
 from paceline.spec.pretrained import BASE_FIELD, PretrainedSpec
-from paceline.store.models import Dataset, Job
+from paceline.store.models import Dataset, Job, WarmStart
+from paceline.store.projects import seen_by
 from paceline.store.states import LIVE
-from paceline.store.users import may_see, seen_by
 
 
 def stored(session: Session, owner: str, prefix: str) -> dict[str, Dataset]:
@@ -37,7 +37,7 @@ def pin(session: Session, spec: WorkloadSpec, owner: str) -> None:
     """Change a spec so that a warm start keeps the earlier job's base, and an uploaded model goes by its id."""
     if not isinstance(spec, JobSpec):
         return
-    query = select(Job).where(Job.id == (spec.warm_start and spec.warm_start.job), seen_by(owner, Job.owner))
+    query = select(Job).where(Job.id == (spec.warm_start and spec.warm_start.job), seen_by(session, owner, Job))
     earlier = parse_job(job.spec).base_model() if spec.warm_start and (job := session.scalar(query)) else None
     if earlier and spec.kind == "supervised" and spec.trainer.network_name == "auto":
         spec.trainer = spec.trainer.replace(network=earlier)
@@ -48,7 +48,8 @@ def pin(session: Session, spec: WorkloadSpec, owner: str) -> None:
     elif not (network.revision or "/" in network.pretrained):
         upload = stored(session, owner, network.pretrained).get(network.pretrained)
         network.pretrained = upload.id if upload else network.pretrained
-    if network.is_uploaded and (dataset := find(session, owner, network)) and may_see(owner, dataset.owner):
+    uploaded = select(Dataset).where(Dataset.id == network.pretrained, seen_by(session, owner, Dataset))
+    if network.is_uploaded and (dataset := session.scalar(uploaded)):
         if dataset.source:
             raise SpecError({BASE_FIELD: "is a registered dataset, and a model's files must be uploaded"})
         try:
@@ -63,6 +64,10 @@ def check_unneeded(session: Session, dataset: Dataset) -> None:
     """Refuse to delete a base while a job may still train from it, or has checkpoints that lack its weights."""
     if dataset.survey.get("form") != "model":
         return
+    if job_id := session.scalar(
+        select(Job.id).join(WarmStart).where(WarmStart.base == dataset.id, Job.state.in_(LIVE))
+    ):
+        raise ConflictError(f"the job {job_id} predicts with this base model, and has not ended")
     spec = cast(Job.spec, Text)
     for job in session.scalars(select(Job).where(spec.contains(dataset.id) | spec.contains(dataset.name))):
         network = parse_job(job.spec).base_model()

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import IO, Any, TypeVar
 
-from sqlalchemy import Text, cast, delete, func, select
+from sqlalchemy import Text, cast, delete, false, func, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NoRoomError, NotFoundError
@@ -30,10 +30,11 @@ from paceline.storage import Storage, StorageError, UnreachableObjectError
 from paceline.store import bases, code_files, garbage, quotas
 from paceline.store.database import Database, now, one_at_a_time
 from paceline.store.lifecycle import find_job
-from paceline.store.models import Dataset, Garbage, Job, Json, Sweep, Transfer, new_id
+from paceline.store.models import Dataset, Garbage, Job, Json, Member, Sweep, Transfer, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
+from paceline.store.projects import check_member, check_owner, projects_of, seen_by
 from paceline.store.states import LIVE
-from paceline.store.users import ADMIN, find_user, may_see, seen_by
+from paceline.store.users import ADMIN, find_user
 
 UPLOAD_SECONDS = 86_400
 """After this long, the objects of an upload that never got its row are garbage."""
@@ -64,7 +65,13 @@ class Datasets:
         self._reading: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def add(
-        self, owner: str, name: str, files: Mapping[str, IO[bytes]], upload_id: str | None = None, once: bool = False
+        self,
+        owner: str,
+        name: str,
+        files: Mapping[str, IO[bytes]],
+        upload_id: str | None = None,
+        project: str | None = None,
+        once: bool = False,
     ) -> Dataset:
         """Store uploaded files. The dataset takes the place, and the id, of the room that was reserved for them.
 
@@ -82,19 +89,21 @@ class Datasets:
         for stream in files.values():
             stream.fileno()  # moves a small upload from memory to disk
             stream.flush()
-        dataset = Dataset(id=upload_id or new_id("ds"), owner=owner, name=name, source=None)
+        dataset = Dataset(id=upload_id or new_id("ds"), owner=owner, project=project, name=name, source=None)
         return self._create(dataset, files, open_file, store, once)
 
-    def register(self, owner: str, name: str, location: str) -> Dataset:
+    def register(self, owner: str, name: str, location: str, project: str | None = None) -> Dataset:
         """Pin files where they lie, by their hashes. Nothing is copied."""
         try:
             url, source, names = open_source(location, self._settings)
-            dataset = Dataset(id=new_id("ds"), owner=owner, name=name, source=url)
+            dataset = Dataset(id=new_id("ds"), owner=owner, project=project, name=name, source=url)
             return self._create(dataset, names, source.open, lambda _: None)
         except (UnreachableObjectError, DataError) as error:
             raise SpecError({"source": str(error)}) from None
 
-    def add_code(self, owner: str, name: str, parts: Mapping[str, IO[bytes]], upload_id: str) -> Dataset:
+    def add_code(
+        self, owner: str, name: str, parts: Mapping[str, IO[bytes]], upload_id: str, project: str | None = None
+    ) -> Dataset:
         """Store a code folder, from its listing and the contents of those files that its owner had not stored."""
         if set(parts) != {"listing.json", "contents"}:
             raise SpecError({"file": "send two files, called listing.json and contents"})
@@ -106,7 +115,7 @@ class Datasets:
         parts["contents"].fileno()  # moves a small upload from memory to disk
         parts["contents"].flush()
         streams = upload.slices(parts["contents"])
-        dataset = Dataset(id=upload_id, owner=owner, name=name, source=None, by_hash=True)
+        dataset = Dataset(id=upload_id, owner=owner, project=project, name=name, source=None, by_hash=True)
         dataset.sha256, dataset.survey = listing_sha256(upload.files), Survey(form="code").model_dump()
 
         def admit(session: Session) -> None:
@@ -163,6 +172,7 @@ class Datasets:
             *([code_files.prefix_of(dataset.id)] if dataset.by_hash else []),
         ]
         with self._database.write() as session:
+            check_member(session, dataset.owner, dataset.project)
             for prefix in prefixes:
                 garbage.discard(session, prefix, delay=UPLOAD_SECONDS)
         try:
@@ -173,6 +183,7 @@ class Datasets:
         except (
             ConflictError,
             NoRoomError,
+            SpecError,
             StorageError,
         ):  # it is surely not listed, so its objects need not wait a day
             with self._database.write() as session:
@@ -183,6 +194,7 @@ class Datasets:
 
     def _list(self, dataset: Dataset, prefixes: list[str], admit: Callable[[Session], None]) -> None:
         with self._database.write() as session:
+            check_member(session, dataset.owner, dataset.project)
             one_at_a_time(session, f"user {dataset.owner}")
             admit(session)
             namesakes = (Dataset.owner == dataset.owner, Dataset.name == dataset.name)
@@ -201,12 +213,20 @@ class Datasets:
             return bases.of_job(session, find_job(session, job_id))
 
     def page(self, caller: str, window: Window, **equal: str | None) -> Page[Dataset]:
-        conditions = [seen_by(caller, Dataset.owner), *equal_to(Dataset, equal)]
         with self._database.read() as session:
+            conditions = [seen_by(session, caller, Dataset), *equal_to(Dataset, equal)]
             return read_page(session, Dataset.number, conditions, window, newest_first=True)
 
+    def move(self, caller: str, reference: str, project: str | None) -> Dataset:
+        """Put one version into a project, or with None make it private."""
+        with self._database.write() as session:
+            check_owner(caller, dataset := find_dataset(session, reference, caller))
+            check_member(session, caller, project)
+            dataset.project = project
+            return dataset
+
     def delete(self, caller: str, reference: str) -> None:
-        dataset = self.get(caller, reference)
+        check_owner(caller, dataset := self.get(caller, reference))
         code = {file["sha256"] for file in self.listing(dataset)} if dataset.by_hash else set()
         with self._database.write() as session:
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
@@ -216,10 +236,17 @@ class Datasets:
             mentions = cast(Job.spec, Text).contains(dataset.id)
             for job in session.scalars(select(Job).where(Job.state.in_(LIVE), mentions)):
                 if dataset.id in parse_job(job.spec).uploads().values():
-                    known_as = f'("{job.name}")' if may_see(caller, job.owner) else "of the administrator"
+                    seen = caller in (ADMIN, job.owner) or job.project in projects_of(session, caller)
+                    other = "the administrator" if job.owner == ADMIN else job.owner
+                    known_as = f'("{job.name}")' if seen else f"of {other}"
                     raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
             sweeps = select(Sweep.id).where(Sweep.state.in_(LIVE), cast(Sweep.spec, Text).contains(dataset.id))
-            if sweep_id := session.scalar(sweeps.where(Sweep.owner.in_([dataset.owner, ADMIN])).limit(1)):
+            readers = [
+                dataset.owner,
+                ADMIN,
+                *session.scalars(select(Member.user).where(Member.project == dataset.project)),
+            ]
+            if sweep_id := session.scalar(sweeps.where(Sweep.owner.in_(readers)).limit(1)):
                 raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
             garbage.discard(session, garbage.dataset_prefix(dataset.id))
@@ -228,16 +255,21 @@ class Datasets:
                 code_files.release(session, dataset.owner, code)
 
 
-def find_dataset(session: Session, reference: str, caller: str) -> Dataset:
+def find_dataset(session: Session, reference: str, caller: str, project: str | None = None) -> Dataset:
     """The dataset with this id, or the newest version with this name.
 
-    A name is always the caller's own, or any user could put data in the place of the administrator's.
+    A name is the caller's own or, failing that, one in the `project` that the caller has named. Otherwise any user
+    could put data in the place of another's.
     """
-    own = Dataset.owner == caller
-    for match in ((Dataset.id == reference) & seen_by(caller, Dataset.owner), (Dataset.name == reference) & own):
+    own, seen, named = Dataset.owner == caller, seen_by(session, caller, Dataset), Dataset.name == reference
+    shared = (Dataset.project == project) & seen if project else false()
+    for match in ((Dataset.id == reference) & seen, named & own, named & shared):
         if dataset := session.scalar(select(Dataset).where(match).order_by(Dataset.number.desc()).limit(1)):
+            if other := session.scalar(select(Dataset).where(match, Dataset.owner != dataset.owner).limit(1)):
+                both = " and ".join(f"{each.id} of {each.owner}" for each in (dataset, other))
+                raise NotFoundError(f'the project has several datasets "{reference}", {both}; give an id')
             return dataset
-    names = session.scalars(select(Dataset.name).where(own).order_by(Dataset.number.desc()).limit(1000))
+    names = session.scalars(select(Dataset.name).where(own | shared).order_by(Dataset.number.desc()).limit(1000))
     builtin = BUILTIN_PREFIX + reference.lower()
     likely = builtin if builtin in BUILTINS else nearest(reference, names)
     raise NotFoundError(f'no dataset "{reference}"; ' + (f'did you mean "{likely}"?' if likely else "upload it first"))
@@ -257,7 +289,7 @@ def pin(session: Session, spec: Spec, owner: str) -> Spec:
     problems: dict[str, str] = {}
     for role, reference in spec.uploads().items():
         try:
-            pinned, size, found = _pin_one(session, reference, owner)
+            pinned, size, found = _pin_one(session, reference, owner, spec.project)
             spec.set_upload(role, pinned)
             if isinstance(spec, JobSpec):
                 _check_for_training(spec, role, pinned, size, found)
@@ -278,13 +310,13 @@ def _check_for_training(spec: JobSpec, role: str, dataset_id: str, size: int, fo
         check_dataset(spec, role, found)
 
 
-def _pin_one(session: Session, reference: str, owner: str) -> tuple[str, int, Survey]:
+def _pin_one(session: Session, reference: str, owner: str, project: str | None) -> tuple[str, int, Survey]:
     if (builtin := reference.lower()).startswith(BUILTIN_PREFIX):
         if builtin not in BUILTINS:
             raise NotFoundError(unknown("dataset", reference, BUILTINS))
         arrays = {name: ArrayHeader(shape=shape, dtype="") for name, shape in BUILTINS[builtin].items()}
         return builtin, 0, Survey(form="arrays", arrays=arrays)
-    dataset = find_dataset(session, reference, owner)
+    dataset = find_dataset(session, reference, owner, project)
     if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update(read=True)):
         raise NotFoundError(f'the dataset "{reference}" has just been deleted')
     return dataset.id, dataset.size, Survey(**dataset.survey)

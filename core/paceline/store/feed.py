@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import select, tuple_
 
-from paceline.store.database import Database, now
+from paceline.store.database import Database
 from paceline.store.lifecycle import find_job
 from paceline.store.models import Event, Job, LogLine, Metrics, Sweep
 from paceline.store.pages import Window, read_page
@@ -21,6 +21,8 @@ class JobRevision(NamedTuple):
     state: State
     age: float
     """Seconds since the job last joined the queue."""
+    owner: str | None = None
+    project: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,13 @@ class Feed:
     def revisions(self, job_ids: Collection[str]) -> dict[str, JobRevision]:
         """One light query, however many jobs are followed; and another for any sweeps."""
         with self._database.read() as session:
-            rows = session.execute(select(Job.id, Job.revision, Job.state, Job.queued_at).where(Job.id.in_(job_ids)))
-            found = list(rows.all())
-            if sweep_ids := [each for each in job_ids if each.startswith("sweep-")]:
-                sweeps = select(Sweep.id, Sweep.revision, Sweep.state, Sweep.created_at).where(Sweep.id.in_(sweep_ids))
-                found += session.execute(sweeps).all()
-            return {key: JobRevision(revision, state, now(session) - since) for key, revision, state, since in found}
+            found: dict[str, JobRevision] = {}
+            for table, since, prefix in ((Job, Job.queued_at, "job-"), (Sweep, Sweep.created_at, "sweep-")):
+                if ids := [each for each in job_ids if each.startswith(prefix)]:
+                    columns = (table.revision, table.state, self._database.clock - since, table.owner, table.project)
+                    rows = session.execute(select(table.id, *columns).where(table.id.in_(ids)))
+                    found |= {key: JobRevision._make(rest) for key, *rest in rows}
+            return found
 
     def since(self, job_id: str, cursor: FeedCursor) -> FeedPage:
         with self._database.read() as session:

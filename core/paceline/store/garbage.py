@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from paceline.storage import Storage, StorageError
 from paceline.store.database import Database, now, upsert
-from paceline.store.models import Allocation, Checkpoint, CheckpointPart, Garbage, Json, Transfer, WarmStart
+from paceline.store.models import Allocation, Backup, Checkpoint, CheckpointPart, Garbage, Json, Transfer, WarmStart
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,14 @@ def _record(session: Session, prefix: str, **values: object) -> None:
     upsert(session, Garbage, values | {"prefix": prefix}, values)
 
 
+def hold(database: Database, backup: str, seconds: float) -> None:
+    """Delete no object for so long, so that a copy of the database finds all of its own in a later copy of them."""
+    with database.write() as session:
+        lease = {"expires_at": now(session) + seconds}
+        upsert(session, Backup, lease | {"name": backup}, lease)
+        session.execute(delete(Backup).where(Backup.expires_at <= now(session)))
+
+
 def collect(database: Database, storage: Storage) -> int:
     """Try to remove some of the garbage that is due, and say how much. Several callers may do so at once."""
     _end_lapsed_transfers(database)
@@ -81,6 +89,7 @@ def collect(database: Database, storage: Storage) -> int:
     with database.read() as session:
         ready = func.coalesce(Garbage.retry_at, Garbage.due_at)
         query = select(Garbage).where(Garbage.due_at <= now(session), ready <= now(session), ~live)
+        query = query.where(~exists().where(Backup.expires_at > now(session)))
         # What has never failed goes first, however much is stuck.
         due = session.scalars(query.order_by(Garbage.retry_at.is_not(None), ready).limit(100)).all()
     faults = []

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from sqlalchemy import delete, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import InstrumentedAttribute, Session, defer
@@ -11,14 +12,17 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
+from paceline.spec.labels import LABELS, LabelChanges
+from paceline.spec.overrides import overridden
 from paceline.spec.workload import ResumePoint
-from paceline.store import checkpoints, datasets, garbage, lifecycle, quotas, secrets, warm_starts
+from paceline.store import checkpoints, datasets, garbage, labels, lifecycle, quotas, secrets, warm_starts
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, find_job, move, set_spec
-from paceline.store.models import Figure, Job, Metrics, Sweep, User, WarmStart, new_id
+from paceline.store.models import Figure, Job, Json, Metrics, Sweep, User, WarmStart, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
+from paceline.store.projects import seen_by
 from paceline.store.states import AT_REST, ENDED, State, Stop
-from paceline.store.users import ADMIN, find_user, seen_by
+from paceline.store.users import ADMIN, find_user
 
 
 class Jobs:
@@ -31,52 +35,68 @@ class Jobs:
         with self._database.read() as session:
             return self.as_stored(session, find_user(session, owner), spec)[0]
 
-    def submit(self, owner: str, spec: WorkloadSpec, idempotency_key: str | None = None) -> Job:
+    def submit(
+        self, owner: str, spec: WorkloadSpec, idempotency_key: str | None = None, given: Json | None = None
+    ) -> Job:
+        """`given` is the document that `spec` was made from."""
         try:
-            return self._submit(owner, spec, idempotency_key)
+            return self._submit(owner, spec, idempotency_key, given)
         except IntegrityError:  # the same key, sent twice at once
-            return self._submit(owner, spec, idempotency_key)
+            return self._submit(owner, spec, idempotency_key, given)
 
-    def _submit(self, owner: str, spec: WorkloadSpec, key: str | None) -> Job:
+    def _submit(self, owner: str, spec: WorkloadSpec, key: str | None, given: Json | None) -> Job:
         request = hashlib.sha256(spec.as_requested().encode()).hexdigest()
         with self._database.write() as session:
             if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))):
                 if earlier.request_sha256 != request:
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in job {earlier.id}")
                 return earlier
-            return self.add(session, owner, spec, idempotency_key=key, request_sha256=request)
+            return self.add(session, owner, spec, given, idempotency_key=key, request_sha256=request)
 
-    def add(self, session: Session, owner: str, spec: WorkloadSpec, **columns: str | None) -> Job:
+    def add(self, session: Session, owner: str, spec: WorkloadSpec, given: Json | None, **columns: str | None) -> Job:
         """A refusal comes before anything is changed."""
-        if session.scalar(select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)):
-            raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
+        self.check_queue(session)
         user = find_user(session, owner)
         spec, warm_start = self.as_stored(session, user, spec)
         quotas.admit_job(session, user)
-        job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, **columns)
+        job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, **columns, **labels.columns(spec))
+        job.folded_name, job.given = labels.folded(job.name), given and as_given(given, pins_of(spec))
         job.created_at = job.submitted_at = job.queued_at = now(session)
         set_spec(job, spec)
         session.add(job)
         session.flush()
+        if spec.tags:
+            labels.index_tags(session, Job.id == job.id, spec.tags)
         if warm_start:
             warm_start.job_id = job.id
             session.add(warm_start)
         add_event(session, job, "submitted", "Submitted.")
         return job
 
+    def check_queue(self, session: Session) -> None:
+        if session.scalar(select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)):
+            raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
+
     def get(self, job_id: str, caller: str = ADMIN) -> Job:
         with self._database.read() as session:
             return find_job(session, job_id, caller=caller)
 
     def page(
-        self, caller: str, window: Window, search: str | None = None, fold: bool = False, **equal: str | None
+        self,
+        caller: str,
+        window: Window,
+        search: str | None = None,
+        fold: bool = False,
+        tags: Sequence[str] = (),
+        **equal: str | None,
     ) -> Page[Job]:
-        conditions = [seen_by(caller, Job.owner), *equal_to(Job, equal)]
+        conditions = [*equal_to(Job, equal), *map(labels.has_tag, tags)]
         if fold:
             conditions.append(~Job.folded)
         if search:
-            conditions.append(Job.name.icontains(search, autoescape=True) | (Job.id == search))
+            conditions.append(labels.matches(search))
         with self._database.read() as session:
+            conditions.append(seen_by(session, caller, Job))
             return read_page(session, Job.number, conditions, window, newest_first=True)
 
     def history(
@@ -96,6 +116,16 @@ class Jobs:
     def figure(self, job_id: str, name: str) -> Figure | None:
         with self._database.read() as session:
             return session.get(Figure, (find_job(session, job_id).id, name))
+
+    def relabel(self, job_id: str, caller: str, changes: LabelChanges) -> Job:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.sweep and "project" in changes.model_fields_set and changes.project != job.project:
+                raise ConflictError(f"the job belongs to {job.sweep}; move that, and its jobs go with it")
+            labels.change(session, caller, job, changes)
+            job.folded_name = labels.folded(job.name)
+            labels.index_tags(session, Job.id == job.id, job.tags)
+            return job
 
     def cancel(self, job_id: str) -> Job:
         with self._database.write() as session:
@@ -136,7 +166,9 @@ class Jobs:
         except SpecError as error:
             if changes.code and "code" in error.problems:
                 raise
-            raise ConflictError("the job cannot be resumed: a dataset that it reads was deleted") from None
+            raise ConflictError(
+                "the job cannot be resumed: a dataset that it reads was deleted, or is no longer shared"
+            ) from None
         user = find_user(session, job.owner)
         quotas.check_spec(user, after)
         quotas.admit_job(session, user)
@@ -144,6 +176,12 @@ class Jobs:
         step = latest.step if latest else 0
         if notes:  # steps past the checkpoint were trained under the old spec, and may not come again
             session.execute(delete(Metrics).where(Metrics.job_id == job.id, Metrics.step > step))
+        if notes and job.given:
+            changed = {key: getattr(after, key, value) for key, value in changes.model_dump(exclude_none=True).items()}
+            paths = {"resources.devices" if key == "devices" else key: value for key, value in changed.items()}
+            job.given = as_given(
+                job.given, {path: value for path, value in paths.items() if path != "git" or "git" in job.given}
+            )
         set_spec(job, after)
         move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
         job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
@@ -173,11 +211,26 @@ class Jobs:
             raise SpecError({"secrets": fault})
 
     def as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, WarmStart | None]:
+        labels.check(session, user.name, spec)
+        if (start := spec.starts_from()) and (source_job := warm_starts.source_of(session, start, user.name)):
+            spec = spec.given_source(source_job)
         self._check_own_code(session, user.name, spec)
         quotas.check_spec(user, spec)
         spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.default_name})
         source = spec.starts_from()
         return spec, warm_starts.pin(session, source, user.name) if source else None
+
+
+def pins_of(stored: WorkloadSpec) -> Json:
+    """By their fields' paths, the ids that names such as `best` were found to mean."""
+    pins = {stored.field_of(role): dataset for role, dataset in stored.uploads().items()}
+    return pins | ({f"{source.field}.checkpoint": source.checkpoint} if (source := stored.starts_from()) else {})
+
+
+def as_given(document: Json, changes: Json) -> Json:
+    """A user's document, fit to be stored."""
+    kept = {key: value for key, value in overridden(document, changes).items() if key not in LABELS}
+    return dict(to_jsonable_python(kept, inf_nan_mode="strings"))
 
 
 def remove_job(session: Session, job: Job) -> None:

@@ -9,11 +9,13 @@ from sqlalchemy.orm import Session
 from paceline.errors import ConflictError, NotFoundError
 from paceline.logs import fields
 from paceline.spec import WorkloadSpec
-from paceline.store import counters, garbage
+from paceline.spec.labels import LABELS
+from paceline.store import counters, garbage, notifications
 from paceline.store.database import now
 from paceline.store.models import Allocation, Attempt, Checkpoint, CheckpointPart, Event, Job
+from paceline.store.projects import seen_by
 from paceline.store.states import ENDED, MOVES, Outcome, State, Stop
-from paceline.store.users import ADMIN, seen_by
+from paceline.store.users import ADMIN
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,8 @@ _STOPPING = {
 
 
 def find_job(session: Session, job_id: str, *, caller: str = ADMIN, lock: bool = False) -> Job:
-    """To `caller`, another user's job does not exist."""
-    query = select(Job).where(Job.id == job_id, seen_by(caller, Job.owner))
+    """To `caller`, a job that is neither theirs nor in one of their projects does not exist."""
+    query = select(Job).where(Job.id == job_id, seen_by(session, caller, Job))
     if lock:
         query = query.with_for_update(key_share=True).execution_options(populate_existing=True)
     if not (job := session.scalar(query)):
@@ -41,7 +43,7 @@ def find_job(session: Session, job_id: str, *, caller: str = ADMIN, lock: bool =
 
 
 def set_spec(job: Job, spec: WorkloadSpec) -> None:
-    job.spec = spec.model_dump(mode="json")
+    job.spec = spec.model_dump(mode="json", exclude=set(LABELS)) | {"name": job.name}
     job.kind = spec.kind
     job.priority = spec.priority
     job.devices = spec.resources.devices
@@ -76,6 +78,7 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
     if state is not State.STOPPING:
         job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None}
     add_event(session, job, kind, message)
+    notifications.announce(session, job)
 
 
 def cancel(session: Session, job: Job, message: str = "Cancelled.") -> None:
@@ -185,8 +188,8 @@ def _retry(session: Session, job: Job, attempt: Attempt, cause: str) -> None:
 
 
 def _fail(session: Session, job: Job, kind: str, message: str) -> None:
-    move(session, job, State.FAILED, "failed", f"Failed ({kind}): {message}")
     job.error = {"kind": kind, "message": message}
+    move(session, job, State.FAILED, "failed", f"Failed ({kind}): {message}")
 
 
 def _restart_point(session: Session, job: Job) -> str:

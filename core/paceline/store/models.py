@@ -66,6 +66,23 @@ class Numbered(Base):
     number: Mapped[int] = mapped_column(_SERIAL, primary_key=True, sort_order=-1)
 
 
+class Labelled(Numbered):
+    """A job or a sweep. What its spec says of a project, tags and notifications is kept here, and not in `spec`."""
+
+    __abstract__ = True
+
+    name: Mapped[str]
+    spec: Mapped[Json]
+    project: Mapped[str | None]
+    tags: Mapped[list[str]] = mapped_column(default=list)
+    notify: Mapped[Json | None]
+
+    @property
+    def labels(self) -> Json:
+        named = {"name": self.name, "project": self.project, "tags": self.tags, "notify": self.notify}
+        return {field: value for field, value in named.items() if value}
+
+
 class User(Numbered):
     __tablename__ = "users"
     __table_args__ = _NEVER_REUSE_NUMBERS
@@ -80,12 +97,30 @@ class User(Numbered):
     created_at: Mapped[float]
 
 
+class Project(Base):
+    __tablename__ = "projects"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    owner: Mapped[str] = _owner()
+    created_at: Mapped[float]
+
+
+class Member(Base):
+    """A project's owner is one too."""
+
+    __tablename__ = "members"
+
+    user: Mapped[str] = _owner(primary_key=True)
+    project: Mapped[str] = mapped_column(ForeignKey("projects.name"), primary_key=True, index=True)
+
+
 class Dataset(Numbered):
     __tablename__ = "datasets"
-    __table_args__ = (Index(None, "owner", "number"), _NEVER_REUSE_NUMBERS)
+    __table_args__ = (Index(None, "owner", "number"), Index(None, "project", "number"), _NEVER_REUSE_NUMBERS)
 
     id: Mapped[str] = mapped_column(unique=True)
     owner: Mapped[str] = _owner()
+    project: Mapped[str | None]
     name: Mapped[str] = mapped_column(index=True)
     version: Mapped[int]
     sha256: Mapped[str] = mapped_column(index=True)
@@ -128,12 +163,13 @@ _JOB_FILTERS = [each for size in (1, 2, 3) for each in combinations(("name", "ki
 """With an index for each, of all jobs and of one user's, a list reads only the rows that it shows."""
 
 
-class Job(Numbered):
+class Job(Labelled):
     __tablename__ = "jobs"
     __table_args__ = (
         *(Index(None, *columns, "number") for columns in _JOB_FILTERS),
         *(Index(None, "owner", *columns, "number") for columns in ((), *_JOB_FILTERS)),
         Index(None, "owner", "stored_bytes"),
+        Index(None, "project", "number"),
         Index(None, "sweep", "state"),
         Index(None, "sweep", "number"),
         UniqueConstraint("idempotency_key", "owner"),
@@ -142,8 +178,9 @@ class Job(Numbered):
 
     id: Mapped[str] = mapped_column(unique=True)
     owner: Mapped[str] = _owner()
-    name: Mapped[str]
-    spec: Mapped[Json]
+    folded_name: Mapped[str] = mapped_column(default="")
+    given: Mapped[Json | None]
+    """The spec as its author wrote it, with ids for its datasets. Jobs from before migration 0006 have none."""
     # Copied from the spec, so that lists and placement need not parse it.
     kind: Mapped[str]
     priority: Mapped[int]
@@ -194,18 +231,26 @@ class Job(Numbered):
         return list(self.pins["packages"]) if self.pins else []
 
 
-class Sweep(Numbered):
+class Tag(Base):
+    """The index of jobs' `tags`."""
+
+    __tablename__ = "tags"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    tag: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
+class Sweep(Labelled):
     __tablename__ = "sweeps"
     __table_args__ = (
         Index(None, "owner", "number"),
+        Index(None, "project", "number"),
         UniqueConstraint("idempotency_key", "owner"),
         _NEVER_REUSE_NUMBERS,
     )
 
     id: Mapped[str] = mapped_column(unique=True)
     owner: Mapped[str] = _owner()
-    name: Mapped[str]
-    spec: Mapped[Json]
     state: Mapped[State] = mapped_column(index=True)
     stop: Mapped[Stop | None]
     reason: Mapped[str | None]
@@ -270,6 +315,8 @@ class Worker(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(index=True)
+    identity: Mapped[str] = mapped_column(default="")
+    """The same at each start, which a name that was made up is not."""
     accelerator: Mapped[str]
     devices: Mapped[int]
     platform: Mapped[str]
@@ -281,6 +328,16 @@ class Worker(Base):
     lease_seconds: Mapped[float]
     lease_until: Mapped[float]
     seen_at: Mapped[float]
+    lost_allocations: Mapped[list[Json]] = mapped_column(default=list)
+    """Those that it held when its lease last lapsed, each with its `seen_at` of then."""
+
+
+class Drain(Base):
+    """A worker that starts with this identity is drained from the start."""
+
+    __tablename__ = "drains"
+
+    identity: Mapped[str] = mapped_column(primary_key=True)
 
 
 class Allocation(Base):
@@ -392,6 +449,8 @@ class WarmStart(Base):
     files: Mapped[Json]
     size: Mapped[int]
     """Of the whole checkpoint, as all of its objects are kept."""
+    base: Mapped[str | None]
+    """The dataset with the frozen weights that the checkpoint lacks, if the job cannot name it by itself."""
 
 
 class Figure(Base):
@@ -435,6 +494,42 @@ class Transfer(Base):
     prefix: Mapped[str | None]
     checkpoint: Mapped[Json | None]
     """What a download needs of the checkpoint's row, which retention may remove meanwhile."""
+
+
+class Backup(Base):
+    """One that is being taken. Until it lapses, no object is deleted."""
+
+    __tablename__ = "backups"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    expires_at: Mapped[float]
+
+
+class Channel(Base):
+    __tablename__ = "channels"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    ciphertext: Mapped[str]
+    """Of its URL."""
+    error: Mapped[str | None]
+    """Of the last try, if that failed."""
+    updated_at: Mapped[float]
+
+
+class Notification(Numbered):
+    """One that has yet to be delivered."""
+
+    __tablename__ = "notifications"
+    __table_args__ = _NEVER_REUSE_NUMBERS
+
+    channel: Mapped[str] = mapped_column(index=True)
+    subject: Mapped[str]
+    """The id of a job or a sweep."""
+    state: Mapped[State]
+    title: Mapped[str]
+    body: Mapped[str]
+    created_at: Mapped[float]
+    due_at: Mapped[float] = mapped_column(index=True)
 
 
 class Counter(Base):

@@ -45,7 +45,8 @@ class AttemptWriter:
         lifecycle.set_spec(self.job, spec)
 
     def contents(self, dataset_id: str, contents: Json) -> None:
-        self.session.execute(update(Dataset).where(Dataset.id == dataset_id).values(contents=contents))
+        own = (Dataset.id == dataset_id, Dataset.owner == self.job.owner)  # a job's own code can send anything
+        self.session.execute(update(Dataset).where(*own).values(contents=contents))
 
     def pinned(self, pins: Json) -> None:
         self.job.pins = pins

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import func, select
+from sqlalchemy import func, select, true
 
 from paceline.store import counters, quotas
 from paceline.store.database import Database, now
 from paceline.store.models import Garbage, Job, User
 from paceline.store.states import State
-from paceline.store.users import seen_by
+from paceline.store.users import ADMIN
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def cluster_stats(database: Database, caller: str) -> ClusterStats:
         jobs = dict(session.execute(select(Job.state, func.count()).group_by(Job.state)).all())
         queue = select(func.sum(Job.devices), func.min(Job.queued_at)).where(Job.state == State.QUEUED)
         devices, since = session.execute(queue).one()
-        names = session.scalars(select(User.name).where(seen_by(caller, User.name))).all()
+        names = session.scalars(select(User.name).where(true() if caller == ADMIN else User.name == caller)).all()
         return ClusterStats(
             jobs=dict.fromkeys(State, 0) | jobs,
             queued_devices=int(devices or 0),

@@ -6,20 +6,23 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import func, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, LimitError, NotFoundError
-from paceline.spec.overrides import overridden
+from paceline.spec import validate
+from paceline.spec.labels import LABELS, LabelChanges, LabelsSpec
 from paceline.spec.sweep import parse_sweep
+from paceline.store import labels, notifications
 from paceline.store.database import Database, now
-from paceline.store.jobs import Jobs, remove_job
+from paceline.store.jobs import Jobs, as_given, pins_of, remove_job
 from paceline.store.lifecycle import find_job
 from paceline.store.models import Job, Json, Metrics, Sweep, Trial, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
+from paceline.store.projects import seen_by
 from paceline.store.states import ENDED, LIVE, State, Stop, TrialState
-from paceline.store.users import ADMIN, find_user, seen_by
+from paceline.store.users import ADMIN, find_user
 
 MAX_LIVE_SWEEPS = 100
 """Of one user."""
@@ -28,7 +31,7 @@ MAX_CURVE_POINTS = 200
 
 def find_sweep(session: Session, sweep_id: str, *, caller: str = ADMIN, lock: bool = False) -> Sweep:
     """A sweep's lock is taken before that of any of its jobs."""
-    query = select(Sweep).where(Sweep.id == sweep_id, seen_by(caller, Sweep.owner))
+    query = select(Sweep).where(Sweep.id == sweep_id, seen_by(session, caller, Sweep))
     if not (sweep := session.scalar(query.with_for_update(key_share=True) if lock else query)):
         raise NotFoundError(f'no sweep "{sweep_id}"')
     return sweep
@@ -38,6 +41,7 @@ def move_sweep(session: Session, sweep: Sweep, state: State, stop: Stop | None =
     sweep.state, sweep.stop, sweep.reason, sweep.awaited = state, stop, None, None
     sweep.finished_at = now(session) if state in ENDED else None
     sweep.revision = (sweep.revision or 0) + 1
+    notifications.announce(session, sweep)
 
 
 class Sweeps:
@@ -50,10 +54,9 @@ class Sweeps:
         with self._database.read() as session:
             user = find_user(session, owner)
             job, sweep, example = parse_sweep(document, lambda spec: self._jobs.as_stored(session, user, spec)[0])
-        pins = {example.field_of(role): dataset for role, dataset in example.uploads().items()}
-        pins |= {"warm_start.checkpoint": source.checkpoint} if (source := example.starts_from()) else {}
         swept = tuple(f"{path}." for path in sweep.parameters)
-        job = overridden(job, {path: value for path, value in pins.items() if not f"{path}.".startswith(swept)})
+        job = as_given(job, {path: each for path, each in pins_of(example).items() if not f"{path}.".startswith(swept)})
+        job |= example.model_dump(mode="json", include=set(LABELS))
         return job | {"name": example.name, "sweep": sweep.model_dump(mode="json")}
 
     def submit(self, owner: str, document: object, idempotency_key: str | None = None) -> Sweep:
@@ -72,13 +75,22 @@ class Sweeps:
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in sweep {earlier.id}")
                 return earlier
         spec = self.dry_run(owner, document)
+        labelled = validate(LabelsSpec, {field: spec.pop(field) for field in LABELS & spec.keys()})
         with self._database.write() as session:
+            labels.check(session, owner, labelled)
             if (
                 session.scalars(select(func.count()).where(Sweep.owner == owner, Sweep.state.in_(LIVE))).one()
                 >= MAX_LIVE_SWEEPS
             ):
                 raise LimitError(f"a user may have {MAX_LIVE_SWEEPS} sweeps that have not ended; cancel one")
-            sweep = Sweep(id=new_id("sweep"), owner=owner, name=spec["name"], spec=spec, state=State.QUEUED)
+            sweep = Sweep(
+                id=new_id("sweep"),
+                owner=owner,
+                name=spec["name"],
+                spec=spec,
+                state=State.QUEUED,
+                **labels.columns(labelled),
+            )
             sweep.idempotency_key, sweep.request_sha256, sweep.created_at = key, request, now(session)
             session.add(sweep)
             return sweep
@@ -88,8 +100,8 @@ class Sweeps:
             return find_sweep(session, sweep_id, caller=caller)
 
     def page(self, caller: str, window: Window, **equal: str | None) -> Page[Sweep]:
-        conditions = [seen_by(caller, Sweep.owner), *equal_to(Sweep, equal)]
         with self._database.read() as session:
+            conditions = [seen_by(session, caller, Sweep), *equal_to(Sweep, equal)]
             return read_page(session, Sweep.number, conditions, window, newest_first=True)
 
     def trials(self, sweep_id: str) -> Sequence[Any]:
@@ -105,7 +117,7 @@ class Sweeps:
             best = None if sweep.best_trial is None else session.get(Trial, (sweep.id, sweep.best_trial))
             return dict(session.execute(counts).all()), best.values[-1] if best else None
 
-    def curves(self, sweep_id: str) -> dict[str, list[tuple[int, float | None]]]:
+    def curves(self, sweep_id: str) -> dict[str, list[list[int | float | None]]]:
         """For each job, some points of the sweep's metric: by epoch if each has its own, and else by step."""
         points: dict[str, list[Any]] = defaultdict(list)
         with self._database.read() as session:
@@ -117,8 +129,18 @@ class Sweeps:
         by_epoch = all(len({epoch for epoch, *_ in each} - {None}) == len(each) for each in points.values())
         thinned = {job: each[:: -(len(each) // MAX_CURVE_POINTS + 1)][::-1] for job, each in points.items()}
         return {
-            job: [(epoch if by_epoch else step, value) for epoch, step, value in each] for job, each in thinned.items()
+            job: [[epoch if by_epoch else step, value] for epoch, step, value in each] for job, each in thinned.items()
         }
+
+    def relabel(self, sweep_id: str, caller: str, changes: LabelChanges) -> Sweep:
+        """Its jobs get its project and its tags too."""
+        with self._database.write() as session:
+            labels.change(session, caller, sweep := find_sweep(session, sweep_id, lock=True), changes)
+            passed_on = {field: getattr(sweep, field) for field in changes.model_fields_set - {"name"}}
+            session.execute(update(Job).where(Job.sweep == sweep.id).values(**passed_on, revision=Job.revision + 1))
+            if "tags" in passed_on:
+                labels.index_tags(session, Job.sweep == sweep.id, sweep.tags)
+            return sweep
 
     def stop(self, sweep_id: str, stop: Stop) -> Sweep:
         with self._database.write() as session:

@@ -1,12 +1,12 @@
-"""Users, their tokens, and which rows each may see."""
+"""Users and their tokens."""
 
 import hashlib
 import secrets
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, true
-from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError
 from paceline.store import quotas
@@ -16,15 +16,6 @@ from paceline.store.pages import Page, Window, read_page
 
 ADMIN = "admin"
 """The user whose token is PACELINE_TOKEN. It has a row, to own things and to take turns, but no limits."""
-
-
-def may_see(caller: str, owner: str) -> bool:
-    return caller in (ADMIN, owner)
-
-
-def seen_by(caller: str, owner: InstrumentedAttribute[str]) -> ColumnElement[bool]:
-    """`may_see`, as a condition on a table's `owner`."""
-    return true() if caller == ADMIN else owner == caller
 
 
 def token_sha256(token: str) -> str:

@@ -4,35 +4,53 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
-from paceline.spec import SpecError
-from paceline.spec.workload import WarmStartSpec
-from paceline.store import checkpoints, garbage
+from paceline.spec import SpecError, parse_job
+from paceline.spec.workload import SourceJob, WarmStartSpec
+from paceline.store import bases, checkpoints, garbage
 from paceline.store.lifecycle import find_job
-from paceline.store.models import WarmStart
-from paceline.store.users import seen_by
+from paceline.store.models import Job, WarmStart
+from paceline.store.users import ADMIN
+
+_BY_ID = "; give its id, as `paceline jobs` lists it"
+
+
+def source_of(session: Session, spec: WarmStartSpec, owner: str) -> SourceJob | None:
+    """None if there is no such job. One that has only ceased to be shared with `owner` is refused."""
+    if not session.scalar(select(Job.id).where(Job.id == spec.job)):
+        return None
+    try:
+        job = find_job(session, spec.job, caller=owner)
+    except NotFoundError as error:
+        raise SpecError({f"{spec.field}.job": f"{error}{_BY_ID}"}) from None
+    return SourceJob(parse_job(job.spec), job.packages, is_own=job.owner == owner)
 
 
 def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
     """A row that lacks only its job. The checkpoint's id is written into `spec`."""
     # A spec that is posted again still works when another job's pin is all that is left of the checkpoint.
     same = select(WarmStart).where(WarmStart.source_job_id == spec.job, WarmStart.checkpoint_id == spec.checkpoint)
-    if kept := session.scalar(same.where(seen_by(owner, WarmStart.owner)).limit(1).with_for_update(read=True)):
-        prefix, files, size = kept.prefix, kept.files, kept.size
+    pins = session.scalars(
+        (same if owner == ADMIN else same.where(WarmStart.owner == owner)).with_for_update(read=True)
+    )
+    whole = (each for each in pins if not spec.is_input or each.size == sum(f["size"] for f in each.files.values()))
+    if kept := next(whole, None):
+        prefix, files, size, base = kept.prefix, kept.files, kept.size, kept.base
     else:
         field = "job"
         try:
-            find_job(session, spec.job, caller=owner, lock=True)  # whoever removes a checkpoint holds this lock
+            job = find_job(session, spec.job, caller=owner, lock=True)  # whoever removes a checkpoint holds this lock
             field = "checkpoint"
             found, _ = checkpoints.find(session, spec.job, spec.checkpoint)
         except NotFoundError as error:
-            advice = "; give its id, as `paceline jobs` lists it" if field == "job" else ""
-            raise SpecError({f"warm_start.{field}": f"{error}{advice}"}) from None
+            raise SpecError({f"{spec.field}.{field}": f"{error}{_BY_ID if field == 'job' else ''}"}) from None
         spec.checkpoint, prefix, size = found.id, found.prefix, found.size
         if missing := [name for name in spec.needed_files if name not in found.files]:
-            raise SpecError({"warm_start.checkpoint": f"has no {missing[0]} to start from"})
-        files = {name: found.files[name] for name in spec.needed_files}
+            raise SpecError({f"{spec.field}.checkpoint": f"has no {missing[0]} to start from"})
+        files = found.files if spec.is_input else {name: found.files[name] for name in spec.needed_files}
+        network = parse_job(job.spec).base_model()
+        base = bases.of_job(session, job).id if spec.is_input and network and network.keeps_base else None
     source = {"source_job_id": spec.job, "checkpoint_id": spec.checkpoint}
-    return WarmStart(**source, owner=owner, prefix=prefix, files=files, size=size)
+    return WarmStart(**source, owner=owner, prefix=prefix, files=files, size=size, base=base)
 
 
 def release(session: Session, job_id: str) -> None:

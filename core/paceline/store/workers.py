@@ -1,15 +1,20 @@
 """Workers, their leases, and what each heartbeat tells them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError
 from paceline.spec.fields import unknown
-from paceline.store.database import Database, now
-from paceline.store.models import Allocation, Attempt, Job, Worker
+from paceline.store.database import Database, now, upsert
+from paceline.store.models import Allocation, Attempt, Drain, Job, Json, Worker
+from paceline.store.projects import seen_by
 from paceline.store.states import Directive, Outcome, Stop
+from paceline.store.users import ADMIN
 
 OVERDUE_SECONDS = 2.0
 """A worker takes an attempt from its heartbeat's reply if the broker has not delivered it by now."""
@@ -27,6 +32,17 @@ class WorkerInfo:
     platform: str
     threads: int
     lease_seconds: float
+    identity: str = ""
+    """What it is known by again after a restart, if not by its name."""
+
+
+class WorkerStatus(NamedTuple):
+    worker: Worker
+    lost: bool
+    allocations: Sequence[Allocation]
+    """Those that it holds, or held when it was lost."""
+    hidden: set[str]
+    """The ids of those of their jobs that the caller may not see."""
 
 
 _ALLOCATIONS = (
@@ -57,7 +73,7 @@ class Workers:
         with self._database.write() as session:
             earlier = update(Worker).where(Worker.name == info.name, Worker.id != info.id)
             session.execute(earlier.values(retired=True))
-            session.merge(_fresh(info, now(session)))
+            _enrol(session, info)
             long_gone = Worker.lease_until < now(session) - FORGET_SECONDS
             session.execute(delete(Worker).where(long_gone, Worker.id.not_in(select(Allocation.worker_id))))
 
@@ -78,21 +94,25 @@ class Workers:
     def _come_back(self, info: WorkerInfo, draining: bool) -> None:
         """For a worker that has been retired, or was away so long that its row is gone."""
         with self._database.write() as session:
-            worker = session.merge(_fresh(info, now(session)))
+            worker = _enrol(session, info)
             if worker.retired:
                 raise ConflictError(f'another worker has registered as "{info.name}"')
-            worker.draining = draining
+            worker.draining |= draining
 
-    def set_draining(self, reference: str, draining: bool) -> tuple[Worker, list[Allocation]]:
-        """A draining worker hands its jobs back, and is given none. `reference` is its name or its id."""
-        alive = self.alive()
-        for worker, allocations in alive:
-            if reference in (worker.name, worker.id):
-                with self._database.write() as session:
-                    session.execute(update(Worker).where(Worker.id == worker.id).values(draining=draining))
-                worker.draining = draining
-                return worker, allocations
-        raise NotFoundError(unknown("worker", reference, [worker.name for worker, _ in alive]))
+    def set_draining(self, reference: str, draining: bool) -> WorkerStatus:
+        """A draining worker hands its jobs back, and is given none, also after a restart.
+
+        `reference` is its name or its id.
+        """
+        listed = self.listed(lost=True)
+        if not (found := next((each for each in listed if reference in (each.worker.name, each.worker.id)), None)):
+            raise NotFoundError(unknown("worker", reference, [each.worker.name for each in listed]))
+        key = {"identity": found.worker.identity or found.worker.name}
+        with self._database.write() as session:
+            session.execute(update(Worker).where(Worker.id == found.worker.id).values(draining=draining))
+            upsert(session, Drain, key, key) if draining else session.execute(delete(Drain).filter_by(**key))
+        found.worker.draining = draining
+        return found
 
     def set_faulty(self, worker_id: str, reasons: dict[int, str]) -> None:
         """These devices, and no others of the worker, are out of service."""
@@ -103,17 +123,36 @@ class Workers:
         with self._database.write() as session:
             session.execute(update(Worker).where(Worker.id == worker_id).values(retired=True))
 
-    def alive(self) -> list[tuple[Worker, list[Allocation]]]:
+    def listed(self, caller: str = ADMIN, lost: bool = False) -> list[WorkerStatus]:
+        """Those that hold a lease and, with `lost`, those of the last day that neither left nor were replaced."""
         with self._database.read() as session:
-            allocations = defaultdict(list)
+            held = defaultdict(list)
             for allocation in session.scalars(select(Allocation).order_by(Allocation.placed_at)):
-                allocations[allocation.worker_id].append(allocation)
-            alive = select(Worker).where(~Worker.retired, Worker.lease_until > now(session))
-            return [(worker, allocations[worker.id]) for worker in session.scalars(alive.order_by(Worker.name))]
+                held[allocation.worker_id].append(allocation)
+            recent = Worker.lease_until > now(session) - (FORGET_SECONDS if lost else 0)
+            workers = session.scalars(select(Worker).where(~Worker.retired, recent).order_by(Worker.name)).all()
+            gone = {worker.id for worker in workers if worker.lease_until <= now(session)}
+            for worker in (each for each in workers if each.id in gone):
+                held[worker.id] += [Allocation(**each["allocation"]) for each in _of_last_lapse(worker)]
+            hidden = {each.job_id for allocations in held.values() for each in allocations}
+            hidden -= set(session.scalars(select(Job.id).where(Job.id.in_(hidden), seen_by(session, caller, Job))))
+            return [WorkerStatus(worker, worker.id in gone, held[worker.id], hidden) for worker in workers]
 
 
-def _fresh(info: WorkerInfo, time: float) -> Worker:
-    return Worker(**asdict(info), seen_at=time, lease_until=time + info.lease_seconds)
+def remember_loss(worker: Worker, allocation: Allocation) -> None:
+    """Keep what a worker held when its lease lapsed."""
+    held = {name: getattr(allocation, name) for name in ("job_id", "attempt", "devices")}
+    worker.lost_allocations = [*_of_last_lapse(worker), {"seen_at": worker.seen_at, "allocation": held}]
+
+
+def _of_last_lapse(worker: Worker) -> list[Json]:
+    return [each for each in worker.lost_allocations if each["seen_at"] == worker.seen_at]
+
+
+def _enrol(session: Session, info: WorkerInfo) -> Worker:
+    lease = {"seen_at": now(session), "lease_until": now(session) + info.lease_seconds}
+    drained = session.get(Drain, info.identity or info.name) is not None
+    return session.merge(Worker(**asdict(info), **lease, draining=drained))
 
 
 def _offer(unclaimed_seconds: float) -> Directive:

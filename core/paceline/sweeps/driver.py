@@ -11,7 +11,6 @@ from paceline.errors import ConflictError, LimitError, NoRoomError, PacelineErro
 from paceline.spec import JobChanges, SpecError, parse_job
 from paceline.spec.fields import unknown
 from paceline.spec.sweep import SweepSpec, trial_document
-from paceline.spec.watches import assumed_mode
 from paceline.store import checkpoints, lifecycle
 from paceline.store.database import Database
 from paceline.store.jobs import Jobs
@@ -150,13 +149,15 @@ class _Step:
         name = f"{sweep.name[:170]}-{trial.number}" + (f"-fold-{fold}" if self._spec.folds else "")
         document = trial_document(self._document, self._spec, trial.parameters, fold) | {"name": name}
         follows = self._session.scalar(select(Job.id).where(Job.sweep == sweep.id).limit(1))
-        job = self._jobs.add(self._session, sweep.owner, parse_job(document))
-        job.sweep, job.folded = sweep.id, bool(follows)
+        job = self._jobs.add(self._session, sweep.owner, parse_job(document | {"tags": sweep.tags}), document)
+        job.sweep, job.folded, job.project = sweep.id, bool(follows), sweep.project
         return job
 
     def _judge(self, trial: Trial) -> bool:
         """Once its jobs are at rest, give a trial its value at this rung."""
         if trial.owed or len(trial.jobs) < (self._spec.folds or 1):
+            return False
+        if not self._spec.metric and trial is not self._trials(TrialState.RUNNING, limit=1)[0]:
             return False
         states = self._session.scalars(select(Job.state).where(Job.id.in_(trial.jobs))).all()
         if any(state not in AT_REST for state in states):
@@ -173,6 +174,7 @@ class _Step:
                 return False
             if metric not in found.names:
                 message = f"its trials report {unknown('metric', metric, sorted(found.names))}"
+                message = message if metric else f"is required. Choose from: {', '.join(sorted(found.names))}"
                 if trial.number == 0:
                     _fail(self._session, self._sweep, "user_code", f"sweep.metric: {message}")
                 return self._end_trial(trial, TrialState.FAILED, {"kind": "user_code", "message": message})
@@ -190,10 +192,10 @@ class _Step:
         return True
 
     def _objective(self, job: Job) -> tuple[str, str]:
-        """Where the spec leaves it open, it is the metric that the first job to start has chosen its best epoch by."""
-        if not self._spec.metric and (best := job.spec.get("best")):
-            mode = self._spec.mode or best["mode"] or assumed_mode(best["metric"])
-            self._spec = self._spec.replace(metric=best["metric"], mode=mode)
+        """Where the spec leaves it open, it is the metric that the first trial has chosen its best epoch by."""
+        saved = [] if self._spec.metric else checkpoints.of_job(self._session, job.id)
+        if best := saved and saved[-1].details.get("best"):
+            self._spec = self._spec.replace(metric=best["metric"], mode=self._spec.mode or best["mode"])
             self._sweep.spec = self._sweep.spec | {"sweep": self._spec.model_dump(mode="json")}
         return self._spec.metric or "", self._spec.mode or "min"
 

@@ -52,6 +52,10 @@ def spelling(label: str) -> str:
     return bare.casefold() if len(bare) > 2 or bare.casefold() == "no" else text
 
 
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
 def literal(text: object) -> str:
     return "'" + str(text).replace("'", "''") + "'"
 

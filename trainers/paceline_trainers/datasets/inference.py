@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from paceline.formats.streams import DataError
 from paceline.spec import DataSpec
 from paceline.spec.fields import unknown
 from paceline_trainers.datasets.arrays import read_array, read_shapes
-from paceline_trainers.datasets.cache import Decoded, Location, NumpyArray
+from paceline_trainers.datasets.cache import Alive, Decoded, Location, NumpyArray
 from paceline_trainers.datasets.description import Inputs
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.fitting import conform
@@ -50,22 +51,39 @@ class Preprocessor(Protocol):
     def source(self, location: Location, reading: Reading, fitted: Fitted, encode: bool) -> Source: ...
 
 
+@dataclass(frozen=True)
+class Fetched:
+    """A dataset that a worker has fetched for a job, in place of a path."""
+
+    location: Location
+    alive: Alive
+
+
 @contextmanager
 def open_rows(
-    name: str, data: DataSpec, inputs: Inputs, encode: bool, keep: Sequence[str] = (), own: Preprocessor | None = None
+    name: str | Fetched,
+    data: DataSpec,
+    inputs: Inputs,
+    encode: bool,
+    keep: Sequence[str] = (),
+    own: Preprocessor | None = None,
 ) -> Iterator[tuple[Source, dict[str, NumpyArray]]]:
     """A dataset's rows, and what tells them apart: the columns in `keep` and, for image files, their names."""
     with tempfile.TemporaryDirectory() as cache:
-        location = Location(name, Path(cache), {} if name in BUILTINS else local_files([Path(name)]))
+        if isinstance(name, str):
+            name = Fetched(
+                Location(name, Path(cache), {} if name in BUILTINS else local_files([Path(name)])), lambda: None
+            )
+        location, alive = name.location, name.alive
         if data.dataset:
             if keep:
                 raise DataError("the rows of data.dataset have no columns to keep")
-            dataset = open_dataset(data.dataset, location, lambda: None)
+            dataset = open_dataset(data.dataset, location, alive)
             yield DatasetSource(dataset, np.arange(len(dataset)), None), {}
         elif isinstance(inputs, OwnInputs):
             raise CheckpointError("this model was trained with no dataset, so it has no way to read one")
         else:
-            reading = read_inputs(location, inputs, list(keep), own.resize if own else None)
+            reading = read_inputs(location, inputs, list(keep), alive, own.resize if own else None)
             kept = {"file": np.array(reading.images.names)} if reading.images else {}
             kept |= dict(_kept(location, reading, each) for each in keep if each not in kept)
             yield own.source(location, reading, inputs, encode) if own else _source(inputs, reading, encode), kept

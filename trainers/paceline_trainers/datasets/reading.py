@@ -149,18 +149,20 @@ class DatasetReader:
         return reading
 
 
-def read_inputs(location: Location, like: Fitted, keep: list[str], resize: Resize | None = None) -> Reading:
+def read_inputs(
+    location: Location, like: Fitted, keep: list[str], alive: Alive, resize: Resize | None = None
+) -> Reading:
     """Read only what a trained model takes and, as they were written, the columns in `keep`."""
     _check_form(location, form := location.form(), like)
     if isinstance(like, TableInputs):
-        return Reading(read_table(location, like.reading(keep, every_row=True)))
+        return Reading(read_table(location, like.reading(keep, every_row=True), alive))
     if form == "images":
-        images = _read_images(location, None, like, lambda: None, None, resize)
+        images = _read_images(location, None, like, alive, None, resize)
         return Reading(images.pixels, images=images)
     shapes = read_shapes(location)
     if not (name := like.array if like.array in shapes else find_inputs(shapes)):
         raise DataError(f'{location.name} has no array "{like.array}"; it has {", ".join(shapes)}')
-    return Reading(read_array(location, name))
+    return Reading(read_array(location, name, alive))
 
 
 def _check_form(location: Location, form: str, like: Fitted | None) -> None:

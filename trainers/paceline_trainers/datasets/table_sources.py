@@ -114,7 +114,7 @@ class TableSource:
         paths = [cells.literal(layout.parquet) for _, layout, _ in self._parts]
         source = f"read_parquet([{', '.join(paths)}], union_by_name = true, hive_partitioning = false)"
         found = dict(zip(self.names, connection.execute(f"DESCRIBE FROM {source}").fetchall(), strict=False))
-        picks = {field: _identifier(name) for field, (name, *_) in found.items()}
+        picks = {field: cells.identifier(name) for field, (name, *_) in found.items()}
         ticks = self._read_metadata(connection, paths[0])
         for field, (name, sql_type, *_) in found.items():
             if _NUMERIC_TYPES.fullmatch(sql_type):
@@ -183,7 +183,3 @@ class TableSource:
             how = "fewer" if int(counts[2]) < int(counts[1]) else "more"
             return f"{place} has {how} cells than the header's {len(self.names)}"
         return f"{place} {UNCLOSED_QUOTE}, or is over 2 MB long"
-
-
-def _identifier(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'

@@ -40,7 +40,8 @@ class MetricMonitor:
         self.metric = source.metric
         self.best: float | None = None
         self.stalled = 0
-        self._sign = -1 if (spec.mode or source.mode or assumed_mode(self.metric)) == "max" else 1
+        self.mode = spec.mode or source.mode or assumed_mode(self.metric)
+        self._sign = -1 if self.mode == "max" else 1
         self._delta = delta
         self._share = share
 
@@ -86,6 +87,10 @@ class EpochController:
     @property
     def stopped(self) -> bool:
         return self._stopped_short_of is not None
+
+    def best_among(self, names: Collection[str]) -> BestSpec | None:
+        name = self._best and self._best.name_among(names, self._validated)
+        return BestSpec(metric=name, mode=self._best.mode) if self._best and name else None
 
     def _monitors(self) -> list[MetricMonitor]:
         return [*filter(None, (self._best, self._early)), *(monitor for _, monitor in self._plateaus.values())]

@@ -198,7 +198,8 @@ class Loop:
         checkpoints.check_weights(state.trainer.parts, self._group, step)
         if self._group.rank == 0:
             folder, seconds = self._folder / f"step-{step}", self._tracker.seconds
-            saved = Saved(folder, self._epoch, step, state.steps_per_epoch, seconds, improved, self._metrics)
+            best = self._controller.best_among(self._metrics)
+            saved = Saved(folder, self._epoch, step, state.steps_per_epoch, seconds, improved, self._metrics, best)
             with state.averaged():
                 self._writer.save(saved, state.trainer.parts, state.state_dict() | own | {"metrics": self._metrics})
         self._saved_at = time.monotonic()

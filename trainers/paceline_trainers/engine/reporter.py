@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.formats.figures import Figure
+from paceline.spec import BestSpec
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Saved:
     seconds: float
     improved: bool
     metrics: dict[str, float | None]
+    best: BestSpec | None = None
+    """The metric among those by which it was judged, with its mode."""
 
 
 class Reporter:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,14 +16,19 @@ from paceline.spec import JobSpec
 from paceline.spec.routing import SearchKind
 from paceline_trainers.datasets.cache import NumpyArray
 from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.inference import Preprocessor, open_rows, rows_in_memory
-from paceline_trainers.engine import Batch, Rows, Source, Trainer
+from paceline_trainers.datasets.inference import Fetched, Preprocessor, open_rows, rows_in_memory
+from paceline_trainers.engine import Batch, Source, Trainer
 from paceline_trainers.families.routing.solver import Solver
 from paceline_trainers.families.sampling import Sampler
 from paceline_trainers.families.thresholds import decide
 
 TABULAR_CHUNK = 512
 """A small table trains in batches that would be slow for predicting a large one."""
+
+
+def beside(kept: dict[str, Any], columns: dict[str, NumpyArray]) -> dict[str, Any]:
+    """The input's columns, and then the model's. Yesterday's predictions may be today's input."""
+    return {f"input_{name}" if name in columns else name: each for name, each in kept.items()} | columns
 
 
 class Predictor:
@@ -45,8 +51,8 @@ class Predictor:
         self, rows: Any, encode: bool, keep: Sequence[str]
     ) -> AbstractContextManager[tuple[Source, dict[str, Any]]]:
         """The rows of a path or of something in memory, and the columns in `keep`."""
-        if isinstance(rows, str | os.PathLike):
-            return open_rows(os.fspath(rows), self.spec.data, self.data.inputs, encode, keep, self.preprocessor)
+        if isinstance(rows := os.fspath(rows) if isinstance(rows, os.PathLike) else rows, str | Fetched):
+            return open_rows(rows, self.spec.data, self.data.inputs, encode, keep, self.preprocessor)
         return rows_in_memory(rows, self.spec.data, self.data.inputs, encode, keep, self.preprocessor)
 
     def graph_inputs(self, batch: Batch | None = None) -> dict[str, Tensor]:
@@ -56,7 +62,7 @@ class Predictor:
         example = self.data.inputs.example()
         return {"input": example if batch is None else batch.inputs.to(example.dtype)}
 
-    def complete(self, source: Source, max_new_tokens: int) -> NumpyArray:
+    def complete(self, source: Source, indices: Tensor, max_new_tokens: int) -> NumpyArray:
         raise CheckpointError(f"only a language model writes tokens, and this is {self.spec.kind}")
 
     def save_pretrained(self, folder: Path, adapter_only: bool) -> None:
@@ -68,11 +74,21 @@ class Predictor:
             raise CheckpointError(f"predict gives rows of shape {shape}, for {target.outputs} outputs")
         return target.finish(outputs) if target else outputs.float() if outputs.is_floating_point() else outputs
 
+    @property
+    def block_rows(self) -> int:
+        """Rows go through in blocks of so many, here as in a prediction job, which so gives the same values."""
+        return max(self.spec.rows_a_chunk, TABULAR_CHUNK if self.data.tabular else 1)
+
     @torch.no_grad()
-    def outputs(self, source: Source) -> NumpyArray:
-        """`forward` for each row. It runs in fp32 whatever training used, like the exported model."""
-        rows, size = Rows.of(source), max(self.spec.rows_a_chunk, TABULAR_CHUNK if self.data.tabular else 1)
-        return torch.cat([self.forward(rows.chunk(at, at + size)) for at in range(0, rows.rows, size)]).numpy()
+    def outputs(self, source: Source, rows: range, max_new_tokens: int | None = None) -> NumpyArray:
+        """`forward` for each of these rows. It runs in fp32 whatever training used, like the exported model."""
+        run = self.block if max_new_tokens is None else partial(self.complete, max_new_tokens=max_new_tokens)
+        return np.concatenate(
+            [run(source, each) for each in torch.arange(rows.start, rows.stop).split(self.block_rows)]
+        )
+
+    def block(self, source: Source, indices: Tensor) -> NumpyArray:
+        return self.forward(source.fetch(indices)).cpu().numpy()
 
     @property
     def threshold(self) -> Tensor | None:
@@ -82,7 +98,7 @@ class Predictor:
     def decisions(self, outputs: Tensor) -> Tensor:
         """From probabilities, each row's class number, or a 0 or a 1 for each label."""
         assert self.target
-        return decide(self.target, outputs, self.threshold)
+        return decide(self.target, outputs, None if self.threshold is None else self.threshold.to(outputs.device))
 
     def predictions(self, outputs: NumpyArray) -> NumpyArray:
         if self.target and self.target.classes:

@@ -214,13 +214,16 @@ class _ClassifierPredictor(SupervisedPredictor):
             rows = {inputs.columns[0]: rows}
         return super().open(rows, encode, keep)
 
-    @torch.no_grad()
-    def outputs(self, source: Source) -> NumpyArray:
+    @property
+    def block_rows(self) -> int:
+        return super().block_rows * (16 if self.trainer.text else 1)  # enough for its chunks to need little padding
+
+    def block(self, source: Source, indices: Tensor) -> NumpyArray:
         if not isinstance(source, TokenSource):
-            return super().outputs(source)
-        order = source.lengths.argsort(stable=True)
-        found = torch.cat([self.forward(source.fetch(each)) for each in order.split(self.spec.rows_a_chunk)])
-        return found[order.argsort()].numpy()
+            return super().block(source, indices)
+        order = source.lengths[indices].argsort(stable=True)
+        found = [self.forward(source.fetch(each)) for each in indices[order].split(self.spec.rows_a_chunk)]
+        return torch.cat(found).cpu()[order.argsort()].numpy()
 
     def graph_inputs(self, batch: Batch | None = None) -> dict[str, Tensor]:
         if not (text := self.trainer.text):

@@ -24,7 +24,7 @@ from paceline.spec.language_model import LanguageModelSpec
 from paceline_trainers.datasets.cache import Location, NumpyArray
 from paceline_trainers.datasets.conversations import FIELDS, conversations, field_names
 from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.inference import columns_of, kept_columns
+from paceline_trainers.datasets.inference import Fetched, columns_of, kept_columns
 from paceline_trainers.datasets.records import Placed, read_records
 from paceline_trainers.datasets.tokens import Tokens, TokenSource, draw_by_length
 from paceline_trainers.engine import Batch, Losses, Run, Source, Trainer
@@ -168,8 +168,12 @@ class _Completer(Predictor):
             yield TokenSource(Tokens.load(Path(scratch)), np.arange(len(found)), pad, lambda at: found[at].place), kept
 
     def _records(self, rows: Any, scratch: Path) -> Iterator[Placed]:
-        if isinstance(rows, str | os.PathLike):
-            location = Location(os.fspath(rows), scratch, local_files([Path(rows)]))
+        if isinstance(rows, str | os.PathLike | Fetched):
+            location = (
+                rows.location
+                if isinstance(rows, Fetched)
+                else Location(os.fspath(rows), scratch, local_files([Path(rows)]))
+            )
             return read_records(location, self.spec.data, [*FIELDS, *field_names(self.spec.data).values()])
         if isinstance(rows, list | tuple):
             records = [
@@ -181,22 +185,25 @@ class _Completer(Predictor):
             records = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
         return ((f"row {number}", record) for number, record in enumerate(records, start=1))
 
-    def outputs(self, source: Source) -> NumpyArray:
-        return self.complete(source, MAX_NEW_TOKENS)
+    @property
+    def block_rows(self) -> int:
+        return 32
 
-    @torch.no_grad()
-    def complete(self, source: Source, max_new_tokens: int) -> NumpyArray:
+    def block(self, source: Source, indices: Tensor) -> NumpyArray:
+        return self.complete(source, indices, MAX_NEW_TOKENS)
+
+    def complete(self, source: Source, indices: Tensor, max_new_tokens: int) -> NumpyArray:
         assert isinstance(source, TokenSource)
         if max_new_tokens < 1:
             raise DataError("max_new_tokens must be at least 1")
-        trainer, texts, lengths = self.trainer, [""] * len(source), source.lengths.tolist()
+        trainer, texts, lengths = self.trainer, [""] * len(indices), source.lengths[indices].tolist()
         # Rows go together only if they have the same room for their answers, so that none depends on another.
         room = [min(max_new_tokens, trainer.context_length - each) for each in lengths]
-        for new, group in itertools.groupby(sorted(range(len(source)), key=lengths.__getitem__), key=room.__getitem__):
+        for new, group in itertools.groupby(sorted(range(len(indices)), key=lengths.__getitem__), key=room.__getitem__):
             waiting = list(group)
-            size = max(1, min(32, PREDICTED_TOKENS // lengths[waiting[-1]]))
+            size = max(1, PREDICTED_TOKENS // lengths[waiting[-1]])
             for numbers in (waiting[at : at + size] for at in range(0, len(waiting), size)):
-                written = trainer.generate([source.row(each)[0] for each in numbers], new).tolist()
+                written = trainer.generate([source.row(int(indices[each]))[0] for each in numbers], new).tolist()
                 for number, ids in zip(numbers, written, strict=True):
                     texts[number] = trainer.text_of(ids)
         return np.array(texts, np.str_)

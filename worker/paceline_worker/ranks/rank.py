@@ -13,7 +13,7 @@ import torch
 from paceline.spec import WorkloadSpec, parse_job
 from paceline.store.states import Outcome
 from paceline_worker.health import is_device_fault
-from paceline_worker.messages import Channel, Ended
+from paceline_worker.messages import Ended, RankChannel
 from paceline_worker.processes import Rank, RankConfig
 from paceline_worker.status import describe
 
@@ -25,7 +25,7 @@ _OUT_OF_MEMORY = re.compile(
 def run_rank(config_file: Path, reports: int, listener: int | None) -> None:
     config = RankConfig.model_validate_json(config_file.read_bytes())
     config_file.unlink()  # it has the job's secrets
-    rank, pid = Rank(config.rank, config.launch, Channel(reports), listener), os.getpid()
+    rank, pid = Rank(config.rank, config.launch, RankChannel(reports), listener), os.getpid()
     _prepare_process(rank)
     spec = parse_job(rank.launch.spec)
     try:

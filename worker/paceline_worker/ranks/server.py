@@ -23,7 +23,7 @@ import torch
 
 from paceline.spec.workloads import workloads
 from paceline_worker.forkserver import Hardware
-from paceline_worker.messages import Channel, Exited
+from paceline_worker.messages import Exited, RankChannel
 from paceline_worker.ranks.probe import diagnose
 from paceline_worker.ranks.rank import run_rank
 
@@ -130,7 +130,7 @@ class Server:
             # Not blocking: behind a full pipe is a frozen worker, for which the pipe's closing says enough.
             os.set_blocking(reports, False)
             with suppress(OSError):
-                Channel(reports).send(Exited(code=os.waitstatus_to_exitcode(status)))
+                RankChannel(reports).send(Exited(code=os.waitstatus_to_exitcode(status)))
             os.close(reports)
 
 

@@ -79,7 +79,10 @@ class ChannelReporter(Reporter):
     def checkpoint(self, saved: Saved) -> None:
         fields = asdict(saved)
         files = read_manifest(saved.folder, needed=()).files | {MANIFEST: StoredFile.of(saved.folder / MANIFEST)}
-        details = {"steps_per_epoch": fields.pop("steps_per_epoch")}
+        details = {
+            "steps_per_epoch": fields.pop("steps_per_epoch"),
+            "best": (best := fields.pop("best")) and best.model_dump(),
+        }
         self._send(messages.CheckpointReport(**fields, files=files, details=details))
 
 
@@ -96,15 +99,15 @@ def train(rank: Rank) -> Ended:
             launch.checkpoints,
             resume=launch.resume,
             warm_start=launch.warm_start,
-            group=_join(rank),
+            group=join_group(rank),
             reporter=ChannelReporter(rank),
         )
     except (PeerLostError, DiskError, TrainingError) as error:
-        return device_error(error, rank.number, spec) or _ending_for(error, rank.number)
+        return device_error(error, rank.number, spec) or ending_for(error, rank.number)
     return Ended(outcome=Outcome(ending.value))
 
 
-def _join(rank: Rank) -> Group:
+def join_group(rank: Rank) -> Group:
     launch = rank.launch
     group = Group(torch.device(rank.device), rank.number, launch.world_size)
     if launch.world_size > 1:
@@ -118,7 +121,7 @@ def _join(rank: Rank) -> Group:
     return group
 
 
-def _ending_for(error: PeerLostError | DiskError | TrainingError, rank: int) -> Ended:
+def ending_for(error: PeerLostError | DiskError | TrainingError, rank: int) -> Ended:
     if isinstance(error, PeerLostError):
         print(f"lost touch with another rank: {error}")
         return Ended(outcome=Outcome.CUT_OFF, message=f"its ranks lost touch with each other ({error})")

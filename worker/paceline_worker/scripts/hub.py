@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from paceline.spec import ScriptSpec
 from paceline.store.states import Outcome
-from paceline_worker.messages import Channel, Ended
+from paceline_worker.messages import Ended, RankChannel
 from paceline_worker.scripts import wire
 from paceline_worker.scripts.reports import Report, Reports, Warn
 from paceline_worker.scripts.wire import Note
@@ -47,7 +47,7 @@ class _Save:
 
 
 class Hub:
-    def __init__(self, spec: ScriptSpec, launch: Launch, channel: Channel, warn: Warn) -> None:
+    def __init__(self, spec: ScriptSpec, launch: Launch, channel: RankChannel, warn: Warn) -> None:
         self._launch, self._warn = launch, warn
         self._period = spec.checkpoint.every_seconds or math.inf
         self._reports = Reports(channel, launch.resumed.step, warn)

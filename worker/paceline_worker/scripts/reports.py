@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from paceline.spec.script import value_group
-from paceline_worker.messages import Channel, MetricsReport, ProgressReport, Step
+from paceline_worker.messages import MetricsReport, ProgressReport, RankChannel, Step
 
 MAX_NAMES = 500
 BURST = 10_000
@@ -32,7 +32,7 @@ class Report(BaseModel):
 
 
 class Reports:
-    def __init__(self, channel: Channel, step: int, warn: Warn) -> None:
+    def __init__(self, channel: RankChannel, step: int, warn: Warn) -> None:
         self.progress = ProgressReport(step=step)
         self.latest: dict[str, float | None] = {}
         self._channel, self._warn = channel, warn

@@ -3,12 +3,14 @@
 import { request } from "./api.js";
 import { complain } from "./dialogs.js";
 import { h, patch } from "./dom.js";
-import { bytes, count, sentence } from "./format.js";
+import { count, sentence } from "./format.js";
+import { used } from "./pages/users.js";
 import { signOut } from "./session.js";
 import { THEMES, setTheme, theme } from "./theme.js";
 import { button, facts, logo, segments } from "./widgets.js";
 
-const SECTIONS = ["jobs", "datasets", "workers"];
+const SECTIONS = ["jobs", "datasets", "projects", "workers"];
+export const ADMIN_SECTIONS = ["users", "channels"];
 
 const bar = document.getElementById("bar");
 
@@ -22,15 +24,15 @@ export function drawBar(me, section) {
   patch(
     bar,
     h("a.brand", { href: "#/jobs" }, logo(26), "Paceline"),
-    h("nav", { "aria-label": "Sections" }, SECTIONS.map(link)),
+    h("nav", { "aria-label": "Sections" }, SECTIONS.map(link), me.admin && ADMIN_SECTIONS.map(link)),
     h("a.button.primary", { href: "#/new" }, "New job"),
     h("button.button.user", { type: "button", popovertarget: "account" }, h("span", me.name)),
     h("div.card", { id: "account", popover: "auto", ontoggle }, account(me, redraw)),
   );
 }
 
-function account({ name, admin, usage, limits }, redraw) {
-  const used = (key, format) => format(usage[key]) + (limits[key] == null ? "" : ` of ${format(limits[key])}`);
+function account(me, redraw) {
+  const { name, admin, limits } = me;
   function choose(chosen) {
     setTheme(chosen);
     redraw();
@@ -39,9 +41,9 @@ function account({ name, admin, usage, limits }, redraw) {
     "div.stack",
     h("div", h("h2", name), admin && h("small", "The administrator, who sees every user's work.")),
     facts("usage", [
-      ["Devices in use", used("devices", count)],
-      ["Queued jobs", used("queued_jobs", count)],
-      ["Stored", used("stored_bytes", bytes)],
+      ["Devices in use", used(me, "devices")],
+      ["Queued jobs", used(me, "queued_jobs")],
+      ["Stored", used(me, "stored_bytes")],
       limits.priority != null && ["Highest priority", count(limits.priority)],
     ]),
     segments(

@@ -29,11 +29,7 @@ export function ask({ title, body, confirm, dismiss = "Cancel", kind = "primary"
   const closed = new AbortController();
   const problem = h("div", { role: "alert" });
   const go = h(`button.button.${kind}`, confirm);
-  const actions = h(
-    "div.actions",
-    button(dismiss, () => dialog.close()),
-    go,
-  );
+  const actions = h("div.actions", dismiss && button(dismiss, () => dialog.close()), go);
   const form = h("form.stack", { onsubmit }, h("h2", { id: "dialog-title" }, title), body, problem, actions);
   const dialog = h("dialog.card", { "aria-labelledby": "dialog-title" }, form);
 

@@ -1,19 +1,23 @@
 // Signs in, and shows the page that the address names.
 
+import { addressPath, addressQuery } from "./address.js";
 import { request } from "./api.js";
-import { drawBar } from "./bar.js";
+import { ADMIN_SECTIONS, drawBar } from "./bar.js";
 import { ask, closeDialogs, explain, toast } from "./dialogs.js";
 import { h } from "./dom.js";
+import { channelsPage } from "./pages/channels.js";
 import { comparePage } from "./pages/compare.js";
 import { datasetsPage } from "./pages/datasets.js";
 import { jobPage } from "./pages/job/page.js";
 import { jobsPage } from "./pages/jobs.js";
 import { newJobPage } from "./pages/new-job.js";
+import { projectsPage } from "./pages/projects.js";
 import { signInPage, whoIs } from "./pages/sign-in.js";
 import { sweepPage } from "./pages/sweep/page.js";
+import { usersPage } from "./pages/users.js";
 import { workersPage } from "./pages/workers.js";
 import { signIn, takeLinkedToken, token, watchSession } from "./session.js";
-import { latestOnly, poll } from "./timing.js";
+import { latestOnly, persist } from "./timing.js";
 import { empty, setTitle } from "./widgets.js";
 
 // A page is `async (root, {me, path, query, signal})`. It may run until the signal is aborted.
@@ -24,6 +28,9 @@ const ROUTES = [
   [/^\/compare$/, "jobs", comparePage],
   [/^\/datasets$/, "datasets", datasetsPage],
   [/^\/workers$/, "workers", workersPage],
+  [/^\/projects$/, "projects", projectsPage],
+  [/^\/users$/, "users", usersPage],
+  [/^\/channels$/, "channels", channelsPage],
   [/^\/new$/, "new", newJobPage],
 ];
 
@@ -37,36 +44,28 @@ function deadEnd(title, why) {
 }
 
 /** Any site can link here with a token of its choosing, so such a link never replaces a session unasked. */
-async function followLink(linked) {
+async function followLink(linked, signal) {
   if (linked === token()) return;
   try {
-    const { name } = await whoIs(linked);
+    const { name } = await persist(signal, () => whoIs(linked));
     const body = h("p", "This browser is already signed in. The link that you opened is for ", h("b", name), ".");
     if (token() && !(await ask({ title: "Switch user?", body, confirm: "Switch", dismiss: "Stay as I am" }))) return;
     signIn(linked);
     me = null;
   } catch (error) {
+    signal.throwIfAborted();
     if (token()) toast(explain(error), "bad");
     else whySignedOut = explain(error);
   }
 }
 
-async function identify(signal) {
-  const known = new AbortController();
-  await poll(2, AbortSignal.any([signal, known.signal]), async () => {
-    me = await request("me", { signal });
-    known.abort();
-  });
-  signal.throwIfAborted();
-}
-
 async function showPage(signal) {
   closeDialogs();
   const linked = takeLinkedToken();
-  if (linked) await followLink(linked);
-  if (token() && !me) await identify(signal);
+  if (linked) await followLink(linked, signal);
+  if (token() && !me) me = await persist(signal, () => request("me", { signal }));
 
-  const [, address, search] = location.hash.match(/^#?([^?]*)\??(.*)/s);
+  const address = addressPath();
   const [pattern, section, page] = ROUTES.find(([each]) => each.test(address)) ?? [];
   const root = h("div.stack");
   const navigated = main.firstElementChild?.tagName !== "NOSCRIPT";
@@ -76,7 +75,8 @@ async function showPage(signal) {
   scrollTo(0, 0);
   if (!me) return signInPage(root, whySignedOut, sessionChanged);
   if (!page) return deadEnd("No such page", "The address may be mistyped.");
-  await page(root, { me, path: address.match(pattern).slice(1), query: new URLSearchParams(search), signal });
+  if (ADMIN_SECTIONS.includes(section) && !me.admin) return deadEnd("Not for you", "This page is the administrator's.");
+  await page(root, { me, path: address.match(pattern).slice(1), query: addressQuery(), signal });
 }
 
 const show = latestOnly(new AbortController().signal, showPage, (error) =>

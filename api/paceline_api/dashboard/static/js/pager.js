@@ -1,5 +1,6 @@
-// A place in a list that is read a page at a time, newest first.
+// A place in a list that is read a page at a time, newest first. It is kept in the address.
 
+import { addressQuery, remember } from "./address.js";
 import { request } from "./api.js";
 import { h } from "./dom.js";
 import { button } from "./widgets.js";
@@ -8,13 +9,21 @@ const PAGE_SIZE = 50;
 
 /** `turned` is called when the user has moved to another page. */
 export function pager(turned) {
-  let cursors = [];
+  let cursors =
+    addressQuery()
+      .get("page")
+      ?.match(/\d{1,18}/g) ?? [];
   let next = null;
+
+  function go(to) {
+    [cursors, next] = [to, null];
+    remember({ page: cursors.join("-") });
+  }
 
   function turn(label, to) {
     const onclick = () => {
       if (!to) return;
-      [cursors, next] = [to, null];
+      go(to);
       scrollTo(0, 0);
       turned();
     };
@@ -22,11 +31,14 @@ export function pager(turned) {
   }
 
   return {
-    reset: () => (cursors = []),
+    reset: () => go([]),
 
     async read(path, filters, signal) {
       const page = await request(path, { query: { ...filters, limit: PAGE_SIZE, cursor: cursors.at(-1) }, signal });
-      if (!page.items.length && cursors.pop()) return this.read(path, filters, signal); // its items were deleted
+      if (!page.items.length && cursors.length) {
+        go(cursors.slice(0, -1)); // its items were deleted
+        return this.read(path, filters, signal);
+      }
       next = page.next;
       return page.items;
     },

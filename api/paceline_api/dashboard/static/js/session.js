@@ -8,6 +8,7 @@ export const signIn = (value) => localStorage.setItem(KEY, value);
 
 export function signOut(why) {
   localStorage.removeItem(KEY);
+  if (!why) sessionStorage.clear(); // the drafts, unless the token just has to be given again
   dispatchEvent(new CustomEvent("signout", { detail: why }));
 }
 

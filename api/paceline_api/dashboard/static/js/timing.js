@@ -1,8 +1,7 @@
 // Work that repeats or waits. All of it ends with the signal of the page that began it.
 
 import { ApiError } from "./api.js";
-
-const stalled = new Set();
+import { setStalled } from "./connection.js";
 
 /** Until `seconds` have passed, or one of the signals is aborted. */
 export function sleep(seconds, ...signals) {
@@ -20,11 +19,6 @@ function visible() {
   );
 }
 
-function setStalled(work, isStalled) {
-  stalled[isStalled ? "add" : "delete"](work);
-  document.getElementById("offline").hidden = !stalled.size;
-}
-
 /**
  * Run `work` now and then again every so many seconds, while the tab is in view, and through outages of the service.
  * It gets a function to call if it has been answered but goes on. Rejects with the first error that is not an outage.
@@ -40,13 +34,25 @@ export async function poll(seconds, signal, work) {
         setStalled(work, true);
       }
       await sleep(seconds, signal);
-      await visible();
+      if (!signal.aborted) await visible();
     }
   } catch (error) {
     if (!signal.aborted) throw error;
   } finally {
     setStalled(work, false);
   }
+}
+
+/** The result of `work`, which is tried again through an outage of the service. */
+export async function persist(signal, work) {
+  const done = new AbortController();
+  let result;
+  await poll(1, AbortSignal.any([signal, done.signal]), async () => {
+    result = await work();
+    done.abort();
+  });
+  signal.throwIfAborted();
+  return result;
 }
 
 /** A function that starts `work` after a delay, and aborts the signal of the run before. */

@@ -33,13 +33,32 @@ export function segments(label, choices, chosen, choose) {
 
 export const field = (label, control, hint) => h("label.field", h("span", label), control, hint && h("small", hint));
 
+export const nameInput = (name) => h("input", { name, required: true, maxlength: 64, autocomplete: "off" });
+
+/** For a `select`: one for no choice, and one for each value. The one that is `selected` is always among them. */
+export function options(any, values, selected, label = String) {
+  const known = selected && !values.includes(selected) ? [...values, selected] : values;
+  const option = (value, text) => h("option", { value, "data-key": value, selected: value === selected }, text);
+  return [option("", any), known.map((value) => option(value, label(value)))];
+}
+
 export const notice = (tone, ...content) => h(`div.notice.${tone}`, content);
 
 /** Why a job or a sweep has failed, or is waiting. */
 export function why({ state, reason, error }) {
   if (error)
     return notice("bad", h("b", `Failed: ${error.kind.replaceAll("_", " ")}. `), h("span.text", error.message));
-  return reason && notice("warn", h("b", `${sentence(state)}. `), `${sentence(reason)}.`);
+  return reason && notice("warn", h("b", `${sentence(state)}. `), `${sentence(reason)}.`, remedy(reason));
+}
+
+/** For a job that asks for more devices than there are. */
+export function remedy(reason) {
+  const most = reason?.match(/^needs .*the cluster has (\d+)/)?.[1];
+  if (!most) return null;
+  const workers = reason.includes("drained") ? "undrain or connect" : "connect";
+  if (most === "0") return ` It starts once you ${workers} a worker of that kind, or change resources.accelerator.`;
+  const change = `Pause it and resume it with ${most} or fewer (resources.devices in its spec)`;
+  return ` The most that is available is ${most}. ${change}, or ${workers} more workers.`;
 }
 
 export const empty = (title, advice, ...actions) =>
@@ -97,7 +116,7 @@ export function progressBar({ state, progress }) {
 export function position(job) {
   const { epoch, step, total_steps: total } = job.progress;
   if (hasEpochs(job)) return total ? `epoch ${count(epoch)} of ${count(job.spec.epochs)}` : "not started";
-  if (total) return `step ${count(step)} of ${count(total)}`;
+  if (total) return `${job.kind === "predict" ? "row" : "step"} ${count(step)} of ${count(total)}`;
   return job.started_at ? `step ${count(step)}` : "not started";
 }
 

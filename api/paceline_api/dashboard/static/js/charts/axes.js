@@ -12,8 +12,7 @@ const LOG_TICKS = 6;
 const axis = (ink) => ({ stroke: ink.text, font: FONT, ticks: { show: false }, grid: { stroke: ink.grid, width: 1 } });
 
 export function xAxis(ink) {
-  const values = (_, ticks) =>
-    ticks.map((tick) => (ticks[1] - ticks[0] >= 1000 ? COMPACT.format(tick) : count(tick)));
+  const values = (_, ticks) => ticks.map((tick) => (ticks[1] - ticks[0] >= 1000 ? COMPACT.format(tick) : count(tick)));
   return { ...axis(ink), incrs: WHOLE_STEPS, values, space: 56, size: 26, grid: { show: false } };
 }
 

@@ -1,5 +1,6 @@
-// A grid of charts, with the controls that they share.
+// A grid of charts, with the controls that they share. Their settings are kept in the address.
 
+import { addressQuery, remember } from "../address.js";
 import { h, patch } from "../dom.js";
 import { empty, segments } from "../widgets.js";
 import { Chart } from "./chart.js";
@@ -10,11 +11,17 @@ const UNITS = { epoch: "By epoch", step: "By step" };
 export class Board {
   #charts = new Map();
   #units = h("div");
-  #log = h("input", { type: "checkbox", onchange: () => this.draw() });
-  #smoothing = h("input", { type: "range", min: 0, max: 20, value: 0, oninput: () => this.draw() });
+  #log = h("input", { type: "checkbox", checked: addressQuery().has("log"), onchange: () => this.#changed() });
+  #smoothing = h("input", {
+    type: "range",
+    min: 0,
+    max: 20,
+    value: Number(addressQuery().get("smoothing")) || 0,
+    oninput: () => this.#changed(),
+  });
   #grid = h("div.charts");
   #nothing = h("div");
-  #chosenUnit = null;
+  #chosenUnit = Object.keys(UNITS).find((unit) => unit === addressQuery().get("by"));
   #source;
 
   /**
@@ -36,7 +43,7 @@ export class Board {
   }
 
   get unit() {
-    return this.#chosenUnit ?? this.#source.unit();
+    return (!this.#source.byStepOnly() && this.#chosenUnit) || this.#source.unit();
   }
 
   draw() {
@@ -61,6 +68,11 @@ export class Board {
   #choose(unit) {
     this.#chosenUnit = unit;
     this.#source.unitChanged();
+    this.#changed();
+  }
+
+  #changed() {
+    remember({ by: this.#chosenUnit, log: Number(this.#log.checked), smoothing: Number(this.#smoothing.value) });
     this.draw();
   }
 

@@ -1,6 +1,7 @@
 // One line chart, with a legend that reads out the values under the cursor, or else the latest.
 
 import uPlot from "../../vendor/uplot/uPlot.esm.js";
+import { addressQuery, remember } from "../address.js";
 import { h, patch } from "../dom.js";
 import { count, number } from "../format.js";
 import { colour } from "../theme.js";
@@ -19,7 +20,7 @@ export class Chart {
   #canvas = h("div.plot", { tabindex: 0, role: "img", onkeydown: (event) => this.#key(event) });
   #position = h("small");
   #legend = h("div.legend");
-  #hidden = new Set();
+  #hidden;
   #resizing = new ResizeObserver(() => this.#fit());
   #plot;
   #view;
@@ -28,6 +29,7 @@ export class Chart {
 
   constructor(title) {
     this.title = title;
+    this.#hidden = new Set(addressQuery().getAll(`hide.${title}`));
     this.element = h("figure.card.chart", h("figcaption", h("h2", title), this.#position), this.#canvas, this.#legend);
     this.#canvas.onblur = () => this.#plot.setCursor({ left: -10, top: -10 }, true, true);
     this.#resizing.observe(this.#canvas);
@@ -46,7 +48,8 @@ export class Chart {
       this.#plot.setData(data);
     } else {
       this.#plot?.destroy();
-      [this.#shape, this.#zoom] = [shape, null];
+      const zoom = addressQuery().getAll(`${unit}s.${this.title}`).map(Number);
+      [this.#shape, this.#zoom] = [shape, zoom[0] < zoom[1] ? zoom : null];
       this.#plot = new uPlot(this.#options(log), data, this.#canvas);
     }
     const marked = view.marks.map((mark) => `; ${mark.label} at ${number(mark.x)}`).join("");
@@ -117,6 +120,7 @@ export class Chart {
 
   #zoomTo(range) {
     this.#zoom = range;
+    remember({ [`${this.#view.unit}s.${this.title}`]: range?.map((end) => end.toPrecision(9)) });
     const [min, max] = range ?? this.#extent();
     this.#plot.setScale("x", { min, max });
     this.#readOut();
@@ -128,13 +132,14 @@ export class Chart {
     const reset = h("button.link", { type: "button", onclick: () => this.#zoomTo(null) }, "Reset zoom");
     patch(this.#position, this.#zoom && reset, `${unit} ${count(xs[at] ?? xs.at(-1))}`);
     const entry = ({ key, label, colour: index, values }, place) => {
-      const value = values[this.#plot?.cursor.idx ?? values.findLastIndex((each) => each !== undefined)];
+      const own = this.#plot?.cursor.idx ?? values.findLastIndex(isNumber);
+      const older = own !== at && own >= 0 && h("small", `at ${unit} ${count(xs[own])}`);
       const pressed = {
         type: "button",
         "aria-pressed": !this.#hidden.has(key),
         onclick: () => this.#toggle(key, place),
       };
-      return h("button", pressed, h(`i.swatch.series-${index}`), h("span", label), h("b", number(value)));
+      return h("button", pressed, h(`i.swatch.series-${index}`), h("span", label), h("b", number(values[own])), older);
     };
     patch(this.#legend, lines.map(entry));
   }
@@ -142,6 +147,7 @@ export class Chart {
   #toggle(key, place) {
     const show = this.#hidden.delete(key);
     if (!show) this.#hidden.add(key);
+    remember({ [`hide.${this.title}`]: [...this.#hidden] });
     this.#plot.setSeries(place + 1, { show });
     this.#readOut();
   }

@@ -1,6 +1,6 @@
 // Several jobs: their curves overlaid, and the fields in which their specs differ.
 
-import { all, request } from "../api.js";
+import { all, request, unlessGone } from "../api.js";
 import { Board } from "../charts/board.js";
 import { MAX_SERIES } from "../charts/chart.js";
 import { metricNames } from "../charts/series.js";
@@ -9,8 +9,10 @@ import { h, patch } from "../dom.js";
 import { NONE, number } from "../format.js";
 import { byImportance, hasEpochs, parts, results } from "../metrics.js";
 import { fields } from "../specs.js";
-import { latestOnly, poll } from "../timing.js";
+import { latestOnly, persist, poll } from "../timing.js";
 import * as ui from "../widgets.js";
+
+const LABELS = /^(name|project|tags|notify\..*)$/;
 
 export async function comparePage(root, { query, signal }) {
   const ids = [...new Set(query.get("jobs")?.match(/[\w-]+/g))].slice(0, MAX_SERIES);
@@ -21,8 +23,9 @@ export async function comparePage(root, { query, signal }) {
     return root.append(ui.empty("Nothing to compare", advice, h("a.button", { href: "#/jobs" }, "Go to the jobs")));
   }
 
-  const jobs = await Promise.all(ids.map((id) => request(`jobs/${id}`, { signal })));
-  const runs = jobs.map((job, colour) => ({ job, colour, label: labelOf(job, jobs), epoch: [], step: [], read: {} }));
+  const read = (id) => request(`jobs/${id}`, { signal }).catch(unlessGone);
+  const jobs = (await persist(signal, () => Promise.all(ids.map(read)))).filter(Boolean);
+  let runs = jobs.map((job, colour) => ({ job, colour, label: labelOf(job, jobs), epoch: [], step: [], read: {} }));
   const tables = h("div.stack");
   const source = {
     unit: () => (jobs.every(hasEpochs) && jobs.some((job) => job.spec.epochs >= 2) ? "epoch" : "step"),
@@ -38,9 +41,12 @@ export async function comparePage(root, { query, signal }) {
     signal,
     (own) =>
       poll(2, own, async () => {
-        const changed = await Promise.all(runs.map((run) => update(run, board.unit, own)));
-        patch(tables, sideBySide(runs));
-        if (changed.includes(true)) board.draw();
+        const changed = await Promise.all(runs.map((run) => update(run, board.unit, own).catch(unlessGone)));
+        runs = runs.filter((_, at) => changed[at] !== null);
+        const gone = ids.filter((id) => !runs.some((run) => run.job.id === id));
+        const note = ui.notice("warn", h("b", "Left out, as deleted or no longer shared: "), `${gone.join(", ")}.`);
+        patch(tables, gone.length > 0 && note, runs.length > 0 && sideBySide(runs));
+        if (!changed.every((each) => each === false)) board.draw();
       }),
     complain,
   );
@@ -59,6 +65,7 @@ async function update(run, unit, signal) {
   const version = `${job.state} ${job.attempt}`;
   const same = run.read[unit] === version;
   if (same && job.state !== "running") return false;
+  if (!same) run.spec = await request(`${path}/spec`, { signal });
   if (unit === (hasEpochs(job) ? "epoch" : "step")) {
     const kept = same ? run[unit] : [];
     // A script's last step may still gain values, so it is read again.
@@ -86,11 +93,13 @@ const breakable = (path) => path.split(/(?<=[./_])/).map((piece) => [piece, h("w
 /** One table with a column for each job: how it stands, its best scores, and its spec where the specs differ. */
 function sideBySide(runs) {
   const jobs = runs.map((run) => run.job);
-  const specs = jobs.map((job) => new Map(fields(job.spec)));
+  const specs = runs.map((run) => new Map(fields(run.spec.filled)));
   const paths = new Set(specs.flatMap((spec) => [...spec.keys()]));
-  const differing = [...paths].filter(
-    (path) => path !== "name" && new Set(specs.map((spec) => spec.get(path))).size > 1,
-  );
+  // A word such as `optimizer: SGD` stands for its whole section.
+  const given = runs.flatMap((run) => fields(run.spec.given, "", true).map(([path]) => `${path}.`));
+  const differing = [...paths]
+    .filter((path) => !LABELS.test(path) && given.some((each) => `${path}.`.startsWith(each)))
+    .filter((path) => new Set(specs.map((spec) => spec.get(path))).size > 1);
   const scores = byImportance(new Set(jobs.flatMap((job) => Object.keys(results(job))))).filter((name) =>
     ["val", "test"].includes(parts(name).split),
   );

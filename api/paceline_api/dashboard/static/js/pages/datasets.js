@@ -1,19 +1,21 @@
-import { request, upload } from "../api.js";
+import { request, send, upload } from "../api.js";
 import { ask, askToDestroy, complain, toast } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { bytes, count, plural } from "../format.js";
 import { pager } from "../pager.js";
+import { labels, mayChange, projectField } from "../sharing.js";
 import { latestOnly, poll } from "../timing.js";
 import * as ui from "../widgets.js";
+import { askForTarget, columnsButton } from "./columns.js";
 
 const FORMATS =
   "A table (CSV, Parquet or xlsx), arrays (.npz, .npy or IDX), a zip of images with a folder a class, or VRPLIB files.";
-const NAMES_SHOWN = 12;
+const NAMES_SHOWN = 8;
 
 export function datasetsPage(root, { me, signal }) {
   const list = h("div.stack");
   const pages = pager(() => refresh());
-  const add = (kind) => ui.button("Upload a dataset", async () => (await askToUpload()) && added(), kind);
+  const add = (kind) => ui.button("Upload a dataset", () => askToUpload(added).catch(complain), kind);
 
   function added() {
     pages.reset();
@@ -25,19 +27,32 @@ export function datasetsPage(root, { me, signal }) {
       "div.actions",
       dataset.form !== "code" &&
         !dataset.problem &&
-        h("a.button.small", { href: `#/new?dataset=${dataset.id}` }, "Train on it"),
-      ui.button("Delete", async () => (await askToDelete(dataset)) && refresh(), "small.danger"),
+        (dataset.columns
+          ? ui.button("Train on it", () => askForTarget(dataset), "small")
+          : h("a.button.small", { href: `#/new?dataset=${dataset.id}` }, "Train on it")),
+      mayChange(me, dataset) && [
+        ui.button("Share", () => askToShare(dataset).then(() => void refresh(), complain), "small"),
+        ui.button("Delete", async () => (await askToDelete(dataset)) && refresh(), "small.danger"),
+      ],
     );
 
-  const columns = [
+  const columns = (datasets) => [
     {
       title: "Dataset",
       kind: "lead",
-      cell: (each) => [h("b.name", each.name), h("small", `version ${each.version} · ${each.id}`)],
+      cell: (each) => [
+        h("b.name", each.name),
+        h("small", `version ${each.version} · ${each.id}`),
+        h("div.labels", labels(each)),
+      ],
     },
     { title: "Contents", kind: "wide", cell: contents },
     { title: "Size", kind: "figure", cell: (each) => [bytes(each.size), h("small", plural(each.file_count, "file"))] },
-    me.admin && { title: "Owner", kind: "owner", cell: (each) => each.owner },
+    (me.admin || datasets.some((each) => each.owner !== me.name)) && {
+      title: "Owner",
+      kind: "owner",
+      cell: (each) => each.owner,
+    },
     { title: "Added", kind: "figure", cell: (each) => ui.when(each.created_at) },
     { title: ui.unseen("Actions"), kind: "buttons", cell: actions },
   ];
@@ -49,7 +64,7 @@ export function datasetsPage(root, { me, signal }) {
         const datasets = await pages.read("datasets", {}, own);
         const advice = [`${FORMATS} To try things out, `, h("code", "builtin:digits"), " needs no upload."];
         const shown = datasets.length
-          ? ui.table("Datasets", columns, datasets, { key: (each) => each.id })
+          ? ui.table("Datasets", columns(datasets), datasets, { key: (each) => each.id })
           : ui.empty("No datasets yet", advice, add("primary"));
         patch(list, shown, pages.buttons());
       }),
@@ -61,20 +76,23 @@ export function datasetsPage(root, { me, signal }) {
   refresh();
 }
 
-function contents({ form, columns, arrays, files, contents: decoded, problem, source }) {
-  if (problem) return [ui.badge("unreadable", "failed"), h("small.clamped", { title: problem }, problem)];
+function contents(dataset) {
+  const { form, columns, arrays, files, contents: decoded, problem, source } = dataset;
+  if (problem) return [ui.badge("unreadable", "failed"), h("small.text", problem)];
   const shapes = arrays && Object.entries(arrays).map(([name, { shape }]) => `${name} (${shape.join(" × ")})`);
   const names = columns ?? shapes ?? files.map((file) => file.name);
   const more = names.length > NAMES_SHOWN ? ` and ${count(names.length - NAMES_SHOWN)} more` : "";
   const sizes = [decoded?.rows && plural(decoded.rows, "row"), columns && plural(columns.length, "column")];
   return [
     [form, ...sizes].filter(Boolean).join(" · "),
-    h("small.clamped", { title: names.join(", ") }, names.slice(0, NAMES_SHOWN).join(", ") + more),
+    h("small.clamped", names.slice(0, NAMES_SHOWN).join(", ") + more),
+    columns?.length > NAMES_SHOWN && columnsButton(dataset),
     source && h("small", `read from ${source}`),
   ];
 }
 
-function askToUpload() {
+/** `changed` is called once the dataset is stored, or has been removed again. */
+async function askToUpload(changed) {
   const name = h("input", { name: "name", required: true, maxlength: 200, autocomplete: "off" });
   const progress = h("div");
   let suggested = "";
@@ -99,12 +117,24 @@ function askToUpload() {
         FORMATS,
       ),
       ui.field("Name", name, "A spec names it as data.train. A name used again makes a new version."),
+      await projectField(),
       progress,
     ],
     async act(form, signal) {
       const dataset = await upload("datasets", form, { onProgress, signal }).finally(() => patch(progress));
-      toast(`Uploaded ${dataset.name}, version ${dataset.version}.`);
+      if (signal.aborted) await send("DELETE", `datasets/${dataset.id}`).catch(complain);
+      else toast(`Uploaded ${dataset.name}, version ${dataset.version}.`);
+      changed();
     },
+  });
+}
+
+async function askToShare(dataset) {
+  return ask({
+    title: "Share this dataset",
+    confirm: "Save",
+    body: await projectField(dataset.project),
+    act: (form) => send("PATCH", `datasets/${dataset.id}`, { project: form.get("project") || null }),
   });
 }
 

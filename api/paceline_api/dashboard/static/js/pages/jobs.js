@@ -1,37 +1,52 @@
-import { request } from "../api.js";
+import { remember } from "../address.js";
+import { all, request, unlessGone } from "../api.js";
 import { MAX_SERIES } from "../charts/chart.js";
 import { complain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { NONE, number, sentence } from "../format.js";
 import { hasBest, headline, results } from "../metrics.js";
 import { pager } from "../pager.js";
-import { latestOnly, poll } from "../timing.js";
+import { labels } from "../sharing.js";
+import { latestOnly, persist, poll } from "../timing.js";
 import * as ui from "../widgets.js";
 import { endedTrials, sweepBar } from "./sweep/page.js";
 
 const STATES = [...ui.LIVE, "paused", ...ui.ENDED];
 
 export async function jobsPage(root, { me, query, signal }) {
-  const chosen = new Set();
+  const chosen = new Set(
+    query
+      .get("selected")
+      ?.match(/[\w-]+/g)
+      ?.slice(0, MAX_SERIES),
+  );
   const list = h("div.stack");
   const pages = pager(() => refresh());
   let jobs = [];
 
-  const kinds = h("select", { name: "kind", "aria-label": "Kind" }, options("All kinds", [], query.get("kind")));
+  const kinds = h("select", { name: "kind", "aria-label": "Kind" }, ui.options("All kinds", [], query.get("kind")));
+  const projects = h("select", { name: "project", "aria-label": "Project" });
+  patch(projects, ui.options("All projects", [], query.get("project")));
   const search = (name, label) =>
     h("input", { type: "search", name, value: query.get(name), placeholder: label, "aria-label": label });
   const form = h(
     "form.toolbar.filters",
     { role: "search", oninput: filtersChanged, onsubmit: (event) => event.preventDefault() },
     search("search", "Search by name or id"),
-    h("select", { name: "state", "aria-label": "State" }, options("All states", STATES, query.get("state"), sentence)),
+    h(
+      "select",
+      { name: "state", "aria-label": "State" },
+      ui.options("All states", STATES, query.get("state"), sentence),
+    ),
     kinds,
-    me.admin && search("owner", "Owner"),
+    projects,
+    search("tag", "Tag"),
+    search("owner", "Owner"),
   );
   const filters = () => [...new FormData(form)].map(([name, text]) => [name, text.trim()]).filter(([, text]) => text);
 
   function filtersChanged(event) {
-    history.replaceState(null, "", `#/jobs${filters().length ? `?${new URLSearchParams(filters())}` : ""}`);
+    remember(Object.fromEntries(new FormData(form)));
     pages.reset();
     refresh(event?.target.type === "search" ? 0.2 : 0);
   }
@@ -42,11 +57,16 @@ export async function jobsPage(root, { me, query, signal }) {
     filtersChanged();
   }
 
+  function choiceChanged() {
+    remember({ selected: [...chosen].join(".") });
+    draw();
+  }
+
   function choose(job) {
     if (job.counts) return null;
     const onchange = () => {
       if (!chosen.delete(job.id)) chosen.add(job.id);
-      draw();
+      choiceChanged();
     };
     const checked = chosen.has(job.id);
     const disabled = !checked && chosen.size >= MAX_SERIES;
@@ -60,30 +80,42 @@ export async function jobsPage(root, { me, query, signal }) {
     });
   }
 
-  const columns = [
+  const columns = () => [
     { title: ui.unseen("Select"), kind: "choose", cell: choose },
     {
       title: "Job",
       kind: "lead",
-      cell: (job) => [link(job), h("small", job.counts ? job.id : `${job.kind} · ${job.id}`)],
+      cell: (job) => [
+        link(job),
+        h("small", job.counts ? job.id : `${job.kind} · ${job.id}`),
+        h("div.labels", labels(job)),
+      ],
     },
     { title: "State", kind: "state", cell: (job) => [ui.badge(job.state), why(job)] },
     { title: "Progress", kind: "progress", cell: progress },
-    { title: "Time left", kind: "figure", cell: (job) => (job.counts ? null : ui.timeLeft(job)) ?? h("span.none", NONE) },
+    {
+      title: "Time left",
+      kind: "figure",
+      cell: (job) => (job.counts ? null : ui.timeLeft(job)) ?? h("span.none", NONE),
+    },
     { title: "Best score", kind: "figure", cell: score },
-    me.admin && { title: "Owner", kind: "owner", cell: (job) => job.owner },
+    (me.admin || jobs.some((job) => job.owner !== me.name)) && {
+      title: "Owner",
+      kind: "owner",
+      cell: (job) => job.owner,
+    },
     { title: "Created", kind: "figure", cell: (job) => ui.when(job.created_at) },
   ];
 
   function draw() {
-    const shown = jobs.length ? ui.table("Jobs", columns, jobs, { key: (job) => job.id }) : nothing();
+    const shown = jobs.length ? ui.table("Jobs", columns(), jobs, { key: (job) => job.id }) : nothing();
     patch(list, shown, pages.buttons(), chosen.size > 0 && selection());
   }
 
   function selection() {
     function clear() {
       chosen.clear();
-      draw();
+      choiceChanged();
     }
     const compare = h("a.button.primary", { href: `#/compare?jobs=${[...chosen].join(",")}` }, "Compare");
     return h(
@@ -107,11 +139,10 @@ export async function jobsPage(root, { me, query, signal }) {
     (own) =>
       poll(1.5, own, async () => {
         // A filter picks among all jobs. Without one, a sweep's first job stands for the sweep.
-        const fold = filters().every(([name]) => name === "owner");
+        const fold = filters().every(([name]) => ["owner", "project"].includes(name));
         const found = await pages.read("jobs", { ...Object.fromEntries(filters()), fold }, own);
         const sweepOf = (job) => request(`sweeps/${job.sweep}`, { query: { trials: "false" }, signal: own });
-        const unlessDeleted = (error) => (error.status === 404 ? null : Promise.reject(error));
-        const rows = found.map((job) => (fold && job.sweep ? sweepOf(job).catch(unlessDeleted) : job));
+        const rows = found.map((job) => (fold && job.sweep ? sweepOf(job).catch(unlessGone) : job));
         jobs = (await Promise.all(rows)).filter(Boolean);
         draw();
       }),
@@ -121,18 +152,21 @@ export async function jobsPage(root, { me, query, signal }) {
   ui.setTitle("Jobs");
   root.append(ui.heading("Jobs"), form, list);
   refresh();
-  const trainers = await request("trainers", { signal }).catch(complain);
-  patch(kinds, options("All kinds", ["script", ...(trainers?.items.map((each) => each.kind) ?? [])], kinds.value));
-}
-
-function options(any, values, selected, label = String) {
-  const known = selected && !values.includes(selected) ? [...values, selected] : values;
-  const option = (value, text) => h("option", { value, "data-key": value, selected: value === selected }, text);
-  return [option("", any), known.map((value) => option(value, label(value)))];
+  const lists = ["trainers", "projects"].map((path) => persist(signal, () => all(path, { signal })));
+  const [trainers, mine] = await Promise.all(lists);
+  patch(kinds, ui.options("All kinds", ["script", "predict", ...trainers.map((each) => each.kind)], kinds.value));
+  patch(
+    projects,
+    ui.options(
+      "All projects",
+      mine.map((each) => each.name),
+      projects.value,
+    ),
+  );
 }
 
 function why(job) {
-  const text = job.reason ?? job.error?.message;
+  const text = ui.remedy(job.reason) ? `${job.reason}.${ui.remedy(job.reason)}` : (job.reason ?? job.error?.message);
   return text && h("small.clamped", { title: text }, text);
 }
 

@@ -1,19 +1,17 @@
-import { postSpec, request } from "../api.js";
-import { explain } from "../dialogs.js";
+import { postSpec } from "../api.js";
+import { askToDestroy, explain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
+import { draftOf, randomKey } from "../drafts.js";
 import { EXAMPLES } from "../examples.js";
-import { inline, toYaml, withoutUnset } from "../specs.js";
-import { latestOnly } from "../timing.js";
+import { latestOnly, persist } from "../timing.js";
 import * as ui from "../widgets.js";
+import { startingPoint } from "./starting-points.js";
 
 const TYPING_SECONDS = 0.25;
 
-// What was typed, by address, so that a look at another page does not lose it.
-const drafts = new Map();
-
 export async function newJobPage(root, { me, query, signal }) {
-  const draft = `${me.name} ${query}`;
-  const start = await startingPoint(query, signal);
+  const draft = draftOf(me.name, query);
+  const start = await persist(signal, () => startingPoint(query, signal));
   const sources = { ...(start && { [start.title]: start.text }), ...EXAMPLES };
   const verdict = h("div", { role: "status" });
   const stored = h("div");
@@ -39,7 +37,9 @@ export async function newJobPage(root, { me, query, signal }) {
     ui.field("Spec, as YAML", editor),
     h("div.actions", submit, h("small", "or Ctrl + Enter")),
   );
+  let title = Object.hasOwn(sources, draft.read()?.title) ? draft.read().title : picker.value;
   let key;
+  let refusedKey;
 
   function refuse(error) {
     const item = ({ field, message }) => h("li", field && [h("code", field), " "], message);
@@ -55,9 +55,14 @@ export async function newJobPage(root, { me, query, signal }) {
   const check = latestOnly(
     signal,
     async (own) => {
-      const spec = await postSpec(editor.value, { dryRun: true, signal: own });
+      const { spec, warnings } = await persist(own, () => postSpec("specs/check", editor.value, { signal: own }));
+      if (key === refusedKey) return; // this text has been submitted meanwhile, and its refusal stays
+      const reasons = warnings.map((each) => h("li", each));
+      const said = warnings.length
+        ? ui.notice("warn", h("b", "The job would not run now."), h("ul", reasons))
+        : ui.notice("good", h("b", "The spec is valid."), " Here it is with its defaults filled in.");
       editor.ariaInvalid = null;
-      patch(verdict, ui.notice("good", h("b", "The spec is valid."), " Here it is with its defaults filled in."));
+      patch(verdict, said);
       patch(stored, h("div.card", ui.specListing(spec)));
     },
     refuse,
@@ -65,23 +70,32 @@ export async function newJobPage(root, { me, query, signal }) {
 
   function edited(delay) {
     // One key for one text: sending it twice, by a double click or after a lost answer, makes one job.
-    key = crypto.getRandomValues(new Uint32Array(4)).join("-");
-    drafts.set(draft, { title: picker.value, text: editor.value });
+    key = randomKey();
+    draft.write({ title, text: editor.value });
     check(delay);
   }
 
-  function pick() {
-    editor.value = sources[picker.value];
+  async function pick() {
+    const body = h("p", "What you have typed is lost.");
+    const typed = editor.value.trim() && editor.value !== sources[title];
+    if (typed && !(await askToDestroy({ title: "Replace your spec?", body, confirm: "Replace it" }))) {
+      picker.value = title;
+      return;
+    }
+    editor.value = sources[(title = picker.value)];
     edited();
   }
 
   async function onsubmit(event) {
     event.preventDefault();
+    const [text, sent] = [editor.value, key];
     try {
-      const job = await postSpec(editor.value, { key });
-      drafts.delete(draft);
-      if (!signal.aborted) location.hash = `#/${job.trials ? "sweeps" : "jobs"}/${job.id}`;
+      const section = (await postSpec("specs/check", text)).spec.sweep ? "sweeps" : "jobs";
+      const { id } = await postSpec(section, text, { key: sent });
+      draft.drop();
+      if (!signal.aborted) location.hash = `#/${section}/${id}`;
     } catch (error) {
+      refusedKey = sent;
       refuse(error);
       verdict.scrollIntoView({ block: "nearest" });
     }
@@ -89,35 +103,7 @@ export async function newJobPage(root, { me, query, signal }) {
 
   ui.setTitle("New job");
   root.append(ui.heading("New job"), h("div.halves", form, h("div.stack", verdict, stored)));
-  if (drafts.has(draft)) picker.value = drafts.get(draft).title;
-  editor.value = drafts.get(draft)?.text ?? sources[picker.value];
+  picker.value = title;
+  editor.value = draft.read()?.text ?? sources[title];
   edited();
-}
-
-async function startingPoint(query, signal) {
-  const id = (name) => encodeURIComponent(query.get(name));
-  if (query.has("clone")) return cloneOf(await request(`jobs/${id("clone")}`, { signal }), signal);
-  return query.has("dataset") && trainingOn(await request(`datasets/${id("dataset")}`, { signal }));
-}
-
-async function cloneOf({ id, name, spec }, signal) {
-  // A field that is unset is left out, unless its default would then take its place.
-  const short = withoutUnset(spec);
-  const filled = await postSpec(toYaml(short), { dryRun: true, signal }).catch(() => spec);
-  const sections = Object.entries(spec).flatMap(([key, value]) => {
-    if (inline(filled[key]) !== inline(value)) return [[key, value]];
-    return key in short ? [[key, short[key]]] : [];
-  });
-  return { title: `A clone of ${name}`, text: `# A clone of ${id}.\n${toYaml(Object.fromEntries(sections))}` };
-}
-
-function trainingOn(dataset) {
-  const spec = { name: dataset.name, ...suiting(dataset), ...(dataset.form !== "table" && { epochs: 10 }) };
-  return { title: `The dataset ${dataset.name}`, text: `# A guess from the dataset's contents.\n${toYaml(spec)}` };
-}
-
-function suiting({ id, form, columns, arrays }) {
-  if (form === "vrplib") return { trainer: { kind: "routing" }, data: { validation: id } };
-  const kind = Object.keys(arrays ?? {}).some((name) => /^rewards?$/i.test(name)) ? "off_policy" : "supervised";
-  return { trainer: { kind }, data: { train: id, ...(columns?.length && { target: columns.at(-1) }) } };
 }

@@ -1,22 +1,36 @@
-import { all, request } from "../api.js";
+import { all, request, route, send, unlessGone } from "../api.js";
+import { complain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
-import { count, plural } from "../format.js";
-import { poll } from "../timing.js";
+import { count, moment, plural } from "../format.js";
+import { latestOnly, poll } from "../timing.js";
 import * as ui from "../widgets.js";
 
-export function workersPage(root, { signal }) {
+export function workersPage(root, { me, signal }) {
   const body = h("div.stack");
   const jobs = new Map();
 
+  function drainButton({ id, draining }) {
+    const act = () => send("POST", route("workers", id, draining ? "undrain" : "drain"));
+    return (
+      me.admin && ui.button(draining ? "Undrain" : "Drain", () => act().then(() => void refresh(), complain), "small")
+    );
+  }
+
+  async function load(own) {
+    const workers = await all("workers", { query: { include: "lost" }, signal: own });
+    for (const { job_id: id } of workers.flatMap((worker) => worker.jobs)) {
+      if (jobs.has(id)) continue;
+      jobs.set(id, (await request(`jobs/${id}`, { signal: own }).catch(unlessGone)) ?? { id, name: id });
+    }
+    const live = workers.filter((worker) => worker.state !== "lost");
+    const cards = workers.map((worker) => (live.includes(worker) ? card : lostCard)(worker, jobs, drainButton(worker)));
+    patch(body, live.length ? totals(live) : nothing(), cards);
+  }
+
+  const refresh = latestOnly(signal, (own) => poll(2, own, () => load(own)), complain);
   ui.setTitle("Workers");
   root.append(ui.heading("Workers"), body);
-  return poll(2, signal, async () => {
-    const workers = await all("workers", { signal });
-    for (const { job_id: id } of workers.flatMap((worker) => worker.jobs)) {
-      if (!jobs.has(id)) jobs.set(id, await request(`jobs/${id}`, { signal }));
-    }
-    patch(body, workers.length ? [totals(workers), workers.map((worker) => card(worker, jobs))] : nothing());
-  });
+  refresh();
 }
 
 function nothing() {
@@ -39,22 +53,48 @@ function totals(workers) {
   ]);
 }
 
-function card(worker, jobs) {
-  const usable = faults(worker).length < worker.devices;
-  const ready = usable ? ui.badge("ready", "succeeded") : ui.badge("out of service", "failed");
-  const state = worker.draining ? ui.badge("draining", "paused") : ready;
+function frame(worker, state, tool, ...content) {
+  const drained = worker.draining && h("small", "It takes no new jobs, also after a restart.");
   return h(
     "section.card.padded.stack",
-    { "data-key": worker.id },
+    { "data-key": worker.id, "aria-label": worker.name },
     h(
       "div",
-      h("div.title", h("h2", worker.name), state, worker.draining && h("small", "It takes no new jobs.")),
+      h("div.heading", h("div.title", h("h2", worker.name), state, drained), h("div.actions", tool)),
       h("p.muted", `${worker.platform} · ${plural(worker.threads, "thread")} a device`),
     ),
+    content,
+  );
+}
+
+function card(worker, jobs, tool) {
+  const usable = faults(worker).length < worker.devices;
+  const ready = usable ? ui.badge("ready", "succeeded") : ui.badge("out of service", "failed");
+  const idle = worker.free_devices + faults(worker).length === worker.devices;
+  return frame(
+    worker,
+    worker.draining ? ui.badge(idle ? "drained" : "draining", "paused") : ready,
+    tool,
     h("ul.devices", devices(worker, jobs)),
     faults(worker).map(([index, why]) =>
       ui.notice("bad", h("b", `${noun(worker)} ${index} is out of service. `), h("span.text", why)),
     ),
+  );
+}
+
+function lostCard(worker, jobs, tool) {
+  const held = worker.free_devices + faults(worker).length < worker.devices;
+  const what = held ? "It held these jobs, which were put back in the queue:" : "It held no job.";
+  return frame(
+    worker,
+    ui.badge("lost", "failed"),
+    tool,
+    ui.notice("bad", h("b", `Last seen ${moment(worker.last_seen)}. `), what),
+    held &&
+      h(
+        "ul.devices",
+        devices(worker, jobs).filter((device) => device.matches(".busy")),
+      ),
   );
 }
 

@@ -1,11 +1,13 @@
-// Pause, resume, cancel, clone and delete, each where the job's state allows it.
+// What can be done with a job, where its state allows it. A project's other members can only build on it.
 
-import { request } from "../../api.js";
+import { all, request } from "../../api.js";
 import { ask, askToDestroy, complain, toast } from "../../dialogs.js";
 import { h } from "../../dom.js";
-import { ENDED, LIVE, button, field } from "../../widgets.js";
+import { hasEpochs } from "../../metrics.js";
+import { editButton, mayChange } from "../../sharing.js";
+import { ENDED, LIVE, button, field, options } from "../../widgets.js";
 
-export function actions(job, feed) {
+export function actions(job, me, feed) {
   const ended = ENDED.includes(job.state);
   async function order(verb, changes) {
     try {
@@ -15,15 +17,38 @@ export function actions(job, feed) {
     }
   }
   const pause = () => job.state !== "stopping" && order("pause").catch(complain);
+  const hasModel = hasEpochs(job) && job.kind !== "routing" && Object.keys(job.best_metrics).length > 0;
+  const building = [
+    hasModel && button("Predict", () => askForRows(job).catch(complain)),
+    h("a.button", { href: `#/new?clone=${job.id}` }, "Clone"),
+  ];
+  if (!mayChange(me, job)) return building;
   return [
     LIVE.includes(job.state)
       ? button("Pause", pause, "plain", { "aria-disabled": job.state === "stopping" })
       : button("Resume", () => askToResume(job, order), job.state === "paused" ? "primary" : "plain"),
-    h("a.button", { href: `#/new?clone=${job.id}` }, "Clone"),
+    building,
+    editButton(job, feed.path, () => void feed.refresh()),
     ended
       ? button("Delete", () => askToDelete(job), "danger")
       : button("Cancel", () => askToCancel(job, order), "danger"),
   ];
+}
+
+async function askForRows(job) {
+  const datasets = (await all("datasets")).filter((each) => each.form !== "code");
+  const names = new Map(datasets.map((each) => [each.id, `${each.name}, version ${each.version}`]));
+  const choices = options("Choose…", [...names.keys()], null, (id) => names.get(id));
+  return ask({
+    title: "Predict with this model",
+    confirm: "Continue",
+    body: field(
+      "Dataset",
+      h("select", { name: "dataset", required: true }, choices),
+      "Upload a new one under Datasets.",
+    ),
+    act: (form) => (location.hash = `#/new?predict=${job.id}&dataset=${form.get("dataset")}`),
+  });
 }
 
 function askToResume({ spec, state }, order) {

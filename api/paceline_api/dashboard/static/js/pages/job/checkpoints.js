@@ -1,4 +1,4 @@
-import { all, download, request } from "../../api.js";
+import { all, download } from "../../api.js";
 import { complain } from "../../dialogs.js";
 import { h, patch } from "../../dom.js";
 import { bytes, count, number, plural } from "../../format.js";
@@ -10,17 +10,19 @@ const WEIGHTS = "model.safetensors";
 const FILES_SHOWN = 200;
 
 export function checkpointsTab(panel, feed, signal) {
-  async function save(checkpoint, part) {
-    const path = `${feed.path}/checkpoints/${checkpoint.id}`;
-    // A running job lets go of old checkpoints, and a refused download would replace this page with its error.
-    await request(path);
-    download(`${path}/${part}`);
+  const save = (checkpoint, part) => download(`${feed.path}/checkpoints/${checkpoint.id}/${part}`, complain);
+
+  /** One that was saved in the middle of an epoch has the scores of the last epoch that was scored. */
+  function scoredEarlier({ step, metrics }) {
+    const scored = hasEpochs(feed.job) && feed.metrics.findLast((row) => row.step <= step);
+    return (
+      scored && scored.step < step && Object.keys(metrics).length > 0 && h("small", `from epoch ${count(scored.epoch)}`)
+    );
   }
 
   function buttons(checkpoint) {
     const names = Object.keys(checkpoint.files);
-    const offer = (label, part, title) =>
-      ui.button(label, () => save(checkpoint, part).catch(complain), "small", { title });
+    const offer = (label, part, title) => ui.button(label, () => save(checkpoint, part), "small", { title });
     return h(
       "div.actions",
       Object.hasOwn(checkpoint.files, WEIGHTS) && offer("Weights", `files/${WEIGHTS}`, `${WEIGHTS} alone`),
@@ -30,14 +32,18 @@ export function checkpointsTab(panel, feed, signal) {
 
   function files(checkpoint) {
     const entries = Object.entries(checkpoint.files);
-    const fetchFile = (name) => save(checkpoint, `files/${encodeURIComponent(name)}`).catch(complain);
+    const fetchFile = (name) => save(checkpoint, `files/${encodeURIComponent(name)}`);
     const columns = [
       { title: "File", kind: "wide", cell: ([name]) => h("span.text", name) },
       { title: "Size", kind: "figure", cell: ([, file]) => bytes(file.size) },
       {
         title: ui.unseen("Download"),
         kind: "buttons",
-        cell: ([name]) => h("div.actions", ui.button("Get", () => fetchFile(name), "small", { title: name })),
+        cell: ([name]) =>
+          h(
+            "div.actions",
+            ui.button("Get", () => fetchFile(name), "small", { title: name }),
+          ),
       },
     ];
     return [
@@ -60,14 +66,25 @@ export function checkpointsTab(panel, feed, signal) {
       {
         title: "Checkpoint",
         kind: "lead",
-        cell: (each) => [h("div.title", h("b", `Step ${count(each.step)}`), tags(each)), h("small", each.id)],
+        cell: (each) => [
+          h(
+            "div.title",
+            h("b", feed.job.kind === "predict" ? plural(each.step, "row") : `Step ${count(each.step)}`),
+            tags(each),
+          ),
+          h("small", each.id),
+        ],
       },
       checkpoints.some((each) => each.epoch !== null) && {
         title: "Epoch",
         kind: "figure",
         cell: (each) => each.epoch !== null && count(each.epoch),
       },
-      ...scores.map((name) => ({ title: name, kind: "figure", cell: (each) => number(each.metrics[name]) })),
+      ...scores.map((name) => ({
+        title: name,
+        kind: "figure",
+        cell: (each) => [number(each.metrics[name]), scoredEarlier(each)],
+      })),
       { title: "Size", kind: "figure", cell: (each) => bytes(each.size) },
       { title: "Saved", kind: "figure", cell: (each) => ui.when(each.created_at) },
       { title: ui.unseen("Downloads"), kind: "buttons", cell: buttons },

@@ -10,7 +10,7 @@ export const LOG_LINES = 1000;
 
 const RESTING_SECONDS = 2;
 
-const standing = (job) => [job.state, job.attempt, job.finished_at].join();
+const standing = (job) => JSON.stringify([job.state, job.attempt, job.finished_at, job.name, job.project, job.tags]);
 
 /** Past the user's limit on streams, the lists alone keep the page up to date. */
 const unlessOutOfStreams = (error) => error.status === 429 || Promise.reject(error);

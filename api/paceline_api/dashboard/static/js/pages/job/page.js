@@ -1,8 +1,10 @@
 // One job: where it stands, what can be done with it, and a tab for each kind of thing that it has made.
 
+import { remember } from "../../address.js";
 import { h, patch } from "../../dom.js";
 import { NONE, bytes, count, duration, number, plural, sentence } from "../../format.js";
 import { hasBest, hasEpochs, headline, results } from "../../metrics.js";
+import { labels } from "../../sharing.js";
 import { throttled } from "../../timing.js";
 import * as ui from "../../widgets.js";
 import { actions } from "./actions.js";
@@ -31,13 +33,15 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
   const tabs = h("div.tabs", { role: "tablist", "aria-label": "Views of the job", onkeydown });
   const panels = new Map();
   const feed = new Feed(id, signal, throttled(REDRAW_SECONDS, signal, draw));
-  let current = NAMES.includes(wanted) ? wanted : NAMES[0];
-  const shows = () => ({ script: "", language_model: "completions" })[feed.job.kind] ?? "pictures";
-  const names = () => NAMES.filter((name) => TABS[name] !== picturesTab || name === shows());
+  let current = wanted;
+  const shows = () => ({ script: "", predict: "", language_model: "completions" })[feed.job.kind] ?? "pictures";
+  const has = (name) =>
+    TABS[name] === picturesTab ? name === shows() : name !== "curves" || feed.job.kind !== "predict";
+  const names = () => NAMES.filter(has);
 
   function select(name) {
     current = name;
-    history.replaceState(null, "", `#/jobs/${id}/${name}`);
+    remember({}, `/jobs/${id}/${name}`);
     draw();
     tabs.querySelector("[aria-selected=true]").focus();
   }
@@ -57,8 +61,9 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
 
   function draw() {
     const { job } = feed;
+    if (!names().includes(current)) current = job.kind === "predict" ? "checkpoints" : NAMES[0];
     ui.setTitle(`${job.name}, ${job.state}`);
-    patch(summary, header(job, me, feed), command(job), standing(feed), ui.why(job));
+    patch(summary, header(job, me, feed), command(job), standing(feed), ui.why(job), endings(feed));
     patch(tabs, names().map(tab));
     if (!panels.has(current)) {
       const panel = root.appendChild(h("div.stack", { role: "tabpanel", "aria-label": sentence(current) }));
@@ -78,21 +83,30 @@ function header(job, me, feed) {
     [job.kind, job.spec.trainer?.method].filter(Boolean).join(", "),
     job.sweep && h("a", { href: `#/sweeps/${job.sweep}` }, "its sweep"),
     job.spec.git && `commit ${job.spec.git.commit.slice(0, 8)}${job.spec.git.dirty ? ", with changes" : ""}`,
-    me.admin && `by ${job.owner}`,
+    job.spec.predict && h("a", { href: `#/jobs/${job.spec.predict.job}` }, "its model"),
+    (me.admin || job.owner !== me.name) && `by ${job.owner}`,
     ui.when(job.created_at),
   ];
   return h(
     "div.heading",
     h(
       "div",
-      h("div.title", h("h1", job.name), h("span", { role: "status" }, ui.badge(job.state))),
+      h("div.title", h("h1", job.name), h("span", { role: "status" }, ui.badge(job.state)), labels(job)),
       h(
         "p.about",
         about.filter(Boolean).map((each) => h("span", each)),
       ),
     ),
-    h("div.actions", actions(job, feed)),
+    h("div.actions", actions(job, me, feed)),
   );
+}
+
+/** What a job that has succeeded said at the end of its last attempt: why it stopped early, and if it learnt nothing. */
+function endings({ job, events }) {
+  const said = (kind) =>
+    job.state === "succeeded" && events.findLast((each) => each.kind === kind && each.attempt === job.attempt);
+  const notice = (kind, tone) => said(kind) && ui.notice(tone, h("span.text", said(kind).message));
+  return [notice("stopped_early", "queued"), notice("no_better_than_baseline", "warn")];
 }
 
 /** As one would type it in a shell. */
@@ -123,6 +137,8 @@ function standing({ job, metrics }) {
   const speed =
     state === "running" && progress.samples_per_second && `${number(progress.samples_per_second, 3)} rows a second`;
   const tokens = speed && progress.tokens_per_second && `${number(progress.tokens_per_second, 3)} tokens a second`;
+  const elapsed =
+    job.started_at && job.finished_at && duration((new Date(job.finished_at) - new Date(job.started_at)) / 1000);
   const trained = !ui.LIVE.includes(state) && metrics.reduce((sum, item) => sum + item.seconds, 0);
   const placed = job.attempt > 0 && `attempt ${job.attempt}, on ${job.workers.join(", ")}`;
   const spent = progress.seconds && h("small", phases(progress.seconds));
@@ -132,8 +148,14 @@ function standing({ job, metrics }) {
     ["Progress", sentence(ui.position(job)), ui.progressBar(job), steps && h("small", steps)],
     trained
       ? ["Training time", duration(trained), epochs, spent]
-      : ["Time left", ui.timeLeft(job) ?? NONE, speed && h("small", speed), tokens && h("small", tokens), spent],
-    [
+      : [
+          elapsed ? "Time taken" : "Time left",
+          elapsed || (ui.timeLeft(job) ?? NONE),
+          speed && h("small", speed),
+          tokens && h("small", tokens),
+          spent,
+        ],
+    job.kind !== "predict" && [
       hasBest(job) ? "Best score" : "Latest score",
       number(best),
       score && h("small", score),

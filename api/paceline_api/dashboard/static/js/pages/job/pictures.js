@@ -30,7 +30,10 @@ export function picturesTab(panel, feed, signal) {
     const [lack, advice] =
       feed.job.kind === "language_model"
         ? ["No completions yet", "After each epoch, the model completes a few validation prompts."]
-        : ["No pictures yet", "If the trainer draws samples, embeddings, routes or mistakes, they appear here after an epoch."];
+        : [
+            "No pictures yet",
+            "If the trainer draws samples, embeddings, routes or mistakes, they appear here after an epoch.",
+          ];
     patch(nothing, !viewers.size && empty(lack, advice));
     await Promise.all([...series].map(([title, frames]) => viewers.get(title)(frames)));
   }

@@ -4,6 +4,7 @@ import { request } from "../../api.js";
 import { askToDestroy, complain, toast } from "../../dialogs.js";
 import { h, patch } from "../../dom.js";
 import { NONE, count, number, plural, sentence } from "../../format.js";
+import { editButton, labels, mayChange } from "../../sharing.js";
 import { inline } from "../../specs.js";
 import { latestOnly, poll } from "../../timing.js";
 import * as ui from "../../widgets.js";
@@ -31,7 +32,12 @@ export function sweepPage(root, { me, path: [id], signal }) {
   async function load(own) {
     sweep = await request(`sweeps/${id}`, { signal: own });
     ui.setTitle(`${sweep.name}, ${sweep.state}`);
-    patch(top, header(sweep, me, act), standing(sweep), ui.why(sweep));
+    patch(
+      top,
+      header(sweep, me, act, () => void refresh()),
+      standing(sweep),
+      ui.why(sweep),
+    );
     patch(list, trialsTable(sweep, order, sortBy));
     const version = JSON.stringify([sweep.state, sweep.counts, sweep.state === "running" && Date.now() >> 13]);
     if (version === analysed) return;
@@ -50,30 +56,51 @@ export const endedTrials = ({ counts }) =>
 export const sweepBar = (sweep) =>
   ui.progressBar({ state: sweep.state, progress: { step: endedTrials(sweep), total_steps: sweep.spec.sweep.trials } });
 
-function header(sweep, me, act) {
+function header(sweep, me, act, changed) {
   const { id, name, state, spec } = sweep;
   const destroy = (verb, what, run) => () =>
-    askToDestroy({ title: `${verb} this sweep?`, body: h("p", h("b", name), what), confirm: `${verb} the sweep`, act: run });
+    askToDestroy({
+      title: `${verb} this sweep?`,
+      body: h("p", h("b", name), what),
+      confirm: `${verb} the sweep`,
+      act: run,
+    });
   async function remove() {
     await request(`sweeps/${id}`, { method: "DELETE" });
     toast(`Deleted ${name}.`);
     location.replace("#/jobs");
   }
-  const about = [h("code", id), `${spec.sweep.search} search`, me.admin && `by ${sweep.owner}`, ui.when(sweep.created_at)];
+  const about = [
+    h("code", id),
+    `${spec.sweep.search} search`,
+    (me.admin || sweep.owner !== me.name) && `by ${sweep.owner}`,
+    ui.when(sweep.created_at),
+  ];
   return h(
     "div.heading",
     h(
       "div",
-      h("div.title", h("h1", name), h("span", { role: "status" }, ui.badge(state))),
-      h("p.about", about.filter(Boolean).map((each) => h("span", each))),
+      h("div.title", h("h1", name), h("span", { role: "status" }, ui.badge(state)), labels(sweep)),
+      h(
+        "p.about",
+        about.filter(Boolean).map((each) => h("span", each)),
+      ),
     ),
     h(
       "div.actions",
-      ["queued", "running"].includes(state) && ui.button("Pause", () => act("pause").catch(complain)),
-      ["paused", "cancelled"].includes(state) && ui.button("Resume", () => act("resume").catch(complain), "primary"),
-      ui.ENDED.includes(state)
-        ? ui.button("Delete", destroy("Delete", " is removed for good, with all of its jobs.", remove), "danger")
-        : ui.button("Cancel", destroy("Cancel", " and its jobs stop at once.", () => act("cancel")), "danger"),
+      h("a.button", { href: `#/new?clone=${id}` }, "Clone"),
+      mayChange(me, sweep) && [
+        ["queued", "running"].includes(state) && ui.button("Pause", () => act("pause").catch(complain)),
+        ["paused", "cancelled"].includes(state) && ui.button("Resume", () => act("resume").catch(complain), "primary"),
+        editButton(sweep, `sweeps/${id}`, changed),
+        ui.ENDED.includes(state)
+          ? ui.button("Delete", destroy("Delete", " is removed for good, with all of its jobs.", remove), "danger")
+          : ui.button(
+              "Cancel",
+              destroy("Cancel", " and its jobs stop at once.", () => act("cancel")),
+              "danger",
+            ),
+      ],
     ),
   );
 }
@@ -86,12 +113,16 @@ function standing(sweep) {
   return ui.facts("card.stats", [
     ["Trials", `${count(endedTrials(sweep))} of ${count(trials)}`, sweepBar(sweep), h("small", counts.join(", "))],
     ["Best value", best ? valueOf(best) : NONE, metric && h("small", `${metric}, ${mode}`)],
-    [sweep.state === "succeeded" ? "Winner" : "Leader", best ? ui.jobLink({ id: sweep.best_job, name: `Trial ${best.number}` }) : NONE],
+    [
+      sweep.state === "succeeded" ? "Winner" : "Leader",
+      best ? ui.jobLink({ id: sweep.best_job, name: `Trial ${best.number}` }) : NONE,
+    ],
     ["Pruning", rungs ? "Halving" : "None", rungs && h("small", rungs), folds && h("small", `${folds} folds`)],
   ]);
 }
 
-const valueOf = ({ value, spread }) => number(value) + (value != null && spread != null ? ` ± ${number(spread, 2)}` : "");
+const valueOf = ({ value, spread }) =>
+  number(value) + (value != null && spread != null ? ` ± ${number(spread, 2)}` : "");
 
 /** The furthest first, and then the best, as the service ranks them. */
 function bestFirst({ trials, spec }) {
@@ -109,7 +140,12 @@ function figures(sweep, { curves, importances }) {
   const card = (title, note, draw) =>
     h("figure.card.chart.drawn", h("figcaption", h("h2", title), h("small", note)), draw(`${title}: ${note}`));
   const share = ([path, each]) =>
-    h("label.share", h("span", path), h("progress.running", { value: each, max: 1 }), h("b", `${Math.round(100 * each)}%`));
+    h(
+      "label.share",
+      h("span", path),
+      h("progress.running", { value: each, max: 1 }),
+      h("b", `${Math.round(100 * each)}%`),
+    );
   const paths = Object.entries(parameters);
   const some = sweep.trials.length > MAX_DRAWN ? `the best ${MAX_DRAWN} trials` : "all trials";
   return [
@@ -119,7 +155,8 @@ function figures(sweep, { curves, importances }) {
       Object.keys(importances).length > 1 && card("Importance", when, () => Object.entries(importances).map(share)),
       paths.map(([path, each]) => card(path, when, (label) => scatter(label, scored, path, each))),
     ),
-    paths.length > 0 && card("Parallel coordinates", when, (label) => parallelCoordinates(label, scored, parameters, metric)),
+    paths.length > 0 &&
+      card("Parallel coordinates", when, (label) => parallelCoordinates(label, scored, parameters, metric)),
   ].filter(Boolean);
 }
 
@@ -129,7 +166,13 @@ function trialsTable(sweep, order, sortBy) {
   const places = new Map(ranking.map((trial, place) => [trial, place]));
   const links = ({ jobs, number: trial }) =>
     jobs.length > 1
-      ? [h("b", trial), h("small", jobs.map((job, fold) => [ui.jobLink({ id: job, name: `fold ${fold}` }), " "]))]
+      ? [
+          h("b", trial),
+          h(
+            "small",
+            jobs.map((job, fold) => [ui.jobLink({ id: job, name: `fold ${fold}` }), " "]),
+          ),
+        ]
       : jobs.length
         ? ui.jobLink({ id: jobs[0], name: `Trial ${trial}` })
         : `Trial ${trial}`;
@@ -152,10 +195,16 @@ function trialsTable(sweep, order, sortBy) {
   const rows = ranking.toSorted((a, b) => order.sign * ((by(a) > by(b)) - (by(a) < by(b))));
   const sortable = (column) => {
     const arrow = column.by === by && h("span", { "aria-hidden": true }, order.sign > 0 ? " ↓" : " ↑");
-    return { ...column, title: h("button", { type: "button", onclick: () => sortBy(column.name) }, column.name, arrow) };
+    return {
+      ...column,
+      title: h("button", { type: "button", onclick: () => sortBy(column.name) }, column.name, arrow),
+    };
   };
   return [
-    ui.table("Trials", columns.map(sortable), rows.slice(0, MAX_ROWS), { key: (trial) => trial.number, kind: "trials" }),
+    ui.table("Trials", columns.map(sortable), rows.slice(0, MAX_ROWS), {
+      key: (trial) => trial.number,
+      kind: "trials",
+    }),
     rows.length > MAX_ROWS && h("p.muted", sentence(`the first ${MAX_ROWS} of ${count(rows.length)}, in this order.`)),
   ];
 }

@@ -96,7 +96,11 @@ export function scatter(label, trials, path, parameter) {
 }
 
 export function parallelCoordinates(label, trials, parameters, metric) {
-  const axes = Object.entries(parameters).map(([path, each]) => [path, scaleOf(each), (trial) => trial.parameters[path]]);
+  const axes = Object.entries(parameters).map(([path, each]) => [
+    path,
+    scaleOf(each),
+    (trial) => trial.parameters[path],
+  ]);
   axes.push([metric, numbers(trials.map((trial) => trial.values[0])), (trial) => trial.values[0]]);
   const width = Math.max(1100, 150 * axes.length);
   const x = (place) => 90 + (place * (width - 180)) / (axes.length - 1);
@@ -108,7 +112,9 @@ export function parallelCoordinates(label, trials, parameters, metric) {
     axes.map(([title, scale], place) => [
       svg("line", { class: "axis", x1: x(place), x2: x(place), y1: 28, y2: 257 }),
       svg("text", { class: "title", x: x(place), y: 14, "text-anchor": "middle" }, short(title, 28)),
-      scale.ticks.map(([value, text]) => svg("text", { x: x(place) - 6, y: y(scale, value) + 4, "text-anchor": "end" }, text)),
+      scale.ticks.map(([value, text]) =>
+        svg("text", { x: x(place) - 6, y: y(scale, value) + 4, "text-anchor": "end" }, text),
+      ),
     ]),
   );
 }

@@ -1,0 +1,42 @@
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from paceline.spec import parse_job
+from paceline.spec.sweep import parse_sweep
+from paceline.store.warnings import warnings_for
+from paceline_api.access import TheCaller
+from paceline_api.dependencies import Document, TheCluster
+from paceline_api.openapi import JOB_BODY
+
+router = APIRouter(tags=["jobs"])
+
+
+class CheckedSpec(BaseModel):
+    spec: dict[str, Any] = Field(description="As it would be stored.")
+    warnings: list[str] = Field(description="Why it would be refused, wait or fail, as things stand.")
+
+
+class GivenSpec(BaseModel):
+    given: dict[str, Any] = Field(description="As its author wrote it, with ids for its datasets, and later changes.")
+    filled: dict[str, Any] = Field(description="The same with its defaults, before the data decided any `auto`.")
+
+
+@router.post("/specs/check", openapi_extra=JOB_BODY)
+def check_spec(document: Document, cluster: TheCluster, caller: TheCaller) -> CheckedSpec:
+    """Check the spec of a job or a sweep against the data, your limits and the workers. Nothing is stored."""
+    if isinstance(document, dict) and "sweep" in document:
+        spec = cluster.sweeps.dry_run(caller.name, document)
+        *_, example = parse_sweep(spec)
+    else:
+        spec = (example := cluster.jobs.dry_run(caller.name, parse_job(document))).model_dump(mode="json")
+    return CheckedSpec(spec=spec, warnings=warnings_for(cluster.database, cluster.jobs, caller.name, example))
+
+
+@router.get("/jobs/{job_id}/spec")
+def get_given_spec(job_id: str, cluster: TheCluster) -> GivenSpec:
+    """The spec to clone the job from. Of a job from release 0.1.0, only the stored spec is left."""
+    job = cluster.jobs.get(job_id)
+    given = {"name": job.name} | (job.given or job.spec) | job.labels
+    return GivenSpec(given=given, filled=parse_job(given).model_dump(mode="json"))

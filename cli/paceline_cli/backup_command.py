@@ -1,0 +1,73 @@
+"""`paceline backup`: copies that agree with each other, taken while jobs run."""
+
+import shutil
+import sqlite3
+import subprocess
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paceline.client import Client
+from paceline.errors import PacelineError
+from paceline.home import Home
+from paceline.periodic import Periodic
+from paceline.settings import Settings
+from paceline_cli.display import say
+
+HOLD_SECONDS = 900
+"""If this command dies, or cannot reach the service for so long, objects are deleted again."""
+
+
+def backup(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="What makes the copies.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the backup of an embedded service.")] = None,
+) -> None:
+    """Back up an embedded service, or run your own command while the service deletes no stored object."""
+    if bool(command) == bool(out):
+        raise PacelineError("give --out FOLDER for an embedded service, or a command after --")
+    settings = Settings.load()
+    if out and (settings.database_url or settings.storage_url or not (settings.home / "paceline.db").exists()):
+        raise PacelineError(f"--out needs a database and objects in {settings.home}; give a command after -- instead")
+    if out and out.resolve().is_relative_to(settings.home.resolve()):
+        raise PacelineError(f"--out must be outside {settings.home}")
+    with _holding() if command or Home(settings.home).service_url() else nullcontext():
+        if out:
+            _copy_home(settings.home, out)
+            say(f"To restore it, run `paceline up --home` on a copy of {out}.")
+        elif status := subprocess.call(command or []):
+            raise typer.Exit(status)
+
+
+@contextmanager
+def _holding() -> Iterator[None]:
+    with Client() as client:
+        hold = partial(client.hold_for_backup, uuid.uuid4().hex)
+        hold(HOLD_SECONDS)
+        try:
+            with Periodic("hold on objects", partial(hold, HOLD_SECONDS), HOLD_SECONDS / 15):
+                yield
+        finally:
+            with suppress(PacelineError):  # it lapses
+                hold(0)
+
+
+def _copy_home(home: Path, out: Path) -> None:
+    out.mkdir(mode=0o700, parents=True)
+    with closing(sqlite3.connect(home / "paceline.db")) as live, closing(sqlite3.connect(out / "paceline.db")) as copy:
+        live.backup(copy)
+    for name in ("token", "worker.name"):
+        _copy_if_there(home / name, out / name)
+    if (home / "objects").exists():
+        shutil.copytree(home / "objects", out / "objects", copy_function=_copy_if_there)
+
+
+def _copy_if_there(source: str | Path, target: str | Path) -> None:
+    with suppress(FileNotFoundError):  # an object that was being written has been renamed, and is in no row yet
+        shutil.copy2(source, target)

@@ -1,0 +1,47 @@
+"""The part of the client that is for projects, and for the channels that notifications go to."""
+
+from paceline.client.transport import Json, Transport, json_body, route
+
+
+class Teams:
+    _api: Transport
+
+    def projects(self) -> list[Json]:
+        """The projects that you are a member of, each with its `owner` and its `members`."""
+        return list(self._api.items("/projects"))
+
+    def project(self, name: str) -> Json:
+        """One of them."""
+        return dict(self._api.get(route("projects", name)))
+
+    def create_project(self, name: str) -> Json:
+        """Make a project, with you as its owner."""
+        return dict(self._api.call("POST", "/projects", **json_body({"name": name})))
+
+    def delete_project(self, name: str) -> None:
+        """Remove a project. What was in it stays, and is private to its owner."""
+        self._api.call("DELETE", route("projects", name))
+
+    def add_member(self, project: str, user: str) -> Json:
+        """Let a user see all that is in your project, and add to it."""
+        return dict(self._api.call("PUT", route("projects", project, "members", user)))
+
+    def remove_member(self, project: str, user: str) -> None:
+        """End a user's access at once. Any member may leave."""
+        self._api.call("DELETE", route("projects", project, "members", user))
+
+    def channels(self) -> list[Json]:
+        """The channels that a spec may name in `notify`."""
+        return list(self._api.items("/channels"))
+
+    def set_channel(self, name: str, url: str) -> Json:
+        """For the administrator: make a channel, or give it another Apprise URL."""
+        return dict(self._api.call("PUT", route("channels", name), **json_body({"url": url})))
+
+    def test_channel(self, name: str) -> None:
+        """For the administrator: send a message now. Raises ApiError if it is not delivered."""
+        self._api.call("POST", route("channels", name, "test"))
+
+    def delete_channel(self, name: str) -> None:
+        """For the administrator: remove a channel."""
+        self._api.call("DELETE", route("channels", name))
