@@ -28,10 +28,10 @@ SMOKE := tests/core/test_broker.py tests/core/test_storage.py tests/api/test_com
 test-lowest: .lowest/installed
 	.lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup -k 'not sqlite' $(SMOKE)
 
-# torch is too large to fetch twice, so it and the test tools are borrowed from .venv.
+# torch is too large to fetch twice, so it, peft (which requires it) and the test tools are borrowed from .venv.
 .lowest/installed: .venv/installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .lowest
-	sed -n '/^dependencies/,/^]/ s/^ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml | grep -v '^torch=' > .lowest/bounds.txt
+	sed -n '/^dependencies/,/^]/ s/^ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml | grep -vE '^(torch|peft)=' > .lowest/bounds.txt
 	$(BIN)/uv pip install --quiet --python .lowest --requirement .lowest/bounds.txt
 	$(BIN)/uv pip install --quiet --python .lowest --no-deps --editable .
 	realpath .venv/lib/python*/site-packages > "$$(echo .lowest/lib/python*/site-packages)/borrowed.pth"

@@ -62,6 +62,4 @@ class SweepView(LabelledView):
 
 class SweepAnalysis(BaseModel):
     importances: dict[str, float] = Field(description="Shares that add up to 1, from the values at the first rung.")
-    curves: dict[str, list[list[int | float | None]]] = Field(
-        description="For each job, pairs of an epoch or a step and the metric."
-    )
+    curves: dict[str, list[list[int | float | None]]] = Field(description="By job, [epoch or step, value] pairs.")
