@@ -53,7 +53,7 @@ def partition_of(name: str) -> dict[str, str]:
     return {key: unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "") for key, mark, value in pairs if key and mark}
 
 
-def connect(folder: Path | None, **settings: int) -> "duckdb.DuckDBPyConnection":
+def connect(folder: Path | None, **settings: int | str) -> "duckdb.DuckDBPyConnection":
     """A database in bounded memory that spills into `folder`, and that fetches nothing from the network."""
     import duckdb  # it takes longer to load than the header of a CSV file takes to read
 

@@ -63,6 +63,8 @@ class Location:
     cache: Path
     files: Mapping[str, Path] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
+    frugal: bool = False
+    """Whether to decode a table in less memory, and more slowly."""
 
     def open(self, name: str) -> IO[bytes]:
         return self.files[name].open("rb")

@@ -18,6 +18,8 @@ from paceline_trainers.datasets.spellings import as_written
 from paceline_trainers.datasets.table_options import TableOptions
 from paceline_trainers.datasets.table_sources import TableSource
 
+FRUGAL: dict[str, int | str] = {"memory_limit": "256MB", "threads": 1}
+
 
 @dataclass(frozen=True)
 class Table:
@@ -81,7 +83,7 @@ def read_table(location: Location, options: TableOptions, alive: Alive = lambda:
         with (
             tempfile.TemporaryDirectory(dir=folder) as scratch,
             location.tree(location.is_archive(), alive) as tree,
-            connect(Path(scratch)) as connection,
+            connect(Path(scratch), **(FRUGAL if location.frugal else {})) as connection,
             naming(file),
         ):
             source = TableSource(Path(scratch), location.limits, options, alive)

@@ -34,7 +34,7 @@ FOLDER = "predictions"
 def predict(rank: Rank) -> Ended:
     launch, spec = rank.launch, PredictSpec.model_validate(rank.launch.spec)
     data, wanted, reporter = launch.datasets["data"], spec.predict, ChannelReporter(rank)
-    dataset = Fetched(Location(data.name, data.cache, data.files, launch.limits), reporter.alive)
+    dataset = Fetched(Location(data.name, data.cache, data.files, launch.limits, frugal=True), reporter.alive)
     assert launch.warm_start
     try:
         group = join_group(rank)
