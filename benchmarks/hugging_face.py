@@ -1,4 +1,4 @@
-"""The Hugging Face example, killed in mid-epoch and undisturbed. It needs `transformers`, and downloads its model."""
+"""The Hugging Face example, killed in mid-epoch and undisturbed. It downloads its model."""
 
 import os
 import shutil

@@ -22,7 +22,7 @@ OFTEN = {"checkpoint": {"every_seconds": 45}}
 def report(name, score, run):
     spec = run.model.spec
     settings = f"{spec.epochs:g} epochs at batch {spec.batch_size} and lr {spec.optimizer.lr:g}"
-    print(f"{name}: {score}; {settings}; the best is epoch {run.model.manifest.epoch}; {run.cpu_seconds:.0f} s of CPU")
+    print(f"{name}: {score}; {settings}; the best is epoch {run.model.manifest.epoch}")
 
 
 def banking(arguments, folder):
@@ -37,13 +37,13 @@ def banking(arguments, folder):
 
 
 def images(arguments, folder):
-    """The first 20 of each class of Fashion-MNIST's training set, and the first 500 of its test set."""
+    """The first 20 of each class of Fashion-MNIST's training set, and the first 300 of its test set."""
     pixels, labels = fashion("train")
     for label in range(10):
         (folder / "few" / str(label)).mkdir(parents=True, exist_ok=True)
         for row in np.flatnonzero(labels == label)[:20]:
             Image.fromarray(pixels[row]).save(folder / "few" / str(label) / f"{row}.png")
-    pixels, labels = (each[:500] for each in fashion("t10k"))
+    pixels, labels = (each[:300] for each in fashion("t10k"))
     specs = {
         "frozen dinov2-small": {"network": {"pretrained": "facebook/dinov2-small", "frozen": True}},
         "cnn": {},

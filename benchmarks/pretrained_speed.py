@@ -24,9 +24,10 @@ parser.add_argument("race", choices=RACES)
 parser.add_argument("banking77", type=Path, help="the folder with its train.csv")
 parser.add_argument("--turns", type=int, default=3)
 parser.add_argument("--batch-size", type=int)
+parser.add_argument("--rows", type=int)
 arguments = parser.parse_args()
 kind, name, batch_size, count, target = RACES[arguments.race]
-batch_size, lora = arguments.batch_size or batch_size, arguments.race == "lora"
+batch_size, count, lora = arguments.batch_size or batch_size, arguments.rows or count, arguments.race == "lora"
 model = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
 with (arguments.banking77 / "train.csv").open(newline="", encoding="utf-8") as file:
     everything = list(csv.reader(file))[1:]

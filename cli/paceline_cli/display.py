@@ -83,7 +83,8 @@ def pace(job: Json) -> str:
     progress = job["progress"]
     if job["state"] != "running" or progress["eta_seconds"] is None:
         return ""
-    speed = f"{progress['samples_per_second']:,.0f} rows/s, " if progress["samples_per_second"] is not None else ""
+    rows = progress["samples_per_second"]
+    speed = "" if rows is None else f"{rows:,.{int(rows < 10)}f} rows/s, "
     speed += f"{progress['tokens_per_second']:,.0f} tokens/s, " if progress.get("tokens_per_second") else ""
     return f"{speed}{duration(progress['eta_seconds'])} left"
 

@@ -1,4 +1,4 @@
-# Run make_data.py first. The worker needs `pip install transformers` and PACELINE_ALLOW_USER_CODE=true.
+# Run make_data.py first. For the same with no code, see examples/pretrained. The worker needs PACELINE_ALLOW_USER_CODE=true.
 # To pass on a token or a cache folder, also set PACELINE_RANK_ENV='HF_*'.
 name: tickets
 code: ./tickets.py

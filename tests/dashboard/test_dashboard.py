@@ -16,6 +16,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from paceline.formats.figures import Completion, Completions, files_of
 from tests.dashboard.pages import (
     MARKUP,
     TOO_LARGE,
@@ -452,3 +453,28 @@ def test_a_sweep_is_one_row_of_the_list_and_its_page_plots_and_sorts_its_trials(
     confirm(page, "Delete the sweep")
     expect(page.get_by_text("No jobs yet")).to_be_visible()
     assert (client.sweeps(), page.locator("#planted").count()) == ([], 0)
+
+
+def test_a_language_models_completions_are_shown_as_text_for_each_epoch(page, tab, client, tmp_path):
+    """The job waits for ever, and the test gives its artifacts. tests/pretrained has jobs that make them."""
+    (rows := tmp_path / "rows.jsonl").write_text('{"text": "a"}\n')
+    trainer = {"kind": "language_model", "network": {"pretrained": "acme/llama"}}
+    job_id = client.submit(TOO_LARGE | {"trainer": trainer, "data": rows})["id"]
+    listed = [
+        {"name": name, "step": at, "created_at": ""} for at in (1, 2) for name in files_of(f"completions-epoch-00{at}")
+    ]
+    page.route("**/artifacts", lambda route: route.fulfill(json={"items": listed}))
+    for at in (1, 2):
+        item = Completion(row="line 1", prompt=MARKUP, expected="b", completion=f"{MARKUP} {at}", stopped=at == 2)
+        page.route(f"**/completions-epoch-00{at}.json", partial(fulfil, Completions(items=[item]).as_json()))
+    page.goto(f"{tab.url}/#/jobs/{job_id}")
+    open_view(page, "Completions")
+    expect(page.get_by_role("definition").last).to_have_text(f"{MARKUP} 2")
+    page.get_by_role("slider").fill("0")
+    expect(page.get_by_role("definition").last).to_have_text(f"{MARKUP} 1")
+    expect(page.get_by_text("cut off before it stopped")).to_be_visible()
+    expect(page.locator("#planted").or_(page.get_by_role("tab", name="Pictures"))).to_have_count(0)
+
+
+def fulfil(body, route):
+    route.fulfill(json=body)

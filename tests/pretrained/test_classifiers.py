@@ -61,6 +61,12 @@ def test_the_smallest_spec_learns_text_and_onnxruntime_takes_what_the_tokenizer_
     found = tune(spec, tmp_path)
     ours = load(found.latest)
     assert ours.predict(NEW).tolist() == COLOURS * 3
+    (tmp_path / "new.csv").write_text('text\nthe door; red\n"green, again"\nblue, today\n')
+    assert ours.report(tmp_path / "new.csv", "text")["text"].tolist() == [
+        "the door; red",
+        "green, again",
+        "blue, today",
+    ]
     assert (found.spec["data"]["text"], found.spec["data"]["max_tokens"]) == (["text"], 512)
     assert validate(JobSpec, found.spec) == ours.spec == defaults.resolve(ours.spec, ours.spec.trainer, ours.data)
 

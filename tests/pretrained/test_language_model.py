@@ -4,7 +4,10 @@ import json
 import math
 import shutil
 
+import numpy as np
+import pandas as pd
 import peft
+import polars as pl
 import pytest
 import torch
 from hypothesis import given, settings
@@ -199,6 +202,13 @@ def test_lora_merged_or_as_an_adapter_gives_our_logits_and_our_greedy_text(adapt
     assert ours.predict(questions, max_new_tokens=8).tolist() == tokenizer.batch_decode(
         written, skip_special_tokens=True
     )
+    frame = pl.DataFrame({"id": range(5), "messages": questions})
+    for rows in (frame, pd.DataFrame({"id": range(5), "messages": [np.array(each) for each in questions]})):
+        report = ours.report(rows, "id", max_new_tokens=8)
+        assert (list(report["id"]), list(report["prediction"])) == (
+            [*range(5)],
+            list(ours.predict(questions, max_new_tokens=8)),
+        )
     assert tokenizer.convert_ids_to_tokens(merged.generation_config.eos_token_id) == ["<|end|>", "</s>"]
     assert not (tmp_path / "adapter" / "model.safetensors").exists()
     for folder, form in (

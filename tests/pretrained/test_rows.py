@@ -71,7 +71,7 @@ def test_every_form_of_file_gives_the_text_as_it_was_written(files):
 @given(st.lists(st.text(st.sampled_from('ab ,;"\t\n{é'), max_size=12).map("x{}".format), min_size=1, max_size=5))
 def test_any_text_survives_a_table_and_json(texts):
     for files in (
-        {"a.csv": table([["text"], *zip(texts)], quoting=csv.QUOTE_ALL)},
+        {"a.csv": table([["text"], *zip(texts)])},
         {"a.json": json.dumps([{"text": each} for each in texts])},
     ):
         assert [row.completion for row in read(files)] == texts

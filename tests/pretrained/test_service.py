@@ -77,12 +77,13 @@ def test_a_killed_job_goes_on_with_the_same_base_and_bits_though_main_has_moved_
     try:
         os.kill(rank, signal.SIGKILL)
         killed = succeed(ada, job_id)
-        undisturbed = train(ada, killed["spec"] | {"name": "again"})
         ada.download(job_id, tmp_path / "out")
+        assert hub.requests[asked:] == []
+        undisturbed = train(ada, spec)  # which finds the hub down, and takes the stored commit
     finally:
         hub.is_down = False
     assert killed["spec"]["trainer"]["network"]["pretrained"] == f"acme/llama@{commit}"
-    assert (ada.attempts(job_id)[-1]["first_step"], hub.requests[asked:]) == (6, [])
+    assert ada.attempts(job_id)[-1]["first_step"] == 6
     assert result_of(ada, job_id) == result_of(ada, undisturbed["id"])
     assert TOKEN not in story(ada, job_id) + json.dumps(ada.logs(job_id))
     assert ada.artifact(job_id, "completions-epoch-002.txt").decode().count("--- expected ---") == 4

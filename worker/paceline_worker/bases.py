@@ -49,6 +49,14 @@ class BaseStocker:
                 max_bytes=min(settings.max_upload_bytes, sys.maxsize if assignment.room is None else assignment.room),
             )
             result = self._download(request, Path(folder))
+            if result.fault and result.may_pass and known and not network.revision:
+                newest = max(known.values(), key=lambda each: each.number)
+                tell(f"{result.fault}, so the job takes the last commit that was stored, {newest.name}.")
+                return newest
+            if result.fault and result.may_pass:
+                raise EndedEarlyError(Outcome.LOST, result.fault)
+            if result.fault:
+                raise EndedEarlyError(Outcome.FAILED, f"{BASE_FIELD}: {result.fault}", "data")
             if result.reference in known:
                 return known[result.reference]
             files = {name: stack.enter_context(path.open("rb")) for name, path in result.files.items()}
@@ -96,8 +104,4 @@ class BaseStocker:
                 output.seek(0)
                 raise EndedEarlyError(Outcome.LOST, f"the model's download failed: {mask(output.read())[-500:]}")
         result = DownloadResult.model_validate_json(answer.read_bytes())
-        if result.fault and result.may_pass:
-            raise EndedEarlyError(Outcome.LOST, mask(result.fault))
-        if result.fault:
-            raise EndedEarlyError(Outcome.FAILED, f"{BASE_FIELD}: {mask(result.fault)}", "data")
-        return result
+        return result.model_copy(update={"fault": result.fault and mask(result.fault)})

@@ -85,6 +85,9 @@ def text_layout(stream: IO[bytes], limits: Limits, form: TableFormat) -> Layout:
         raise ValueError("it is not a table in UTF-8, UTF-16 or Windows-1252, nor an IDX, NumPy, Parquet or zip file")
     lines = io.StringIO(text, newline=None).readlines()[: -1 if cut else None]
     separator = max(_SEPARATORS, key=lambda each: _evenness(_records(lines, each)))
+    if any(len(cells) == 1 and form.is_header(cells) for _, cells in _records(lines, ",")[:1]):
+        # One column, perhaps of prose, whose own commas and semicolons separate nothing.
+        separator = next((each for each in _SEPARATORS if _width(_records(lines, each))[0] == 1), ",")
     if not (records := _records(lines, separator)):
         raise ValueError("it is empty")
     spaced = False

@@ -201,6 +201,7 @@ class _ClassifierPredictor(SupervisedPredictor):
     def __init__(self, trainer: PretrainedClassifier, spec: JobSpec, data: Description) -> None:
         super().__init__(trainer, spec, data)
         assert data.base
+        trainer.tuning.merge()
         if trainer.text:
             trainer.text.max_tokens = spec.data.max_tokens or trainer.text.max_tokens
         self.preprocessor = self._own = trainer.text or ImagePreprocessor(data.base, trainer.network.config)

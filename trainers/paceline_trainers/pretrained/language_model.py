@@ -20,6 +20,7 @@ from paceline.formats.checkpoint import CheckpointError
 from paceline.formats.figures import COMPLETIONS, Completion, Completions, Figure
 from paceline.formats.local import local_files
 from paceline.formats.streams import DataError
+from paceline.spec import JobSpec
 from paceline.spec.language_model import LanguageModelSpec
 from paceline_trainers.datasets.cache import Location, NumpyArray
 from paceline_trainers.datasets.conversations import FIELDS, conversations, field_names
@@ -146,6 +147,10 @@ def _last_answer(ids: Sequence[int], marks: Sequence[int]) -> tuple[Sequence[int
 class _Completer(Predictor):
     trainer: LanguageModel
 
+    def __init__(self, trainer: LanguageModel, spec: JobSpec, data: Description) -> None:
+        super().__init__(trainer, spec, data)
+        trainer.tuning.merge()
+
     @contextmanager
     def open(self, rows: Any, encode: bool, keep: Sequence[str]) -> Iterator[tuple[Source, dict[str, Any]]]:
         trainer = self.trainer
@@ -181,7 +186,7 @@ class _Completer(Predictor):
                 for row in rows
             ]
         else:
-            columns = columns_of(rows)
+            columns = {name: [_listed(each) for each in cells] for name, cells in columns_of(rows).items()}
             records = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
         return ((f"row {number}", record) for number, record in enumerate(records, start=1))
 
@@ -214,6 +219,11 @@ class _Completer(Predictor):
     def save_pretrained(self, folder: Path, adapter_only: bool) -> None:
         self.trainer.tokenizer.padding_side = "left"  # as `generate` needs it
         saving.save(self.trainer.tuning, self.trainer.tokenizer, self.spec, self.data, folder, adapter_only)
+
+
+def _listed(value: Any) -> Any:
+    """A frame holds a row's messages as an array."""
+    return list(value) if hasattr(value, "__array__") and not np.isscalar(value) else value
 
 
 def _cell(value: Any) -> Any:

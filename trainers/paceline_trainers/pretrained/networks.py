@@ -92,6 +92,11 @@ class Tuning:
         kept |= set() if spec.keeps_base else {name for name, _ in model.named_buffers()}
         self.part = Part(model, omitted=frozenset(model.state_dict()) - kept)
 
+    def merge(self) -> None:
+        """Once the weights are final. Prediction is then faster, and rounds as the exported model does."""
+        if self.adapted:
+            self.adapted.merge_adapter()
+
     def begin_step(self, device: torch.device) -> None:
         for module in self._in_eval_mode:
             if module.training:
