@@ -15,14 +15,14 @@ from tests.harness.compose import ROOT
 
 RACES = {
     "text": ("supervised", "sentence-transformers/all-MiniLM-L6-v2", 32, 640, 1.3),
-    "lora": ("language_model", "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 80, 1.2),
+    "lora": ("language_model", "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 48, 1.2),
 }
 """The kind, the model, the batch size, the rows, and the target. For LoRA, each question's answer is its intent."""
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("race", choices=RACES)
 parser.add_argument("banking77", type=Path, help="the folder with its train.csv")
-parser.add_argument("--turns", type=int, default=3)
+parser.add_argument("--turns", type=int, default=2)
 parser.add_argument("--batch-size", type=int)
 parser.add_argument("--rows", type=int)
 arguments = parser.parse_args()

@@ -4,3 +4,4 @@ trainer:
   kind: language_model
   network: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 8}}
 data: {train: ./data/orders.jsonl}
+epochs: 1  # enough for so simple a format

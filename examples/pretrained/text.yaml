@@ -1,4 +1,4 @@
-# Run make_data.py first. It fine-tunes all of a small encoder, in about a minute on a CPU.
+# Run make_data.py first. It fine-tunes all of a small encoder.
 name: tickets
 trainer:
   kind: supervised
