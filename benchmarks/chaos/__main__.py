@@ -39,18 +39,19 @@ def job_spec(devices, **more):
 def keep_busy(cluster, arguments, jobs, done):
     """Keep more work queued than there are devices. Each step sleeps, so that a job lives through several faults.
 
-    Every third job is a script.
+    Every third job is a script. Of the others, half are elastic, and half shard their optimizer.
     """
     live = []
-    sizes = itertools.cycle(GANGS)
+    sizes, chance = itertools.cycle(GANGS), random.Random(arguments.seed)
     while not done.wait(1):
         live = [job for job in live if cluster.client.job(job)["finished_at"] is None]
         while len(live) < len(GANGS):
             steering = Script(cluster.folder, sleep=0.1, forget_optimizer=arguments.forget_optimizer)
-            spec = job_spec(size := next(sizes), name=steering.name)
+            spec = job_spec(size := next(sizes), name=steering.name, shard_optimizer=chance.random() < 0.5)
+            spec |= {"resources": {"devices": 4, "min_devices": 1}} if chance.random() < 0.5 else {}
             job = cluster.client.submit(SCRIPT | {"resources": {"devices": size}} if len(jobs) % 3 == 1 else spec)
             live.append(job["id"])
-            jobs[job["id"]] = job["spec"]["resources"]["devices"]
+            jobs.append(job["id"])
 
 
 def inflict(faults, count, seed):
@@ -103,7 +104,7 @@ def leaks(cluster, hosts, jobs):
 
 def is_right(client, job, expected):
     if job["kind"] != "script":
-        return result_of(client, job["id"]) == expected[job["spec"]["resources"]["devices"]]
+        return result_of(client, job["id"]) == expected
     files = {f"link-{number}": script.chain(script.STEPS) for number in range(3)} | {"step": b"%d" % script.STEPS}
     curve = [(step, {"link": script.chain(step)[0]}) for step in range(1, script.STEPS + 1)]
     return (output_of(client, job["id"]), points(client, job["id"])) == (files, curve)
@@ -122,6 +123,8 @@ def judge(cluster, hosts, jobs, expected):
     scripts = [job for job in ended if job["kind"] == "script"]
     print(f"{len(scripts)} were scripts, of which {sum(job['attempt'] > 1 for job in scripts)} were disturbed")
     print(f"{len(attempts)} attempts, of which {resumed} began from a checkpoint")
+    moves = [sum(a["ranks"] != b["ranks"] for a, b in itertools.pairwise(client.attempts(job))) for job in jobs]
+    print(f"{sum(map(bool, moves))} jobs changed their number of devices, {sum(moves)} times in all")
     with suppress(TimeoutError):  # the janitors work on a timer
         until(lambda: not any(leaks(cluster, hosts, jobs).values()), 90, pause=2)
     return {"jobs lost": len(lost), "jobs with different bits": len(different)} | leaks(cluster, hosts, jobs)
@@ -129,7 +132,7 @@ def judge(cluster, hosts, jobs, expected):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--forget-optimizer", action="store_true", help="break the checkpoints, to see the check fail")
     parser.add_argument("--logs", help="a folder to copy the processes' logs to")
@@ -143,9 +146,9 @@ def main():
             cluster.add_api()
         cluster.await_workers()
         client = cluster.client
-        expected = {size: result_of(client, train(client, job_spec(size))["id"]) for size in set(GANGS)}
+        expected = result_of(client, train(client, job_spec(1))["id"])
 
-        jobs, done, began = {}, threading.Event(), time.monotonic()
+        jobs, done, began = [], threading.Event(), time.monotonic()
         try:
             with ThreadPoolExecutor(1) as pool:
                 feeding = pool.submit(keep_busy, cluster, arguments, jobs, done)

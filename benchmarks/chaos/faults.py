@@ -1,5 +1,6 @@
 """The faults. Each takes a duration, heals what it broke, and says whether it found something to hit."""
 
+import random
 import signal
 import time
 from contextlib import suppress
@@ -7,6 +8,7 @@ from functools import partial
 
 import psutil
 
+from paceline.client import ApiError
 from tests.harness.services import ranks_of
 
 
@@ -71,6 +73,23 @@ def restart_server(compose, name, seconds):
     return True
 
 
+def resize_job(client, seconds):
+    """Pause a trainer's job, and resume it on another number of devices."""
+    chance = random.Random(seconds)
+    running = [job for job in client.jobs(state="running") if job["kind"] != "script"]
+    if not running:
+        return False
+    job = chance.choice(running)
+    with suppress(ApiError):  # it may have just ended
+        client.pause(job["id"])
+    if client.wait(job["id"], 300)["state"] != "paused":
+        return False
+    others = sorted({1, 2, 3, 4} - {job["spec"]["resources"]["devices"]})
+    with suppress(ApiError):  # an API that died may have done it; if not, the job counts as lost
+        client.resume(job["id"], devices=chance.choice(others))
+    return True
+
+
 def catalogue(cluster, hosts):
     """For each kind of fault, the fault for each of its targets."""
     workers = cluster.workers
@@ -82,6 +101,7 @@ def catalogue(cluster, hosts):
         "cut a worker off": {name: partial(unplug, host) for name, host in hosts.items()},
         "cut the workers off from each other": {"network": partial(split_workers, hosts.values())},
         "kill an API": {f"api-{index}": partial(kill_api, api) for index, api in enumerate(cluster.apis)},
+        "resize a job": {"a job": partial(resize_job, cluster.client)},
         "restart PostgreSQL": {"postgres": partial(restart_server, cluster.compose, "postgres")},
         "restart Redis": {"redis": partial(restart_server, cluster.compose, "redis")},
         "restart S3": {"seaweedfs": partial(restart_server, cluster.compose, "seaweedfs")},

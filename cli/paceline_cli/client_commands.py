@@ -238,6 +238,7 @@ def pause(job_id: JobId, as_json: AsJson = False) -> None:
 def resume(
     job_id: JobId,
     devices: Annotated[int | None, typer.Option(help="Go on with this many devices.")] = None,
+    min_devices: Annotated[int | None, typer.Option(help="Let it shrink to this many, and grow again.")] = None,
     epochs: Annotated[float | None, typer.Option(help="A new total of epochs.")] = None,
     chunk_size: Annotated[int | None, typer.Option(help="Rows that a device works on at once.")] = None,
     time_limit_seconds: Annotated[float | None, typer.Option(help="A new total of training time.")] = None,
@@ -246,7 +247,13 @@ def resume(
 ) -> None:
     """Take up a paused or ended job from its latest checkpoint."""
     job = Client().resume(
-        job_id, devices=devices, epochs=epochs, chunk_size=chunk_size, time_limit_seconds=time_limit_seconds, code=code
+        job_id,
+        devices=devices,
+        epochs=epochs,
+        chunk_size=chunk_size,
+        time_limit_seconds=time_limit_seconds,
+        code=code,
+        min_devices=min_devices,
     )
     show_job(job, as_json)
 

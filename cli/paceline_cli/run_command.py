@@ -99,7 +99,8 @@ def _train(client: Client, embedded: bool, job: Json, resources: Json, out: Path
 def _fits(resources: Json, worker: Json) -> bool:
     """No other worker will ever join this process's service, so a job that does not fit would wait for ever."""
     return bool(
-        resources["devices"] <= worker["devices"] and resources["accelerator"] in ("auto", worker["accelerator"])
+        resources.get("min_devices", resources["devices"]) <= worker["devices"]
+        and resources["accelerator"] in ("auto", worker["accelerator"])
     )
 
 

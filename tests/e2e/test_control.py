@@ -109,8 +109,10 @@ def test_a_finished_job_takes_more_epochs_and_ends_as_if_it_had_always_had_them(
     assert result_of(client, job["id"]) == result_of(client, train(client, digits(schedule="constant"))["id"])
 
 
-def test_more_ranks_than_chunks_cuts_the_chunks_and_says_so(client):
-    job = train(client, WINE)
+def test_more_ranks_than_chunks_keeps_the_model_and_says_how_to_use_them(client):
+    job = train(client, WINE | {"schedule": "constant"})
     resumed = succeed(client, client.resume(job["id"], epochs=2, devices=2)["id"])
-    assert (job["spec"]["chunk_size"], resumed["spec"]["chunk_size"]) == (128, 64)
-    assert "chunk_size is 64, so that 2 devices have work; dropout and other noise differ" in story(client, job["id"])
+    assert (resumed["ranks"], resumed["spec"]["chunk_size"]) == (2, 128)
+    assert "only 1 of them will have a chunk of each batch, so to use them all" in story(client, job["id"])
+    unmoved = train(client, WINE | {"schedule": "constant", "epochs": 2})
+    assert result_of(client, job["id"]) == result_of(client, unmoved["id"])

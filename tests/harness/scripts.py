@@ -12,8 +12,12 @@ class Script:
 
     def __init__(self, parent, **script):
         self.folder = Path(tempfile.mkdtemp(dir=parent))
-        (self.folder / "script.json").write_text(json.dumps(script))
         self.name = f"script:{self.folder}"
+        self.change(**script)
+
+    def change(self, **script):
+        (self.folder / "next.json").write_text(json.dumps(script))
+        (self.folder / "next.json").replace(self.folder / "script.json")
 
     def await_hold(self, seconds=60):
         """The pid of the rank that is held."""

@@ -39,6 +39,21 @@ def on_ranks(size, function, *arguments, device="cpu"):
         return [future.result() for future in futures]
 
 
+def first_rank(size, function, *arguments, device="cpu"):
+    first, *_ = results = on_ranks(size, function, *arguments, device=device)
+    assert not any(isinstance(each, dict) for each in results), results
+    return first
+
+
+def assert_same_training(one, other):
+    """In the weights, the optimizers' and the trainer's state, and the metrics."""
+    assert one.epochs == other.epochs
+    states = [torch.load(each.latest / "state.pt") for each in (one, other)]
+    torch.testing.assert_close(one.weights, other.weights, rtol=0, atol=0)
+    for key in ("optimizers", "averages", "trainer"):
+        torch.testing.assert_close(*(state[key] for state in states), rtol=0, atol=0, equal_nan=True)
+
+
 class Recorder(Reporter):
     """Asks for a stop during update number `stop_at`, from 1."""
 

@@ -1,6 +1,7 @@
 """What every registered trainer must do. A new family joins by adding its cases to CASES."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from paceline_trainers.families import FAMILIES
 from tests.harness.compose import ROOT
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import dataset, train, train_quickly, written
-from tests.trainers.ranks import on_ranks
+from tests.trainers.ranks import assert_same_training, first_rank, on_ranks
 from tests.trainers.worlds import Homing
 
 
@@ -117,7 +118,6 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 every_case_with_rows = pytest.mark.parametrize("case", **cases(lambda case: case.data))
 every_self_fed_case = pytest.mark.parametrize("case", **cases(lambda case: not case.data))
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-two_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
 
 
 def spec_of(case, **more):
@@ -164,16 +164,50 @@ def assert_spec_resumes(spec, ranks, device, tmp_path):
     assert after.epochs == whole.epochs
 
 
-@every_case
-@every_device
-def test_it_resumes_in_mid_epoch_bit_for_bit(case, device, tmp_path):
-    assert_resumes(case, 1, device, tmp_path)
+def assert_same_on_any_ranks(spec, tmp_path, sizes=(2, 3, 4), device="cpu"):
+    """Also for a run that moves from 1 rank to 3 and to 2 within its first epoch."""
+    run = partial(first_rank, device=device)
+    whole = run(1, train_quickly, spec, tmp_path)
+    pieces = [run(1, train_quickly, spec, tmp_path, None, 2)]
+    for ranks, stop_at in ((min(3, sizes[-1]), 3), (2, None)):
+        pieces.append(run(ranks, train_quickly, pieces[0].spec or spec, tmp_path, pieces[-1].latest, stop_at))
+    assert not pieces[1].epochs
+    assert largest_difference(pieces[1].weights, whole.weights) > 0
+    for other in (pieces[-1], *(run(ranks, train_quickly, spec, tmp_path) for ranks in sizes)):
+        assert_same_training(other, whole)
 
 
 @every_case
-@two_devices
-def test_it_resumes_bit_for_bit_on_two_ranks(case, device, tmp_path):
-    assert_resumes(case, 2, device, tmp_path)
+def test_it_has_the_same_bits_on_one_to_four_ranks_and_when_it_moves_between_them(case, tmp_path):
+    """Five chunks, of which the last is short. The last batch has one, which is fewer than the ranks."""
+    assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=11), tmp_path)
+
+
+@every_case
+@pytest.mark.gpu
+def test_it_resumes_in_mid_epoch_bit_for_bit_on_a_gpu(case, tmp_path):
+    assert_resumes(case, 1, "cuda", tmp_path)
+
+
+@every_case
+@pytest.mark.gpu(count=2)
+def test_it_has_the_same_bits_on_one_gpu_and_on_two(case, tmp_path):
+    assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=2.25, chunk_size=11), tmp_path, (2,), "cuda")
+
+
+NORMALISED = """
+from torch import nn
+def network(shape, outputs):
+    layers = [nn.Flatten(), nn.utils.parametrizations.spectral_norm(nn.Linear(64, 16)), nn.BatchNorm1d(16), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Dropout(0.1), nn.Linear(16, outputs))
+"""
+
+
+@pytest.mark.parametrize("name", ["mlp classification", "byol"])
+def test_batch_norm_and_spectral_norm_have_the_same_bits_on_any_ranks(name, tmp_path):
+    case = replace(CASES[name], trainer=CASES[name].trainer | {"network": {"factory": "normalised:network"}})
+    code = written({"normalised.py": NORMALISED}, tmp_path)
+    assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=13, code=code), tmp_path, (2, 4))
 
 
 def train_in_single_steps(group, spec, folder):
@@ -219,31 +253,13 @@ def table_spec_of(task, tmp_path, **more):
 
 
 @every_task
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_each_task_on_a_table_resumes_bit_for_bit(task, ranks, tmp_path):
-    assert_spec_resumes(table_spec_of(task, tmp_path, epochs=1.5), ranks, "cpu", tmp_path)
-
-
-@every_task
-def test_each_task_on_a_table_gives_one_ranks_weights_on_two(task, tmp_path):
-    spec = table_spec_of(task, tmp_path, epochs=2, optimizer={"name": "SGD", "lr": 0.02})
-    assert largest_difference(*(on_ranks(ranks, train, spec, tmp_path)[0].weights for ranks in (1, 2))) < 1e-5
+def test_each_task_on_a_table_has_the_same_bits_when_it_moves_between_ranks(task, tmp_path):
+    assert_same_on_any_ranks(table_spec_of(task, tmp_path, epochs=1.5), tmp_path, (3,))
 
 
 @every_device
 def test_bf16_resumes_bit_for_bit(device, tmp_path):
     assert_resumes(CASES["mlp classification"], 1, device, tmp_path, precision="bf16")
-
-
-@every_case
-@two_devices
-def test_one_rank_agrees_with_two_after_thirty_steps_of_sgd(case, device, tmp_path):
-    steps_an_epoch = -(-round(BUILTINS[case.data]["x"][0] * 0.9) // 50) if case.data else 8
-    spec = spec_of(case, epochs=30 / steps_an_epoch, optimizer={"name": "SGD", "lr": 0.02}, precision="fp32")
-    spec["trainer"] = case.trainer | case.short
-    one, two = (on_ranks(ranks, train_quickly, spec, tmp_path, device=device)[0] for ranks in (1, 2))
-    assert one.saved[-1].step == two.saved[-1].step == 30
-    assert largest_difference(one.weights, two.weights) < 1e-5
 
 
 @every_self_fed_case
@@ -253,7 +269,7 @@ def test_it_makes_fewer_rows_than_there_are_ranks(case, tmp_path):
         few = {"instances_per_epoch": 9, "validation_instances": 2}
     spec = spec_of(case, trainer=case.trainer | case.short | few, epochs=1, batch_size=2, chunk_size=1)
     one, three = (on_ranks(ranks, train, spec | {"precision": "fp32"}, tmp_path)[0] for ranks in (1, 3))
-    assert three.epochs == [pytest.approx(one.epochs[0], rel=1e-3)]
+    assert three.epochs == one.epochs
 
 
 @every_case_with_rows

@@ -141,7 +141,10 @@ class Monitor:
     def _resolved(self, spec: WorkloadSpec) -> WorkloadSpec:
         """Own code can send this message too, and must not get other data, secrets or devices by it."""
         specs = (spec, self._spec)
-        grants = [(each.kind, each.uploads(), each.secrets, each.resources.devices, each.priority) for each in specs]
+        grants = [
+            (each.kind, each.uploads(), each.secrets, each.resources.devices, each.resources.fewest, each.priority)
+            for each in specs
+        ]
         if grants[0] != grants[1]:
             raise EndedEarlyError(Outcome.FAILED, "it tried to change its data, secrets or resources", "user_code")
         return spec

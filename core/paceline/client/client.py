@@ -252,6 +252,7 @@ class Client(Administration, Teams):
         chunk_size: int | None = None,
         time_limit_seconds: float | None = None,
         code: PathLike | None = None,
+        min_devices: int | None = None,
     ) -> Json:
         """Queue a paused or ended job again, from its latest checkpoint. `epochs` and the time limit are totals.
 
@@ -262,7 +263,7 @@ class Client(Administration, Teams):
             "epochs": epochs,
             "chunk_size": chunk_size,
             "time_limit_seconds": time_limit_seconds,
-        }
+        } | ({"min_devices": min_devices} if min_devices else {})
         if is_sweep_id(job_id) and (code or any(changes.values())):
             raise PacelineError("a sweep is resumed as it is; to change its spec, submit it again")
         if code:

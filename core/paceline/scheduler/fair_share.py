@@ -23,6 +23,7 @@ class QueuedJob:
     platform: str | None = None
     owner: str = ""
     turn: int | None = None
+    min_devices: int | None = None
 
 
 class FairShareQueue:

@@ -2,16 +2,18 @@
 
 Jobs are served in fair-share order. One that does not fit lets later ones backfill its devices. It takes those
 devices back once that would let it start, which costs the borrowers a checkpoint and no steps.
+
+An elastic job queues for its minimum. It gets more only from what is left when the whole queue has been served.
 """
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from types import MappingProxyType
 
 from paceline.scheduler.fair_share import FairShareQueue, QueuedJob
-from paceline.scheduler.resource_pool import ResourcePool, RunningJob
+from paceline.scheduler.resource_pool import SURPLUS, ResourcePool, RunningJob
 
 ACCELERATORS = ("cuda", "cpu")
 """In the order that `auto` prefers them."""
@@ -42,6 +44,10 @@ Gang = dict[str, tuple[int, ...]]
 class Placement:
     gangs: dict[str, Gang] = field(default_factory=dict)
     preempted_for: dict[str, str] = field(default_factory=dict)
+    shrunk: set[str] = field(default_factory=set)
+    """Those of `preempted_for` that give up only their surplus."""
+    growth: dict[str, int] = field(default_factory=dict)
+    """For running jobs, the idle devices that each could add."""
     reasons: dict[str, str] = field(default_factory=dict)
     turns: dict[str, int] = field(default_factory=dict)
     """To be kept for the next plan: of the jobs that start, and of the first that waits in each user's queue."""
@@ -73,6 +79,11 @@ class _Planner:
         drained: int,
     ) -> None:
         self._owners = owners
+        self._wanted = {job.id: job.devices - job.min_devices for job in waiting if job.min_devices}
+        self._growing = [job for job in running if job.wanted and not job.stopping]
+        self._started: list[tuple[QueuedJob, _AcceleratorPool]] = []
+        running = [piece for job in running for piece in job.pieces()]
+        waiting = [replace(job, devices=job.min_devices) if job.min_devices else job for job in waiting]
         self._queue = FairShareQueue(waiting, {name: owner.turn for name, owner in owners.items()})
         self._pools = [_AcceleratorPool(name, nodes, running) for name in ACCELERATORS]
         self._quotas: dict[str, ResourcePool] = {}
@@ -95,9 +106,34 @@ class _Planner:
                 self._plan.preempted_for = dict(islice(self._plan.preempted_for.items(), left))
                 self._plan.cut_short = True
                 break
+        else:
+            self._hand_out_the_rest()
         for job_id, kept in self._fronts.values():
             self._plan.turns[job_id] = self._queue.latest if kept is None else kept
         return self._plan
+
+    def _hand_out_the_rest(self) -> None:
+        """First to the jobs that start now, as it costs them no restart."""
+        for job, pool in self._started:
+            platform = pool.platform_of(gang := self._plan.gangs[job.id])
+            if more := self._idle_for(job.owner, self._wanted[job.id], pool, platform):
+                pool.give_back(gang)
+                self._plan.gangs[job.id] = pool.take(replace(job, devices=job.devices + more, platform=platform))
+        for running in sorted(self._growing, key=lambda job: (-job.priority, job.turn, job.submitted_at)):
+            for pool in (pool for pool in self._pools if pool.accelerator == running.accelerator):
+                if more := self._idle_for(running.owner, running.wanted, pool, running.platform):
+                    self._plan.growth[running.id] = more
+                    pool.spare -= more
+
+    def _idle_for(self, owner: str, wanted: int, pool: "_AcceleratorPool", platform: str | None) -> int:
+        """Only on the job's own platform, as another would change its bits. It is counted toward the owner's limit."""
+        quota, account = self._quotas.get(owner), self._owners.get(owner)
+        more = max(0, min(wanted, pool.spare, pool.free_on(platform), quota.spare if quota else wanted))
+        if account and account.barred:
+            return 0
+        if quota:
+            quota.spare -= more
+        return more
 
     def _start(self, job: QueuedJob, turn: int) -> str | None:
         """Place the job, or say why it waits."""
@@ -118,6 +154,7 @@ class _Planner:
         ready = next((pool for pool in large_enough if pool.spare >= job.devices), None)
         if ready and (not quota or quota.spare >= job.devices):
             self._plan.gangs[job.id], self._plan.turns[job.id] = ready.take(job), turn
+            self._started += [(job, ready)] if job.id in self._wanted else []
             self._plan.served[job.owner] = self._queue.serve(job)
             if quota:
                 quota.spare -= job.devices
@@ -149,7 +186,12 @@ class _Planner:
         if job.owner in self._quotas:
             self._quotas[job.owner].promise(job)
         self._queue.serve(job)
-        self._plan.preempted_for |= {victim.id: job.id for victim in (*own, *more)}
+        for victim in (*own, *more):
+            if victim.priority != SURPLUS:
+                self._plan.shrunk.discard(victim.id)
+            elif victim.id not in self._plan.preempted_for:
+                self._plan.shrunk.add(victim.id)
+            self._plan.preempted_for[victim.id] = job.id
         return True
 
 
@@ -167,6 +209,19 @@ class _AcceleratorPool(ResourcePool):
         self._free = {node.id: node.free for node in self._nodes}
         self.size = sum(node.devices for node in self._nodes)
         super().__init__(sum(map(len, self._free.values())), [job for job in running if job.accelerator == accelerator])
+
+    def free_on(self, platform: str | None) -> int:
+        return sum(len(self._free[node.id]) for node in self._nodes if node.platform == platform)
+
+    def platform_of(self, gang: Gang) -> str | None:
+        """None if it has several."""
+        first, *others = {node.platform for node in self._nodes if node.id in gang}
+        return None if others else first
+
+    def give_back(self, gang: Gang) -> None:
+        for name, devices in gang.items():
+            self._free[name] = tuple(sorted(self._free[name] + devices))
+            self.spare += len(devices)
 
     def take(self, job: QueuedJob) -> Gang:
         nodes = [node for node in self._nodes if self._free[node.id]]

@@ -3,12 +3,15 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from paceline.scheduler.fair_share import QueuedJob
+
+SURPLUS = -(2**31)
+"""A priority below that of any job."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,20 @@ class RunningJob:
     stopping: bool = False
     owner: str = ""
     turn: int = 0
+    surplus: int = 0
+    """Those of its devices that it can do without."""
+    wanted: int = 0
+    """How many more it could use."""
+    resizing: bool = False
+    """It is stopping only to go on with another number of devices."""
+    platform: str | None = None
+
+    def pieces(self) -> tuple["RunningJob", ...]:
+        """What it needs, and apart from that its surplus, which any job may take before it preempts another."""
+        if not (self.surplus or self.resizing):
+            return (self,)
+        needed = replace(self, devices=self.devices - self.surplus, stopping=self.stopping and not self.resizing)
+        return (needed, replace(self, devices=self.surplus, priority=SURPLUS)) if self.surplus else (needed,)
 
 
 class _PreemptionBound(NamedTuple):

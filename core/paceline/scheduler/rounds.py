@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import islice
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, case, func, select, update
 from sqlalchemy.orm import Session, defer
 
+from paceline.scheduler import elastic
 from paceline.scheduler.fair_share import QueuedJob
 from paceline.scheduler.plan import Account, Gang, Node, Placement, plan
 from paceline.scheduler.resource_pool import RunningJob
@@ -119,16 +120,17 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
             waiting[queued.id] = queued
         else:
             reasons[queued.id] = BACKING_OFF
-    if not told:
+    if not (growing := elastic.could_grow(session)) and not told:
         return [], False
     answering = ~Worker.retired & (Worker.lease_until > time) & (Worker.seen_at > time - CLAIM_SECONDS)
     alive = session.scalars(select(Worker).where(answering).order_by(Worker.name)).all()
     workers = {worker.id: worker for worker in alive if not worker.draining}
-    owners = _owners(session, {job.owner for job in waiting.values()})
+    owners = _owners(session, {job.owner for job in waiting.values()} | {owner for owner, _ in growing.values()})
     drained = sum(worker.devices for worker in alive if worker.draining)
     decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained, MAX_MOVES)
 
-    _preempt(session, {victim: waiting[heir] for victim, heir in decided.preempted_for.items()})
+    _preempt(session, {victim: waiting[heir] for victim, heir in decided.preempted_for.items()}, decided.shrunk)
+    elastic.grow(session, growing, decided.growth)
     faulty = sum(len(worker.faulty_devices) for worker in workers.values())
     out_of_service = f" ({faulty} out of service)" if faulty else ""
     reasons |= {job_id: reason + out_of_service for job_id, reason in decided.reasons.items()}
@@ -154,14 +156,19 @@ def _lock_those(session: Session, state: State, job_ids: Collection[str]) -> dic
     }
 
 
-def _preempt(session: Session, heirs: Mapping[str, QueuedJob]) -> None:
-    messages = {}
+def _preempt(session: Session, heirs: Mapping[str, QueuedJob], shrunk: set[str]) -> None:
+    messages: dict[Stop, dict[Job, str]] = defaultdict(dict)
     for job in _lock_those(session, State.RUNNING, heirs.keys()).values():
         named = heirs[job.id].id if job.owner in (ADMIN, heirs[job.id].owner) else "another user's job"
-        messages[job] = f"Making room for {named}, which is ahead of it in the queue."
-    if messages:
-        ask_each_to_stop(session, Stop.PREEMPT, messages)
-        counters.count(session, "preemptions", amount=len(messages))
+        if job.id in shrunk:
+            elastic.note_shrinking(session, job)
+            messages[Stop.RESIZE][job] = f"Shrinking, to make room for {named}."
+        else:
+            messages[Stop.PREEMPT][job] = f"Making room for {named}, which is ahead of it in the queue."
+    for stop, each in messages.items():
+        ask_each_to_stop(session, stop, each)
+    if Stop.PREEMPT in messages:
+        counters.count(session, "preemptions", amount=len(messages[Stop.PREEMPT]))
 
 
 def _start(
@@ -175,7 +182,8 @@ def _start(
     deliveries = []
     for job_id, gang in decided.gangs.items():
         job = jobs.get(job_id)
-        if job and job.devices == sum(map(len, gang.values())):  # a pause and a resume may have changed it
+        # A pause and a resume may have changed its devices.
+        if job and (job.min_devices or job.devices) <= sum(map(len, gang.values())) <= job.devices:
             deliveries += _start_attempt(session, job, gang, [workers[name] for name in gang], job_id in resuming)
     return deliveries
 
@@ -195,10 +203,11 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], l
     held: dict[str, set[int]] = defaultdict(set)
     running: dict[tuple[str, str], RunningJob] = {}
     about = (Job.id, Job.priority, Job.submitted_at, Job.state, Job.owner, Job.turn)
+    sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"), Job.platform)
     allocations = session.execute(
-        select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about).join(Job)
+        select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about, *sizes).join(Job)
     ).all()
-    for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn in allocations:
+    for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn, *more in allocations:
         held[worker_id].update(devices)
         # Devices on a worker that is leaving belong to no pool, but they count toward their user's limit.
         pool = workers[worker_id].accelerator if worker_id in workers else ""
@@ -207,6 +216,12 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], l
         running[job_id, pool] = RunningJob(
             job_id, priority, submitted_at, placed_at, count, pool, stopping, owner, turn or 0
         )
+        stop, ranks, fewest, most, platform = more
+        if fewest and (count == ranks or stop is Stop.RESIZE):  # else it is leaving a worker, and will be placed anew
+            room = {"surplus": max(0, count - fewest), "wanted": most - ranks}
+            running[job_id, pool] = replace(
+                running[job_id, pool], **room, resizing=stop is Stop.RESIZE, platform=platform
+            )
     machines = []
     for worker in workers.values():
         sound = set(range(worker.devices)) - set(map(int, worker.faulty_devices))
@@ -219,7 +234,8 @@ def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Wor
     time = now(session)
     counters.observe(session, "queue_wait", time - job.queued_at)
     job.attempt += 1
-    job.workers, job.ranks = [worker.name for worker in workers], job.devices
+    before, job.may_grow_since = job.ranks, None
+    job.workers, job.ranks = [worker.name for worker in workers], sum(map(len, gang.values()))
     session.add(Attempt(job_id=job.id, number=job.attempt, workers=job.workers, ranks=job.ranks, placed_at=time))
     first_rank = 0
     for worker in workers:
@@ -232,6 +248,8 @@ def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Wor
         first_rank += len(devices)
     where = ", ".join(f'"{w.name}" ({len(gang[w.id])} of its {w.devices} {w.accelerator} devices)' for w in workers)
     move(session, job, State.RUNNING, "placed", f"Attempt {job.attempt} is placed on {where}.")
+    if before and before != job.ranks:
+        add_event(session, job, "resized", f"Its number of devices is now {job.ranks}, where it was {before}.")
 
     if not resuming:
         job.platform, job.threads = workers[0].platform, workers[0].threads

@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from paceline.errors import ConflictError
 from paceline.spec.data import DataSpec, Seed
+from paceline.spec.environment import is_empty
 from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, refuse, unknown
-from paceline.spec.optimizers import OptimizerSpec
+from paceline.spec.optimizers import FUSED, OptimizerSpec
 from paceline.spec.pretrained import BASE, BASE_FIELD, TOKEN, PretrainedSpec
 from paceline.spec.problems import SpecError
 from paceline.spec.schedules import CosineSchedule, ScheduleSpec, SurveySpec
@@ -61,6 +62,7 @@ class TrainingSpec(Section):
     deterministic: bool = Field(True, description="Use only kernels that give the same bits each time.")
     compile: bool = Field(False, description="Run the networks through torch.compile.")
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
+    shard_optimizer: bool = Field(False, exclude_if=is_empty, description="Each rank keeps a slice of its state.")
     schedule: ScheduleSpec = Field(default_factory=lambda: CosineSchedule(warmup_fraction=0.1))
     survey: SurveySpec | None = None
     clip_norm: Positive | None = Field(None, description="Scale a gradient down to this norm.")
@@ -78,6 +80,13 @@ class TrainingSpec(Section):
     @model_validator(mode="after")
     def _one_chunk_a_device(self) -> Self:
         self.chunk_size = self.rows_a_chunk
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_sharded(self) -> Self:
+        names = [each.name for each in (self.optimizer, *(part.optimizer for part in self.parts.values())) if each]
+        if self.shard_optimizer and (others := [name for name in names if name not in FUSED]):
+            refuse({("shard_optimizer",): f"works with {', '.join(FUSED)}, and not with {others[0]}"})
         return self
 
     @property
@@ -228,12 +237,10 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         if changes.code and not self.code:
             raise SpecError({"code": "does not apply, as the job has none"})
         after, notes = self._changed(changes.replace(git=None))
-        devices = after.resources.devices
-        smaller = math.ceil(after.batch_size / devices)
-        too_few = math.ceil(after.batch_size / after.rows_a_chunk) < devices and smaller < after.rows_a_chunk
-        if too_few and devices > self.resources.devices and not changes.chunk_size:
-            after.chunk_size = smaller
-            notes["chunk_size"] = f"chunk_size is {smaller}, so that {devices} devices have work"
+        devices, chunks = after.resources.devices, math.ceil(after.batch_size / after.rows_a_chunk)
+        if "devices" in notes and chunks < devices:  # smaller chunks would draw other noise, and give another model
+            remedy = f"to use them all, resume with a chunk_size of {math.ceil(after.batch_size / devices)}"
+            notes["devices"] += f"; only {chunks} of them will have a chunk of each batch, so {remedy}"
         if latest:
             after._check_steps_left(latest, succeeded, same_epochs="epochs" not in notes)
         after._check_time_left(latest)

@@ -46,6 +46,8 @@ OPTIMIZERS = {
     "SGD": Optimizer(0.05, {**_DECAY, "momentum": NonNegative, "dampening": NonNegative, "nesterov": bool}),
 }
 
+FUSED = ("Adam", "AdamW", "SGD")
+"""Each has one kernel, which gives a slice of the weights the same bits as the whole."""
 UNSUITABLE = {
     "LBFGS": "it evaluates the loss several times in one update",
     "Muon": "it takes only matrices, and the networks also have biases",

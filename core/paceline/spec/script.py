@@ -92,6 +92,8 @@ class ScriptSpec(WorkloadSpec, _Command):
         for name in ("every_epochs", "every_steps"):
             if getattr(self.checkpoint, name):
                 wrong["checkpoint", name] = "does not apply to a script; call job.save(), or set every_seconds"
+        if self.resources.min_devices:
+            wrong["resources", "min_devices"] = "does not apply to a script, whose result would change with its devices"
         for role, dataset in self.uploads().items():
             if dataset.lower().startswith("builtin:"):
                 wrong[*role.split(".")] = "must be an uploaded dataset or a path; the built-in ones have no files"

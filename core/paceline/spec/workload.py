@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from paceline.errors import ConflictError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
-from paceline.spec.environment import EnvironmentSpec
-from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section
+from paceline.spec.environment import EnvironmentSpec, is_empty
+from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section, refuse
 from paceline.spec.labels import LabelsSpec
 from paceline.spec.pretrained import PretrainedSpec
-from paceline.spec.problems import SpecError
+from paceline.spec.problems import SpecError, validate
 
 Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
@@ -21,7 +21,21 @@ TimeLimit = Annotated[Positive | None, Field(description="Seconds of training, o
 
 class ResourcesSpec(Section):
     devices: Devices = 1
+    min_devices: Devices | None = Field(
+        None, exclude_if=is_empty, description="It runs on anything from this to `devices`, and moves by itself."
+    )
     accelerator: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.fewest > self.devices:
+            refuse({("min_devices",): f"is {self.min_devices}, above devices, which is {self.devices}"})
+        return self
+
+    @property
+    def fewest(self) -> int:
+        """The devices that the job needs in order to start."""
+        return self.min_devices or self.devices
 
 
 class CheckpointSpec(Section):
@@ -53,6 +67,7 @@ class JobChanges(Section):
     """What may change when a job is resumed."""
 
     devices: Devices | None = None
+    min_devices: Devices | None = None
     epochs: Epochs | None = None
     chunk_size: Count | None = None
     time_limit_seconds: Positive | None = None
@@ -156,12 +171,16 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
     def _changed(self, changes: JobChanges) -> tuple[Self, dict[str, str]]:
         after, notes = self.model_copy(deep=True), {}
         for field, value in changes.model_dump(exclude_none=True).items():
-            section = after.resources if field == "devices" else after
+            section = after.resources if field in ResourcesSpec.model_fields else after
             if field not in type(section).model_fields:
                 raise SpecError({field: f"does not apply to a {self.kind} job"})
             if (old := getattr(section, field)) != value:
                 setattr(section, field, value)
                 notes[field] = f"{field} is {_shown(value)}, where it was {_shown(old)}"
+        if after.resources.fewest > after.resources.devices and not changes.min_devices:
+            after.resources.min_devices = after.resources.devices
+        if changes.min_devices:
+            validate(type(self), after.model_dump())
         return after, notes
 
     def _check_time_left(self, latest: ResumePoint | None) -> None:

@@ -14,7 +14,7 @@ from paceline.settings import Settings
 from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
 from paceline.spec.labels import LABELS, LabelChanges
 from paceline.spec.overrides import overridden
-from paceline.spec.workload import ResumePoint
+from paceline.spec.workload import ResourcesSpec, ResumePoint
 from paceline.store import checkpoints, datasets, garbage, labels, lifecycle, quotas, secrets, warm_starts
 from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, find_job, move, set_spec
@@ -178,7 +178,12 @@ class Jobs:
             session.execute(delete(Metrics).where(Metrics.job_id == job.id, Metrics.step > step))
         if notes and job.given:
             changed = {key: getattr(after, key, value) for key, value in changes.model_dump(exclude_none=True).items()}
-            paths = {"resources.devices" if key == "devices" else key: value for key, value in changed.items()}
+            paths = {key: value for key, value in changed.items() if key not in ResourcesSpec.model_fields}
+            if changes.devices or changes.min_devices:
+                paths |= {
+                    f"resources.{key}": each
+                    for key, each in after.resources.model_dump(exclude={"accelerator"}).items()
+                }
             job.given = as_given(
                 job.given, {path: value for path, value in paths.items() if path != "git" or "git" in job.given}
             )

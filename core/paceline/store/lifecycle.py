@@ -27,9 +27,11 @@ _MACHINES_FAULT = (Outcome.VANISHED, Outcome.CUT_OFF)
 
 _STOPPING = {
     Stop.PREEMPT: "saving a checkpoint, to make room for another job",
+    Stop.RESIZE: "saving a checkpoint, to go on with another number of devices",
     Stop.PAUSE: "saving a checkpoint, to pause",
     Stop.CANCEL: "ending its ranks, to cancel",
 }
+_EVENTS = {Stop.PREEMPT: "preempted", Stop.RESIZE: "resizing"}
 
 
 def find_job(session: Session, job_id: str, *, caller: str = ADMIN, lock: bool = False) -> Job:
@@ -46,7 +48,7 @@ def set_spec(job: Job, spec: WorkloadSpec) -> None:
     job.spec = spec.model_dump(mode="json", exclude=set(LABELS)) | {"name": job.name}
     job.kind = spec.kind
     job.priority = spec.priority
-    job.devices = spec.resources.devices
+    job.devices, job.min_devices = spec.resources.devices, spec.resources.min_devices
     job.accelerator = spec.resources.accelerator
 
 
@@ -104,7 +106,7 @@ def ask_to_stop(session: Session, job: Job, stop: Stop, message: str) -> None:
 def ask_each_to_stop(session: Session, stop: Stop, messages: Mapping[Job, str]) -> None:
     """Their workers learn of this from their next heartbeat."""
     for job, message in messages.items():
-        move(session, job, State.STOPPING, "preempted" if stop is Stop.PREEMPT else "stopping", message)
+        move(session, job, State.STOPPING, _EVENTS.get(stop, "stopping"), message)
         job.stop, job.reason = stop, _STOPPING[stop]
     _withdraw_unclaimed(session, messages.keys(), Outcome.STOPPED)
 
@@ -162,7 +164,7 @@ def _settle(session: Session, job: Job, attempt: Attempt) -> None:
         _fail(session, job, attempt.error_kind or "internal", cause)
     elif job.stop is Stop.PAUSE:
         move(session, job, State.PAUSED, "paused", f"Paused. It will go on from {_restart_point(session, job)}.")
-    elif job.stop is Stop.PREEMPT:
+    elif job.stop in (Stop.PREEMPT, Stop.RESIZE):
         move(session, job, State.QUEUED, "requeued", f"Back in the queue, at {_restart_point(session, job)}.")
     elif attempt.outcome in (Outcome.STOPPED, Outcome.UNCLAIMED, Outcome.DEVICE_FAULT):
         message = f"Back in the queue, at {_restart_point(session, job)}: {cause}."

@@ -185,6 +185,7 @@ class Job(Labelled):
     kind: Mapped[str]
     priority: Mapped[int]
     devices: Mapped[int]
+    min_devices: Mapped[int | None]
     accelerator: Mapped[str]
 
     state: Mapped[State]
@@ -198,6 +199,10 @@ class Job(Labelled):
     threads: Mapped[int | None]
     workers: Mapped[list[str]] = mapped_column(default=list)
     ranks: Mapped[int] = mapped_column(default=0)
+    may_grow_since: Mapped[float | None]
+    """Since when there have been idle devices that it could use."""
+    bounces: Mapped[int] = mapped_column(default=0)
+    """How often in a row it has had to give devices back soon after it got them."""
     progress: Mapped[Json] = mapped_column(default=dict)
     metrics: Mapped[Json] = mapped_column(default=dict)
     best_metrics: Mapped[Json] = mapped_column(default=dict)

@@ -47,7 +47,8 @@ def _bytes_at_rest(session: Session, owner: str) -> int:
 
 
 def check_spec(user: User, spec: WorkloadSpec) -> None:
-    asked = {"resources.devices": ("devices", spec.resources.devices), "priority": ("priority", spec.priority)}
+    fewest = "resources.min_devices" if spec.resources.min_devices else "resources.devices"
+    asked = {fewest: ("devices", spec.resources.fewest), "priority": ("priority", spec.priority)}
     if problems := {
         field: f"is {value}, above {_limit(user, name)}"
         for field, (name, value) in asked.items()

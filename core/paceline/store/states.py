@@ -55,6 +55,7 @@ class Stop(StrEnum):
     """Why a job is `stopping`."""
 
     PREEMPT = "preempt"
+    RESIZE = "resize"
     PAUSE = "pause"
     CANCEL = "cancel"
 

@@ -42,11 +42,11 @@ def _too_large(session: Session, spec: WorkloadSpec) -> list[str]:
     for worker in session.scalars(select(Worker).where(~Worker.retired, Worker.lease_until > now(session))):
         if wanted.accelerator in ("auto", worker.accelerator) and not worker.draining:
             pools[worker.accelerator] += worker.devices - len(worker.faulty_devices)
-    if (most := max(pools.values(), default=0)) >= wanted.devices:
+    if (most := max(pools.values(), default=0)) >= wanted.fewest:
         return []
     kind = "" if wanted.accelerator == "auto" else f"{wanted.accelerator} "
     if not most:
         other = ", or change resources.accelerator" if kind else ""
         return [f"It would wait, as no worker offers a {kind}device. Connect or undrain one{other}."]
-    advice = f"Set resources.devices to {most} or fewer, or connect more workers."
-    return [f"It would wait, as it needs {wanted.devices} {kind}devices and the most available is {most}. {advice}"]
+    advice = f"Set resources.{'min_' * bool(wanted.min_devices)}devices to {most} or fewer, or connect more workers."
+    return [f"It would wait, as it needs {wanted.fewest} {kind}devices and the most available is {most}. {advice}"]

@@ -65,9 +65,22 @@ class Group:
         while self._sums:
             self._collective(self._sums.pop(0).wait)
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """Give every rank rank 0's values."""
-        self._collective(lambda: dist.broadcast(tensor, src=0))
+    def begin_exchange(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """Start an all-to-all, in which each rank sends every rank as many rows as `counts` has for it.
+
+        Returns the rows that will have arrived after `finish_sums`, in the order of their senders.
+        """
+        received, sent = rows.new_empty(sum(counts), rows.shape[1]), [counts[self.rank]] * self.size
+        self._collective(lambda: self._sums.append(dist.all_to_all_single(received, rows, counts, sent, async_op=True)))
+        return received
+
+    def join_slices(self, own: Tensor, whole: Tensor) -> None:
+        """Fill `whole` with each rank's slice of it."""
+        self._collective(lambda: dist.all_gather(list(whole.chunk(self.size)), own))
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        """Give every rank the values of the rank `source`."""
+        self._collective(lambda: dist.broadcast(tensor, src=source))
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Each rank's tensor, stacked in the order of the ranks."""

@@ -1,10 +1,9 @@
 """Gradient caching (Gao et al. 2021): a loss over the whole batch, backpropagated one chunk at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline_trainers.engine.batches import Batch
 from paceline_trainers.engine.errors import TrainingError
@@ -46,12 +45,3 @@ class GradientCache:
             total = sum(((tensor * grad).sum() for tensor, grad in pairs), value.new_zeros((), requires_grad=True))
             losses[part] = value + (total - total.detach()) * (self._rows / rows)
         return Losses(metrics=self._metrics, denominator=None, **losses)
-
-
-@contextmanager
-def buffers_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo changes to running statistics, so that a chunk counts once although the network sees it twice."""
-    before = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
-    yield
-    for buffer, values in before:
-        buffer.copy_(values)

@@ -100,7 +100,7 @@ class Loop:
         while run.step < run.total_steps and not self._controller.stopped:
             state.step()
             if run.step == first and self._group.rank == 0:  # the optimizers have no state before a step
-                optimizers = [each.optimizer.state_dict() for each in state.optimizers.values()]
+                optimizers = [each.optimizer.state_dict() for each in state.optimizers.values() if not each.shards]
                 self._writer.reserve(state.trainer.parts, optimizers)
             if every and run.step % every == 0:
                 with timing("validation"), state.evaluating():
@@ -202,6 +202,8 @@ class Loop:
             saved = Saved(folder, self._epoch, step, state.steps_per_epoch, seconds, improved, self._metrics, best)
             with state.averaged():
                 self._writer.save(saved, state.trainer.parts, state.state_dict() | own | {"metrics": self._metrics})
+        else:
+            state.send_shards()
         self._saved_at = time.monotonic()
 
     def _restore(self, folder: Path) -> None:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from paceline.spec import OptimizerSpec, PartSpec, TrainingSpec
 from paceline.spec.fields import unknown
-from paceline.spec.optimizers import GroupSpec
+from paceline.spec.optimizers import FUSED, GroupSpec
 from paceline_trainers.engine.adam import DirectAdam, is_verified
 from paceline_trainers.engine.errors import TrainingError
+from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.parts import Part, plain_key
 from paceline_trainers.engine.schedules import Settings
-
-FUSED = ("Adam", "AdamW", "SGD")
+from paceline_trainers.engine.shards import Shards
 
 
 def _group_of(groups: Sequence[GroupSpec], part: str, key: str) -> int | None:
@@ -47,7 +47,7 @@ def check_groups(spec: TrainingSpec, parts: Mapping[str, Part]) -> None:
 
 
 class PartOptimizer:
-    def __init__(self, name: str, part: Part, spec: PartSpec) -> None:
+    def __init__(self, name: str, part: Part, spec: PartSpec, shard_over: Group | None = None) -> None:
         self.name = name
         self.module = part.module
         self.spec = spec
@@ -68,7 +68,11 @@ class PartOptimizer:
         self._own_rates = [
             index is not None and bool(chosen.groups[index].lr or chosen.groups[index].lr_scale) for index in members
         ]
-        self.optimizer = self._make(list(members.items()), {"fused": True} if chosen.name in FUSED else {})
+        self.shards = Shards(list(members.values()), shard_over) if shard_over and shard_over.size > 1 else None
+        stepped = zip(members, self.shards.own_groups if self.shards else members.values(), strict=True)
+        self.optimizer = self._make(list(stepped), {"fused": True} if chosen.name in FUSED else {})
+        if self.shards:
+            self.shards.optimizer = self.optimizer
         # Fused Adam can skip on the device. Fused SGD, skipping its first step, leaves its momentum unset.
         self._adam = DirectAdam(self.optimizer) if chosen.name in ("Adam", "AdamW") and is_verified() else None
         self._largest_norm = spec.skip_norm or torch.finfo(torch.float32).max
@@ -107,6 +111,14 @@ class PartOptimizer:
 
     def step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor | bool]:
         """Clip the flat `gradient` and step, if `wanted`. Returns its norm, and whether the step was safe to take."""
+        if not self.shards:
+            return self._step(gradient, loss, wanted)
+        self.shards.use(gradient)
+        outcome = self._step(gradient, loss, wanted)
+        self.shards.share_weights()
+        return outcome
+
+    def _step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor | bool]:
         norm = torch.linalg.vector_norm(gradient)
         if self.spec.clip_norm:
             gradient.mul_((self.spec.clip_norm / (norm + 1e-6)).clamp(max=1.0))

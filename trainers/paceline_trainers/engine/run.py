@@ -1,7 +1,7 @@
 """The engine's services to a trainer: batches, updates, and work without gradients.
 
 A batch is cut into chunks (micro-batches) of `chunk_size` whatever the number of ranks, and the chunks are dealt to the
-ranks. Each chunk has its own seed. So the result depends on the number of ranks only through rounding.
+ranks. Each chunk has its own seed. They are added in one fixed order, so the number of ranks changes no bit.
 """
 
 import math
@@ -14,15 +14,17 @@ from torch import Tensor
 
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine.batches import Batch, Rows, Source, TensorSource
+from paceline_trainers.engine.buffers import RunningBuffers
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.gradients import GradientBuffer
 from paceline_trainers.engine.group import Group
-from paceline_trainers.engine.joint import Embed, GradientCache, buffers_restored
+from paceline_trainers.engine.joint import Embed, GradientCache
 from paceline_trainers.engine.metrics import FLAGS, MetricAccumulator
 from paceline_trainers.engine.optimizers import PartOptimizer
 from paceline_trainers.engine.parts import Gate, Losses, Objective
 from paceline_trainers.engine.randomness import BatchSampler, Seeder
 from paceline_trainers.engine.reporter import Reporter
+from paceline_trainers.engine.summation import share_of
 from paceline_trainers.engine.update import GradientAccumulator
 
 
@@ -39,6 +41,7 @@ class Run:
         tally: MetricAccumulator,
         flags: Callable[[], tuple[bool, ...]],
         reporter: Reporter,
+        buffers: RunningBuffers | None = None,
     ) -> None:
         self.step = 0
         """The number of steps that are complete."""
@@ -66,6 +69,7 @@ class Run:
         self._optimizers, self._accumulator, self._seeder = optimizers, tally, noise
         self._sampler = BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
+        self._running = buffers or None
         self._place: tuple[int | str, ...] = ()
         self._calls = 0
         self._constants = torch.tensor([0.0, 1.0], device=self.device).unbind()
@@ -101,10 +105,14 @@ class Run:
         Returns the whole batch's losses and metrics, which the next update overwrites. `gate` can hold a part still.
         """
         rows = batch.rows
-        gradients, last = GradientAccumulator(rows, self._buffer_for, self._constants), self._starts(rows)[-1:]
+        chunks, last = math.ceil(rows / self.chunk_size), self._starts(rows)[-1:]
+        gradients = GradientAccumulator(rows, chunks, self._buffer_for, self._constants)
         for start, chunk, mine in self._chunks(batch):
-            gradients.add_chunk(self._pieces(objective, chunk), chunk.rows if mine else 0, is_last=start in last)
-        reduced = gradients.all_reduce(self._flags(), self._group.rank)
+            index = start // self.chunk_size if mine else None
+            gradients.add_chunk(self._pieces(objective, chunk), index, chunk.rows, is_last=start in last)
+        reduced = gradients.all_reduce(self._flags())
+        if self._running is not None:  # only now, as the ranks may have sent unequal numbers of buckets before
+            self._running.after_batch()
         self._accumulator.add(gradients.step_optimizers(self.step, reduced, gate))
         self.rows_seen += rows
         return reduced
@@ -117,16 +125,18 @@ class Run:
         size, calls = self.chunk_size, self._calls
         kept: list[Mapping[str, Tensor]] = []
 
-        def keep(chunk: Batch) -> Mapping[str, Tensor]:
-            with torch.enable_grad():
-                kept.append(embed(chunk))
-            return kept[0]
+        # A rank's only chunk keeps its graph, and needs no second pass.
+        keeps, before = len(self._starts(batch.rows)) <= 1 and not self._running, self._running and self._running.copy()
 
-        if len(self._starts(batch.rows)) <= 1:
-            whole = self.map(keep, batch)
-        else:
-            with buffers_restored(each.module for each in self._optimizers.values()):
-                whole = self.map(embed, batch)
+        def first_pass(chunk: Batch) -> Mapping[str, Tensor]:
+            with torch.enable_grad():  # either way, as torch may choose other kernels without
+                outputs = embed(chunk)
+            kept.extend([outputs] if keeps else [])
+            return {name: each.detach() for name, each in outputs.items()}
+
+        whole = self.map(first_pass, batch)
+        if self._running and before:  # a chunk counts once, although the network sees it twice
+            self._running.restore(before)
         cache = GradientCache(objective, whole, self._optimizers)
 
         def replay(chunk: Batch) -> Losses:
@@ -156,12 +166,13 @@ class Run:
                     whole[name][start : start + chunk.rows] = values
         for name in sorted(whole):
             self._group.sum(whole[name])  # exact: in each row, all ranks but one add zero
+        if self._running is not None:
+            self._running.after_batch()
         return whole
 
     def deal(self, count: int) -> range:
         """Return this rank's share of `count` pieces of work, such as environments. Lower ranks get any extra."""
-        rank, size = self._group.rank, self._group.size
-        return range(math.ceil(rank * count / size), math.ceil((rank + 1) * count / size))
+        return share_of(self._group.rank, self._group.size, count)
 
     def pool(self, results: Tensor) -> Tensor:
         """All-reduce the results of `deal`, and return them on the CPU. Each rank gives zeros for the others' work."""
@@ -190,7 +201,9 @@ class Run:
             raise TrainingError("user_code", "a batch needs at least one row")
         self._calls += 1
         size, mine = self.chunk_size, self._starts(batch.rows)
-        for start in mine or [0]:
+        for number, start in enumerate(mine or [0]):
+            if self._running is not None:
+                self._running.before_chunk(number)
             self._seeder.seed(*self._place, self._calls, start // size)
             began = time.perf_counter()
             chunk = batch.chunk(start, start + size)
@@ -202,7 +215,6 @@ class Run:
     def _starts(self, rows: int) -> range:
         """The first row of each of this rank's chunks."""
         size = self.chunk_size
-        # Runs of chunks, the longer ones first. Two ranks then add up to three chunks in the order that one does.
         chunks = self.deal(math.ceil(rows / size))
         return range(chunks.start * size, chunks.stop * size, size)
 
@@ -231,5 +243,4 @@ class Run:
             if not names or not set(names) <= set(self._optimizers):
                 raise TrainingError("user_code", f"losses for {names}, but the parts are {tuple(self._optimizers)}")
             self._buffers[names] = GradientBuffer([self._optimizers[name] for name in names], self._group)
-        self._buffers[names].begin()
         return self._buffers[names]

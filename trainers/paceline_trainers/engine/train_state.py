@@ -14,6 +14,7 @@ from paceline.spec import TrainingSpec
 from paceline.spec.fields import unknown
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
+from paceline_trainers.engine.buffers import RunningBuffers
 from paceline_trainers.engine.compiling import compile_networks
 from paceline_trainers.engine.ema import WeightEMA
 from paceline_trainers.engine.errors import TrainingError
@@ -65,7 +66,10 @@ class TrainState:
             source.to(group.device)
 
         rules = {name: spec.part(name) for name in trainer.parts}
-        self.optimizers = {name: PartOptimizer(name, part, rules[name]) for name, part in trainer.parts.items()}
+        shard_over = group if spec.shard_optimizer else None
+        self.optimizers = {
+            name: PartOptimizer(name, part, rules[name], shard_over) for name, part in trainer.parts.items()
+        }
         self._averages = {
             name: WeightEMA(self.optimizers[name].parameters, each.ema_decay)
             for name, each in rules.items()
@@ -74,7 +78,10 @@ class TrainState:
         if spec.compile:
             compile_networks(self.modules, group.device, spec.deterministic)
         self.accumulator = MetricAccumulator(rules, spec.max_skips)
-        self.run = run = Run(spec, group, seeder, splits.train, self.optimizers, self.accumulator, flags, reporter)
+        buffers = RunningBuffers(self.modules, group, own_code)
+        self.run = run = Run(
+            spec, group, seeder, splits.train, self.optimizers, self.accumulator, flags, reporter, buffers
+        )
         self.steps_per_epoch = trainer.steps_per_epoch(run)
         run.total_steps = spec.total_steps(self.steps_per_epoch)
         self.schedules = {
@@ -150,6 +157,11 @@ class TrainState:
         }
         return {"step": self.run.step, "draws": self.run.draws, "tally": self.accumulator.state_dict(), **saved}
 
+    def send_shards(self) -> None:
+        """What the other ranks do while rank 0 calls `state_dict`."""
+        for shards in filter(None, (each.shards for each in self.optimizers.values())):
+            shards.state_dict()
+
     def restore(self, folder: Path, state: Mapping[str, Any]) -> None:
         checkpoints.load_weights(self.trainer.parts, folder)
         self.run.step, self.run.draws = state["step"], state["draws"]
@@ -160,7 +172,7 @@ class TrainState:
         self._swap_ema()
 
     def _stateful(self) -> dict[str, Mapping[str, Stateful]]:
-        optimizers = {name: each.optimizer for name, each in self.optimizers.items()}
+        optimizers = {name: each.shards or each.optimizer for name, each in self.optimizers.items()}
         return {"optimizers": optimizers, "averages": self._averages, "trainer": self.trainer.state}
 
     def _swap_ema(self) -> None:

@@ -1,4 +1,4 @@
-"""One update: accumulate gradients over this rank's chunks, all-reduce them, and step the optimizers."""
+"""One update: accumulate gradients over this rank's chunks, add up those of all ranks, and step the optimizers."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -11,53 +11,73 @@ from paceline_trainers.engine.metrics import FLAGS, UpdateResult
 from paceline_trainers.engine.parts import Gate, Losses
 
 FIRST_LOSS = len(FLAGS) + 1
-"""The scalars of an all-reduce are the flags, the denominator, the losses and the metrics, in that order."""
+"""The scalars of an update are the flags, the denominator, the losses and the metrics, in that order."""
 
 
 class GradientAccumulator:
-    """Lasts for one update, on a batch of `rows` rows. `constants` are 0 and 1 on the device."""
+    """Lasts for one update, on a batch of `rows` rows in `chunks` chunks. `constants` are 0 and 1 on the device."""
 
     _buffer: GradientBuffer
     _scalars: Tensor
 
-    def __init__(self, rows: int, buffer_for: Callable[[tuple[str, ...]], GradientBuffer], constants: Iterable[Tensor]):
-        self._rows = rows
+    def __init__(
+        self,
+        rows: int,
+        chunks: int,
+        buffer_for: Callable[[tuple[str, ...]], GradientBuffer],
+        constants: Iterable[Tensor],
+    ) -> None:
+        self._rows, self._chunks = rows, chunks
         self._buffer_for = buffer_for
         self._zero, self._one = constants
+        # These three are the latest chunk's.
         self._losses: dict[str, Tensor] = {}
         self._metrics: dict[str, Tensor] = {}
-        self._denominator: Tensor | None = None
+        self._denominator = self._zero
+        self._has_denominator = False
 
-    def add_chunk(self, pieces: Iterable[tuple[Losses, bool]], rows: int, is_last: bool) -> None:
-        """Backpropagate a chunk's losses, weighted by its share of the batch. With no `rows`, only note their names."""
-        share, own = rows / self._rows, None
+    def add_chunk(self, pieces: Iterable[tuple[Losses, bool]], index: int | None, rows: int, is_last: bool) -> None:
+        """Backpropagate a chunk's losses, weighted by its share of the batch. With no `index`, only note the names."""
+        counts, known = index is not None, list(self._metrics)
+        if self._losses:
+            self._hand_over([self._zero] * len(FLAGS))
+            self._buffer.close_subtrees()
+        self._losses, self._metrics = (dict.fromkeys(each, self._zero) for each in (self._losses, self._metrics))
+        share, own, begun = rows * counts / self._rows, None, False
         for piece, is_only in pieces:
             if not self._losses:
                 self._buffer = self._buffer_for(tuple(piece.parts))
                 self._losses = dict.fromkeys(piece.parts, self._zero)
+            if not begun:
+                self._buffer.begin_chunk(index, self._chunks, is_only)
+                begun = True
             if is_only and is_last:
                 self._buffer.expect_last_pass()
             if piece.denominator is not None:
-                own = piece.denominator.detach().float() * (bool(rows) / self._rows)
-            self._backward(piece, share if own is None else own, counts=bool(rows))
-            for name, value in piece.metrics.items():
+                own, self._has_denominator = piece.denominator.detach().float() * (counts / self._rows), True
+            self._backward(piece, share if own is None else own, counts)
+            for name, value in piece.metrics.items() if counts else dict.fromkeys(piece.metrics, self._zero).items():
                 self._metrics[name] = self._added(self._metrics.get(name, self._zero), value, share)
-        if own is not None:
-            self._denominator = own if self._denominator is None else self._denominator + own
-
-    def all_reduce(self, flags: Iterable[bool], rank: int) -> dict[str, Tensor]:
-        """Sum everything over the ranks, and return the whole batch's losses and metrics."""
         if not self._losses:
             raise TrainingError("user_code", "the objective gave no losses")
-        self._metrics = dict(sorted(self._metrics.items()))
-        denominator = self._denominator if self._denominator is not None else self._zero if rank else self._one
-        raised = [self._one if flag else self._zero for flag in flags]
-        own = [*raised, denominator, *self._losses.values(), *self._metrics.values()]
+        if not begun:
+            self._buffer.begin_chunk(index, self._chunks, False)
+        self._metrics = self._metrics if known else dict(sorted(self._metrics.items()))
+        self._denominator = own if own is not None else self._one if index == 0 else self._zero
+
+    def _hand_over(self, flags: list[Tensor]) -> int:
+        own = [*flags, self._denominator, *self._losses.values(), *self._metrics.values()]
         if len(own) > SCALARS:
             raise TrainingError("user_code", f"an update may have {SCALARS - FIRST_LOSS} losses and metrics")
-        self._scalars = scalars = torch.stack(own, out=self._buffer.scalars[: len(own)])
+        self._buffer.add_scalars(own)
+        return len(own)
+
+    def all_reduce(self, flags: Iterable[bool]) -> dict[str, Tensor]:
+        """Sum everything over the ranks, and return the whole batch's losses and metrics."""
+        count = self._hand_over([self._one if flag else self._zero for flag in flags])
+        self._scalars = scalars = self._buffer.scalars[:count]
         self._buffer.reduce()
-        if self._denominator is not None:
+        if self._has_denominator:
             total = scalars[len(FLAGS)].clamp(min=1e-30)
             for summed in (*self._buffer.gradients, scalars[FIRST_LOSS:][: len(self._losses)]):
                 summed.div_(total)

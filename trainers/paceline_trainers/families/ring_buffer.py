@@ -5,6 +5,9 @@ from torch import Tensor, nn
 
 
 class RingBuffer(nn.Module):
+    holds_data = True
+    """It is filled between updates, alike on all ranks, so the engine need not copy it for each chunk."""
+
     def __init__(self, size: int, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.points: Tensor = nn.Buffer(torch.zeros(size, *shape))

@@ -58,7 +58,7 @@ export function remedy(reason) {
   const workers = reason.includes("drained") ? "undrain or connect" : "connect";
   if (most === "0") return ` It starts once you ${workers} a worker of that kind, or change resources.accelerator.`;
   const change = `Pause it and resume it with ${most} or fewer (resources.devices in its spec)`;
-  return ` The most that is available is ${most}. ${change}, or ${workers} more workers.`;
+  return ` The most that is available is ${most}. ${change}, set resources.min_devices, or ${workers} more workers.`;
 }
 
 export const empty = (title, advice, ...actions) =>

@@ -5,6 +5,7 @@ import uPlot from "../../vendor/uplot/uPlot.esm.js";
 const LABELS = {
   paused: "paused",
   retrying: "recovered",
+  resizing: "resized",
   requeued: "preempted",
   handed_back: "moved",
   changed: "changed",
@@ -18,8 +19,9 @@ const LABELS = {
 export function interruptions(events) {
   const marks = [];
   let open = null;
-  for (const { kind, step } of events) {
+  for (const { kind, step, message } of events) {
     if (!open && Object.hasOwn(LABELS, kind)) marks.push((open = { step, label: LABELS[kind] }));
+    if (open && kind === "resized") open.label += `, ranks: ${message.match(/\d+/)[0]}`;
     if (open && kind === "started") {
       open.step = step;
       open = null;

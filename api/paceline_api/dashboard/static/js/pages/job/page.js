@@ -129,6 +129,7 @@ function phases(seconds) {
 
 function standing({ job, metrics }) {
   const { progress, state } = job;
+  const { devices: most, min_devices: fewest } = job.spec.resources;
   const score = headline(job);
   const best = results(job)[score];
   const latest = job.metrics[score] != null && job.metrics[score] !== best && `latest ${number(job.metrics[score])}`;
@@ -161,6 +162,6 @@ function standing({ job, metrics }) {
       score && h("small", score),
       latest && h("small", latest),
     ],
-    ["Devices", count(job.spec.resources.devices), placed && h("small", placed), memory],
+    ["Devices", count((fewest && job.ranks) || most), fewest && h("small", `elastic, from ${fewest} to ${most}`), placed && h("small", placed), memory],
   ]);
 }
