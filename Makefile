@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test test-lowest lint bench client
+.PHONY: install run test test-compiled test-lowest lint bench client
 
 install: .venv/installed
 
@@ -20,6 +20,10 @@ client: install
 # Three processes fill two cores, as many tests wait for a server or a lease.
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+
+# The conformance suite on several ranks, with every step compiled. It takes about an hour on two cores.
+test-compiled: install
+	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 tests/trainers/test_conformance.py -k 'learns or ranks'
 
 # A few tests that between them use every dependency, with each at the lowest version that pyproject.toml allows.
 SMOKE := tests/core/test_broker.py tests/core/test_storage.py tests/api/test_commands.py tests/api/test_operations.py \

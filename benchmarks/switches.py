@@ -1,4 +1,4 @@
-"""What `deterministic` costs and `compile` gains: the time of a job's last epoch, against that with the defaults."""
+"""What `deterministic` costs: the time of a job's last epoch, against that with the defaults."""
 
 import tempfile
 from collections import defaultdict
@@ -11,11 +11,11 @@ from tests.harness.results import train
 
 NETWORKS = ((MLP, 38_400), (CNN, 2_304))
 """With the rows for an epoch of about a second."""
-SWITCHES = {"defaults": {}, "deterministic: false": {"deterministic": False}, "compile: true": {"compile": True}}
+SWITCHES = {"defaults": {}, "deterministic: false": {"deterministic": False}}
 TURNS = 9
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, embedded(TMPDIR=folder) as service:  # where torch keeps its kernels
+    with tempfile.TemporaryDirectory() as folder, embedded() as service:
         client, track = service.client, Track(service, Path(folder), 0, noise=False)
         for network, rows in NETWORKS:
             spec, epochs = classifier(network, data=track.write_images(rows), epochs=2), defaultdict(list)
@@ -26,6 +26,4 @@ if __name__ == "__main__":
             defaults = epochs.pop("defaults")
             for name, jobs in epochs.items():
                 ratios = [job[-1] / default[-1] for job, default in zip(jobs, defaults, strict=True)]
-                cold, *warm = (first - last for first, last in jobs)
                 print(f"{network['name']}, {name}: {spread(ratios)} times as long")
-                print(f"  further seconds in the first epoch: {cold:.1f} in the first job; then {spread(warm, 1)}")

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from sklearn.datasets import make_classification
 
 from benchmarks.setting import fashion
 from paceline_worker.forkserver import ALLOCATOR
@@ -39,12 +40,23 @@ class Track:
             np.savez(self.data / role, x=pixels[:count], y=labels[:count])
         return {role: str(self.data / f"{role}.npz") for role in ("train", "validation")}
 
-    def ours(self, spec):
+    def write_table(self, rows):
+        """The same for 30 columns of numbers and two classes."""
+        x, y = make_classification(rows + rows // 6, 30, n_informative=12, random_state=0)
+        header = ",".join([*(f"x{column}" for column in range(30)), "label"])
+        for role, each in zip(("train", "validation"), np.split(np.c_[x, y], [rows]), strict=True):
+            np.savetxt(self.data / f"{role}.csv", each, "%.5g", ",", header=header, comments="")
+        return {role: str(self.data / f"{role}.csv") for role in ("train", "validation")} | {"target": "label"}
+
+    def ours(self, spec, keep=lambda *_: None):
         """The job, with its seconds from POST to `succeeded`, its first attempt and its parameters."""
         posted = time.time()
         job = train(self.client, spec, 3600)
         job |= {"posted": posted, "seconds": time.time() - posted, "first": self.client.attempts(job["id"])[0]}
         (counted,) = (event["message"] for event in self.client.events(job["id"]) if event["kind"] == "model")
+        compiled = [event["message"] for event in self.client.events(job["id"]) if event["kind"] == "compile"]
+        job["compiling"] = sum(map(float, re.findall(r" in ([\d.]+) s", "".join(compiled))))
+        job["epochs"], job["result"] = self.client.metrics(job["id"]), keep(self.client, job["id"])
         self.client.delete(job["id"])
         return job | {"parameters": int(counted.split()[0].replace(",", ""))}
 

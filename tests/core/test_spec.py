@@ -26,9 +26,8 @@ def test_a_fault_within_an_optional_network_is_named():
     assert "hidden" in problems(f"{trainer}\ndata: views")["trainer.second_network.hiden"]
 
 
-@pytest.mark.parametrize("trainer", ["{kind: gan}", "{kind: energy, method: score_matching}", "{kind: routing}"])
-def test_what_torch_cannot_compile_is_refused_at_submit(trainer):
-    assert "does not apply, as" in problems(f"trainer: {trainer}\ncompile: true")["compile"]
+def test_workers_are_refused_where_there_is_no_dataset_to_load():
+    assert "needs data.dataset" in problems("trainer: {kind: supervised}\ndata: {train: a, workers: 2}")["data.workers"]
 
 
 def test_defaults_are_filled_in_and_a_stored_spec_reads_back_the_same():

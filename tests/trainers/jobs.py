@@ -4,16 +4,18 @@ import io
 import tarfile
 import tempfile
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import torch
 
 from paceline.formats.limits import Limits
 from paceline.formats.local import local_files
 from paceline.spec import JobSpec, validate
 from paceline_trainers.datasets.cache import Location
+from paceline_trainers.engine import kernels
 from paceline_trainers.families.contrastive_divergence import ContrastiveDivergence
 from paceline_trainers.families.generative import Generative
 from paceline_trainers.families.score_matching import ScoreMatching
@@ -30,8 +32,21 @@ def train(group, spec, folder, resume=None, stop_at=None, limits=None):
         locations[role] = Location(name, folder / "cache" / Path(name).name, files, limits or Limits())
     recorder = Recorder(stop_at)
     out, warm = Path(tempfile.mkdtemp(dir=folder)), spec.warm_start and Path(spec.warm_start.job)
-    train_job(spec, locations, out, resume=resume, warm_start=warm, group=group, reporter=recorder)
+    options = {"resume": resume, "warm_start": warm, "group": group, "reporter": recorder}
+    train_job(spec, locations, out, kernels=folder / "kernels", **options)
     return recorder
+
+
+@contextmanager
+def replaying_traces():
+    """A step that would be compiled has its graph run by Python. The list gets an item for each call."""
+    calls = []
+
+    def kernel_for(trace, *_):
+        return torch.no_grad()(lambda inputs: calls.append(trace.digest) or trace.graph(*inputs))
+
+    with mock.patch.object(kernels, "kernel_for", kernel_for):
+        yield calls
 
 
 def dataset(folder, **arrays):

@@ -1,5 +1,9 @@
-"""What every registered trainer must do. A new family joins by adding its cases to CASES."""
+"""What every registered trainer must do. A new family joins by adding its cases to CASES.
 
+With TEST_COMPILED set, as by `make test-compiled`, the jobs have `compile: true`.
+"""
+
+import os
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -15,7 +19,7 @@ from paceline_trainers import load
 from paceline_trainers.families import FAMILIES
 from tests.harness.compose import ROOT
 from tests.harness.results import largest_difference
-from tests.trainers.jobs import dataset, train, train_quickly, written
+from tests.trainers.jobs import dataset, replaying_traces, train, train_quickly, written
 from tests.trainers.ranks import assert_same_training, first_rank, on_ranks
 from tests.trainers.worlds import Homing
 
@@ -71,6 +75,7 @@ def router(method, bound, **options):
 
 CHAINS = {"langevin_steps": 5, "fresh_share": 0.25, "buffer_size": 120}
 LEVELS = {"method": "score_matching", "langevin_steps": 5, "levels": 8}
+UNTRACEABLE = ("contrastive", "multiview", "routing", "custom")
 MIXUP = str(ROOT / "examples" / "custom-trainer" / "mixup.py")
 WORLDS = str(ROOT / "tests" / "trainers" / "worlds.py")
 
@@ -123,7 +128,8 @@ every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", ma
 def spec_of(case, **more):
     """Batches of 50 rows in chunks of 20, 20 and 10."""
     data = {"data": {"train": case.data}} if case.data else {}
-    return {"trainer": case.trainer, "batch_size": 50, "chunk_size": 20} | data | case.more | more
+    compiled = {"compile": True} if os.environ.get("TEST_COMPILED") else {}
+    return {"trainer": case.trainer, "batch_size": 50, "chunk_size": 20} | compiled | data | case.more | more
 
 
 def short_spec_of(case, tmp_path, **more):
@@ -181,6 +187,17 @@ def assert_same_on_any_ranks(spec, tmp_path, sizes=(2, 3, 4), device="cpu"):
 def test_it_has_the_same_bits_on_one_to_four_ranks_and_when_it_moves_between_them(case, tmp_path):
     """Five chunks, of which the last is short. The last batch has one, which is fewer than the ranks."""
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=11), tmp_path)
+
+
+@pytest.mark.parametrize("case", **cases(lambda case: case.trainer["kind"] not in UNTRACEABLE))
+def test_its_traced_step_has_the_bits_of_the_eager_one(case, tmp_path):
+    """The graph is replayed without compiling it. Anything that it had frozen by mistake would change the result."""
+    spec = short_spec_of(case, tmp_path, epochs=1.25)
+    with replaying_traces() as calls:
+        traced = train_quickly(None, spec | {"compile": True}, tmp_path)
+    assert len(calls) > 8
+    assert not any("eagerly" in each for each in traced.events)
+    assert_same_training(traced, train_quickly(None, spec | {"compile": False}, tmp_path))
 
 
 @every_case

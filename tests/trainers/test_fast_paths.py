@@ -9,12 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from paceline_trainers import load
-from paceline_trainers.engine import Group, Losses, Part, TensorSource, TrainingError, gradients
+from paceline_trainers.engine import Group, Losses, Part, TensorSource, gradients
 from paceline_trainers.engine.adam import DirectAdam
-from paceline_trainers.engine.compiling import missing_compiler
 from tests.harness.results import largest_difference
-from tests.trainers.jobs import train
 from tests.trainers.ranks import on_ranks
 from tests.trainers.test_conformance import every_device
 from tests.trainers.test_engine import PoisonedOnce
@@ -136,42 +133,6 @@ def test_the_loop_never_waits_for_a_checkpoints_new_memory(tmp_path, monkeypatch
     spec = {"batch_size": 2, "optimizer": {"name": "Adam"}, "checkpoint": {"every_steps": 2}}
     assert len(fit(None, Square, spec, tmp_path).saved) > 1
     assert allocations == ["checkpoint_0"] * 3  # a weight and Adam's two moments
-
-
-def compiled_three_times(group, spec, folder):
-    whole, before = train(group, spec, folder), train(group, spec, folder, None, 3)
-    torch._dynamo.reset()  # as in a new process, whose first batch is now the short one
-    after = train(group, before.spec, folder, before.latest)
-    return whole, after, torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-@every_device
-def test_a_compiled_job_resumes_bit_for_bit_and_loads_like_any_other(device, tmp_path):
-    trainer = {"kind": "supervised", "network": {"hidden": [16], "dropout": 0.2}}
-    data = {"train": "builtin:wine", "validation_fraction": 0}
-    spec = {"trainer": trainer, "data": data, "batch_size": 50, "epochs": 2, "compile": True}
-    ((whole, after, graphs),) = on_ranks(1, compiled_three_times, spec, tmp_path, device=device)
-    assert graphs >= 2
-    assert largest_difference(after.weights, whole.weights) == 0
-    assert len(load(after.latest).predict_dataset("builtin:wine")) == 178
-
-
-def test_compiling_with_no_compiler_fails_before_the_first_step_and_names_the_remedy(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CXX", raising=False)
-    with pytest.raises(TrainingError, match=r'compile: .* no compiler "g\+\+". Install g\+\+ .* CXX .* compile: false'):
-        fit(None, Line, {"compile": True}, tmp_path)
-
-
-@pytest.mark.parametrize(("device", "variable", "usual"), [("cpu", "CXX", "g++"), ("cuda", "CC", "clang")])
-def test_the_compiler_is_sought_where_torch_seeks_it(device, variable, usual, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv(variable, raising=False)
-    assert variable in missing_compiler(torch.device(device))
-    (tmp_path / usual).touch(mode=0o755)
-    assert missing_compiler(torch.device(device)) is None
-    monkeypatch.setenv(variable, "/opt/absent/cc")
-    assert '"/opt/absent/cc"' in missing_compiler(torch.device(device))
 
 
 SLOW = {

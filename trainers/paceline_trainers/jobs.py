@@ -1,12 +1,11 @@
 """Trains a job spec on one rank: describes its data, resolves the spec, loads, builds, and runs the loop."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 from paceline.formats.bases import PretrainedError
 from paceline.formats.streams import DataError
-from paceline.spec import JobSpec, SpecError
+from paceline.spec import JobSpec, SpecError, TrainingSpec
 from paceline.spec.pretrained import BASE_FIELD
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Location
@@ -34,8 +33,9 @@ def train_job(
     warm_start: Path | None = None,
     group: Group | None = None,
     reporter: Reporter | None = None,
+    kernels: Path | None = None,
 ) -> Ending:
-    """`locations` is keyed like the spec's `uploads()`. Checkpoints go below `folder`.
+    """`locations` is keyed like the spec's `uploads()`. Checkpoints go below `folder`, and compiled steps in `kernels`.
 
     `warm_start` is the checkpoint that the spec's field of that name stands for. A job that resumes has no use for it.
     """
@@ -67,7 +67,9 @@ def train_job(
         told = True
         return trainer
 
-    new_state = partial(TrainState, build, splits=splits, group=group, own_code=has_own_code, reporter=reporter)
+    def new_state(trial: TrainingSpec) -> TrainState:
+        return TrainState(build, trial.replace(compile=False), splits, group, has_own_code, reporter)
+
     if spec.watches() and not spec.trainer.metric_names() and not resume:
         EpochController(spec, new_state(spec), bool(splits.validation)).rehearse(splits)
     spec, suggestions = (spec, {}) if resume else survey_rates(new_state, spec, reporter)
@@ -88,6 +90,7 @@ def train_job(
         code=code,
         copies=data.base.copies() if data.base else None,
         own_code=has_own_code,
+        kernels=kernels,
     )
     return loop.train(resume)
 

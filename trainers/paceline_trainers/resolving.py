@@ -23,6 +23,7 @@ def keep_choices(spec: JobSpec, stored: JobSpec) -> JobSpec:
     """A script resumes from its own spec, which lacks what a survey, a warm start or a table's size chose."""
     for path, (optimizer, _) in {"optimizer": (stored.optimizer, []), **stored.optimizers(spec.parts)}.items():
         spec = spec.with_rate(path, optimizer.peak)
+    spec = spec.replace(compile=stored.compile) if spec.compile == "auto" else spec
     options = stored.trainer if spec.warm_start else spec.trainer
     if isinstance(spec.trainer, SupervisedSpec) and stored.trainer.network_name == "tabular":
         # Whether these two have defaults depends on `epochs`, which a script may give only when it resumes.

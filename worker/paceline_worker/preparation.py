@@ -55,6 +55,7 @@ class Preparation:
         self._sandbox = context.sandbox if spec.factories() else None
         self._owner_key = hashlib.sha256(assignment.owner.encode()).hexdigest()[:16]
         self._packages: Path | None = None
+        self._kernels = self._decoding_cache("kernels") if getattr(spec, "compile", False) else None
 
     def launch(self, scratch: Path) -> Launch:
         assignment, settings = self._assignment, self._settings
@@ -81,6 +82,7 @@ class Preparation:
             datasets=datasets,
             scratch=scratch,
             checkpoints=scratch / "checkpoints",
+            kernels=self._kernels,
             resume=scratch / "resume" if start else None,
             resumed=Resumed.model_validate(start, from_attributes=True) if start else Resumed(),
             warm_start=warm_start,
@@ -228,7 +230,8 @@ class Preparation:
             inputs = {each.folder for role, each in datasets.items() if each.folder and role != "code"}
             return inputs, {scratch / name for name in ("work", "home", "tmpdir")}
         stores = {path.parent for each in datasets.values() for path in each.files.values()}
-        return stores, {scratch, scratch / "checkpoints", *(each.cache for each in datasets.values())}
+        caches = {each.cache for each in datasets.values()} | ({self._kernels} if self._kernels else set())
+        return stores, {scratch, scratch / "checkpoints", *caches}
 
 
 def visible_devices(indices: range | list[int], environment: dict[str, str]) -> str:

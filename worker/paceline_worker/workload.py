@@ -67,6 +67,8 @@ class Launch(BaseModel):
     """A working folder, which is removed after the attempt."""
     checkpoints: Path
     """The folder below which to write checkpoints."""
+    kernels: Path | None = None
+    """The folder in which compiled steps are kept."""
     resume: Path | None
     resumed: Resumed
     warm_start: Path | None

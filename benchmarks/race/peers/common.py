@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,24 @@ def images(split, device="cpu"):
     with np.load(f"{OPTIONS.data}/{split}.npz") as arrays:
         pixels, labels = torch.from_numpy(arrays["x"])[:, None].float(), torch.from_numpy(arrays["y"]).long()
     return ((pixels - pixels.mean()) / pixels.std()).to(device), labels.to(device)
+
+
+def table():
+    """Paceline's own network and its inputs, which are encoded before any clock starts."""
+    from paceline.spec import JobSpec
+    from paceline_trainers.datasets.cache import Location
+    from paceline_trainers.datasets.loading import DataContext
+    from paceline_trainers.engine import Reporter
+    from paceline_trainers.families.supervised import Supervised, SupervisedLoader
+
+    folder, roles = Path(OPTIONS.data), ("train", "validation")
+    spec = JobSpec(trainer=OPTIONS.trainer, data={role: role for role in roles} | {"target": "label"})
+    files = {role: Location(role, folder / role, {f"{role}.csv": folder / f"{role}.csv"}) for role in roles}
+    loader = SupervisedLoader(DataContext(files, Reporter(), lambda: None, None, None))
+    data = loader.describe(spec, spec.trainer)
+    splits = loader.load(spec, spec.trainer)
+    whole = (source.fetch(torch.arange(len(source))) for source in (splits.train, splits.validation))
+    return *((each.inputs, each.targets) for each in whole), Supervised(spec.trainer, data).network
 
 
 def mlp(inputs, hidden):

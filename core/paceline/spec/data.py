@@ -118,6 +118,9 @@ class DataSpec(Section):
     )
     augment: AugmentSpec | None = None
     dataset: FactorySpec | None = Field(None, description="Your own map-style Dataset, given each dataset as a folder.")
+    workers: Annotated[int, Field(ge=0, le=256), NOT_BOOLEAN] | None = optional(
+        "For each rank, the processes that load the rows of `dataset` ahead of the step."
+    )
 
     @model_validator(mode="after")
     def _one_validation_set(self) -> Self:

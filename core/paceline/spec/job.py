@@ -60,7 +60,9 @@ class TrainingSpec(Section):
     seed: Seed = 0
     precision: Annotated[Literal["auto", "fp32", "bf16"], ANY_CASE] = "auto"
     deterministic: bool = Field(True, description="Use only kernels that give the same bits each time.")
-    compile: bool = Field(False, description="Run the networks through torch.compile.")
+    compile: bool | Annotated[Literal["auto"], ANY_CASE] = Field(
+        "auto", description="Compile the whole step. `auto` does so for a job that is long enough to gain by it."
+    )
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
     shard_optimizer: bool = Field(False, exclude_if=is_empty, description="Each rank keeps a slice of its state.")
     schedule: ScheduleSpec = Field(default_factory=lambda: CosineSchedule(warmup_fraction=0.1))
@@ -161,6 +163,8 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         if self.base_model() and self.secrets:  # the worker uses the token, and no rank gets it
             wrong.pop(("secrets",), None)
             wrong |= {} if self.secrets == [TOKEN] else {("secrets",): f"a pretrained model uses only {TOKEN}"}
+        if self.data.workers and not self.data.dataset:
+            wrong["data", "workers"] = "needs data.dataset; other data is decoded once, and needs no workers"
         if self.data.max_tokens and not self.base_model():
             wrong["data", "max_tokens"] = f"needs {BASE_FIELD}"
         if self.data.text and not self.trainer.reads_text:
@@ -173,8 +177,6 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
             why = f"{self.trainer.misleading_loss} is no guide to a rate, so there is no survey; give a number"
             wrong |= {(*path.split("."), "lr"): why for path in self.auto_rates()}
             wrong |= {("survey",): why} if self.survey else {}
-        if self.compile and self.trainer.compile_obstacle:
-            wrong["compile",] = f"does not apply, as {self.trainer.compile_obstacle}"
         validated = self.trainer.is_validated(self.data)
         wrong |= self.unknown_metrics(validated)
         if self.validate_every_steps and not validated:

@@ -1,6 +1,7 @@
 """The user's own map-style Dataset, as a source."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -11,9 +12,12 @@ from torch.utils.data import default_collate
 
 from paceline.spec.code import FactorySpec
 from paceline_trainers.datasets.cache import Alive, Decoded, Location, NumpyArray
+from paceline_trainers.datasets.workers import RowWorkers
 from paceline_trainers.engine import Batch, TrainingError
 from paceline_trainers.engine.batches import send
 from paceline_trainers.own_code import call_factory
+
+ROWS_A_TASK = 32
 
 
 @runtime_checkable
@@ -60,14 +64,19 @@ def _named(item: Any) -> dict[str, Any]:
     return {"inputs": item}
 
 
-def targets_of(dataset: MapDataset, name: str, alive: Alive) -> Decoded | None:
+def _targets(dataset: MapDataset, rows: list[int]) -> list[NumpyArray]:
+    return [np.asarray(_named(dataset[row])["targets"]) for row in rows]
+
+
+def targets_of(dataset: MapDataset, name: str, alive: Alive, workers: int) -> Decoded | None:
     """Every row's target: the dataset's attribute `targets` if it has one, which spares loading each row."""
     if (targets := getattr(dataset, "targets", None)) is None:
         if "targets" not in _named(dataset[0]):
             return None
         targets = []
-        for row in range(len(dataset)):
-            targets.append(np.asarray(_named(dataset[row])["targets"]))
+        loader = RowWorkers(partial(_targets, dataset), workers)
+        for loaded in loader.load_all(list(torch.arange(len(dataset)).split(ROWS_A_TASK))):
+            targets += loaded
             alive()
     if len(values := np.asarray(targets)) != len(dataset) or values.dtype.hasobject:
         raise TrainingError("user_code", f"{name} must have a number, a word or an array as each row's target")
@@ -78,11 +87,15 @@ def targets_of(dataset: MapDataset, name: str, alive: Alive) -> Decoded | None:
     return Decoded(values, name)
 
 
-class DatasetSource:
-    """Rows are loaded when their chunk is wanted, under its seed, so random transforms repeat after a resume."""
+def _collated(dataset: MapDataset, rows: NumpyArray, indices: list[int]) -> dict[str, Any]:
+    return _named(getattr(dataset, "collate", default_collate)([dataset[row] for row in rows[indices].tolist()]))
 
-    def __init__(self, dataset: MapDataset, rows: NumpyArray, targets: Tensor | None) -> None:
-        self._dataset = dataset
+
+class DatasetSource:
+    """Rows are loaded under their chunk's seed, so random transforms repeat after a resume."""
+
+    def __init__(self, dataset: MapDataset, rows: NumpyArray, targets: Tensor | None, workers: int = 0) -> None:
+        self.prefetcher = RowWorkers(partial(_collated, dataset, rows), workers)
         self._rows = rows
         self._targets = targets
         self._device = torch.device("cpu")
@@ -97,10 +110,9 @@ class DatasetSource:
         self._device = device
 
     def fetch(self, indices: Tensor) -> Batch:
-        rows = [int(self._rows[index]) for index in indices.tolist()]
-        batch = Batch(_named(getattr(self._dataset, "collate", default_collate)([self._dataset[row] for row in rows])))
+        batch = Batch(self.prefetcher.load(listed := indices.tolist()))
         if self._targets is not None:
-            batch["targets"] = self._targets[rows]
+            batch["targets"] = self._targets[self._rows[listed].tolist()]
         if not isinstance(batch.get("targets"), Tensor):  # words, where only predictions are wanted
             batch.pop("targets", None)
         for name, values in batch.items():

@@ -162,7 +162,9 @@ class _OwnRows:
         dataset, targets = self._open(spec, "train")
         self.training, held_out, data.target = split_and_fit(spec, len(dataset), targets, "targets", context)
         encoded = encode_targets(spec, data.target, targets, len(dataset))
-        self._train, self._validation = (DatasetSource(dataset, rows, encoded) for rows in (self.training, held_out))
+        self._train, self._validation = (
+            DatasetSource(dataset, rows, encoded, spec.data.workers or 0) for rows in (self.training, held_out)
+        )
         seen = min(len(self._train), ROWS_FOR_RANGE if spec.trainer.unsupervised else 1)
         if (inputs := self._train.fetch(torch.arange(seen)).get("inputs")) is not None and not context.resumed:
             data.inputs = OwnInputs.like(inputs)
@@ -173,13 +175,14 @@ class _OwnRows:
     def source(self, spec: JobSpec, role: str) -> Source:
         dataset, targets = self._open(spec, role)
         encoded = encode_targets(spec, self._data.target, targets, len(dataset))
-        return DatasetSource(dataset, np.arange(len(dataset)), encoded)
+        return DatasetSource(dataset, np.arange(len(dataset)), encoded, spec.data.workers or 0)
 
     def _open(self, spec: JobSpec, role: str) -> tuple[Any, Decoded | None]:
         factory, labels, alive = spec.data.dataset, spec.trainer.labels, self._context.alive
         assert factory
         dataset = open_dataset(factory, self._context.locations.get(role), alive)
-        targets = targets_of(dataset, factory.factory, alive) if labels in ("needed", "partial") else None
+        workers = spec.data.workers or 0
+        targets = targets_of(dataset, factory.factory, alive, workers) if labels in ("needed", "partial") else None
         if labels == "needed" and not targets:
             raise DataError(f"each row of {factory.factory} must be a pair of inputs and a target")
         return dataset, targets

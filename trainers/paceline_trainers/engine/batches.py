@@ -63,10 +63,12 @@ class Rows:
 
     @property
     def rows(self) -> int:
-        return len(self.indices)
+        return self.indices.shape[0]
 
-    def chunk(self, start: int, stop: int) -> Batch:
-        return self.source.fetch(self.indices[start:stop])
+    def chunk(self, start: int, stop: int, compact: bool = False) -> Batch:
+        """Only a `TensorSource` has a `compact` form."""
+        indices = self.indices if not start and stop >= self.rows else self.indices[start:stop]
+        return self.source.fetch_compact(indices) if compact else self.source.fetch(indices)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -122,12 +124,17 @@ class TensorSource:
         self._expected = [*self._expected[-1:], coming]
 
     def fetch(self, indices: Tensor) -> Batch:
+        return self.encode(self.fetch_compact(indices))
+
+    def encode(self, batch: Batch) -> Batch:
+        """A compiled step does this itself."""
+        return batch if self._encoder is None else Batch(batch, inputs=self._encoder(batch["inputs"]))
+
+    def fetch_compact(self, indices: Tensor) -> Batch:
         ready = self._expected[0].pop(indices.cpu().numpy().tobytes(), None) if self._expected else None
         batch = ready.result() if ready else self._gather(indices)
         if self._home != self._device:
             batch = Batch({name: send(each, self._device) for name, each in batch.items()})
-        if self._encoder is not None:
-            batch["inputs"] = self._encoder(batch["inputs"])
         return batch
 
     def _gather(self, indices: Tensor) -> Batch:

@@ -1,32 +1,101 @@
-"""Runs a trainer's networks through torch.compile, with kernels that do not depend on what has run before."""
+"""Decides whether a job is compiled, and how. Nothing here depends on a clock, or on what is cached."""
 
 import os
 import shutil
+import subprocess
+import sysconfig
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from paceline_trainers.engine.errors import TrainingError
+from paceline.spec import JobSpec, TrainingSpec
+from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.trainer import Trainer
 
+LEAST_UPDATES = 20_000
+"""From about so many on, a job repays the compiling of its step by itself."""
+MOST_PARAMETERS = 5_000_000
+"""A larger network spends its time in matrix products, which compiling does not speed up."""
 SHAPES = 256
-"""The most input shapes to compile for. Past its own limit, torch would go on uncompiled, with other bits."""
+"""The most input shapes to compile a network for. Past its own limit, torch would go on uncompiled, with other bits."""
+_KNOWN = ("torch.nn.", "paceline_trainers.")
+
+
+@dataclass(frozen=True)
+class CompileChoice:
+    scope: Literal["step", "networks"] | None = None
+    why: str | None = None
+    """Why it is not the whole step, for a job that would have wanted that."""
+    lacks_compiler: bool = False
+
+
+def choose(spec: TrainingSpec, trainer: Trainer, modules: nn.Module, steps: int, group: Group) -> CompileChoice:
+    if not spec.compile or (spec.compile == "auto" and not _pays(trainer, modules, steps, group.device)):
+        return CompileChoice()
+    choice = CompileChoice("step")
+    if why := _untraceable(trainer, modules):
+        obstacle = spec.trainer.compile_obstacle if isinstance(spec, JobSpec) else None
+        if obstacle or spec.compile == "auto":
+            return CompileChoice(why=obstacle or why)
+        choice = CompileChoice("networks", why)
+    missing = missing_compiler(group.device)
+    group.sum(lacking := torch.tensor(float(bool(missing)), device=group.device))
+    if lacking:
+        return CompileChoice(
+            why=missing or "another of the job's workers has no compiler. Install one there", lacks_compiler=True
+        )
+    return choice
+
+
+def _pays(trainer: Trainer, modules: nn.Module, steps: int, device: torch.device) -> bool:
+    """On a GPU it has never been measured. Convolutions gain nothing on a CPU."""
+    return (
+        device.type == "cpu"
+        and steps * trainer.updates_per_step >= LEAST_UPDATES
+        and sum(each.numel() for each in modules.parameters()) <= MOST_PARAMETERS
+        and not any(isinstance(each, nn.modules.conv._ConvNd) for each in modules.modules())
+    )
+
+
+def _untraceable(trainer: Trainer, modules: nn.Module) -> str | None:
+    """A class of the user's must say so itself, as it may add anything to the class that it derives from."""
+    kind = type(trainer)
+    if not kind.__module__.startswith(_KNOWN):
+        return None if vars(kind).get("traceable") else f"{kind.__name__} does not set `traceable = True`"
+    if not trainer.traceable:
+        return "this trainer's objective cannot be traced"
+    for module in modules.modules():
+        if not (type(module).__module__.startswith(_KNOWN) or vars(type(module)).get("traceable")):
+            return f"{type(module).__name__} does not set `traceable = True`"
+        hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+        for added in filter(None, [vars(module).get("forward"), *(hook for each in hooks for hook in each.values())]):
+            if not added.__module__.startswith(_KNOWN):
+                return f"a {type(module).__name__} has a hook"
+    return None
 
 
 def missing_compiler(device: torch.device) -> str | None:
-    """What to install, if torch.compile would find no compiler. Triton needs one for C, and a CPU one for C++."""
-    variable, usual = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", ["g++"])
-    sought = [os.environ[variable]] if variable in os.environ else usual
-    if any(map(shutil.which, sought)):
-        return None
-    remedy = f"Install {usual[0]} there (on Debian, apt-get install {usual[0]}), or set {variable} to a compiler's path"
-    return f'the worker has no compiler "{sought[0]}". {remedy}'
+    """What to install, if torch would find no compiler that works. Triton needs one for C, beside that for C++."""
+    for variable, usual in [("CXX", "g++"), *([("CC", "gcc")] if device.type == "cuda" else [])]:
+        if not shutil.which(sought := os.environ.get(variable, usual)):
+            remedy = (
+                f"Install {usual} there (on Debian, apt-get install {usual}), or set {variable} to a compiler's path"
+            )
+            return f'the worker has no compiler "{sought}". {remedy}'
+    command = [compiler := os.environ.get("CXX", "g++"), "-std=c++20", "-fopenmp", "-fsyntax-only", "-x", "c++", "-"]
+    if subprocess.run(command, input=b"#include <omp.h>", capture_output=True).returncode:
+        return f'the worker\'s compiler "{compiler}" does not take C++20 with OpenMP. Set CXX to a newer one'
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "the worker lacks Python's headers. On Debian, apt-get install python3-dev"
+    return None
 
 
-def compile_networks(networks: nn.ModuleList, device: torch.device, deterministic: bool) -> None:
-    if missing := missing_compiler(device):
-        raise TrainingError("user_code", f"compile: {missing}. Or submit the job with compile: false.")
+def compile_networks(networks: nn.ModuleList, deterministic: bool) -> None:
+    """Through torch.compile, which checks at each call that nothing in Python has changed."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = SHAPES
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     torch._functorch.config.donated_buffer = False  # several parts' losses may go back through one graph

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from paceline_trainers.engine.adam import is_verified
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.optimizers import PartOptimizer
 from paceline_trainers.engine.summation import finish, share_of, subtrees, subtrees_by_rank
@@ -22,6 +23,7 @@ class _PartialSum:
         padding = -(SCALARS + sum(sizes)) % group.size
         self.flat = torch.zeros(SCALARS + sum(sizes) + padding, device=group.device)
         self.scalars, *self.gradients, _ = self.flat.split([SCALARS, *sizes, padding])
+        self.unpadded = self.flat[: SCALARS + sum(sizes)]
         self.views = {
             # The parameter's own strides: a fused optimizer walks both in the order of memory.
             part.name: [
@@ -50,10 +52,13 @@ class GradientBuffer:
         self._group = group
         self._stack = [whole := _PartialSum(parts, group)]
         self.scalars, self.gradients = whole.scalars, whole.gradients
+        self.slots = self.scalars.unbind()
+        """A view of each of the scalars."""
         self._parameters = {part.name: part.parameters for part in parts}
         self._is_small = whole.flat.nbytes < BUCKET_BYTES
         # A sparse gradient is added a row at a time, which rounds differently from adding its sum.
         self._has_sparse = any(getattr(each, "sparse", False) for part in parts for each in part.module.modules())
+        self._swaps = is_verified() and group.device.type == "cpu" and len(whole.flat) == len(whole.unpadded)
         self._stale: set[str] = set()
         """The parts for which the sum that is being filled still holds older gradients."""
         self._chunks = self._filling = self._open = self._sent = 0
@@ -122,6 +127,22 @@ class GradientBuffer:
         if self._chunks > 1:  # a later chunk may have more metrics
             scalars.zero_()
         torch.stack(values, out=scalars[: len(values)])
+
+    def add_whole(self, flat: Tensor) -> None:
+        """In place of `add` and `add_scalars`."""
+        own = self._stack[self._filling].unpadded
+        if not self._is_fresh:
+            own.add_(flat)
+        elif self._swaps and flat.untyped_storage().nbytes() == own.nbytes:
+            # The views follow, and `flat` is about to be freed.
+            own.untyped_storage()._swap_data_ptr_(flat.untyped_storage())  # type: ignore[attr-defined]
+        else:
+            own.copy_(flat)
+        self._stale.clear()
+
+    def raise_flags(self, flags: Tensor) -> None:
+        """After a rank's last chunk."""
+        self._stack[self._filling].scalars[: len(flags)].add_(flags)
 
     def _clear(self) -> None:
         for part, gradient in zip(self.parts, self._stack[self._filling].gradients, strict=True):

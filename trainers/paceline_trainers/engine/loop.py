@@ -33,7 +33,7 @@ class Ending(Enum):
 class Loop:
     """Trains the trainer that `build` makes, and writes checkpoints below `folder`.
 
-    Each includes the zip `code`, and the files in `copies` under their keys.
+    Each includes the zip `code`, and the files in `copies` under their keys. Compiled steps are kept in `kernels`.
     """
 
     def __init__(
@@ -49,18 +49,18 @@ class Loop:
         code: Path | None = None,
         copies: Mapping[str, Path] | None = None,
         own_code: bool = True,
+        kernels: Path | None = None,
     ) -> None:
         self._folder = folder
         self._group = group = group or Group()
         self._spec = spec = spec.model_copy(update={"precision": resolve_precision(spec, group.device)}, deep=True)
         self._reporter = reporter = reporter or Reporter()
-        self.state = state = TrainState(build, spec, splits, group, own_code, reporter, self._flags)
+        self.state = state = TrainState(build, spec, splits, group, own_code, reporter, self._flags, kernels)
         self.rig = state
         """The released name of `state`."""
         self._run, self._accumulator = state.run, state.accumulator
         self._warnings = assume_modes(spec.watches())
-        if self._warnings:
-            reporter.resolved(spec.model_dump(mode="json"))
+        self._asked_to_compile, spec.compile = spec.compile, bool(state.compiling.scope)
         if not spec.best and (best := state.trainer.best):  # a copy, as the trainer's class may own it
             self._warnings += assume_modes({("best",): best.model_copy()})
         self._controller = EpochController(spec, state, validated=bool(splits.validation))
@@ -74,6 +74,7 @@ class Loop:
 
     def train(self, resume: Path | None = None) -> Ending:
         """Train until the end or until asked to stop, from the start or from the checkpoint folder `resume`."""
+        self._record_choices(resumes=bool(resume))
         if resume:
             self._restore(resume)
         else:
@@ -93,6 +94,17 @@ class Loop:
             message = f"Stopped at step {self._run.step}, after its limit of {self._spec.time_limit_seconds:g} s."
             raise TrainingError("time_limit", f"{message} Resume it with a larger time_limit_seconds to go on.")
         return ending
+
+    def _record_choices(self, resumes: bool) -> None:
+        choice = self.state.compiling
+        if resumes and self._asked_to_compile is True and choice.lacks_compiler:
+            message = f"The job must go on compiled to give the same model, but {choice.why}. Then resume it."
+            raise TrainingError("environment", message)
+        if self._warnings or self._spec.compile != self._asked_to_compile:
+            self._reporter.resolved(self._spec.model_dump(mode="json"))
+        if choice.why and not resumes:
+            what = "Only the networks are compiled, and not the whole step" if choice.scope else "The step runs eagerly"
+            self._reporter.event("compile", f"{what}, as {choice.why}.")
 
     def _train(self) -> Ending:
         state, run, timing = self.state, self._run, self._group.stopwatch.timing

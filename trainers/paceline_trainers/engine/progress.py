@@ -18,7 +18,7 @@ WINDOW = 120
 """Reports over which speed is averaged."""
 ADVICE_SECONDS = 10.0
 ADVICE: Mapping[Phase, str] = {
-    "data": "More devices share that work; lighter augmentation, or a faster Dataset or environment, lessens it.",
+    "data": "More devices share that work, and lighter augmentation lessens it. For a slow Dataset, set data.workers.",
     "communication": "Fewer devices, or a larger batch, may be faster.",
     "validation": "A smaller validation set, or longer epochs, would be faster.",
     "checkpoints": "Save less often. Each epoch that improves is saved too, so longer epochs help.",

@@ -3,6 +3,8 @@
 import hashlib
 import math
 import random
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +33,9 @@ class Seeder:
             self._generators.append(torch.cuda.default_generators[device.index])
 
     def seed(self, *place: int | str) -> None:
-        value = derive_seed(self._seed, *place)
+        self.set(derive_seed(self._seed, *place))
+
+    def set(self, value: int) -> None:
         for generator in self._generators:
             generator.manual_seed(value)
         if self._own_code:
@@ -39,19 +43,36 @@ class Seeder:
             np.random.seed(value % 2**32)
 
 
+class GeneratorStates:
+    """A copy of the state of every generator that a `Seeder` seeds."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._host = device, torch.get_rng_state().numpy().tobytes()
+        self._on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        kind, words, *rest = np.random.get_state()
+        self.in_python: tuple[Any, ...] = (random.getstate(), kind, np.asarray(words).tobytes(), *rest)
+
+    def matches(self, other: "GeneratorStates") -> bool:
+        """On the host."""
+        return (self._host, self.in_python) == (other._host, other.in_python)
+
+    def restore(self) -> None:
+        torch.set_rng_state(torch.frombuffer(bytearray(self._host), dtype=torch.uint8))
+        if self._on_device is not None:
+            torch.cuda.set_rng_state(self._on_device, self._device)
+        plain, kind, words, *rest = self.in_python
+        random.setstate(plain)
+        np.random.set_state((kind, np.frombuffer(words, np.uint32), *rest))
+
+
 class BatchSampler:
     """The rows of the n-th batch ever drawn. Each pass over the data has its own shuffle."""
 
     def __init__(self, seed: int, rows: int, batch_size: int) -> None:
-        self._seed = seed
-        self._rows = rows
         self._batch_size = batch_size
         self.batches_per_pass = math.ceil(rows / batch_size)
-        self._pass = -1
-        self._shuffle = torch.empty(0)
+        self._shuffle = lru_cache(2)(partial(permutation, rows, seed, "order"))
 
     def batch(self, number: int) -> Tensor:
         pass_, index = divmod(number, self.batches_per_pass)
-        if pass_ != self._pass:
-            self._pass, self._shuffle = pass_, permutation(self._rows, self._seed, "order", pass_)
-        return self._shuffle[index * self._batch_size : (index + 1) * self._batch_size]
+        return self._shuffle(pass_)[index * self._batch_size : (index + 1) * self._batch_size]

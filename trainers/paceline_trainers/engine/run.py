@@ -4,6 +4,7 @@ A batch is cut into chunks (micro-batches) of `chunk_size` whatever the number o
 ranks. Each chunk has its own seed. They are added in one fixed order, so the number of ranks changes no bit.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,14 +16,16 @@ from torch import Tensor
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine.batches import Batch, Rows, Source, TensorSource
 from paceline_trainers.engine.buffers import RunningBuffers
+from paceline_trainers.engine.compiled_steps import CompiledSteps
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.gradients import GradientBuffer
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.joint import Embed, GradientCache
+from paceline_trainers.engine.lookahead import Lookahead
 from paceline_trainers.engine.metrics import FLAGS, MetricAccumulator
 from paceline_trainers.engine.optimizers import PartOptimizer
 from paceline_trainers.engine.parts import Gate, Losses, Objective
-from paceline_trainers.engine.randomness import BatchSampler, Seeder
+from paceline_trainers.engine.randomness import BatchSampler, Seeder, derive_seed
 from paceline_trainers.engine.reporter import Reporter
 from paceline_trainers.engine.summation import share_of
 from paceline_trainers.engine.update import GradientAccumulator
@@ -65,9 +68,14 @@ class Run:
         """The training rows, or None if the trainer makes its own batches."""
         self.alive = reporter.alive
         """Call this now and then during long work of your own, so that it is not taken for a hang."""
+        self.compiled: CompiledSteps | None = None
+        """The engine sets this if the step is compiled."""
         self._spec, self._group, self._reporter, self._flags = spec, group, reporter, flags
         self._optimizers, self._accumulator, self._seeder = optimizers, tally, noise
         self._sampler = BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
+        self._lookahead = Lookahead(self._sampler)
+        self._compact = source if isinstance(source, TensorSource) else None
+        self._drawn: Rows | None = None
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
         self._running = buffers or None
         self._place: tuple[int | str, ...] = ()
@@ -89,10 +97,10 @@ class Run:
         if self.source is None:
             raise TrainingError("user_code", "draw() needs training data")
         self.draws += 1
-        rows = Rows(self.source, self._sampler.batch(self.draws - 1))
-        if isinstance(self.source, TensorSource) and self.source.is_far:
+        self._drawn = rows = Rows(self.source, self._sampler.batch(self.draws - 1))
+        if self._compact is not None and self._compact.is_far:
             following, size = self._sampler.batch(self.draws), self.chunk_size
-            self.source.expect([following[start : start + size] for start in self._starts(len(following))])
+            self._compact.expect([following[start : start + size] for start in self._starts(len(following))])
         return rows
 
     def making_data(self) -> AbstractContextManager[None]:
@@ -105,11 +113,19 @@ class Run:
         Returns the whole batch's losses and metrics, which the next update overwrites. `gate` can hold a part still.
         """
         rows = batch.rows
-        chunks, last = math.ceil(rows / self.chunk_size), self._starts(rows)[-1:]
-        gradients = GradientAccumulator(rows, chunks, self._buffer_for, self._constants)
-        for start, chunk, mine in self._chunks(batch):
-            index = start // self.chunk_size if mine else None
-            gradients.add_chunk(self._pieces(objective, chunk), index, chunk.rows, is_last=start in last)
+        size, compiled = self.chunk_size, self.compiled if rows >= self.batch_size else None
+        gradients = GradientAccumulator(rows, math.ceil(rows / size), self._buffer_for, self._constants)
+        encodes = bool(compiled) and isinstance(batch, Rows) and batch.source is self._compact
+        pieces = self._encoded_pieces if encodes else self._pieces
+        for start, chunk, mine in self._chunks(batch, encodes):
+            index = start // size if mine else None
+            # A short batch or chunk runs eagerly, which costs less than compiling for its shape.
+            is_whole = index is not None and (start + size <= rows or not start)
+            denominator = gradients.plain_denominator(index)
+            if compiled and is_whole and (sums := compiled.run(pieces, objective, chunk, rows, denominator)):
+                gradients.add_compiled_chunk(*sums, start // size)
+            else:
+                gradients.add_chunk(pieces(objective, chunk), index, chunk.rows, start in self._starts(rows)[-1:])
         reduced = gradients.all_reduce(self._flags())
         if self._running is not None:  # only now, as the ranks may have sent unequal numbers of buckets before
             self._running.after_batch()
@@ -122,7 +138,7 @@ class Run:
 
         `embed` gives tensors for each row of a chunk. `objective` gets those of the whole batch, alike on every rank.
         """
-        size, calls = self.chunk_size, self._calls
+        calls = self._calls
         kept: list[Mapping[str, Tensor]] = []
 
         # A rank's only chunk keeps its graph, and needs no second pass.
@@ -144,7 +160,7 @@ class Run:
             if kept:
                 return cache.losses_of(kept[0], start)
             with torch.autocast(self.device.type, enabled=False):  # the rows must be those of the first pass
-                rows = batch.chunk(start, start + size)
+                rows = self._load(batch, start)
             return cache.losses_of(embed(rows), start)
 
         self._calls = calls  # each chunk gets the same seed again
@@ -192,7 +208,7 @@ class Run:
         self._accumulator.flags.update(flag for flag, count in zip(FLAGS, raised, strict=True) if count)
         self.alive()
 
-    def _chunks(self, batch: Batch | Rows) -> Iterator[tuple[int, Batch, bool]]:
+    def _chunks(self, batch: Batch | Rows, compact: bool = False) -> Iterator[tuple[int, Batch, bool]]:
         """This rank's chunks, each with its first row and whether it counts. Each is seeded as it is loaded.
 
         A rank that is dealt none goes through the first, only to learn the names and shapes of the results.
@@ -205,12 +221,27 @@ class Run:
             if self._running is not None:
                 self._running.before_chunk(number)
             self._seeder.seed(*self._place, self._calls, start // size)
-            began = time.perf_counter()
-            chunk = batch.chunk(start, start + size)
-            self._group.stopwatch.add("data", began)
-            yield start, chunk, bool(mine)
+            yield start, self._load(batch, start, compact), bool(mine)
             self.alive()
         self._seeder.seed(*self._place, self._calls)  # what the trainer draws next is alike on all ranks
+
+    def _load(self, batch: Batch | Rows, start: int, compact: bool = False) -> Batch:
+        began = time.perf_counter()
+        if isinstance(batch, Rows) and (prefetcher := getattr(batch.source, "prefetcher", None)):
+            prefetcher.expect(self._coming(batch, start))
+        stop = start + self.chunk_size
+        chunk = batch.chunk(start, stop, compact) if isinstance(batch, Rows) else batch.chunk(start, stop)
+        self._group.stopwatch.add("data", began)
+        return chunk
+
+    def _coming(self, batch: Rows, first: int) -> Iterator[tuple[int, Tensor]]:
+        """The seeds and rows of this rank's chunks, from the one at the row `first` on."""
+        size, batches = self.chunk_size, [((*self._place, self._calls), batch.indices)]
+        later = self._lookahead.following(self.step, self.draws - 1, self._calls) if batch is self._drawn else ()
+        for place, indices in itertools.chain(batches, later):
+            starts = self._starts(len(indices)) or range(1)
+            for start in starts[starts.index(first) :] if indices is batch.indices else starts:
+                yield derive_seed(self.seed, *place, start // size), indices[start : start + size]
 
     def _starts(self, rows: int) -> range:
         """The first row of each of this rank's chunks."""
@@ -237,6 +268,10 @@ class Run:
             if piece is None:
                 return
             yield piece, False
+
+    def _encoded_pieces(self, objective: Objective, chunk: Batch) -> Iterator[tuple[Losses, bool]]:
+        assert self._compact
+        return self._pieces(objective, self._compact.encode(chunk))
 
     def _buffer_for(self, names: tuple[str, ...]) -> GradientBuffer:
         if names not in self._buffers:

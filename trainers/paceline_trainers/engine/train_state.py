@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from paceline.spec.fields import unknown
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
 from paceline_trainers.engine.buffers import RunningBuffers
-from paceline_trainers.engine.compiling import compile_networks
+from paceline_trainers.engine.compiled_steps import CompiledSteps
+from paceline_trainers.engine.compiling import choose, compile_networks
 from paceline_trainers.engine.ema import WeightEMA
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.group import Group
@@ -45,7 +47,9 @@ class TrainState:
         own_code: bool,
         reporter: Reporter,
         flags: Callable[[], tuple[bool, ...]] = lambda: (False,) * len(FLAGS),
+        kernels: Path | None = None,
     ) -> None:
+        """`kernels` is the folder in which compiled steps are kept."""
         self._group = group
         spec = spec.replace(precision=resolve_precision(spec, group.device))
         torch.use_deterministic_algorithms(spec.deterministic)
@@ -75,8 +79,6 @@ class TrainState:
             for name, each in rules.items()
             if each.ema_decay
         }
-        if spec.compile:
-            compile_networks(self.modules, group.device, spec.deterministic)
         self.accumulator = MetricAccumulator(rules, spec.max_skips)
         buffers = RunningBuffers(self.modules, group, own_code)
         self.run = run = Run(
@@ -84,6 +86,12 @@ class TrainState:
         )
         self.steps_per_epoch = trainer.steps_per_epoch(run)
         run.total_steps = spec.total_steps(self.steps_per_epoch)
+        self.compiling = choose(spec, trainer, self.modules, run.total_steps, group)
+        if self.compiling.scope == "networks":
+            compile_networks(self.modules, spec.deterministic)
+        elif self.compiling.scope == "step":
+            tell = partial(run.event, "compile")
+            run.compiled = CompiledSteps(trainer, self.modules, self.optimizers, kernels, tell, is_checked=own_code)
         self.schedules = {
             name: Schedule(rules[name].schedule or spec.schedule, self.steps_per_epoch, run.total_steps, each.blank)
             for name, each in self.optimizers.items()

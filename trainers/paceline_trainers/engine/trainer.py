@@ -32,6 +32,10 @@ class Trainer(ABC):
     """Everything else that must survive a resume: buffers, targets, baselines."""
     best: BestSpec | None = BestSpec(metric="val/loss")
     """The metric that picks the best checkpoint, unless the spec names one. With None, the latest is the best."""
+    traceable = False
+    """Whether the whole step may be compiled: all that changes for its objectives is in tensors, in place."""
+    updates_per_step = 1
+    """About how many times a step calls `run.update`. `compile: auto` counts the job's length by it."""
 
     def steps_per_epoch(self, run: Run) -> int:
         """The length of an epoch. By default, it is one pass over the training data."""

@@ -1,111 +1,90 @@
 """One update: accumulate gradients over this rank's chunks, add up those of all ranks, and step the optimizers."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.gradients import SCALARS, GradientBuffer
+from paceline_trainers.engine.gradients import GradientBuffer
 from paceline_trainers.engine.metrics import FLAGS, UpdateResult
 from paceline_trainers.engine.parts import Gate, Losses
-
-FIRST_LOSS = len(FLAGS) + 1
-"""The scalars of an update are the flags, the denominator, the losses and the metrics, in that order."""
+from paceline_trainers.engine.totals import FIRST_LOSS, ChunkTotals, Layout
 
 
 class GradientAccumulator:
     """Lasts for one update, on a batch of `rows` rows in `chunks` chunks. `constants` are 0 and 1 on the device."""
 
     _buffer: GradientBuffer
-    _scalars: Tensor
 
     def __init__(
         self,
         rows: int,
         chunks: int,
         buffer_for: Callable[[tuple[str, ...]], GradientBuffer],
-        constants: Iterable[Tensor],
+        constants: Sequence[Tensor],
     ) -> None:
         self._rows, self._chunks = rows, chunks
         self._buffer_for = buffer_for
         self._zero, self._one = constants
-        # These three are the latest chunk's.
-        self._losses: dict[str, Tensor] = {}
-        self._metrics: dict[str, Tensor] = {}
-        self._denominator = self._zero
-        self._has_denominator = False
+        self._layout = Layout()
+
+    def plain_denominator(self, index: int | None) -> Tensor:
+        """Over a batch's chunks, these add up to 1."""
+        return self._one if index == 0 else self._zero
 
     def add_chunk(self, pieces: Iterable[tuple[Losses, bool]], index: int | None, rows: int, is_last: bool) -> None:
-        """Backpropagate a chunk's losses, weighted by its share of the batch. With no `index`, only note the names."""
-        counts, known = index is not None, list(self._metrics)
-        if self._losses:
-            self._hand_over([self._zero] * len(FLAGS))
-            self._buffer.close_subtrees()
-        self._losses, self._metrics = (dict.fromkeys(each, self._zero) for each in (self._losses, self._metrics))
-        share, own, begun = rows * counts / self._rows, None, False
+        """Backpropagate a chunk's losses. With no `index`, only note the names."""
+        totals, begun = ChunkTotals(0 if index is None else rows, self._rows, self._zero, self._layout), False
         for piece, is_only in pieces:
-            if not self._losses:
-                self._buffer = self._buffer_for(tuple(piece.parts))
-                self._losses = dict.fromkeys(piece.parts, self._zero)
             if not begun:
-                self._buffer.begin_chunk(index, self._chunks, is_only)
+                self._begin_chunk(tuple(piece.parts), index, is_only)
                 begun = True
             if is_only and is_last:
                 self._buffer.expect_last_pass()
-            if piece.denominator is not None:
-                own, self._has_denominator = piece.denominator.detach().float() * (counts / self._rows), True
-            self._backward(piece, share if own is None else own, counts)
-            for name, value in piece.metrics.items() if counts else dict.fromkeys(piece.metrics, self._zero).items():
-                self._metrics[name] = self._added(self._metrics.get(name, self._zero), value, share)
-        if not self._losses:
-            raise TrainingError("user_code", "the objective gave no losses")
+            totals.add(piece, self._buffer.add)
+        layout, scalars = totals.finish(self.plain_denominator(index))
         if not begun:
-            self._buffer.begin_chunk(index, self._chunks, False)
-        self._metrics = self._metrics if known else dict(sorted(self._metrics.items()))
-        self._denominator = own if own is not None else self._one if index == 0 else self._zero
+            self._begin_chunk(layout.losses, index, False)
+        self._buffer.add_scalars(scalars)
+        self._layout = layout
 
-    def _hand_over(self, flags: list[Tensor]) -> int:
-        own = [*flags, self._denominator, *self._losses.values(), *self._metrics.values()]
-        if len(own) > SCALARS:
-            raise TrainingError("user_code", f"an update may have {SCALARS - FIRST_LOSS} losses and metrics")
-        self._buffer.add_scalars(own)
-        return len(own)
+    def add_compiled_chunk(self, layout: Layout, flat: Tensor, index: int) -> None:
+        """`flat` has the chunk's scalars and gradients, as the buffer holds them."""
+        self._begin_chunk(layout.losses, index, True)
+        self._buffer.add_whole(flat)
+        self._layout = layout
 
-    def all_reduce(self, flags: Iterable[bool]) -> dict[str, Tensor]:
+    def _begin_chunk(self, parts: tuple[str, ...], index: int | None, is_one_pass: bool) -> None:
+        if self._layout.losses:
+            self._buffer.close_subtrees()
+        else:
+            self._buffer = self._buffer_for(parts)
+        self._buffer.begin_chunk(index, self._chunks, is_one_pass)
+
+    def all_reduce(self, flags: Sequence[bool]) -> dict[str, Tensor]:
         """Sum everything over the ranks, and return the whole batch's losses and metrics."""
-        count = self._hand_over([self._one if flag else self._zero for flag in flags])
-        self._scalars = scalars = self._buffer.scalars[:count]
-        self._buffer.reduce()
-        if self._has_denominator:
-            total = scalars[len(FLAGS)].clamp(min=1e-30)
-            for summed in (*self._buffer.gradients, scalars[FIRST_LOSS:][: len(self._losses)]):
+        buffer, (losses, metrics, has_denominator) = self._buffer, self._layout
+        if any(flags):
+            buffer.raise_flags(torch.stack([self._one if flag else self._zero for flag in flags]))
+        buffer.reduce()
+        if has_denominator:
+            total = buffer.slots[len(FLAGS)].clamp(min=1e-30)
+            for summed in (*buffer.gradients, buffer.scalars[FIRST_LOSS:][: len(losses)]):
                 summed.div_(total)
-        return dict(zip([*self._losses, *self._metrics], scalars[FIRST_LOSS:].unbind(), strict=True))
+        return dict(zip(losses + metrics, buffer.slots[FIRST_LOSS:], strict=False))
 
     def step_optimizers(self, step: int, reduced: Mapping[str, Tensor], gate: Gate | None) -> UpdateResult:
         """Step each part, unless its gate is shut or its gradient has to be skipped."""
-        parts, scalars, wanted = self._buffer.parts, self._scalars, gate(reduced) if gate else {}
-        outcomes: list[Tensor] = []
-        for part, gradient in zip(parts, self._buffer.gradients, strict=True):
-            norm, sound = part.step(gradient, reduced[part.name], wanted.get(part.name))
-            sound = sound if isinstance(sound, Tensor) else self._one if sound else self._zero
-            outcomes += [norm, sound, wanted.get(part.name, self._one)]
-        on_gpu, rates = scalars.is_cuda, [part.rates for part in parts]
-        values = torch.cat([scalars, torch.stack(outcomes)]) if on_gpu else [*scalars.tolist(), *map(float, outcomes)]
-        return UpdateResult(step, self._rows, list(self._losses), rates, list(self._metrics), gate is not None, values)
-
-    def _backward(self, piece: Losses, weight: Tensor | float, counts: bool) -> None:
-        for position, (name, loss) in enumerate(piece.parts.items(), start=1):
-            if name not in self._losses:
-                raise TrainingError("user_code", f'an objective\'s first losses must include "{name}"')
-            if counts:
-                if piece.denominator is not None:  # a mean over nothing is NaN, and must count as nothing
-                    loss = torch.where(piece.denominator > 0, loss, 0.0)
-                weighted = loss.float() if isinstance(weight, float) and weight == 1 else loss.float() * weight
-                self._buffer.add(name, weighted, retain_graph=position < len(piece.parts))
-                self._losses[name] = self._added(self._losses[name], weighted, 1.0)
-
-    def _added(self, total: Tensor, value: Tensor, share: float) -> Tensor:
-        value = value.detach().float()  # most batches are one chunk, and need no arithmetic
-        return value if total is self._zero and share == 1 else total.add(value, alpha=share)
+        buffer, (losses, metrics, _) = self._buffer, self._layout
+        wanted, count = gate(reduced) if gate else {}, FIRST_LOSS + len(losses) + len(metrics)
+        outcomes: list[Tensor | float] = []
+        for part, gradient in zip(buffer.parts, buffer.gradients, strict=True):
+            outcomes += [*part.step(gradient, reduced[part.name], wanted.get(part.name)), wanted.get(part.name, True)]
+        values: Tensor | list[float]
+        if buffer.scalars.is_cuda:
+            on_device = [each if isinstance(each, Tensor) else self._one * each for each in outcomes]
+            values = torch.cat([buffer.scalars[:count], torch.stack(on_device)])
+        else:
+            values = [*buffer.scalars.tolist()[:count], *map(float, outcomes)]
+        rates = [part.rates for part in buffer.parts]
+        return UpdateResult(step, self._rows, losses, rates, metrics, gate is not None, values)

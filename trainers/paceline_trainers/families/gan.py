@@ -27,6 +27,7 @@ class Gan(Generative):
         shape, classes = self.space.shape, len(self.classes)
         self.generator = maker(spec.generator or self.layout, shape, spec.latent + classes)
         self.discriminator = critic(spec.discriminator or self.layout, shape, 1 + classes)
+        self.updates_per_step = (spec.critic_steps or 1) + spec.generator_steps
         self.parts = {"generator": Part(self.generator), "discriminator": Part(self.discriminator)}
 
     def step(self, run: Run) -> None:

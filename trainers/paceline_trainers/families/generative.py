@@ -19,6 +19,7 @@ DIRECTIONS = 128
 
 
 class Generative(Trainer):
+    traceable = True
     reviewed = {"images": 1000, "rows": 4000}  # noqa: RUF012
     """How many samples are compared with the data after each epoch."""
 

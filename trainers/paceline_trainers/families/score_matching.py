@@ -31,7 +31,10 @@ class ScoreMatching(Generative):
         self.parts = {"model": Part(self.network)}
 
     def step(self, run: Run) -> None:
-        run.update(lambda chunk: Losses(model=self._losses(chunk, trainable=True).mean()), run.draw())
+        run.update(self.objective, run.draw())
+
+    def objective(self, chunk: Batch) -> Losses:
+        return Losses(model=self._losses(chunk, trainable=True).mean())
 
     def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
         return {"loss": self._losses(batch, trainable=False)}

@@ -34,6 +34,8 @@ def _choose(spec: SupervisedSpec, data: Description) -> Chosen | TabularSpec:
 
 
 class Supervised(Trainer):
+    traceable = True
+
     def __init__(self, spec: SupervisedSpec, data: Description) -> None:
         assert data.target
         self.spec, self.data, self.target = spec, data, data.target

@@ -27,7 +27,7 @@ class Vae(Generative):
     def __init__(self, spec: VaeSpec, data: Description) -> None:
         super().__init__(spec, data)
         assert spec.latent
-        self.spec, self.latent, self.beta = spec, spec.latent, spec.beta
+        self.spec, self.latent, self.beta = spec, spec.latent, torch.tensor(float(spec.beta))
         shape = self.space.shape
         self.encoder = reader(spec.encoder or self.layout, shape, 2 * spec.latent)
         self.decoder = maker(spec.decoder or self.layout, shape, spec.latent + len(self.classes))
@@ -37,12 +37,12 @@ class Vae(Generative):
 
     def step(self, run: Run) -> None:
         ramp = self.spec.beta_ramp_epochs * self.steps_per_epoch(run)
-        self.beta = self.spec.beta * min(1.0, run.step / ramp) if ramp else self.spec.beta
+        self.beta = self.beta.to(run.device).fill_(self.spec.beta * (min(1.0, run.step / ramp) if ramp else 1))
         run.update(self.objective, run.draw())
 
     def objective(self, chunk: Batch) -> Losses:
         reconstruction, kl = (each.mean() for each in self._terms(chunk))
-        metrics = {"reconstruction": reconstruction, "kl": kl, "beta": torch.full_like(kl, self.beta)}
+        metrics = {"reconstruction": reconstruction, "kl": kl, "beta": self.beta}
         return Losses(model=reconstruction + self.beta * kl, metrics=metrics)
 
     def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:

@@ -81,6 +81,8 @@ def _build_model(data: Description, pad: int | None) -> Any:
 
 
 class PretrainedClassifier(Supervised):
+    traceable = False
+
     def build(self) -> Part:
         base, network = self.data.base, self.spec.pretrained
         assert base

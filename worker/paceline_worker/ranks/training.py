@@ -101,6 +101,7 @@ def train(rank: Rank) -> Ended:
             warm_start=launch.warm_start,
             group=join_group(rank),
             reporter=ChannelReporter(rank),
+            kernels=launch.kernels,
         )
     except (PeerLostError, DiskError, TrainingError) as error:
         return device_error(error, rank.number, spec) or ending_for(error, rank.number)

@@ -30,7 +30,7 @@ class Dqn(OffPolicy):
         curious = torch.rand(len(states), 1, device=states.device) < self.epsilon(run)
         return torch.where(curious, self.at_random(states), self.greedy(states))
 
-    def critic_objective(self, batch: Batch) -> Losses:
+    def critic_losses(self, batch: Batch) -> Losses:
         with torch.no_grad():
             ahead = self.target(batch.next)[0].gather(1, self.greedy(batch.next))[:, 0]
         values = self.critic(batch.observation)[0].gather(1, batch.action.long())[:, 0]

@@ -27,16 +27,13 @@ class Sac(OffPolicy):
         value = critics(torch.cat([states, actions], 1)).amin(0)[:, 0]
         return value - self.policy.log_temperature.detach().exp() * log_probability, log_probability
 
-    def critic_objective(self, batch: Batch) -> Losses:
+    def critic_losses(self, batch: Batch) -> Losses:
         with torch.no_grad():
             wanted = torch.addcmul(batch.reward, batch.discount, self._soft_value(self.target, batch.next)[0])
         values = self.critic(torch.cat([batch.observation, batch.action], 1))[..., 0]
         return Losses(critic=(values - wanted).square().mean(), metrics={"value": values.mean()})
 
-    def train_policy(self, run: Run, batch: Batch) -> None:
-        run.update(self.policy_objective, batch)
-
-    def policy_objective(self, batch: Batch) -> Losses:
+    def policy_losses(self, batch: Batch) -> Losses:
         value, log_probability = self._soft_value(self.critic, batch.observation)
         entropy, log_temperature = -log_probability.detach().mean(), self.policy.log_temperature
         # The temperature falls while the entropy is above its aim, which is -1 for each number of an action.

@@ -40,11 +40,13 @@ class OffPolicy(Trainer):
     """A method sets up its networks with `begin`, and says how to act and what its losses are."""
 
     best = BestSpec(metric="val/return")
+    traceable = True
 
     def __init__(self, spec: OffPolicySpec, data: Description) -> None:
         assert data.world
         assert not isinstance(spec.network, AutoNetwork)
         self.spec, self.world, self.network = spec, data.world, spec.network
+        self.updates_per_step = (spec.critic_steps or 0) + (spec.policy_steps or 0)
         self.frame = Frame(data)
         self.inputs = self.frame.senses.width
         self._columns = RowLayout(data.world)
@@ -72,11 +74,15 @@ class OffPolicy(Trainer):
     def explore(self, run: Run, states: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def critic_objective(self, batch: Batch) -> Losses:
+    def critic_losses(self, batch: Batch) -> Losses:
         """A batch has `observation`, `action`, `reward`, `discount` and `next`, ready for the networks."""
 
+    def policy_losses(self, batch: Batch) -> Losses:
+        """Only a method that has a policy takes `policy_steps`."""
+        raise NotImplementedError
+
     def train_policy(self, run: Run, batch: Batch) -> None:
-        """Take one update, if the method has a policy."""
+        run.update(self.policy_objective, batch)
 
     def steps_per_epoch(self, run: Run) -> int:
         self._alive = run.alive
@@ -96,14 +102,20 @@ class OffPolicy(Trainer):
             if collectors.steps < (spec.warmup_steps or 0) or not (run.source or len(self.replay)):
                 return
         for _ in range(spec.critic_steps or 0):
-            run.update(self.critic_objective, self._sample(run))
+            run.update(self.critic_objective, self.replay.sample(run))
             with torch.no_grad():
                 torch._foreach_lerp_(*self._followed, 1 - (spec.target_decay or 0.0))
         for _ in range(spec.policy_steps or 0):
-            self.train_policy(run, self._sample(run))
+            self.train_policy(run, self.replay.sample(run))
 
-    def _sample(self, run: Run) -> Batch:
-        batch = self._columns.split(self.replay.sample(run).transitions)
+    def critic_objective(self, chunk: Batch) -> Losses:
+        return self.critic_losses(self._unpacked(chunk))
+
+    def policy_objective(self, chunk: Batch) -> Losses:
+        return self.policy_losses(self._unpacked(chunk))
+
+    def _unpacked(self, chunk: Batch) -> Batch:
+        batch = self._columns.split(chunk.transitions)
         batch["observation"], batch["next"] = self.frame(torch.cat([batch.observation, batch.next])).chunk(2)
         return batch
 

@@ -55,7 +55,7 @@ class Weighted(OffPolicy):
         updated = torch.where(mean > 0, mean.lerp(square, 1 - SCALE_DECAY), square)
         mean.copy_(torch.where(updated.isfinite(), updated, mean))
 
-    def policy_objective(self, batch: Batch) -> Losses:
+    def policy_losses(self, batch: Batch) -> Losses:
         with torch.no_grad():
             weights = self.weights(advantages := self.advantages(batch))
         loss = -(weights * self.policy.log_probability(batch.observation, batch.action)).mean()
@@ -71,7 +71,7 @@ class Awr(Weighted):
     def _returns(self, batch: Batch) -> Tensor:
         return torch.addcmul(batch.reward, batch.discount, self.target(batch.next)[0, :, 0])
 
-    def critic_objective(self, batch: Batch) -> Losses:
+    def critic_losses(self, batch: Batch) -> Losses:
         values = self.critic(batch.observation)[0, :, 0]
         return Losses(critic=(values - self._returns(batch)).square().mean(), metrics={"value": values.mean()})
 
@@ -100,7 +100,7 @@ class Awac(Weighted):
         states = states.repeat(samples, 1)
         return self._rated(critics, states, self.policy.sample(states)).amin(0).view(samples, -1).mean(0)
 
-    def critic_objective(self, batch: Batch) -> Losses:
+    def critic_losses(self, batch: Batch) -> Losses:
         with torch.no_grad():
             wanted = torch.addcmul(batch.reward, batch.discount, self._value(self.target, batch.next, 1))
         values = self._rated(self.critic, batch.observation, batch.action)
