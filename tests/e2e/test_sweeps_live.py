@@ -5,11 +5,10 @@ import statistics
 
 import pytest
 
-from paceline import Client
 from tests.e2e.commands import output_of, python
 from tests.e2e.specs import digits
 from tests.harness.results import result_of, train
-from tests.harness.services import paceline
+from tests.harness.services import Embedded, paceline
 
 SPACE = {"optimizer.lr": {"min": 1e-4, "max": 0.1, "log": True}, "trainer.network.dropout": [0.0, 0.3]}
 SWEEP = digits(batch_size=128, chunk_size=64, epochs=4) | {
@@ -27,9 +26,12 @@ def test_one_device_gives_the_outcome_of_two_and_the_winners_spec_gives_its_bits
     (tmp_path / "sweep.json").write_text(json.dumps(SWEEP))
     done = paceline("run", "sweep.json", "--out", "model", "--json", cwd=tmp_path, environment=service.environment)
     on_two = json.loads(done.stdout)
-    with Client(service.url, client.create_user("one-device", devices=1)["token"]) as limited:
-        on_one = finished(limited, SWEEP)
-    frames = [client.trials(each["id"]).drop(columns="jobs") for each in (on_one, on_two)]
+    with Embedded(tmp_path, "--accelerator", "cpu", "--devices", 1) as other:  # its one device has all the cores
+        on_one = finished(other.client, SWEEP)
+        frames = [
+            asked.trials(each["id"]).drop(columns="jobs") for asked, each in ((other.client, on_one), (client, on_two))
+        ]
+        assert result_of(other.client, on_one["best_job"]) == result_of(client, on_two["best_job"])
     assert (frames[0].equals(frames[1]), on_one["best_trial"]) == (True, on_two["best_trial"])
     assert sorted(len(client.metrics(each["jobs"][0])) for each in on_two["trials"]) == [1, 1, 1, 2, 2, 4]
     assert f"Trial {on_two['best_trial']} wins" in done.stderr

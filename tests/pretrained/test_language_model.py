@@ -34,7 +34,7 @@ from tests.pretrained.tiny import (
     tune,
     tune_each,
 )
-from tests.trainers.ranks import on_ranks
+from tests.trainers.ranks import assert_same_training, first_rank
 
 LORA = {"lora": {"rank": 4}}
 
@@ -151,7 +151,7 @@ def test_the_gradient_and_the_validation_loss_are_those_of_a_plain_loop_at_any_c
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     after, weights = plain_loss(model, tokenizer, rows).item(), {f"model.{k}": v for k, v in model.named_parameters()}
 
-    for found in [*tune_each(None, specs, tmp_path), *on_ranks(2, tune_each, specs, tmp_path)[0]]:
+    for found in [*tune_each(None, specs, tmp_path), *first_rank(2, tune_each, specs, tmp_path, forked=True)]:
         (epoch,) = found.epochs
         assert (epoch["train/loss"], epoch["val/loss"]) == pytest.approx((before.item(), after), rel=1e-5)
         assert epoch["val/perplexity"] == pytest.approx(math.exp(after), rel=1e-4)
@@ -238,6 +238,20 @@ def test_lora_resumes_with_the_same_bits_and_gradient_checkpointing_changes_none
     for after in (tune(spec, tmp_path, resume=before.latest), tune(frugal, tmp_path)):
         assert (largest_difference(after.weights, whole.weights), after.epochs) == (0, whole.epochs)
     assert not any(torch.equal(each, whole.weights[key]) for key, each in before.weights.items())
+
+
+def tune_on(group, spec, folder, resume=None, stop_at=None):
+    return tune(spec, folder, group, resume, stop_at)
+
+
+def test_it_has_the_same_bits_on_one_to_four_ranks_and_when_it_moves_between_them(adapted, tmp_path):
+    """A batch has three chunks, of which the last is short."""
+    spec, whole = adapted
+    moved = tune(spec, tmp_path, stop_at=1)
+    for ranks, stop_at in ((3, 2), (2, None)):
+        moved = first_rank(ranks, tune_on, spec, tmp_path, moved.latest, stop_at, forked=True)
+    for other in (moved, *(first_rank(ranks, tune_on, spec, tmp_path, forked=True) for ranks in (2, 3, 4))):
+        assert_same_training(other, whole)
 
 
 def test_an_event_shows_a_row_with_its_trained_tokens_marked(adapted):

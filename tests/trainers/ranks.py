@@ -29,18 +29,22 @@ def _rank(function, arguments, device, rank, size, listener):
         return {"error": getattr(error, "kind", type(error).__name__), "message": str(error)}
 
 
-def on_ranks(size, function, *arguments, device="cpu"):
-    """Each rank's result of `function(group, *arguments)`; for an exception, its kind and message."""
+def on_ranks(size, function, *arguments, device="cpu", forked=False):
+    """Each rank's result of `function(group, *arguments)`; for an exception, its kind and message.
+
+    `forked` ranks are copies of this process, and so need not import again what it has, such as transformers.
+    """
+    options = {"mp_context": multiprocessing.get_context("fork")}
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        ProcessPoolExecutor(size, _CONTEXT, max_tasks_per_child=1) as pool,
+        ProcessPoolExecutor(size, **options if forked else {"mp_context": _CONTEXT, "max_tasks_per_child": 1}) as pool,
     ):
         futures = [pool.submit(_rank, function, arguments, device, rank, size, listener) for rank in range(size)]
         return [future.result() for future in futures]
 
 
-def first_rank(size, function, *arguments, device="cpu"):
-    first, *_ = results = on_ranks(size, function, *arguments, device=device)
+def first_rank(size, function, *arguments, **options):
+    first, *_ = results = on_ranks(size, function, *arguments, **options)
     assert not any(isinstance(each, dict) for each in results), results
     return first
 

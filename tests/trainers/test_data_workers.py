@@ -20,7 +20,7 @@ class Noisy:
             file.write("rank " if os.getpid() == self.rank else "worker ")
         if self.fault == "raise" and row == 57:
             raise KeyError("row 57 is missing")
-        if self.fault == "die" and os.getpid() != self.rank and random.random() < 0.01:
+        if self.fault == "die" and os.getpid() != self.rank and row == 33:
             os.kill(os.getpid(), signal.SIGKILL)
         return torch.randn(6) + row % 2 + random.random() + np.random.normal(), row % 2
 """

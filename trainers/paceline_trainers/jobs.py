@@ -1,6 +1,7 @@
 """Trains a job spec on one rank: describes its data, resolves the spec, loads, builds, and runs the loop."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 
 from paceline.formats.bases import PretrainedError
@@ -70,29 +71,30 @@ def train_job(
     def new_state(trial: TrainingSpec) -> TrainState:
         return TrainState(build, trial.replace(compile=False), splits, group, has_own_code, reporter)
 
-    if spec.watches() and not spec.trainer.metric_names() and not resume:
-        EpochController(spec, new_state(spec), bool(splits.validation)).rehearse(splits)
-    spec, suggestions = (spec, {}) if resume else survey_rates(new_state, spec, reporter)
-    if spec != given:
-        reporter.resolved(spec.model_dump(mode="json"))
-    if spec.survey and spec.survey.only:
-        reporter.summary(suggestions)
-        return Ending.FINISHED
+    with closing(splits):
+        if spec.watches() and not spec.trainer.metric_names() and not resume:
+            EpochController(spec, new_state(spec), bool(splits.validation)).rehearse(splits)
+        spec, suggestions = (spec, {}) if resume else survey_rates(new_state, spec, reporter)
+        if spec != given:
+            reporter.resolved(spec.model_dump(mode="json"))
+        if spec.survey and spec.survey.only:
+            reporter.summary(suggestions)
+            return Ending.FINISHED
 
-    loop = Loop(
-        build,
-        spec,
-        splits,
-        folder,
-        group=group,
-        reporter=reporter,
-        description=data.model_dump(mode="json"),
-        code=code,
-        copies=data.base.copies() if data.base else None,
-        own_code=has_own_code,
-        kernels=kernels,
-    )
-    return loop.train(resume)
+        loop = Loop(
+            build,
+            spec,
+            splits,
+            folder,
+            group=group,
+            reporter=reporter,
+            description=data.model_dump(mode="json"),
+            code=code,
+            copies=data.base.copies() if data.base else None,
+            own_code=has_own_code,
+            kernels=kernels,
+        )
+        return loop.train(resume)
 
 
 def _prepare(given: JobSpec, context: DataContext, group: Group) -> tuple[JobSpec, Description, Splits]:

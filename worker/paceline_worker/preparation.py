@@ -91,7 +91,7 @@ class Preparation:
             world_size=assignment.ranks,
             node=assignment.node,
             nodes=assignment.nodes,
-            threads=assignment.threads,
+            threads=min(assignment.threads, self._spec.resources.max_threads or assignment.threads),
             whole_machine=len(assignment.devices) == self._context.info.devices,
             rendezvous=rendezvous,
             interface=interface,

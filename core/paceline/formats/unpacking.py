@@ -25,12 +25,19 @@ def unpack(
                 archive = stack.enter_context(open_zip(stack.enter_context(tree[only]()), limits))
                 tree = {name: partial(archive.open, entry) for name, entry in members(archive, limits).items()}
             wrapper = wrapper_of(tree) if unwrap else ""
-        for name, open_file in tree.items():
-            with naming(name, FileExistsError, IsADirectoryError, NotADirectoryError):
-                (path := folder / name.removeprefix(wrapper)).parent.mkdir(parents=True, exist_ok=True)
-                with open_file() as source, path.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-            alive()
+        write_tree(tree, folder, wrapper, alive)
+
+
+def write_tree(
+    tree: Mapping[str, Callable[[], IO[bytes]]], folder: Path, wrapper: str, alive: Callable[[], None]
+) -> None:
+    """Each file goes under its name, less the prefix `wrapper`."""
+    for name, open_file in tree.items():
+        with naming(name, FileExistsError, IsADirectoryError, NotADirectoryError):
+            (path := folder / name.removeprefix(wrapper)).parent.mkdir(parents=True, exist_ok=True)
+            with open_file() as source, path.open("wb") as target:
+                shutil.copyfileobj(source, target)
+        alive()
 
 
 def unpack_checkpoint(tar: Path, folder: Path, only: str | None = None) -> Path:

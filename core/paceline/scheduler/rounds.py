@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sqlalchemy import bindparam, case, func, select, update
 from sqlalchemy.orm import Session, defer
@@ -216,7 +216,7 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], l
         running[job_id, pool] = RunningJob(
             job_id, priority, submitted_at, placed_at, count, pool, stopping, owner, turn or 0
         )
-        stop, ranks, fewest, most, platform = more
+        stop, ranks, fewest, most, platform = cast(list[Any], more)
         if fewest and (count == ranks or stop is Stop.RESIZE):  # else it is leaving a worker, and will be placed anew
             room = {"surplus": max(0, count - fewest), "wanted": most - ranks}
             running[job_id, pool] = replace(

@@ -24,6 +24,9 @@ class ResourcesSpec(Section):
     min_devices: Devices | None = Field(
         None, exclude_if=is_empty, description="It runs on anything from this to `devices`, and moves by itself."
     )
+    max_threads: Count | None = Field(
+        None, exclude_if=is_empty, description="A rank uses no more threads, whatever its share of the cores."
+    )
     accelerator: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
 
     @model_validator(mode="after")

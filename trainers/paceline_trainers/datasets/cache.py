@@ -15,6 +15,7 @@ from paceline.formats.archives import ZIP, is_tar, members, open_zip, tar_to_zip
 from paceline.formats.limits import Limits
 from paceline.formats.streams import gunzipped, naming, own_position, peek
 from paceline.formats.survey import Form, form_of, is_archive
+from paceline.formats.unpacking import write_tree
 from paceline.locks import locked
 
 DECODER_VERSION = 2
@@ -118,13 +119,7 @@ class Location:
 
         def unpack(folder: Path) -> None:
             with self.tree(zipped) as tree:
-                wrapper = wrapper_of(tree) if zipped and unwrap else ""
-                for name, open_file in tree.items():
-                    with naming(name, FileExistsError, IsADirectoryError, NotADirectoryError):
-                        (path := folder / name.removeprefix(wrapper)).parent.mkdir(parents=True, exist_ok=True)
-                        with open_file() as source, path.open("wb") as target:
-                            shutil.copyfileobj(source, target)
-                    alive()
+                write_tree(tree, folder, wrapper_of(tree) if zipped and unwrap else "", alive)
 
         return self.decoded(["raw", unwrap, sorted(self.files)], unpack)
 

@@ -1,6 +1,7 @@
 """The user's own map-style Dataset, as a source."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -74,10 +75,10 @@ def targets_of(dataset: MapDataset, name: str, alive: Alive, workers: int) -> De
         if "targets" not in _named(dataset[0]):
             return None
         targets = []
-        loader = RowWorkers(partial(_targets, dataset), workers)
-        for loaded in loader.load_all(list(torch.arange(len(dataset)).split(ROWS_A_TASK))):
-            targets += loaded
-            alive()
+        with closing(RowWorkers(partial(_targets, dataset), workers)) as loader:
+            for loaded in loader.load_all(list(torch.arange(len(dataset)).split(ROWS_A_TASK))):
+                targets += loaded
+                alive()
     if len(values := np.asarray(targets)) != len(dataset) or values.dtype.hasobject:
         raise TrainingError("user_code", f"{name} must have a number, a word or an array as each row's target")
     if values.dtype.kind == "f" and not (finite := np.isfinite(values).reshape(len(values), -1).all(1)).all():

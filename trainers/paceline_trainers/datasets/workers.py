@@ -55,9 +55,14 @@ class RowWorkers(Generic[T]):
         self._load, self._count = load, count
         self._pool: ProcessPoolExecutor | None = None
         self._coming: dict[tuple[int, tuple[int, ...]], Future[tuple[GeneratorStates, T, GeneratorStates]]] = {}
+        self._unwanted: list[Future[Any]] = []
+        """Wrong guesses. They are not cancelled, as in Python 3.11 that hangs a pool of which a process then dies."""
 
     def expect(self, chunks: Iterable[tuple[int, Tensor]]) -> None:
         if not self._count:
+            return
+        self._unwanted = [each for each in self._unwanted if not each.done()]
+        if len(self._unwanted) > AHEAD * self._count:
             return
         self._pool = self._pool or ProcessPoolExecutor(
             self._count, multiprocessing.get_context("fork"), _begin, (self._load,)
@@ -66,12 +71,19 @@ class RowWorkers(Generic[T]):
         try:
             for seed, indices in itertools.islice(chunks, AHEAD * self._count + 1):
                 key = (seed, tuple(indices.tolist()))
-                self._coming[key] = earlier.pop(key, None) or self._pool.submit(_work, seed, list(key[1]))
+                known = key in earlier
+                self._coming[key] = earlier.pop(key) if known else self._pool.submit(_work, seed, list(key[1]))
         except BrokenProcessPool:
             print("a data worker has died; starting them again")
-            self._pool, self._coming = None, {}
-        for future in earlier.values():
-            future.cancel()
+            self.close()
+        else:
+            self._unwanted += earlier.values()
+
+    def close(self) -> None:
+        """Wait for the chunks that are being loaded, and end the processes."""
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        self._pool, self._coming, self._unwanted = None, {}, []
 
     def load(self, indices: list[int]) -> T:
         wanted = tuple(indices)

@@ -77,6 +77,12 @@ class Splits:
     validation: Source | None = None
     test: Source | None = None
 
+    def close(self) -> None:
+        """End the processes that load rows ahead."""
+        for source in (self.train, self.validation, self.test):
+            if prefetcher := getattr(source, "prefetcher", None):
+                prefetcher.close()
+
 
 class TensorSource:
     """Rows of tensors, which may be memory-mapped. `inputs` stay compact until `encoder` gets a chunk."""

@@ -60,9 +60,9 @@ class GeneratorStates:
         torch.set_rng_state(torch.frombuffer(bytearray(self._host), dtype=torch.uint8))
         if self._on_device is not None:
             torch.cuda.set_rng_state(self._on_device, self._device)
-        plain, kind, words, *rest = self.in_python
+        plain, kind, words, position, has_normal, normal = self.in_python
         random.setstate(plain)
-        np.random.set_state((kind, np.frombuffer(words, np.uint32), *rest))
+        np.random.set_state((kind, np.frombuffer(words, np.uint32), position, has_normal, normal))
 
 
 class BatchSampler:

@@ -115,5 +115,5 @@ def _with_held_tensors_as_inputs(recorded: fx.GraphModule) -> tuple[fx.GraphModu
             held[id(tensor)] = last, tensor.detach()
         node.replace_all_uses_with(held[id(tensor)][0])
         graph.erase_node(node)
-    graph.set_codegen(fx.graph.CodeGen())  # type: ignore[no-untyped-call]
+    graph.set_codegen(fx.graph.CodeGen())
     return fx.GraphModule(nn.Module(), graph), [tensor for _, tensor in held.values()]

@@ -70,7 +70,7 @@ def _variables(spec: ScriptSpec, launch: Launch, library: Path) -> dict[str, str
         ours |= {name: value, f"PET_{name}": value}
     defaults = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
     defaults |= {"GLOO_SOCKET_IFNAME": launch.interface, "NCCL_SOCKET_IFNAME": f"={launch.interface}"}
-    if not launch.whole_machine:  # otherwise it takes the threads that it would take in a shell
+    if spec.resources.max_threads or not launch.whole_machine:  # else it takes the threads that it would in a shell
         defaults["OMP_NUM_THREADS"] = str(launch.threads)
     variables = defaults | launch.user.variables | {name: str(value) for name, value in ours.items()}
     variables |= {name: _expanded(value, variables) for name, value in spec.env.items()} | launch.user.secrets
