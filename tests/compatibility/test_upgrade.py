@@ -7,6 +7,9 @@ from tests.compatibility.names import broken, http_names
 from tests.compatibility.service import ask, carry_on
 from tests.harness.services import http_client
 
+NEW_DEFAULT = (" .compile defaults to False", " .compile defaults to 'auto'")
+"""The one default that has changed on purpose. docs/compatibility.md says what follows from it."""
+
 
 def test_it_gives_every_answer_that_the_release_gave(upgraded):
     service, released = upgraded
@@ -29,7 +32,8 @@ def test_a_disabled_user_is_still_refused(upgraded):
 def test_no_route_or_field_has_gone_or_become_required(upgraded, stored):
     service, _ = upgraded
     released = json.loads((stored / "openapi.json").read_text())
-    lost = broken(http_names(released), http_names(service.http.get("/openapi.json").json()))
+    expected = [line.replace(*NEW_DEFAULT) for line in http_names(released)]
+    lost = broken(expected, http_names(service.http.get("/openapi.json").json()))
     assert not lost, "\n".join(lost)
 
 

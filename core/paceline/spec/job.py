@@ -204,7 +204,8 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         return [*self.trainer.factories(), *(["data.dataset"] if self.data.dataset else [])]
 
     def as_requested(self) -> str:
-        return self.model_dump_json(exclude={"trainer": {"left_open"}})
+        released_defaults = {} if "compile" in self.model_fields_set else {"compile": False}
+        return self.model_copy(update=released_defaults).model_dump_json(exclude={"trainer": {"left_open"}})
 
     @property
     def reads_own_data(self) -> bool:
