@@ -72,6 +72,8 @@ services:
       - -ip=127.0.0.1
       - -ip.bind=127.0.0.1
       - -master.port=9333
+      # This is the default. But unless it is given, a race at the start can leave version 4.18 spinning on a core.
+      - -master.port.grpc=19333
       - -master.telemetry=false
       - -master.volumeSizeLimitMB=256
       - -volume.port=8080

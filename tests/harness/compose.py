@@ -59,6 +59,7 @@ class Compose:
         self.host = host
         self.secrets = {name: secrets.token_hex(12) for name in SECRETS}
         self.ports = {port: str(free_port()) for port in ("5432", "6379", "8333", "9333", "8080", "8888")}
+        self.ports["19333"] = str(int(self.ports["9333"]) + 10_000)
         self.folder = Path(tempfile.mkdtemp(prefix="paceline-"))
         self.folder.chmod(0o755)
         self._servers = {}
@@ -75,7 +76,7 @@ class Compose:
 
     def translate(self, text, **ports):
         ports = self.ports | ports
-        text = re.sub(r"\b\d{4}\b", lambda match: ports.get(match[0], match[0]), str(text))
+        text = re.sub(r"\b\d{4,5}\b", lambda match: ports.get(match[0], match[0]), str(text))
         text = re.sub(r"(?<=[@/])(postgres|redis|seaweedfs)(?=:)|0\.0\.0\.0", self.host, text)
         text = text.replace("=/data", f"={self.folder}/seaweedfs")
         text = re.sub(r"\$\{\w+:-([^}]*)}", r"\1", text)
