@@ -14,7 +14,7 @@ from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.optimizers import PartOptimizer
 from paceline_trainers.engine.parts import Losses, Objective
 from paceline_trainers.engine.randomness import GeneratorStates
-from paceline_trainers.engine.totals import Layout
+from paceline_trainers.engine.totals import ScalarNames
 from paceline_trainers.engine.tracing import Trace, UntraceableError, trace
 
 MAX_SHAPES = 32
@@ -47,7 +47,7 @@ class CompiledSteps:
 
     def run(
         self, pieces: Pieces, objective: Objective, chunk: Batch, batch_rows: int, denominator: Tensor
-    ) -> tuple[Layout, Tensor] | None:
+    ) -> tuple[ScalarNames, Tensor] | None:
         """The chunk's scalars and gradients, or None if it is to run eagerly."""
         key: Hashable = None
         if getattr(objective, "__self__", None) is self._trainer:

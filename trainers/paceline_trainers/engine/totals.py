@@ -18,7 +18,7 @@ Backward = Callable[[str, Tensor, bool], None]
 """Takes a part's name, its weighted loss, and whether to keep the graph."""
 
 
-class Layout(NamedTuple):
+class ScalarNames(NamedTuple):
     """What an update's scalars stand for."""
 
     losses: tuple[str, ...] = ()
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 class ChunkTotals:
     """For a chunk with `rows` of the batch's rows; with 0, it only notes names. `earlier` is the chunk before's."""
 
-    def __init__(self, rows: int, batch_rows: int, zero: Tensor, earlier: Layout) -> None:
+    def __init__(self, rows: int, batch_rows: int, zero: Tensor, earlier: ScalarNames) -> None:
         self._counts, self._batch_rows, self._share = bool(rows), batch_rows, rows / batch_rows
         self._zero, self._earlier = zero, earlier
         self._losses, self._metrics = dict.fromkeys(earlier.losses, zero), dict.fromkeys(earlier.metrics, zero)
@@ -57,7 +57,7 @@ class ChunkTotals:
         value = value.detach().float()  # most batches are one chunk, and need no arithmetic
         return value if total is self._zero and share == 1 else total.add(value, alpha=share)
 
-    def finish(self, plain_denominator: Tensor) -> tuple[Layout, list[Tensor]]:
+    def finish(self, plain_denominator: Tensor) -> tuple[ScalarNames, list[Tensor]]:
         """The scalars have no flag raised. `plain_denominator` stands in if the objective gave none."""
         if not self._losses:
             raise TrainingError("user_code", "the objective gave no losses")
@@ -65,6 +65,6 @@ class ChunkTotals:
             raise TrainingError("user_code", f"an update may have {SCALARS - FIRST_LOSS} losses and metrics")
         metrics = self._metrics if self._earlier.metrics else dict(sorted(self._metrics.items()))
         own = self._denominator
-        layout = Layout(tuple(self._losses), tuple(metrics), own is not None or self._earlier.has_denominator)
+        layout = ScalarNames(tuple(self._losses), tuple(metrics), own is not None or self._earlier.has_denominator)
         first = [*[self._zero] * len(FLAGS), plain_denominator if own is None else own]
         return layout, [*first, *self._losses.values(), *metrics.values()]

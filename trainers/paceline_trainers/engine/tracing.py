@@ -19,7 +19,7 @@ from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.gradients import SCALARS
 from paceline_trainers.engine.optimizers import PartOptimizer
 from paceline_trainers.engine.parts import Losses
-from paceline_trainers.engine.totals import ChunkTotals, Layout
+from paceline_trainers.engine.totals import ChunkTotals, ScalarNames
 
 _READERS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default, torch.ops.aten.index_put_.default)
@@ -34,7 +34,7 @@ class Trace:
     graph: fx.GraphModule
     """From the chunk's tensors, its plain denominator and `held`, to what `GradientBuffer.add_whole` takes."""
     held: list[Tensor]
-    layout: Layout
+    layout: ScalarNames
     digest: str
     """Of the operations and the inputs' layouts, but not of any tensor's values."""
 
@@ -53,12 +53,12 @@ def trace(
     parts: Mapping[str, PartOptimizer],
 ) -> Trace:
     """This runs the objective once. The caller puts back any buffers and generators that it changes."""
-    layout = Layout()
+    layout = ScalarNames()
 
     def flat_sums(*tensors: Tensor) -> list[Tensor]:
         nonlocal layout
         *columns, plain_denominator = tensors
-        totals = ChunkTotals(chunk.rows, batch_rows, zero := torch.zeros_like(plain_denominator), Layout())
+        totals = ChunkTotals(chunk.rows, batch_rows, zero := torch.zeros_like(plain_denominator), ScalarNames())
         sums: dict[str, Sequence[Tensor]] = {}
 
         def backward(name: str, loss: Tensor, retain_graph: bool) -> None:

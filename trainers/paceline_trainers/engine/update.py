@@ -8,7 +8,7 @@ from torch import Tensor
 from paceline_trainers.engine.gradients import GradientBuffer
 from paceline_trainers.engine.metrics import FLAGS, UpdateResult
 from paceline_trainers.engine.parts import Gate, Losses
-from paceline_trainers.engine.totals import FIRST_LOSS, ChunkTotals, Layout
+from paceline_trainers.engine.totals import FIRST_LOSS, ChunkTotals, ScalarNames
 
 
 class GradientAccumulator:
@@ -26,7 +26,7 @@ class GradientAccumulator:
         self._rows, self._chunks = rows, chunks
         self._buffer_for = buffer_for
         self._zero, self._one = constants
-        self._layout = Layout()
+        self._layout = ScalarNames()
 
     def plain_denominator(self, index: int | None) -> Tensor:
         """Over a batch's chunks, these add up to 1."""
@@ -48,7 +48,7 @@ class GradientAccumulator:
         self._buffer.add_scalars(scalars)
         self._layout = layout
 
-    def add_compiled_chunk(self, layout: Layout, flat: Tensor, index: int) -> None:
+    def add_compiled_chunk(self, layout: ScalarNames, flat: Tensor, index: int) -> None:
         """`flat` has the chunk's scalars and gradients, as the buffer holds them."""
         self._begin_chunk(layout.losses, index, True)
         self._buffer.add_whole(flat)

@@ -42,7 +42,10 @@ class Generative(Trainer):
         return max(run.batches_per_pass, self._min_steps)
 
     def conditioned(self, codes: Tensor, chunk: Batch) -> Tensor:
-        return torch.cat([codes, functional.one_hot(chunk.targets, len(self.classes))], 1) if self.classes else codes
+        if not self.classes:
+            return codes
+        # `one_hot` reads its input's range in Python, and so could not be traced.
+        return torch.cat([codes, chunk.targets[:, None] == torch.arange(len(self.classes), device=codes.device)], 1)
 
     def noise(self, chunk: Batch, *shape: int) -> Tensor:
         return torch.randn(chunk.rows, *shape, device=self.space.scale.device)
