@@ -23,6 +23,7 @@ from tests.e2e.specs import digits
 from tests.harness.processes import until
 from tests.trainers.ranks import on_ranks
 
+ENDLESS = digits(epochs=100_000, compile=False, checkpoint={})
 DAY = 86_400
 NODES, DEVICES_A_NODE = 8, 8
 RESTART_SECONDS = 30
@@ -42,11 +43,9 @@ def room(turns=10):
             )
 
         for _ in range(turns):  # a new job each time, as one that is often disturbed waits longer to grow
-            job_id = client.submit(digits(epochs=100_000, resources={"devices": 2, "min_devices": 1}, checkpoint={}))[
-                "id"
-            ]
+            job_id = client.submit(ENDLESS | {"resources": {"devices": 2, "min_devices": 1}})["id"]
             until(lambda job_id=job_id: trains_on(job_id, 2))
-            urgent = client.submit(digits(epochs=100_000, priority=1, checkpoint={}))
+            urgent = client.submit(ENDLESS | {"priority": 1})
             until(lambda both=(job_id, urgent["id"]): all(trains_on(each, 1) for each in both))
             for each, measured in zip((urgent["id"], job_id), times.values(), strict=False):
                 measured.append(_moment(client.attempts(each)[-1]["started_at"]) - _moment(urgent["submitted_at"]))

@@ -19,7 +19,7 @@ SECONDS = 6
 TARGET = 1.1
 PROBE_SECONDS = 0.5
 # Its epochs are short, so it has more news for its followers than most jobs.
-JOB = digits(epochs=100_000, time_limit_seconds=SECONDS, checkpoint={})
+JOB = digits(epochs=100_000, compile=False, time_limit_seconds=SECONDS, checkpoint={})
 
 
 class Turn(NamedTuple):

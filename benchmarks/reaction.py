@@ -11,7 +11,7 @@ from tests.harness.results import succeed
 
 TURNS = 10
 KILLS = 5
-ENDLESS = digits(2, epochs=100_000, checkpoint={"every_seconds": 2})
+ENDLESS = digits(2, epochs=100_000, compile=False, checkpoint={"every_seconds": 2})
 
 pauses = random.Random(0)
 

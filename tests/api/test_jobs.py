@@ -8,8 +8,8 @@ from paceline.spec import KINDS
 from tests.api.acting import WINE, on_sqlite
 
 FIELDS = (
-    "id name owner kind sweep state reason spec attempt workers ranks progress metrics best_metrics packages error "
-    "created_at started_at finished_at"
+    "id name owner project tags spec kind sweep state reason attempt workers ranks progress metrics best_metrics "
+    "packages error created_at started_at finished_at"
 )
 
 
@@ -23,9 +23,21 @@ def test_every_route_but_the_health_checks_needs_a_token_and_an_unknown_id_is_no
             status = http.request(method, url, headers={"Authorization": header}).status_code
             assert status == (401 if path not in ("/healthz", "/readyz") else 200), (method, path)
         if "{" in path and method != "put":  # which makes what is not there
-            answer = http.request(method, url)
-            assert (answer.status_code, answer.headers["content-type"]) == (404, "application/problem+json")
+            answer = http.request(method, url, json={"project": None} if "dataset_id" in path else None)
+            assert (answer.status_code, answer.headers["content-type"]) == (404, "application/problem+json"), path
             assert http.request(method, url.replace("nothing", "a%00b")).status_code == 400
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("network", "nets:build"), ("environment", "this:World-v0"), ("environment_args", {"xml_file": "/etc/robot.xml"})],
+)
+def test_own_code_is_refused_at_submit_unless_the_operator_allows_it(http, field, value):
+    spec = WINE if field == "network" else {"trainer": {"kind": "off_policy", "environment": "Ant-v5"}}
+    answer = http.post("/v1/jobs", json=spec | {"trainer": spec["trainer"] | {field: value}})
+    (error,) = answer.json()["errors"]
+    assert (error["field"], "PACELINE_ALLOW_USER_CODE" in error["message"]) == (f"trainer.{field}", True)
 
 
 def test_a_new_job_has_the_fields_of_the_contract(http):

@@ -42,11 +42,13 @@ class Bench:
         self.settings = Settings(home=home, database_url=url)
         self.cluster = Cluster(self.settings, timers=False)
         upgrade(self.cluster.database)
-        self.cluster.workers.register(WorkerInfo("w-1", "w", "cpu", devices, "p", 1, 3600))
+        self.offer = WorkerInfo("w-1", "w", "cpu", devices, "p", 1, 3600)
+        self.cluster.workers.register(self.offer)
         self.loss, self.chaos, self.running, self.epochs, self.most_at_once = loss, chaos, [], 0, 0
         self._batches = itertools.count(1)
 
     def turn(self):
+        self.cluster.workers.renew(self.offer, draining=False)
         while advance(self.cluster.database, self.cluster.jobs):
             pass
         for delivery in place(self.cluster.database):

@@ -98,16 +98,6 @@ def test_own_code_prints_to_the_logs_and_sees_only_the_listed_variables(service,
     assert not [name for name in seen if name.startswith(("UNLISTED", "PACELINE_"))]
 
 
-def test_own_code_is_refused_at_submit_unless_the_operator_allows_it(cluster, tmp_path):
-    with pytest.raises(ApiError, match="PACELINE_ALLOW_USER_CODE") as caught:
-        cluster.client.submit(with_network("", tmp_path))
-    assert list(caught.value.errors) == ["trainer.network"]
-    for field, value in (("environment", "this:World-v0"), ("environment_args", {"xml_file": "/etc/robot.xml"})):
-        with pytest.raises(ApiError, match="PACELINE_ALLOW_USER_CODE") as caught:
-            cluster.client.submit({"trainer": {"kind": "off_policy", "environment": "Ant-v5", field: value}})
-        assert list(caught.value.errors) == [f"trainer.{field}"]
-
-
 def test_a_registered_folder_trains_where_it_lies_and_a_later_change_is_noticed(service, tmp_path):
     many = FILES | {f"2/more-{number}.png": saved(PIXELS[0] + number) for number in range(100)}
     options = {"environment": service.environment}

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from paceline import Client
 from tests.e2e.specs import LAST_BEFORE_HOLD, WINE, held_job, undisturbed
+from tests.harness.compose import program
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.services import Embedded, paceline
@@ -49,7 +50,7 @@ def test_a_restored_service_has_its_users_and_results_and_ends_running_jobs_with
 def test_no_object_is_deleted_while_a_backups_command_runs(service):
     job_id = train(service.client, WINE)["id"]
     objects = service.home / "objects/jobs" / job_id
-    script = f"paceline delete {job_id} && sleep 2 && ls {objects} && exit 7"
+    script = f"{program('paceline')} delete {job_id} && sleep 2 && ls {objects} && exit 7"
     done = paceline("backup", "--", "sh", "-c", script, environment=service.environment, check=False)
     assert (done.returncode, done.stdout) == (7, "attempt-1\n")
     until(lambda: not objects.exists(), 20)

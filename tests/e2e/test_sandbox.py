@@ -179,7 +179,7 @@ def build(shape, outputs):
     client.set_secret("KEY", "the-key")
     spec = WINE | {"trainer": {"kind": "supervised", "network": "networks:build"}, "epochs": 100_000}
     spec |= {"packages": ["networks"], "env": {"COLOUR": "red"}, "secrets": ["KEY"], "resources": {"devices": 2}}
-    job_id = client.submit(spec | {"early_stopping": False})["id"]
+    job_id = client.submit(spec | {"early_stopping": False, "compile": False})["id"]
     until(lambda: client.metrics(job_id))
     job = paused(client, job_id)
     assert client.checkpoints(job_id)[-1]["step"] == job["progress"]["step"] > 0

@@ -29,7 +29,8 @@ def ranks(source, tmp_path, **more):
         for n in $(seq 0 $((PET_NPROC_PER_NODE - 1))); do RANK=$((first + n)) WORLD_SIZE=3 python a.py & done
         for each in $(jobs -p); do wait $each || exit; done
     """
-    script = python(source)["command"][-1].replace("\nout,", '\nrank = int(os.environ["RANK"])\nout,')
+    whole_lines = "sys.stdout.reconfigure(write_through=False, line_buffering=True)"  # as the ranks share a pipe
+    script = python(source)["command"][-1].replace("\nout,", f'\n{whole_lines}\nrank = int(os.environ["RANK"])\nout,')
     return {"command": launch, "code": folder_of({"a.py": script}, tmp_path)} | THREE | more
 
 
@@ -62,7 +63,8 @@ def test_all_ranks_stop_at_one_step_and_the_checkpoint_is_the_union_of_their_fol
     for each in client.checkpoints(job_id):
         assert output_of(client, job_id, each["id"]) == {f"shard-{n}": b"%d" % each["step"] for n in range(3)}
     step = each["step"]
-    assert sorted(log(client, job_id)[-3:]) == [f"saved {rank} {step}" for rank in range(3)]
+    last_saves = dict(line.split()[1:] for line in log(client, job_id) if line.startswith("saved"))
+    assert last_saves == dict.fromkeys("012", str(step))
     assert points(client, job_id)[-1] == (step, {"rank": 0, "only/0": step, "only/1": step, "only/2": step})
 
     succeed(client, client.resume(job_id)["id"])

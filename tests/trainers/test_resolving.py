@@ -34,7 +34,7 @@ def test_resolving_touches_no_argument_and_a_second_time_changes_nothing(case, t
     resolved = resolve(given, data, cpu)
     assert given == validate(JobSpec, spec) != resolved
     assert data == described
-    assert '"auto"' not in resolved.model_dump_json()
+    assert '"auto"' not in resolved.model_dump_json(exclude={"compile"})  # which needs the networks
     assert resolve(resolved, data, cpu) == resolved == validate(JobSpec, resolved.model_dump(mode="json"))
 
 
