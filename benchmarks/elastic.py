@@ -48,7 +48,7 @@ def room(turns=10):
             urgent = client.submit(ENDLESS | {"priority": 1})
             until(lambda both=(job_id, urgent["id"]): all(trains_on(each, 1) for each in both))
             for each, measured in zip((urgent["id"], job_id), times.values(), strict=False):
-                measured.append(_moment(client.attempts(each)[-1]["started_at"]) - _moment(urgent["submitted_at"]))
+                measured.append(_moment(client.attempts(each)[-1]["started_at"]) - _moment(urgent["created_at"]))
             times["from the urgent job's end to training on two"].append(
                 seconds_until(lambda urgent=urgent: client.cancel(urgent["id"]), lambda _, j=job_id: trains_on(j, 2))
             )
@@ -101,9 +101,13 @@ def arrivals(seed, load, is_elastic):
 
 
 def simulate(jobs, tick=10):
-    """Through the real `plan`. Returns the day's share of device time in which no step was taken, and the restarts."""
+    """Through the real `plan`.
+
+    Returns the day's share of device time in which no step was taken, the share in which a device was free while a
+    job waited, and the restarts.
+    """
     free = {str(node): set(range(DEVICES_A_NODE)) for node in range(NODES)}
-    coming, live, worked, restarts, now = list(reversed(jobs)), {}, 0, 0, 0
+    coming, live, worked, stranded, restarts, now = list(reversed(jobs)), {}, 0, 0, 0, 0
     while coming or live:
         now += tick
         while coming and coming[-1].arrives <= now:
@@ -121,7 +125,10 @@ def simulate(jobs, tick=10):
                 if job.work <= 0:
                     live.pop(job.id).ended = now
         _schedule(live, free, now)
-    return 1 - worked / (DAY * NODES * DEVICES_A_NODE), restarts
+        if now <= DAY and not all(job.gang for job in live.values()):
+            stranded += tick * sum(map(len, free.values()))
+    whole = DAY * NODES * DEVICES_A_NODE
+    return 1 - worked / whole, stranded / whole, restarts
 
 
 def _schedule(live, free, now):
@@ -162,13 +169,14 @@ def day(seeds=10):
     for load in (0.7, 0.95):
         for is_elastic in (False, True):
             days = [arrivals(seed, load, is_elastic) for seed in range(seeds)]
-            idle, restarts = map(statistics.fmean, zip(*map(simulate, days), strict=True))
+            idle, stranded, restarts = map(statistics.fmean, zip(*map(simulate, days), strict=True))
             jobs = [job for each in days for job in each]
             wait = statistics.fmean(job.began - job.arrives for job in jobs) / 60
             whole = statistics.fmean(job.ended - job.arrives for job in jobs) / 60
             print(
                 f"load {load}, {'with' if is_elastic else 'without'} min_devices: {len(jobs) / seeds:.0f} jobs a day "
-                f"wait {wait:.1f} min and end after {whole:.1f} min; {idle:.3f} is idle; {restarts:.0f} restarts a day"
+                f"wait {wait:.1f} min and end after {whole:.1f} min; {idle:.3f} is idle, "
+                f"{stranded:.3f} while a job waits; {restarts:.0f} restarts a day"
             )
 
 

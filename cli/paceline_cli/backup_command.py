@@ -12,11 +12,10 @@ from typing import Annotated
 
 import typer
 
-from paceline.client import Client
+import paceline
 from paceline.errors import PacelineError
 from paceline.home import Home
 from paceline.periodic import Periodic
-from paceline.settings import Settings
 from paceline_cli.display import say
 
 HOLD_SECONDS = 900
@@ -30,6 +29,8 @@ def backup(
     out: Annotated[Path | None, typer.Option(help="A new folder for the backup of an embedded service.")] = None,
 ) -> None:
     """Back up an embedded service, or run your own command while the service deletes no stored object."""
+    from paceline.settings import Settings
+
     if bool(command) == bool(out):
         raise PacelineError("give --out FOLDER for an embedded service, or a command after --")
     settings = Settings.load()
@@ -47,7 +48,7 @@ def backup(
 
 @contextmanager
 def _holding() -> Iterator[None]:
-    with Client() as client:
+    with paceline.Client() as client:
         hold = partial(client.hold_for_backup, uuid.uuid4().hex)
         hold(HOLD_SECONDS)
         try:

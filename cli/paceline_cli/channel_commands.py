@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.client import Client
+import paceline
 from paceline_cli.display import AsJson, print_json, print_table, say
 from paceline_cli.secret_commands import read_secret
 
@@ -22,7 +22,7 @@ def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 @channels.command("list")
 def list_channels(as_json: AsJson = False) -> None:
     """List the channels. The administrator also sees what waits for each, and why."""
-    found = Client().channels()
+    found = paceline.Client().channels()
     header = ["name", *(["url", "waiting", "error"] if found and "url" in found[0] else [])]
     print_json(found) if as_json else print_table(header, [[each[key] for key in header] for each in found])
 
@@ -34,20 +34,20 @@ def set_channel(
     as_json: AsJson = False,
 ) -> None:
     """Make a channel, or give it another URL."""
-    channel = Client().set_channel(name, url or read_secret("URL"))
+    channel = paceline.Client().set_channel(name, url or read_secret("URL"))
     print_json(channel) if as_json else say(f"Stored. A job tells it with `notify: {name}` in its spec.")
 
 
 @channels.command("test")
 def try_channel(name: ChannelName, as_json: AsJson = False) -> None:
     """Send a message to a channel now."""
-    Client().test_channel(name)
+    paceline.Client().test_channel(name)
     print_json({"name": name, "delivered": True}) if as_json else say("Delivered.")
 
 
 @channels.command("delete")
 def delete_channel(name: ChannelName, as_json: AsJson = False) -> None:
     """Remove a channel."""
-    Client().delete_channel(name)
+    paceline.Client().delete_channel(name)
     if as_json:
         print_json({"name": name, "deleted": True})

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-import yaml
 
-from paceline.client import Client
-from paceline.client.client import is_sweep_id
+import paceline
 from paceline.formats.spreadsheet import metrics_csv
-from paceline.spec.overrides import parse_overrides
+from paceline.names import is_sweep_id
 from paceline.store.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli import job_options as options
@@ -47,9 +45,9 @@ def submit(
     """Queue a job or a sweep, and print its id. Local data and code are uploaded first."""
     spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
     if dry_run:
-        print_json(Client().dry_run(spec, overrides=overrides))
+        print_json(paceline.Client().dry_run(spec, overrides=overrides))
     else:
-        job = Client().submit(spec, overrides=overrides)
+        job = paceline.Client().submit(spec, overrides=overrides)
         print_json(job) if as_json else print(job["id"])
 
 
@@ -59,7 +57,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Check a spec against the data, your limits and the workers. Exits 1 if it would be refused, wait or fail."""
-    checked = Client().check(spec, overrides=parse_overrides(assignments or []))
+    from paceline.spec.overrides import parse_overrides
+
+    checked = paceline.Client().check(spec, overrides=parse_overrides(assignments or []))
     print_json(checked) if as_json else print(*map(plain, checked["warnings"] or ["It is ready to run."]), sep="\n")
     raise typer.Exit(int(bool(checked["warnings"])))
 
@@ -71,7 +71,7 @@ def upload(
     as_json: AsJson = False,
 ) -> None:
     """Store files as a dataset."""
-    show_dataset(Client().upload(files, name, project=project), as_json)
+    show_dataset(paceline.Client().upload(files, name, project=project), as_json)
 
 
 def register(
@@ -81,7 +81,7 @@ def register(
     as_json: AsJson = False,
 ) -> None:
     """Make a dataset of files where they lie. The operator must have allowed the place."""
-    show_dataset(Client().register(source, name, project=project), as_json)
+    show_dataset(paceline.Client().register(source, name, project=project), as_json)
 
 
 def show_dataset(dataset: Json, as_json: bool) -> None:
@@ -98,7 +98,7 @@ def show_dataset(dataset: Json, as_json: bool) -> None:
 
 def datasets(project: InProject = None, as_json: AsJson = False) -> None:
     """List datasets, newest first."""
-    found = Client().datasets(project=project)
+    found = paceline.Client().datasets(project=project)
     if as_json:
         print_json(found)
         return
@@ -129,7 +129,7 @@ def jobs(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    found = Client().jobs(
+    found = paceline.Client().jobs(
         state=state, kind=kind, name=name, owner=owner, sweep=sweep, project=project, tag=tag, limit=limit
     )
     if as_json:
@@ -150,19 +150,19 @@ def jobs(
 
 def sweeps(project: InProject = None, as_json: AsJson = False) -> None:
     """List sweeps, newest first."""
-    found = Client().sweeps(project=project)
+    found = paceline.Client().sweeps(project=project)
     rows = [(*map(each.get, ("id", "name", "owner", "state")), progress(each), each["best_value"]) for each in found]
     print_json(found) if as_json else print_table(("id", "name", "owner", "state", "progress", "best"), rows)
 
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job, or a sweep with its trials."""
-    show_job(Client().job(job_id), as_json)
+    show_job(paceline.Client().job(job_id), as_json)
 
 
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Follow a job until it ends or pauses. Exits 0 only if it succeeded."""
-    job = (follow_sweep if is_sweep_id(job_id) else following.follow)(Client(), job_id)
+    job = (follow_sweep if is_sweep_id(job_id) else following.follow)(paceline.Client(), job_id)
     show_job(job, as_json)
     raise typer.Exit(int(job["state"] != State.SUCCEEDED))
 
@@ -174,7 +174,7 @@ def metrics(
     as_json: AsJson = False,
 ) -> None:
     """Show a job's metrics, a row for each epoch, or each step that it reported."""
-    client = Client()
+    client = paceline.Client()
     items = client.metrics(job_id)
     if tensorboard:
         write_run(tensorboard, client.job(job_id), items)
@@ -193,7 +193,7 @@ def metrics(
 
 def events(job_id: JobId, as_json: AsJson = False) -> None:
     """Show what happened to a job, and why."""
-    found = Client().events(job_id)
+    found = paceline.Client().events(job_id)
     if as_json:
         print_json(found)
     else:
@@ -206,7 +206,7 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Show what a job's ranks printed. With --follow, --json prints an object a line."""
-    client = Client()
+    client = paceline.Client()
     if as_json and not follow:
         print_json(client.logs(job_id))
         return
@@ -215,7 +215,7 @@ def logs(
         print(json.dumps(line) if as_json else text, flush=follow)
 
 
-def _lines_to_come(client: Client, job_id: str) -> Iterator[Json]:
+def _lines_to_come(client: "paceline.Client", job_id: str) -> Iterator[Json]:
     for name, data in client.stream(job_id, "log", "state"):
         if name == "log":
             yield data
@@ -225,13 +225,13 @@ def _lines_to_come(client: Client, job_id: str) -> Iterator[Json]:
 
 def cancel(job_id: JobId, as_json: AsJson = False) -> None:
     """End a job. Its checkpoints stay."""
-    client = Client()
+    client = paceline.Client()
     show_job(client.wait(client.cancel(job_id)["id"], STOP_SECONDS), as_json)
 
 
 def pause(job_id: JobId, as_json: AsJson = False) -> None:
     """Checkpoint a job and free its devices."""
-    client = Client()
+    client = paceline.Client()
     show_job(client.wait(client.pause(job_id)["id"], STOP_SECONDS), as_json)
 
 
@@ -246,7 +246,7 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Take up a paused or ended job from its latest checkpoint."""
-    job = Client().resume(
+    job = paceline.Client().resume(
         job_id,
         devices=devices,
         epochs=epochs,
@@ -262,7 +262,7 @@ def delete(
     target: Annotated[str, typer.Argument(metavar="ID", help="A job's id, or a dataset's.")], as_json: AsJson = False
 ) -> None:
     """Remove an ended job, with its metrics, logs and checkpoints; or a dataset."""
-    client = Client()
+    client = paceline.Client()
     client.delete_dataset(target) if target.startswith("ds-") else client.delete(target)
     if as_json:
         print_json({"id": target, "deleted": True})
@@ -276,7 +276,7 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Fetch a checkpoint, and check each file's SHA-256."""
-    fetched = fetch_checkpoint(Client(), job_id, out, checkpoint, base)
+    fetched = fetch_checkpoint(paceline.Client(), job_id, out, checkpoint, base)
     print_json(fetched) if as_json else print(fetched["folder"])
 
 
@@ -287,14 +287,14 @@ def artifacts(
     as_json: AsJson = False,
 ) -> None:
     """Fetch a job's plots and their data, and print their paths."""
-    fetched = fetch_artifacts(Client(), job_id, out, names or [])
+    fetched = fetch_artifacts(paceline.Client(), job_id, out, names or [])
     if as_json:
         print_json(fetched)
     else:
         print(*(each["path"] for each in fetched), sep="\n") if fetched else say("The job has no artifacts yet.")
 
 
-def fetch_artifacts(client: Client, job_id: str, out: Path | None, names: list[str]) -> list[Json]:
+def fetch_artifacts(client: "paceline.Client", job_id: str, out: Path | None, names: list[str]) -> list[Json]:
     folder = out or Path("artifacts", client.job(job_id)["id"])
     listed = {each["name"]: each for each in client.artifacts(job_id)}
     fetched = []
@@ -306,7 +306,9 @@ def fetch_artifacts(client: Client, job_id: str, out: Path | None, names: list[s
     return fetched
 
 
-def fetch_checkpoint(client: Client, job_id: str, out: Path | None, which: str, base: bool = True) -> Json:
+def fetch_checkpoint(client: "paceline.Client", job_id: str, out: Path | None, which: str, base: bool = True) -> Json:
+    import yaml
+
     folder = out or Path("checkpoints", client.job(job_id)["id"])
     found = client.download(job_id, folder, which, base=base)
     epoch = "" if found["epoch"] is None else f"epoch {found['epoch']}, "

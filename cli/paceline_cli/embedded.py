@@ -3,14 +3,17 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from paceline.home import Home
-from paceline.settings import Settings
+
+if TYPE_CHECKING:
+    from paceline.settings import Settings
 
 
 @contextmanager
 def embedded_service(
-    settings: Settings,
+    settings: "Settings",
     host: str,
     port: int,
     stop: threading.Event,

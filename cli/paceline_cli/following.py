@@ -2,7 +2,7 @@
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from paceline.client import Client
+import paceline
 from paceline.store.states import AT_REST
 from paceline_cli.display import Json, notes, pace, plain, position, say, scores
 
@@ -13,7 +13,7 @@ _STYLES = {"failed": "red"} | dict.fromkeys(
 )
 
 
-def follow(client: Client, job_id: str) -> Json:
+def follow(client: "paceline.Client", job_id: str) -> Json:
     """Show the job until it ends or pauses, and return it."""
     columns = (
         TextColumn("{task.description}", markup=False),

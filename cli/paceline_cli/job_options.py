@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from paceline.errors import PacelineError
-from paceline.spec.overrides import parse_overrides
 
 
 def _repeated(flag: str, metavar: str, about: str) -> Any:
@@ -38,6 +37,8 @@ def spec_and_overrides(
     variables: list[str] | None,
     secrets: list[str] | None,
 ) -> tuple[Path | dict[str, Any], dict[str, Any]]:
+    from paceline.spec.overrides import parse_overrides
+
     overrides: dict[str, Any] = {} if devices is None else {"resources.devices": devices}
     overrides |= {f"inputs.{name}": value for name, value in _pairs("--input", "NAME=PATH", inputs)}
     overrides |= {f"env.{name}": value for name, value in _pairs("--env", "NAME=VALUE", variables)}

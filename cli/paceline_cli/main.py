@@ -1,4 +1,7 @@
-"""The list of commands, and how their errors are shown."""
+"""The list of commands, and how their errors are shown.
+
+So that `--help` is quick, each command imports the client, the spec and the settings only when it runs.
+"""
 
 import sys
 from importlib.util import find_spec

@@ -8,13 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from paceline.client import Client
+import paceline
 from paceline.errors import PacelineError
-from paceline.formats.bases import LINK, BaseFiles
-from paceline.formats.checkpoint import MANIFEST, read_manifest
 from paceline.formats.spreadsheet import write_csv
-from paceline.formats.unpacking import unpack_checkpoint
-from paceline.spec.routing import SearchKind
+from paceline.names import SearchKind
 from paceline_cli.display import say
 
 if TYPE_CHECKING:
@@ -25,6 +22,8 @@ TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that
 
 
 def _load(checkpoint: Path, trust_code: bool) -> "Model":
+    from paceline.formats.checkpoint import MANIFEST
+    from paceline.formats.unpacking import unpack_checkpoint
     from paceline_trainers import load
 
     with tempfile.TemporaryDirectory() as scratch, suppress(PacelineError):  # `load` says what is missing
@@ -34,10 +33,13 @@ def _load(checkpoint: Path, trust_code: bool) -> "Model":
 
 def _fetch_base(checkpoint: Path) -> None:
     """A checkpoint that did not come by `paceline download` gets its base from the service, if there is one."""
+    from paceline.formats.bases import LINK, BaseFiles
+    from paceline.formats.checkpoint import read_manifest
+
     manifest = read_manifest(checkpoint, needed=())
     if (base := BaseFiles.of(manifest)) and base.needed and not base.find(checkpoint / LINK):
         trainer = manifest.spec["trainer"]
-        with Client(patience=0) as client:
+        with paceline.Client(patience=0) as client:
             jobs = (job for job in client.jobs(kind=trainer["kind"]) if job["spec"]["trainer"] == trainer)
             if job := next(jobs, None):
                 client.download_base(job["id"], checkpoint)

@@ -3,9 +3,8 @@
 from typing import Annotated
 
 import typer
-import yaml
 
-from paceline.client import Client
+import paceline
 from paceline.errors import PacelineError
 from paceline_cli.client_commands import JobId, show_dataset, show_job
 from paceline_cli.display import AsJson, Json, print_json, print_table
@@ -25,32 +24,32 @@ def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 @projects.command("list")
 def list_projects(as_json: AsJson = False) -> None:
     """List your projects, with their members."""
-    found = Client().projects()
+    found = paceline.Client().projects()
     print_json(found) if as_json else _print_projects(found)
 
 
 @projects.command()
 def show(project: ProjectName, as_json: AsJson = False) -> None:
     """Show one project."""
-    _show(Client().project(project), as_json)
+    _show(paceline.Client().project(project), as_json)
 
 
 @projects.command()
 def create(project: ProjectName, as_json: AsJson = False) -> None:
     """Make a project. A job joins it with `project: NAME` in its spec."""
-    _show(Client().create_project(project), as_json)
+    _show(paceline.Client().create_project(project), as_json)
 
 
 @projects.command()
 def add(project: ProjectName, user: UserName, as_json: AsJson = False) -> None:
     """Make a user a member of your project."""
-    _show(Client().add_member(project, user), as_json)
+    _show(paceline.Client().add_member(project, user), as_json)
 
 
 @projects.command()
 def remove(project: ProjectName, user: UserName, as_json: AsJson = False) -> None:
     """Take a member out of your project, or leave one."""
-    Client().remove_member(project, user)
+    paceline.Client().remove_member(project, user)
     if as_json:
         print_json({"project": project, "user": user, "deleted": True})
 
@@ -58,7 +57,7 @@ def remove(project: ProjectName, user: UserName, as_json: AsJson = False) -> Non
 @projects.command()
 def delete(project: ProjectName, as_json: AsJson = False) -> None:
     """Remove your project. What was in it stays, and is private to its owner."""
-    Client().delete_project(project)
+    paceline.Client().delete_project(project)
     if as_json:
         print_json({"name": project, "deleted": True})
 
@@ -83,7 +82,7 @@ def edit(
     """Rename, tag or share a job or a sweep, or share a dataset."""
     if project and private:
         raise PacelineError("give --project or --private, and not both")
-    client, changes = Client(), Json(project=project) if project or private else {}
+    client, changes = paceline.Client(), Json(project=project) if project or private else {}
     if target.startswith("ds-"):
         if name or tags or untags or not changes:
             raise PacelineError("of a dataset only the project can change; give --project or --private")
@@ -96,5 +95,7 @@ def edit(
 
 def spec(job_id: JobId, as_json: AsJson = False) -> None:
     """Print a spec as its author gave it, to be changed and submitted again."""
-    given = Client().given_spec(job_id)
+    import yaml
+
+    given = paceline.Client().given_spec(job_id)
     print_json(given) if as_json else print(yaml.safe_dump(given, sort_keys=False, allow_unicode=True), end="")

@@ -8,16 +8,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
-from paceline.client import ApiError, Client, UnreachableError
-from paceline.client.client import is_sweep_id
+import paceline
 from paceline.errors import ConflictError, PacelineError
-from paceline.formats.local import LocalSpec
 from paceline.home import Home
-from paceline.settings import Settings
-from paceline.spec import WorkloadSpec
+from paceline.names import is_sweep_id
 from paceline.store.states import State
 from paceline_cli import job_options as options
 from paceline_cli.client_commands import Out, fetch_artifacts, fetch_checkpoint
@@ -25,6 +23,10 @@ from paceline_cli.display import AsJson, Json, print_json, say
 from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow
 from paceline_cli.sweep_display import follow_sweep, say_result
+
+if TYPE_CHECKING:
+    from paceline.settings import Settings
+    from paceline.spec import WorkloadSpec
 
 
 def run(
@@ -39,6 +41,10 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Submit a spec or a command, watch it, and download its checkpoint. Starts a service if none is running."""
+    from paceline.client import UnreachableError
+    from paceline.formats.local import LocalSpec
+    from paceline.settings import Settings
+
     settings = Settings.load()
     spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
     checked = (local := LocalSpec(spec, overrides)).check()  # a wrong spec is refused before any service starts
@@ -58,7 +64,11 @@ def run(
                 raise
 
 
-def _train(client: Client, embedded: bool, job: Json, resources: Json, out: Path | None, as_json: bool) -> int:
+def _train(
+    client: "paceline.Client", embedded: bool, job: Json, resources: Json, out: Path | None, as_json: bool
+) -> int:
+    from paceline.client import ApiError
+
     say(f"{job['id']}  {job['name']}", style="bold")
     if embedded and not _fits(resources, worker := client.workers()[0]):
         client.cancel(job["id"])
@@ -105,7 +115,7 @@ def _fits(resources: Json, worker: Json) -> bool:
 
 
 @contextmanager
-def _service(settings: Settings, spec: WorkloadSpec, is_sweep: bool) -> Iterator[tuple[Client, bool]]:
+def _service(settings: "Settings", spec: "WorkloadSpec", is_sweep: bool) -> Iterator[tuple["paceline.Client", bool]]:
     """A client, and whether the service behind it is this process's own."""
     with ExitStack() as stack:
         embedded = False
@@ -120,4 +130,4 @@ def _service(settings: Settings, spec: WorkloadSpec, is_sweep: bool) -> Iterator
                 embedded = True
             except ConflictError:  # another service is starting, or stopping
                 time.sleep(0.1)
-        yield stack.enter_context(Client() if settings.url else Client(patience=5)), embedded
+        yield stack.enter_context(paceline.Client() if settings.url else paceline.Client(patience=5)), embedded

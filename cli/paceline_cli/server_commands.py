@@ -16,12 +16,12 @@ import typer
 from paceline.errors import PacelineError
 from paceline.home import Home
 from paceline.logs import start_logging
-from paceline.settings import MEMORY_BROKER, Settings
 from paceline_cli.display import AsJson, plain, print_json, say
 from paceline_cli.embedded import embedded_service
 
 if TYPE_CHECKING:
     from paceline.cluster import Cluster
+    from paceline.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,8 @@ def up(
     accelerator: Kind = Accelerator.AUTO,
 ) -> None:
     """Run the API and a worker, on SQLite and a local folder."""
+    from paceline.settings import Settings
+
     stop = _begin(settings := Settings.load(home))
     with embedded_service(settings, host, port, stop, devices, accelerator) as url:
         _welcome(url, Home(settings.home))
@@ -59,6 +61,8 @@ def up(
 
 def _welcome(url: str, home: Home) -> None:
     # Not Rich's idea of a terminal, which FORCE_COLOR extends to a log file.
+    from paceline.settings import Settings
+
     tell = say if sys.stderr.isatty() else log.info
     tell(f"Paceline is up. Its dashboard is at {url}, and its API is described at {url}/docs")
     if sys.stderr.isatty():
@@ -70,6 +74,7 @@ def _welcome(url: str, home: Home) -> None:
 
 def migrate() -> None:
     """Create the database's tables, or bring them up to date."""
+    from paceline.settings import Settings
     from paceline.store.database import SCHEMA_REVISION, Database
     from paceline_migrations import upgrade
 
@@ -79,6 +84,7 @@ def migrate() -> None:
 
 def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
     """Run one replica of a cluster's API."""
+    from paceline.settings import Settings
     from paceline_api.app import create_app
     from paceline_api.server import listen, serving
 
@@ -105,6 +111,7 @@ def worker(
     ] = None,
 ) -> None:
     """Run one of a cluster's workers. On SIGTERM it checkpoints its jobs and hands them back."""
+    from paceline.settings import Settings
     from paceline_worker.forkserver import ForkServer
 
     stop = _begin(settings := Settings.load())
@@ -121,6 +128,7 @@ def worker(
 
 def doctor(accelerator: Kind = Accelerator.AUTO, as_json: AsJson = False) -> None:
     """Check this machine as a worker, and the services that are configured. Exits 1 if something is wrong."""
+    from paceline.settings import Settings
     from paceline_worker.doctor import examine
 
     findings = []
@@ -133,9 +141,10 @@ def doctor(accelerator: Kind = Accelerator.AUTO, as_json: AsJson = False) -> Non
     raise typer.Exit(int(any(finding.status == "failed" for finding in findings)))
 
 
-def _join(settings: Settings, stop: threading.Event, timers: bool) -> "Cluster":
+def _join(settings: "Settings", stop: threading.Event, timers: bool) -> "Cluster":
     from paceline.cluster import Cluster
     from paceline.retries import retry, unless_set
+    from paceline.settings import MEMORY_BROKER
 
     if settings.broker_url.get_secret_value().startswith(MEMORY_BROKER):
         raise PacelineError("set PACELINE_BROKER_URL, such as redis://host:6379/0; memory:// is only for `paceline up`")
@@ -144,7 +153,7 @@ def _join(settings: Settings, stop: threading.Event, timers: bool) -> "Cluster":
     return cluster
 
 
-def _begin(settings: Settings) -> threading.Event:
+def _begin(settings: "Settings") -> threading.Event:
     """Start the log. The first SIGINT or SIGTERM sets the event, and a second SIGINT ends the process."""
     start_logging(as_json=settings.log_format == "json" or (settings.log_format == "auto" and not sys.stderr.isatty()))
     # Each open stream is a file, and the usual soft limit is 1,024.

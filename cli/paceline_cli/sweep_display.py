@@ -5,7 +5,7 @@ import json
 from rich.live import Live
 from rich.table import Table
 
-from paceline.client import Client
+import paceline
 from paceline.store.states import AT_REST
 from paceline_cli.display import Json, local_time, notes, plain, print_table, say, table_of
 
@@ -14,7 +14,7 @@ LIVE_ROWS = 15
 _ENDED = ("succeeded", "failed", "pruned", "cancelled")
 
 
-def follow_sweep(client: Client, sweep_id: str) -> Json:
+def follow_sweep(client: "paceline.Client", sweep_id: str) -> Json:
     """Show the sweep until it ends or pauses, and return it. Where there is no terminal, each trial is a line."""
     told: set[int] = set()
     with Live(console=notes, transient=True, auto_refresh=False) as live:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.client import Client
+import paceline
 from paceline_cli.display import AsJson, Json, byte_size, local_time, plain, print_json, print_table, say
 
 UserName = Annotated[str, typer.Argument(metavar="NAME")]
@@ -29,7 +29,7 @@ def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 @users.command("list")
 def list_users(as_json: AsJson = False) -> None:
     """List users, with what each uses and may use."""
-    found = Client().users()
+    found = paceline.Client().users()
     print_json(found) if as_json else _print_users(found)
 
 
@@ -43,7 +43,7 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Make a user, and print its token."""
-    _show_token(Client().create_user(name, **_limits(devices, queued_jobs, stored_bytes, priority)), as_json)
+    _show_token(paceline.Client().create_user(name, **_limits(devices, queued_jobs, stored_bytes, priority)), as_json)
 
 
 @users.command()
@@ -56,30 +56,30 @@ def limit(
     as_json: AsJson = False,
 ) -> None:
     """Change a user's limits. Those that are not named stay."""
-    _show_user(Client().change_user(name, **_limits(devices, queued_jobs, stored_bytes, priority)), as_json)
+    _show_user(paceline.Client().change_user(name, **_limits(devices, queued_jobs, stored_bytes, priority)), as_json)
 
 
 @users.command()
 def disable(name: UserName, as_json: AsJson = False) -> None:
     """Refuse a user's token, and start no more of its jobs. Its data stays."""
-    _show_user(Client().change_user(name, disabled=True), as_json)
+    _show_user(paceline.Client().change_user(name, disabled=True), as_json)
 
 
 @users.command()
 def enable(name: UserName, as_json: AsJson = False) -> None:
     """Let a disabled user in again, with the same token."""
-    _show_user(Client().change_user(name, disabled=False), as_json)
+    _show_user(paceline.Client().change_user(name, disabled=False), as_json)
 
 
 @users.command()
 def token(name: UserName, as_json: AsJson = False) -> None:
     """Replace a user's token, and print the new one."""
-    _show_token(Client().replace_token(name), as_json)
+    _show_token(paceline.Client().replace_token(name), as_json)
 
 
 def whoami(as_json: AsJson = False) -> None:
     """Show whose token this is, with what that user uses and may use."""
-    _show_user(Client().me(), as_json)
+    _show_user(paceline.Client().me(), as_json)
 
 
 def _limits(*values: str | None) -> Json:
@@ -118,13 +118,13 @@ def workers(
     as_json: AsJson = False,
 ) -> None:
     """List the workers, what runs on them, and any device that is out of service."""
-    found = Client().workers(include_lost=lost)
+    found = paceline.Client().workers(include_lost=lost)
     print_json(found) if as_json else _print_workers(found)
 
 
 def drain(worker: WorkerName, as_json: AsJson = False) -> None:
     """Move a worker's jobs away and give it no more. Waits until its devices are free."""
-    client = Client()
+    client = paceline.Client()
     found = client.drain(worker)
     if found["jobs"]:
         say(f"Waiting for checkpoints of {', '.join(job['job_id'] for job in found['jobs'])}.")
@@ -136,7 +136,7 @@ def drain(worker: WorkerName, as_json: AsJson = False) -> None:
 
 def undrain(worker: WorkerName, as_json: AsJson = False) -> None:
     """Give a drained worker jobs again."""
-    found = Client().undrain(worker)
+    found = paceline.Client().undrain(worker)
     print_json(found) if as_json else _print_workers([found])
 
 

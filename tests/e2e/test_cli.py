@@ -154,6 +154,15 @@ def test_a_server_with_a_wrong_setting_says_which(command, settings, message, tm
     assert message in done.stderr
 
 
+def test_help_loads_none_of_the_slow_libraries():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "paceline_cli", "--help"], capture_output=True, text=True, check=True
+    )
+    loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"httpx", "pydantic", "yaml"}
+
+
 def test_the_command_the_api_and_the_worker_load_without_torch():
     modules = "paceline_cli.main, paceline_api.app, paceline_worker.worker"
     code = f"import sys, {modules}; print('torch' in sys.modules)"

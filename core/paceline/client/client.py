@@ -25,6 +25,7 @@ from paceline.formats.code_folder import git_state
 from paceline.formats.frames import is_frame
 from paceline.formats.local import LocalSpec, named_paths
 from paceline.home import Home
+from paceline.names import is_sweep_id
 from paceline.settings import Settings
 from paceline.spec.pretrained import BASE
 from paceline.store.states import AT_REST
@@ -38,10 +39,6 @@ DOWNLOAD_TRIES = 5
 
 def _job(job_id: str, *rest: str) -> str:
     return route("sweeps" if is_sweep_id(job_id) else "jobs", job_id, *rest)
-
-
-def is_sweep_id(text: str) -> bool:
-    return text.startswith("sweep-")
 
 
 class Client(Administration, Teams):
