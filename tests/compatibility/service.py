@@ -66,8 +66,11 @@ def carry_on(service, token):
         jobs = {job["name"]: job for job in service.client.jobs()}
         user.resume(jobs["paused"]["id"])
         user.resume(jobs["cancelled warm start"]["id"])
+        later = user.submit(jobs["warm start"]["spec"] | {"name": "later warm start"})
+        for job in (jobs["paused"], jobs["handed back"], jobs["cancelled warm start"], later):
+            service.client.wait(job["id"], 120)
+        # Only now, as it needs both devices, and would take back one that a smaller job had backfilled.
         user.resume(jobs["finished"]["id"], epochs=4)
-        user.submit(jobs["warm start"]["spec"] | {"name": "later warm start"})
     endings = {}
     for name in ("paused", "handed back", "cancelled warm start", "finished", "later warm start"):
         job = service.client.wait(service.client.jobs(name=name)[0]["id"], 120)
