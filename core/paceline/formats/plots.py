@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from numpy.typing import NDArray
 from PIL import Image
 
 from paceline.formats.figures import (
@@ -77,11 +78,11 @@ def _short(label: str, most: int = MAX_LABEL) -> str:
     return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}"
 
 
-def _floats(numbers: Numbers) -> np.typing.NDArray[np.float64]:
+def _floats(numbers: Numbers) -> NDArray[np.float64]:
     return np.array(numbers, dtype=np.float64)  # None becomes NaN
 
 
-def _pixels(png: str) -> np.typing.NDArray[np.uint8]:
+def _pixels(png: str) -> NDArray[np.uint8]:
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(png)), formats=["PNG"]).convert("RGB"))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.formats.figures import RateSurvey
 from paceline.spec import TrainingSpec
@@ -14,7 +15,7 @@ from paceline_trainers.engine.reporter import Reporter
 from paceline_trainers.engine.train_state import TrainState
 
 Spec = TypeVar("Spec", bound=TrainingSpec)
-Floats = np.typing.NDArray[np.float64]
+Floats = NDArray[np.float64]
 
 WINDOW_SHARE = 0.05
 """The loss is smoothed over this share of the survey's steps."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.formats.instances import Instance, Integers, Solution
@@ -78,7 +79,7 @@ def _tours(policy: AttentionPolicy, instance: Instance, nodes: Integers, search:
         yield tours(square.expand(min(at_once, copies - done), -1, -1), sample=True)
 
 
-def _in_unit_square(places: np.typing.NDArray[np.float64]) -> np.typing.NDArray[np.float64]:
+def _in_unit_square(places: NDArray[np.float64]) -> NDArray[np.float64]:
     """With their proportions kept, in its middle, and with the margin that so many uniform points leave."""
     low, high = places.min(0), places.max(0)
     extent = (len(places) - 1) / (len(places) + 1)
