@@ -56,7 +56,7 @@ def up(
     stop = _begin(settings := Settings.load(home))
     with embedded_service(settings, host, port, stop, devices, accelerator) as url:
         _welcome(url, Home(settings.home))
-        stop.wait()
+        _serve_until(stop)
 
 
 def _welcome(url: str, home: Home) -> None:
@@ -99,7 +99,7 @@ def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
         serving(create_app(cluster, token), listener),
     ):
         log.info("The API and the dashboard are at %s", url)
-        stop.wait()
+        _serve_until(stop)
 
 
 def worker(
@@ -121,7 +121,7 @@ def worker(
 
         this = WorkerProcess(cluster, server, Options(name, devices, accelerator, advertise), stop)
         with this.running():
-            stop.wait()
+            _serve_until(stop)
     if this.replaced:
         raise this.replaced
 
@@ -169,3 +169,9 @@ def _begin(settings: "Settings") -> threading.Event:
     signal.signal(signal.SIGINT, on_signal)
     signal.signal(signal.SIGTERM, on_signal)
     return stop
+
+
+def _serve_until(stop: threading.Event) -> None:
+    # Python runs a signal's handler in this thread, but does not wake it if Linux gave the signal to another.
+    while not stop.wait(0.2):
+        pass

@@ -12,13 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.e2e.specs import WINE, digits
 from tests.harness.compose import ROOT, NotInstalledError, program
 from tests.harness.processes import Process, clean_environment, is_alive, until
 from tests.harness.scripts import Script
-from tests.harness.services import HOOKS, paceline
+from tests.harness.services import HOOKS, Embedded, paceline
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
@@ -152,6 +153,15 @@ def test_a_server_with_a_wrong_setting_says_which(command, settings, message, tm
     done = paceline(command, environment=clean_environment(PACELINE_HOME=tmp_path, **settings), check=False)
     assert done.returncode == 1
     assert message in done.stderr
+
+
+def test_a_server_stops_when_a_thread_other_than_its_first_is_handed_the_signal(tmp_path):
+    """Linux may choose any thread, and does so for a process that is just being continued. Here it is told which."""
+    with Embedded(tmp_path) as service:
+        process = psutil.Process(service.process.popen.pid)
+        until(lambda: "Ctrl-C" in service.process.log.read_text() and process.status() == psutil.STATUS_SLEEPING)
+        os.kill(process.threads()[1].id, signal.SIGTERM)
+        assert service.process.popen.wait(30) == 0
 
 
 def test_help_loads_none_of_the_slow_libraries():
