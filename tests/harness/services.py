@@ -91,7 +91,7 @@ class Cluster:
 
     @property
     def client(self):
-        return next(api.client for api in self.apis if api.running)
+        return until(lambda: [api for api in self.apis if api.running], what="an API to run")[0].client
 
     def add_worker(self, name, devices, prefix=(), advertise="127.0.0.1"):
         options = ["--name", name, "--devices", devices, "--advertise", advertise]
