@@ -60,9 +60,9 @@ def up(
 
 
 def _welcome(url: str, home: Home) -> None:
-    # Not Rich's idea of a terminal, which FORCE_COLOR extends to a log file.
     from paceline.settings import Settings
 
+    # Not Rich's idea of a terminal, which FORCE_COLOR extends to a log file.
     tell = say if sys.stderr.isatty() else log.info
     tell(f"Paceline is up. Its dashboard is at {url}, and its API is described at {url}/docs")
     if sys.stderr.isatty():
