@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import safetensors.torch
 import torch
 
-from paceline_trainers.engine import Group, Reporter
+from paceline_trainers.engine import Group, Reporter, shared_memory
 from paceline_worker.ranks.server import WARM_IMPORTS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -19,6 +19,7 @@ _CONTEXT.set_forkserver_preload(["pytest", "sklearn.datasets", "tests.trainers.j
 def _rank(function, arguments, device, rank, size, listener):
     gc.freeze()
     torch.set_num_threads(1)
+    shared_memory.MOST_RANKS = 3  # so that four ranks go through gloo, as those on several machines do
     group = Group(torch.device(device, rank) if device == "cuda" else None, rank, size)
     if size > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"

@@ -1,5 +1,7 @@
 """The order in which chunks are added, and optimizer state that is sharded over the ranks."""
 
+import os
+import time
 from unittest import mock
 
 import numpy as np
@@ -11,9 +13,10 @@ from torch import nn
 
 from paceline.spec import SpecError, TrainingSpec, validate
 from paceline_trainers.engine import Group, Losses, Part, Reporter, Splits, TensorSource, gradients
+from paceline_trainers.engine.shared_memory import SharedRows
 from paceline_trainers.engine.summation import finish, subtrees_by_rank
 from paceline_trainers.engine.train_state import TrainState
-from tests.trainers.ranks import assert_same_training, first_rank
+from tests.trainers.ranks import assert_same_training, first_rank, on_ranks
 from tests.trainers.toys import Game, Line, fit, points
 
 
@@ -87,6 +90,42 @@ def test_large_gradients_go_in_buckets_and_have_the_same_bits_on_any_ranks(build
     one, *others = (first_rank(ranks, fit_in_buckets, 200, build, spec, tmp_path, 55) for ranks in (1, 2, 3))
     for other in others:
         assert_same_training(other, one)
+
+
+def fit_counting_shared_memory(group, blind_rank, *arguments):
+    """To the blind rank, rank 0's descriptor is some other file, as it could be on another machine."""
+    results, real = [], SharedRows.gather
+    with (
+        mock.patch("os.readlink", (lambda _: "/memfd:other (deleted)") if group.rank == blind_rank else os.readlink),
+        mock.patch.object(SharedRows, "gather", lambda *given: results.append(real(*given)) or results[-1]),
+    ):
+        recorder = fit(group, *arguments)
+    recorder.shared = sum(each is not None for each in results)
+    return recorder
+
+
+@pytest.mark.parametrize(("ranks", "blind_rank"), [(2, None), (3, None), (2, 1), (3, 2)])
+def test_ranks_sum_in_shared_memory_only_if_all_can_and_get_the_same_bits_either_way(ranks, blind_rank, tmp_path):
+    """Each epoch's last batch has fewer chunks than there are ranks."""
+    spec = {"batch_size": 26, "chunk_size": 2, "epochs": 2, "clip_norm": 0.5}
+    results = on_ranks(ranks, fit_counting_shared_memory, blind_rank, Wide, spec, tmp_path, 54)
+    assert [each.shared for each in results] == [0 if blind_rank else 6] * ranks
+    assert_same_training(results[0], fit(None, Wide, spec, tmp_path, 54))
+
+
+def gather_ever_more(group):
+    """Rank 1 reads late, when rank 0 has already written its next rows."""
+    shared, seen = SharedRows(group), []
+    for turn, count in enumerate((1, 1, 1, 3, 3, 2)):
+        rows = shared.gather([torch.full((5,), 10.0 * turn + group.rank)] * (count if group.rank else 1), [1, count])
+        time.sleep(0.02 * group.rank)
+        seen.append(rows[:, 4].tolist())
+    return seen
+
+
+def test_shared_rows_grow_and_are_not_overwritten_while_a_slow_rank_reads():
+    expected = [[0, 1], [10, 11], [20, 21], [30, 31, 31, 31], [40, 41, 41, 41], [50, 51, 51]]
+    assert on_ranks(2, gather_ever_more) == [expected, expected]
 
 
 ADAM = {"name": "AdamW", "lr": 0.01, "args": {"amsgrad": True}, "groups": [{"match": "1", "lr_scale": 2}]}

@@ -9,7 +9,8 @@ from torch import Tensor
 from paceline_trainers.engine.adam import is_verified
 from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.optimizers import PartOptimizer
-from paceline_trainers.engine.summation import finish, share_of, subtrees, subtrees_by_rank
+from paceline_trainers.engine.shared_memory import SharedRows
+from paceline_trainers.engine.summation import Add, finish, share_of, subtrees, subtrees_by_rank
 
 SCALARS = 64
 BUCKET_BYTES = 25 << 20
@@ -59,6 +60,7 @@ class GradientBuffer:
         # A sparse gradient is added a row at a time, which rounds differently from adding its sum.
         self._has_sparse = any(getattr(each, "sparse", False) for part in parts for each in part.module.modules())
         self._swaps = is_verified() and group.device.type == "cpu" and len(whole.flat) == len(whole.unpadded)
+        self._shared = SharedRows(group) if self._is_small else None
         self._stale: set[str] = set()
         """The parts for which the sum that is being filled still holds older gradients."""
         self._chunks = self._filling = self._open = self._sent = 0
@@ -169,12 +171,15 @@ class GradientBuffer:
         self._sent += 1
         self.close_subtrees(bucket)
         own, counts = [each.flat[bucket] for each in self._stack[: self._open]], self._counts()
-        if sum(counts) <= 2:  # two numbers have only one sum, in whichever order the backend adds them and the zeros
+        sent = [count or 1 for count in counts]
+        if self._shared and (gathered := self._shared.gather(own, sent)) is not None:
+            own[0].copy_(self._finish(gathered, torch.add))
+        elif sum(counts) <= 2:  # two numbers have only one sum, in whichever order the backend adds them and the zeros
             self._group.begin_sum(own[0])
         else:  # each rank gets one slice of every subtree
             slices = own[0] if len(own) == 1 else torch.stack([each.view(ranks, -1) for each in own], 1)
             rows = slices.view(ranks * len(own), -1)
-            self._received.append(self._group.begin_exchange(rows, [count or 1 for count in counts]))
+            self._received.append(self._group.begin_exchange(rows, sent))
 
     def _counts(self) -> list[int]:
         return list(map(len, subtrees_by_rank(self._group.size, self._chunks)))
@@ -193,10 +198,10 @@ class GradientBuffer:
             self._received = []
         self._stack[0].become_grads()
 
-    def _finish(self, rows: Tensor) -> Tensor:
+    def _finish(self, rows: Tensor, add: Add = Tensor.add_) -> Tensor:
         """A rank with no chunk has sent zeros, and its flags."""
         owners = [tree for each in subtrees_by_rank(self._group.size, self._chunks) for tree in each or [None]]
-        total = finish({tree: row for tree, row in zip(owners, rows, strict=True) if tree}, (0, self._chunks))
+        total = finish({tree: row for tree, row in zip(owners, rows, strict=True) if tree}, (0, self._chunks), add)
         for idle in (row for tree, row in zip(owners, rows, strict=True) if not tree):
-            total.add_(idle)
+            total = add(total, idle)
         return total

@@ -5,13 +5,14 @@ adds up the whole subtrees within its own run of chunks, and the rest of the tre
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 
 from torch import Tensor
 
 Subtree = tuple[int, int]
 """Its first chunk, and the one after its last."""
+Add = Callable[[Tensor, Tensor], Tensor]
 
 
 def share_of(rank: int, ranks: int, count: int) -> range:
@@ -41,9 +42,9 @@ def subtrees_by_rank(ranks: int, chunks: int) -> tuple[tuple[Subtree, ...], ...]
     return tuple(subtrees(run.start, run.stop, (0, chunks)) for run in runs)
 
 
-def finish(sums: Mapping[Subtree, Tensor], tree: Subtree) -> Tensor:
-    """The sum of `tree`, from those of subtrees that make it up. It overwrites them."""
+def finish(sums: Mapping[Subtree, Tensor], tree: Subtree, add: Add = Tensor.add_) -> Tensor:
+    """The sum of `tree`, from those of subtrees that make it up. By default, it overwrites them."""
     if tree in sums:
         return sums[tree]
     left, right = _children(*tree)
-    return finish(sums, left).add_(finish(sums, right))
+    return add(finish(sums, left, add), finish(sums, right, add))
