@@ -21,9 +21,9 @@ client: install
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
-# The conformance suite on several ranks, with every step compiled. It takes about an hour on two cores.
+# The conformance suite with every step compiled. It takes about an hour on two cores.
 test-compiled: install
-	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 tests/trainers/test_conformance.py -k 'learns or ranks'
+	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 tests/trainers/test_conformance.py
 
 # A few tests that between them use every dependency, with each at the lowest version that pyproject.toml allows.
 SMOKE := tests/core/test_broker.py tests/core/test_storage.py tests/api/test_commands.py tests/api/test_operations.py \

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -11,7 +12,7 @@ import pytest
 
 from paceline import Client
 from tests.e2e.commands import await_line, folder_of, log, output_of, paused, python, run
-from tests.e2e.specs import WINE
+from tests.e2e.specs import WINE, kinds, story
 from tests.harness.compose import program
 from tests.harness.processes import until
 from tests.harness.results import succeed, train
@@ -184,6 +185,32 @@ def build(shape, outputs):
     job = paused(client, job_id)
     assert client.checkpoints(job_id)[-1]["step"] == job["progress"]["step"] > 0
     assert "built with red ***" in log(client, job_id)
+
+
+def test_a_cnn_compiles_in_the_sandbox_and_a_pause_does_not_wait_for_that(boxed, tmp_path):
+    source = """
+        import torch
+        from torch import nn
+        def build(shape, outputs):
+            layers = nn.Conv2d(1, 8, 3, padding=1), nn.MaxPool2d(3, ceil_mode=True), nn.GroupNorm(2, 8), nn.ReLU()
+            return nn.Sequential(*layers, nn.Flatten(), nn.Linear(72, outputs)).to(memory_format=torch.channels_last)
+    """
+    client, code = boxed.client, folder_of({"small.py": source}, tmp_path)
+    spec = {"trainer": {"kind": "supervised", "network": "small:build"}, "code": code, "optimizer": "SGD"}
+    spec |= {"data": {"train": "builtin:digits"}, "epochs": 1, "resources": {"devices": 2}}
+    job_id = client.submit(spec | {"compile": True})["id"]
+    await_line(client, job_id, "compiling")
+    until(lambda: list(boxed.home.glob("cache/*kernels*/**/*-*")), what="the build's folder")
+    paused(client, job_id)
+    assert not {"compile", "killed"} & set(kinds(client, job_id))
+    assert not client.checkpoints(job_id)
+
+    succeed(client, client.resume(job_id)["id"], 400)
+    assert re.search("`objective` was (compiled|loaded)", story(client, job_id))
+    assert sorted(each.suffix for each in boxed.home.glob("cache/*kernels*/**/*[-.]*")) == [".lock", ".pt2"]
+    compiled, eager = (client.metrics(each)[0]["values"] for each in (job_id, train(client, spec)["id"]))
+    for name in ("train/loss", "train/grad_norm", "val/loss"):
+        assert compiled[name] == pytest.approx(eager[name], rel=1e-4)
 
 
 def test_where_bubblewrap_does_not_work_the_worker_says_so_and_runs_no_own_code(tmp_path):

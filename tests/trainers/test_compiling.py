@@ -1,21 +1,32 @@
 """The compiled step: when it is chosen, what it refuses, and that it keeps the promise of the same bits."""
 
 import random
+from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from paceline_trainers import load
-from paceline_trainers.engine import Losses, Part, TrainingError, compiling
+from paceline_trainers.engine import Losses, Part, TrainingError, compiling, kernels
 from tests.harness.results import largest_difference
-from tests.trainers.jobs import replaying_traces, train, written
+from tests.trainers.jobs import dataset, replaying_traces, train, written
 from tests.trainers.ranks import assert_same_training, first_rank
 from tests.trainers.test_conformance import NORMALISED, assert_same_on_any_ranks, every_device
 from tests.trainers.toys import Game, Line, fit
 
 WINE = {"data": {"train": "builtin:wine"}, "batch_size": 50, "epochs": 2}
 FIXED = {"batch_size": 4, "epochs": 3}
+
+
+def unpacked_by_training(*arguments):
+    """The kernel stays loaded, as in a rank that is killed."""
+    loaded, real = [], kernels.kernel_for
+    with mock.patch.object(kernels, "kernel_for", lambda *given: loaded.append(real(*given)) or loaded[-1]):
+        train(*arguments)
+    return [Path(each.decode()).exists() for each in kernels._unpacked()]
 
 
 @every_device
@@ -35,7 +46,8 @@ def test_a_compiled_job_follows_the_eager_one_and_has_its_own_bits_on_any_ranks_
         assert_same_on_any_ranks(spec | {"shard_optimizer": True}, tmp_path, (3,))
     trial = first_rank(1, train, spec | {"optimizer": {"lr": 0.01}, "seed": 1}, tmp_path, device=device)
     assert any(each.startswith("`objective` was loaded from") for each in trial.events)
-    assert len(list((tmp_path / "kernels").glob("*.pt2"))) == 1
+    assert sorted(each.suffix for each in (tmp_path / "kernels").iterdir()) == [".lock", ".pt2"]
+    assert first_rank(1, unpacked_by_training, spec, tmp_path, device=device) == [False]
 
 
 def test_auto_goes_by_the_number_of_updates_and_a_longer_resume_keeps_the_choice(tmp_path, monkeypatch):
@@ -46,6 +58,21 @@ def test_auto_goes_by_the_number_of_updates_and_a_longer_resume_keeps_the_choice
         assert (short.spec["compile"], calls) == (False, [])
         assert train(None, WINE | {"epochs": 3}, tmp_path).spec["compile"] is True
         assert len(calls) == 9  # each epoch's last batch is short
+
+
+def test_auto_compiles_a_built_in_cnn_by_its_number_of_pixels_and_never_an_own_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "LEAST_UPDATES", 1)
+    monkeypatch.setattr(compiling, "LEAST_PIXELS", 3 * 50 * 8 * 8)
+    data = {"train": dataset(tmp_path, x=np.zeros((50, 8, 8), np.uint8), y=np.arange(50) % 2), "validation_fraction": 0}
+    source = "from torch import nn\ndef net(shape, outputs): return nn.Sequential(nn.Conv2d(1, 2, 8), nn.Flatten())"
+
+    def is_compiled(network, **more):
+        spec = {"trainer": {"kind": "supervised", "network": network}, "data": data, "batch_size": 50} | more
+        with replaying_traces():
+            return train(None, spec, tmp_path).spec["compile"]
+
+    assert [is_compiled("cnn", epochs=2), is_compiled("cnn", epochs=3)] == [False, True]
+    assert not is_compiled("convolving:net", epochs=3, code=written({"convolving.py": source}, tmp_path))
 
 
 def test_with_no_compiler_a_job_begins_eagerly_and_one_that_was_compiled_does_not_go_on(tmp_path, monkeypatch):

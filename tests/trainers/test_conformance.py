@@ -4,6 +4,7 @@ With TEST_COMPILED set, as by `make test-compiled`, the jobs have `compile: true
 """
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -76,6 +77,7 @@ def router(method, bound, **options):
 CHAINS = {"langevin_steps": 5, "fresh_share": 0.25, "buffer_size": 120}
 LEVELS = {"method": "score_matching", "langevin_steps": 5, "levels": 8}
 UNTRACEABLE = ("contrastive", "multiview", "routing", "custom")
+COMPILED = {"compile": True} if os.environ.get("TEST_COMPILED") else {}
 MIXUP = str(ROOT / "examples" / "custom-trainer" / "mixup.py")
 WORLDS = str(ROOT / "tests" / "trainers" / "worlds.py")
 
@@ -128,8 +130,7 @@ every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", ma
 def spec_of(case, **more):
     """Batches of 50 rows in chunks of 20, 20 and 10."""
     data = {"data": {"train": case.data}} if case.data else {}
-    compiled = {"compile": True} if os.environ.get("TEST_COMPILED") else {}
-    return {"trainer": case.trainer, "batch_size": 50, "chunk_size": 20} | compiled | data | case.more | more
+    return {"trainer": case.trainer, "batch_size": 50, "chunk_size": 20} | COMPILED | data | case.more | more
 
 
 def short_spec_of(case, tmp_path, **more):
@@ -227,6 +228,11 @@ def test_batch_norm_and_spectral_norm_have_the_same_bits_on_any_ranks(name, tmp_
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=13, code=code), tmp_path, (2, 4))
 
 
+def events_of_training(recorder):
+    """Each attempt says for itself how long it took to load its compiled steps."""
+    return [each for each in recorder.events if not re.match(r"`\w+` was (compiled|loaded)", each)]
+
+
 def train_in_single_steps(group, spec, folder):
     whole, pieces = train(group, spec, folder), [train(group, spec, folder, None, 1)]
     while pieces[-1].saved[-1].step < whole.saved[-1].step:
@@ -242,7 +248,7 @@ def test_it_resumes_after_every_step_of_its_warm_up_and_its_episodes(case, devic
     assert len(pieces) >= whole.saved[-1].step / (2 if device == "cuda" else 1)  # a GPU stops one step later
     assert largest_difference(pieces[-1].weights, whole.weights) == 0
     assert [epoch for piece in pieces for epoch in piece.epochs] == whole.epochs
-    assert [event for piece in pieces for event in piece.events] == whole.events
+    assert [event for piece in pieces for event in events_of_training(piece)] == events_of_training(whole)
 
 
 TASKS = {
@@ -266,7 +272,7 @@ def table_spec_of(task, tmp_path, **more):
     )
     table = written({"t.csv": "size,count,shop,day,remark,wet,label\n" + "".join(rows)}, tmp_path)
     spec = {"trainer": supervised(hidden=[16], members=2) | trainer, "data": {"train": table} | data}
-    return spec | {"batch_size": 50, "chunk_size": 20} | more
+    return spec | {"batch_size": 50, "chunk_size": 20} | COMPILED | more
 
 
 @every_task

@@ -71,6 +71,13 @@ class Started(Message):
     """What the job's event says has started."""
 
 
+class Compiling(Message):
+    """The rank compiles, or is done with that, and has taken no step yet. To kill it meanwhile loses nothing."""
+
+    type: Literal["compiling"] = "compiling"
+    is_busy: bool
+
+
 class MetricsReport(Message):
     type: Literal["metrics"] = "metrics"
     step: Step
@@ -172,6 +179,7 @@ _ANY = TypeAdapter[Message](
         | Output
         | ProgressReport
         | Started
+        | Compiling
         | MetricsReport
         | SummaryReport
         | EventReport

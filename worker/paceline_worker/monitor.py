@@ -35,6 +35,7 @@ class Monitor:
         self._mask = Masker(workload.launch.user.secrets.values())
         self._status = ExitStatus()
         self._living = set(workload.ranks)
+        self._compiling: dict[int, bool] = {}
         self._started = self._killed = False
         self._asked_at = self._limit_at = self._kill_at = math.inf
         self._heard_at = time.monotonic()
@@ -51,9 +52,10 @@ class Monitor:
         return self._status
 
     def _obey(self, directive: Directive) -> None:
+        can_stop = self._started and not any(self._compiling.values())
         if directive is Directive.ABORT:
             self._conclude(ExitStatus(), PEER_SECONDS)
-        elif directive is Directive.DROP or (directive is Directive.STOP and not self._started):
+        elif directive is Directive.DROP or (directive is Directive.STOP and not can_stop):
             self._conclude(ExitStatus(Outcome.STOPPED), 0)
         elif directive is Directive.STOP and self._asked_at == math.inf:
             self._asked_at = time.monotonic()
@@ -100,6 +102,8 @@ class Monitor:
         match message:
             case messages.Started() if not self._started:
                 self._started, self._limit_at = True, self._heard_at + self._seconds_left
+            case messages.Compiling():
+                self._compiling[rank] = message.is_busy
             case messages.Ended(outcome=outcome):
                 self.endings[rank] = message
                 if outcome is not Outcome.FINISHED or rank == 0:  # only rank 0 knows that the results are written

@@ -1,5 +1,6 @@
 """Where rows come from. A batch is a list of row numbers until a rank fetches its own chunks of it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -107,6 +108,11 @@ class TensorSource:
 
     def __len__(self) -> int:
         return self._tensors.rows if self._subset is None else len(self._subset)
+
+    @property
+    def widest(self) -> int:
+        """The most numbers that a row has in any one tensor, such as an image's pixels."""
+        return max(math.prod(each.shape[1:]) for each in self._tensors.values())
 
     def name_of(self, index: int) -> str:
         row = index if self._subset is None else int(self._subset[index])

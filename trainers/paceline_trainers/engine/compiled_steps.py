@@ -39,10 +39,11 @@ class CompiledSteps:
         parts: Mapping[str, PartOptimizer],
         cache: Path | None,
         event: Callable[[str], None],
+        busy: Callable[[bool], None],
         is_checked: bool,
     ) -> None:
         self._trainer, self._modules, self._parts = trainer, modules, parts
-        self._cache, self._event, self._is_checked = cache, event, is_checked
+        self._cache, self._event, self._busy, self._is_checked = cache, event, busy, is_checked
         self._known: dict[Hashable, _Compiled | None] = {}
 
     def run(
@@ -57,7 +58,9 @@ class CompiledSteps:
             if len(self._known) == MAX_SHAPES:
                 advice = "pad them to a few sizes, or set compile: false"
                 raise TrainingError("user_code", f"compile: the chunks have over {MAX_SHAPES} shapes; {advice}")
+            self._busy(True)
             self._known[key] = self._compile(pieces, objective, chunk, batch_rows, denominator)
+            self._busy(False)
         if not (compiled := self._known[key]):
             return None
         if self._is_checked:

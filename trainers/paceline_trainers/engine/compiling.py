@@ -13,11 +13,15 @@ import torch
 from torch import nn
 
 from paceline.spec import JobSpec, TrainingSpec
+from paceline_trainers.engine.batches import TensorSource
 from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.run import Run
 from paceline_trainers.engine.trainer import Trainer
 
 LEAST_UPDATES = 20_000
 """From about so many on, a job repays the compiling of its step by itself."""
+LEAST_PIXELS = 400_000_000
+"""The same for a network with convolutions, whose steps are fewer and longer. It counts over all its updates."""
 MOST_PARAMETERS = 5_000_000
 """A larger network spends its time in matrix products, which compiling does not speed up."""
 SHAPES = 256
@@ -33,8 +37,10 @@ class CompileChoice:
     lacks_compiler: bool = False
 
 
-def choose(spec: TrainingSpec, trainer: Trainer, modules: nn.Module, steps: int, group: Group) -> CompileChoice:
-    if not spec.compile or (spec.compile == "auto" and not _pays(trainer, modules, steps, group.device)):
+def choose(
+    spec: TrainingSpec, trainer: Trainer, modules: nn.Module, run: Run, group: Group, own_code: bool
+) -> CompileChoice:
+    if not spec.compile or (spec.compile == "auto" and not _pays(trainer, modules, run, own_code)):
         return CompileChoice()
     choice = CompileChoice("step")
     if why := _untraceable(trainer, modules):
@@ -51,14 +57,16 @@ def choose(spec: TrainingSpec, trainer: Trainer, modules: nn.Module, steps: int,
     return choice
 
 
-def _pays(trainer: Trainer, modules: nn.Module, steps: int, device: torch.device) -> bool:
-    """On a GPU it has never been measured. Convolutions gain nothing on a CPU."""
-    return (
-        device.type == "cpu"
-        and steps * trainer.updates_per_step >= LEAST_UPDATES
-        and sum(each.numel() for each in modules.parameters()) <= MOST_PARAMETERS
-        and not any(isinstance(each, nn.modules.conv._ConvNd) for each in modules.modules())
-    )
+def _pays(trainer: Trainer, modules: nn.Module, run: Run, own_code: bool) -> bool:
+    """On a GPU it has never been measured. Own convolutions may come with pooling that `rewrites` leaves slow."""
+    if run.device.type != "cpu" or sum(each.numel() for each in modules.parameters()) > MOST_PARAMETERS:
+        return False
+    updates = run.total_steps * trainer.updates_per_step
+    if not any(isinstance(each, nn.modules.conv._ConvNd) for each in modules.modules()):
+        return updates >= LEAST_UPDATES
+    if own_code or not isinstance(run.source, TensorSource):
+        return False
+    return updates * min(run.batch_size, len(run.source)) * run.source.widest >= LEAST_PIXELS
 
 
 def _untraceable(trainer: Trainer, modules: nn.Module) -> str | None:

@@ -1,6 +1,9 @@
 """Compiles a trace with AOTInductor, and keeps the result on disk. Loading it again needs no compiler."""
 
 import hashlib
+import inspect
+import re
+import shutil
 import tempfile
 import warnings
 import zipfile
@@ -12,6 +15,7 @@ import torch
 from torch import Tensor
 
 from paceline.locks import locked
+from paceline_trainers.engine import rewrites
 from paceline_trainers.engine.tracing import Trace, UntraceableError
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -37,16 +41,33 @@ def kernel_for(trace: Trace, inputs: list[Tensor], cache: Path | None, on_miss: 
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
     settings = (torch.__version__, machine, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
     # The graph's code names its device, and so each GPU has its own.
-    package = cache / f"{hashlib.sha256(f'{trace.digest}{settings}{OPTIONS}'.encode()).hexdigest()[:32]}.pt2"
+    key = f"{trace.digest}{settings}{OPTIONS}{inspect.getsource(rewrites)}"
+    package = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
     with locked(package.with_suffix(".lock")):
         if not _is_whole(package):
             on_miss()
             _build(trace, inputs, package)
+    kernel = _load(package, inputs)
+    is_small = sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
+    return _CudaGraph(kernel, len(inputs) - len(trace.held)) if device.type == "cuda" and is_small else kernel
+
+
+def _load(package: Path, inputs: list[Tensor]) -> Kernel:
+    """torch unpacks the package in /tmp, and removes that only in a process that ends normally, which no rank does."""
+    before, device = _unpacked(), inputs[0].device
     loader = torch._C._aoti.AOTIModelPackageLoader(
         str(package), "model", True, 1, -1 if device.index is None else device.index
     )
-    is_small = sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
-    return _CudaGraph(loader.run, len(inputs) - len(trace.held)) if device.type == "cuda" and is_small else loader.run
+    if device.type == "cuda":  # the first call reads the GPU's kernels from their files
+        loader.run([each.clone() for each in inputs])
+    for folder in _unpacked() - before:
+        shutil.rmtree(folder, ignore_errors=True)
+    return loader.run
+
+
+def _unpacked() -> set[bytes]:
+    """The folders of the packages that this process has loaded."""
+    return set(re.findall(rb" (/tmp/aotinductor_\w{6})/", Path("/proc/self/maps").read_bytes()))
 
 
 def _is_whole(package: Path) -> bool:
@@ -62,10 +83,14 @@ def _build(trace: Trace, inputs: list[Tensor], package: Path) -> None:
     from torch._inductor.exc import CppCompileError
     from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
-    with tempfile.TemporaryDirectory(dir=package.parent) as folder, temporary_cache_dir(folder), torch.no_grad():
+    for killed in package.parent.glob(f"{package.stem}-*"):
+        shutil.rmtree(killed, ignore_errors=True)
+    scratch = tempfile.TemporaryDirectory(prefix=f"{package.stem}-", dir=package.parent)
+    with scratch as folder, temporary_cache_dir(folder), torch.no_grad():
         try:
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
-            program, built = torch.export.export(trace.graph, tuple(inputs)), f"{folder}/step.pt2"
+            graph = rewrites.rewritten(trace.graph, inputs) if inputs[0].is_cpu else trace.graph
+            program, built = torch.export.export(graph, tuple(inputs)), f"{folder}/step.pt2"
             aoti_compile_and_package(program, package_path=built, inductor_configs=dict(OPTIONS))
         except (RuntimeError, AssertionError) as error:
             cause: Any = getattr(error, "inner_exception", error)
@@ -91,7 +116,7 @@ class _CudaGraph:
             torch._foreach_copy_(self._inputs, inputs[: self._varying])
             self._graph.replay()
             return self._outputs
-        outputs = self._kernel(inputs)  # the first call loads the kernels, which a capture may not do
+        outputs = self._kernel(inputs)  # a capture runs nothing
         self._graph, self._inputs = torch.cuda.CUDAGraph(), [each.clone() for each in inputs[: self._varying]]
         with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
             self._outputs = self._kernel([*self._inputs, *inputs[self._varying :]])

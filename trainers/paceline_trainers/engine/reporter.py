@@ -65,6 +65,9 @@ class Reporter:
     def started(self, progress: Progress) -> None:
         """Training is about to take the step after `progress.step`."""
 
+    def compiling(self, is_busy: bool) -> None:
+        """This rank begins or ends compiling, within the attempt's first step."""
+
     def progress(self, progress: Progress) -> None:
         """Called a few times a second at most."""
 

@@ -50,7 +50,7 @@ class TrainState:
         kernels: Path | None = None,
     ) -> None:
         """`kernels` is the folder in which compiled steps are kept."""
-        self._group = group
+        self._group, self._reporter, self._has_stepped = group, reporter, False
         spec = spec.replace(precision=resolve_precision(spec, group.device))
         torch.use_deterministic_algorithms(spec.deterministic)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -86,12 +86,12 @@ class TrainState:
         )
         self.steps_per_epoch = trainer.steps_per_epoch(run)
         run.total_steps = spec.total_steps(self.steps_per_epoch)
-        self.compiling = choose(spec, trainer, self.modules, run.total_steps, group)
+        self.compiling = choose(spec, trainer, self.modules, run, group, own_code)
         if self.compiling.scope == "networks":
             compile_networks(self.modules, spec.deterministic)
         elif self.compiling.scope == "step":
             tell = partial(run.event, "compile")
-            run.compiled = CompiledSteps(trainer, self.modules, self.optimizers, kernels, tell, is_checked=own_code)
+            run.compiled = CompiledSteps(trainer, self.modules, self.optimizers, kernels, tell, self._busy, own_code)
         self.schedules = {
             name: Schedule(rules[name].schedule or spec.schedule, self.steps_per_epoch, run.total_steps, each.blank)
             for name, each in self.optimizers.items()
@@ -122,6 +122,11 @@ class TrainState:
         # On a CPU there is no queue of kernels to keep full, and a slow step should not delay a stop.
         self.accumulator.catch_up(before_step=run.step if run.device.type == "cuda" else math.inf)
         run.step += 1
+        self._has_stepped = True
+
+    def _busy(self, is_busy: bool) -> None:
+        if not self._has_stepped:
+            self._reporter.compiling(is_busy)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -33,7 +33,7 @@ def tabular(spec: TabularSpec, encoding: TabularEncoding, outputs: int) -> nn.Se
         body.extend(
             [
                 nn.Linear(width, wider),
-                nn.SiLU() if spec.activation == "silu" else nn.ReLU(inplace=True),
+                nn.SiLU() if spec.activation == "silu" else nn.ReLU(),  # in place on a view, it costs copies
                 _SharedDropout(spec.dropout),
             ]
         )

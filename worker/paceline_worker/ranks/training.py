@@ -66,6 +66,9 @@ class ChannelReporter(Reporter):
     def started(self, progress: Progress) -> None:
         self._channel.send(messages.Started(progress=messages.ProgressReport(**asdict(progress))))
 
+    def compiling(self, is_busy: bool) -> None:
+        self._channel.send(messages.Compiling(is_busy=is_busy))
+
     def progress(self, progress: Progress) -> None:
         self._send(messages.ProgressReport(**asdict(progress)))
 
