@@ -59,7 +59,7 @@ class GradientBuffer:
         self._is_small = whole.flat.nbytes < BUCKET_BYTES
         # A sparse gradient is added a row at a time, which rounds differently from adding its sum.
         self._has_sparse = any(getattr(each, "sparse", False) for part in parts for each in part.module.modules())
-        self._swaps = is_verified() and group.device.type == "cpu" and len(whole.flat) == len(whole.unpadded)
+        self._swaps = is_verified() and group.device.type == "cpu"
         self._shared = SharedRows(group) if self._is_small else None
         self._stale: set[str] = set()
         """The parts for which the sum that is being filled still holds older gradients."""
@@ -133,14 +133,18 @@ class GradientBuffer:
     def add_whole(self, flat: Tensor) -> None:
         """In place of `add` and `add_scalars`."""
         own = self._stack[self._filling].unpadded
-        if not self._is_fresh:
+        if self._is_fresh:
+            self._move(flat, own)
+        else:
             own.add_(flat)
-        elif self._swaps and flat.untyped_storage().nbytes() == own.nbytes:
-            # The views follow, and `flat` is about to be freed.
+        self._stale.clear()
+
+    def _move(self, flat: Tensor, own: Tensor) -> None:
+        """`flat` is of no use afterwards. If the two trade their memory, the views of `own` follow."""
+        if self._swaps and flat.untyped_storage().nbytes() == own.untyped_storage().nbytes() == own.nbytes:
             own.untyped_storage()._swap_data_ptr_(flat.untyped_storage())  # type: ignore[attr-defined]
         else:
             own.copy_(flat)
-        self._stale.clear()
 
     def raise_flags(self, flags: Tensor) -> None:
         """After a rank's last chunk."""
@@ -173,7 +177,7 @@ class GradientBuffer:
         own, counts = [each.flat[bucket] for each in self._stack[: self._open]], self._counts()
         sent = [count or 1 for count in counts]
         if self._shared and (gathered := self._shared.gather(own, sent)) is not None:
-            own[0].copy_(self._finish(gathered, torch.add))
+            self._move(self._finish(gathered, torch.add), own[0])
         elif sum(counts) <= 2:  # two numbers have only one sum, in whichever order the backend adds them and the zeros
             self._group.begin_sum(own[0])
         else:  # each rank gets one slice of every subtree
