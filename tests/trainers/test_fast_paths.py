@@ -42,6 +42,22 @@ def test_direct_adam_has_the_bits_of_torchs_through_skips_and_a_reload(kind, opt
     torch.testing.assert_close(driven.state_dict()["state"], plain.state_dict()["state"], rtol=0, atol=0)
 
 
+def test_a_dead_units_moment_ends_at_zero_and_its_weights_have_the_bits_of_torchs():
+    """By itself, 0.9 times the least subnormal number rounds back to that number."""
+    theirs = copy.deepcopy(ours := nn.Linear(40, 1, bias=False))
+    driven, plain = (torch.optim.AdamW(each.parameters(), fused=True) for each in (ours, theirs))
+    direct = DirectAdam(driven)
+    for step in range(1100):
+        ours.weight.grad = theirs.weight.grad = torch.randn(1, 40) * (torch.arange(40) >= (20 if step else 0))
+        direct.step(skip=None)
+        plain.step()
+    flushed, kept = driven.state[ours.weight]["exp_avg"][0], plain.state[theirs.weight]["exp_avg"][0]
+    assert kept[:20].all()
+    assert not flushed[:20].any()
+    assert torch.equal(flushed[20:], kept[20:])
+    assert torch.equal(ours.weight, theirs.weight)
+
+
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
 def test_an_unverified_torch_gets_its_public_optimizer_and_the_same_bits(name, tmp_path, monkeypatch):
     spec = {"batch_size": 2, "chunk_size": 1, "optimizer": {"name": name, "args": {"weight_decay": 0.1}}, "epochs": 2}

@@ -1,4 +1,7 @@
-"""torch's fused Adam, without the Python that gathers its tensors anew at each step. The bits are the same."""
+"""torch's fused Adam, without the Python that gathers its tensors anew at each step.
+
+The bits are the same, except that on a CPU a moment that has decayed to a subnormal number is set to zero.
+"""
 
 from typing import Any
 
@@ -7,6 +10,11 @@ from torch import Tensor
 
 VERIFIED_TORCH = ("2.12", "2.13", "2.14")
 """The kernels are private to torch. Add a release here once `DirectAdam` passes its test on it."""
+FLUSH_EVERY = 32
+"""Once a unit is dead, rounding keeps its moments subnormal for ever, and Intel's processors are slow on those.
+
+`torch.set_flush_denormal` would hold only for some threads, and would change the arithmetic of the user's own code.
+"""
 
 
 def is_verified() -> bool:
@@ -31,9 +39,15 @@ class DirectAdam:
             optimizer.found_inf = skip
             optimizer.step()
             self._gather()
-            return
+        else:
+            self._step_directly(skip)
+        if self._counts.is_cpu and not self._counts[0].item() % FLUSH_EVERY:
+            for moment in (each for _, *moments, _ in self._tensors for kind in moments for each in kind):
+                torch.hardshrink(moment, torch.finfo(torch.float32).tiny, out=moment)
+
+    def _step_directly(self, skip: Tensor | None) -> None:
         self._counts.add_(1)
-        for group, (weights, *moments, steps) in zip(optimizer.param_groups, self._tensors, strict=True):
+        for group, (weights, *moments, steps) in zip(self._optimizer.param_groups, self._tensors, strict=True):
             kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
             kernel(  # type: ignore[call-overload]
                 weights,
