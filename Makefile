@@ -23,7 +23,7 @@ test: install
 
 # The conformance suite with every step compiled. It takes about an hour on two cores.
 test-compiled: install
-	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 tests/trainers/test_conformance.py
+	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 --timeout 1200 tests/trainers/test_conformance.py
 
 # A few tests that between them use every dependency, with each at the lowest version that pyproject.toml allows.
 SMOKE := tests/core/test_broker.py tests/core/test_storage.py tests/api/test_commands.py tests/api/test_operations.py \

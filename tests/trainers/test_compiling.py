@@ -31,9 +31,10 @@ def unpacked_by_training(*arguments):
 
 @every_device
 def test_a_compiled_job_follows_the_eager_one_and_has_its_own_bits_on_any_ranks_from_one_kernel(device, tmp_path):
-    """With dropout, BatchNorm, spectral norm, weighted classes, clipping, and a short chunk and batch."""
+    """With dropout, BatchNorm, spectral norm, a wide layer, weighted classes, clipping, and short chunks."""
+    source = NORMALISED.replace("nn.Linear(16, o", "nn.Linear(16, 300), nn.Linear(300, 250), nn.Linear(250, o")
     trainer = {"kind": "supervised", "network": {"factory": "normalised:network"}, "balance_classes": True}
-    spec = {"trainer": trainer, "code": written({"normalised.py": NORMALISED}, tmp_path), "compile": True}
+    spec = {"trainer": trainer, "code": written({"normalised.py": source}, tmp_path), "compile": True}
     spec |= {"data": {"train": "builtin:digits"}, "batch_size": 200, "chunk_size": 45, "epochs": 1.2, "clip_norm": 1}
     spec |= {"precision": "fp32", "optimizer": {"name": "SGD"}}
     compiled, eager = (

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from paceline.locks import locked
 from paceline_trainers.engine import rewrites
+from paceline_trainers.engine.late_products import LateProducts
 from paceline_trainers.engine.tracing import Trace, UntraceableError
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -40,16 +41,20 @@ def kernel_for(trace: Trace, inputs: list[Tensor], cache: Path | None, on_miss: 
     device = inputs[0].device
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
     settings = (torch.__version__, machine, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+    late = LateProducts(trace.graph) if device.type == "cpu" else None
+    graph = late.graph if late else trace.graph
     # The graph's code names its device, and so each GPU has its own.
-    key = f"{trace.digest}{settings}{OPTIONS}{inspect.getsource(rewrites)}"
+    key = f"{trace.digest}{graph.code}{settings}{OPTIONS}{inspect.getsource(rewrites)}"
     package = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
     with locked(package.with_suffix(".lock")):
         if not _is_whole(package):
             on_miss()
-            _build(trace, inputs, package)
+            _build(graph, inputs, package)
     kernel = _load(package, inputs)
+    if late:
+        return late.after(kernel)
     is_small = sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
-    return _CudaGraph(kernel, len(inputs) - len(trace.held)) if device.type == "cuda" and is_small else kernel
+    return _CudaGraph(kernel, len(inputs) - len(trace.held)) if is_small else kernel
 
 
 def _load(package: Path, inputs: list[Tensor]) -> Kernel:
@@ -78,7 +83,7 @@ def _is_whole(package: Path) -> bool:
         return False
 
 
-def _build(trace: Trace, inputs: list[Tensor], package: Path) -> None:
+def _build(graph: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:
     from torch._inductor import aoti_compile_and_package
     from torch._inductor.exc import CppCompileError
     from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
@@ -89,7 +94,7 @@ def _build(trace: Trace, inputs: list[Tensor], package: Path) -> None:
     with scratch as folder, temporary_cache_dir(folder), torch.no_grad():
         try:
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
-            graph = rewrites.rewritten(trace.graph, inputs) if inputs[0].is_cpu else trace.graph
+            graph = rewrites.rewritten(graph, inputs) if inputs[0].is_cpu else graph
             program, built = torch.export.export(graph, tuple(inputs)), f"{folder}/step.pt2"
             aoti_compile_and_package(program, package_path=built, inductor_configs=dict(OPTIONS))
         except (RuntimeError, AssertionError) as error:
