@@ -21,7 +21,7 @@ client: install
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
-# The conformance suite with every step compiled. It takes about an hour on two cores.
+# The conformance suite with every step compiled. It takes about 45 minutes on two cores.
 test-compiled: install
 	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 --timeout 1200 tests/trainers/test_conformance.py
 

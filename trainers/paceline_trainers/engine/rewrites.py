@@ -27,19 +27,20 @@ def rewritten(graph: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
         aten.bmm.default: _product,
         aten.addmm.default: _product_with_bias,
         aten.baddbmm.default: _product_with_bias,
-        aten._to_copy.default: _converted,
         aten._unsafe_view.default: _reshaped_copy,
         aten.max_pool2d_with_indices.default: _max_pool,
         aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
         aten.native_group_norm.default: _group_norm,
         aten.native_group_norm_backward.default: _group_norm_backward,
     }
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        table[aten._to_copy.default] = _converted
     if not has_bf16():
         products = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten.convolution_backward)
         table |= {each.default: partial(_in_fp32, each.default, table.get(each.default)) for each in products}
     made = make_fx(graph, table, tracing_mode="fake")(*inputs)
     for node in made.graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        if node.args[0].meta["val"].dtype == torch.uint8:
+        if aten._to_copy.default in table and node.args[0].meta["val"].dtype == torch.uint8:
             node.meta["custom"] = {"fallback_to_eager": True}
     return made
 
@@ -79,7 +80,7 @@ def _stored(values: Tensor) -> Tensor:
 
 
 def _converted(values: Tensor, **options: Any) -> Any:
-    """Inductor's code loads bytes slowly. A product is left to torch's own kernel, but one with 1 would be dropped."""
+    """Inductor's AVX2 code loads bytes slowly. A product is left to torch's kernel, but one with 1 is dropped."""
     if values.dtype != torch.uint8 or options != {"dtype": torch.float32}:
         return NotImplemented
     return values * torch.full((), 2.0) / 2
