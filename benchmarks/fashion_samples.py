@@ -1,10 +1,12 @@
 """The generative examples on one thread each, and what a `supervised` classifier sees in 2,000 of their samples."""
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 
 from benchmarks.training import trained
 from tests.harness.compose import ROOT
@@ -13,8 +15,8 @@ EXAMPLES = ROOT / "examples" / "generative"
 SAMPLES = 2000
 
 
-def measure(spec, folder, judge):
-    model, _, seconds = trained(spec, out := folder / spec.stem)
+def measure(spec, folder, judge, more):
+    model, _, seconds = trained(yaml.safe_load(spec.read_text()) | more, out := folder / spec.stem)
     minutes = seconds / 60
     scores = ", ".join(f"{name} {value:.4g}" for name, value in model.manifest.metrics.items() if "val/" in name)
     print(f"{spec.stem}: {minutes:.1f} minutes of CPU; the best checkpoint, of epoch {model.manifest.epoch}: {scores}")
@@ -30,8 +32,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the checkpoints and the pictures")
     parser.add_argument("specs", type=Path, nargs="*", default=sorted(EXAMPLES.glob("fashion-*.yaml")))
+    parser.add_argument("--spec", type=json.loads, default={}, help="fields to set, also for the classifier, as JSON")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    classifier = trained(ROOT / "examples" / "fashion-mnist.yaml", arguments.folder / "judge").model
+    judge = yaml.safe_load((ROOT / "examples" / "fashion-mnist.yaml").read_text()) | arguments.spec
+    classifier = trained(judge, arguments.folder / "judge").model
+    print(f"the classifier's test accuracy is {classifier.manifest.metrics['val/accuracy']:.4f}")
     for spec in arguments.specs:
-        measure(spec, arguments.folder, classifier)
+        measure(spec, arguments.folder, classifier, arguments.spec)

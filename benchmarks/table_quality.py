@@ -5,9 +5,10 @@
 FOLDER holds the public tables that `PUBLIC` names. Without it, only scikit-learn's own four are scored.
 """
 
+import argparse
 import contextlib
 import io
-import sys
+import json
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -94,11 +95,12 @@ def split_of(frame, target, table, number):
     return train_test_split(np.arange(len(frame)), test_size=0.2, random_state=number, stratify=strata)
 
 
-def paceline(frame, target, training, test):
+def paceline(frame, target, training, test, more):
     no_plots = mock.patch("paceline_trainers.scripts._Console.write_artifacts")  # the service draws them on request
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), no_plots:
         frame.iloc[training].to_csv(path := Path(folder, "train.csv"), index=False)
-        model = load(train({"trainer": "supervised", "data": {"train": path, "target": target}}, Path(folder, "out")))
+        spec = {"trainer": "supervised", "data": {"train": path, "target": target}} | more
+        model = load(train(spec, Path(folder, "out")))
         return model.predict(frame.iloc[test].drop(columns=target))
 
 
@@ -108,13 +110,13 @@ def boosting(frame, target, training, test, table):
     return model.fit(inputs.iloc[training], frame[target].iloc[training]).predict(inputs.iloc[test])
 
 
-def compare(folder, name):
+def compare(folder, name, changes):
     """Paceline's mean score and CPU seconds, and boosting's."""
     table, (frame, target) = (PUBLIC | BUILT_IN)[name], read(folder, name)
     score, results = accuracy_score if table.classes else r2_score, []
     for number in range(SPLITS):
         training, test = split_of(frame, target, table, number)
-        for method, more in ((paceline, ()), (boosting, (table,))):
+        for method, more in ((paceline, (changes,)), (boosting, (table,))):
             began = time.process_time()
             predictions = method(frame, target, training, test, *more)
             results += [score(frame[target].iloc[test], predictions), time.process_time() - began]
@@ -125,8 +127,11 @@ def compare(folder, name):
 
 
 if __name__ == "__main__":
-    public = Path(sys.argv[1]) if sys.argv[1:] else None
-    ours, _, theirs, _ = np.mean(
-        [compare(public, name) for name in sys.argv[2:] or (PUBLIC if public else BUILT_IN)], 0
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", help="of the public tables")
+    parser.add_argument("tables", nargs="*")
+    parser.add_argument("--spec", type=json.loads, default={}, help="fields to set, as JSON")
+    arguments = parser.parse_args()
+    names = arguments.tables or (PUBLIC if arguments.folder else BUILT_IN)
+    ours, _, theirs, _ = np.mean([compare(arguments.folder, name, arguments.spec) for name in names], 0)
     print(f"mean: Paceline {ours:.3f}, boosting {theirs:.3f}")
