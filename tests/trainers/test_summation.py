@@ -5,6 +5,7 @@ import time
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -126,6 +127,35 @@ def gather_ever_more(group):
 def test_shared_rows_grow_and_are_not_overwritten_while_a_slow_rank_reads():
     expected = [[0, 1], [10, 11], [20, 21], [30, 31, 31, 31], [40, 41, 41, 41], [50, 51, 51]]
     assert on_ranks(2, gather_ever_more) == [expected, expected]
+
+
+def gather_until_the_last_rank_fails(group, how):
+    shared, row = SharedRows(group), [torch.zeros(5)]
+    shared.gather(row, [1] * group.size)
+    group.timeout_seconds = 0.3 if how == "hangs" else 50
+    if group.rank == group.size - 1:
+        return time.sleep(1.5 if how == "hangs" else 0)
+    return shared.gather(row, [1] * group.size)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"), [("ends", "rank 1 has ended"), ("hangs", "rank 1 has sent no gradients for 0.3 s")]
+)
+def test_a_rank_that_ends_or_hangs_between_shared_sums_is_a_lost_peer(how, message):
+    assert on_ranks(2, gather_until_the_last_rank_fails, how) == [{"error": "PeerLostError", "message": message}, None]
+
+
+def count_descriptors_around_sums(group):
+    before, shared = psutil.Process().num_fds(), SharedRows(group)
+    for count in (1, 2, 3):
+        shared.gather([torch.zeros(5)] * count, [count] * group.size)
+    during = psutil.Process().num_fds()
+    del shared
+    return during - before, psutil.Process().num_fds() - before
+
+
+def test_shared_rows_hold_their_memory_and_two_pipes_for_each_other_rank_and_then_nothing():
+    assert on_ranks(3, count_descriptors_around_sums) == [(1 + 2 * 2, 0)] * 3
 
 
 ADAM = {"name": "AdamW", "lr": 0.01, "args": {"amsgrad": True}, "groups": [{"match": "1", "lr_scale": 2}]}

@@ -35,11 +35,13 @@ class Group:
         self.rank = rank
         self.size = size
         self.stopwatch = Stopwatch()
+        self.timeout_seconds = 0.0
+        """How long a rank waits for the others, once it has joined them."""
         self._sums: list[Any] = []
 
     def join(self, host: str, port: int, timeout_seconds: float, listener: int | None = None) -> None:
         """Meet the other ranks. Rank 0 serves the rendezvous, on the listening socket `listener` if given."""
-        timeout = timedelta(seconds=timeout_seconds)
+        self.timeout_seconds, timeout = timeout_seconds, timedelta(seconds=timeout_seconds)
         cuda = self.device.type == "cuda"
         with self._talking():
             store = dist.TCPStore(  # type: ignore[attr-defined]
