@@ -5,9 +5,11 @@ BIN := .venv/bin
 
 install: .venv/installed
 
+# pip would compile every file on one core, the packages' own tests too. It also passes over those for a newer Python.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 -x '/site-packages/.*/tests/' .venv/lib || true
 	touch $@
 
 run: install
