@@ -6,17 +6,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import yaml
 
 from benchmarks.training import trained
+from paceline.formats.local import LocalSpec
 from tests.harness.compose import ROOT
 
 EXAMPLES = ROOT / "examples" / "generative"
 SAMPLES = 2000
 
 
+def changed(spec, more):
+    """The spec in that file, with the fields in `more` set."""
+    local = LocalSpec(spec, more)
+    return local.document(local.paths)
+
+
 def measure(spec, folder, judge, more):
-    model, _, seconds = trained(yaml.safe_load(spec.read_text()) | more, out := folder / spec.stem)
+    model, _, seconds = trained(changed(spec, more), out := folder / spec.stem)
     minutes = seconds / 60
     scores = ", ".join(f"{name} {value:.4g}" for name, value in model.manifest.metrics.items() if "val/" in name)
     print(f"{spec.stem}: {minutes:.1f} minutes of CPU; the best checkpoint, of epoch {model.manifest.epoch}: {scores}")
@@ -35,7 +41,7 @@ if __name__ == "__main__":
     parser.add_argument("--spec", type=json.loads, default={}, help="fields to set, also for the classifier, as JSON")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    judge = yaml.safe_load((ROOT / "examples" / "fashion-mnist.yaml").read_text()) | arguments.spec
+    judge = changed(ROOT / "examples" / "fashion-mnist.yaml", arguments.spec)
     classifier = trained(judge, arguments.folder / "judge").model
     print(f"the classifier's test accuracy is {classifier.manifest.metrics['val/accuracy']:.4f}")
     for spec in arguments.specs:
