@@ -1,4 +1,3 @@
-import gc
 import os
 from contextlib import contextmanager
 
@@ -39,10 +38,6 @@ def pytest_collection_modifyitems(items):
         if item.path.stem != "test_conformance":
             item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
     items.sort(key=lambda item: (item.path.parent.name != "e2e", item.path.stem == "test_conformance"))
-
-
-def pytest_collection_finish():
-    gc.freeze()  # else every full collection would walk through torch and all the other imports again
 
 
 @pytest.hookimpl(wrapper=True)
