@@ -11,10 +11,12 @@ from torch import nn
 
 from paceline_trainers import load
 from paceline_trainers.engine import Losses, Part, TrainingError, compiling, kernels
+from paceline_trainers.engine.checkpoints import load_state
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import dataset, replaying_traces, train, written
 from tests.trainers.ranks import assert_same_training, first_rank
 from tests.trainers.test_conformance import NORMALISED, assert_same_on_any_ranks, every_device
+from tests.trainers.test_off_policy import agent
 from tests.trainers.toys import Game, Line, fit
 
 WINE = {"data": {"train": "builtin:wine"}, "batch_size": 50, "epochs": 2}
@@ -49,6 +51,27 @@ def test_a_compiled_job_follows_the_eager_one_and_has_its_own_bits_on_any_ranks_
     assert any(each.startswith("`objective` was loaded from") for each in trial.events)
     assert sorted(each.suffix for each in (tmp_path / "kernels").iterdir()) == [".lock", ".pt2"]
     assert first_rank(1, unpacked_by_training, spec, tmp_path, device=device) == [False]
+
+
+COLLECTING = {"collectors": 2, "collect_steps": 3, "critic_steps": 1, "warmup_steps": 6, "steps_per_epoch": 120}
+
+
+@pytest.mark.parametrize(("world", "method"), [("FrozenLake-v1", "dqn"), ("Pendulum-v1", "sac"), ("Taxi-v4", "awr")])
+def test_an_agent_that_acts_more_often_than_it_updates_has_its_acting_traced_too(world, method, tmp_path):
+    spec = agent(world, method=method, **COLLECTING, **({} if method == "dqn" else {"policy_steps": 1}))
+    with replaying_traces():
+        traced = train(None, spec | {"compile": True}, tmp_path)
+        seldom = train(None, agent(world, method=method, warmup_steps=6) | {"compile": True}, tmp_path)
+    assert [any(each.startswith("`explore` was") for each in job.events) for job in (traced, seldom)] == [True, False]
+    assert_same_training(traced, train(None, spec | {"compile": False}, tmp_path))
+
+
+def test_compiled_acting_takes_the_eager_actions_and_has_the_same_bits_on_any_ranks(tmp_path):
+    spec = agent("CartPole-v1", exploration_fraction=0.5, **COLLECTING) | {"compile": True}
+    compiled, eager = (first_rank(1, train, spec | {"compile": each}, tmp_path) for each in (True, False))
+    assert any(each.startswith("`explore` was compiled in") for each in compiled.events)
+    assert torch.equal(*(load_state(each.latest)["trainer"]["replay"]["rows"] for each in (compiled, eager)))
+    assert_same_on_any_ranks(spec, tmp_path, (2,))
 
 
 def test_auto_goes_by_the_number_of_updates_and_a_longer_resume_keeps_the_choice(tmp_path, monkeypatch):

@@ -66,6 +66,16 @@ def test_the_buffer_holds_the_true_last_observation_of_an_episode(tmp_path):
     assert {(now, after, discount) for now, after, _, _, discount in rows.tolist()} == {(0, 1, 0.5), (1, 1, 0.5)}
 
 
+def test_dqn_acts_at_random_with_the_chance_epsilon(tmp_path):
+    """The network hardly changes. ε falls from 1 to 0.2 in the first half, and half of the draws are greedy anyway."""
+    options = {"final_epsilon": 0.2, "exploration_fraction": 0.5, "warmup_steps": 0, "return_steps": 1}
+    spec = agent("CartPole-v1", steps_per_epoch=4000, collect_steps=10, critic_steps=1, **options)
+    latest = train(None, spec | {"optimizer": {"lr": 1e-12}}, tmp_path).latest
+    rows = load_state(latest)["trainer"]["replay"]["rows"].numpy()
+    is_other = rows[:, 8] != load(latest).predict(rows[:, :4])
+    assert is_other.reshape(4, -1).mean(1) == pytest.approx([0.4, 0.2, 0.1, 0.1], abs=0.04)
+
+
 def test_the_squashed_gaussian_has_the_density_that_torch_gives_it():
     policy = SquashedPolicy(MlpSpec(hidden=[8]), 3, World(observation_shape=(3,), action_shape=(2,)))
     actions, log_probability = policy.draw(states := torch.linspace(-1, 1, 60).view(20, 3))

@@ -41,7 +41,7 @@ def kernel_for(trace: Trace, inputs: list[Tensor], cache: Path | None, on_miss: 
     device = inputs[0].device
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
     settings = (torch.__version__, machine, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
-    late = LateProducts(trace.graph) if device.type == "cpu" else None
+    late = LateProducts(trace.graph) if device.type == "cpu" and trace.layout.losses else None
     graph = late.graph if late else trace.graph
     # The graph's code names its device, and so each GPU has its own.
     key = f"{trace.digest}{graph.code}{settings}{OPTIONS}{inspect.getsource(rewrites)}"
@@ -51,8 +51,8 @@ def kernel_for(trace: Trace, inputs: list[Tensor], cache: Path | None, on_miss: 
             on_miss()
             _build(graph, inputs, package)
     kernel = _load(package, inputs)
-    if late:
-        return late.after(kernel)
+    if device.type == "cpu":
+        return late.after(kernel) if late else kernel
     is_small = sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
     return _CudaGraph(kernel, len(inputs) - len(trace.held)) if is_small else kernel
 

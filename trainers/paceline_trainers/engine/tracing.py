@@ -6,7 +6,7 @@ Python decided while it was recorded stays as it was, which is why only a `trace
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,9 +32,10 @@ class UntraceableError(Exception):
 @dataclass(frozen=True)
 class Trace:
     graph: fx.GraphModule
-    """From the chunk's tensors, its plain denominator and `held`, to what `GradientBuffer.add_whole` takes."""
+    """From the inputs and `held` to a list of one tensor."""
     held: list[Tensor]
     layout: ScalarNames
+    """It is empty if there is no backward pass."""
     digest: str
     """Of the operations and the inputs' layouts, but not of any tensor's values."""
 
@@ -52,7 +53,10 @@ def trace(
     batch_rows: int,
     parts: Mapping[str, PartOptimizer],
 ) -> Trace:
-    """This runs the objective once. The caller puts back any buffers and generators that it changes."""
+    """From the chunk's tensors and its plain denominator to what `GradientBuffer.add_whole` takes.
+
+    This runs the objective once. The caller puts back any buffers and generators that it changes.
+    """
     layout = ScalarNames()
 
     def flat_sums(*tensors: Tensor) -> list[Tensor]:
@@ -76,8 +80,23 @@ def trace(
         return [torch.cat([torch.stack(scalars), zero.expand(SCALARS - len(scalars)), *gradients])]
 
     inputs = [*(each.detach() for each in chunk.values()), torch.zeros((), device=next(iter(chunk.values())).device)]
+    recorded = _record(flat_sums, inputs)
+    return replace(recorded, layout=layout)
+
+
+def trace_forward(function: Callable[[Tensor], Tensor], rows: Tensor) -> Trace:
+    """The same for a function that needs no gradients."""
+
+    def forward(rows: Tensor) -> list[Tensor]:
+        with torch.no_grad(), _NoReading():
+            return [function(rows)]
+
+    return _record(forward, [rows])
+
+
+def _record(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Trace:
     try:
-        recorded = make_fx(flat_sums)(*inputs)
+        recorded = make_fx(function)(*inputs)
     except (RuntimeError, NotImplementedError) as error:  # if the fault is the objective's, it recurs in eager mode
         if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | TrainingError):
             raise
@@ -85,7 +104,7 @@ def trace(
     _check_shapes_are_fixed(recorded.graph)
     graph, held = _with_held_tensors_as_inputs(recorded)
     described = [(each.shape, each.stride(), each.dtype) for each in (*inputs, *held)]
-    return Trace(graph, held, layout, hashlib.sha256(f"{graph.code}{described}".encode()).hexdigest())
+    return Trace(graph, held, ScalarNames(), hashlib.sha256(f"{graph.code}{described}".encode()).hexdigest())
 
 
 def _in_memory_order(gradient: Tensor, like: Tensor) -> Tensor:

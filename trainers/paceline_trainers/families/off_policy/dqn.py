@@ -17,6 +17,12 @@ class Dqn(OffPolicy):
     def __init__(self, spec: OffPolicySpec, data: Description) -> None:
         super().__init__(spec, data)
         self.begin(Critics(self.network, self.inputs, self.world.choices, count=1))
+        self._epsilon = torch.ones(())
+        """A tensor, so that a compiled `explore` follows it."""
+
+    def step(self, run: Run) -> None:
+        self._epsilon = self._epsilon.to(run.device).fill_(self.epsilon(run))
+        super().step(run)
 
     def epsilon(self, run: Run) -> float:
         falling = (self.spec.exploration_fraction or 0.0) * run.total_steps
@@ -27,7 +33,7 @@ class Dqn(OffPolicy):
         return self.critic.forward(states)[0].argmax(1, keepdim=True)
 
     def explore(self, run: Run, states: Tensor) -> Tensor:
-        curious = torch.rand(len(states), 1, device=states.device) < self.epsilon(run)
+        curious = torch.rand(len(states), 1, device=states.device) < self._epsilon
         return torch.where(curious, self.at_random(states), self.greedy(states))
 
     def critic_losses(self, batch: Batch) -> Losses:

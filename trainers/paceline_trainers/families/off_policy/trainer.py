@@ -4,7 +4,7 @@ import copy
 import math
 import statistics
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -17,6 +17,7 @@ from paceline_trainers.datasets.cache import NumpyArray
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.transitions import RowLayout
 from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer
+from paceline_trainers.engine.compiled_steps import Forward
 from paceline_trainers.families.off_policy.collectors import Collectors, Stage, play
 from paceline_trainers.families.off_policy.replay import Replay
 from paceline_trainers.networks.agents import Critics, Senses
@@ -96,7 +97,12 @@ class OffPolicy(Trainer):
             collectors.returns.clear()
         if spec.collectors:
             warming = collectors.steps < (spec.warmup_steps or 0)
-            act = partial(self._act, self.at_random if warming else partial(self.explore, run))
+            choose: Forward = partial(self._choose, self.at_random if warming else partial(self.explore, run))
+            # It takes as long to compile as an update, which pays only if it is called more often.
+            if run.compiled and not warming and (spec.collect_steps or 1) > self.updates_per_step:
+                rows = torch.zeros(spec.collectors, self.world.observed, device=run.device)
+                choose = run.compiled.forward("explore", choose, rows)
+            act = partial(_act, choose, run.device)
             with run.making_data():
                 self.replay.add(torch.from_numpy(collectors.collect(run, act)), run.device)
             if collectors.steps < (spec.warmup_steps or 0) or not (run.source or len(self.replay)):
@@ -124,14 +130,14 @@ class OffPolicy(Trainer):
             return torch.randint(self.world.choices, (len(states), 1), device=states.device)
         return 2 * torch.rand(len(states), self.world.acted, device=states.device) - 1
 
-    @torch.no_grad()
-    def _act(self, choose: Callable[[Tensor], Tensor], observations: NumpyArray) -> NumpyArray:
-        states = self.frame(torch.from_numpy(observations).to(self.frame.middle.device))
-        return choose(states).float().nan_to_num().cpu().numpy()  # it is for the engine to report divergence
+    @torch.no_grad()  # not inference mode, as a user's network may keep a tensor from here for its training
+    def _choose(self, policy: Forward, observations: Tensor) -> Tensor:
+        return policy(self.frame(observations)).float().nan_to_num()  # it is for the engine to report divergence
 
     def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
         self._stages += [Stage(self.spec, self.world) for _ in range(batch.rows - len(self._stages))]
-        returns = play(self._stages[: batch.rows], batch.seeds.tolist(), partial(self._act, self.greedy), self._alive)
+        act = partial(_act, partial(self._choose, self.greedy), self.frame.middle.device)
+        returns = play(self._stages[: batch.rows], batch.seeds.tolist(), act, self._alive)
         return {"return": torch.tensor(returns, dtype=torch.float64, device=batch.seeds.device)}
 
     def end_epoch(self, run: Run) -> Mapping[str, float]:
@@ -147,3 +153,7 @@ class OffPolicy(Trainer):
         if world.choices:
             return actions[:, 0] + world.first_choice
         return (frame.middle + frame.half_width * actions).reshape(-1, *world.action_shape)
+
+
+def _act(choose: Forward, device: torch.device, observations: NumpyArray) -> NumpyArray:
+    return choose(torch.from_numpy(observations).to(device)).cpu().numpy()
