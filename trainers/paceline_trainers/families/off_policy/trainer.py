@@ -72,7 +72,8 @@ class OffPolicy(Trainer):
         """A row for each action, as the buffer holds them."""
 
     @abstractmethod
-    def explore(self, run: Run, states: Tensor) -> Tensor: ...
+    def explore(self, run: Run, states: Tensor) -> Tensor:
+        """It may be traced, so a number that changes with `run` must be read from a tensor that changes in place."""
 
     @abstractmethod
     def critic_losses(self, batch: Batch) -> Losses:
@@ -98,7 +99,7 @@ class OffPolicy(Trainer):
         if spec.collectors:
             warming = collectors.steps < (spec.warmup_steps or 0)
             choose: Forward = partial(self._choose, self.at_random if warming else partial(self.explore, run))
-            # It takes as long to compile as an update, which pays only if it is called more often.
+            # A second kernel takes seconds to compile, which pays only if the agent acts more often than it updates.
             if run.compiled and not warming and (spec.collect_steps or 1) > self.updates_per_step:
                 rows = torch.zeros(spec.collectors, self.world.observed, device=run.device)
                 choose = run.compiled.forward("explore", choose, rows)
