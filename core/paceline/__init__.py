@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from paceline.client import Client
 
 __all__ = ["Client"]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> object:

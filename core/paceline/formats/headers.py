@@ -21,7 +21,7 @@ HEAD_BYTES = 1 << 21
 HEAD_ROWS = 200
 TITLE_ROWS = 10
 MAX_NAME = 200
-RULES = 2
+RULES = 3
 """The version of the rules by which files are read. A model keeps the rules that it began with."""
 
 # On a tie the earlier wins: commas also stand in numbers and in names.
