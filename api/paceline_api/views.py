@@ -76,6 +76,7 @@ class JobView(LabelledView):
     attempt: int
     workers: list[str]
     ranks: int
+    exact: bool = Field(description="False once it has gone on with another platform, so that its bits may differ.")
     progress: ProgressView
     metrics: Values
     best_metrics: Values = Field(description="The values of the best checkpoint's epoch.")

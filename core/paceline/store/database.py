@@ -28,7 +28,7 @@ from paceline.errors import PacelineError
 from paceline.spec.fields import unknown
 from paceline.store.models import Base, Round
 
-SCHEMA_REVISION = "0007"
+SCHEMA_REVISION = "0008"
 
 _CLOCKS = {
     "sqlite": literal_column("((julianday('now') - 2440587.5) * 86400.0)", Double[float]()),

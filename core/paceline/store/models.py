@@ -196,6 +196,8 @@ class Job(Labelled):
     """Attempts in a row that were lost before they committed a checkpoint. Some count half."""
     platform: Mapped[str | None]
     """The device model and the torch version on which the checkpoints were made."""
+    exact: Mapped[bool] = mapped_column(default=True)
+    """It has never had to go on from a checkpoint with another platform, which rounds differently."""
     threads: Mapped[int | None]
     workers: Mapped[list[str]] = mapped_column(default=list)
     ranks: Mapped[int] = mapped_column(default=0)
