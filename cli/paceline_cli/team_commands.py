@@ -15,7 +15,9 @@ QueuedJobs = Annotated[str | None, typer.Option(metavar="N", help="Jobs in the q
 StoredBytes = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Uploads and checkpoints: such as 50GB, or none.")
 ]
-Priority = Annotated[str | None, typer.Option(metavar="N", help="The highest that a job may ask for, or none.")]
+Priority = Annotated[
+    str | None, typer.Option(metavar="N", help="The highest that a job may ask for. With none, no job ranks above 0.")
+]
 
 users = typer.Typer(help="Make, list, limit and disable users.")
 
@@ -106,7 +108,7 @@ def _print_users(found: list[Json]) -> None:
             user["name"],
             "disabled" if user["disabled"] else "active",
             *(used(user, name) for name in ("devices", "queued_jobs", "stored_bytes")),
-            "any" if user["limits"]["priority"] is None else user["limits"]["priority"],
+            "any" if user["admin"] else user["limits"]["priority"] or 0,
         )
         for user in found
     ]

@@ -46,6 +46,8 @@ class Settings(BaseSettings, Limits):
     stall_seconds: float = Field(600, ge=1, le=7 * 86_400)
     grace_seconds: float = Field(30, ge=1, le=86_400)
     """How long a job that must stop may go without progress before it is killed."""
+    max_grace_seconds: float | None = Field(None, ge=1, le=3600)
+    """The most that a script gets of its `grace_seconds`."""
     device_check_seconds: float = Field(60, ge=1, le=86_400)
     """How often a device that is out of service is tested again."""
     max_queued_jobs: int = Field(20_000, ge=1)
@@ -74,6 +76,10 @@ class Settings(BaseSettings, Limits):
     @property
     def limits(self) -> Limits:
         return Limits(**{name: getattr(self, name) for name in Limits.model_fields})
+
+    @property
+    def longest_grace(self) -> float:
+        return self.max_grace_seconds or 2 * self.grace_seconds
 
     @property
     def database(self) -> str:

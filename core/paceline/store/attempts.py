@@ -8,7 +8,7 @@ from sqlalchemy import or_, select, update
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
-from paceline.store import checkpoints, garbage, lifecycle, quotas
+from paceline.store import checkpoints, garbage, lifecycle, quotas, warm_starts
 from paceline.store.database import Database, now
 from paceline.store.models import Allocation, Attempt, Checkpoint, Dataset, Job, Json, WarmStart, Worker, new_id
 from paceline.store.projects import seen_by
@@ -84,7 +84,7 @@ class Claim:
                 devices=allocation.devices,
                 threads=job.threads or 1,
                 checkpoints=checkpoints.of_job(session, job.id),
-                warm_start=session.get(WarmStart, job.id),
+                warm_start=warm_starts.of_job(session, job.id),
                 room=quotas.room_left(session, find_user(session, job.owner)),
             )
 

@@ -1,14 +1,15 @@
 """Base models. Each is a dataset: a folder that was uploaded, or a hub's model that a worker stored as ID@COMMIT."""
 
-from sqlalchemy import Text, cast, select
+from sqlalchemy import ColumnElement, Text, cast, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError
 from paceline.formats.bases import PretrainedError, used_files
-from paceline.spec import JobSpec, SpecError, WorkloadSpec, parse_job
+from paceline.spec import JobSpec, SpecError, WorkloadSpec
 from paceline.spec.pretrained import BASE_FIELD, PretrainedSpec
 from paceline.store.models import Dataset, Job, WarmStart
-from paceline.store.projects import seen_by
+from paceline.store.prepared import spec_of
+from paceline.store.projects import readers_of, seen_by, sees
 from paceline.store.states import LIVE
 
 
@@ -21,16 +22,16 @@ def stored(session: Session, owner: str, prefix: str) -> dict[str, Dataset]:
 
 
 def find(session: Session, owner: str, network: PretrainedSpec) -> Dataset | None:
-    """The files that a job of this owner's stands on, if the service has them."""
+    """The files that a job of this owner's stands on, if the service has them and that user may see them."""
     if network.is_uploaded:
-        return session.scalar(select(Dataset).where(Dataset.id == network.pretrained))
+        return session.scalar(select(Dataset).where(Dataset.id == network.pretrained, seen_by(session, owner, Dataset)))
     return stored(session, owner, network.pretrained).get(network.pretrained) if network.revision else None
 
 
 def of_job(session: Session, job: Job) -> Dataset:
-    if (network := parse_job(job.spec).base_model()) and (dataset := find(session, job.owner, network)):
+    if (network := spec_of(session, job).base_model()) and (dataset := find(session, job.owner, network)):
         return dataset
-    raise NotFoundError(f"the job {job.id} has no stored base model")
+    raise NotFoundError(f"the job {job.id} has no stored base model, or it is no longer shared with {job.owner}")
 
 
 def pin(session: Session, spec: WorkloadSpec, owner: str) -> None:
@@ -38,7 +39,7 @@ def pin(session: Session, spec: WorkloadSpec, owner: str) -> None:
     if not isinstance(spec, JobSpec):
         return
     query = select(Job).where(Job.id == (spec.warm_start and spec.warm_start.job), seen_by(session, owner, Job))
-    earlier = parse_job(job.spec).base_model() if spec.warm_start and (job := session.scalar(query)) else None
+    earlier = spec_of(session, job).base_model() if spec.warm_start and (job := session.scalar(query)) else None
     if earlier and spec.kind == "supervised" and spec.trainer.network_name == "auto":
         spec.trainer = spec.trainer.replace(network=earlier)
     if not (network := spec.base_model()):
@@ -60,17 +61,25 @@ def pin(session: Session, spec: WorkloadSpec, owner: str) -> None:
             raise SpecError({BASE_FIELD: f"{error}{advice}"}) from None
 
 
+def may_need(session: Session, dataset: Dataset) -> ColumnElement[bool]:
+    """The jobs whose specs may name a dataset in a way that keeps it. Only those who may see it can keep it."""
+    spec, theirs = cast(Job.spec, Text), Job.owner.in_(readers_of(session, dataset))
+    if dataset.survey.get("form") == "model":
+        return theirs & (spec.contains(dataset.id) | spec.contains(dataset.name))
+    return theirs & spec.contains(dataset.id) & Job.state.in_(LIVE)
+
+
 def check_unneeded(session: Session, dataset: Dataset) -> None:
     """Refuse to delete a base while a job may still train from it, or has checkpoints that lack its weights."""
     if dataset.survey.get("form") != "model":
         return
-    if job_id := session.scalar(
-        select(Job.id).join(WarmStart).where(WarmStart.base == dataset.id, Job.state.in_(LIVE))
-    ):
-        raise ConflictError(f"the job {job_id} predicts with this base model, and has not ended")
-    spec = cast(Job.spec, Text)
-    for job in session.scalars(select(Job).where(spec.contains(dataset.id) | spec.contains(dataset.name))):
-        network = parse_job(job.spec).base_model()
+    predicting = select(WarmStart).join(Job).where(WarmStart.base == dataset.id, Job.state.in_(LIVE))
+    for pinned in session.scalars(predicting).all():
+        source = session.scalar(select(Job).where(Job.id == pinned.source_job_id))
+        if not source or sees(session, pinned.owner, source):
+            raise ConflictError(f"the job {pinned.job_id} predicts with this base model, and has not ended")
+    for job in session.scalars(select(Job).where(may_need(session, dataset))).all():
+        network = spec_of(session, job).base_model()
         if (
             network
             and (network.keeps_base or job.state in LIVE)

@@ -25,14 +25,14 @@ from paceline.spec import JobSpec, SpecError, validate
 from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
 from paceline.spec.workload import WorkloadSpec
-from paceline.spec.workloads import parse_job
 from paceline.storage import Storage, StorageError, UnreachableObjectError
-from paceline.store import bases, code_files, garbage, quotas
+from paceline.store import bases, code_files, counters, garbage, quotas
 from paceline.store.database import Database, now, one_at_a_time
 from paceline.store.lifecycle import find_job
-from paceline.store.models import Dataset, Garbage, Job, Json, Member, Sweep, Transfer, new_id
+from paceline.store.models import CodeFile, Counter, Dataset, Garbage, Job, Json, Sweep, Transfer, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
-from paceline.store.projects import check_member, check_owner, projects_of, seen_by
+from paceline.store.prepared import Transactions, spec_of
+from paceline.store.projects import check_member, check_owner, readers_of, seen_by, sees
 from paceline.store.states import LIVE
 from paceline.store.users import ADMIN, find_user
 
@@ -43,6 +43,7 @@ MAX_READERS = 4
 """Processes that read headers for one API at a time. No user has more than one of them."""
 MAX_CODE_BYTES = 32 << 20
 """Every checkpoint of a job carries its code."""
+_DELETIONS = "datasets_deleted"
 
 Spec = TypeVar("Spec", bound=WorkloadSpec)
 
@@ -228,31 +229,53 @@ class Datasets:
     def delete(self, caller: str, reference: str) -> None:
         check_owner(caller, dataset := self.get(caller, reference))
         code = {file["sha256"] for file in self.listing(dataset)} if dataset.by_hash else set()
-        with self._database.write() as session:
+        transactions = Transactions(self._database)
+
+        def remove(session: Session) -> None:
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
             if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update()):
                 raise NotFoundError(f'the dataset "{reference}" has just been deleted')
-            bases.check_unneeded(session, dataset)
-            mentions = cast(Job.spec, Text).contains(dataset.id)
-            for job in session.scalars(select(Job).where(Job.state.in_(LIVE), mentions)):
-                if dataset.id in parse_job(job.spec).uploads().values():
-                    seen = caller in (ADMIN, job.owner) or job.project in projects_of(session, caller)
-                    other = "the administrator" if job.owner == ADMIN else job.owner
-                    known_as = f'("{job.name}")' if seen else f"of {other}"
-                    raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
-            sweeps = select(Sweep.id).where(Sweep.state.in_(LIVE), cast(Sweep.spec, Text).contains(dataset.id))
-            readers = [
-                dataset.owner,
-                ADMIN,
-                *session.scalars(select(Member.user).where(Member.project == dataset.project)),
-            ]
-            if sweep_id := session.scalar(sweeps.where(Sweep.owner.in_(readers)).limit(1)):
-                raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")
+            _check_unused(session, find_dataset(session, dataset.id, caller), caller)
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
             garbage.discard(session, garbage.dataset_prefix(dataset.id))
+            counters.count(session, _DELETIONS)
             if code:
                 one_at_a_time(session, f"user {dataset.owner}")
                 code_files.release(session, dataset.owner, code)
+
+        with self._database.read() as session:
+            _check_unused(session, dataset, caller)  # which mostly refuses at the first of many jobs
+            specs = session.scalars(select(Job.spec).where(bases.may_need(session, dataset))).all()
+        for spec in specs:
+            transactions.parse_ahead(spec)
+        transactions.write(remove)
+
+    def deletions(self) -> float:
+        """How many datasets have ever been deleted."""
+        with self._database.read() as session:
+            return session.scalar(select(Counter.value).where(Counter.name == _DELETIONS)) or 0
+
+    def gone(self, hashes: Collection[str]) -> set[str]:
+        """Those of these hashes that no dataset has, and no file of a code folder."""
+        missing = set(hashes)
+        for column in (Dataset.sha256, CodeFile.sha256):
+            asked = list(missing)
+            with self._database.read() as session:
+                for start in range(0, len(asked), 1000):
+                    missing -= set(session.scalars(select(column).where(column.in_(asked[start : start + 1000]))))
+        return missing
+
+
+def _check_unused(session: Session, dataset: Dataset, caller: str) -> None:
+    bases.check_unneeded(session, dataset)
+    for job in session.scalars(select(Job).where(Job.state.in_(LIVE), bases.may_need(session, dataset))):
+        if dataset.id in spec_of(session, job).uploads().values():
+            other = "the administrator" if job.owner == ADMIN else job.owner
+            known_as = f'("{job.name}")' if sees(session, caller, job) else f"of {other}"
+            raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
+    sweeps = select(Sweep.id).where(Sweep.state.in_(LIVE), cast(Sweep.spec, Text).contains(dataset.id))
+    if sweep_id := session.scalar(sweeps.where(Sweep.owner.in_(readers_of(session, dataset))).limit(1)):
+        raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")
 
 
 def find_dataset(session: Session, reference: str, caller: str, project: str | None = None) -> Dataset:

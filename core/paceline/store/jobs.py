@@ -20,6 +20,7 @@ from paceline.store.database import Database, now
 from paceline.store.lifecycle import add_event, find_job, move, set_spec
 from paceline.store.models import Figure, Job, Json, Metrics, Sweep, User, WarmStart, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
+from paceline.store.prepared import Transactions, prepared
 from paceline.store.projects import seen_by
 from paceline.store.states import AT_REST, ENDED, State, Stop
 from paceline.store.users import ADMIN, find_user
@@ -39,19 +40,19 @@ class Jobs:
         self, owner: str, spec: WorkloadSpec, idempotency_key: str | None = None, given: Json | None = None
     ) -> Job:
         """`given` is the document that `spec` was made from."""
-        try:
-            return self._submit(owner, spec, idempotency_key, given)
-        except IntegrityError:  # the same key, sent twice at once
-            return self._submit(owner, spec, idempotency_key, given)
+        key, request = idempotency_key, hashlib.sha256(spec.as_requested().encode()).hexdigest()
 
-    def _submit(self, owner: str, spec: WorkloadSpec, key: str | None, given: Json | None) -> Job:
-        request = hashlib.sha256(spec.as_requested().encode()).hexdigest()
-        with self._database.write() as session:
+        def submit(session: Session) -> Job:
             if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))):
                 if earlier.request_sha256 != request:
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in job {earlier.id}")
                 return earlier
             return self.add(session, owner, spec, given, idempotency_key=key, request_sha256=request)
+
+        try:
+            return Transactions(self._database).write(submit)
+        except IntegrityError:  # the same key, sent twice at once
+            return Transactions(self._database).write(submit)
 
     def add(self, session: Session, owner: str, spec: WorkloadSpec, given: Json | None, **columns: str | None) -> Job:
         """A refusal comes before anything is changed."""
@@ -71,6 +72,8 @@ class Jobs:
             warm_start.job_id = job.id
             session.add(warm_start)
         add_event(session, job, "submitted", "Submitted.")
+        if note := quotas.priority_note(user, spec):
+            add_event(session, job, "warning", note)
         return job
 
     def check_queue(self, session: Session) -> None:
@@ -145,7 +148,7 @@ class Jobs:
             return job
 
     def resume(self, job_id: str, changes: JobChanges) -> Job:
-        with self._database.write() as session:
+        def resume(session: Session) -> Job:
             job = find_job(session, job_id, lock=True)
             if job.state not in AT_REST:
                 raise ConflictError(f"the job is {job.state}; only a paused or ended job can be resumed")
@@ -154,13 +157,15 @@ class Jobs:
                 job.pause_at = None
             return job
 
+        return Transactions(self._database).write(resume)
+
     def go_on(self, session: Session, job: Job, changes: JobChanges) -> None:
         """Queue a job that is at rest. A refusal comes before anything is changed."""
         stored = checkpoints.of_job(session, job.id)
         latest = ResumePoint(stored[-1].step, stored[-1].seconds, stored[-1].details) if stored else None
         if changes.code:
             changes = changes.replace(code=datasets.id_of(session, changes.code, job.owner, field="code"))
-        after, notes = parse_job(job.spec).resumed(changes, latest, succeeded=job.state is State.SUCCEEDED)
+        after, notes = prepared(session, _resumed, job.spec, changes, latest, job.state is State.SUCCEEDED)
         try:
             datasets.pin(session, after, job.owner)
         except SpecError as error:
@@ -226,6 +231,12 @@ class Jobs:
         return spec, warm_starts.pin(session, source, user.name) if source else None
 
 
+def _resumed(
+    spec: Json, changes: JobChanges, latest: ResumePoint | None, succeeded: bool
+) -> tuple[WorkloadSpec, list[str]]:
+    return parse_job(spec).resumed(changes, latest, succeeded)
+
+
 def pins_of(stored: WorkloadSpec) -> Json:
     """By their fields' paths, the ids that names such as `best` were found to mean."""
     pins = {stored.field_of(role): dataset for role, dataset in stored.uploads().items()}
@@ -239,6 +250,6 @@ def as_given(document: Json, changes: Json) -> Json:
 
 
 def remove_job(session: Session, job: Job) -> None:
-    warm_starts.release(session, job.id)
+    warm_starts.release(session, job)
     session.delete(job)
     garbage.discard(session, garbage.job_prefix(job.id))

@@ -33,6 +33,14 @@ def seen_by(session: Session, caller: str, table: type[Shared]) -> ColumnElement
     return (table.owner == caller) | table.project.in_(projects) if projects else table.owner == caller
 
 
+def sees(session: Session, user: str, row: Shared) -> bool:
+    return user in (ADMIN, row.owner) or row.project in projects_of(session, user)
+
+
+def readers_of(session: Session, row: Shared) -> list[str]:
+    return [ADMIN, row.owner, *session.scalars(select(Member.user).where(Member.project == row.project))]
+
+
 def check_owner(caller: str, row: Shared) -> None:
     if caller not in (ADMIN, row.owner):
         raise ForbiddenError(f"{row.id} belongs to {row.owner}; only its owner or the administrator may change it")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pydantic import ByteSize
-from sqlalchemy import exists, func, select, union
+from sqlalchemy import case, exists, func, select, union
 from sqlalchemy.orm import Session
 
 from paceline.errors import LimitError, NoRoomError
@@ -12,6 +12,17 @@ from paceline.spec.workload import WorkloadSpec
 from paceline.store.database import one_at_a_time
 from paceline.store.models import Checkpoint, CodeFile, Dataset, Job, Transfer, User, WarmStart
 from paceline.store.states import State
+
+ADMIN = "admin"
+"""The user whose token is PACELINE_TOKEN. It has a row, to own things and to take turns, but no limits."""
+
+_HIGHEST = (
+    select(func.coalesce(User.limits["priority"].as_integer(), 0)).where(User.name == Job.owner).scalar_subquery()
+)
+PRIORITY = case(
+    ((Job.priority <= 0) | (Job.owner == ADMIN), Job.priority), (Job.priority > _HIGHEST, _HIGHEST), else_=Job.priority
+)
+"""What a job is scheduled with: its own priority, up to its owner's present limit. With no limit set, that is 0."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,14 @@ def check_spec(user: User, spec: WorkloadSpec) -> None:
         if value > user.limits.get(name, value)
     }:
         raise SpecError(problems)
+
+
+def priority_note(user: User, spec: WorkloadSpec) -> str | None:
+    """What to tell a user whose job will not get the `PRIORITY` that it asks for."""
+    if spec.priority <= 0 or user.name == ADMIN or "priority" in user.limits:
+        return None
+    remedy = "the administrator allows more with `paceline users limit --priority`"
+    return f"Its priority of {spec.priority} counts as 0, until {remedy}."
 
 
 def admit_job(session: Session, user: User) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from sqlalchemy import func, select, update
@@ -22,7 +23,7 @@ from paceline.store.models import Job, Json, Metrics, Sweep, Trial, new_id
 from paceline.store.pages import Page, Window, equal_to, read_page
 from paceline.store.projects import seen_by
 from paceline.store.states import ENDED, LIVE, State, Stop, TrialState
-from paceline.store.users import ADMIN, find_user
+from paceline.store.users import ADMIN
 
 MAX_LIVE_SWEEPS = 100
 """Of one user."""
@@ -51,9 +52,8 @@ class Sweeps:
 
     def dry_run(self, owner: str, document: object) -> Json:
         """The spec as it would be stored: as it was given, with ids for its datasets and the sweep's defaults."""
-        with self._database.read() as session:
-            user = find_user(session, owner)
-            job, sweep, example = parse_sweep(document, lambda spec: self._jobs.as_stored(session, user, spec)[0])
+        # Each check has its own transaction, as it locks the datasets and the job that the spec names.
+        job, sweep, example = parse_sweep(document, partial(self._jobs.dry_run, owner))
         swept = tuple(f"{path}." for path in sweep.parameters)
         job = as_given(job, {path: each for path, each in pins_of(example).items() if not f"{path}.".startswith(swept)})
         job |= example.model_dump(mode="json", include=set(LABELS))

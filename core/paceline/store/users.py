@@ -13,9 +13,7 @@ from paceline.store import quotas
 from paceline.store.database import Database, now, one_at_a_time
 from paceline.store.models import User
 from paceline.store.pages import Page, Window, read_page
-
-ADMIN = "admin"
-"""The user whose token is PACELINE_TOKEN. It has a row, to own things and to take turns, but no limits."""
+from paceline.store.quotas import ADMIN as ADMIN
 
 
 def token_sha256(token: str) -> str:
@@ -38,7 +36,7 @@ class Users:
             return user, _issue_token(user)
 
     def change(self, name: str, disabled: bool | None, limits: Mapping[str, int | None]) -> User:
-        """Limits that are not named stay as they are, and None lifts one."""
+        """Limits that are not named stay as they are, and None removes one."""
         with self._database.write() as session:
             user = _lock(session, name, "the administrator cannot be disabled or limited")
             user.disabled = user.disabled if disabled is None else disabled

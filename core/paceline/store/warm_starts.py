@@ -4,11 +4,13 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
-from paceline.spec import SpecError, parse_job
+from paceline.spec import SpecError
 from paceline.spec.workload import SourceJob, WarmStartSpec
 from paceline.store import bases, checkpoints, garbage
 from paceline.store.lifecycle import find_job
 from paceline.store.models import Job, WarmStart
+from paceline.store.prepared import spec_of
+from paceline.store.projects import sees
 from paceline.store.users import ADMIN
 
 _BY_ID = "; give its id, as `paceline jobs` lists it"
@@ -22,7 +24,7 @@ def source_of(session: Session, spec: WarmStartSpec, owner: str) -> SourceJob | 
         job = find_job(session, spec.job, caller=owner)
     except NotFoundError as error:
         raise SpecError({f"{spec.field}.job": f"{error}{_BY_ID}"}) from None
-    return SourceJob(parse_job(job.spec), job.packages, is_own=job.owner == owner)
+    return SourceJob(spec_of(session, job), job.packages, is_own=job.owner == owner)
 
 
 def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
@@ -47,13 +49,28 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
         if missing := [name for name in spec.needed_files if name not in found.files]:
             raise SpecError({f"{spec.field}.checkpoint": f"has no {missing[0]} to start from"})
         files = found.files if spec.is_input else {name: found.files[name] for name in spec.needed_files}
-        network = parse_job(job.spec).base_model()
-        base = bases.of_job(session, job).id if spec.is_input and network and network.keeps_base else None
+        network = spec_of(session, job).base_model()
+        try:
+            base = bases.of_job(session, job).id if spec.is_input and network and network.keeps_base else None
+        except NotFoundError as error:
+            raise SpecError({f"{spec.field}.job": str(error)}) from None
     source = {"source_job_id": spec.job, "checkpoint_id": spec.checkpoint}
     return WarmStart(**source, owner=owner, prefix=prefix, files=files, size=size, base=base)
 
 
-def release(session: Session, job_id: str) -> None:
+def of_job(session: Session, job_id: str) -> WarmStart | None:
+    """None also while the job's owner may not see the job that the checkpoint is of."""
+    if not (pinned := session.get(WarmStart, job_id)):
+        return None
+    source = session.scalar(select(Job).where(Job.id == pinned.source_job_id))
+    return None if source and not sees(session, pinned.owner, source) else pinned
+
+
+def release(session: Session, job: Job) -> None:
     """The job is being deleted. The janitor spares the files if anything else still refers to them."""
-    if pinned := session.get(WarmStart, job_id):
+    if pinned := session.get(WarmStart, job.id):
         garbage.discard_files(session, pinned.prefix, pinned.files)
+    # With the job goes all that says who may see it, so those who may not lose their pins now.
+    for other in session.scalars(select(WarmStart).where(WarmStart.source_job_id == job.id)).all():
+        if not sees(session, other.owner, job):
+            session.delete(other)

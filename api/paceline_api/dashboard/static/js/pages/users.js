@@ -30,7 +30,7 @@ export function usersPage(root, { signal }) {
       kind: "figure",
       cell: (user) => used(user, key),
     })),
-    { title: LIMITS.priority, kind: "figure", cell: (user) => user.limits.priority ?? "any" },
+    { title: LIMITS.priority, kind: "figure", cell: (user) => (user.admin ? "any" : (user.limits.priority ?? 0)) },
     buttonsColumn(
       (user) =>
         !user.admin && [
@@ -48,7 +48,8 @@ export function usersPage(root, { signal }) {
 const shownLimit = (limits, key) => (limits[key] == null ? "" : (key === "stored_bytes" ? bytes : String)(limits[key]));
 
 function limitFields(limits) {
-  const input = (key) => h("input", { name: key, value: shownLimit(limits, key), placeholder: "No limit" });
+  const unset = (key) => (key === "priority" ? "0" : "No limit");
+  const input = (key) => h("input", { name: key, value: shownLimit(limits, key), placeholder: unset(key) });
   return h(
     "div.fields",
     Object.entries(LIMITS).map(([key, label]) => ui.field(label, input(key))),
@@ -77,7 +78,7 @@ function askForLimits({ name, limits }) {
   return ask({
     title: `The limits of ${name}`,
     confirm: "Save",
-    body: [limitFields(limits), h("small", "Storage takes a size such as 50 GB. Leave a field empty for no limit.")],
+    body: [limitFields(limits), h("small", "Storage takes a size such as 50 GB. Empty a field to remove its limit.")],
     act: (form) => send("PATCH", route("users", name), { limits: changedLimits(form, limits) }),
   });
 }
