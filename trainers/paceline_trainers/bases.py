@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from paceline.errors import PacelineError
-from paceline.formats.bases import LINK, PretrainedError, used_files
+from paceline.formats.bases import LINK, TOOL_TEMPLATE, PretrainedError, used_files
 from paceline.formats.checkpoint import CheckpointError, StoredFile, read_manifest
+from paceline.formats.headers import RULES
 from paceline.spec.pretrained import BASE, PretrainedSpec
 from paceline_trainers.datasets.base import PretrainedBase
 from paceline_trainers.datasets.cache import Location
@@ -22,7 +23,9 @@ def classes_of_transformers() -> list[str]:
 def open_base(network: PretrainedSpec, context: DataContext) -> PretrainedBase:
     """A job's base. One that resumes must find the very files that it began with."""
     location = context.locations[BASE]
-    names = used_files(location.name, location.files)
+    names, earlier = used_files(location.name, location.files), context.resumed and context.resumed.base
+    if earlier and earlier.rules < 3:
+        names = [name for name in names if name != TOOL_TEMPLATE]
 
     def link_and_hash(folder: Path) -> None:
         (folder / LINK).mkdir()
@@ -35,9 +38,7 @@ def open_base(network: PretrainedSpec, context: DataContext) -> PretrainedBase:
 
     folder = location.decoded(["base", [(name, str(location.files[name])) for name in names]], link_and_hash)
     files = PretrainedBase.model_validate_json((folder / "files.json").read_bytes()).files
-    base = (context.resumed and context.resumed.base) or PretrainedBase(
-        name=location.name, files=files, needed=network.keeps_base
-    )
+    base = earlier or PretrainedBase(name=location.name, files=files, needed=network.keeps_base, rules=RULES)
     if base.files != files:
         raise PretrainedError(f"the files of {location.name} are no longer those that the job began with")
     base.place(folder / LINK)

@@ -18,6 +18,11 @@ from paceline.home import Home
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 PROCESSOR = "preprocessor_config.json"
+TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "tool_use.jinja"
+"""The chat template for rows with tools. A base's files lie side by side, so here it is without its folder."""
+SAVED_TOOL_TEMPLATE = f"additional_chat_templates/{TOOL_TEMPLATE}"
+"""Where transformers saves it."""
 LINK = "base"
 """In a downloaded checkpoint, the folder with the base model's files."""
 MAX_CONFIG_BYTES = 1 << 24
@@ -29,7 +34,7 @@ _SHARD = r"model(\.safetensors)?-\d{1,9}-of-\d{1,9}\.safetensors"
 _WEIGHTS = rf"model\.safetensors(\.index\.json)?|{_SHARD}"
 _VOCABULARY = r"tokenizer\.json|vocab\.(txt|json)|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model"
 _SETTINGS = r"((generation|tokenizer|preprocessor)_)?config\.json|(special_tokens_map|added_tokens)\.json"
-_USED = rf"{_WEIGHTS}|{_VOCABULARY}|{_SETTINGS}|merges\.txt|chat_template\.jinja"
+_USED = rf"{_WEIGHTS}|{_VOCABULARY}|{_SETTINGS}|merges\.txt|(chat_template|tool_use)\.jinja"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -64,7 +69,7 @@ def used_files(model: str, names: Collection[str]) -> list[str]:
                 "safetensors. If you trust it, load it yourself, call save_pretrained, and name that folder"
             )
         raise PretrainedError(f"{model} has no weights in safetensors: neither {_WHOLE} nor {INDEX}")
-    used = [name for name in sorted(names) if re.fullmatch(_USED, name)]
+    used = [name for name in sorted(names) if re.fullmatch(_USED, name) or name == SAVED_TOOL_TEMPLATE]
     return [name for name in used if name == _WHOLE or not is_weights(name)] if _WHOLE in names else used
 
 
@@ -75,7 +80,9 @@ def check_settings(model: str, files: Mapping[str, Path], known: Callable[[], Co
             raise PretrainedError(f"{name} of {model} is larger than {MAX_SMALL_BYTES >> 20} MiB")
     for name in (CONFIG, "tokenizer_config.json", PROCESSOR):
         settings = _read_json(model, name, files[name]) if name in files else {}
-        classes = [text.rpartition(".")[2].removesuffix("Fast") for _, text in _texts(settings.get("auto_map"))]
+        # Code is named as `module.Class`. Phi-4-mini also lists the repository that its tokenizer came from.
+        named = [text for key, text in _texts(settings.get("auto_map")) if not _is_tokenizers_origin(key, text)]
+        classes = [text.rpartition(".")[2].removesuffix("Fast") for text in named]
         foreign = [each for each in classes if each not in known()]
         foreign += [text for key, text in _texts(settings) if "_implementation" in key and "/" in text]
         if foreign:
@@ -91,6 +98,10 @@ def check_settings(model: str, files: Mapping[str, Path], known: Callable[[], Co
         for _, shard in _texts(_read_json(model, INDEX, files[INDEX]).get("weight_map")):
             if not re.fullmatch(_SHARD, shard):  # transformers would unpickle a file of another name
                 raise PretrainedError(f'{INDEX} of {model} names "{shard[:200]}", which is not a shard in safetensors')
+
+
+def _is_tokenizers_origin(key: str, text: str) -> bool:
+    return key.endswith(".AutoTokenizer") and "/" in text and "--" not in text
 
 
 def _read_json(model: str, name: str, path: Path) -> dict[str, Any]:

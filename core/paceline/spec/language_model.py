@@ -1,14 +1,44 @@
 """The options of the trainer that fine-tunes a language model."""
 
 from collections.abc import Collection
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, StringConstraints
 
 from paceline.spec.data import DataSpec
+from paceline.spec.fields import optional
 from paceline.spec.kind import Faults, Labels
 from paceline.spec.pretrained import PretrainedSpec
 from paceline.spec.sized import SizedSpec
 
-_NOT_READ = ("features", "label_separator", "ignore", "categories", "missing", "image_size", "augment")
+TEMPLATE_FIELD = "trainer.network.chat_template"
+MAX_TEMPLATE_CHARACTERS = 100_000
+
+_NOT_READ = ("features", "label_separator", "categories", "missing", "image_size", "augment")
+
+
+def is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _jinja(text: str) -> str:
+    if not is_jinja(text):
+        raise ValueError(
+            "must be a Jinja template. `paceline run`, `submit` and the Python client also take a local file with one. "
+            "Over the API, give the file's text"
+        )
+    return text
+
+
+_Verbatim = StringConstraints(strip_whitespace=False, max_length=MAX_TEMPLATE_CHARACTERS, pattern=r"^[^\x00]*$")
+
+
+class LanguageNetworkSpec(PretrainedSpec):
+    """A causal language model in the format of Hugging Face's transformers."""
+
+    chat_template: Annotated[str, _Verbatim, AfterValidator(_jinja)] | None = optional(
+        "A Jinja template, in place of the model's own."
+    )
 
 
 class LanguageModelSpec(SizedSpec):
@@ -20,7 +50,7 @@ class LanguageModelSpec(SizedSpec):
     reads = "files"
 
     kind: Literal["language_model"]
-    network: PretrainedSpec
+    network: LanguageNetworkSpec
 
     @property
     def labels(self) -> Labels:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field, PrivateAttr
 
-from paceline.formats.bases import BaseFiles
+from paceline.formats.bases import TEMPLATE, BaseFiles
 
 
 class PretrainedBase(BaseFiles):
@@ -17,10 +17,13 @@ class PretrainedBase(BaseFiles):
     """These two are of the training rows."""
     chats: bool = False
     """Whether a language model was trained through its chat template."""
+    rules: int = 2
+    """The version of the rules that the job began with, by which its rows are read and its layers get adapters."""
 
     # Private, so that no manifest can set them.
     _folder: Path = PrivateAttr()
     _half: bool = PrivateAttr(False)
+    _template: Path | None = PrivateAttr(None)
 
     @property
     def folder(self) -> Path:
@@ -35,5 +38,10 @@ class PretrainedBase(BaseFiles):
     def place(self, folder: Path, half: bool = False) -> None:
         self._folder, self._half = folder, half
 
+    def carry_template(self, file: Path) -> None:
+        """The tokenizer in each checkpoint gets this chat template, in place of its own."""
+        self._template = file
+
     def copies(self) -> dict[str, Path]:
-        return {carried: self.folder / name for carried, name in self.carried.items()}
+        own = {f"tokenizer/{TEMPLATE}": self._template} if self._template else {}
+        return {carried: self.folder / name for carried, name in self.carried.items()} | own
