@@ -14,7 +14,7 @@ from paceline.names import is_sweep_id
 from paceline.store.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli import job_options as options
-from paceline_cli.display import AsJson, Json, local_time, plain, print_job, print_json, print_table, say
+from paceline_cli.display import AsJson, Force, Json, local_time, plain, print_job, print_json, print_table, say
 from paceline_cli.sweep_display import follow_sweep, print_sweep, progress
 from paceline_cli.tensorboard import write_run
 
@@ -44,11 +44,10 @@ def submit(
 ) -> None:
     """Queue a job or a sweep, and print its id. Local data and code are uploaded first."""
     spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
-    if dry_run:
-        print_json(paceline.Client().dry_run(spec, overrides=overrides))
-    else:
-        job = paceline.Client().submit(spec, overrides=overrides)
-        print_json(job) if as_json else print(job["id"])
+    client = paceline.Client()
+    with display.saying_warnings():
+        job = (client.dry_run if dry_run else client.submit)(spec, overrides=overrides)
+    print_json(job) if as_json or dry_run else print(job["id"])
 
 
 def check(
@@ -59,7 +58,8 @@ def check(
     """Check a spec against the data, your limits and the workers. Exits 1 if it would be refused, wait or fail."""
     from paceline.spec.overrides import parse_overrides
 
-    checked = paceline.Client().check(spec, overrides=parse_overrides(assignments or []))
+    with display.saying_warnings():
+        checked = paceline.Client().check(spec, overrides=parse_overrides(assignments or []))
     print_json(checked) if as_json else print(*map(plain, checked["warnings"] or ["It is ready to run."]), sep="\n")
     raise typer.Exit(int(bool(checked["warnings"])))
 
@@ -246,15 +246,16 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Take up a paused or ended job from its latest checkpoint."""
-    job = paceline.Client().resume(
-        job_id,
-        devices=devices,
-        epochs=epochs,
-        chunk_size=chunk_size,
-        time_limit_seconds=time_limit_seconds,
-        code=code,
-        min_devices=min_devices,
-    )
+    with display.saying_warnings():
+        job = paceline.Client().resume(
+            job_id,
+            devices=devices,
+            epochs=epochs,
+            chunk_size=chunk_size,
+            time_limit_seconds=time_limit_seconds,
+            code=code,
+            min_devices=min_devices,
+        )
     show_job(job, as_json)
 
 
@@ -273,10 +274,11 @@ def download(
     out: Out = None,
     checkpoint: Annotated[str, typer.Option(help="best, latest or a checkpoint's id.")] = "best",
     base: Annotated[bool, typer.Option(help="Also fetch the frozen weights of its pretrained model, once.")] = True,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Fetch a checkpoint, and check each file's SHA-256."""
-    fetched = fetch_checkpoint(paceline.Client(), job_id, out, checkpoint, base)
+    fetched = fetch_checkpoint(paceline.Client(), job_id, out, checkpoint, force, base)
     print_json(fetched) if as_json else print(fetched["folder"])
 
 
@@ -284,39 +286,49 @@ def artifacts(
     job_id: JobId,
     names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", show_default="all")] = None,
     out: Annotated[Path | None, typer.Option(help="The folder to put them in.", show_default="artifacts/ID")] = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Fetch a job's plots and their data, and print their paths."""
-    fetched = fetch_artifacts(paceline.Client(), job_id, out, names or [])
+    fetched = fetch_artifacts(paceline.Client(), job_id, out, names or [], force)
     if as_json:
         print_json(fetched)
     else:
         print(*(each["path"] for each in fetched), sep="\n") if fetched else say("The job has no artifacts yet.")
 
 
-def fetch_artifacts(client: "paceline.Client", job_id: str, out: Path | None, names: list[str]) -> list[Json]:
+def fetch_artifacts(
+    client: "paceline.Client", job_id: str, out: Path | None, names: list[str], force: bool
+) -> list[Json]:
+    from paceline.formats.replacing import staged
+
     folder = out or Path("artifacts", client.job(job_id)["id"])
     listed = {each["name"]: each for each in client.artifacts(job_id)}
-    fetched = []
-    for name in names or listed:
-        content = client.artifact(job_id, name)
-        folder.mkdir(parents=True, exist_ok=True)
-        (path := folder / Path(name).name).write_bytes(content)
-        fetched.append(listed.get(name, {"name": name}) | {"path": str(path)})
-    return fetched
+    with staged(folder, force) as draft:
+        for name in names or listed:
+            (draft / Path(name).name).write_bytes(client.artifact(job_id, name))
+    return [listed.get(name, {"name": name}) | {"path": str(folder / Path(name).name)} for name in names or listed]
 
 
-def fetch_checkpoint(client: "paceline.Client", job_id: str, out: Path | None, which: str, base: bool = True) -> Json:
+def fetch_checkpoint(
+    client: "paceline.Client", job_id: str, out: Path | None, which: str, force: bool, base: bool = True
+) -> Json:
     import yaml
 
+    from paceline.formats.replacing import WouldReplaceError, staged
+
     folder = out or Path("checkpoints", client.job(job_id)["id"])
-    found = client.download(job_id, folder, which, base=base)
+    found = client.download(job_id, folder, which, base=base, force=force)
     epoch = "" if found["epoch"] is None else f"epoch {found['epoch']}, "
     about = display.scores(found["metrics"]) or display.byte_size(found["size"])
     say(f"Downloaded {epoch}step {found['step']}:  {about}", style="green")
     if is_sweep_id(job_id):
-        spec = client.job(client.sweep(job_id)["best_job"])["spec"]
+        spec = client.job(winner := client.sweep(job_id)["best_job"])["spec"]
         path = folder / ("winner.spec.yaml" if "spec.yaml" in found["files"] else "spec.yaml")
-        path.write_text(yaml.safe_dump(spec, sort_keys=False, allow_unicode=True), encoding="utf-8")
-        say(f"The winner's spec is in {path}.")
+        try:
+            with staged(folder, force) as draft:
+                (draft / path.name).write_text(yaml.safe_dump(spec, sort_keys=False, allow_unicode=True), "utf-8")
+            say(f"The winner's spec is in {path}.")
+        except WouldReplaceError:
+            say(f"{path} stays as it is. `paceline spec {winner}` prints the winner's spec.", style="yellow")
     return found | {"folder": str(folder)}

@@ -3,7 +3,9 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -14,6 +16,9 @@ from rich.table import Table
 
 Json = dict[str, Any]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Also replace files that Paceline did not write, or that changed.")
+]
 
 # Names and log lines are users' text: no markup, and no escape sequences.
 notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -29,6 +34,13 @@ def plain(value: object) -> str:
 
 def say(text: str, style: str | None = None) -> None:
     notes.print(plain(text), style=style, soft_wrap=True)
+
+
+@contextmanager
+def saying_warnings() -> Iterator[None]:
+    with warnings.catch_warnings(action="always", category=UserWarning):
+        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", style="yellow")
+        yield
 
 
 def print_json(value: object) -> None:
@@ -118,6 +130,7 @@ def print_job(job: Json) -> None:
         "best metrics": "epochs" in job["spec"] and scores(job.get("best_metrics", {})),  # an older service has none
         **profile(job),
         "attempt": job["attempt"] and f"{job['attempt']}, on {', '.join(job['workers'])}; ranks: {job['ranks']}",
+        "exact": not job.get("exact", True) and "no; it went on with another platform, so its bits may differ",
         "created": local_time(job["created_at"]),
         "finished": local_time(job["finished_at"]),
     }

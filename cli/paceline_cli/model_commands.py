@@ -12,7 +12,7 @@ import paceline
 from paceline.errors import PacelineError
 from paceline.formats.spreadsheet import write_csv
 from paceline.names import SearchKind
-from paceline_cli.display import say
+from paceline_cli.display import Force, say
 
 if TYPE_CHECKING:
     from paceline_trainers import Model
@@ -61,14 +61,13 @@ def predict(
         int | None, typer.Option(min=1, help="For a language model: the longest completion.", show_default="256")
     ] = None,
     trust_code: TrustCode = False,
+    force: Force = False,
 ) -> None:
     """Write a prediction for each input row, in order, in your own labels or units; or its embedding, energy or action.
 
     A language model writes each row's greedy completion. A routing model writes the routes of each VRPLIB instance.
     """
-    import numpy as np
-
-    from paceline_trainers import UnknownValuesWarning
+    from paceline.formats.replacing import writing
 
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
@@ -79,12 +78,23 @@ def predict(
         return
     if keep and as_array:
         raise PacelineError("--keep needs a .csv file as --out; a .npy file holds only the predictions")
+    with writing(out, force):
+        rows = _write_predictions(model, data, out, keep or [], max_new_tokens)
+    say(f"Wrote {rows:,} predictions to {out}.")
+
+
+def _write_predictions(model: "Model", data: str, out: Path, keep: list[str], max_new_tokens: int | None) -> int:
+    import numpy as np
+
+    from paceline_trainers import UnknownValuesWarning
+
+    as_array = out.suffix.lower() == ".npy"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UnknownValuesWarning)
         if as_array:
             columns = {"": model.predict(data, max_new_tokens=max_new_tokens)}
         else:
-            columns = model.report(data, keep or (), max_new_tokens=max_new_tokens)
+            columns = model.report(data, keep, max_new_tokens=max_new_tokens)
     for warning in caught:
         say(f"Warning: {warning.message}", style="yellow")
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -95,7 +105,7 @@ def predict(
         with out.open("w", encoding="utf-8", newline="") as file:
             write_csv(file, [list(columns)])
             write_csv(file, zip(*columns.values(), strict=True))
-    say(f"Wrote {len(next(iter(columns.values()))):,} predictions to {out}.")
+    return len(next(iter(columns.values())))
 
 
 def sample(
@@ -105,11 +115,14 @@ def sample(
     seed: Annotated[int, typer.Option(help="The same seed gives the same samples.")] = 0,
     label: Annotated[str | None, typer.Option("--class", help="The class that a conditional model is to draw.")] = None,
     trust_code: TrustCode = False,
+    force: Force = False,
 ) -> None:
     """Draw new images or rows from a generative model."""
+    from paceline.formats.replacing import writing
     from paceline_trainers import load
 
-    load(checkpoint, trust_code=trust_code).sampler().write(out, rows, seed, label)
+    with writing(out, force):
+        load(checkpoint, trust_code=trust_code).sampler().write(out, rows, seed, label)
     say(f"Wrote {rows:,} samples to {out}.")
 
 
@@ -120,6 +133,7 @@ def export(
         Literal["onnx", "huggingface", "peft"], typer.Option("--format", case_sensitive=False, help="What to write.")
     ] = "onnx",
     trust_code: TrustCode = False,
+    force: Force = False,
 ) -> None:
     """Write the model as ONNX, with its scaling inside.
 

@@ -1,7 +1,9 @@
 """`paceline run`: submit, watch and download, through a service of its own if there is no other."""
 
 import os
+import shlex
 import signal
+import tempfile
 import threading
 import time
 import uuid
@@ -19,7 +21,7 @@ from paceline.names import is_sweep_id
 from paceline.store.states import State
 from paceline_cli import job_options as options
 from paceline_cli.client_commands import Out, fetch_artifacts, fetch_checkpoint
-from paceline_cli.display import AsJson, Json, print_json, say
+from paceline_cli.display import AsJson, Force, Json, print_json, say, saying_warnings
 from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow
 from paceline_cli.sweep_display import follow_sweep, say_result
@@ -38,6 +40,7 @@ def run(
     variables: options.Variables = None,
     secrets: options.SecretNames = None,
     out: Out = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Submit a spec or a command, watch it, and download its checkpoint. Starts a service if none is running."""
@@ -48,16 +51,17 @@ def run(
     settings = Settings.load()
     spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
     checked = (local := LocalSpec(spec, overrides)).check()  # a wrong spec is refused before any service starts
-    if out:
-        out.mkdir(parents=True, exist_ok=True)
+    if out:  # it is only tried: made now, it would be sent as an empty folder of the code
+        tempfile.TemporaryFile(dir=next(each for each in (out, *out.parents) if each.exists())).close()
     for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
         signal.signal(number, signal.default_int_handler)
     key = str(uuid.uuid4())
     while True:
         try:
             with _service(settings, checked, local.is_sweep) as (client, embedded):
-                job = client.submit(spec, idempotency_key=key, overrides=overrides)
-                raise typer.Exit(_train(client, embedded, job, checked.resources.model_dump(), out, as_json))
+                with saying_warnings():
+                    job = client.submit(spec, idempotency_key=key, overrides=overrides)
+                raise typer.Exit(_train(client, embedded, job, checked.resources.model_dump(), out, force, as_json))
         except UnreachableError:
             # Another `run` may have lent its service, and ended. The same key finds the job again.
             if settings.url or Home(settings.home).service_url():
@@ -65,9 +69,10 @@ def run(
 
 
 def _train(
-    client: "paceline.Client", embedded: bool, job: Json, resources: Json, out: Path | None, as_json: bool
+    client: "paceline.Client", embedded: bool, job: Json, resources: Json, out: Path | None, force: bool, as_json: bool
 ) -> int:
     from paceline.client import ApiError
+    from paceline.formats.replacing import WouldReplaceError
 
     say(f"{job['id']}  {job['name']}", style="bold")
     if embedded and not _fits(resources, worker := client.workers()[0]):
@@ -88,22 +93,35 @@ def _train(
         else:
             say(f"The job goes on. Follow it with `paceline watch {job['id']}`, or cancel it.")
         return 130
-    paths = []
     if is_sweep_id(job["id"]):
         say_result(job)
-    if job["state"] == State.SUCCEEDED and (job["spec"].get("survey") or {}).get("only"):
-        job["artifacts"] = fetch_artifacts(client, job["id"], out, [])
-        paths = [each["path"] for each in job["artifacts"]]
-    elif job["state"] == State.SUCCEEDED and client.checkpoints(
-        job.get("best_job") or job["id"]
-    ):  # a script may have none
-        job["checkpoint"] = fetch_checkpoint(client, job["id"], out, "best")
-        paths = [job["checkpoint"]["folder"]]
+    try:
+        paths = _fetch_results(client, job, out, force) if job["state"] == State.SUCCEEDED else []
+    except WouldReplaceError as error:
+        command = f"paceline {'artifacts' if _only_surveys(job) else 'download'} {job['id']}"
+        again = f"{command} --out {shlex.quote(str(out))} --force" if out else f"{command} --force"
+        remedy = f"{'start `paceline up`, and ' * embedded}run `{command} --out FOLDER`, or `{again}`"
+        raise PacelineError(f"{error}\nThe job succeeded, and its results are stored. To get them, {remedy}.") from None
     if as_json:
         print_json(job)
     elif paths:
         print(*paths, sep="\n")
     return int(job["state"] != State.SUCCEEDED)
+
+
+def _fetch_results(client: "paceline.Client", job: Json, out: Path | None, force: bool) -> list[str]:
+    """Their paths. `job` gets what was fetched."""
+    if _only_surveys(job):
+        job["artifacts"] = fetch_artifacts(client, job["id"], out, [], force)
+        return [each["path"] for each in job["artifacts"]]
+    if not client.checkpoints(job.get("best_job") or job["id"]):  # a script may have none
+        return []
+    job["checkpoint"] = fetch_checkpoint(client, job["id"], out, "best", force)
+    return [job["checkpoint"]["folder"]]
+
+
+def _only_surveys(job: Json) -> bool:
+    return bool((job["spec"].get("survey") or {}).get("only"))
 
 
 def _fits(resources: Json, worker: Json) -> bool:

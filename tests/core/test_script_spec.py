@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.errors import PacelineError
-from paceline.formats.code_folder import list_code
+from paceline.formats.code_folder import EMPTY_MARK, list_code
 from paceline.spec import SpecError, parse_job
 from tests.e2e.commands import folder_of
 from tests.harness.compose import program
@@ -46,7 +46,7 @@ def test_a_wrong_spec_is_refused_with_the_field(spec, message):
 
 
 def names(folder):
-    return [entry.name for entry in list_code(folder)]
+    return [entry.name for entry in list_code(folder) if not entry.name.endswith(EMPTY_MARK)]
 
 
 def test_environments_caches_and_ignored_files_stay_behind(tmp_path):

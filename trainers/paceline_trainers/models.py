@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.formats.checkpoint import CODE, CheckpointError, read_manifest
+from paceline.formats.bases import CONFIG, is_weights
+from paceline.formats.checkpoint import CODE, MANIFEST, CheckpointError, read_manifest
 from paceline.formats.frames import frame_like, is_frame
 from paceline.formats.instances import Instance, Solution
+from paceline.formats.replacing import staged
 from paceline.formats.streams import DataError
 from paceline.formats.unpacking import unpack_checkpoint
 from paceline.spec.routing import SearchKind
@@ -177,9 +179,17 @@ class Model(StoredModel):
         """The ONNX graph's inputs by name, for a batch that is not encoded, or else for two made-up rows."""
         return self._predictor.graph_inputs(batch)
 
-    def save_pretrained(self, folder: PathLike, *, adapter_only: bool = False) -> None:
-        """Write a folder for transformers' `from_pretrained`, with any LoRA merged; or else the adapter, for peft."""
-        self._predictor.save_pretrained(Path(folder), adapter_only)
+    def save_pretrained(self, folder: PathLike, *, adapter_only: bool = False, force: bool = False) -> None:
+        """Write a folder for transformers' `from_pretrained`, with any LoRA merged; or else the adapter, for peft.
+
+        Without `force`, it replaces only files that Paceline wrote and that are unchanged, or else writes nothing.
+        """
+        folder = Path(folder)
+        weights = [each for each in folder.glob("model*") if is_weights(each.name)]
+        if self.data.base:
+            _check_folder(folder, weights, self.data.base.folder, CONFIG if adapter_only else "adapter_config.json")
+        with staged(folder, force, outdated=weights) as draft:  # old weights in other shards could be the ones loaded
+            self._predictor.save_pretrained(draft, adapter_only)
 
     def forward(self, batch: Batch) -> Tensor:
         """For an encoded batch: probabilities, numbers in the user's units, or the trainer's own outputs."""
@@ -200,6 +210,13 @@ class Model(StoredModel):
     ) -> AbstractContextManager[tuple[Source, dict[str, Any]]]:
         self.check_takes_rows()
         return self._predictor.open(rows, encode, keep)
+
+
+def _check_folder(folder: Path, weights: list[Path], base: Path, other_format: str) -> None:
+    if folder.is_file() or (folder / MANIFEST).exists() or (folder / other_format).exists():
+        raise CheckpointError(f"{folder} is a file, a checkpoint, or a model in another format; give a new folder")
+    if any((base / each.name).exists() and each.samefile(base / each.name) for each in weights):
+        raise CheckpointError(f"{folder} holds the base model, which the checkpoint needs; give a new folder")
 
 
 def load(folder: PathLike, *, trust_code: bool = False, base: PathLike | Mapping[str, Path] | None = None) -> Model:

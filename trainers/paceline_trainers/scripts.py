@@ -1,9 +1,12 @@
 """Training from a script or a notebook, in this process and on one device."""
 
+import itertools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ import torch
 
 from paceline.errors import ConflictError, NotFoundError
 from paceline.formats import bases
+from paceline.formats.checkpoint import MANIFEST, CheckpointError, read_manifest
 from paceline.formats.figures import Figure, files_of
 from paceline.formats.local import LocalSpec, local_files
 from paceline.formats.rendering import render
@@ -23,6 +27,10 @@ from paceline_trainers.engine.reporter import describe_epoch
 from paceline_trainers.jobs import train_job
 from paceline_trainers.stored import StoredModel
 from paceline_trainers.warm_start import WarmWeights
+
+_LINKS = ("best", "latest")
+_UNFINISHED = ".paceline-unfinished"
+"""The engine writes here, where no folder of the user's can have a checkpoint's name."""
 
 
 class _Console(Reporter):
@@ -52,14 +60,33 @@ class _Console(Reporter):
     def checkpoint(self, saved: Saved) -> None:
         if self.base:
             bases.link(saved.folder, self.base)
-        for name in ("best", "latest") if saved.improved else ("latest",):
-            (link := self._out / f"{name}.new").unlink(missing_ok=True)
-            link.symlink_to(saved.folder.name)
-            link.replace(self._out / name)
-        kept = {(self._out / name).resolve() for name in ("best", "latest")}
-        for folder in self._out.glob("step-*"):
-            if folder.resolve() not in kept:
-                shutil.rmtree(folder)
+        earlier = self._linked()
+        if (same_step := self._out / saved.folder.name) in earlier:
+            _delete_checkpoint(same_step)
+        names = itertools.chain([saved.folder.name], (f"{saved.folder.name}.{each}" for each in itertools.count(2)))
+        folder = saved.folder.rename(self._out / next(each for each in names if not os.path.lexists(self._out / each)))
+        for name in _LINKS:
+            if saved.improved or name == "latest" or (self._out / name).resolve() == same_step.resolve():
+                (link := self._out / _UNFINISHED / name).symlink_to(folder.name)
+                link.replace(self._out / name)
+        for each in earlier - self._linked():
+            _delete_checkpoint(each)
+
+    def _linked(self) -> set[Path]:
+        """The checkpoints that this run or an earlier one wrote here."""
+        targets = (str((self._out / name).readlink()) for name in _LINKS if (self._out / name).is_symlink())
+        return {self._out / each for each in targets if re.fullmatch(r"step-\d+(\.\d+)?", each)}
+
+
+def _delete_checkpoint(folder: Path) -> None:
+    """What the user has put there stays, and the folder with it."""
+    with suppress(CheckpointError):
+        paths = [folder / name for name in (*read_manifest(folder, needed=()).files, MANIFEST)]
+        for path in [*paths, *filter(Path.is_symlink, [folder / bases.LINK])]:
+            path.unlink(missing_ok=True)
+        for parent in sorted({path.parent for path in paths}, reverse=True):
+            with suppress(OSError):
+                parent.rmdir()
 
 
 def train(
@@ -72,7 +99,9 @@ def train(
     """
     local, out = LocalSpec(spec if isinstance(spec, Mapping) else Path(spec)), Path(out)
     job, latest = local.validated(), out / "latest"
-    if any(out.glob("step-*")) and not resume:
+    if own := [out / name for name in _LINKS if (out / name).exists() and not (out / name).is_symlink()]:
+        raise ConflictError(f"{own[0]} is in the way of the link to a checkpoint; give another folder")
+    if any((out / name).exists() for name in _LINKS) and not resume:
         raise ConflictError(f"{out} has checkpoints; pass resume=True to go on from them, or give another folder")
     cuda = job.resources.accelerator == "cuda" or (job.resources.accelerator == "auto" and torch.cuda.is_available())
     with tempfile.TemporaryDirectory() as cache:
@@ -91,8 +120,10 @@ def train(
         if network := job.base_model():
             locations[BASE] = local_base(network, local.paths.get(BASE), start or warm, Path(cache, BASE))
             console.base = next(iter(locations[BASE].files.values())).parent if network.keeps_base else None
+        shutil.rmtree(unfinished := out / _UNFINISHED, ignore_errors=True)
         try:
-            train_job(job, locations, out, resume=start, warm_start=warm, group=group, reporter=console)
+            train_job(job, locations, unfinished, resume=start, warm_start=warm, group=group, reporter=console)
         finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
             console.write_artifacts()
     return next(path for path in (out / "best", latest, out / "artifacts") if path.exists())

@@ -71,7 +71,10 @@ class Preparation:
         if start:
             self._outbox.resumed_from(start)
         warm_start = None
-        if assignment.warm_start and (not start or ((source := self._spec.starts_from()) and source.is_input)):
+        if (source := self._spec.starts_from()) and (source.is_input or not start):
+            if not assignment.warm_start:
+                fault = f"{source.field}.job: {source.job} is no longer shared with {assignment.owner}"
+                raise EndedEarlyError(Outcome.FAILED, fault, "data")
             self._fetcher.warm_start(assignment.warm_start, warm_start := scratch / "warm-start")
             if assignment.warm_start.base:  # it came with the checkpoint, whoever owns it
                 datasets[BASE] = self._dataset(BASE, assignment.warm_start.base, scratch, reader=ADMIN)
@@ -168,6 +171,8 @@ class Preparation:
                 unpack(files, local.folder, self._settings.limits.model_copy(update=limits), self._check)
                 for file in (each for each in listing if each.get("executable")):
                     (local.folder / file["name"]).chmod(0o755)
+                for name in (each for each in files if Path(each).name == code_folder.EMPTY_MARK):
+                    (local.folder / name).unlink()
             elif self._spec.unpacks_uploads:
                 local.folder = self._input(key, files)
         except DataError as error:

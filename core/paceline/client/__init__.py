@@ -2,5 +2,7 @@
 
 from paceline.client.client import Client
 from paceline.client.transport import ApiError, UnreachableError
+from paceline.formats.code_folder import LeftBehindWarning
+from paceline.formats.replacing import WouldReplaceError
 
-__all__ = ["ApiError", "Client", "UnreachableError"]
+__all__ = ["ApiError", "Client", "LeftBehindWarning", "UnreachableError", "WouldReplaceError"]

@@ -10,13 +10,17 @@ from typing import Any
 
 from paceline.client.transport import Json
 from paceline.formats.checkpoint import MANIFEST, CheckpointError
+from paceline.formats.replacing import check_replaceable, put
 
 BLOCK_BYTES = 1 << 16
 
 
-def receive(checkpoint: Json, archive: Iterator[bytes], folder: Path) -> None:
+def receive(checkpoint: Json, archive: Iterator[bytes], folder: Path, force: bool = False) -> None:
     # The manifest goes last, as it vouches for the others.
     targets = {name: _target(folder, name) for name in sorted(checkpoint["files"], key=lambda name: name == MANIFEST)}
+    coming = {targets[name]: file["sha256"] for name, file in checkpoint["files"].items()}
+    if not force:
+        check_replaceable(coming)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
         drafts = {name: Path(scratch, str(number)) for number, name in enumerate(targets)}
@@ -27,9 +31,7 @@ def receive(checkpoint: Json, archive: Iterator[bytes], folder: Path) -> None:
         for name, file in checkpoint["files"].items():
             if hashes.get(name) != file["sha256"]:
                 raise CheckpointError(f"{name} of {checkpoint['id']} arrived damaged: its SHA-256 does not match")
-        for name, target in targets.items():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            drafts[name].replace(target)
+        put({target: drafts[name] for name, target in targets.items()}, coming)
 
 
 def _target(folder: Path, name: str) -> Path:

@@ -21,9 +21,9 @@ from paceline.client.uploads import code_of, dataset_of, packed, upload
 from paceline.errors import PacelineError
 from paceline.formats.bases import CONFIG, BaseFiles, link
 from paceline.formats.checkpoint import read_manifest
-from paceline.formats.code_folder import git_state
+from paceline.formats.code_folder import git_state, loose_code
 from paceline.formats.frames import is_frame
-from paceline.formats.local import LocalSpec, named_paths
+from paceline.formats.local import LocalSpec, local_files, named_paths
 from paceline.home import Home
 from paceline.names import is_sweep_id
 from paceline.settings import Settings
@@ -159,10 +159,10 @@ class Client(Administration, Teams):
         """The dataset for each role, and the `git` field for a script's code folder."""
         folder = paths["code"][0] if is_script and len(paths.get("code", ())) == 1 else None
         others = {role: each for role, each in paths.items() if role != "code" or not (folder and folder.is_dir())}
-        names: dict[str, str | None] = {
-            role: dataset_of(self._api, each, project, each[0].parent.name if role == BASE else None)
-            for role, each in others.items()
-        }
+        names: dict[str, str | None] = {}
+        for role, each in others.items():
+            name, find = each[0].parent.name if role == BASE else None, loose_code if role == "code" else local_files
+            names[role] = dataset_of(self._api, each, project, name, find)
         if not folder or "code" in names:
             return names, {}
         code = code_of(self._api, folder, project, left_out=[path for each in others.values() for path in each])
@@ -316,10 +316,13 @@ class Client(Administration, Teams):
         """The connected workers, with their free devices, their `faulty_devices` and the jobs that you may see."""
         return list(self._api.items("/workers", include="lost" if include_lost else None))
 
-    def download(self, job_id: str, folder: PathLike, checkpoint: str = "best", *, base: bool = True) -> Json:
+    def download(
+        self, job_id: str, folder: PathLike, checkpoint: str = "best", *, base: bool = True, force: bool = False
+    ) -> Json:
         """Put a checkpoint's files in `folder`, once each has matched its SHA-256. Returns the checkpoint.
 
         If it lacks the frozen weights of a pretrained model, `download_base` follows, unless `base` is False.
+        Without `force`, it replaces only files that Paceline wrote and that are unchanged, or else writes nothing.
         """
         if is_sweep_id(sweep_id := job_id) and not (job_id := self.sweep(sweep_id)["best_job"]):
             raise PacelineError(f"no trial of {sweep_id} has a value yet")
@@ -328,7 +331,7 @@ class Client(Administration, Teams):
             # By its id, as `best` and `latest` move; and in one request, for which the service keeps all its files.
             with closing(self._api.blocks(_job(job_id, "checkpoints", found["id"], "archive"))) as archive:
                 try:
-                    receive(found, archive, Path(folder))
+                    receive(found, archive, Path(folder), force)
                     break
                 except ApiError as error:
                     if error.status != 404 or not tries_left:  # with 404, a running job has replaced it meanwhile
@@ -351,7 +354,7 @@ class Client(Administration, Teams):
         if not base.find():
             base.home.create()
             with closing(self._api.blocks(_job(job_id, "base"))) as archive:
-                receive({"id": base.name} | base.model_dump(), archive, base.shelf)
+                receive({"id": base.name} | base.model_dump(), archive, base.shelf, force=True)
         link(Path(checkpoint), base.shelf)
         return base.shelf
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,11 +16,13 @@ from paceline.formats.local import local_files
 
 MAX_LOOSE_FILES = 100
 
+Finder = Callable[[list[Path]], dict[str, Path]]
+
 
 @contextmanager
-def packed(paths: list[Path]) -> Iterator[dict[str, Path]]:
+def packed(paths: list[Path], find: Finder = local_files) -> Iterator[dict[str, Path]]:
     """The files to send. A tree, or a great many files, goes as one zip."""
-    files = local_files(paths)
+    files = find(paths)
     if len(files) <= MAX_LOOSE_FILES and not any("/" in name for name in files):
         yield files
         return
@@ -43,8 +45,10 @@ def upload(
         return dict(api.call("POST", route, data={"name": name, "project": project or ""}, files=parts, timeout=None))
 
 
-def dataset_of(api: Transport, paths: list[Path], project: str | None, name: str | None = None) -> str:
-    with packed(paths) as files:
+def dataset_of(
+    api: Transport, paths: list[Path], project: str | None, name: str | None = None, find: Finder = local_files
+) -> str:
+    with packed(paths, find) as files:
         sha256 = dataset_sha256({file: file_sha256(path) for file, path in files.items()})
         # The names too, as a module is imported by its file's name.
         same = (
@@ -61,14 +65,14 @@ def code_of(api: Transport, folder: Path, project: str | None, left_out: Collect
         return None
     if known := next(_own_uploads(api, listing_sha256(listing), project), None):
         return known
-    paths = {entry.sha256: folder / entry.name for entry in listing}
-    sent = api.call("POST", "/datasets/code/missing", **json_body({"sha256": list(paths)}))["sha256"]
+    entries = {entry.sha256: entry for entry in listing}
+    sent = api.call("POST", "/datasets/code/missing", **json_body({"sha256": list(entries)}))["sha256"]
     with tempfile.TemporaryDirectory() as scratch:
         parts = {name: Path(scratch, name) for name in ("listing.json", "contents")}
         parts["listing.json"].write_text(json.dumps({"files": [each.model_dump() for each in listing], "sent": sent}))
         with parts["contents"].open("wb") as contents:
-            for sha256 in sent:
-                with paths[sha256].open("rb") as file:
+            for entry in (entries[sha256] for sha256 in sent if entries[sha256].size):
+                with (folder / entry.name).open("rb") as file:
                     shutil.copyfileobj(file, contents)
         name = "".join(filter(str.isprintable, folder.resolve().name))[:190]
         return upload(api, parts, f"{name}-code", project, "/datasets/code")

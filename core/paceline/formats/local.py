@@ -8,9 +8,10 @@ from typing import Any
 
 from paceline.errors import NotFoundError, PacelineError
 from paceline.formats.archives import is_junk
-from paceline.formats.bases import CONFIG, PretrainedError, used_files
+from paceline.formats.bases import CONFIG, SAVED_TOOL_TEMPLATE, PretrainedError, used_files
 from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, WorkloadSpec, parse_json, parse_yaml, validate
 from paceline.spec.data import ROLES
+from paceline.spec.language_model import MAX_TEMPLATE_CHARACTERS, TEMPLATE_FIELD, is_jinja
 from paceline.spec.overrides import overridden
 from paceline.spec.pretrained import BASE, BASE_FIELD
 from paceline.spec.sweep import parse_sweep
@@ -69,6 +70,7 @@ class LocalSpec:
         self.project = self._document.get("project")
         found = {role: named_paths(value, partial(base_of, role), self.is_script) for role, value in named.items()}
         found[BASE] = _model_files(self._document, partial(base_of, BASE))
+        self._document = _with_template_text(self._document, partial(base_of, TEMPLATE_FIELD))
         self.paths = {role: paths for role, paths in found.items() if paths}
 
     def document(self, names: Mapping[str, str | None]) -> dict[str, Any]:
@@ -100,10 +102,32 @@ def _replaced(section: Mapping[str, Any], keys: list[str], value: object) -> dic
     return {**section, keys[0]: _replaced(section[keys[0]], keys[1:], value) if keys[1:] else value}
 
 
+def _value_at(document: Any, keys: list[str]) -> Any:
+    for key in keys:
+        document = document.get(key) if isinstance(document, Mapping) else None
+    return document
+
+
+def _with_template_text(document: dict[str, Any], base_of: Callable[[str], Path]) -> dict[str, Any]:
+    """If the spec names a chat template's file, its text goes in its place. So no worker opens a path from a spec."""
+    given = _value_at(document, keys := TEMPLATE_FIELD.split("."))
+    if not isinstance(given, str | Path) or is_jinja(str(given)):
+        return document
+    if not (paths := named_paths(given, base_of)):
+        raise SpecError({TEMPLATE_FIELD: "is neither a Jinja template nor the name of a file"})
+    try:
+        with paths[0].open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEMPLATE_CHARACTERS + 1)
+    except (OSError, UnicodeError):
+        raise SpecError({TEMPLATE_FIELD: f"{paths[0]} cannot be read as a file of text in UTF-8"}) from None
+    if not is_jinja(text) or paths[0].suffix == ".json":
+        raise SpecError({TEMPLATE_FIELD: f"{paths[0]} is not a Jinja template"})
+    return _replaced(document, keys, text)
+
+
 def _model_files(document: Any, base_of: Callable[[str], Path]) -> list[Path]:
     """If the spec names a pretrained model's folder, those of its files that are used."""
-    for key in _place(BASE):
-        document = document.get(key) if isinstance(document, Mapping) else None
+    document = _value_at(document, _place(BASE))
     if not (isinstance(document, str | Path) and (paths := named_paths(document, base_of, bare_folders=True))):
         return []
     folder = paths[0]
@@ -112,7 +136,8 @@ def _model_files(document: Any, base_of: Callable[[str], Path]) -> list[Path]:
     if not folder.is_dir():
         raise SpecError({BASE_FIELD: f"{folder} is a file; name the model's folder, which has its {CONFIG}"})
     try:
-        names = used_files(str(folder), [each.name for each in folder.iterdir() if each.is_file()])
+        there = [*(each.name for each in folder.iterdir()), SAVED_TOOL_TEMPLATE]
+        names = used_files(str(folder), [name for name in there if (folder / name).is_file()])
     except PretrainedError as error:
         raise SpecError({BASE_FIELD: str(error)}) from None
     return [folder.resolve() / name for name in names]

@@ -36,7 +36,9 @@ MAX_UNCLAIMED = 100
 
 BACKING_OFF = "waiting a moment before the next attempt"
 
-_QUEUE = select(Job.reason, *(getattr(Job, each.name) for each in fields(QueuedJob))).where(Job.state == State.QUEUED)
+_QUEUE = select(
+    Job.reason, *(quotas.PRIORITY if each.name == "priority" else getattr(Job, each.name) for each in fields(QueuedJob))
+).where(Job.state == State.QUEUED)
 
 
 class Delivery(NamedTuple):
@@ -202,7 +204,7 @@ def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], l
     """The usable workers' free devices, and the jobs that hold devices."""
     held: dict[str, set[int]] = defaultdict(set)
     running: dict[tuple[str, str], RunningJob] = {}
-    about = (Job.id, Job.priority, Job.submitted_at, Job.state, Job.owner, Job.turn)
+    about = (Job.id, quotas.PRIORITY, Job.submitted_at, Job.state, Job.owner, Job.turn)
     sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"), Job.platform)
     allocations = session.execute(
         select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about, *sizes).join(Job)
