@@ -21,7 +21,7 @@ class UserLimits(Section):
         None, description="Of uploads and checkpoints: a number, or such as 50GB."
     )
     priority: Annotated[int, Field(ge=0, le=1_000_000), NOT_BOOLEAN] | None = Field(
-        None, description="The highest that a job may ask for."
+        None, description="The highest that a job may ask for. With null, a higher one than 0 counts as 0."
     )
 
 

@@ -230,7 +230,7 @@ class WorkerView(View):
 
 
 class LimitsView(BaseModel):
-    """Null is no limit."""
+    """Null is no limit. But without one for `priority`, a user's jobs rank no higher than 0."""
 
     devices: int | None = None
     queued_jobs: int | None = None

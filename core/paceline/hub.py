@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from paceline.errors import PacelineError
-from paceline.formats.bases import PretrainedError, check_settings, used_files
+from paceline.formats.bases import SAVED_TOOL_TEMPLATE, TOOL_TEMPLATE, PretrainedError, check_settings, used_files
 from paceline.spec.pretrained import TOKEN
 
 TIMEOUT_SECONDS = 30
@@ -35,7 +35,8 @@ class HubModel:
             info = HfApi(token=self._token).model_info(
                 self._repository, revision=self._revision or None, timeout=TIMEOUT_SECONDS
             )
-        names = used_files(self.reference, [each.rfilename for each in info.siblings or []])
+        listed = [each.rfilename for each in info.siblings or [] if each.rfilename != TOOL_TEMPLATE]
+        names = used_files(self.reference, listed)
         self._revision = str(info.sha)
         return names
 
@@ -48,12 +49,13 @@ class HubModel:
         """The weights come last, so that a model that cannot be used is refused at once."""
         files = self.fetch(name for name in names if not name.endswith(".safetensors"))
         check_settings(self._repository, files, known)
-        return files | self.fetch(name for name in names if name not in files)
+        return files | self.fetch(name for name in names if name.endswith(".safetensors"))
 
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
         options: dict[str, Any] = {"revision": self._revision, "token": self._token, "local_dir": self._folder}
         with self._explained():
-            return {name: Path(hf_hub_download(self._repository, name, **options)) for name in names}
+            there = (SAVED_TOOL_TEMPLATE if name == TOOL_TEMPLATE else name for name in names)
+            return {Path(name).name: Path(hf_hub_download(self._repository, name, **options)) for name in there}
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -143,7 +143,7 @@ class CodeFile(Base):
     __tablename__ = "code_files"
 
     owner: Mapped[str] = _owner(primary_key=True)
-    sha256: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(primary_key=True, index=True)
     key: Mapped[str]
     size: Mapped[int]
     uses: Mapped[int]
@@ -327,6 +327,8 @@ class Worker(Base):
     accelerator: Mapped[str]
     devices: Mapped[int]
     platform: Mapped[str]
+    device_platforms: Mapped[list[str]] = mapped_column(default=list)
+    """Each device's platform, if they are not all alike."""
     threads: Mapped[int]
     draining: Mapped[bool] = mapped_column(default=False)
     faulty_devices: Mapped[Json] = mapped_column(default=dict)
@@ -510,6 +512,15 @@ class Backup(Base):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     expires_at: Mapped[float]
+
+
+class Fingerprint(Base):
+    """Of something outside the tables that the service depends on: the key for secrets, or the database's place."""
+
+    __tablename__ = "fingerprints"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
 
 
 class Channel(Base):
