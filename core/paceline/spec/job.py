@@ -10,6 +10,7 @@ from paceline.errors import ConflictError
 from paceline.spec.data import DataSpec, Seed
 from paceline.spec.environment import is_empty
 from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, refuse, unknown
+from paceline.spec.memory import Footprint, MemoryUse
 from paceline.spec.optimizers import FUSED, OptimizerSpec
 from paceline.spec.pretrained import BASE, BASE_FIELD, TOKEN, PretrainedSpec
 from paceline.spec.problems import SpecError
@@ -228,11 +229,16 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def base_model(self) -> PretrainedSpec | None:
         return self.trainer.pretrained
 
-    def memory_advice(self) -> str:
-        if network := self.base_model():
-            remedies = ", ".join([*network.memory_remedies(), "a smaller model"])
-            return f"resume with a smaller chunk_size, or submit it with one of these: {remedies}"
-        return f"resume with a chunk_size below {self.chunk_size}, or use a smaller network"
+    def memory_advice(self, footprint: Footprint | None = None) -> str:
+        parts = [self, *self.parts.values()]
+        return MemoryUse(
+            batch_size=self.batch_size,
+            chunk_size=self.rows_a_chunk,
+            devices=self.resources.devices,
+            could_shard=not self.shard_optimizer and all(p.optimizer.name in FUSED for p in parts if p.optimizer),
+            has_ema=any(part.ema_decay for part in parts),
+            network=self.base_model(),
+        ).advice(footprint)
 
     def resumed(self, changes: JobChanges, latest: ResumePoint | None, succeeded: bool) -> tuple[Self, list[str]]:
         if succeeded and self.survey and self.survey.only:

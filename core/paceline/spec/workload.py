@@ -11,6 +11,7 @@ from paceline.formats.checkpoint import MANIFEST, WEIGHTS
 from paceline.spec.environment import EnvironmentSpec, is_empty
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section, refuse
 from paceline.spec.labels import LabelsSpec
+from paceline.spec.memory import Footprint
 from paceline.spec.pretrained import PretrainedSpec
 from paceline.spec.problems import SpecError, validate
 
@@ -25,7 +26,7 @@ class ResourcesSpec(Section):
         None, exclude_if=is_empty, description="It runs on anything from this to `devices`, and moves by itself."
     )
     max_threads: Count | None = Field(
-        None, exclude_if=is_empty, description="A rank uses no more threads, whatever its share of the cores."
+        None, exclude_if=is_empty, description="A rank's threads, if its share of the cores has so many."
     )
     accelerator: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
 
@@ -159,7 +160,7 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
         """The spec with what it takes over from the job that it `starts_from`. Raises SpecError if that won't do."""
         return self
 
-    def memory_advice(self) -> str:
+    def memory_advice(self, footprint: Footprint | None = None) -> str:
         """What to try when the job runs out of memory."""
         return "give the worker more memory"
 
