@@ -20,6 +20,7 @@ def embedded_service(
     devices: int | None = None,
     accelerator: str = "auto",
     cpu_slots: int | None = None,
+    gpu_slots: int = 1,
 ) -> Iterator[str]:
     """Yields the URL once a job could start."""
     from paceline_worker.forkserver import ForkServer
@@ -42,7 +43,7 @@ def embedded_service(
         upgrade(cluster.database)
         app = create_app(cluster, home.keep_token(settings.token.get_secret_value() if settings.token else None))
         # The same name at each start retires a predecessor that was killed, so its jobs need not await its lease.
-        options = Options(home.worker_name(), devices, accelerator, cpu_slots=cpu_slots)
+        options = Options(home.worker_name(), devices, accelerator, cpu_slots=cpu_slots, gpu_slots=gpu_slots)
         worker = WorkerProcess(cluster, server, options, stop)
         stack.enter_context(cluster.notifying(url))
         stack.enter_context(worker.running())

@@ -15,9 +15,7 @@ QueuedJobs = Annotated[str | None, typer.Option(metavar="N", help="Jobs in the q
 StoredBytes = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Uploads and checkpoints: such as 50GB, or none.")
 ]
-Priority = Annotated[
-    str | None, typer.Option(metavar="N", help="The highest that a job may ask for. With none, no job ranks above 0.")
-]
+Priority = Annotated[str | None, typer.Option(metavar="N", help="The highest that a job may have; none is 0.")]
 
 users = typer.Typer(help="Make, list, limit and disable users.")
 

@@ -120,6 +120,16 @@ class Disk:
                     return
             _remove_if_unused(folder)
 
+    def keys(self) -> list[str]:
+        return [path.name for path in self._cache.iterdir() if path.is_dir()]
+
+    def files(self, key: str) -> list[Path]:
+        return list((self._cache / key).glob("*"))
+
+    def evict(self, key: str) -> bool:
+        """Remove a cached folder, unless it is held."""
+        return _remove_if_unused(self._cache / key)
+
     def tidy(self) -> None:
         """Remove the scratch of workers that died, and the longest unused datasets that exceed the limit."""
         for lock in self._scratch.glob("*.lock"):

@@ -22,6 +22,7 @@ from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.disk import Disk
 from paceline_worker.forkserver import ForkServer
 from paceline_worker.health import DeviceHealth
+from paceline_worker.purging import purge
 from paceline_worker.sandbox import Sandbox
 from paceline_worker.supervisor import Supervisor
 
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.5
 TIDY_SECONDS = 60.0
+DELETIONS_SECONDS = 3.0
 DRAIN_SECONDS = 120.0
 """How long a worker that is shutting down waits for its checkpoints to be stored."""
 CONSUMER_SECONDS = 3.0
@@ -46,7 +48,8 @@ class WorkerProcess:
         disk = Disk(settings.home, settings.cache_bytes)
         locks = [threading.Lock() for _ in range(self.info.devices)]
         retest_seconds = settings.device_check_seconds
-        health = DeviceHealth(self.info.accelerator, server.environment, retest_seconds, self._publish_faults)
+        shared = self.info.devices > len(server.hardware().gpus)
+        health = DeviceHealth(self.info.accelerator, server.environment, retest_seconds, self._publish_faults, shared)
         sandbox = Sandbox(settings) if settings.allow_user_code == "sandboxed" else None
         if sandbox and sandbox.fault:
             log.error("This worker will run no user code, as %s.", sandbox.fault)
@@ -57,7 +60,9 @@ class WorkerProcess:
         self._lock = threading.Lock()
         self._attempts: dict[tuple[str, int], Supervisor] = {}
         self._heartbeat = Periodic("heartbeat", self._beat, HEARTBEAT_SECONDS)
-        self._tidying = Periodic("disk tidier", disk.tidy, TIDY_SECONDS)
+        self._tidying = Periodic("disk tidier", self._tidy, TIDY_SECONDS)
+        self._deletions = 0.0
+        self._watching = Periodic("watch on deleted datasets", self._watch_deletions, DELETIONS_SECONDS)
         self._retesting = Periodic("device tester", health.retest, retest_seconds / 4)
 
     @contextmanager
@@ -68,7 +73,7 @@ class WorkerProcess:
         info = self.info
         log.info('The worker "%s" offers %d %s devices: %s.', info.name, info.devices, info.accelerator, info.platform)
         self._cluster.scheduler.wake()
-        with self._tidying, self._retesting:
+        with self._tidying, self._watching, self._retesting:
             with self._heartbeat:
                 try:
                     yield
@@ -76,6 +81,15 @@ class WorkerProcess:
                     self._drain()
             with suppress(DatabaseDownError):
                 self._cluster.workers.retire(info.id)
+
+    def _tidy(self) -> None:
+        self._context.disk.tidy()
+        purge(self._context.disk, self._cluster.datasets)
+
+    def _watch_deletions(self) -> None:
+        if (deletions := self._cluster.datasets.deletions()) != self._deletions:
+            self._deletions = deletions
+            self._tidying.wake()
 
     def _publish_faults(self, reasons: dict[int, str]) -> None:
         retry(lambda: self._cluster.workers.set_faulty(self.info.id, reasons))

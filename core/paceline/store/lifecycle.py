@@ -163,11 +163,11 @@ def _settle(session: Session, job: Job, attempt: Attempt) -> None:
     elif attempt.outcome is Outcome.FAILED:
         _fail(session, job, attempt.error_kind or "internal", cause)
     elif job.stop is Stop.PAUSE:
-        move(session, job, State.PAUSED, "paused", f"Paused. It will go on from {_restart_point(session, job)}.")
+        move(session, job, State.PAUSED, "paused", f"Paused. It will go on {_restart_point(session, job)}.")
     elif job.stop in (Stop.PREEMPT, Stop.RESIZE):
-        move(session, job, State.QUEUED, "requeued", f"Back in the queue, at {_restart_point(session, job)}.")
+        move(session, job, State.QUEUED, "requeued", f"Back in the queue, {_restart_point(session, job, 'at')}.")
     elif attempt.outcome in (Outcome.STOPPED, Outcome.UNCLAIMED, Outcome.DEVICE_FAULT):
-        message = f"Back in the queue, at {_restart_point(session, job)}: {cause}."
+        message = f"Back in the queue, {_restart_point(session, job, 'at')}: {cause}."
         move(session, job, State.QUEUED, "handed_back", message)
     else:
         _retry(session, job, attempt, cause)
@@ -180,7 +180,7 @@ def _retry(session: Session, job: Job, attempt: Attempt, cause: str) -> None:
     if job.failures < MAX_FAILURES:
         delay = BACKOFF_SECONDS * max(0, job.failures - 1)
         when = f" in {delay:g} s" if delay else ""
-        message = f"Attempt {job.attempt} was lost: {cause}. Trying again{when}, from {_restart_point(session, job)}."
+        message = f"Attempt {job.attempt} was lost: {cause}. Trying again{when}, {_restart_point(session, job)}."
         move(session, job, State.QUEUED, "retrying", message)
         job.queued_at += delay
     elif attempt.outcome is Outcome.KILLED:
@@ -194,6 +194,9 @@ def _fail(session: Session, job: Job, kind: str, message: str) -> None:
     move(session, job, State.FAILED, "failed", f"Failed ({kind}): {message}")
 
 
-def _restart_point(session: Session, job: Job) -> str:
+def _restart_point(session: Session, job: Job, preposition: str = "from") -> str:
     steps = select(Checkpoint.step).where(Checkpoint.job_id == job.id).order_by(Checkpoint.number.desc())
-    return f"step {session.scalar(steps.limit(1)) or 0}"
+    step = session.scalar(steps.limit(1))
+    if job.kind == "script":  # it gets its files back, and may or may not resume from them
+        return "with no checkpoint" if step is None else "with its checkpoint" + (f" of step {step}" if step else "")
+    return f"{preposition} step {step or 0}"
