@@ -315,18 +315,6 @@ def test_a_job_cancelled_before_its_message_arrives_never_starts(world):
         Claim(world.database, *delivery).take()
 
 
-def test_a_move_to_another_platform_says_that_the_bits_may_differ(world):
-    offer = world.worker("a", platform="one CPU")
-    job_id = world.submit()
-    (claim,) = world.start()
-    claim.write(1, [checkpoint(claim, 5)])
-    world.workers.renew(offer, draining=True)
-    claim.end(Outcome.STOPPED)
-    world.worker("b", platform="another")
-    world.start()
-    assert world.events(job_id)[-1] == "The job began on one CPU, and now uses another: its bits may differ."
-
-
 def test_a_worker_learns_that_another_has_taken_its_name(world):
     offer = world.worker("a")
     world.workers.register(WorkerInfo("newer", "a", "cpu", 1, "p", 1, 60))

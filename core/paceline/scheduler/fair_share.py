@@ -21,6 +21,7 @@ class QueuedJob:
     devices: int
     accelerator: str
     platform: str | None = None
+    """The one that it must stay on to keep its bits."""
     owner: str = ""
     turn: int | None = None
     min_devices: int | None = None

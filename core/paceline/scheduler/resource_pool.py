@@ -35,6 +35,7 @@ class RunningJob:
     resizing: bool = False
     """It is stopping only to go on with another number of devices."""
     platform: str | None = None
+    """Of its devices. It may be left out where an accelerator has only one."""
 
     def pieces(self) -> tuple["RunningJob", ...]:
         """What it needs, and apart from that its surplus, which any job may take before it preempts another."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from sqlalchemy import bindparam, case, func, select, update
 from sqlalchemy.orm import Session, defer
 
-from paceline.scheduler import elastic
+from paceline.scheduler import elastic, platforms
 from paceline.scheduler.fair_share import QueuedJob
 from paceline.scheduler.plan import Account, Gang, Node, Placement, plan
 from paceline.scheduler.resource_pool import RunningJob
@@ -36,9 +36,9 @@ MAX_UNCLAIMED = 100
 
 BACKING_OFF = "waiting a moment before the next attempt"
 
-_QUEUE = select(
-    Job.reason, *(quotas.PRIORITY if each.name == "priority" else getattr(Job, each.name) for each in fields(QueuedJob))
-).where(Job.state == State.QUEUED)
+_DERIVED = {"priority": quotas.PRIORITY, "platform": platforms.OWN_PLATFORM}
+_COLUMNS = [_DERIVED.get(each.name, getattr(Job, each.name)) for each in fields(QueuedJob)]
+_QUEUE = select(Job.reason, *_COLUMNS).where(Job.state == State.QUEUED)
 
 
 class Delivery(NamedTuple):
@@ -129,7 +129,8 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     workers = {worker.id: worker for worker in alive if not worker.draining}
     owners = _owners(session, {job.owner for job in waiting.values()} | {owner for owner, _ in growing.values()})
     drained = sum(worker.devices for worker in alive if worker.draining)
-    decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained, MAX_MOVES)
+    away = platforms.expected_back(session, time, workers) if any(job.platform for job in waiting.values()) else {}
+    decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained, MAX_MOVES, away)
 
     _preempt(session, {victim: waiting[heir] for victim, heir in decided.preempted_for.items()}, decided.shrunk)
     elastic.grow(session, growing, decided.growth)
@@ -203,32 +204,34 @@ def _owners(session: Session, names: set[str]) -> dict[str, Account]:
 def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], list[RunningJob]]:
     """The usable workers' free devices, and the jobs that hold devices."""
     held: dict[str, set[int]] = defaultdict(set)
-    running: dict[tuple[str, str], RunningJob] = {}
+    running: dict[tuple[str, str, str | None], RunningJob] = {}
     about = (Job.id, quotas.PRIORITY, Job.submitted_at, Job.state, Job.owner, Job.turn)
-    sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"), Job.platform)
+    sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"))
     allocations = session.execute(
         select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about, *sizes).join(Job)
     ).all()
     for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn, *more in allocations:
         held[worker_id].update(devices)
         # Devices on a worker that is leaving belong to no pool, but they count toward their user's limit.
-        pool = workers[worker_id].accelerator if worker_id in workers else ""
-        count = len(devices) + (running[job_id, pool].devices if (job_id, pool) in running else 0)
-        stopping = state is State.STOPPING
-        running[job_id, pool] = RunningJob(
-            job_id, priority, submitted_at, placed_at, count, pool, stopping, owner, turn or 0
+        worker = workers.get(worker_id)
+        accelerator, platform = (
+            (worker.accelerator, platforms.platform_of(worker, devices[0])) if worker else ("", None)
         )
-        stop, ranks, fewest, most, platform = cast(list[Any], more)
+        key = job_id, accelerator, platform
+        count = len(devices) + (running[key].devices if key in running else 0)
+        stopping = state is State.STOPPING
+        running[key] = RunningJob(
+            job_id, priority, submitted_at, placed_at, count, accelerator, stopping, owner, turn or 0, platform=platform
+        )
+        stop, ranks, fewest, most = cast(list[Any], more)
         if fewest and (count == ranks or stop is Stop.RESIZE):  # else it is leaving a worker, and will be placed anew
             room = {"surplus": max(0, count - fewest), "wanted": most - ranks}
-            running[job_id, pool] = replace(
-                running[job_id, pool], **room, resizing=stop is Stop.RESIZE, platform=platform
-            )
+            running[key] = replace(running[key], **room, resizing=stop is Stop.RESIZE)
     machines = []
     for worker in workers.values():
-        sound = set(range(worker.devices)) - set(map(int, worker.faulty_devices))
-        free = tuple(sorted(sound - held[worker.id]))
-        machines.append(Node(worker.id, worker.accelerator, worker.platform, len(sound), free))
+        for platform, sound in platforms.sound_devices(worker).items():
+            free = tuple(each for each in sound if each not in held[worker.id])
+            machines.append(Node(worker.id, worker.accelerator, platform, len(sound), free))
     return machines, list(running.values())
 
 
@@ -254,8 +257,6 @@ def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Wor
         add_event(session, job, "resized", f"Its number of devices is now {job.ranks}, where it was {before}.")
 
     if not resuming:
-        job.platform, job.threads = workers[0].platform, workers[0].threads
-    if others := sorted({worker.platform for worker in workers} - {job.platform}):
-        message = f"The job began on {job.platform}, and now uses {' and '.join(others)}: its bits may differ."
-        add_event(session, job, "platform_changed", message)
+        job.threads = workers[0].threads
+    platforms.note_platform(session, job, platforms.platform_of(workers[0], gang[workers[0].id][0]), resuming)
     return [Delivery(worker.id, job.id, job.attempt) for worker in workers]
