@@ -3,20 +3,20 @@
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import site
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from pydantic import BaseModel
 from uv import find_uv_bin
@@ -25,6 +25,7 @@ from paceline.spec import WorkloadSpec
 from paceline.store.states import Outcome
 from paceline_worker.disk import Disk
 from paceline_worker.forkserver import kill_tree
+from paceline_worker.requirements import MAX_FILE_BYTES, Requirements, asks_for_another, logical_lines, parsed
 from paceline_worker.sandbox import Sandbox, spawn
 from paceline_worker.status import EndedEarlyError
 
@@ -57,16 +58,14 @@ class Installer:
 
     def environment(self, spec: WorkloadSpec, code: Path, pins: Pins | None, held: ExitStack) -> tuple[Path, Pins]:
         """The environment's folder, which stays in the cache while `held`. It has the versions of `pins`, if given."""
-        files = [(code / name) for name in spec.requirements_files()]
-        if absent := [name for name in spec.requirements_files() if not (code / name).is_file()]:
-            raise EndedEarlyError(Outcome.FAILED, f"packages: the code has no file {absent[0]}", "environment")
-        request = _hash(spec.packages, [file.read_bytes().hex() for file in files])
+        wanted = Requirements(spec, code)
+        request = _hash(spec.packages, [each.hex() for each in wanted.contents.values()])
         pins = pins if pins and pins.request == request else None
         if pins and (cached := self._cached(spec, pins, held)).exists():
             return cached, pins
         with self._disk.cached(f"uv-{self._owner_key}") as uv_cache, self._disk.scratch() as work:
             built = work / "environment"
-            found = self._install(spec, code, pins, work, uv_cache, built)
+            found = self._install(wanted, code, pins, work, uv_cache, built)
             pins = pins or Pins(request=request, **found)
             cached = self._cached(spec, pins, held)
             if not cached.exists():  # a sandboxed job could not keep the bytecode that it compiles
@@ -83,41 +82,57 @@ class Installer:
         return held.enter_context(self._disk.cached(f"packages-{key[:32]}")) / "environment"
 
     def _install(
-        self, spec: WorkloadSpec, code: Path, pins: Pins | None, work: Path, uv_cache: Path, built: Path
+        self, wanted: Requirements, code: Path, pins: Pins | None, work: Path, uv_cache: Path, built: Path
     ) -> dict[str, object]:
-        def uv(*words: object) -> None:
-            self._run(
-                [os.path.realpath(find_uv_bin()), "--cache-dir", str(uv_cache), *map(str, words)],
-                code,
-                [work, uv_cache],
-            )
-
+        uv = partial(self._uv, code, work, uv_cache)
         uv("venv", "--relocatable", "--no-project", "--python", sys.executable, built)
         stand_ins = list(_stand_ins(built / _SITE))
         _link_to_the_workers(built)
-        files = spec.requirements_files()
-        wanted = [each for each in spec.packages if each not in files]
-        words: list[object] = [word for file in files for word in ("--requirements", file)]
-        if pins:  # an override takes the place of a URL that may have moved, and would drop a name's extras
-            (work / "pins.txt").write_text("\n".join(pins.packages))
-            (work / "urls.txt").write_text("\n".join(each for each in pins.packages if " @ " in each))
-            words += ["--requirements", work / "pins.txt", "--overrides", work / "urls.txt"]
+        words = wanted.arguments(work / "code")
+        fixed = [line for each in wanted.locked.items() for line in _locked(uv, *each)]
+        asked = [*wanted.asked, *fixed]
+        fixed += pins.packages if pins else []
+        # An override takes the place of a URL that may have moved, and would drop a name's extras.
+        lists = {"requirements": fixed, "overrides": [each for each in fixed if " @ " in each]}
+        torch = _workers_own()["torch"].version
+        # Pinned packages have a right to the torch that they were chosen for, which another worker may have had.
+        if keeps_torch := not pins and not asks_for_another([*asked, *wanted.constraints], "torch", torch):
+            lists["constraints"] = [f"torch=={torch}"]
+        for option, lines in lists.items():
+            (work / f"{option}.txt").write_text("\n".join(lines))
+            words += [f"--{option}", work / f"{option}.txt"] if lines else []
         options = ["--python", built, "--no-editable", "--link-mode", "copy"]
-        uv("pip", "install", *options, *words, "--", *wanted)
+        advice = (
+            f"The worker has torch {torch}, which stays unless the job asks for another. Ask for versions that fit it, "
+            "or add the torch that they need to `packages`, as torch==VERSION."
+        )
+        uv(
+            "pip",
+            "install",
+            *options,
+            *words,
+            "--",
+            *wanted.named,
+            advice={f"torch=={torch}": advice} if keeps_torch else {},
+        )
         if (built / _SITE).resolve() != work.resolve() / built.name / _SITE:
             raise EndedEarlyError(Outcome.FAILED, "packages: building them moved the environment", "environment")
         for folder in stand_ins:
             if (folder / "STAND_IN").exists():
                 shutil.rmtree(folder)
-        lines = [line for file in files for line in (code / file).read_text(errors="replace").splitlines()]
-        return _versions(distributions(path=[str(built / _SITE)]), [*wanted, *lines])
+        return _versions(distributions(path=[str(built / _SITE)]), asked)
 
-    def _run(self, command: Sequence[str], code: Path, writable: list[Path]) -> None:
+    def _uv(self, code: Path, work: Path, uv_cache: Path, *words: object, advice: Mapping[str, str] = {}) -> str:
+        command = [os.path.realpath(find_uv_bin()), "--cache-dir", str(uv_cache), *map(str, words)]
+        return self._run(command, code, [work, uv_cache], advice)
+
+    def _run(self, command: Sequence[str], code: Path, writable: list[Path], advice: Mapping[str, str] = {}) -> str:
+        """What it printed. If it fails, each piece of `advice` is given whose key is in its complaint."""
         variables = {_FROM_PIP[name]: value for name, value in os.environ.items() if name in _FROM_PIP}
         variables |= {name: value for name, value in os.environ.items() if any(fnmatchcase(name, p) for p in _PASSED)}
         arguments = self._sandbox.arguments([Path(command[0])], [code, *writable]) if self._sandbox else []
-        with tempfile.TemporaryFile() as output:
-            options = {"cwd": code, "stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as printed:
+            options = {"cwd": code, "stdin": subprocess.DEVNULL, "stdout": printed, "stderr": output}
             process = spawn(command, variables | {"NO_COLOR": "1"}, arguments, **options)
             try:
                 self._wait(process)
@@ -128,7 +143,10 @@ class Installer:
             if process.returncode:
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 1800))
                 said = output.read().decode(errors="replace").strip()
+                said = "\n".join([*(text for key, text in advice.items() if key in said), said])
                 raise EndedEarlyError(Outcome.FAILED, f"Its packages cannot be installed:\n{said}", "environment")
+            printed.seek(0)
+            return printed.read(MAX_FILE_BYTES).decode(errors="replace")
 
     def _wait(self, process: "subprocess.Popen[bytes]") -> None:
         for _ in range(INSTALL_SECONDS * 20):
@@ -137,6 +155,16 @@ class Installer:
                 process.wait(1 / 20)
                 return
         raise EndedEarlyError(Outcome.FAILED, f"Its packages took over {INSTALL_SECONDS} s to install.", "environment")
+
+
+def _locked(uv: Callable[..., str], folder: Path, with_project: bool) -> list[str]:
+    """The requirements that a folder's uv.lock stands for."""
+    words = ["export", "--project", folder, "--python", sys.executable, "--frozen", "--no-dev", "--no-hashes"]
+    words += ["--format", "requirements.txt", *["--no-emit-project"] * (not with_project)]
+    lines = logical_lines(uv(*words))
+    if not asks_for_another(lines, "torch", _workers_own()["torch"].version):
+        lines = logical_lines(uv(*words, "--prune", "torch"))  # or else its CUDA libraries would be fetched in vain
+    return [re.sub(r"^(-e )?(?=\.)", lambda match: f"{match[0]}./{folder}/", line) for line in lines]
 
 
 def _hash(*values: object) -> str:
@@ -176,9 +204,8 @@ def _link_to_the_workers(built: Path) -> None:
 def _versions(installed: Iterable[Distribution], asked: Iterable[str]) -> dict[str, object]:
     """Pins for all that was installed, and for what was asked for and the worker already had."""
     pins: dict[str, str | None] = {}
-    for line in asked:
-        with suppress(InvalidRequirement, KeyError):
-            name = canonicalize_name(Requirement(line.partition(" #")[0]).name)
+    for name in (canonicalize_name(each.name) for each in parsed(asked)):
+        with suppress(KeyError):
             pins[name] = f"{name}=={_workers_own()[name].version.partition('+')[0]}"  # any build of it will do
     for each in installed:
         name, origin = canonicalize_name(each.name), json.loads(each.read_text("direct_url.json") or "{}")

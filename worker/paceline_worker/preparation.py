@@ -215,7 +215,8 @@ class Preparation:
         passed, packages = self._context.server.passed, self._packages
         commands = [packages / "bin", packages / "worker-bin"] if packages else []
         path = os.pathsep.join(map(str, [*commands, Path(sys.executable).parent, passed.get("PATH", os.defpath)]))
-        gpus = self._assignment.devices if self._context.info.accelerator == "cuda" else []
+        on_gpus = self._assignment.devices if self._context.info.accelerator == "cuda" else []
+        gpus = list(dict.fromkeys(map(self._context.health.gpu, on_gpus)))
         variables = passed | {"PATH": path, "CUDA_VISIBLE_DEVICES": visible_devices(gpus, passed)}
         sandbox = []
         if self._sandbox:

@@ -11,7 +11,28 @@ MAX_VARIABLES = 200
 MAX_VALUE_CHARACTERS = 30_000
 """In UTF-8 that stays below the 128 KiB that Linux allows one variable or argument."""
 
-_REQUIREMENTS_FILE = re.compile(r"[^\s=<>@]+\.(txt|in)|(.*/)?pyproject\.toml", re.IGNORECASE)
+_REQUIREMENTS_FILE = re.compile(
+    r"(?i:[^\s=<>@]+\.(txt|in|pip)|(.*/)?requirements[\w.-]*\.lock)|(.*/)?(pyproject\.toml|uv\.lock|setup\.(py|cfg))"
+)
+_OTHER_TOOLS_FILES = {
+    r"poetry\.lock": "Run `poetry export -o requirements.txt`, and name that file",
+    r"pdm\.lock": "Run `pdm export -o requirements.txt`, and name that file",
+    r"Pipfile(\.lock)?": "Run `pipenv requirements > requirements.txt`, and name that file",
+    # Not any .yaml or .lock, as ruamel.yaml and flufl.lock are packages.
+    r".*\.(yml|toml)|(env|conda|pixi|meta|requirements).*\.(yaml|lock)": "List its packages in a requirements file",
+}
+
+
+def is_requirements_file(entry: str) -> bool:
+    return bool(_REQUIREMENTS_FILE.fullmatch(entry))
+
+
+def unreadable_file(entry: str) -> str | None:
+    """The fault, if an entry of `packages` is the name of another tool's file. Anyone could own it in an index."""
+    for pattern, advice in _OTHER_TOOLS_FILES.items():
+        if re.fullmatch(rf"([^\s@]*/)?({pattern})", entry, re.IGNORECASE) and not is_requirements_file(entry):
+            return f"{entry} is not a file that Paceline reads. {advice}"
+    return None
 
 
 def _as_typed(value: object) -> object:
@@ -51,7 +72,7 @@ OR_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
 class EnvironmentSpec(Section):
     # An empty field is left out, so that a spec without them has the hash that it always had.
     packages: Annotated[list[Requirement], BeforeValidator(_file_or_list)] = Field(
-        [], max_length=1000, exclude_if=is_empty, description="As for pip, or a requirements file in `code`."
+        [], max_length=1000, exclude_if=is_empty, description="As for pip, or a requirements file or uv.lock in `code`."
     )
     env: Annotated[dict[VariableName, Word], OR_EMPTY] = Field(
         {}, max_length=MAX_VARIABLES, exclude_if=is_empty, description="Environment variables."
@@ -61,13 +82,15 @@ class EnvironmentSpec(Section):
     )
 
     def requirements_files(self) -> list[str]:
-        return [each for each in self.packages if _REQUIREMENTS_FILE.fullmatch(each)]
+        return [each for each in self.packages if is_requirements_file(each)]
 
     def environment_faults(self, has_own_code: bool, has_code: bool) -> dict[tuple[str, ...], str]:
         wrong: dict[tuple[str, ...], str] = {}
         for name in EnvironmentSpec.model_fields:
             if getattr(self, name) and not has_own_code:
                 wrong[name,] = "applies only to a command, or to a trainer with own code"
+        for fault in filter(None, map(unreadable_file, self.packages)):
+            wrong["packages",] = fault
         for file in self.requirements_files():
             if not has_code or file.startswith("/") or ".." in file.split("/"):
                 wrong["packages",] = f"{file} must be a file within `code`"
