@@ -10,6 +10,7 @@ x-settings: &settings
   PACELINE_DATABASE_URL: postgresql://paceline:${POSTGRES_PASSWORD:?set it in .env}@postgres:5432/paceline
   PACELINE_BROKER_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
   PACELINE_STORAGE_URL: s3://paceline/objects
+  PACELINE_SECRET_KEY: ${PACELINE_SECRET_KEY:?set it in .env}
   PACELINE_ALLOW_USER_CODE: ${PACELINE_ALLOW_USER_CODE:-false}
   PACELINE_PUBLIC_URL: ${PACELINE_PUBLIC_URL:-}
   AWS_ENDPOINT_URL: http://seaweedfs:8333
@@ -102,6 +103,7 @@ services:
     environment: *settings
     depends_on:
       postgres: {condition: service_healthy}
+      seaweedfs: {condition: service_healthy}
 
   api:
     <<: *paceline

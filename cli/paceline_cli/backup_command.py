@@ -14,7 +14,7 @@ import typer
 
 import paceline
 from paceline.errors import PacelineError
-from paceline.home import Home
+from paceline.home import DATABASE, UNFINISHED, Home
 from paceline.periodic import Periodic
 from paceline_cli.display import say
 
@@ -30,18 +30,22 @@ def backup(
 ) -> None:
     """Back up an embedded service, or run your own command while the service deletes no stored object."""
     from paceline.settings import Settings
+    from paceline.store.cipher import STORED_KEYS
 
     if bool(command) == bool(out):
         raise PacelineError("give --out FOLDER for an embedded service, or a command after --")
     settings = Settings.load()
-    if out and (settings.database_url or settings.storage_url or not (settings.home / "paceline.db").exists()):
+    if out and (settings.database_url or settings.storage_url or not (settings.home / DATABASE).exists()):
         raise PacelineError(f"--out needs a database and objects in {settings.home}; give a command after -- instead")
     if out and out.resolve().is_relative_to(settings.home.resolve()):
         raise PacelineError(f"--out must be outside {settings.home}")
     with _holding() if command or Home(settings.home).service_url() else nullcontext():
         if out:
-            _copy_home(settings.home, out)
+            _copy_home(settings.home, out, left_out=STORED_KEYS)
             say(f"To restore it, run `paceline up --home` on a copy of {out}.")
+            for key in (Home(settings.home).key_file, settings.home / "objects" / STORED_KEYS / "secrets.key"):
+                if key.exists():
+                    say(f"It lacks the key for secrets. To restore those too, keep a copy of {key} elsewhere.")
         elif status := subprocess.call(command or []):
             raise typer.Exit(status)
 
@@ -59,14 +63,25 @@ def _holding() -> Iterator[None]:
                 hold(0)
 
 
-def _copy_home(home: Path, out: Path) -> None:
+def _copy_home(home: Path, out: Path, left_out: str) -> None:
+    """The database gets its name last, so that a backup that is stopped half way cannot be taken for a whole one."""
     out.mkdir(mode=0o700, parents=True)
-    with closing(sqlite3.connect(home / "paceline.db")) as live, closing(sqlite3.connect(out / "paceline.db")) as copy:
+    (draft := out / UNFINISHED).touch(mode=0o600)
+    with closing(sqlite3.connect(home / DATABASE)) as live, closing(sqlite3.connect(draft)) as copy:
         live.backup(copy)
-    for name in ("token", "worker.name"):
-        _copy_if_there(home / name, out / name)
-    if (home / "objects").exists():
-        shutil.copytree(home / "objects", out / "objects", copy_function=_copy_if_there)
+        tables = {name for (name,) in copy.execute("SELECT name FROM sqlite_master")}  # it may not be upgraded yet
+        with copy:
+            for table in tables & {"backups", "fingerprints"}:  # what holds only for the original
+                copy.execute(f"DELETE FROM {table}")
+    _copy_if_there(home / "worker.name", out / "worker.name")
+    if (objects := home / "objects").exists():
+        shutil.copytree(
+            objects,
+            out / "objects",
+            ignore=lambda folder, _: [left_out] if Path(folder) == objects else [],
+            copy_function=_copy_if_there,
+        )
+    draft.rename(out / DATABASE)
 
 
 def _copy_if_there(source: str | Path, target: str | Path) -> None:

@@ -1,5 +1,6 @@
 """The embedded service: the API and a worker in one process."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,8 @@ from paceline.home import Home
 
 if TYPE_CHECKING:
     from paceline.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -41,6 +44,9 @@ def embedded_service(
         stack.enter_context(listener)
         cluster = Cluster(settings, timers=True)
         upgrade(cluster.database)
+        cluster.take_over(embedded=True)
+        if fault := cluster.cipher.fault():
+            log.warning("Some secrets cannot be used: %s.", fault)
         app = create_app(cluster, home.keep_token(settings.token.get_secret_value() if settings.token else None))
         # The same name at each start retires a predecessor that was killed, so its jobs need not await its lease.
         options = Options(home.worker_name(), devices, accelerator, cpu_slots=cpu_slots, gpu_slots=gpu_slots)

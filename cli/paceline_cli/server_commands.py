@@ -16,7 +16,7 @@ import typer
 from paceline.errors import PacelineError
 from paceline.home import Home
 from paceline.logs import start_logging
-from paceline_cli.display import AsJson, plain, print_json, say
+from paceline_cli.display import say
 from paceline_cli.embedded import embedded_service
 
 if TYPE_CHECKING:
@@ -72,14 +72,23 @@ def _welcome(url: str, home: Home) -> None:
         tell(f"For the other commands to find it: export PACELINE_HOME={shlex.quote(str(home.path))}")
 
 
-def migrate() -> None:
-    """Create the database's tables, or bring them up to date."""
+def migrate(
+    accept_missing: Annotated[
+        bool, typer.Option("--accept-missing-objects", help="Take a restored backup although it lacks objects.")
+    ] = False,
+) -> None:
+    """Create the database's tables or bring them up to date, check a restored backup, and set the key for secrets."""
+    from paceline.cluster import Cluster
     from paceline.settings import Settings
-    from paceline.store.database import SCHEMA_REVISION, Database
+    from paceline.store.database import SCHEMA_REVISION
     from paceline_migrations import upgrade
 
-    upgrade(Database(Settings.load().database))
+    cluster = Cluster(Settings.load(), timers=False)
+    upgrade(cluster.database)
+    cluster.take_over(accept_missing=accept_missing)
     say(f"The database's schema is at {SCHEMA_REVISION}.")
+    if fault := cluster.cipher.fault():
+        say(f"Some secrets cannot be used: {fault}.")
 
 
 def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
@@ -126,21 +135,6 @@ def worker(
         raise this.replaced
 
 
-def doctor(accelerator: Kind = Accelerator.AUTO, as_json: AsJson = False) -> None:
-    """Check this machine as a worker, and the services that are configured. Exits 1 if something is wrong."""
-    from paceline.settings import Settings
-    from paceline_worker.doctor import examine
-
-    findings = []
-    for finding in examine(Settings.load(), accelerator):
-        findings.append(finding)
-        if not as_json:
-            print(f"{finding.status:8} {finding.check:13} {plain(finding.message)}", flush=True)
-    if as_json:
-        print_json([finding._asdict() for finding in findings])
-    raise typer.Exit(int(any(finding.status == "failed" for finding in findings)))
-
-
 def _join(settings: "Settings", stop: threading.Event, timers: bool) -> "Cluster":
     from paceline.cluster import Cluster
     from paceline.retries import retry, unless_set
@@ -149,7 +143,9 @@ def _join(settings: "Settings", stop: threading.Event, timers: bool) -> "Cluster
     if settings.broker_url.get_secret_value().startswith(MEMORY_BROKER):
         raise PacelineError("set PACELINE_BROKER_URL, such as redis://host:6379/0; memory:// is only for `paceline up`")
     cluster = Cluster(settings, timers=timers)
-    retry(cluster.database.check_schema, unless_set(stop))
+    retry(cluster.check_taken_over, unless_set(stop))
+    if fault := retry(cluster.cipher.fault, unless_set(stop)):
+        log.warning("Some secrets cannot be used: %s.", fault)
     return cluster
 
 

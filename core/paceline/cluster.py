@@ -8,12 +8,13 @@ from typing import Self
 
 from paceline.broker import Broker
 from paceline.errors import PacelineError
+from paceline.home import Home
 from paceline.notifier import deliver
 from paceline.periodic import Periodic
 from paceline.scheduler.rounds import Delivery, place
 from paceline.settings import Settings
 from paceline.storage import Storage
-from paceline.store import garbage
+from paceline.store import garbage, restores
 from paceline.store.channels import Channels
 from paceline.store.checkpoints import Checkpoints
 from paceline.store.cipher import Cipher
@@ -40,6 +41,8 @@ class Cluster:
 
     def __init__(self, settings: Settings, *, timers: bool) -> None:
         self.settings = settings
+        if not (settings.database_url and settings.storage_url):
+            Home(settings.home).create(database=not settings.database_url, objects=not settings.storage_url)
         self.database = Database(settings.database) if timers else Database(settings.database, WORKER_CONNECTIONS)
         self.storage = Storage(settings.storage)
         self.broker = Broker(settings.broker_url.get_secret_value())
@@ -48,9 +51,9 @@ class Cluster:
         self.datasets = Datasets(self.database, self.storage, settings)
         self.checkpoints = Checkpoints(self.database)
         self.transfers = Transfers(self.database, settings.transfer_seconds)
-        cipher = Cipher(self.database, self.storage, settings.secret_key)
-        self.secrets = Secrets(self.database, cipher)
-        self.channels = Channels(self.database, cipher)
+        self.cipher = Cipher(self.database, self.storage, settings)
+        self.secrets = Secrets(self.database, self.cipher)
+        self.channels = Channels(self.database, self.cipher)
         self.projects = Projects(self.database)
         self.users = Users(self.database)
         self.feed = Feed(self.database)
@@ -74,6 +77,21 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self._running.close()
+
+    def take_over(self, *, embedded: bool = False, accept_missing: bool = False) -> None:
+        """After a migration: refuse an incomplete backup, end a restored one's holds, and settle the secrets' key."""
+        if not accept_missing:
+            in_copied_home = not self.settings.database_url and not Home(self.settings.home).has_served()
+            restores.check(self.database, self.storage, in_copied_home)
+        self.cipher.adopt(embedded, is_new=not restores.is_admitted(self.database))
+        restores.admit(self.database)
+
+    def check_taken_over(self) -> None:
+        self.database.check_schema()
+        if not restores.is_admitted(self.database):
+            raise PacelineError(
+                "the database was restored or moved, or its upgrade did not finish; run `paceline migrate`"
+            )
 
     @contextmanager
     def notifying(self, address: str) -> Iterator[None]:

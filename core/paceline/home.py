@@ -1,24 +1,58 @@
 """The folder of an embedded service, and how clients on the same machine find that service."""
 
+import os
 import secrets
+import stat
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from paceline.errors import ConflictError
+from paceline.errors import ConflictError, PacelineError
 from paceline.locks import locked
+
+DATABASE = "paceline.db"
+UNFINISHED = f"{DATABASE}.unfinished"
+"""A backup's database, until all else has been copied."""
+_FOLDERS = ("objects", "bases", "cache", "scratch")
+_FILES = (f"{DATABASE}*", "token", "secret.key", "service.lock", "service.url", "worker.name")
 
 
 class Home:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.token_file = path / "token"
+        self.key_file = path / "secret.key"
         self._lock = path / "service.lock"
         self._address = path / "service.url"
 
-    def create(self) -> None:
+    def create(self, database: bool = False, objects: bool = False) -> None:
+        """Only the owner can read what is kept here, whatever the folder allowed before."""
+        self._refuse_half_a_database()
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in ["bases", *["objects"] * objects]:
+            (self.path / name).mkdir(mode=0o700, exist_ok=True)
+        for path in [self._lock, *[self.path / DATABASE] * database]:
+            if not path.exists():  # closing a database that this process has open would drop SQLite's locks
+                path.touch(mode=0o600)
+        ours = {path for pattern in (*_FOLDERS, *_FILES) for path in self.path.glob(pattern)}
+        # A folder that also holds other things may be meant to be shared.
+        for path in [*ours, *[self.path] * ours.issuperset(self.path.iterdir())]:
+            with suppress(FileNotFoundError, PermissionError):  # such as a volume that is root's
+                if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077 and not mode & stat.S_ISVTX:
+                    path.chmod(mode & ~0o077)
+
+    def _refuse_half_a_database(self) -> None:
+        database = self.path / DATABASE
+        # Earlier releases copied straight to this name, which SQLite would roll back to an empty database.
+        is_copy = database.exists() and not self._lock.exists()
+        is_torn = is_copy and (not database.stat().st_size or (self.path / f"{DATABASE}-journal").exists())
+        if is_torn or (self.path / UNFINISHED).exists():
+            raise PacelineError(f"{self.path} is an incomplete backup, which was stopped half way; restore another")
+
+    def has_served(self) -> bool:
+        """A backup lacks the folders that a worker makes."""
+        return (self.path / "scratch").exists()
 
     @contextmanager
     def hold(self) -> Iterator[None]:
@@ -45,6 +79,20 @@ class Home:
         token = token or self.token() or secrets.token_urlsafe(32)
         self._write(self.token_file, token)
         return token
+
+    def key(self) -> str | None:
+        """The key for secrets, if it is kept here."""
+        return self.key_file.read_text().strip() if self.key_file.exists() else None
+
+    def make_key(self) -> str:
+        self._write(self.key_file, key := secrets.token_hex(32))
+        for path in (self.key_file, self.path):  # it is about to be the only way to read the secrets
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        return key
 
     def worker_name(self) -> str:
         """The name of this home's worker: the same at each start, and unlike that of any other home's."""

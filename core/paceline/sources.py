@@ -40,7 +40,7 @@ def open_source(location: str, settings: Settings) -> tuple[str, Storage, list[s
 def _private(settings: Settings) -> list[tuple[str, ...]]:
     """Where every user's work is kept. An operator's root may well hold these: a whole bucket, or a whole disk."""
     objects = [f"{settings.storage.rstrip('/')}/{name}" for name in ("datasets", "jobs")]
-    local = [str(settings.home / name) for name in ("cache", "scratch", "token", "paceline.db")]
+    local = [str(settings.home / name) for name in ("cache", "scratch", "token", "secret.key", "paceline.db")]
     return [parts for parts in map(_parts, objects + local) if parts]
 
 

@@ -21,7 +21,7 @@ from tests.harness.processes import Process, clean_environment, free_port
 ROOT = Path(__file__).parents[2]
 COMPOSE_FILE = ROOT / "docker-compose.yml"
 SERVICES = yaml.safe_load(COMPOSE_FILE.read_text())["services"]
-SECRETS = ("POSTGRES_PASSWORD", "REDIS_PASSWORD", "S3_SECRET", "PACELINE_TOKEN")
+SECRETS = ("POSTGRES_PASSWORD", "REDIS_PASSWORD", "S3_SECRET", "PACELINE_TOKEN", "PACELINE_SECRET_KEY")
 
 _FROM_CONDA = "micromamba create -p .tools -c conda-forge seaweedfs docker-compose"
 _INSTALL = {

@@ -13,6 +13,7 @@ from celery.worker import WorkController
 from paceline.broker import TASK, queue_of
 from paceline.cluster import Cluster
 from paceline.errors import ConflictError
+from paceline.home import Home
 from paceline.periodic import Periodic
 from paceline.retries import retry, unless_set
 from paceline.store.database import DatabaseDownError
@@ -45,6 +46,7 @@ class WorkerProcess:
         self.info = describe_worker(options, server.hardware(), settings.lease_seconds)
         self.info = replace(self.info, identity=options.name or f"{socket.gethostname()}:{settings.home}")
         self.replaced: ConflictError | None = None
+        Home(settings.home).create()
         disk = Disk(settings.home, settings.cache_bytes)
         locks = [threading.Lock() for _ in range(self.info.devices)]
         retest_seconds = settings.device_check_seconds

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
 from paceline.errors import LimitError, NotFoundError
@@ -11,7 +11,7 @@ from paceline.spec.fields import unknown
 from paceline.store.cipher import Cipher
 from paceline.store.database import Database, now, one_at_a_time
 from paceline.store.lifecycle import add_event, find_job
-from paceline.store.models import Channel, Notification
+from paceline.store.models import Channel, Event, Job, Notification
 
 MAX_CHANNELS = 500
 SENDING_SECONDS = 30.0
@@ -28,7 +28,7 @@ class Channels:
 
     def put(self, name: str, url: str) -> Channel:
         """What waits for the channel is tried again at once."""
-        ciphertext = self._cipher.encrypt(url, _binding(name))
+        ciphertext = self._cipher.encrypt(url, Channel(name=name))
         with self._database.write() as session:
             one_at_a_time(session, "channels")
             if len({name, *session.scalars(select(Channel.name))}) > MAX_CHANNELS:
@@ -48,7 +48,21 @@ class Channels:
     def url(self, name: str) -> str:
         with self._database.read() as session:
             channel = _find(session, name)
-        return self._cipher.decrypt(channel.ciphertext, _binding(name), f"the URL of the channel {name}")
+        try:
+            return self._cipher.decrypt(channel)
+        except NotFoundError as error:
+            self._warn_waiting(name, f"Its notification waits, as {error}.")
+            raise
+
+    def _warn_waiting(self, name: str, message: str) -> None:
+        """Tell each job that waits for the channel, once."""
+        told = exists().where(Event.job_id == Job.id, Event.message == message)
+        waiting = select(Job.id).where(Job.id.in_(select(Notification.subject).where(Notification.channel == name)))
+        with self._database.read() as session:
+            job_ids = session.scalars(waiting.where(~told)).all()
+        for job_id in job_ids:
+            with suppress(NotFoundError), self._database.write() as session:
+                add_event(session, find_job(session, job_id, lock=True), "warning", message)
 
     def delete(self, name: str) -> None:
         with self._database.write() as session:
@@ -98,7 +112,3 @@ def _find(session: Session, name: str) -> Channel:
     if not (channel := session.get(Channel, name)):
         raise NotFoundError(unknown("channel", name, session.scalars(select(Channel.name))))
     return channel
-
-
-def _binding(name: str) -> str:
-    return f"\0channel\0{name}"

@@ -29,12 +29,14 @@ class Secrets:
         self._cipher = cipher
 
     def put(self, owner: str, name: str, value: str) -> Secret:
-        ciphertext = self._cipher.encrypt(value, f"{owner}\0{name}")
+        secret = Secret(owner=owner, name=name)
+        secret.ciphertext = self._cipher.encrypt(value, secret)
         with self._database.write() as session:
             one_at_a_time(session, f"user {owner}")
             if len({name, *session.scalars(select(Secret.name).where(Secret.owner == owner))}) > MAX_SECRETS:
                 raise LimitError(f"a user may have {MAX_SECRETS} secrets; delete one")
-            return session.merge(Secret(owner=owner, name=name, ciphertext=ciphertext, updated_at=now(session)))
+            secret.updated_at = now(session)
+            return session.merge(secret)
 
     def all(self, owner: str) -> Sequence[Secret]:
         with self._database.read() as session:
@@ -53,5 +55,4 @@ class Secrets:
         with self._database.read() as session:
             if fault := missing(session, owner, names):
                 raise NotFoundError(fault)
-        wanted = (each for each in self.all(owner) if each.name in names)
-        return {each.name: self._cipher.decrypt(each.ciphertext, f"{owner}\0{each.name}", each.name) for each in wanted}
+        return {each.name: self._cipher.decrypt(each) for each in self.all(owner) if each.name in names}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select, update
@@ -34,6 +34,8 @@ class WorkerInfo:
     lease_seconds: float
     identity: str = ""
     """What it is known by again after a restart, if not by its name."""
+    device_platforms: list[str] = field(default_factory=list)
+    """Each device's platform, if they are not all alike."""
 
 
 class WorkerStatus(NamedTuple):

@@ -1,0 +1,88 @@
+"""A spec's author decides what it costs to parse, so none is parsed while other writers wait."""
+
+import ast
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+import paceline
+from paceline.errors import ConflictError
+from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
+from paceline.spec.labels import LabelChanges
+from paceline.spec.sweep import SweepSpec
+from paceline.store.database import Database
+from paceline.store.states import Outcome
+from tests.api.acting import Running, on_sqlite
+from tests.core.test_fairness import submit, team  # noqa: F401
+from tests.core.test_restores import add_dataset
+from tests.core.test_sweeps import Bench, sweep_of
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """For each spec that is parsed, whether a write transaction was open."""
+    write, validate, writing, found = Database.write, BaseModel.model_validate.__func__, [], []
+
+    @contextmanager
+    def watched_write(database):
+        with write(database) as session:
+            writing.append(session)
+            try:
+                yield session
+            finally:
+                writing.pop()
+
+    def watched_validate(model, *arguments, **options):
+        if issubclass(model, WorkloadSpec | SweepSpec):
+            found.append(bool(writing))
+        return validate(model, *arguments, **options)
+
+    monkeypatch.setattr(Database, "write", watched_write)
+    monkeypatch.setattr(BaseModel, "model_validate", classmethod(watched_validate))
+    return found
+
+
+@on_sqlite
+def test_no_spec_is_parsed_in_the_transaction_of_a_submit_a_resume_a_label_or_a_deletion(team, parsed):  # noqa: F811
+    table = add_dataset(team, "ada").id
+    base = add_dataset(team, "ada", {"config.json": b"{}", "model.safetensors": b"{}"}).id
+    first = submit(team, "ada", data={"train": table})
+    (attempt := Running(team)).checkpoint()
+    attempt.claim.end(Outcome.FINISHED)
+    team.jobs.resume(first, JobChanges(epochs=20, devices=2, min_devices=1))
+    team.jobs.relabel(first, "ada", LabelChanges(name="renamed"))
+    submit(team, "ada", warm_start=first)
+    team.jobs.submit("ada", parse_job({"predict": {"job": first, "data": table}}))
+    tuned = submit(team, "ada", trainer={"kind": "supervised", "network": {"pretrained": base}}, data={"train": table})
+    team.jobs.cancel(tuned)
+    with pytest.raises(SpecError):
+        team.jobs.resume(tuned, JobChanges(min_devices=5))
+    with pytest.raises(ConflictError):
+        team.datasets.delete("ada", table)
+    team.datasets.delete("ada", base)
+    assert (len(parsed) > 10, any(parsed)) == (True, False)
+
+
+def test_no_spec_is_parsed_in_a_transaction_of_a_sweep(tmp_path, parsed):
+    bench = Bench(f"sqlite:///{tmp_path}/paceline.db", tmp_path)
+    sweep = bench.cluster.sweeps.submit("admin", sweep_of(trials=3, search="random", halving=True) | {"epochs": 2})
+    for _ in range(100):
+        bench.turn()
+        if bench.cluster.sweeps.get(sweep.id).state == "succeeded":
+            break
+    assert (bench.cluster.sweeps.get(sweep.id).state, len(parsed) > 3, any(parsed)) == ("succeeded", True, False)
+
+
+def test_code_that_is_given_a_session_parses_specs_only_through_prepared():
+    def parses(call):
+        name = ast.unparse(call.func)
+        return name in ("parse_job", "parse_sweep") or name.endswith(("Spec.model_validate", ".resumed"))
+
+    core, direct = Path(paceline.__file__).parent, set()
+    for path in (path for folder in ("store", "sweeps", "scheduler") for path in (core / folder).glob("*.py")):
+        for function in (each for each in ast.walk(ast.parse(path.read_text())) if isinstance(each, ast.FunctionDef)):
+            if any(parses(each) for each in ast.walk(function) if isinstance(each, ast.Call)):
+                direct.add(f"{path.stem}.{function.name}")
+    assert direct == {"jobs._resumed", "sweeps.dry_run"}  # neither of which has a session
