@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.formats.checkpoint import CheckpointError
+from paceline.formats.replacing import staged
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.engine import Batch
 from paceline_trainers.models import Model, PathLike
@@ -33,15 +34,18 @@ class _Whole(nn.Module):
         return (outputs, self._decisions(outputs)) if self.decides else outputs
 
 
-def export(model: Model, path: PathLike, format: Literal["onnx", "huggingface", "peft"] = "onnx") -> None:
+def export(
+    model: Model, path: PathLike, format: Literal["onnx", "huggingface", "peft"] = "onnx", *, force: bool = False
+) -> None:
     """An ONNX graph takes what `model.inputs` gives. Its metadata lists the columns and the classes.
 
-    The other formats are folders, for a model that began as a pretrained one.
+    The other formats are folders, for a model that began as a pretrained one. Without `force`, it replaces only
+    files that Paceline wrote and that are unchanged, or else writes nothing.
     """
     if format not in ("onnx", "huggingface", "peft"):
         raise CheckpointError(f'there is no format "{format}"; choose onnx, huggingface or peft')
     if format != "onnx":
-        return model.save_pretrained(path, adapter_only=format == "peft")
+        return model.save_pretrained(path, adapter_only=format == "peft", force=force)
     model.check_takes_rows()
     inputs = model.graph_inputs()
     whole, example = _Whole(model, list(inputs)).eval(), list(inputs.values())
@@ -63,7 +67,8 @@ def export(model: Model, path: PathLike, format: Literal["onnx", "huggingface", 
         raise CheckpointError(f"torch cannot export this network: {error.__cause__ or error}") from error
     assert program
     program.model.metadata_props.update({name: json.dumps(value) for name, value in _metadata(model).items()})
-    program.save(Path(path))
+    with staged(Path(path).parent, force) as draft:  # a large model's weights go into a second file
+        program.save(draft / Path(path).name)
 
 
 def _metadata(model: Model) -> dict[str, object]:

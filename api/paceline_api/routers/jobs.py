@@ -4,7 +4,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
-from paceline.spec import JobChanges, parse_job, validate
+from paceline.spec import JobChanges, parse_new_job, validate
 from paceline.spec.labels import MAX_TAGS, LabelChanges
 from paceline.store.states import AT_REST, State
 from paceline_api.access import TheCaller
@@ -32,7 +32,7 @@ def submit_job(
     idempotency_key: IdempotencyKey = None,
 ) -> Any:
     """Queue a job. The spec is JSON or YAML."""
-    spec = parse_job(document)
+    spec = parse_new_job(document)
     if dry_run:
         return JSONResponse(cluster.jobs.dry_run(caller.name, spec).model_dump(mode="json"))
     job = cluster.jobs.submit(caller.name, spec, idempotency_key or None, document)

@@ -75,6 +75,11 @@ class Solution:
         for number, route in enumerate(self.routes, start=1):
             if (load := instance.demands[list(route)].sum()) > instance.capacity:
                 raise InfeasibleError(f"{instance.name}: route {number} carries {load}, over {instance.capacity}")
+        if instance.vehicles and len(self.routes) > instance.vehicles:
+            raise InfeasibleError(
+                f"{instance.name}: the file has {instance.vehicles:,} VEHICLES, and the best solution found takes "
+                f"{len(self.routes):,}. Search further with more samples, or raise or remove VEHICLES"
+            )
 
     @property
     def cost(self) -> float:

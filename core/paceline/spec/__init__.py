@@ -12,7 +12,7 @@ from paceline.spec.text import MAX_SPEC_BYTES, parse_json, parse_yaml
 from paceline.spec.trainers import KINDS
 from paceline.spec.watches import BestSpec
 from paceline.spec.workload import JobChanges, WorkloadSpec
-from paceline.spec.workloads import parse_job
+from paceline.spec.workloads import parse_job, parse_new_job
 
 __all__ = [
     "KINDS",
@@ -32,6 +32,7 @@ __all__ = [
     "WorkloadSpec",
     "parse_job",
     "parse_json",
+    "parse_new_job",
     "parse_yaml",
     "validate",
 ]

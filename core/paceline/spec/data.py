@@ -60,14 +60,28 @@ class AugmentSpec(Section):
 class SplitSpec(Section):
     """How the validation rows are taken from the training set."""
 
+    random: bool = Field(
+        False,
+        exclude_if=lambda on: not on,
+        description="Shuffle the rows, whatever ties them. `split: random` is short for it.",
+    )
     group: Name | None = Field(None, description="A column whose rows stay together, on one side.")
     time: Name | None = Field(None, description="A column of dates or numbers. The latest rows are held out.")
     folds: Annotated[int, Field(ge=2, le=1000), NOT_BOOLEAN] | None = Field(None, description="For cross-validation.")
     fold: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = Field(None, description="The one to hold out, from 0.")
     seed: Seed | None = Field(None, description="By default the job's seed.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_word(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.strip().lower() != "random":
+            raise ValueError("must be `random`, or a mapping such as {group: COLUMN} or {time: COLUMN}")
+        return {"random": True} if isinstance(value, str) else value
+
     @model_validator(mode="after")
     def _one_way(self) -> Self:
+        if self.random:
+            refuse({(name,): "give this or random, not both" for name in ("group", "time") if getattr(self, name)})
         if self.time:
             refuse({(name,): "give this or time, not both" for name in ("group", "folds") if getattr(self, name)})
         if self.fold is not None and not self.folds:
@@ -90,7 +104,9 @@ class DataSpec(Section):
     validation_fraction: Fraction | None = Field(
         None, description="Without `validation`, the share of `train` to hold out: 0.1, or 0 for none."
     )
-    split: SplitSpec | None = optional("Hold out whole groups, the latest rows, or one fold.")
+    split: SplitSpec | None = optional(
+        "Hold out whole groups, the latest rows, one fold, or rows at `random`. By default, a split that does not leak."
+    )
     test: Name | None = Field(None, description="A dataset that is scored once, at the end, with the best checkpoint.")
     target: Targets = Field(None, description="The column or array to predict, or a list of columns.")
     label_separator: Separator | None = optional("What stands between the labels of a multi-label target column.")

@@ -1,7 +1,12 @@
 """The `sweep` section of a spec, and the job that each of its trials runs."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import reduce
+from itertools import product
+from operator import getitem
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
@@ -10,15 +15,16 @@ from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, S
 from paceline.spec.labels import LABELS
 from paceline.spec.overrides import overridden
 from paceline.spec.problems import SpecError, validate
-from paceline.spec.watches import Mode, infer_mode
+from paceline.spec.watches import Mode, infer_mode, missing_mode
 from paceline.spec.workload import WorkloadSpec
-from paceline.spec.workloads import parse_job
+from paceline.spec.workloads import parse_job, parse_new_job
 
 MAX_TRIALS = 10_000
 MAX_PARAMETERS = 50
 MAX_CHOICES = 1000
 """Over all parameters, as each is checked at submit."""
 DEFAULT_TRIALS = 20
+MAX_SHOWN_SECTIONS = 24
 
 Document = dict[str, Any]
 Number = Annotated[int | float, Field(ge=-1e30, le=1e30), NOT_BOOLEAN]
@@ -148,15 +154,17 @@ def parse_sweep(document: object, check: Check = lambda spec: spec) -> tuple[Doc
         raise SpecError({"sweep.parameters": "is required, unless the sweep has `folds`"})
     if sum(len(each) for each in sweep.parameters.values() if isinstance(each, list)) > MAX_CHOICES:
         raise SpecError({"sweep.parameters": f"may list {MAX_CHOICES:,} values in all; give a range"})
-    if labels := [path for path in sweep.parameters if path.partition(".")[0] in {"name", *LABELS}]:
+    if labels := [path for path in sweep.parameters if path.partition(".")[0] in {"name", "metrics", *LABELS}]:
         raise SpecError({f"sweep.parameters.{labels[0]}": "belongs to the whole sweep, and cannot vary"})
     first = {path: next(_ends(each)) for path, each in sweep.parameters.items()}
 
     def attempt(changed: Mapping[str, Any]) -> WorkloadSpec:
         try:
-            return check(parse_job(trial_document(job, sweep, first | dict(changed))))
+            return check(parse_new_job(trial_document(job, sweep, first | dict(changed))))
         except SpecError as error:
-            raise SpecError(dict(_blamed(*each, first, changed) for each in error.problems.items())) from None
+            problems = dict(_blamed(*each, first, changed) for each in error.problems.items())
+            remedy = next(filter(None, (_as_sections(field, job, sweep) for field in error.problems)), "")
+            raise SpecError({path: text + remedy for path, text in problems.items()}) from None
 
     example = attempt({})
     for path, parameter in sweep.parameters.items():
@@ -195,6 +203,37 @@ def _blamed(field: str, text: str, first: Mapping[str, Any], changed: Mapping[st
     if not (path := next(iter([*changed, *related]), None)):
         return field, text
     return f"sweep.parameters.{path}", f"with {(dict(first) | dict(changed))[path]!r:.100}, {field}: {text}"
+
+
+def _as_sections(field: str, job: Document, sweep: SweepSpec) -> str:
+    """If `field` suits only some of the kinds that are swept, how to list whole sections that say the same."""
+    for path, kinds in sweep.parameters.items():
+        section, _, key = path.rpartition(".")
+        if key not in ("name", "kind", "method") or not isinstance(kinds, list):
+            continue
+        inner = [each for each in sweep.parameters if each.startswith(f"{section}.")]
+        options = {each: list(_ends(sweep.parameters[each])) for each in inner if each != path}
+        if field not in options:
+            continue
+        if len(kinds) * math.prod(map(len, options.values())) > MAX_SHOWN_SECTIONS:
+            return f"\nTo give each {key} its own options, sweep {section} itself, as a list of whole sections."
+        others = {each: next(_ends(values)) for each, values in sweep.parameters.items() if each not in inner}
+        sections, suited = [], set()
+        for kind, *values in product(kinds, *options.values()):
+            suiting = {path: kind}
+            for each, value in zip(options, values, strict=True):
+                with suppress(SpecError):
+                    parse_job(trial_document(job, sweep, others | suiting | {each: value}))
+                    suiting[each] = value
+                    suited.add((each, repr(value)))
+            if (whole := reduce(getitem, section.split("."), overridden(job, suiting))) not in sections:
+                sections.append(whole)
+        if all((each, repr(value)) in suited for each, values in options.items() for value in values):
+            listed = json.dumps(sections, ensure_ascii=False, default=str)
+            return (
+                f"\nTo give each {key} its own options, sweep this in place of {', '.join(inner)}:\n{section}: {listed}"
+            )
+    return ""
 
 
 def _type_of(
@@ -236,12 +275,12 @@ def _objective(sweep: SweepSpec, example: WorkloadSpec) -> dict[str, Any]:
     best, printed = getattr(example, "best", None), list(getattr(example, "metrics", ()))
     metric = sweep.metric or (best.metric if best else printed[0] if len(printed) == 1 else None)
     if not metric:
-        if not hasattr(example, "best"):
+        if not hasattr(example, "trainer"):
             raise SpecError({"sweep.metric": f"is required for a {example.kind}"})
         return {}
     mode = sweep.mode or (best.mode if best and best.metric == metric else None) or infer_mode(metric)
     if not mode and not _is_unknown(example, metric):
-        raise SpecError({"sweep.mode": f'is required, as "{metric}" does not say whether min or max is better'})
+        raise SpecError({"sweep.mode": missing_mode(metric)})
     return {"metric": metric, "mode": mode or "min"}
 
 
@@ -258,6 +297,6 @@ def _keeping_the_best(job: Document, sweep: SweepSpec, first: Mapping[str, Any])
     changed = job | {"best": {"metric": sweep.metric, "mode": sweep.mode}}
     try:
         parse_job(trial_document(changed, sweep, first))
-    except SpecError:  # a script has no such field, and a test score must not pick the checkpoint
+    except SpecError:  # a test score must not pick the checkpoint
         return job
     return changed

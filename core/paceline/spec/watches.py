@@ -48,8 +48,12 @@ def _words_of(piece: str) -> list[str]:
 
 
 def assumed_mode(metric: str) -> Mode:
-    """The direction of a metric whose name leaves it in doubt. Specs that have no `mode` rely on this rule."""
+    """The direction of a metric whose name leaves it in doubt. Only specs that were stored with no `mode` get it."""
     return "max" if metric.endswith(HIGHER_IS_BETTER) else "min"
+
+
+def missing_mode(metric: str) -> str:
+    return f'is required, as "{metric}" does not say whether min or max is better'
 
 
 def stand_in(metric: str) -> str:
@@ -59,13 +63,18 @@ def stand_in(metric: str) -> str:
 
 class WatchSpec(Section):
     metric: Name | None = Field(None, description="By default the one that picks the best checkpoint.")
-    mode: Mode | None = Field(None, description="Inferred from a known metric's name; else min, with a warning.")
+    mode: Mode | None = Field(None, description="Required, unless the metric's name tells it.")
 
     @model_validator(mode="after")
     def _mode_from_metric(self) -> Self:
         if self.metric and not self.mode:
-            self.mode = infer_mode(self.metric)  # if it stays None, the engine assumes one and warns
+            self.mode = infer_mode(self.metric)
         return self
+
+    @property
+    def doubt(self) -> str | None:
+        """Why a new spec needs `mode`. Validation lets it pass, as specs that are stored without one must open."""
+        return missing_mode(self.metric) if self.metric and not self.mode else None
 
 
 class BestSpec(WatchSpec):

@@ -23,3 +23,15 @@ def parse_job(document: object) -> WorkloadSpec:
     if len(named) > 1:
         raise SpecError({named[0]: f"a job has only one of {' and '.join(named)}"})
     return validate(workloads()[named[0]] if named else JobSpec, document)
+
+
+def parse_new_job(document: object) -> WorkloadSpec:
+    """As `parse_job`, for a spec that a user has just given, and not one that was stored."""
+    if isinstance(spec := parse_job(document), JobSpec):
+        check_modes(spec)
+    return spec
+
+
+def check_modes(spec: JobSpec) -> None:
+    if doubts := {".".join([*path, "mode"]): each.doubt for path, each in spec.watches().items() if each.doubt}:
+        raise SpecError(doubts)

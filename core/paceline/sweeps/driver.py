@@ -3,6 +3,7 @@
 import logging
 import statistics
 from collections.abc import Sequence
+from functools import partial
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
@@ -15,9 +16,10 @@ from paceline.store import checkpoints, lifecycle
 from paceline.store.database import Database
 from paceline.store.jobs import Jobs
 from paceline.store.models import Job, Json, Sweep, Trial
+from paceline.store.prepared import Transactions, prepared
 from paceline.store.states import AT_REST, ENDED, LIVE, State, Stop, TrialState
 from paceline.store.sweeps import find_sweep, move_sweep
-from paceline.sweeps import search
+from paceline.sweeps import refit, search
 from paceline.sweeps.scores import ranked, score
 
 log = logging.getLogger(__name__)
@@ -39,10 +41,10 @@ def advance(database: Database, jobs: Jobs) -> bool:
     stepped = False
     for sweep_id in due:
         try:
+            transactions = Transactions(database)
             for _ in range(STEPS_A_TURN):
-                with database.write() as session:
-                    if not _Step(session, find_sweep(session, sweep_id, lock=True), jobs).take():
-                        break
+                if not transactions.write(partial(_take_step, sweep_id, jobs)):
+                    break
                 stepped = True
         except PacelineError:
             raise
@@ -51,6 +53,10 @@ def advance(database: Database, jobs: Jobs) -> bool:
             with database.write() as session:
                 _fail(session, find_sweep(session, sweep_id, lock=True), "internal", f"{type(error).__name__}: {error}")
     return stepped
+
+
+def _take_step(sweep_id: str, jobs: Jobs, session: Session) -> bool:
+    return _Step(session, find_sweep(session, sweep_id, lock=True), jobs).take()
 
 
 def _fail(session: Session, sweep: Sweep, kind: str, message: str) -> None:
@@ -63,7 +69,7 @@ class _Step:
 
     def __init__(self, session: Session, sweep: Sweep, jobs: Jobs) -> None:
         self._session, self._sweep, self._jobs = session, sweep, jobs
-        self._spec = SweepSpec.model_validate(sweep.spec["sweep"])
+        self._spec = prepared(session, SweepSpec.model_validate, sweep.spec["sweep"])
         self._document = {key: value for key, value in sweep.spec.items() if key != "sweep"}
         self._reason: str | None = None
         self._refused = False
@@ -115,9 +121,8 @@ class _Step:
         ).all()
         if any(state is TrialState.RUNNING for *_, state in earlier):
             return False
-        parameters = search.suggest(
-            spec, number, [(each, values[0] if values else None) for each, values, _ in earlier]
-        )
+        tried = [(each, values[0] if values else None) for each, values, _ in earlier]
+        parameters = prepared(self._session, search.suggest, spec, number, tried)
         self._session.add(Trial(sweep_id=sweep.id, number=number, parameters=parameters, state=TrialState.RUNNING))
         sweep.trial_count += 1
         move_sweep(self._session, sweep, State.RUNNING)
@@ -147,9 +152,13 @@ class _Step:
     def _submit(self, trial: Trial) -> Job:
         sweep, fold = self._sweep, len(trial.jobs)
         name = f"{sweep.name[:170]}-{trial.number}" + (f"-fold-{fold}" if self._spec.folds else "")
-        document = trial_document(self._document, self._spec, trial.parameters, fold) | {"name": name}
+        return self._add(trial_document(self._document, self._spec, trial.parameters, fold) | {"name": name})
+
+    def _add(self, document: Json) -> Job:
+        sweep = self._sweep
         follows = self._session.scalar(select(Job.id).where(Job.sweep == sweep.id).limit(1))
-        job = self._jobs.add(self._session, sweep.owner, parse_job(document | {"tags": sweep.tags}), document)
+        spec = prepared(self._session, parse_job, document | {"tags": sweep.tags})
+        job = self._jobs.add(self._session, sweep.owner, spec, document)
         job.sweep, job.folded, job.project = sweep.id, bool(follows), sweep.project
         return job
 
@@ -249,8 +258,12 @@ class _Step:
             for place, trial in enumerate(waiting):
                 trial.state, trial.untidy = (TrialState.QUEUED, False) if place < places else (TrialState.PRUNED, True)
             return True
+        if last := self._refit():
+            return self._await_refit(last)
         self._choose_best(self._trials(TrialState.SUCCEEDED))
         if sweep.best_trial is not None:
+            if spec.folds and "trainer" in self._document:
+                return self._submit_refit(self._best_so_far()[0])
             move_sweep(self._session, sweep, State.SUCCEEDED)
             return True
         failed = next((each for each in self._trials(TrialState.FAILED) if each.error), None)
@@ -259,8 +272,56 @@ class _Step:
         _fail(self._session, sweep, kind, f"No trial reached its end.{cause}")
         return True
 
+    def _refit(self) -> Job | None:
+        """The job that trains the winner of a cross-validation on every row. It belongs to no trial."""
+        job_id = self._sweep.best_job
+        if job_id and all(job_id not in trial.jobs for trial in self._best_so_far()):
+            return self._session.get(Job, job_id)
+        return None
+
+    def _submit_refit(self, winner: Trial) -> bool:
+        session, sweep, fold = self._session, self._sweep, lifecycle.find_job(self._session, winner.jobs[0])
+        best = [refit.best_epoch(session, job_id, *self._objective(fold)) for job_id in winner.jobs]
+        document, news = prepared(session, refit.refit_document, fold.spec, best)
+        try:
+            job = self._add(document | {"name": f"{sweep.name[:170]}-{winner.number}-refit"})
+        except (LimitError, NoRoomError) as error:
+            self._reason = str(error)
+            return False
+        except (SpecError, ConflictError) as error:
+            _fail(session, sweep, "user_code", f"The winner could not be trained on every row: {error}")
+            return True
+        lifecycle.add_event(session, job, "refit", news)
+        sweep.best_job = job.id
+        return True
+
+    def _await_refit(self, job: Job) -> bool:
+        (winner,) = self._best_so_far()
+        if winner.owed:
+            try:
+                if self._locked(job.id).state in (State.PAUSED, State.CANCELLED):
+                    self._jobs.go_on(self._session, job, JobChanges())
+            except (LimitError, NoRoomError) as error:
+                self._reason = str(error)
+                return False
+            except (SpecError, ConflictError) as error:
+                _fail(self._session, self._sweep, "user_code", f"{job.id} cannot go on: {error}")
+            winner.owed = []
+        elif job.state is State.SUCCEEDED:
+            move_sweep(self._session, self._sweep, State.SUCCEEDED)
+        elif job.state in ENDED:
+            cause = job.error or {"kind": "user_code", "message": "it was cancelled"}
+            message = f"{job.id} was to train the winner on every row, and did not: {cause['message']}"
+            _fail(self._session, self._sweep, cause["kind"], message)
+        else:
+            self._reason = f"{job.id} is paused; resume it" if job.state is State.PAUSED else None
+            return False
+        return True
+
     def _wind_down(self) -> bool:
         sweep, cancelling = self._sweep, self._sweep.stop is Stop.CANCEL
+        if last := self._refit():  # so that it goes on if the sweep does
+            self._best_so_far()[0].owed = [last.id]
         unsettled = (Job.sweep == sweep.id, Job.state.in_(LIVE if cancelling else _ACTIVE))
         asked = (Stop.CANCEL,) if cancelling else (Stop.CANCEL, Stop.PAUSE)
         unasked = (

@@ -1,4 +1,4 @@
-"""What a user should know about a job's target before trusting its scores."""
+"""What a user should know about a job's target and rows before trusting its results."""
 
 import numpy as np
 
@@ -9,6 +9,10 @@ from paceline_trainers.datasets.targets import Target
 IMBALANCE = 5
 """The commonest class has more than so many times the rows of the rarest."""
 MANY_CLASSES, MANY_UNNAMED_CLASSES = 10, 5
+
+
+class CutTextsWarning(UserWarning):
+    """Some of the texts to predict for are longer than the model reads."""
 
 
 def advice_on_target(options: SupervisedSpec, data: Description) -> list[str]:

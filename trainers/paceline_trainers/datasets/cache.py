@@ -36,13 +36,15 @@ class Decoded:
     origin: str
     """Where the array came from, for messages."""
     names: Sequence[str] = ()
-    """Of its columns, if they have names."""
+    """Of its columns, if they have names; or of the groups that its numbers stand for."""
     written: NumpyArray | None = None
     """If its numbers are classes, these are their labels: 007 stays 007, and 1.10 is not 1.1."""
     rows: NumpyArray | None = None
     """Which of the dataset's rows these are, if they are not all."""
     place: Callable[[int], str] = _row_of_array
     """How the user would find one of the dataset's rows."""
+    coded: bool = False
+    """Whether its name says that its numbers stand for classes."""
 
     def only(self, kept: NumpyArray) -> "Decoded":
         """The rows for which `kept` is true."""

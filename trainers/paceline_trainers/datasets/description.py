@@ -21,6 +21,17 @@ SHOWN = 12
 Inputs = Annotated[ArrayInputs | TableInputs | OwnInputs, Field(discriminator="form")]
 
 
+class HeldOut(BaseModel):
+    """How the validation rows were picked, so that a job that goes on from these weights keeps each row on its side."""
+
+    by: str
+    """Such as `rows`, `time`, or `group` and the column."""
+    seed: int
+    fraction: float
+    cutoffs: dict[str, float] = {}
+    """By class, the lot below which a row or a group is held out."""
+
+
 class Description(BaseModel):
     inputs: Inputs = OwnInputs()
     second: Inputs | None = None
@@ -30,6 +41,8 @@ class Description(BaseModel):
     """Of an off-policy job, whose `inputs` are the observations."""
     base: PretrainedBase | None = Field(None, exclude_if=lambda base: base is None)
     """The pretrained model that the network begins as."""
+    held_out: HeldOut | None = Field(None, exclude_if=lambda way: way is None)
+    """None for a plain shuffle, and in a job from before rules 3."""
     train_rows: int = 0
     validation_rows: int = 0
     detected: dict[str, Any] = Field({}, exclude=True)

@@ -1,16 +1,21 @@
-"""Splits a dataset's rows as the spec's `data.split` asks, and says how."""
+"""Splits a dataset's rows as the spec's `data.split` asks, or else in a way that does not leak, and says how."""
+
+import json
+from dataclasses import dataclass
 
 import numpy as np
 
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
 from paceline.spec.data import SplitSpec
-from paceline_trainers.datasets import splits
+from paceline_trainers.datasets import fingerprints, splits
 from paceline_trainers.datasets.cache import Decoded, NumpyArray
 from paceline_trainers.datasets.cells import TEXT_GAPS, spelling
+from paceline_trainers.datasets.description import Description, HeldOut
 from paceline_trainers.datasets.loading import DataContext
 from paceline_trainers.datasets.spellings import code
 from paceline_trainers.datasets.tables import Table, row_of_table
+from paceline_trainers.datasets.ties import FEW, Ties
 
 
 def split_column(table: Table, name: str, split: SplitSpec) -> Decoded:
@@ -22,7 +27,7 @@ def split_column(table: Table, name: str, split: SplitSpec) -> Decoded:
             "" if word.lower() in TEXT_GAPS else spelling(code(word)).casefold().lstrip("0") + "." for word in words
         ]
         numbers = {key: number for number, key in enumerate(sorted(set(keys)))}
-        return Decoded(np.array([numbers[key] for key in keys])[codes], table.origin(name))
+        return Decoded(np.array([numbers[key] for key in keys])[codes], table.origin(name), names=list(numbers))
     position, column = table.usable(name)
     if column.kind not in ("date", "number"):
         raise DataError(f"{table.origin(name)} is data.split.time, and must hold dates or numbers")
@@ -32,56 +37,194 @@ def split_column(table: Table, name: str, split: SplitSpec) -> Decoded:
     return Decoded(values, table.origin(name), place=row_of_table)
 
 
+def picks_split(spec: JobSpec, context: DataContext) -> bool:
+    """Whether the split is left to Paceline. A job that began with a plain shuffle goes on with it."""
+    split = spec.data.split or SplitSpec()
+    if split.random or split.column or not (split.folds or spec.data.validation_fraction):
+        return False
+    return not context.resumed or context.resumed.held_out is not None
+
+
 def hold_out(
-    spec: JobSpec, rows: int, labels: NumpyArray | None, by: Decoded | None, context: DataContext
+    spec: JobSpec,
+    rows: int,
+    labels: NumpyArray | None,
+    by: Decoded | None,
+    context: DataContext,
+    ties: Ties | None = None,
+    data: Description | None = None,
 ) -> tuple[NumpyArray, NumpyArray]:
-    """The training rows and the validation rows. `by` has each row's group or time."""
+    """The training rows and the validation rows. `data` gets a record of how they were picked.
+
+    `by` has each row's group or time, if the spec names one. `ties` are for a job that `picks_split`.
+    """
     split, fraction = spec.data.split or SplitSpec(), spec.data.validation_fraction or 0.0
-    seed = spec.seed if split.seed is None else split.seed
     if by and by.values.shape != (rows,):
         raise DataError(
             f"{by.origin} has the shape {by.values.shape}; data.split needs one value for each of {rows:,} rows"
         )
-    if by and split.time:
-        held = _latest(by, fraction, context)
-    elif by:
-        held = _groups(by, split, fraction, seed, labels, context)
-    elif split.folds:
-        if rows < split.folds:
-            raise DataError(f"data.split.folds is {split.folds}, and there are only {rows:,} rows")
-        held = splits.folds_of_rows(rows, split.folds, seed, labels) == split.fold
-        context.event(f"Held out fold {split.fold} of {split.folds}, counting from 0.")
+    if not by and split.folds and rows < split.folds:
+        raise DataError(f"data.split.folds is {split.folds}, and there are only {rows:,} rows")
+    if not (split.folds or fraction):
+        return np.arange(rows), np.arange(0)
+    holder = _Holder(split, fraction, spec.seed if split.seed is None else split.seed, rows, labels, context)
+    if by:
+        held = holder.latest(by) if split.time else holder.groups(by)
     else:
-        return splits.split_rows(rows, fraction, seed, labels)
+        held = holder.picked(ties) if ties and not holder.follows_a_shuffle else holder.shuffled()
+    holder.check_warm_start()
+    if data:
+        data.held_out = holder.record
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def _groups(
-    by: Decoded, split: SplitSpec, fraction: float, seed: int, labels: NumpyArray | None, context: DataContext
-) -> NumpyArray:
-    names, groups = np.unique(by.values, return_inverse=True)
-    if len(names) < (needed := split.folds or 2):
-        raise DataError(f"data.split needs at least {needed} groups, and {by.origin} has {len(names)}")
-    if split.folds:
-        held = np.asarray(splits.folds_of_groups(groups, split.folds, seed, labels) == split.fold)
-    else:
-        held = splits.hold_out_groups(groups, fraction, seed, labels)
-    fold = f", as fold {split.fold} of {split.folds}, counting from 0" if split.folds else ""
-    context.event(f'Held out {len(np.unique(groups[held])):,} of the {len(names):,} groups of "{split.group}"{fold}.')
-    return held
+@dataclass
+class _Holder:
+    """Each way to split gives whether each row is held out."""
+
+    split: SplitSpec
+    fraction: float
+    seed: int
+    rows: int
+    labels: NumpyArray | None
+    context: DataContext
+    record: HeldOut | None = None
+    keeps_lots: bool = False
+
+    @property
+    def follows_a_shuffle(self) -> bool:
+        """Whether this is a warm start from a job that shuffled what seem to be the same rows, and so does so too."""
+        if not (warm := self.context.warm) or warm.held_out:
+            return False
+        return warm.validation_rows > 0 and warm.train_rows + warm.validation_rows == self.rows
+
+    def shuffled(self) -> NumpyArray:
+        if folds := self.split.folds:
+            held = splits.folds_of_rows(self.rows, folds, self.seed, self.labels) == self.split.fold
+        else:
+            held = np.isin(np.arange(self.rows), splits.split_rows(self.rows, self.fraction, self.seed, self.labels)[1])
+        self._tell(f"{held.sum():,} rows at random")
+        return np.asarray(held)
+
+    def groups(self, by: Decoded) -> NumpyArray:
+        names, groups = np.unique(by.values, return_inverse=True)
+        if len(names) < (needed := self.split.folds or 2):
+            raise DataError(f"data.split needs at least {needed} groups, and {by.origin} has {len(names)}")
+        keys = fingerprints.of_words(by.names[each] if by.names else str(each) for each in names.tolist())[groups]
+        if self.split.folds:
+            held = splits.folds_of_groups(groups, self.split.folds, self.seed, self.labels) == self.split.fold
+        else:
+            plain = self.follows_a_shuffle or (self.context.resumed and not self.context.resumed.held_out)
+            drawn = None if plain else self._by_lot(keys, f"group {self.split.group}".casefold())
+            held = splits.hold_out_groups(groups, self.fraction, self.seed, self.labels) if drawn is None else drawn
+        self._tell(f'{len(np.unique(groups[held])):,} of the {len(names):,} groups of "{self.split.group}"')
+        return np.asarray(held)
+
+    def latest(self, by: Decoded) -> NumpyArray:
+        times = by.values
+        if times.dtype.kind in "US":
+            raise DataError(f"{by.origin} is data.split.time, and must hold numbers")
+        if (gaps := np.isnan(times)).any():
+            where = f"{gaps.sum():,} gaps; the first is in {by.where(int(gaps.argmax()))}"
+            raise DataError(f"{by.origin} is data.split.time, and has {where}. Fill them in, or remove those rows")
+        if (times == times[0]).all():
+            raise DataError(f"{by.origin} is data.split.time, and has only one value, so no row is later than another")
+        held = splits.hold_out_latest(times, self.fraction)
+        self._tell(f"the latest {held.sum():,} rows, from {_shown(times[held].min())} on")
+        self.record = HeldOut(by="time", seed=self.seed, fraction=self.fraction)
+        return held
+
+    def picked(self, ties: Ties) -> NumpyArray:
+        """The first way that the rows allow: by time, by what ties them, or each row by itself."""
+        if ties.times and (held := self._stretch(ties.times.values)) is not None:
+            which = "a stretch of" if self.split.folds else "the latest"
+            why = f'The rows are a series in the order of "{ties.time}". If the model is not for later times'
+            self._tell(f"{which} {held.sum():,} rows", f" {why}, set data.split: random.")
+            return held
+        distinct, groups = np.unique(ties.keys, return_inverse=True)
+        by = f"group {ties.group}".casefold() if ties.group else "rows"
+        are_tied = ties.together and FEW <= len(distinct) < self.rows
+        if are_tied and (held := self._together(ties.keys, groups, by)) is not None:
+            if ties.group:
+                name = json.dumps(ties.group, ensure_ascii=False)
+                advice = (
+                    " It is an id that repeats, so the scores are for new ones. For known ones, set data.split: random."
+                )
+                self._tell(f"{len(np.unique(groups[held])):,} of the {len(distinct):,} groups of {name}", advice)
+            else:
+                copies = f" Equal rows stay on one side, and {self.rows - len(distinct):,} repeat an earlier one."
+                self._tell(f"{held.sum():,} rows at random", f"{copies} For a plain shuffle, set data.split: random.")
+            return held
+        order = np.argsort(groups, kind="stable")
+        earlier_copies = (np.arange(self.rows) - np.searchsorted(groups[order], groups[order]))[np.argsort(order)]
+        keys = ties.keys + earlier_copies.astype(np.uint64)
+        if self.split.folds or (held := self._by_lot(keys, "single rows" if are_tied else "rows")) is None:
+            return self.shuffled()
+        self._tell(f"{held.sum():,} rows at random")
+        return held
+
+    def _stretch(self, times: NumpyArray) -> NumpyArray | None:
+        """None if the times are too coarse, or if some class would have no row to train on."""
+        if (times == times[0]).all():
+            return None
+        if folds := self.split.folds:
+            numbers = splits.folds_of_times(times, folds)
+            sides = [numbers == fold for fold in range(folds)]  # all are checked, so that all split alike
+        else:
+            sides = [splits.hold_out_latest(times, self.fraction)]
+        most = min(self.rows - 1, 2.5 * self.rows * (1 / folds if folds else self.fraction))
+        classes = np.zeros(self.rows, int) if self.labels is None else np.unique(self.labels, return_inverse=True)[1]
+        counts = np.bincount(classes)
+        for held in sides:
+            lost = np.bincount(classes[~held], minlength=len(counts)) == 0
+            if not 0 < held.sum() <= most or counts[lost].sum() > held.sum() / 4 or (~lost).sum() < min(2, len(counts)):
+                return None
+        self.record = HeldOut(by="folds of time" if folds else "time", seed=self.seed, fraction=self.fraction)
+        return sides[self.split.fold or 0]
+
+    def _together(self, keys: NumpyArray, groups: NumpyArray, by: str) -> NumpyArray | None:
+        if not (folds := self.split.folds):
+            return self._by_lot(keys, by)
+        if groups.max() + 1 < folds:
+            return None
+        self.record = HeldOut(by=f"folds of {by}", seed=self.seed, fraction=1 / folds)
+        return np.asarray(splits.folds_of_groups(groups, folds, self.seed, self.labels) == self.split.fold)
+
+    def _by_lot(self, keys: NumpyArray, by: str) -> NumpyArray | None:
+        """None if that holds out no row. Weights that exist already keep their lots, and so their training rows."""
+        earlier = (start := self.context.resumed or self.context.warm) and start.held_out
+        for kept in (earlier, None) if earlier and earlier.by == by else (None,):
+            seed = kept.seed if kept else self.seed
+            lottery = splits.Lottery(keys, self.fraction, seed, self.labels)
+            cutoffs = lottery.cutoffs()
+            if kept:
+                # If only the earlier job had classes, none of its training rows is below its lowest cutoff.
+                other = kept.cutoffs.get("", min(kept.cutoffs.values()) if "" in cutoffs else None)
+                for name, own in cutoffs.items():
+                    if (before := kept.cutoffs.get(name, other)) is not None:
+                        cutoffs[name] = min(before, own) if self.fraction < kept.fraction else before
+            if (held := lottery.held(cutoffs)).any():
+                self.record = HeldOut(by=by, seed=seed, fraction=self.fraction, cutoffs=cutoffs)
+                self.keeps_lots = kept is not None
+                return held
+        return None
+
+    def check_warm_start(self) -> None:
+        if not (warm := self.context.warm) or not warm.train_rows or (self.follows_a_shuffle and not self.record):
+            return
+        before, now = warm.held_out, self.record
+        if self.keeps_lots or (before and now and before.by == now.by == "time"):
+            self.context.event("The split goes on from the earlier job's, so its training rows are not held out.")
+        else:
+            self.context.event(
+                "The earlier job was split in another way. If it trained on some of these rows, the validation scores "
+                "flatter this job; give rows that neither has seen in data.validation or data.test."
+            )
+
+    def _tell(self, what: str, more: str = "") -> None:
+        fold = f", as fold {self.split.fold} of {self.split.folds}, counting from 0" if self.split.folds else ""
+        self.context.event(f"Held out {what}{fold}.{more}")
 
 
-def _latest(by: Decoded, fraction: float, context: DataContext) -> NumpyArray:
-    times = by.values
-    if times.dtype.kind in "US":
-        raise DataError(f"{by.origin} is data.split.time, and must hold numbers")
-    if (gaps := np.isnan(times)).any():
-        where = f"{gaps.sum():,} gaps; the first is in {by.where(int(gaps.argmax()))}"
-        raise DataError(f"{by.origin} is data.split.time, and has {where}. Fill them in, or remove those rows")
-    if (times == times[0]).all():
-        raise DataError(f"{by.origin} is data.split.time, and has only one value, so no row is later than another")
-    held = splits.hold_out_latest(times, fraction)
-    first = times[held].min()
-    shown = np.datetime_as_string(first, "auto") if times.dtype.kind == "M" else f"{first:.15g}"
-    context.event(f"Held out the latest {held.sum():,} rows, from {shown} on.")
-    return held
+def _shown(time: np.generic) -> str:
+    return str(np.datetime_as_string(time, "auto")) if isinstance(time, np.datetime64) else f"{time:.15g}"

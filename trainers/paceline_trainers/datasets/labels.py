@@ -9,17 +9,27 @@ from torch import Tensor
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
 from paceline_trainers.datasets.cache import Decoded, NumpyArray
+from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.holdout import hold_out
 from paceline_trainers.datasets.loading import DataContext
 from paceline_trainers.datasets.targets import UNLABELLED, Target, Task, guess_task, labelled, labels_of, strata
+from paceline_trainers.datasets.ties import Ties
 
 
 def split_and_fit(
-    spec: JobSpec, rows: int, targets: Decoded | None, name: str, context: DataContext, by: Decoded | None = None
+    spec: JobSpec,
+    rows: int,
+    targets: Decoded | None,
+    name: str,
+    context: DataContext,
+    data: Description,
+    ties: Ties | None,
+    by: Decoded | None = None,
 ) -> tuple[NumpyArray, NumpyArray, Target | None]:
     """The training rows, the held-out rows, and the target as fitted on the first. `by` has groups or times."""
     if targets is None or spec.trainer.labels == "partial":  # whose labels must not change the model, even by the split
-        return *hold_out(spec, rows, None, by, context), _fit_partial(targets, name, context) if targets else None
+        sides = hold_out(spec, rows, None, by, context, ties, data)
+        return *sides, _fit_partial(targets, name, context) if targets else None
     task = _task_of(spec, targets, context)
     if task != "classification" and spec.trainer.unsupervised:
         advice = "if its numbers are classes, list it in data.categories"
@@ -27,7 +37,9 @@ def split_and_fit(
         raise DataError(f"a conditional model needs classes, and {targets.origin} holds {held}")
     if by and targets.rows is not None:
         by = by.only(np.isin(np.arange(rows), targets.rows))
-    training, held_out = hold_out(spec, len(targets.values), strata(targets, task), by, context)
+    if ties and targets.rows is not None:
+        ties = ties.only(targets.rows)
+    training, held_out = hold_out(spec, len(targets.values), strata(targets, task), by, context, ties, data)
     target = (context.resumed and context.resumed.target) or Target.fit(name, targets, training, task)
     target.separator = spec.data.label_separator
     earlier = context.warm and context.warm.target

@@ -15,14 +15,17 @@ from paceline_trainers.datasets.cache import Decoded, NumpyArray
 from paceline_trainers.datasets.description import Description, some
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.fitting import conform, fit_inputs, keep_warm_scaling
+from paceline_trainers.datasets.holdout import picks_split
 from paceline_trainers.datasets.inputs import ArrayInputs
 from paceline_trainers.datasets.labels import encode_targets, split_and_fit
 from paceline_trainers.datasets.loading import DataContext, Loader
 from paceline_trainers.datasets.own import DatasetSource, OwnInputs, open_dataset, targets_of
 from paceline_trainers.datasets.picking import Picker
 from paceline_trainers.datasets.reading import DatasetReader, Fitted, Reading
+from paceline_trainers.datasets.selection import choose_features
 from paceline_trainers.datasets.tables import Table
 from paceline_trainers.datasets.targets import labelled, labels_of
+from paceline_trainers.datasets.ties import Ties, ties_of_array, ties_of_table
 from paceline_trainers.datasets.views import PairedSource
 from paceline_trainers.engine import Source, Splits, TensorSource
 
@@ -68,7 +71,14 @@ class FileRows:
         first, *others = section.by_view()
         reading = self._read("train", first, spec.trainer.labels, None)
         self.training, self._held_out, data.target = split_and_fit(
-            spec, len(reading), reading.target, reading.target_name, context, reading.split_by
+            spec,
+            len(reading),
+            reading.target,
+            reading.target_name,
+            context,
+            data,
+            self._ties(spec, reading),
+            reading.split_by,
         )
         if not isinstance(inputs := data.inputs, Fitted):
             data.inputs = inputs = self._fit(spec, reading)
@@ -101,6 +111,17 @@ class FileRows:
         self._record(spec, role, views[0][0])
         target = views[0][0].target
         return self._source(spec, role, views, target.rows if target else None)
+
+    def _ties(self, spec: JobSpec, reading: Reading) -> Ties | None:
+        context, location = self._context, self._context.locations["train"]
+        if not (location.files and picks_split(spec, context)):  # a built-in set has no copies, and never grows
+            return None
+        if isinstance(inputs := reading.inputs, Table):
+            assert reading.columns
+            features = choose_features(inputs, reading.columns, grouped=False)[0]
+            target = None if spec.trainer.labels == "partial" else reading.target
+            return ties_of_table(inputs, reading.columns, features, target, context.alive)
+        return ties_of_array(inputs, location, context.alive)
 
     def _fit(self, spec: JobSpec, reading: Reading) -> Fitted:
         fitted = fit_inputs(spec, reading, self.training, spec.trainer.network_name, self._context)
@@ -160,7 +181,9 @@ class _OwnRows:
     def __init__(self, spec: JobSpec, context: DataContext, data: Description) -> None:
         self._context, self._data = context, data
         dataset, targets = self._open(spec, "train")
-        self.training, held_out, data.target = split_and_fit(spec, len(dataset), targets, "targets", context)
+        self.training, held_out, data.target = split_and_fit(
+            spec, len(dataset), targets, "targets", context, data, None
+        )
         encoded = encode_targets(spec, data.target, targets, len(dataset))
         self._train, self._validation = (
             DatasetSource(dataset, rows, encoded, spec.data.workers or 0) for rows in (self.training, held_out)

@@ -1,11 +1,15 @@
-"""Holds out validation rows: at random, by fold, by group or by time."""
+"""Holds out validation rows: at random, by lot, by fold, by group or by time."""
 
 import heapq
+import math
+from collections.abc import Mapping
+from itertools import pairwise
 
 import numpy as np
 
 from paceline_trainers.datasets.cache import NumpyArray
-from paceline_trainers.engine.randomness import permutation
+from paceline_trainers.datasets.fingerprints import mixed
+from paceline_trainers.engine.randomness import derive_seed, permutation
 
 
 def _shuffled_by_class(rows: int, seed: int, labels: NumpyArray | None) -> tuple[NumpyArray, NumpyArray]:
@@ -30,15 +34,67 @@ def folds_of_rows(rows: int, folds: int, seed: int, labels: NumpyArray | None) -
     return np.asarray(np.argsort(order) % folds)
 
 
+def _classes_of_groups(groups: NumpyArray, labels: NumpyArray | None) -> tuple[NumpyArray, list[str]]:
+    """Each group's class, which is that of its rarest row, as a position among the labels. The rarest is first."""
+    if labels is None:
+        return np.zeros(groups.max() + 1, int), [""]
+    names, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    order, rarest = np.argsort(counts, kind="stable"), np.full(groups.max() + 1, len(counts))
+    np.minimum.at(rarest, groups, np.argsort(order)[classes])
+    return rarest, list(map(str, names[order]))
+
+
 def _groups_in_order(groups: NumpyArray, seed: int, labels: NumpyArray | None) -> tuple[NumpyArray, NumpyArray]:
-    """The groups, shuffled within their classes, and their sizes. A group has the class of its rarest row."""
+    """The groups, shuffled within their classes, and their sizes."""
     sizes = np.bincount(groups)
-    rarest = np.zeros(len(sizes), int)
-    if labels is not None:
-        _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-        rarest += len(counts)
-        np.minimum.at(rarest, groups, np.argsort(np.argsort(counts, kind="stable"))[classes])
-    return _shuffled_by_class(len(sizes), seed, rarest)[0], sizes
+    return _shuffled_by_class(len(sizes), seed, _classes_of_groups(groups, labels)[0])[0], sizes
+
+
+class Lottery:
+    """Rows with one key draw one lot, between 0 and 1, from the key and the seed. A class's lowest lots are held out.
+
+    So a row's side does not depend on its place, and with the same cutoffs it does not depend on the other rows.
+    """
+
+    def __init__(self, keys: NumpyArray, fraction: float, seed: int, labels: NumpyArray | None) -> None:
+        distinct, self._groups, self._sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        self._fraction, self._lots = fraction, (mixed(distinct ^ np.uint64(derive_seed(seed, "split"))) >> 11) / 2**53
+        classes, names = _classes_of_groups(self._groups, labels)
+        order = np.lexsort([self._lots, classes])
+        starts = np.flatnonzero(np.diff(classes[order], prepend=-1)).tolist()
+        self._by_class = {names[classes[order[at]]]: order[at:end] for at, end in pairwise([*starts, len(order)])}
+        self._free = self._sizes <= max(
+            1, 1.5 * fraction * len(keys)
+        )  # a larger group would be far more than was asked
+
+    def _candidates(self, groups: NumpyArray) -> NumpyArray:
+        """Each class keeps a group to train on."""
+        return groups[self._free[groups]][: len(groups) - 1]
+
+    def cutoffs(self) -> dict[str, float]:
+        """Those that hold out each class's share of the rows, as nearly as the sizes of the groups allow."""
+        cutoffs, seen, taken = {}, 0, 0
+        for name, groups in self._by_class.items():
+            seen += int(self._sizes[groups].sum())
+            candidates = self._candidates(groups)
+            sizes, owed = self._sizes[candidates], math.floor(seen * self._fraction + 0.5) - taken
+            held = candidates[np.cumsum(sizes) - sizes / 2 <= owed]
+            taken += int(self._sizes[held].sum())
+            # Any cutoff between the two sides gives this split. The one nearest the fraction suits rows that are added.
+            low, high = (
+                self._lots[held].max(initial=-1.0),
+                self._lots[groups[self._free[groups]][len(held) :]].min(initial=1.0),
+            )
+            cutoffs[name] = float(np.clip(self._fraction, np.nextafter(low, 1), high))
+        return cutoffs
+
+    def held(self, cutoffs: Mapping[str, float]) -> NumpyArray:
+        """Whether each row is held out."""
+        held = np.zeros(len(self._lots), bool)
+        for name, groups in self._by_class.items():
+            candidates = self._candidates(groups)
+            held[candidates] = self._lots[candidates] < cutoffs[name]
+        return np.asarray(held[self._groups])
 
 
 def hold_out_groups(groups: NumpyArray, fraction: float, seed: int, labels: NumpyArray | None) -> NumpyArray:
@@ -73,3 +129,8 @@ def hold_out_latest(times: NumpyArray, fraction: float) -> NumpyArray:
     distinct, counts = np.unique(times, return_counts=True)
     later = len(times) - np.cumsum(counts)[:-1]
     return np.asarray(times > distinct[np.abs(later - fraction * len(times)).argmin()])
+
+
+def folds_of_times(times: NumpyArray, folds: int) -> NumpyArray:
+    """Each row's fold, which is a stretch of time. Rows of the same time stay together."""
+    return np.asarray(np.searchsorted(np.sort(times), times) * folds // len(times))

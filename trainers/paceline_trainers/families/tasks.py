@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paceline.formats.figures import Figure
+from paceline.formats.headers import RULES
 from paceline.spec.fields import unknown
 from paceline.spec.supervised import SupervisedSpec
 from paceline_trainers.datasets.cache import NumpyArray
@@ -17,7 +18,7 @@ from paceline_trainers.datasets.spellings import label_finder
 from paceline_trainers.engine import Batch, Losses, Source, TrainingError
 from paceline_trainers.families import baseline, diagnosis
 from paceline_trainers.families.scores import ClassCounts, Ranking, macro
-from paceline_trainers.families.thresholds import add_threshold, decide, threshold_of
+from paceline_trainers.families.thresholds import add_threshold, decide, threshold_of, thresholds_of_others
 
 MAX_RANKED = 1000
 """With more classes than this, each row's probabilities are not kept, and there is no AUC or average precision."""
@@ -98,6 +99,8 @@ class Labelling(SupervisedTask):
         """Which rows have this class."""
 
     def predicted(self, outputs: Batch) -> Tensor:
+        if "decided" in outputs:
+            return outputs.decided
         return decide(self.target, outputs.probabilities, threshold_of(self.network))
 
     def counts(self, outputs: Batch) -> ClassCounts:
@@ -112,8 +115,15 @@ class Labelling(SupervisedTask):
             yield from (Ranking.of(probabilities[:, at], self.has(actual, at)) for at in classes)
 
     def choose_threshold(self, outputs: Batch) -> None:
-        if (threshold := threshold_of(self.network)) is not None:
-            threshold.copy_(torch.tensor([each.best_threshold for each in self.rankings(outputs, self.scored)]))
+        """The model gets the threshold of all these rows. To be scored, each is `decided` by that of the others."""
+        if (threshold := threshold_of(self.network)) is None:
+            return
+        threshold.copy_(torch.tensor([each.best_threshold for each in self.rankings(outputs, self.scored)]))
+        if getattr(self.data.inputs, "rules", RULES) > 2 and "probabilities" in outputs:
+            probabilities, actual = _numpy(outputs.probabilities), _numpy(outputs.target)
+            others = [thresholds_of_others(probabilities[:, at], self.has(actual, at)) for at in self.scored]
+            each_row = torch.from_numpy(np.stack(others, 1)).to(outputs.probabilities)  # (rows, scored)
+            outputs["decided"] = decide(self.target, outputs.probabilities, each_row)
 
     def ranking_scores(self, outputs: Batch, counts: ClassCounts) -> dict[str, float]:
         areas = np.array([(each.auc, each.average_precision) for each in self.rankings(outputs, self.scored)]).reshape(

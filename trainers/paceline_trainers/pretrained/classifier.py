@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from paceline.formats.headers import RULES
 from paceline.spec import DataSpec, JobSpec
 from paceline.spec.kind import KindSpec, Labels
 from paceline_trainers.bases import open_base
@@ -36,6 +37,7 @@ from paceline_trainers.pretrained import defaults, saving
 from paceline_trainers.pretrained.features import head_inputs
 from paceline_trainers.pretrained.images import ImagePreprocessor
 from paceline_trainers.pretrained.networks import Tuning, head_of, last_layer, load_model, outline
+from paceline_trainers.pretrained.positions import resize_positions_deterministically
 from paceline_trainers.pretrained.reading import read_config, refusal
 from paceline_trainers.pretrained.texts import TextPreprocessor, find_text
 
@@ -71,7 +73,8 @@ def _build_model(data: Description, pad: int | None) -> Any:
     config.id2label, config.label2id = dict(enumerate(labels)), {label: at for at, label in enumerate(labels)}
     config.problem_type = _PROBLEMS[target.task]
     if pad is not None:
-        config.pad_token_id = pad  # by which a decoder finds each row's last token
+        # By this a decoder finds each row's last token. One that also sees images has it in its config for text.
+        config.pad_token_id = config.get_text_config().pad_token_id = pad
     model = load_model(base, _auto_class(base, config, pad is not None), config)
     if not has_same_classes and (last := last_layer(model, base.head)):
         torch.nn.init.normal_(last.weight, std=0.02)
@@ -89,6 +92,9 @@ class PretrainedClassifier(Supervised):
         assert network
         self.text = TextPreprocessor(base, read_config(base), None) if self.data.inputs.form == "table" else None
         model = _build_model(self.data, self.text.tokenizer.pad_token_id if self.text else None)
+        # The two backward passes round differently, so a job that began with torch's own on a CPU keeps that.
+        if getattr(self.data.inputs, "rules", RULES) > 2 or torch.cuda.is_available():
+            resize_positions_deterministically(model)
         self.tuning = Tuning(model, network, base, "SEQ_CLS" if self.text else None)
         return self.tuning.part
 
@@ -170,6 +176,8 @@ class _PretrainedRows(FileRows):
         rows = np.arange(len(reading)) if rows is None else rows
         if isinstance(self._own, TextPreprocessor):
             tokens = self._own.tokens(location, reading, fitted)
+            if role != "train" and (cut := self._own.news_of_cuts(reading, fitted, tokens)):
+                self._context.event(f"In data.{role}, {cut}")
             rows = rows if rows is self.training else by_length(tokens, rows)
             return TokenSource(tokens, rows, self._own.tokenizer.pad_token_id, row_of_table, targets)
         assert isinstance(fitted, ArrayInputs)

@@ -1,6 +1,7 @@
 """A classifier's columns of text, through its own tokenizer."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from paceline.formats.roles import choose_columns
 from paceline.formats.streams import DataError
 from paceline.spec import DataSpec
 from paceline.spec.fields import unknown
+from paceline_trainers.datasets.advice import CutTextsWarning
 from paceline_trainers.datasets.base import PretrainedBase
 from paceline_trainers.datasets.cache import Alive, Location
 from paceline_trainers.datasets.features import TableInputs
@@ -85,8 +87,30 @@ class TextPreprocessor:
                 yield (ids, types) if ids else ([self.tokenizer.pad_token_id], [0])  # GPT-2 adds no token of its own
             self._alive()
 
+    def news_of_cuts(self, reading: Reading, fitted: Fitted, tokens: Tokens) -> str | None:
+        table = reading.inputs
+        assert isinstance(table, Table)
+        assert isinstance(fitted, TableInputs)
+        if not (full := np.flatnonzero(tokens.lengths == self.max_tokens).tolist()):
+            return None
+        cells, cut = [table.words(column_finder(table.columns)(name) or name) for name in fitted.columns], []
+        for start in range(0, len(full), BLOCK_ROWS):  # a row may also just fit
+            rows = full[start : start + BLOCK_ROWS]
+            texts = [[words[code] for code in codes[rows]] for codes, words in cells]
+            block = self.tokenizer(*texts, truncation=True, max_length=self.max_tokens + 1)["input_ids"]
+            cut += [row for row, ids in zip(rows, block, strict=True) if len(ids) > self.max_tokens]
+            self._alive()
+        if not cut:
+            return None
+        return (
+            f"{len(cut):,} of {len(reading):,} texts are cut at {self.max_tokens:,} tokens, and the model does not see "
+            f"the rest; the first is in {row_of_table(cut[0])}. Shorten them, or train with a larger data.max_tokens."
+        )
+
     def source(self, location: Location, reading: Reading, fitted: Fitted, encode: bool) -> TokenSource:
         tokens = self.tokens(location, reading, fitted)
+        if cut := self.news_of_cuts(reading, fitted, tokens):
+            warnings.warn(cut, CutTextsWarning, stacklevel=2)
         return TokenSource(tokens, np.arange(len(reading)), self.tokenizer.pad_token_id, row_of_table)
 
     def arguments(self, model: Any, batch: Batch) -> dict[str, Tensor]:

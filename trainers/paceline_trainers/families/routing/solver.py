@@ -9,8 +9,9 @@ from typing import get_args
 import torch
 
 from paceline.errors import PacelineError
-from paceline.formats.instances import Instance, Solution
+from paceline.formats.instances import InfeasibleError, Instance, Solution
 from paceline.formats.local import local_files
+from paceline.formats.replacing import check_replaceable, writing
 from paceline.spec.fields import unknown
 from paceline.spec.routing import SearchKind
 from paceline_trainers.datasets.cache import Location
@@ -39,7 +40,7 @@ class Solver:
             torch.default_generator.manual_seed(derive_seed(self._seed, "solve"))
             return solve(self._policy, instance, self._search)
 
-    def write(self, source: Path, out: Path) -> Iterator[str]:
+    def write(self, source: Path, out: Path, force: bool = False) -> Iterator[str]:
         """Into the file `out` if it ends in .sol, and else into that folder. Yields what there is to tell."""
         instances, one_file = instances_at(source), out.suffix.lower() == ".sol"
         if one_file and len(instances) > 1:
@@ -49,12 +50,24 @@ class Solver:
         for name, count in Counter(each.name for each in instances).items():
             if count > 1:
                 raise PacelineError(f"{source} holds {count} instances named {name}, which would share a .sol file")
+        if not (force or one_file):
+            check_replaceable(dict.fromkeys(out / f"{instance.name}.sol" for instance in instances))
+        unsolved = []
         for instance in instances:
-            solution, path = self.solve(instance), out if one_file else out / f"{instance.name}.sol"
+            try:
+                solution = self.solve(instance)
+            except InfeasibleError as error:
+                unsolved.append(str(error))
+                continue
+            path = out if one_file else out / f"{instance.name}.sol"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(solution.text())
+            with writing(path, force):
+                path.write_text(solution.text())
             yield f"Wrote {len(solution.routes):,} feasible routes of cost {solution.cost:.15g} to {path}."
             yield from _caveats(solution)
+        if unsolved:
+            count = f"{len(unsolved):,} of {len(instances):,} instances"
+            raise InfeasibleError("\n".join([f"no solution was written for {count}:", *unsolved[:20]]))
 
 
 def instances_at(source: Path) -> list[Instance]:
@@ -67,7 +80,5 @@ def _caveats(solution: Solution) -> Iterator[str]:
     if instance.is_coarse:
         advice = "the routes were chosen by their true length"
         yield f"{instance.rounding} rounds each edge, which is coarse at this scale; {advice}, {solution.length:.6g}."
-    if instance.vehicles and len(solution.routes) > instance.vehicles:
-        yield f"The file has {instance.vehicles} VEHICLES; the policy keeps to no limit on the number of routes."
     if len(instance.customers) > SECTOR_CUSTOMERS:
         yield f"It was solved in sectors about the depot, of up to {SECTOR_CUSTOMERS} customers each."

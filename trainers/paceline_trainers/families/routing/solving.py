@@ -35,16 +35,26 @@ def solve(
     routes: list[list[int]] = []
     for customers in _sectors(instance):
         nodes = np.concatenate([[instance.depot], customers])
-        best, lowest = nodes, math.inf
+        best, lowest = nodes, (math.inf, math.inf)
         for found in _tours(policy, instance, nodes, search):
             tours = nodes[found.flatten(0, 1).cpu().numpy()]
-            if (costs := instance.costs(tours, exact=instance.is_coarse)).min() < lowest:
-                best, lowest = tours[costs.argmin()], costs.min()
+            costs, excess = instance.costs(tours, exact=instance.is_coarse), _excess(instance, tours, len(customers))
+            at = np.lexsort([costs, excess])[0]
+            if (excess[at], costs[at]) < lowest:
+                best, lowest = tours[at], (excess[at], costs[at])
             alive()
         routes += [
             each[1:].tolist() for each in np.split(best, np.flatnonzero(best == instance.depot)) if len(each) > 1
         ]
     return Solution(instance, routes)
+
+
+def _excess(instance: Instance, tours: Integers, customers: int) -> Integers:
+    """How many more vehicles each tour takes than there are for its share of the customers."""
+    if not instance.vehicles:
+        return np.zeros(len(tours), np.int64)
+    starts = ((tours[:, :-1] == instance.depot) & (tours[:, 1:] != instance.depot)).sum(1)
+    return np.asarray(np.maximum(0, starts - instance.vehicles * customers // len(instance.customers)))
 
 
 def _sectors(instance: Instance) -> list[Integers]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class Routing(Trainer):
 
     def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
         if isinstance(batch, Uploaded):
-            costs = [solve(self.policy, each, Search("greedy"), self._alive).cost for each in batch.instances]
+            costs = [self._solve(each).cost for each in batch.instances]
             return {"cost": torch.tensor(costs, dtype=torch.float64, device=self.policy.room.device)}
         return {"cost": roll_out(self.policy, batch, sample=False, all_starts=True).costs.amin(1)}
 
@@ -54,8 +55,12 @@ class Routing(Trainer):
                 batch.places.double().cpu().numpy(), batch.demands.cpu().numpy(), batch.capacity.tolist(), strict=True
             )
             instances = [Instance(f"instance {number}", *row) for number, row in enumerate(rows, start=1)]
-        solutions = [solve(self.policy, each, Search("greedy"), self._alive) for each in instances]
+        solutions = list(map(self._solve, instances))
         return {"routes": Routes(plans=list(map(plan_of, solutions)))}
+
+    def _solve(self, instance: Instance) -> Solution:
+        """With any number of vehicles, as an untrained policy must have a score too."""
+        return solve(self.policy, replace(instance, vehicles=None), Search("greedy"), self._alive)
 
 
 class Pomo(Routing):
