@@ -5,7 +5,9 @@ import os
 import re
 import secrets
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -22,6 +24,8 @@ from paceline.formats.streams import BLOCK_BYTES, seekable
 MAX_PARTS = 10_000  # S3's limit for one object
 READ_BYTES = 1 << 22
 """The allocator keeps a block for each thread that has read one, so larger ones swell the API."""
+RANGES_AT_ONCE = 8
+"""S3 limits the speed of each request, and makes each wait for its first byte."""
 
 
 class StorageError(PacelineError):
@@ -194,9 +198,27 @@ class Storage:
     def read(self, key: str, start: int, stop: int) -> Iterator[bytes]:
         """Bytes `start` to `stop`. Each block is its own request, so a slow reader meets no timeout."""
         for offset in range(start, stop, READ_BYTES):
-            with _translated(key):
-                block = self._backend.read(key, offset, min(stop, offset + READ_BYTES))
-            yield block
+            yield self._block(key, offset, stop)
+
+    def download(self, key: str, size: int) -> Iterator[bytes]:
+        """A whole object's blocks, in order. The next few are fetched meanwhile, and never more."""
+        if size <= READ_BYTES:
+            yield from self.read(key, 0, size)
+            return
+        threads, coming = ThreadPoolExecutor(RANGES_AT_ONCE, thread_name_prefix="download"), deque[Future[bytes]]()
+        try:
+            for offset in range(0, size, READ_BYTES):
+                coming.append(threads.submit(self._block, key, offset, size))
+                if len(coming) == RANGES_AT_ONCE:
+                    yield coming.popleft().result()
+            while coming:
+                yield coming.popleft().result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # a reader that gives up does not wait out a timeout
+
+    def _block(self, key: str, start: int, stop: int) -> bytes:
+        with _translated(key):
+            return self._backend.read(key, start, min(stop, start + READ_BYTES))
 
     def open(self, key: str) -> IO[bytes]:
         """An object as a file in which one can seek."""

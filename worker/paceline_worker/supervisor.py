@@ -5,6 +5,7 @@ import logging
 import pkgutil
 import time
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,15 @@ log = logging.getLogger(__name__)
 _UNRECORDED = ExitStatus(
     Outcome.FAILED, "The worker could not record how the attempt ended; its log says why.", "internal"
 )
+
+
+_READY = "ready"
+"""In an attempt's rendezvous, the places of the workers that have all that they need in order to start."""
+
+
+def _mark_ready(writer: AttemptWriter, node: int) -> None:
+    published = writer.attempt.rendezvous or {}
+    writer.publish(published | {_READY: [*published.get(_READY, []), node]})
 
 
 class Supervisor:
@@ -72,11 +82,19 @@ class Supervisor:
                 time.sleep(1)
 
     def _run_and_deliver(self, assignment: Assignment, late: bool) -> ExitStatus:
-        claim, context, spec = self._claim, self._context, parse_job(assignment.spec)
+        claim, context = self._claim, self._context
+        asked, longest = assignment.spec.get("grace_seconds", 0), context.cluster.settings.longest_grace
+        if asked > longest:
+            assignment = replace(assignment, spec=assignment.spec | {"grace_seconds": longest})
+        spec = parse_job(assignment.spec)
         with (
             context.disk.scratch(claim.job_id) as scratch,
             closing(Outbox(claim, context.cluster, spec.checkpoint.keep_last, assignment)) as self._outbox,
         ):
+            if asked > longest and not assignment.node:
+                limit = "as PACELINE_MAX_GRACE_SECONDS allows no more"
+                message = f"It gets {longest:g} of its {asked:g} grace_seconds, {limit}."
+                self._outbox.record(AttemptWriter.event, "warning", message)
             if late:
                 message = "The broker's message did not arrive, so the worker took the job from the database."
                 self._outbox.record(AttemptWriter.event, "message_lost", message)
@@ -111,6 +129,8 @@ class Supervisor:
                 while not context.devices[device].acquire(timeout=TICK_SECONDS):
                     self._check()
                 held.callback(context.devices[device].release)
+            if assignment.nodes > 1:
+                self._await_other_workers(assignment)
             self._check()
             workload: Workload = pkgutil.resolve_name(spec.runner)(launch, context.server)
             with closing(workload):
@@ -122,6 +142,13 @@ class Supervisor:
             speakers = itertools.cycle(workload.ranks)  # one process may speak for all of the devices
             endings = {device: monitor.endings.get(next(speakers)) for device in assignment.devices}
             return context.health.review(status, endings)
+
+    def _await_other_workers(self, assignment: Assignment) -> None:
+        """Ranks that started now would seem to stall for as long as another worker downloads or installs."""
+        self._outbox.record(_mark_ready, assignment.node)
+        while len((retry(self._claim.rendezvous, self._check) or {}).get(_READY, [])) < assignment.nodes:
+            self._check()
+            time.sleep(TICK_SECONDS)
 
     def _why_no_own_code(self) -> str | None:
         if not self._context.cluster.settings.allow_user_code:
