@@ -8,7 +8,9 @@ RUN useradd --uid 10001 --create-home paceline && install -d -o paceline /var/li
 COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt torch
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[cuda]'
+# A step that is compiled for a GPU needs CUDA's headers, which that extra puts here.
+ENV CUDA_HOME=/usr/local/lib/python3.12/site-packages/nvidia/cu13
 
 USER paceline
 WORKDIR /var/lib/paceline

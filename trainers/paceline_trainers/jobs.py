@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
+import psutil
+import torch
+
 from paceline.formats.bases import PretrainedError
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec, SpecError, TrainingSpec
+from paceline.spec.memory import Footprint
 from paceline.spec.pretrained import BASE_FIELD
 from paceline_trainers import own_code
 from paceline_trainers.datasets.cache import Location
@@ -14,12 +18,15 @@ from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.loading import DataContext
 from paceline_trainers.engine import Ending, Group, Loop, Reporter, Splits, Trainer, TrainingError
 from paceline_trainers.engine.decisions import EpochController
+from paceline_trainers.engine.errors import advising_on_determinism
+from paceline_trainers.engine.loop import restoring_threads, use_threads
 from paceline_trainers.engine.randomness import Seeder
 from paceline_trainers.engine.survey import survey_rates
 from paceline_trainers.engine.train_state import TrainState
 from paceline_trainers.families.family import family_of
 from paceline_trainers.resolving import keep_choices, resolve
 from paceline_trainers.stored import StoredModel
+from paceline_trainers.threads import threads_for
 from paceline_trainers.warm_start import WarmWeights
 
 JobSpec.model_rebuild()  # once, in the fork server, and not in each rank
@@ -39,6 +46,7 @@ def train_job(
     """`locations` is keyed like the spec's `uploads()`. Checkpoints go below `folder`, and compiled steps in `kernels`.
 
     `warm_start` is the checkpoint that the spec's field of that name stands for. A job that resumes has no use for it.
+    On a CPU, the job chooses how many of this process's threads to use, and its checkpoints record that.
     """
     group, reporter = group or Group(), reporter or Reporter()
     stored, has_own_code = StoredModel(resume, needed=()) if resume else None, bool(given.factories())
@@ -58,20 +66,27 @@ def train_job(
     for path, fault in spec.unknown_metrics(validated=bool(splits.validation)).items():
         raise TrainingError("data", f"{'.'.join(path)}: with this data, {fault}")
 
-    told = False
+    told, most_threads = False, torch.get_num_threads()
 
     def build() -> Trainer:
         nonlocal told
+        use_threads(most_threads)  # the first weights must not depend on whether a survey came before
         trainer = family_of(spec).build(spec.trainer, data)
         if warm and (account := warm.load_into(trainer, spec, data)) and not told:
             reporter.event("warm_start", account)
+        if group.device.type == "cpu" and not resume:
+            use_threads(threads := threads_for(spec, trainer, data, most_threads))
+            if most_threads > 1 and not (told or spec.resources.max_threads):
+                choice = f"{threads} of its {most_threads} threads, which suits the size of a chunk's work"
+                reporter.event("threads", f"Each rank computes on {choice}. To choose, set resources.max_threads.")
+        reporter.built(_footprint(trainer, group.device))
         told = True
         return trainer
 
     def new_state(trial: TrainingSpec) -> TrainState:
         return TrainState(build, trial.replace(compile=False), splits, group, has_own_code, reporter)
 
-    with closing(splits):
+    with closing(splits), restoring_threads(), advising_on_determinism(has_own_code):
         if spec.watches() and not spec.trainer.metric_names() and not resume:
             EpochController(spec, new_state(spec), bool(splits.validation)).rehearse(splits)
         spec, suggestions = (spec, {}) if resume else survey_rates(new_state, spec, reporter)
@@ -95,6 +110,15 @@ def train_job(
             kernels=kernels,
         )
         return loop.train(resume)
+
+
+def _footprint(trainer: Trainer, device: torch.device) -> Footprint:
+    weights = [each for part in trainer.parts.values() for each in part.module.parameters()]
+    sized = [each for each in weights if not torch.nn.parameter.is_lazy(each)]
+    capacity = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    return Footprint(
+        sum(each.nbytes for each in sized), sum(each.nbytes for each in sized if each.requires_grad), capacity
+    )
 
 
 def _prepare(given: JobSpec, context: DataContext, group: Group) -> tuple[JobSpec, Description, Splits]:

@@ -26,6 +26,8 @@ class Options:
     advertise: str | None = None
     cpu_slots: int | None = None
     """The devices to offer if `devices` is not given and there is no GPU."""
+    gpu_slots: int = 1
+    """The devices to offer if `devices` is not given and there is one GPU. They share it."""
 
 
 def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) -> WorkerInfo:
@@ -36,6 +38,8 @@ def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) 
         if devices > len(hardware.gpus):
             cause = f". {hardware.cuda_fault}" if hardware.cuda_fault else ""
             raise PacelineError(f"asked for {devices} GPUs, but torch sees {len(hardware.gpus)}{cause}")
+        if len(hardware.gpus) == 1 and not options.devices:
+            devices = options.gpu_slots
         model = " + ".join(sorted(set(hardware.gpus[:devices])))
     else:
         if hardware.cuda_fault and options.accelerator == "auto":

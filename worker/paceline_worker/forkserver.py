@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -23,16 +23,25 @@ from paceline.errors import PacelineError
 
 PASSED = (
     *("GLIBC_TUNABLES", "HOME", "LANG", "LC_*", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "TMPDIR", "TZ"),
-    *("CUBLAS_*", "CUDA_*", "GLOO_*", "MKL_*", "NCCL_*", "NVIDIA_*", "OMP_*", "PYTORCH_*", "TORCH_*"),
+    *("CUBLAS_*", "CUDA_*", "GLOO_*", "GOMP_*", "MKL_*", "NCCL_*", "NVIDIA_*", "OMP_*", "PYTORCH_*", "TORCH_*"),
     *("CC", "CPATH", "CXX", "LIBRARY_PATH", "LOGNAME", "TORCHINDUCTOR_*", "TRITON_*", "USER"),  # for torch.compile
     *("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE"),
 )
 ALLOCATOR = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}:glibc.malloc.hugetlb=1"
 """What a step frees is kept for the next, and new memory comes in huge pages. Page faults are dear on a VM."""
+SPINS = "3000"
+"""An OpenMP thread with no work sleeps after about 0.1 ms, which bridges the gaps between a step's operations. By
+default it would spin a hundred times as long, and on a busy machine take the core from the thread that it waits for."""
 FIXED = {"PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 """A set of strings in own code has the same order in every attempt, and printing any text works."""
 START_SECONDS = 300
 FORK_SECONDS = 30
+
+
+def tuned(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables of a fork server. Those that are given win, and a spin count would override a wait policy."""
+    spins = {} if "OMP_WAIT_POLICY" in variables else {"GOMP_SPINCOUNT": SPINS}
+    return {"GLIBC_TUNABLES": ALLOCATOR, **spins, **variables, **FIXED}
 
 
 class Hardware(BaseModel):
@@ -54,7 +63,7 @@ class ForkServer:
         self.passed = {
             name: value for name, value in os.environ.items() if any(fnmatchcase(name, each) for each in patterns)
         }
-        self.environment = {"GLIBC_TUNABLES": ALLOCATOR} | self.passed | FIXED
+        self.environment = tuned(self.passed)
         self._lock = threading.Lock()
         self._launch()
 

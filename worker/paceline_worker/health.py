@@ -37,9 +37,10 @@ class DeviceHealth:
         environment: Mapping[str, str],
         retest_seconds: float,
         publish: Callable[[dict[int, str]], None],
+        shares_gpu: bool = False,
     ) -> None:
         """Devices are tested in a process with `environment`. `publish` tells the scheduler which are faulty."""
-        self._accelerator = accelerator
+        self._accelerator, self._shares_gpu = accelerator, shares_gpu
         self._environment = environment
         self._retest_seconds = retest_seconds
         self._publish = publish
@@ -47,8 +48,11 @@ class DeviceHealth:
         self._faults: dict[int, str] = {}
         self._retest_at: dict[int, float] = {}
 
+    def gpu(self, device: int) -> int:
+        return 0 if self._shares_gpu else device
+
     def name(self, device: int) -> str:
-        return f"cuda:{device}" if self._accelerator == "cuda" else "cpu"
+        return f"cuda:{self.gpu(device)}" if self._accelerator == "cuda" else "cpu"
 
     def review(self, status: ExitStatus, endings: Mapping[int, Ended | None]) -> ExitStatus:
         """An attempt's status, or a device fault in its place. `endings` has the account of each device's rank."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from paceline.store.states import Outcome
-from paceline_worker.forkserver import ALLOCATOR, FIXED, ForkServer, ForkServerError, Hardware, kill_tree
+from paceline_worker.forkserver import ForkServer, ForkServerError, Hardware, kill_tree, tuned
 from paceline_worker.lines import Masker
 from paceline_worker.sandbox import spawn
 from paceline_worker.status import EndedEarlyError
@@ -21,7 +21,7 @@ class JobServer(ForkServer):
     def __init__(self, user: UserEnvironment) -> None:
         self._user = user
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self.environment = {"GLIBC_TUNABLES": ALLOCATOR} | user.variables | FIXED | user.secrets
+        self.environment = tuned(user.variables) | user.secrets
         self._lock = threading.Lock()
         self._launch()
 

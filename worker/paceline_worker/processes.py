@@ -13,6 +13,7 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 from paceline.spec import parse_job
+from paceline.spec.memory import Footprint
 from paceline_worker.forkserver import ForkServer
 from paceline_worker.jobserver import JobServer
 from paceline_worker.lines import LineSplitter
@@ -26,7 +27,7 @@ class RankConfig(BaseModel):
     launch: Launch
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rank:
     """What a workload's function is called with. It returns an `Ended`."""
 
@@ -35,6 +36,8 @@ class Rank:
     channel: RankChannel
     listener: int | None
     """In rank 0, if the workload `listens`, the descriptor of the socket that listens at the rendezvous."""
+    footprint: Footprint | None = None
+    """Of its model, once it has built one."""
 
     @property
     def device(self) -> str:

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,8 @@ MOST_PARAMETERS = 5_000_000
 """A larger network spends its time in matrix products, which compiling does not speed up."""
 SHAPES = 256
 """The most input shapes to compile a network for. Past its own limit, torch would go on uncompiled, with other bits."""
+_CUDA_HEADERS = ("cuda.h", "cuda_runtime.h", "cuda_bf16.h", "cuda_fp16.h", "cuda_fp8.h")
+"""Those that AOTInductor's code includes."""
 _KNOWN = ("torch.nn.", "paceline_trainers.")
 
 
@@ -49,11 +52,12 @@ def choose(
             return CompileChoice(why=obstacle or why)
         choice = CompileChoice("networks", why)
     missing = missing_compiler(group.device)
+    if group.device.type == "cuda" and choice.scope == "step":
+        missing = missing or missing_toolkit()
     group.sum(lacking := torch.tensor(float(bool(missing)), device=group.device))
     if lacking:
-        return CompileChoice(
-            why=missing or "another of the job's workers has no compiler. Install one there", lacks_compiler=True
-        )
+        elsewhere = "another of the job's workers cannot compile. Run `paceline doctor` there"
+        return CompileChoice(why=missing or elsewhere, lacks_compiler=True)
     return choice
 
 
@@ -99,6 +103,27 @@ def missing_compiler(device: torch.device) -> str | None:
         return f'the worker\'s compiler "{compiler}" does not take C++20 with OpenMP. Set CXX to a newer one'
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "the worker lacks Python's headers. On Debian, apt-get install python3-dev"
+    return None
+
+
+def missing_toolkit() -> str | None:
+    """What to install, if the code that launches a step's CUDA kernels would not build. Triton makes the kernels."""
+    from torch._inductor.cpp_builder import get_cpp_torch_device_options
+
+    remedy = "Install the CUDA toolkit or paceline[cuda] there, and set CUDA_HOME to its folder"
+    try:
+        _, headers, _, _, libraries, *_ = get_cpp_torch_device_options("cuda", aot_mode=True)
+    except OSError:
+        return f"the worker has no CUDA toolkit. {remedy}"
+    folders = [*(f"-I{each}" for each in headers), *(f"-L{each}" for each in libraries)]
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [os.environ.get("CXX", "g++"), "-x", "c++", "-", "-shared", "-fPIC", *folders, "-o", f"{scratch}/a"]
+        source = "".join(f"#include <{name}>\n" for name in _CUDA_HEADERS)
+        if (done := subprocess.run(command, input=source, capture_output=True, text=True)).returncode:
+            cause = next((line.partition("error: ")[2] for line in done.stderr.splitlines() if "error: " in line), "")
+            return f"the headers of the worker's CUDA toolkit do not compile ({cause}). {remedy}"
+        if subprocess.run([*command, "-lcuda"], input=b"", capture_output=True).returncode:
+            return "the worker's linker finds no libcuda.so. Link that name to libcuda.so.1 in a folder on LIBRARY_PATH"
     return None
 
 

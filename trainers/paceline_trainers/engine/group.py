@@ -39,21 +39,23 @@ class Group:
         """How long a rank waits for the others, once it has joined them."""
         self._sums: list[Any] = []
 
-    def join(self, host: str, port: int, timeout_seconds: float, listener: int | None = None) -> None:
+    def join(
+        self, host: str, port: int, timeout_seconds: float, listener: int | None = None, shares_gpu: bool = False
+    ) -> None:
         """Meet the other ranks. Rank 0 serves the rendezvous, on the listening socket `listener` if given."""
         self.timeout_seconds, timeout = timeout_seconds, timedelta(seconds=timeout_seconds)
-        cuda = self.device.type == "cuda"
+        nccl = self.device.type == "cuda" and not shares_gpu  # it refuses two ranks on one GPU
         with self._talking():
             store = dist.TCPStore(  # type: ignore[attr-defined]
                 host, port, self.size, self.rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener
             )
             dist.init_process_group(
-                "nccl" if cuda else "gloo",
+                "nccl" if nccl else "gloo",
                 store=store,
                 rank=self.rank,
                 world_size=self.size,
                 timeout=timeout,
-                device_id=self.device if cuda else None,
+                device_id=self.device if nccl else None,
             )
 
     def sum(self, tensor: Tensor) -> None:
@@ -90,6 +92,12 @@ class Group:
         stacked[self.rank] = tensor
         self.sum(stacked)
         return stacked
+
+    def finish(self) -> None:
+        """Wait until every rank has all that was sent to it. NCCL only queues a send, and an exit would drop it."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self._collective(dist.barrier)
 
     def _collective(self, call: Callable[[], object]) -> None:
         if self.size > 1:

@@ -2,10 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from paceline.formats.checkpoint import CODE
 from paceline.formats.figures import CURVES
@@ -28,6 +31,21 @@ CURVES_SECONDS = 2.0
 class Ending(Enum):
     FINISHED = "finished"
     STOPPED = "stopped"
+
+
+def use_threads(threads: int) -> None:
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def restoring_threads() -> Iterator[None]:
+    """Leave the process with the threads that it had, whichever a job chooses."""
+    before = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        use_threads(before)
 
 
 class Loop:
@@ -72,6 +90,7 @@ class Loop:
         self._curves_at, self._curves_steps = 0.0, 0
         self._metrics: dict[str, float | None] = {}
 
+    @restoring_threads()
     def train(self, resume: Path | None = None) -> Ending:
         """Train until the end or until asked to stop, from the start or from the checkpoint folder `resume`."""
         self._record_choices(resumes=bool(resume))
@@ -86,6 +105,8 @@ class Loop:
         self._reporter.started(Progress(self._epoch, self._run.step, self._run.total_steps))
         try:
             ending = self._train()
+            if self._spec.shard_optimizer:  # the last thing that the other ranks did was to send their slices
+                self._group.finish()
             self._writer.wait()
         finally:
             self._writer.close()
@@ -206,12 +227,13 @@ class Loop:
         state, step = self.state, self._run.step
         self._accumulator.catch_up()
         self._accumulator.flags.discard("checkpoint")
-        own = {name: each.state_dict() for name, each in self._stateful().items()}
+        own: dict[str, Any] = {name: each.state_dict() for name, each in self._stateful().items()}
         checkpoints.check_weights(state.trainer.parts, self._group, step)
         if self._group.rank == 0:
             folder, seconds = self._folder / f"step-{step}", self._tracker.seconds
             best = self._controller.best_among(self._metrics)
             saved = Saved(folder, self._epoch, step, state.steps_per_epoch, seconds, improved, self._metrics, best)
+            own |= {"threads": torch.get_num_threads()} if self._group.device.type == "cpu" else {}
             with state.averaged():
                 self._writer.save(saved, state.trainer.parts, state.state_dict() | own | {"metrics": self._metrics})
         else:
@@ -220,6 +242,8 @@ class Loop:
 
     def _restore(self, folder: Path) -> None:
         stored = checkpoints.load_state(folder)
+        if "threads" in stored and self._group.device.type == "cpu":  # else it began on all that it was given
+            use_threads(stored["threads"])
         self.state.restore(folder, stored)
         self._metrics = stored["metrics"]
         for name, each in self._stateful().items():

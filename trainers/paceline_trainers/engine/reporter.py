@@ -7,6 +7,7 @@ from typing import Any
 
 from paceline.formats.figures import Figure
 from paceline.spec import BestSpec
+from paceline.spec.memory import Footprint
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ class Reporter:
 
     def resolved(self, spec: dict[str, Any]) -> None:
         """The spec with every `auto` decided."""
+
+    def built(self, footprint: Footprint) -> None:
+        """The model is built, and is about to move to its device."""
 
     def started(self, progress: Progress) -> None:
         """Training is about to take the step after `progress.step`."""

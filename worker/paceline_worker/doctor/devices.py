@@ -11,6 +11,7 @@ import torch
 
 from paceline.errors import PacelineError
 from paceline_trainers.engine import Group
+from paceline_trainers.engine.compiling import missing_compiler, missing_toolkit
 from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.doctor.checks import SECONDS, Check, CheckError, Finding, as_completed, run_checks
 from paceline_worker.ranks.probe import diagnose, probe
@@ -39,6 +40,9 @@ def examine(accelerator: str) -> Generator[Finding, None, int]:
     remedy = LOST if gpus else "Install a build of torch that suits this processor."
     findings = list(run_checks([Check(name, partial(_check_device, name), remedy) for name in names]))
     yield from findings
+    if gpus:
+        remedy = "Only jobs with `compile` need the toolkit."
+        yield from run_checks([Check("CUDA toolkit", _check_toolkit, remedy, required=False)])
     working = [each.check for each in findings if each.status == "ok"]
     ranks, remedy = (working, NCCL_REMEDY) if len(working) > 1 else (["cpu", "cpu"], GLOO_REMEDY)
     yield _check_collective(ranks, remedy)
@@ -75,6 +79,12 @@ def _check_device(name: str) -> str:
         raise CheckError(fault)
     model = "The CPU" if name == "cpu" else torch.cuda.get_device_name(name)
     return f"{model} multiplies matrices correctly."
+
+
+def _check_toolkit() -> str:
+    if fault := missing_compiler(torch.device("cuda")) or missing_toolkit():
+        raise CheckError(f"Jobs with `compile: true` will run eagerly, as {fault}.")
+    return "Its headers compile, and the driver's library links."
 
 
 def _check_collective(devices: Sequence[str], remedy: str) -> Finding:

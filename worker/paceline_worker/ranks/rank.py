@@ -35,7 +35,7 @@ def run_rank(config_file: Path, reports: int, listener: int | None) -> None:
             raise
         with suppress(Exception):  # own code may have closed or replaced the stream
             traceback.print_exception(error)
-        ended = classify(error, rank.number, spec)
+        ended = classify(error, rank, spec)
     rank.channel.send(ended)
 
 
@@ -59,7 +59,7 @@ def _prepare_process(rank: Rank) -> None:
     )
 
 
-def classify(error: BaseException, rank: int, spec: WorkloadSpec) -> Ended:
+def classify(error: BaseException, rank: Rank, spec: WorkloadSpec) -> Ended:
     """Whose fault an error is: the device's, the machine's or the job's. That decides whether the job is retried."""
     if ended := device_error(error, rank, spec):
         return ended
@@ -71,7 +71,7 @@ def classify(error: BaseException, rank: int, spec: WorkloadSpec) -> Ended:
     return Ended(outcome=Outcome.FAILED, error_kind="user_code" if own_code else "internal", message=message)
 
 
-def device_error(error: BaseException, rank: int, spec: WorkloadSpec) -> Ended | None:
+def device_error(error: BaseException, rank: Rank, spec: WorkloadSpec) -> Ended | None:
     """The ending for an error that comes down to a faulty device or to a lack of memory, however it is wrapped."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
@@ -81,7 +81,8 @@ def device_error(error: BaseException, rank: int, spec: WorkloadSpec) -> Ended |
             return Ended(outcome=Outcome.DEVICE_FAULT, message=next(filter(is_device_fault, text.splitlines())))
         if isinstance(cause, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text):
             first_line = text.splitlines()[0]
-            message = f"Rank {rank} ran out of memory; {spec.memory_advice()}. The error was {first_line}"
+            advice = spec.memory_advice(rank.footprint)
+            message = f"Rank {rank.number} ran out of memory; {advice}. The error was {first_line}"
             return Ended(outcome=Outcome.FAILED, error_kind="out_of_memory", message=message)
         cause = cause.__cause__
     return None

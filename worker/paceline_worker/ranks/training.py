@@ -12,6 +12,7 @@ import torch
 from paceline.formats.checkpoint import MANIFEST, StoredFile, read_manifest
 from paceline.formats.figures import Figure, stem_of
 from paceline.spec import JobSpec
+from paceline.spec.memory import Footprint
 from paceline.store.states import Outcome, reaches
 from paceline_trainers.datasets.cache import Location
 from paceline_trainers.engine import Group, Progress, Reporter, Saved, TrainingError
@@ -31,7 +32,7 @@ SHARED_FAULTS = ("diverged", "time_limit")
 
 class ChannelReporter(Reporter):
     def __init__(self, rank: Rank) -> None:
-        self._channel = rank.channel
+        self._rank, self._channel = rank, rank.channel
         self._first = rank.number == 0
         self._pause_at = rank.launch.pause_at
         self._alive_at = 0.0
@@ -63,7 +64,11 @@ class ChannelReporter(Reporter):
     def resolved(self, spec: dict[str, Any]) -> None:
         self._send(messages.SpecReport(spec=spec))
 
+    def built(self, footprint: Footprint) -> None:
+        self._rank.footprint = footprint
+
     def started(self, progress: Progress) -> None:
+        print(f"threads {torch.get_num_threads()}")
         self._channel.send(messages.Started(progress=messages.ProgressReport(**asdict(progress))))
 
     def compiling(self, is_busy: bool) -> None:
@@ -91,7 +96,7 @@ class ChannelReporter(Reporter):
 
 def train(rank: Rank) -> Ended:
     launch, spec = rank.launch, JobSpec.model_validate(rank.launch.spec)
-    print(f"rank {rank.number} of {launch.world_size}: {rank.device}, threads {launch.threads}")
+    print(f"rank {rank.number} of {launch.world_size}: {rank.device}")
     locations = {
         role: Location(each.name, each.cache, each.files, launch.limits) for role, each in launch.datasets.items()
     }
@@ -107,7 +112,7 @@ def train(rank: Rank) -> Ended:
             kernels=launch.kernels,
         )
     except (PeerLostError, DiskError, TrainingError) as error:
-        return device_error(error, rank.number, spec) or ending_for(error, rank.number)
+        return device_error(error, rank, spec) or ending_for(error, rank.number)
     return Ended(outcome=Outcome(ending.value))
 
 
@@ -121,7 +126,8 @@ def join_group(rank: Rank) -> Group:
             # Else gloo's polling thread, on waking, takes the core of the thread whose lock it then spins on.
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        group.join(launch.rendezvous.host, launch.rendezvous.port, launch.timeout_seconds, rank.listener)
+        shares_gpu = len(set(launch.devices.values())) < len(launch.devices)
+        group.join(launch.rendezvous.host, launch.rendezvous.port, launch.timeout_seconds, rank.listener, shares_gpu)
     return group
 
 
