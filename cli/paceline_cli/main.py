@@ -19,6 +19,7 @@ from paceline_cli import team_commands as team
 from paceline_cli.backup_command import backup
 from paceline_cli.channel_commands import channels
 from paceline_cli.display import say
+from paceline_cli.doctor_command import doctor
 from paceline_cli.run_command import run
 from paceline_cli.secret_commands import secrets
 
@@ -48,7 +49,7 @@ COMMANDS: dict[str, list[Any]] = {
     ],
     "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
     "Share the machines": [team.whoami, team.workers, team.drain, team.undrain],
-    "Serve": [server.up, server.migrate, server.api, server.worker, server.doctor, backup],
+    "Serve": [server.up, server.migrate, server.api, server.worker, doctor, backup],
 }
 
 # Typer's own tracebacks can show local variables, and with them a token.

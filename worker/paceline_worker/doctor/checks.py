@@ -20,6 +20,9 @@ class Finding(NamedTuple):
     status: Literal["ok", "warning", "failed"]
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.status:8} {self.check:13} {self.message}"
+
 
 @dataclass(frozen=True)
 class Check:
