@@ -46,6 +46,11 @@ class TableFormat(BaseModel):
     """Those of `columns` that a file may lack, as one to predict for lacks the target."""
     rules: int = RULES
 
+    @property
+    def strict(self) -> bool:
+        """Whether the rules apply that heed units, centuries, prose, stray quotes and how training read a column."""
+        return self.rules >= 3
+
     def is_header(self, cells: Sequence[str]) -> bool:
         """Whether a row names all the known columns, or else all that the spec lists."""
         names = self.known or (self.columns if isinstance(self.columns, list) else [])
@@ -64,6 +69,8 @@ class Layout:
     header_line: int = 1
     spaced: bool = False
     """Whether the file has runs of spaces between its cells. `read_lines` makes each run a tab."""
+    converted: bool = False
+    """Whether the text was made from a workbook or from JSON, so that its quotes and decimal points are sound."""
 
     def read_lines(self, size: int) -> str:
         """The next whole lines, of about `size` characters."""

@@ -12,6 +12,7 @@ from paceline.errors import printable
 from paceline.formats.archives import ZIP, is_tar, members, open_zip, tar_members
 from paceline.formats.arrays import MAX_ARRAYS, is_array_file, open_arrays
 from paceline.formats.bases import is_model
+from paceline.formats.headers import TableFormat
 from paceline.formats.isolation import Allowance, ReaderDiedError, isolated
 from paceline.formats.limits import Limits
 from paceline.formats.streams import DataError, ExpansionError, Opener, TooLongError, bounded, gunzipped, naming, peek
@@ -21,6 +22,8 @@ from paceline.formats.workbooks import is_workbook
 Form = Literal["arrays", "table", "images", "code", "vrplib", "model"]
 
 _IMAGE = re.compile(r"(?i)\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[bgp]m|png|tga|tiff?|webp)$")
+METADATA = ("metadata.csv", "metadata.tsv", "metadata.parquet")
+"""The names of the table that gives images their targets."""
 QUICK_CELLS = 1_000_000
 """The columns of a larger workbook are left for the worker to read."""
 ALLOWANCE = Allowance(memory_bytes=512 << 20, cpu_seconds=15, file_bytes=2 * MAX_FOOTER_BYTES)
@@ -60,7 +63,7 @@ def form_of(names: Collection[str], open_file: Opener, limits: Limits) -> Form:
     odd = next(name for name, form in forms.items() if form != "arrays")
     raise DataError(
         f"{odd} is not an IDX or NumPy file; an archive must be its dataset's only file, "
-        "and the parts of a table must be named *.csv or *.parquet"
+        "and the parts of a table must be named *.csv, *.jsonl or *.parquet"
     )
 
 
@@ -100,7 +103,7 @@ def _form_by_content(name: str, open_file: Opener, limits: Limits) -> Form:
             return form
         if table_parts(inside):
             return "table"
-        raise ValueError("this zip holds no images, no .npy arrays, and no table named *.csv, *.parquet or *.xlsx")
+        raise ValueError("this zip holds no images, no .npy arrays, and no table such as *.csv, *.jsonl or *.parquet")
 
 
 def _form_of_tar(stream: IO[bytes], limits: Limits) -> Form:
@@ -110,23 +113,25 @@ def _form_of_tar(stream: IO[bytes], limits: Limits) -> Form:
             return "images"
         inside.append(name)
     if not table_parts(inside):
-        raise ValueError("this tar holds no images, and no table named *.csv, *.parquet or *.xlsx")
+        raise ValueError("this tar holds no images, and no table such as *.csv, *.jsonl or *.parquet")
     return "table"
 
 
-def _columns(names: Collection[str], open_file: Opener, limits: Limits) -> list[str] | None:
+def table_columns(
+    names: Collection[str], open_file: Opener, limits: Limits, form: TableFormat | None = None
+) -> list[str] | None:
     """Those of the table's first part. A tar's are left for the worker to read."""
     name = table_parts(names)[0] if len(names) > 1 else next(iter(names))
     with naming(name), open_file(name) as file:
         if not is_archive(name, open_file, limits):
-            columns = read_columns(name, file, limits, QUICK_CELLS)
+            columns = read_columns(name, file, limits, QUICK_CELLS, form)
         elif peek(file).startswith(ZIP):
             inside = members(archive := open_zip(file, limits), limits)
             name = table_parts(inside)[0]
-            columns = read_columns(name, archive.open(inside[name]), limits, QUICK_CELLS)
+            columns = read_columns(name, archive.open(inside[name]), limits, QUICK_CELLS, form)
         else:
             return None
-    return list(dict.fromkeys([*columns, *partition_of(name)]))
+    return list(dict.fromkeys([*columns, *partition_of(name)])) if columns else None
 
 
 def survey(names: Collection[str], open_file: Opener, limits: Limits) -> Survey:
@@ -149,7 +154,7 @@ def _survey(names: Collection[str], open_file: Opener, limits: dict[str, Any]) -
                 arrays = stack.enter_context(open_arrays(files))
                 found.arrays = {name: ArrayHeader(shape=a.shape, dtype=a.dtype.name) for name, a in arrays.items()}
             elif found.form == "table":
-                found.columns = _columns(names, open_file, checked)
+                found.columns = table_columns(names, open_file, checked)
         except ExpansionError:
             raise
         except DataError as error:

@@ -1,16 +1,18 @@
-"""Opens a table's files, whether text, Excel or Parquet, and tells which of a dataset's files are its parts."""
+"""Opens a table's files, whether text, JSON, Excel or Parquet, and tells which of a dataset's files are its parts."""
 
 import io
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from urllib.parse import unquote
 
 from paceline.formats.archives import ZIP, split_named, wrapper_of
 from paceline.formats.headers import Layout, TableFormat, column_names, text_layout
+from paceline.formats.json_rows import as_json, first_keys, write_rows
 from paceline.formats.limits import Limits
 from paceline.formats.streams import BLOCK_BYTES, DataError, bounded, gunzipped, naming, peek
 from paceline.formats.workbooks import XLS, convert_sheet, write_sheet
@@ -26,7 +28,7 @@ CATEGORIES_KEY = "paceline.categories"
 _PARQUET = b"PAR1"
 _PARTS = [
     re.compile(rf"(?i)(\.({suffixes})|(^|/)part-[\d-]+)(\.gz|\.bz2|\.xz)?$")
-    for suffixes in ("csv|tsv|tab|parquet|pq|parq|xlsx|xlsm|xls", "data|dat", "txt")
+    for suffixes in ("csv|tsv|tab|parquet|pq|parq|xlsx|xlsm|xls", "data|dat", "txt", "jsonl|ndjson", "json")
 ]
 _NOTES = re.compile(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$")
 
@@ -70,16 +72,21 @@ def connect(folder: Path | None, **settings: int | str) -> "duckdb.DuckDBPyConne
     return connection
 
 
-def read_columns(file: str, stream: IO[bytes], limits: Limits, max_cells: int) -> list[str]:
+def read_columns(
+    file: str, stream: IO[bytes], limits: Limits, max_cells: int, form: TableFormat | None = None
+) -> list[str]:
     """A table's names alone, with nothing written to a disk."""
+    form = form or TableFormat()
     with naming(file):
         stream = gunzipped(stream)
         if peek(stream).startswith(_PARQUET):
             return _parquet_names(stream, limits)[0]
         if peek(stream).startswith((ZIP, XLS)):
-            write_sheet(file, stream, text := io.BytesIO(), limits, max_cells, TableFormat())
+            write_sheet(file, stream, text := io.BytesIO(), limits, max_cells, form)
             stream = text
-        return text_layout(stream, limits, TableFormat()).columns
+        elif rows := as_json(stream):
+            return column_names(first_keys(file, rows, limits), limits)[0]
+        return text_layout(stream, limits, form).columns
 
 
 @contextmanager
@@ -94,7 +101,11 @@ def open_table(file: str, packed: IO[bytes], scratch: Path, limits: Limits, form
                 pump(stream.read, copy.write, limits)
         elif peek(stream).startswith((ZIP, XLS)):
             convert_sheet(file, packed, scratch, limits, form)
-            layout = text_layout(stack.enter_context(scratch.open("rb")), limits, form)
+            layout = replace(text_layout(stack.enter_context(scratch.open("rb")), limits, form), converted=True)
+        elif text := as_json(stream):
+            names = column_names(write_rows(file, text, scratch, limits), limits)
+            rows = stack.enter_context(scratch.open(encoding="utf-8"))
+            layout = Layout(*names, rows=rows, separator="\t", header_line=0, converted=True)
         else:
             layout = text_layout(stream, limits, form)
         yield layout

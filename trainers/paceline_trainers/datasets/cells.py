@@ -52,6 +52,11 @@ def spelling(label: str) -> str:
     return bare.casefold() if len(bare) > 2 or bare.casefold() == "no" else text
 
 
+def tidied(label: str) -> str:
+    """As `spelling`, but with the case as it is."""
+    return " ".join(unicodedata.normalize("NFKC", label).split()).removesuffix(".")
+
+
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 

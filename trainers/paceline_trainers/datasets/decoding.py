@@ -11,12 +11,13 @@ from pydantic import BaseModel
 from paceline.formats.columns import column_finder
 from paceline.formats.limits import Limits
 from paceline.formats.roles import TARGET_NAMES
-from paceline_trainers.datasets import cells
+from paceline_trainers.datasets import cells, dates, notations
 from paceline_trainers.datasets.cache import BLOCK_VALUES, Alive, NumpyArray, mapped, npy_writer
 from paceline_trainers.datasets.kinds import Column, Conventions, TextColumn, distinct_words
 from paceline_trainers.datasets.ngrams import write_ngrams
 from paceline_trainers.datasets.table_options import TableOptions
 from paceline_trainers.datasets.table_sources import TableSource
+from paceline_trainers.datasets.writing import Writing
 
 
 class Contents(BaseModel):
@@ -46,14 +47,22 @@ class TableDecoder:
         self._kinds, self._hints = (
             {self._find(name): value for name, value in each.items()} for each in (options.kinds, options.hints)
         )
+        self._trained = {self._find(name): each for name, each in options.writings.items()}
         self._text, self._literal = self._among(options.text), self._among(options.literal)
         usual = (name for name in self._fields if name.lower() in TARGET_NAMES)
         self._verbatim = self._among([*options.verbatim, *usual, *(options.text if options.whole_text else [])])
+        self._dated = set(filter(self._is_dated, self._columns)) if options.strict else set()
         self._missing = cells.numbers_among(options.missing)
         self._lists: list[tuple[Column, Path]] = []
 
     def _among(self, names: Iterable[str]) -> set[str]:
         return {self._fields[name] for name in filter(None, map(self._find, names))}
+
+    def _is_dated(self, field: str) -> bool:
+        name = self._columns[field].name
+        if self._options.known:
+            return self._kinds.get(name) == "date"
+        return field not in self._verbatim and dates.names_dates(name)  # a target cannot be a date
 
     def write(self, file: str, scratch: Path, folder: Path) -> None:
         source, paths = self._source, list[Path]()
@@ -62,12 +71,16 @@ class TableDecoder:
             source.open(self._connection)
             marked = self._among(source.marked) - self._among(self._options.kinds)
             self._categories = (self._among(self._options.categories) | marked) - self._text
-            quick = {field: sql for field, sql in source.quick.items() if field not in self._categories | self._text}
+            slow = self._categories | self._text | self._dated
+            quick = {field: sql for field, sql in source.quick.items() if field not in slow}
             for fields, rows in source.strips:
                 held = self._load(fields, rows, {field: quick[field] for field in fields if field in quick})
                 for field in self._verbatim.intersection(fields):
                     self._keep_words(field, f"written_{field}" if field in held else field)
                 read = {field: self._look_closer(field) for field in fields if field not in held}
+                for field in fields:
+                    if self._options.strict and self._columns[field].kind == "number":
+                        self._note_writing(field, read.get(field))
                 self._write_strip(fields, read, path := scratch / f"values-{len(paths)}.npy")
                 paths.append(path)
         except duckdb.Error as error:
@@ -81,6 +94,24 @@ class TableDecoder:
         self._join([*paths, *(path for _, path in self._lists)], folder / "values.npy", len(columns))
         marks = {source.layout.separator: source.mark} if source.mark and not source.layout.parquet else {}
         (folder / "contents.json").write_text(Contents(columns=columns, marks=marks).model_dump_json(), "utf-8")
+
+    def _note_writing(self, field: str, values: NumpyArray | None) -> None:
+        """Record a column's decimal mark, and hold its sign against training's. `values` are None if it was quick."""
+        column, source = self._columns[field], self._source
+        slow_mark = column.hint or source.marks.get(field) or source.mark
+        column.writing.mark = source.quick_marks.get(field) if values is None else slow_mark
+        if not (trained := self._trained.get(column.name)) or (sign := column.writing.sign) == trained.sign:
+            return
+        # A bare number is in training's currency, but 5 may be 5% or 500%.
+        if sign or (trained.sign == "%" and self._has_amounts(field, values)):
+            theirs, ours = map(notations.describe, (sign, trained.sign))
+            advice = "Write it as the training file does"
+            column.problem = column.problem or f"holds {theirs}; in training, {ours}. {advice}"
+
+    def _has_amounts(self, field: str, values: NumpyArray | None) -> bool:
+        if values is None:
+            values = np.asarray(self._connection.execute(f"SELECT {field} FROM cells").fetchnumpy()[field])
+        return bool((~np.isnan(values) & ~np.isin(values, [0, *self._missing])).any())
 
     def _load(self, fields: Sequence[str], source: str, quick: dict[str, str]) -> dict[str, str]:
         """Fill the table `cells`, and return the columns that the quick reading held for."""
@@ -109,7 +140,7 @@ class TableDecoder:
     def _look_closer(self, field: str) -> NumpyArray:
         self._alive()
         column, options = self._columns[field], self._options
-        text = TextColumn(self._connection, field, column, options.missing, options.rules)
+        text = TextColumn(self._connection, field, column, options)
         if field in self._text:
             column.kind = "ngrams"
             if not options.whole_text:
@@ -127,7 +158,9 @@ class TableDecoder:
                     out.write(lists[text.codes[start : start + step]].tobytes())
             return np.full(len(text.codes), np.nan)
         order, semicolons = self._hints.get(column.name, options.date_order), self._source.layout.separator == ";"
-        return text.read(Conventions(self._source.mark, semicolons, order, self._kinds.get(column.name)))
+        mark, trained = self._source.marks.get(field) or self._source.mark, self._trained.get(column.name, Writing())
+        expected = self._kinds.get(column.name)
+        return text.read(Conventions(mark, semicolons, order, expected, trained, field in self._dated))
 
     def _write_strip(self, fields: Sequence[str], read: dict[str, NumpyArray], path: Path) -> None:
         """The columns that are not among those `read` are numbers in the table `cells`."""

@@ -62,6 +62,9 @@ class TableInputs(BaseModel):
         orders, given = {each.order for each in features if each.order}, table.options
         later = given.model_copy(deep=True, update={"marks": table.marks, "verbatim": []})
         later.categories = [each.name for each in features if each.kind == "category"]
+        if given.strict:
+            quantities = (each for each in table.columns.values() if each.kind in ("number", "date"))
+            later.writings = {each.name: each.writing for each in quantities if not each.within}
         later.date_order = orders.pop() if len(orders) == 1 else given.date_order
         if given.columns:
             later.columns = [name for name, column in table.columns.items() if not (column.within or column.unnamed)]

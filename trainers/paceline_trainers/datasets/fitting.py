@@ -33,6 +33,9 @@ def fit_inputs(spec: JobSpec, reading: Reading, rows: NumpyArray, network: str |
             fitted.fit_tabular(inputs, rows, given or bins_for(len(rows), len(fitted.features)), context.alive)
         elif spec.data.text and network != "pretrained":
             raise DataError(f"data.text needs the tabular network, and this job has {network}")
+        elif network != "pretrained" and (prose := [each.name for each in fitted.features if each.kind == "text"]):
+            advice = "Use that network, or list it in data.ignore or data.categories"
+            raise DataError(f'{origin}: the column "{prose[0]}" holds prose, which only `tabular` reads. {advice}')
     else:
         channels = min(shape[0], shape[2]) if len(shape) == 3 else 1
         pixels = inputs.values.dtype == np.uint8 or (spec.trainer.unsupervised and are_greys(inputs))
@@ -55,12 +58,17 @@ def _fit_table(spec: JobSpec, reading: Reading, table: Table, rows: NumpyArray, 
     for message in explain(left_out):
         context.event(message)
     used = [table.columns[name] for name in [*names, *([] if spec.data.label_separator else targets)]]
-    if merged := [f'"{word}" as "{label}"' for column in used for word, label in column.respelled.items()]:
+    apart = {(name, word) for name in targets for word in table.kept_apart(name)}
+    respelled = [(each.name, word, label) for each in used for word, label in each.respelled.items()]
+    if merged := [f'"{word}" as "{label}"' for name, word, label in respelled if (name, word) not in apart]:
         context.event(f"Read {some(merged)}. To keep them apart, list the column in data.categories.")
     if prose := [name for name in names if table.columns[name].looks_like == "prose"]:
         context.event(
             f"Read as categories: {some(prose)} (it looks like prose). To use its words, list it in data.text."
         )
+    texts = [name for name in names if table.columns[name].kind == "ngrams" and name not in reading.columns.text]
+    if texts:
+        context.event(f"Read as text: {some(texts)} (it looks like prose). To leave it out, list it in data.ignore.")
     fitted = TableInputs.fit(table, names, rows, context.locations["train"].limits.max_categories, context.alive)
     if constant := [each.name for each in fitted.features if each.constant and not each.flagged]:
         context.event(f"Without effect, as every training row has the same value: {some(constant)}.")

@@ -10,11 +10,11 @@ import numpy as np
 from paceline.formats.archives import split_named, wrapper_of
 from paceline.formats.columns import column_finder
 from paceline.formats.streams import DataError
+from paceline.formats.survey import METADATA
 from paceline_trainers.datasets.cache import Decoded, NumpyArray
 from paceline_trainers.datasets.description import some
 from paceline_trainers.datasets.tables import Table
 
-METADATA = ("metadata.csv", "metadata.tsv", "metadata.parquet")
 FILE_NAME = "file_name"
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 

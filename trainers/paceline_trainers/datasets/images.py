@@ -13,13 +13,15 @@ from pathlib import Path
 from typing import IO, Literal, Protocol
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from paceline.formats.headers import RULES
 from paceline.formats.streams import DataError, naming
 from paceline.formats.survey import is_image
 from paceline_trainers.datasets.cache import Alive, Decoded, Location, NumpyArray, mapped, npy_writer
 from paceline_trainers.datasets.image_labels import folder_labels
+from paceline_trainers.datasets.pixels import Window as Window
+from paceline_trainers.datasets.pixels import as_seen, deep_colours, is_deep_grey, lower_tiles, white_of, window_for
 
 SAMPLE = 100
 KEPT_SIDE = 128
@@ -30,13 +32,11 @@ MAX_PROCESSES = 16
 
 # Not all that Pillow has: some of the others start another program to read a file.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
-_GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 
 Image.MAX_IMAGE_PIXELS = None  # the operator's own limit is checked for each image
 
 Opener = Callable[[], IO[bytes]]
 Size = tuple[int, int]
-Window = tuple[float, float]
 
 
 class Resize(Protocol):
@@ -74,7 +74,9 @@ def read_images(
     alive: Alive = lambda: None,
     window: Window | Literal["auto"] | None = "auto",
     resize: Resize | None = None,
+    rules: int = RULES,
 ) -> Images:
+    keeps_faint = rules >= 3
     if resize:
         size, channels = resize.shape[:2], resize.shape[2]
     zipped = not any(map(is_image, location.files))
@@ -83,7 +85,7 @@ def read_images(
     @contextmanager
     def reader() -> Iterator[_Reader]:
         with location.tree(zipped, alive) as tree:
-            yield _Reader(tree, origin, location.limits.max_image_pixels)
+            yield _Reader(tree, origin, location.limits.max_image_pixels, keeps_faint)
 
     def look(folder: Path) -> None:
         with reader() as images:
@@ -98,7 +100,7 @@ def read_images(
                 images.write(folder, shape, 3, False, alive)
 
     # Cached apart from the pixels, so that a spec into which the usual size has been written finds the same ones.
-    key = ["images", zipped or sorted(location.files)]
+    key = ["images", zipped or sorted(location.files), *["faint"] * keeps_faint]
     usual_size, usual_channels, usual_window = json.loads((location.decoded(key, look) / "usual.json").read_text())
     shape = size or (usual_size[0], usual_size[1])
     chosen = usual_window and (usual_window[0], usual_window[1]) if window == "auto" else window
@@ -108,13 +110,14 @@ def read_images(
 
 
 class _Reader:
-    def __init__(self, files: Mapping[str, Opener], origin: str, max_pixels: int) -> None:
+    def __init__(self, files: Mapping[str, Opener], origin: str, max_pixels: int, keeps_faint: bool) -> None:
+        """With `keeps_faint`, dark 16-bit colours and white shapes on a transparent ground are not erased."""
         self._files = {name: files[name] for name in sorted(files) if is_image(name)}
         self._others = sorted(set(files) - set(self._files))
         if not self._files:
             raise DataError(f"{origin} holds no images")
         self._origin = origin
-        self._max_pixels = max_pixels
+        self._max_pixels, self._keeps_faint = max_pixels, keeps_faint
         self.window: Window | None = None
         self.resize: Resize | None = None
 
@@ -123,15 +126,15 @@ class _Reader:
         names = list(self._files)
         sizes, grey, ranges, whites = set(), True, [], set()
         for name in (sample := names[:: math.ceil(len(names) / SAMPLE)]):
-            image = self._load(name, None)
-            if _is_deep(image) and (values := np.asarray(image, np.float32))[np.isfinite(values)].size:
-                ranges.append(np.quantile(values[np.isfinite(values)], [0, 0.001, 0.999, 1]))
-                whites.add(_white_of(image, ranges[-1][-1]))
-            image = _as_seen(image, None)
+            image, deep = self._load(name, None, self._keeps_faint)
+            if deep is not None and (values := deep[np.isfinite(deep)]).size:
+                ranges.append(np.quantile(values, [0, 0.001, 0.999, 1]))
+                whites.add(white_of(image, ranges[-1][-1]))
+            image = as_seen(image, deep, None, self._keeps_faint)
             sizes.add((image.height, image.width))
             grey &= image.mode == "L"
         keep = len(sizes) == 1 and max(next(iter(sizes))) <= KEPT_SIDE
-        window = _window(np.array(ranges), whites, len(ranges) == len(sample)) if ranges else None
+        window = window_for(np.array(ranges), whites, len(ranges) == len(sample)) if ranges else None
         return sizes.pop() if keep else (DEFAULT_SIDE, DEFAULT_SIDE), 1 if grey else 3, window
 
     def write(self, folder: Path, size: Size, channels: int, guessed: bool, alive: Alive) -> None:
@@ -152,22 +155,39 @@ class _Reader:
 
     def read(self, name: str, size: Size | None) -> Image.Image:
         """The image as a viewer shows it, in mode L or RGB. With `size`, a JPEG may come smaller, which is quicker."""
-        return _as_seen(self._load(name, size), self.window)
+        image, deep = self._load(name, size, self._keeps_faint and self.window is not None)
+        return as_seen(image, deep, self.window, self._keeps_faint)
 
-    def _load(self, name: str, size: Size | None) -> Image.Image:
+    def _load(self, name: str, size: Size | None, all_bits: bool) -> tuple[Image.Image, NumpyArray | None]:
+        """The image and, if they have more than 8 bits, its values. Without `all_bits`, colours have only 8."""
         with naming(f"{self._origin}: {name}", OSError), self._files[name]() as file:
-            try:
-                image = Image.open(file, formats=_FORMATS)
-            except UnidentifiedImageError:
-                raise ValueError(f"it is not an image in any of {', '.join(_FORMATS)}") from None
-            if (pixels := image.width * image.height) > self._max_pixels:
-                raise ValueError(f"it has {pixels:,} pixels, and PACELINE_MAX_IMAGE_PIXELS is {self._max_pixels:,}")
+            image = self._open(file)
+            tiles = all_bits and lower_tiles(image)
             side = 2 * max(size or (KEPT_SIDE + 1,))
             if not self.resize:
                 image.draft(None, (side, side))
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return image
+            _load_upright(image)
+            if not tiles:
+                return image, np.asarray(image, np.float32) if is_deep_grey(image) else None
+            file.seek(0)
+            lower = self._open(file)
+            lower.tile = tiles
+            _load_upright(lower)
+            return image, deep_colours(image, lower, tiles)
+
+    def _open(self, file: IO[bytes]) -> ImageFile.ImageFile:
+        try:
+            image = Image.open(file, formats=_FORMATS)
+        except UnidentifiedImageError:
+            raise ValueError(f"it is not an image in any of {', '.join(_FORMATS)}") from None
+        if (pixels := image.width * image.height) > self._max_pixels:
+            raise ValueError(f"it has {pixels:,} pixels, and PACELINE_MAX_IMAGE_PIXELS is {self._max_pixels:,}")
+        return image
+
+
+def _load_upright(image: Image.Image) -> None:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
 
 
 _inherited: list[_Reader] = []
@@ -178,38 +198,6 @@ def _pixels(size: Size, channels: int, guessed: bool, names: list[str]) -> bytes
         return b"".join(resize(_inherited[0].read(name, size)).tobytes() for name in names)
     images = (_inherited[0].read(name, size).resize(size[::-1], Image.Resampling.BILINEAR) for name in names)
     return b"".join(_in_channels(image, channels, guessed).tobytes() for image in images)
-
-
-def _is_deep(image: Image.Image) -> bool:
-    """Whether it is grey with more than 8 bits, which Pillow would clip at 255."""
-    return image.mode.startswith(("I", "F"))
-
-
-def _white_of(image: Image.Image, peak: float) -> int:
-    """The value that a viewer shows as white."""
-    return 65_535 if image.mode.startswith("I;16") or peak > 255 else 1 if image.mode == "F" and peak <= 1 else 255
-
-
-def _window(ranges: NumpyArray, whites: set[int], all_deep: bool) -> Window | None:
-    """None where a viewer's scale serves. `ranges` has each image's extremes, and between them those but for specks."""
-    (lowest, low), (high, highest) = ranges[:, :2].min(0).tolist(), ranges[:, 2:].max(0).tolist()
-    white = max(whites)
-    if not all_deep:  # the others have a viewer's scale, so only what would be all but black gets another
-        return (0.0, highest) if 0 < highest < white / 16 else None
-    low, high = (low, high) if low < high else (lowest, highest)
-    serves = len(whites) == 1 and lowest >= 0 and highest <= white and high - low >= white / 2
-    return None if serves or low == high else (low, high)
-
-
-def _as_seen(image: Image.Image, window: Window | None) -> Image.Image:
-    mode = "L" if image.mode in _GREY_MODES else "RGB"
-    if _is_deep(image):
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        black, white = window or (0, _white_of(image, values.max()))
-        return Image.fromarray(((values - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
 
 
 def _in_channels(image: Image.Image, channels: int, guessed: bool) -> Image.Image:

@@ -39,7 +39,7 @@ from paceline_trainers.engine import Source, TensorSource
 
 
 class UnknownValuesWarning(UserWarning):
-    """Many rows have a category that training never saw."""
+    """Some rows have a category that training never saw."""
 
 
 class Preprocessor(Protocol):
@@ -143,7 +143,7 @@ def _array_rows(rows: Any, inputs: ArrayInputs | OwnInputs, encode: bool) -> Sou
 
 def _source(fitted: Fitted, reading: Reading, encode: bool) -> Source:
     tensor, picker = conform(fitted, reading)
-    for message in picker.warnings() if isinstance(picker, Picker) else ():
+    for message in picker.warnings(share=0) if isinstance(picker, Picker) else ():
         warnings.warn(message, UnknownValuesWarning, stacklevel=2)
     return TensorSource({"inputs": tensor}, encoder=nn.Sequential(picker, fitted.encoder()) if encode else picker)
 
@@ -181,10 +181,9 @@ def _as_csv(columns: dict[str, Any], inputs: TableInputs) -> Iterator[str]:
             raise DataError(f"the input has {unknown('column', name, columns)}")
     # The training file's separator and decimal mark, so that text is read as it was there, and floats still fit.
     separator, mark = next(iter(options.marks.items()), ("\t", options.decimal or "."))
-    numbers = {each.name for each in inputs.features if each.kind == "number"}
-    cells = (
-        map(partial(_cell, mark if name in numbers else "."), columns[find(name) or ""]) for name in inputs.columns
-    )
+    marks = {each.name: mark for each in inputs.features if each.kind == "number"}
+    marks |= {name: each.mark for name, each in options.writings.items() if each.mark}
+    cells = (map(partial(_cell, marks.get(name, ".")), columns[find(name) or ""]) for name in inputs.columns)
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "the input")).open("w", encoding="utf-8-sig", newline="") as file:
             writer = csv.writer(file, delimiter=separator)

@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
+from zlib import crc32
 
 import duckdb
 import numpy as np
 from pydantic import BaseModel
 
-from paceline_trainers.datasets import cells, notations
+from paceline_trainers.datasets import cells, dates, notations
 from paceline_trainers.datasets.cache import NumpyArray
 from paceline_trainers.datasets.spellings import code
+from paceline_trainers.datasets.table_options import TableOptions
+from paceline_trainers.datasets.writing import Writing
 
 Kind = Literal["number", "date", "category", "text", "ngrams", "list", "empty"]
-"""`text` hardly ever repeats, and cannot be used. `ngrams` is text that the spec asks to be read."""
+"""`text` hardly ever repeats, and cannot be used. `ngrams` is text whose words are read."""
 
 PROBE = 200
 """Distinct values that a reading is tried on, before it is tried on all."""
@@ -25,6 +28,9 @@ FEW_MEASURES = 10
 """So few distinct values with a unit, as in "4G" and "5G", are categories."""
 PROSE_WORDS = 4
 """The words in an average cell of prose."""
+
+_MIXED = "is in more than one unit"
+_ONE_UNIT = "Write its numbers in one, or list the column in data.ignore or data.categories"
 
 
 class Column(BaseModel):
@@ -46,6 +52,7 @@ class Column(BaseModel):
     """Of a list, the columns that hold its places."""
     within: str | None = None
     """The list of which this is one place."""
+    writing: Writing = Writing()
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,9 @@ class Conventions:
     date_order: str | None
     expected: str | None
     """How training read it: as a number, a date, a clock or a duration."""
+    trained: Writing
+    dated: bool
+    """Whether its name, or training, says that it holds dates even if they are written as numbers."""
 
 
 def distinct_words(connection: duckdb.DuckDBPyConnection, field: str) -> NumpyArray:
@@ -73,9 +83,10 @@ class TextColumn:
     """One column of the table `cells`, read through its distinct values. What it finds is written into `column`."""
 
     def __init__(
-        self, connection: duckdb.DuckDBPyConnection, field: str, column: Column, missing: list[str], rules: int
+        self, connection: duckdb.DuckDBPyConnection, field: str, column: Column, options: TableOptions
     ) -> None:
-        self._connection, self._column, self._rules = connection, column, rules
+        self._connection, self._column, missing = connection, column, options.missing
+        self._rules, self._strict = options.rules, options.strict
         self.codes = distinct_words(connection, field)
         found = connection.execute(f"SELECT *, {cells.is_gap('word')} AS gap FROM words").fetchnumpy()
         self._words, self._rows, self._first = (np.asarray(found[name]) for name in ("word", "rows", "first"))
@@ -127,30 +138,67 @@ class TextColumn:
             self._column.kind = "list" if self._column.problem else "empty"
             return np.full(len(self.codes), np.nan)
         values = self._dates_or_numbers(conventions)
-        if self._rules > 1 and (values is None or self._column.problem):
+        if self._rules > 1 and (values is None or self._column.problem) and not self._column.writing.sign:
             values = next((each for each in (self._in_a_notation(conventions), values) if each is not None), None)
         values = self._categories() if values is None else values
         if len(self._missing) > 1:
             values = np.where(self._among(self._missing), np.nan, values)
+        if self._strict and not self._column.problem:
+            values = self._as_dates(values, conventions)
         return np.asarray(values[self.codes])
+
+    def _as_dates(self, values: NumpyArray, conventions: Conventions) -> NumpyArray:
+        """Serial numbers become dates, and years of two digits get their century. Other values stay as they are."""
+        column, trained, known = self._column, conventions.trained, ~np.isnan(values)
+        short = np.zeros(len(values), bool)
+        is_bare = column.kind == "number" and not (column.notation or column.writing.sign)
+        if column.kind == "date":
+            short[known] = list(map(dates.has_short_year, self._words[known]))
+        elif conventions.dated and is_bare and (serial := dates.serial_of(values) or trained.serial):
+            column.kind, column.hint, column.writing.serial = "date", None, serial
+            values = dates.from_serials(values, serial)
+        if column.kind != "date" or not known.any():
+            return values
+        century = trained.century or dates.century_of(dates.years_of(values[known]), short[known], column.name)
+        if century:
+            column.writing.century, values[short] = century, dates.in_century(values[short], century)
+        else:
+            advice = "Write the years with four digits, or list the column in data.ignore"
+            column.problem = f"is in doubt: its years span a century, and {self._place(short)} has two digits. {advice}"
+        return values
 
     def _dates_or_numbers(self, conventions: Conventions) -> NumpyArray | None:
         if not any(map(re.compile(r"\d").search, self._words)):  # the queries below cost far more to plan than this
             return None
-        dates = self._readings({order: cells.date("word", order) for order in ("dmy", "mdy")})
+        days = self._readings({order: cells.date("word", order) for order in ("dmy", "mdy")})
         numbers = self._readings({mark: cells.number("word", mark) for mark in ".,"})
         # 20240102 is a number too, and a date only if every value is one.
-        all_dates = dates and not self._strays(next(iter(dates.values()))).any()
-        if dates and (not numbers or (all_dates and conventions.expected != "number")):
+        all_dates = days and not self._strays(next(iter(days.values()))).any()
+        if days and (not numbers or (all_dates and conventions.expected != "number")):
             advice = "set data.date_order to dmy or mdy, or write dates as 2024-12-31"
-            return self._choose("date", dates, conventions.date_order, f"may have the day or the month first; {advice}")
+            return self._choose("date", days, conventions.date_order, f"may have the day or the month first; {advice}")
         return self._numbers(numbers, conventions) if numbers else None
 
     def _numbers(self, numbers: dict[str, NumpyArray], conventions: Conventions) -> NumpyArray:
         # Unless something shows otherwise, 1.234 has a decimal point; but not between semicolons. 1,234 never tells.
         points_only = not conventions.semicolons and not any("," in word for word in self._words)
         doubt = 'may have a decimal mark or a thousands mark; set data.decimal to "." or ","'
-        return self._choose("number", numbers, conventions.mark or ("." if points_only else None), doubt)
+        values = self._choose("number", numbers, conventions.mark or ("." if points_only else None), doubt)
+        if self._strict:
+            self._heed_signs(self._filled & ~np.isnan(values) & (values != 0))
+        return values
+
+    def _heed_signs(self, counted: NumpyArray) -> None:
+        """A sign is a unit. Beside $5, a bare 7 is in dollars; beside 5%, it may be 7% or 700%."""
+        signs = np.array(list(map(notations.sign_of, self._words)))
+        if not (signed := counted & (signs != "")).any():
+            return
+        self._column.writing.sign = sign = str(signs[signed.argmax()])
+        others = (counted if sign == "%" else signed) & (signs != sign)
+        if self._column.notation:
+            others |= counted & np.array([bool(notations.unit_of(word)) for word in self._words]) & ~signed
+        if others.any() and not self._column.problem:
+            self._column.problem = f"{_MIXED}, as {self._place(signed)} and {self._place(others)} are. {_ONE_UNIT}"
 
     def _in_a_notation(self, conventions: Conventions) -> NumpyArray | None:
         """As numbers with a unit, or as months, times or durations. Categories stay so unless every cell fits."""
@@ -242,14 +290,25 @@ class TextColumn:
         distinct, rows = (~gaps).sum(), self._rows[~gaps].sum()
         return bool(distinct > max(rows / 2, 50) or distinct == rows > 10)
 
+    def _is_varied(self) -> bool:
+        """Whether new rows will often have values that these have not."""
+        return bool(self._filled.sum() > min(50, max(self._rows[self._filled].sum() / 2, FEW_MEASURES)))
+
+    def _units_apart(self) -> str:
+        units = np.array(list(map(notations.measured_in, self._words)), object)
+        measures = np.array([unit is not None for unit in units])
+        return f"{self._place(measures)} and {self._place(measures & (units != units[measures.argmax()]))}"
+
     def _categories(self, as_asked: bool = False, literal: bool = False) -> NumpyArray:
         gaps, column = self._among(self._missing if literal else {*self._missing, *cells.TEXT_GAPS}), self._column
         column.kind = "text" if self._hardly_repeats(gaps) and not as_asked else "category"
-        varied = column.kind == "text" or len(self._probe) > 50
+        varied = column.kind == "text" or len(self._probe) > 50 or (self._strict and self._is_varied())
         if varied and not as_asked and np.mean([_words_in(each) for each in self._probe]) >= PROSE_WORDS:
             column.looks_like = "prose"
+        if self._strict and not as_asked and self._is_varied() and notations.in_several_units(self._probe):
+            column.problem = f"{_MIXED}, as {self._units_apart()} are. {_ONE_UNIT}"
         if column.kind == "text":  # no job can use it as it is, so its words are not kept
-            return np.where(gaps, np.nan, 0.0)
+            return np.where(gaps, np.nan, [crc32(word.casefold().encode()) for word in self._words])  # for the split
         codes, labels = np.full(len(gaps), np.nan), column.labels
         known: dict[str, int] = {}
         for index in np.argsort(-self._rows, kind="stable"):  # so that the commonest spelling is the one kept

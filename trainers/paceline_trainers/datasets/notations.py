@@ -3,6 +3,7 @@
 import calendar
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, date, datetime
 
@@ -10,6 +11,7 @@ from paceline_trainers.datasets.moments import DAY
 
 CLOCK, DURATION = "clock", "duration"
 """Both are read as seconds. Any other notation is the name of a unit."""
+MANY_UNITS = 10
 
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {name[:length]: number for number, name in enumerate(_MONTH_NAMES.split(), start=1) for length in (3, 4, 9)}
@@ -41,6 +43,7 @@ DIGITS = "[-+\u2212]?(?:\\d[\\d.,' \u00a0\u202f]*\\d|\\d|\\.\\d+)"
 _MEASURE = re.compile(
     rf"(?:({_CURRENCIES})\s?|[$€£¥₹])?{DIGITS}\s?((?:[^\W\d_]|[°/€$£])[\w°/^. ]{{0,14}})?", re.IGNORECASE
 )
+_SIGN = re.compile("[$€£¥₹%]")
 _LIST = re.compile(r"\[([^\[\]]*)\]")
 
 
@@ -87,6 +90,22 @@ READINGS: dict[str, Callable[[str], float]] = {"date": period, CLOCK: clock, DUR
 def unit_of(word: str) -> str | None:
     """The unit of a measure such as `120 m2`, empty for a bare number, and None for any other text."""
     return (found[1] or found[2] or "") if (found := _MEASURE.fullmatch(word)) else None
+
+
+def sign_of(word: str) -> str:
+    """A number's currency sign or per cent sign, or else nothing."""
+    return found[0] if (found := _SIGN.search(word)) else ""
+
+
+def measured_in(word: str) -> str | None:
+    """As `unit_of`, but in one spelling, and with a sign as a unit."""
+    return None if (unit := unit_of(word.removesuffix("%"))) is None else same_unit(unit) or sign_of(word)
+
+
+def in_several_units(words: list[str]) -> bool:
+    """Whether nearly all are numbers in a few units. The streets of addresses are too many to be taken for units."""
+    units = Counter(unit for unit in map(measured_in, words) if unit is not None)
+    return len(units) > 1 and sum(count for _, count in units.most_common(MANY_UNITS)) >= 0.9 * len(words)
 
 
 def same_unit(unit: str) -> str:

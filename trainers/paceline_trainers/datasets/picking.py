@@ -20,7 +20,9 @@ from paceline_trainers.datasets.spellings import label_finder
 from paceline_trainers.datasets.tables import Table
 
 MANY_UNKNOWN = 0.2
-"""From this share of a column's rows on, values that training never saw are worth a warning."""
+"""From this share of a validation set's rows on, values that training never saw are worth a warning."""
+NAMED = 20
+"""How many of those values a warning names, the commonest first."""
 _TIMES = (notations.CLOCK, notations.DURATION)
 
 
@@ -60,18 +62,20 @@ class Picker(nn.Module):
             picked[:, self.coded] = self.lookup[(picked[:, self.coded] + self.offsets).nan_to_num(0).long()]
         return torch.cat([picked, *(text(rows) for text in self.texts)], 1) if self.texts else picked
 
-    def warnings(self) -> list[str]:
-        """One for each column of categories in which many rows have a value that training never saw."""
+    def warnings(self, share: float = MANY_UNKNOWN) -> list[str]:
+        """One for each column of categories in which this share of the rows has a value that training never saw."""
         found = []
         for feature, position, column in self._found:
             strange = [at for at, code in enumerate(_renumber(column.labels, feature)) if code < 0]
             if strange and feature.kind == "category" and not feature.constant:
                 codes = self._table.values[:, position]
-                if (count := np.isin(codes, strange).sum()) >= MANY_UNKNOWN * len(codes):
+                if (count := np.isin(codes, strange).sum()) >= share * len(codes):
+                    values = ", ".join(f'"{column.labels[at][:80]}"' for at in strange[:NAMED])
+                    values += f" and {len(strange) - NAMED:,} more" * (len(strange) > NAMED)
                     found.append(
                         f'{self._table.file}: in {count:,} of {len(codes):,} rows, the column "{column.name}" has an '
-                        f'unknown value that training never saw, such as "{column.labels[strange[0]][:80]}". The model '
-                        f"can make no use of those. Training had {', '.join(feature.categories[:5])}"
+                        f"unknown value that training never saw: {values}. The model can make no use of those. "
+                        f"Training had {', '.join(feature.categories[:5])}"
                         + (" and others." if len(feature.categories) > 5 else ".")
                     )
         return found

@@ -1,9 +1,10 @@
 """Reads a dataset of any built-in form: its inputs, its target, and what there is to say about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from paceline.formats.columns import column_finder
+from paceline.formats.headers import TableFormat
 from paceline.formats.roles import TARGET_NAMES, Columns, check_names, choose_arrays, choose_columns, find_inputs
 from paceline.formats.streams import DataError
 from paceline.formats.survey import Survey
@@ -15,11 +16,13 @@ from paceline_trainers.datasets.cache import Alive, Decoded, Location
 from paceline_trainers.datasets.features import TableInputs
 from paceline_trainers.datasets.holdout import split_column
 from paceline_trainers.datasets.image_labels import FILE_NAME, by_image, metadata_among, rows_of_images
-from paceline_trainers.datasets.images import Images, Resize, Size, Window, read_images
+from paceline_trainers.datasets.images import Images, Resize, Window, read_images
 from paceline_trainers.datasets.inputs import ArrayInputs
+from paceline_trainers.datasets.selection import prose_among
 from paceline_trainers.datasets.table_options import table_options
 from paceline_trainers.datasets.table_targets import read_target
 from paceline_trainers.datasets.tables import Table, read_table
+from paceline_trainers.datasets.targets import names_classes
 
 Fitted = ArrayInputs | TableInputs
 
@@ -66,8 +69,14 @@ class DatasetReader:
         check_names(self.data, self.role, Survey(form=form), self.labels)
         _check_form(self.location, form, self.like)
         reading = self._table() if form == "table" else self._images() if form == "images" else self._arrays()
+        if reading.target and self._strict and names_classes(reading.target_name):
+            reading.target = replace(reading.target, coded=True)
         reading.contents["rows"] = len(reading)
         return reading
+
+    @property
+    def _strict(self) -> bool:
+        return TableFormat(rules=self.rules).strict
 
     def _table(self) -> Reading:
         like, data = self.like, self.data
@@ -75,6 +84,10 @@ class DatasetReader:
         options.whole_text = self.whole_text
         reading = Reading(table := read_table(self.location, options, self.alive))
         reading.columns = self._read_roles(reading, table, data, self.labels)
+        finds_prose = self._strict and self.labels == "needed" and not (like or self.whole_text)
+        if finds_prose and (prose := prose_among(table, reading.columns)):
+            options = options.model_copy(update={"text": [*options.text, *prose]})
+            reading.inputs = table = read_table(self.location, options, self.alive)
         reading.contents["columns"] = {name: each.kind for name, each in table.columns.items() if not each.within}
         return reading
 
@@ -91,7 +104,11 @@ class DatasetReader:
         return columns
 
     def _images(self) -> Reading:
-        images = _read_images(self.location, self.data.image_size, self.like, self.alive, self.window, self.resize)
+        if isinstance(self.like, ArrayInputs):
+            images = _images_like(self.location, self.like, self.alive, self.resize)
+        else:
+            size = self.data.image_size
+            images = read_images(self.location, size, None, self.alive, self.window, self.resize, self.rules)
         reading, origin = Reading(images.pixels, images=images), images.pixels.origin
         if self.rules > 1 and (self.labels in ("needed", "optional") or self.data.split):
             self._read_metadata(reading, images)
@@ -116,7 +133,8 @@ class DatasetReader:
             return
         data, others = self.data, [name for name in table.columns if name != names]
         in_folders = len({name.rpartition("/")[0] for name in images.names}) > 1
-        if len(others) == 1 and not (data.targets or data.split or in_folders or others[0].lower() in TARGET_NAMES):
+        split = data.split and data.split.column
+        if len(others) == 1 and not (data.targets or split or in_folders or others[0].lower() in TARGET_NAMES):
             data, options.verbatim = data.replace(target=others[0]), [names, *others]
             table = read_table(self.location, options, self.alive, only=file)
         wanted: Labels = "optional" if in_folders else self.labels
@@ -157,7 +175,7 @@ def read_inputs(
     if isinstance(like, TableInputs):
         return Reading(read_table(location, like.reading(keep, every_row=True), alive))
     if form == "images":
-        images = _read_images(location, None, like, alive, None, resize)
+        images = _images_like(location, like, alive, resize)
         return Reading(images.pixels, images=images)
     shapes = read_shapes(location)
     if not (name := like.array if like.array in shapes else find_inputs(shapes)):
@@ -176,15 +194,6 @@ def _check_form(location: Location, form: str, like: Fitted | None) -> None:
         )
 
 
-def _read_images(
-    location: Location,
-    size: Size | None,
-    like: Fitted | None,
-    alive: Alive,
-    window: Window | Literal["auto"] | None,
-    resize: Resize | None,
-) -> Images:
-    if not isinstance(like, ArrayInputs):
-        return read_images(location, size, None, alive, window, resize)
+def _images_like(location: Location, like: ArrayInputs, alive: Alive, resize: Resize | None) -> Images:
     channels, height, width = like.network_shape
-    return read_images(location, (height, width), channels, alive, like.window, resize)
+    return read_images(location, (height, width), channels, alive, like.window, resize, like.rules)

@@ -54,6 +54,13 @@ def choose_features(table: Table, chosen: Columns, grouped: bool) -> tuple[list[
     return used, left_out
 
 
+def prose_among(table: Table, chosen: Columns) -> list[str]:
+    """The columns of prose that a job would use, and that the spec does not say how to read."""
+    spoken_for = {*chosen.targets, *chosen.ignore, *chosen.categories, chosen.split}
+    wanted = table.columns if chosen.with_the_rest else chosen.features
+    return [name for name in wanted if table.columns[name].looks_like == "prose" and name not in spoken_for]
+
+
 def in_words(reason: Reason) -> str:
     return _WORDS.get(reason, reason)
 
@@ -76,9 +83,11 @@ def _in_yaml(name: str) -> str:
 
 def _useless(table: Table, position: int, name: str) -> Reason | None:
     column = table.columns[name]
+    if column.kind == "text" and column.problem and not (_ID.fullmatch(name) or _ID_NAME.fullmatch(name)):
+        return None  # so that it is refused
     if column.kind == "text":
         return "prose" if column.looks_like == "prose" else "mixed units" if column.looks_like else "text"
-    if column.kind in ("empty", "date", "list") or column.notation:
+    if column.kind in ("empty", "date", "list", "ngrams") or column.notation or column.writing.sign:
         return "empty" if column.kind == "empty" else None
     if not (
         position == 0 or column.unnamed or any(each.fullmatch(name) for each in (_ID, _PERHAPS_AN_INDEX, _ID_NAME))

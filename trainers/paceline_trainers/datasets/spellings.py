@@ -1,12 +1,12 @@
 """When two cells are the same category or class, and which spelling stands for it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from paceline_trainers.datasets.cache import NumpyArray
-from paceline_trainers.datasets.cells import spelling
+from paceline_trainers.datasets.cells import spelling, tidied
 
 BOOLEANS = {"true": "true", "yes": "true", "false": "false", "no": "false"}
 _TRUTHS = BOOLEANS | {"1": "true", "0": "false"}
@@ -16,6 +16,8 @@ _PADDED_FRACTION = re.compile(r"[-+]?(0\d+[.,]\d*|\d*[.,]\d+0)")
 _LONG = re.compile(r"\d{16,}")
 MAX_WRITTEN = 100_000
 """A column with more distinct numbers than this holds no classes."""
+COMMON_ROWS, COMMON_SHARE = 3, 0.1
+"""A spelling with so many rows, and with this share of the commonest spelling's, is no slip of the hand."""
 
 
 def code(label: str) -> str:
@@ -29,6 +31,17 @@ def is_padded(label: str) -> bool:
 
 def _unpadded(label: str) -> str:
     return re.sub(r"^\+?(-?)0*(?=\d+$)", r"\1", code(label))
+
+
+def classes_by_case(counts: Mapping[str, int]) -> set[str]:
+    """Of a target's labels with their rows, those that are classes of their own though only their case says so."""
+    groups: dict[str, list[str]] = {}
+    for label in sorted(counts, key=lambda label: -counts[label]):
+        alike = groups.setdefault(spelling(label), [])
+        common = not alike or counts[label] >= max(COMMON_ROWS, COMMON_SHARE * counts[alike[0]])
+        if common and spelling(label) not in BOOLEANS and tidied(label) not in map(tidied, alike):
+            alike.append(label)
+    return {label for alike in groups.values() for label in alike[1:]}
 
 
 def label_finder(known: Sequence[str]) -> Callable[[str], int | None]:

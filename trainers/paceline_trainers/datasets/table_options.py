@@ -5,6 +5,7 @@ from pydantic import Field
 from paceline.formats.headers import TableFormat
 from paceline.formats.roles import TARGET_NAMES
 from paceline.spec import DataSpec
+from paceline_trainers.datasets.writing import Writing
 
 
 class TableOptions(TableFormat):
@@ -25,6 +26,8 @@ class TableOptions(TableFormat):
     """The order of dates that training read a column with."""
     marks: dict[str, str] = Field({})
     """By separator, the decimal mark that the training file showed."""
+    writings: dict[str, Writing] = Field({}, exclude_if=lambda writings: not writings)
+    """How the training file wrote each column of numbers or dates."""
     every_row: bool = False
     """Whether a row of empty cells counts, as it must where each row gets a prediction."""
 

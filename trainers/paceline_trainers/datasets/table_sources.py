@@ -17,6 +17,7 @@ from paceline.formats.streams import BLOCK_BYTES, DataError
 from paceline.formats.tables import CATEGORIES_KEY, open_table, partition_of, pump
 from paceline_trainers.datasets import cells
 from paceline_trainers.datasets.cache import Alive
+from paceline_trainers.datasets.quotes import settle_quotes
 from paceline_trainers.datasets.strips import UNCLOSED_QUOTE, cut_text, strips_of
 from paceline_trainers.datasets.table_options import TableOptions
 
@@ -36,6 +37,8 @@ class TableSource:
     marked: The columns that the file itself marks as categories.
     durations: The fields that the file itself marks as durations. They are given in seconds.
     mark: The decimal mark, if the table or the options show it.
+    marks: By field, the decimal mark that comes before that one: the column's own, or the one it had in training.
+    quick_marks: By field, the decimal mark of the `quick` reading.
     """
 
     def __init__(self, scratch: Path, limits: Limits, options: TableOptions, alive: Alive) -> None:
@@ -49,6 +52,8 @@ class TableSource:
         self.marked: list[str] = []
         self.durations: list[str] = []
         self.mark = options.decimal
+        self.marks: dict[str, str] = {}
+        self.quick_marks: dict[str, str | None] = {}
 
     def copy(self, parts: Parts) -> None:
         for number, (file, open_file) in enumerate(parts.items()):
@@ -107,6 +112,9 @@ class TableSource:
                 yield text.encode()
 
     def open(self, connection: duckdb.DuckDBPyConnection) -> None:
+        find = column_finder(self.names.values())
+        trained = {find(name): each.mark for name, each in self._options.writings.items()}
+        self.marks = {field: mark for field, name in self.names.items() if (mark := trained.get(name))}
         (self._open_parquet if self.layout.parquet else self._open_text)(connection, strips_of(list(self.names)))
 
     def _open_parquet(self, connection: duckdb.DuckDBPyConnection, strips: list[Sequence[str]]) -> None:
@@ -140,11 +148,13 @@ class TableSource:
         return {}
 
     def _open_text(self, connection: duckdb.DuckDBPyConnection, strips: list[Sequence[str]]) -> None:
-        separator = self.layout.separator
+        separator, strict = self.layout.separator, self._options.strict
+        if strict and not (self.layout.converted or self.layout.spaced):
+            settle_quotes(self._text, separator, len(self.names), self._place)
         paths = cut_text(self._text, separator, list(map(len, strips)), self._place)
         self.strips = [(fields, self._read_csv(path, fields)) for path, fields in zip(paths, strips, strict=True)]
         # Only the verdicts are kept, as the samples of all the strips would be large.
-        fitting, plain = {}, {}
+        fitting, plain, pointed = {}, {}, []
         as_words = set(map(column_finder(self.names.values()), self._options.categories + self._options.text))
         for fields, source in self.strips:
             self._alive()
@@ -154,13 +164,27 @@ class TableSource:
                     continue
                 sample = {text for cell in column if (text := (cell or "").strip()).lower() not in cells.NUMBER_GAPS}
                 fitting[field], plain[field] = cells.marks_that_fit(sample), cells.plain_marks(sample)
+                pointed += [field] * ("." in (joined := "".join(sample)) and "," not in joined)
         shown = {mark for marks in fitting.values() if len(marks) == 1 for mark in marks}
         self.mark = next(iter(shown)) if len(shown) == 1 else self.mark or self._options.marks.get(separator)
+        own = {field: next(iter(fit)) for field, fit in fitting.items() if len(fit) == 1}
+        if strict:
+            self._weigh_marks(own, pointed)
         usual = self.mark or (None if separator == ";" else ".")
-        marks = {field: next(iter(fit)) if len(fit) == 1 else usual for field, fit in fitting.items()}
-        self.quick = {
-            field: cells.plain_number(field, mark) for field, mark in marks.items() if (mark or ".") in plain[field]
-        }
+        marks = {field: own.get(field) or self.marks.get(field) or usual for field in fitting}
+        self.quick_marks = {field: mark for field, mark in marks.items() if (mark or ".") in plain[field]}
+        self.quick = {field: cells.plain_number(field, mark) for field, mark in self.quick_marks.items()}
+
+    def _weigh_marks(self, own: dict[str, str], pointed: list[str]) -> None:
+        """Training's marks hold unless the file shows that it was written otherwise. `pointed` fields have no comma."""
+        if any(self.marks.get(field, mark) != mark for field, mark in own.items()):
+            self.marks = {}
+        for field in pointed:
+            if self.layout.converted:
+                self.marks[field] = "."
+            elif self.layout.separator == ",":  # where 1.234 is a program's number, whatever the training file was
+                self.marks.pop(field, None)
+        self.marks |= own
 
     def _read_csv(self, path: Path, fields: Sequence[str]) -> str:
         types = ", ".join(f"{field}: 'VARCHAR'" for field in fields)

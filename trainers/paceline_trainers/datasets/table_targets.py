@@ -1,11 +1,13 @@
 """A table's target: one column, several, a column of lists, or a column with several labels in a cell."""
 
+from collections import Counter
+
 import numpy as np
 
 from paceline.formats.streams import DataError
 from paceline_trainers.datasets.cache import Decoded, NumpyArray
 from paceline_trainers.datasets.cells import TEXT_GAPS, spelling
-from paceline_trainers.datasets.spellings import code
+from paceline_trainers.datasets.spellings import classes_by_case, code
 from paceline_trainers.datasets.tables import Table, row_of_table
 
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1"), 1.0) | dict.fromkeys(("false", "no", "n", "f", "0"), 0.0)
@@ -46,18 +48,18 @@ def _several_labels(table: Table, name: str, separator: str, most: int) -> Decod
     """An empty cell is a row that has none of the labels. A cell may also be a list, as in ["a", "b"]."""
     codes, words = table.words(name)
     literal = name in table.options.literal
-    numbers: dict[str, int] = {}
+    cells, counts = [_labels_in(word, separator, literal) for word in words], Counter[str]()
+    for cell, rows in zip(cells, np.bincount(codes).tolist(), strict=True):
+        counts.update(dict.fromkeys(cell, rows))
+    apart = classes_by_case(counts) if table.options.strict else set()
+    numbers: dict[tuple[str, bool], int] = {}
     labels: list[str] = []
     places = []
-    for at, word in enumerate(words):
-        is_list = word[:1] + word[-1:] in ("[]", "{}")
-        pieces = word[1:-1].split(",") if is_list else word.split(separator)
-        for label in (piece.strip().strip("'\"" * is_list) for piece in pieces):
-            if label and (literal or len(pieces) > 1 or label.lower() not in TEXT_GAPS):
-                places.append(
-                    (at, number := numbers.setdefault(code(label) if literal else spelling(code(label)), len(labels)))
-                )
-                labels += [label] * (number == len(labels))
+    for at, cell in enumerate(cells):
+        for label in cell:
+            key = code(label) if literal or label in apart else spelling(code(label))
+            places.append((at, number := numbers.setdefault((key, label in apart), len(labels))))
+            labels += [label] * (number == len(labels))
         if len(labels) > most:
             advice = f"check data.label_separator, which is {separator!r}"
             raise DataError(
@@ -69,3 +71,10 @@ def _several_labels(table: Table, name: str, separator: str, most: int) -> Decod
     hot[tuple(np.transpose(places))] = True
     order = sorted(range(len(labels)), key=lambda at: labels[at].casefold())
     return Decoded(hot[:, order][codes], table.origin(name), names=[labels[at] for at in order], place=row_of_table)
+
+
+def _labels_in(word: str, separator: str, literal: bool) -> list[str]:
+    is_list = word[:1] + word[-1:] in ("[]", "{}")
+    pieces = word[1:-1].split(",") if is_list else word.split(separator)
+    labels = (piece.strip().strip("'\"" * is_list) for piece in pieces)
+    return [label for label in labels if label and (literal or len(pieces) > 1 or label.lower() not in TEXT_GAPS)]

@@ -8,17 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from paceline.formats.columns import column_finder
 from paceline.formats.streams import DataError, naming
 from paceline.formats.tables import connect, table_parts
 from paceline_trainers.datasets.cache import Alive, Decoded, Location, NumpyArray, mapped
 from paceline_trainers.datasets.decoding import Contents, TableDecoder
 from paceline_trainers.datasets.kinds import Column
 from paceline_trainers.datasets.ngrams import Ngrams
-from paceline_trainers.datasets.spellings import as_written
+from paceline_trainers.datasets.spellings import as_written, classes_by_case
 from paceline_trainers.datasets.table_options import TableOptions
 from paceline_trainers.datasets.table_sources import TableSource
 
 FRUGAL: dict[str, int | str] = {"memory_limit": "256MB", "threads": 1}
+_ONLY_GAPS = ("", "?", "#N/A", "<NA>", "NaN", "nan", "NaT")
+"""Programs write these for a missing value, and no one names a class so."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +65,35 @@ class Table:
         gaps = np.isnan(values)
         if column.kind == "category":
             values = np.array([*column.labels, ""])[np.where(gaps, -1, values).astype(int)]
+            if self.options.strict and not partial:
+                self._check_gaps(name, gaps)
+            if apart := self.kept_apart(name):
+                codes, words = self.words(name)
+                values = np.where(np.isin(words, list(apart))[codes], np.array(words)[codes], values)
         elif self.options.rules > 1:
             written = as_written(values, *self.words(name), numeric=not column.notation)
         whole = Decoded(values, self.origin(name), written=written, place=row_of_table)
         return whole if partial else whole.only(~gaps)
+
+    def kept_apart(self, name: str) -> set[str]:
+        """Of the spellings that the target's column merged with another, those that are classes of their own."""
+        if not (self.options.strict and (respelled := self.columns[name].respelled)):
+            return set()
+        codes, words = self.words(name)
+        return classes_by_case(dict(zip(words, np.bincount(codes).tolist(), strict=True))) & set(respelled)
+
+    def _check_gaps(self, name: str, gaps: NumpyArray) -> None:
+        """Among classes, NA may be North America. In one row alone it is a gap, as it could not be learned."""
+        if not gaps.any() or name in map(column_finder(self.columns), self.options.categories):
+            return
+        (codes, words), missing = self.words(name), {each.lower() for each in self.options.missing}
+        for at in np.flatnonzero((counts := np.bincount(codes[gaps])) > 1):
+            if (word := words[at]) not in _ONLY_GAPS and word.lower() not in missing:
+                raise DataError(
+                    f'{self.origin(name)} is the target, and its "{word}" in {counts[at]:,} rows, from row '
+                    f"{(codes == at).argmax() + 1} on, may be a class or a missing value. For a class, list the column "
+                    f'in data.categories; to leave those rows out, list "{word}" in data.missing'
+                )
 
     def origin(self, name: str) -> str:
         return f'{self.file} (column "{name}")'

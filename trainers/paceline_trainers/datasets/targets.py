@@ -1,5 +1,6 @@
 """What a job predicts: classes, mapped to 0, 1, … and back; several labels; or numbers, scaled and scaled back."""
 
+import re
 from dataclasses import replace
 from typing import Literal
 
@@ -20,6 +21,13 @@ MAX_CLASSES = 100_000
 NO_LABEL = ("", "-1", "unlabelled", "unlabeled")
 UNLABELLED = -1
 """A batch's target, for a row that has none."""
+_CODED = re.compile(
+    r"(?i)((.*[\W_])?(class(es)?|labels?|category|code|type|id)|.*(?-i:[a-z](Class|Label|Category|Code|Type|I[dD])))"
+)
+
+
+def names_classes(name: str) -> bool:
+    return bool(_CODED.fullmatch(name))
 
 
 def _flat(array: Decoded) -> NumpyArray:
@@ -65,8 +73,8 @@ def labelled(array: Decoded) -> tuple[NumpyArray, Decoded]:
 
 
 def guess_task(array: Decoded) -> Task:
-    """Words are classes. So are whole numbers that take few values, that count up from 0 or 1, or that
-    are written with leading zeros. Several columns of 0 and 1 are labels, unless they are a one-hot array."""
+    """Words are classes. So are whole numbers that take few values, that count up from 0 or 1, that are written
+    with leading zeros, or that are named as codes. Several columns of 0 and 1 are labels, unless they are one-hot."""
     if (values := _flat(array)).ndim != 1 and (array.names or not _one_hot(values)):
         return "multilabel" if _multi_hot(values) else "regression"
     if array.written is not None and not (values % 1).any():
@@ -81,7 +89,8 @@ def guess_task(array: Decoded) -> Task:
     distinct = np.unique(labels)
     numbered = distinct[0] in (0, 1) and int(distinct[-1]) - int(distinct[0]) == len(distinct) - 1
     few = len(distinct) <= FEW_VALUES and (numbered or len(distinct) < len(labels) or len(distinct) <= 2)
-    return "classification" if few or (numbered and len(labels) >= 3 * len(distinct)) else "regression"
+    repeating = len(labels) >= 3 * len(distinct)
+    return "classification" if few or (repeating and (numbered or array.coded)) else "regression"
 
 
 def strata(array: Decoded, task: Task) -> NumpyArray | None:
