@@ -322,6 +322,8 @@ def fetch_checkpoint(
     epoch = "" if found["epoch"] is None else f"epoch {found['epoch']}, "
     about = display.scores(found["metrics"]) or display.byte_size(found["size"])
     say(f"Downloaded {epoch}step {found['step']}:  {about}", style="green")
+    if withheld := found.get("withheld"):
+        say(f"Not downloaded, as they may hold a secret of the job's owner: {', '.join(withheld)}", style="yellow")
     if is_sweep_id(job_id):
         spec = client.job(winner := client.sweep(job_id)["best_job"])["spec"]
         path = folder / ("winner.spec.yaml" if "spec.yaml" in found["files"] else "spec.yaml")

@@ -73,7 +73,7 @@ def predict(
         raise PacelineError(f"--out would overwrite the input, {data}")
     model, as_array = _load(checkpoint, trust_code), out.suffix.lower() == ".npy"
     if model.spec.trainer.reads == "instances" or search or samples is not None:
-        for news in model.solver(search, samples, seed).write(Path(data), out):
+        for news in model.solver(search, samples, seed).write(Path(data), out, force):
             say(news)
         return
     if keep and as_array:
@@ -142,5 +142,5 @@ def export(
     import paceline_trainers
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    paceline_trainers.export(_load(checkpoint, trust_code), out, form)
+    paceline_trainers.export(_load(checkpoint, trust_code), out, form, force=force)
     say(f"Wrote {out}.")

@@ -12,7 +12,13 @@ from paceline.store.models import Job, Worker
 from paceline.store.states import Outcome
 from paceline.store.workers import WorkerInfo
 from tests.core.test_plan import node, running, waiting
-from tests.core.test_store import checkpoint, world  # noqa: F401 - a fixture
+from tests.core.test_store import World, checkpoint
+
+
+@pytest.fixture
+def world(database_url):
+    yield (world := World(database_url))
+    world.database.engine.dispose()
 
 
 def stored(world, job_id):
@@ -37,7 +43,9 @@ def test_a_job_waits_for_its_busy_platform_and_lets_others_use_the_rest():
     nodes = [node("same", 1, free=0), node("other", 1, platform="q")]
     decided = plan(nodes, [running("busy", 1)], [waiting("begun", 1, at=1, platform="p"), waiting("new", 1, at=2)])
     assert decided.gangs == {"new": {"other": (0,)}}
-    assert decided.reasons == {"begun": "waiting for 1 device to come free, as only its own platform, p, keeps its bits"}
+    assert decided.reasons == {
+        "begun": "waiting for 1 device to come free, as only its own platform, p, keeps its bits"
+    }
 
 
 def test_it_preempts_only_on_its_own_platform():

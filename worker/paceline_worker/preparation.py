@@ -70,6 +70,7 @@ class Preparation:
         start = next((each for each in assignment.checkpoints if each.id == rendezvous.checkpoint), None)
         if start:
             self._outbox.resumed_from(start)
+        self._outbox.watch_for(values, scratch / "resume")
         warm_start = None
         if (source := self._spec.starts_from()) and (source.is_input or not start):
             if not assignment.warm_start:

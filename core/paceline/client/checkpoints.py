@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import posixpath
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.client.transport import Json
+from paceline.errors import printable
 from paceline.formats.checkpoint import MANIFEST, CheckpointError
 from paceline.formats.replacing import check_replaceable, put
 
@@ -17,30 +19,42 @@ BLOCK_BYTES = 1 << 16
 
 def receive(checkpoint: Json, archive: Iterator[bytes], folder: Path, force: bool = False) -> None:
     # The manifest goes last, as it vouches for the others.
-    targets = {name: _target(folder, name) for name in sorted(checkpoint["files"], key=lambda name: name == MANIFEST)}
+    links = checkpoint.get("links", {})
+    targets = _targets(folder, [*links, *sorted(checkpoint["files"], key=lambda name: name == MANIFEST)], links)
     coming = {targets[name]: file["sha256"] for name, file in checkpoint["files"].items()}
+    coming |= {targets[name]: f"link to {printable(to)}" for name, to in links.items()}
     if not force:
         check_replaceable(coming)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
         drafts = {name: Path(scratch, str(number)) for number, name in enumerate(targets)}
         try:
-            hashes = dict(_unpack(archive, drafts))
+            hashes = dict(_unpack(archive, {name: drafts[name] for name in checkpoint["files"]}))
         except tarfile.TarError as error:
             raise CheckpointError(f"{checkpoint['id']} arrived damaged: {error}") from None
         for name, file in checkpoint["files"].items():
             if hashes.get(name) != file["sha256"]:
                 raise CheckpointError(f"{name} of {checkpoint['id']} arrived damaged: its SHA-256 does not match")
+        for name, to in links.items():
+            drafts[name].symlink_to(to)
         put({target: drafts[name] for name, target in targets.items()}, coming)
 
 
-def _target(folder: Path, name: str) -> Path:
-    target = folder / name
-    if not target.parent.resolve().is_relative_to(folder.resolve()):
-        raise CheckpointError(f'the checkpoint\'s file "{name}" would be written outside {folder}')
-    if target.is_dir() or any(parent.is_file() for parent in target.parents):
-        raise CheckpointError(f"a folder or a file is in the way of {target}; download to another folder")
-    return target
+def _targets(folder: Path, names: list[str], links: dict[str, str]) -> dict[str, Path]:
+    targets, root = {name: folder / name for name in names}, folder.resolve()
+    made = {targets[name] for name in links}
+    for parent, name in {target.parent: name for name, target in targets.items()}.items():
+        if not parent.resolve().is_relative_to(root) or not made.isdisjoint([parent, *parent.parents]):
+            raise CheckpointError(f'the checkpoint\'s file "{name}" would be written outside {folder}')
+        if any(each.is_file() for each in (parent, *parent.parents)):
+            raise CheckpointError(f"a file is in the way of {targets[name]}; download to another folder")
+    for name, target in targets.items():
+        if target.is_dir() and not (name in links and target.is_symlink()):
+            raise CheckpointError(f"a folder is in the way of {target}; download to another folder")
+    for name, to in links.items():
+        if to != posixpath.normpath(to) or not (targets[name].parent / to).resolve().is_relative_to(root):
+            raise CheckpointError(f'the checkpoint\'s link "{name}" would lead outside {folder}')
+    return targets
 
 
 def _unpack(archive: Iterator[bytes], drafts: dict[str, Path]) -> Iterator[tuple[str, str]]:

@@ -15,7 +15,7 @@ from paceline.spec.language_model import MAX_TEMPLATE_CHARACTERS, TEMPLATE_FIELD
 from paceline.spec.overrides import overridden
 from paceline.spec.pretrained import BASE, BASE_FIELD
 from paceline.spec.sweep import parse_sweep
-from paceline.spec.workloads import parse_job
+from paceline.spec.workloads import check_modes, parse_new_job
 
 NOT_YET_UPLOADED = "ds-000000000000"
 """Stands for a model's folder in a spec that is only checked, or that is trained with no service."""
@@ -83,11 +83,12 @@ class LocalSpec:
     def check(self) -> WorkloadSpec:
         """Raise SpecError unless it is a valid spec, of any workload. For a sweep, this is one trial's."""
         document = self._named_after_files()
-        return parse_sweep(document)[2] if self.is_sweep else parse_job(document)
+        return parse_sweep(document)[2] if self.is_sweep else parse_new_job(document)
 
     def validated(self) -> JobSpec:
         """As the spec of a training job."""
-        return validate(JobSpec, self._named_after_files())
+        check_modes(spec := validate(JobSpec, self._named_after_files()))
+        return spec
 
     def _named_after_files(self) -> dict[str, Any]:
         names = {role: paths[0].name or "." for role, paths in self.paths.items()}

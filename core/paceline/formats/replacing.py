@@ -35,7 +35,7 @@ def check_replaceable(targets: Mapping[Path, str | None]) -> None:
     written: dict[Path, tuple[str] | None] = {}
     with _record() as record:
         query = "SELECT contents FROM written WHERE path = ?"
-        written = {path: record.execute(query, [_key(path)]).fetchone() for path in held}
+        written = {path: record.execute(query, [key]).fetchone() for path, key in _keys(held).items()}
     listed = cache(_listed_by_manifest)
     foreign = [
         path
@@ -48,7 +48,7 @@ def check_replaceable(targets: Mapping[Path, str | None]) -> None:
 
 def remember(written: Mapping[Path, str | None]) -> None:
     """Each path comes with its SHA-256, if that is known."""
-    rows = [(_key(path), found) for path, known in written.items() if (found := known or _contents(path))]
+    rows = [(key, found) for path, key in _keys(written).items() if (found := written[path] or _contents(path))]
     with _record() as record, record:
         record.executemany("REPLACE INTO written VALUES (?, ?)", rows)
 
@@ -105,8 +105,9 @@ def _stamp(path: Path) -> Iterable[int]:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else ()
 
 
-def _key(path: Path) -> bytes:
-    return os.fsencode(path.parent.resolve() / path.name)
+def _keys(paths: Iterable[Path]) -> dict[Path, bytes]:
+    real = cache(Path.resolve)
+    return {path: os.fsencode(real(path.parent) / path.name) for path in paths}
 
 
 def _listed_by_manifest(folder: Path) -> dict[Path, str]:
