@@ -1,6 +1,7 @@
 """A spec's author decides what it costs to parse, so none is parsed while other writers wait."""
 
 import ast
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -75,14 +76,24 @@ def test_no_spec_is_parsed_in_a_transaction_of_a_sweep(tmp_path, parsed):
     assert (bench.cluster.sweeps.get(sweep.id).state, len(parsed) > 3, any(parsed)) == ("succeeded", True, False)
 
 
-def test_code_that_is_given_a_session_parses_specs_only_through_prepared():
-    def parses(call):
-        name = ast.unparse(call.func)
-        return name in ("parse_job", "parse_sweep") or name.endswith(("Spec.model_validate", ".resumed"))
+def called_in(node):
+    calls = [ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call)]
+    return {"parse_job" if call.endswith("Spec.model_validate") else call.rpartition(".")[2] for call in calls}
 
-    core, direct = Path(paceline.__file__).parent, set()
-    for path in (path for folder in ("store", "sweeps", "scheduler") for path in (core / folder).glob("*.py")):
-        for function in (each for each in ast.walk(ast.parse(path.read_text())) if isinstance(each, ast.FunctionDef)):
-            if any(parses(each) for each in ast.walk(function) if isinstance(each, ast.Call)):
-                direct.add(f"{path.stem}.{function.name}")
-    assert direct == {"jobs._resumed", "sweeps.dry_run"}  # neither of which has a session
+
+def may_be_writing(node):
+    """A block under `write()`, or a function that is handed a session."""
+    if isinstance(node, ast.With):
+        return any("write" in called_in(each) for each in node.items)
+    return isinstance(node, ast.FunctionDef) and bool(re.search(r"session: Session|self\._?session", ast.unparse(node)))
+
+
+def test_no_code_that_may_run_in_a_write_transaction_parses_a_spec_but_through_prepared():
+    core = Path(paceline.__file__).parent
+    paths = [path for folder in ("store", "sweeps", "scheduler") for path in (core / folder).glob("*.py")]
+    nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    parsers = {"parse_job", "parse_sweep", "resumed"}
+    parsers |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef) and called_in(node) & parsers}
+    scopes = [(f"{name}:{node.lineno}", called_in(node)) for name, node in nodes if may_be_writing(node)]
+    assert any("prepared" in calls for _, calls in scopes)
+    assert {place: calls & parsers for place, calls in scopes if calls & parsers} == {}

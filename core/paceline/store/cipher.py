@@ -28,6 +28,8 @@ NONCE_BYTES = 12
 _KEY = "key for secrets"
 _SET_IT = "set PACELINE_SECRET_KEY to one long random value for every process, and run `paceline migrate`"
 
+_NO_KEY = f"this process has no key for secrets; the administrator must {_SET_IT}"
+
 
 class Cipher:
     def __init__(self, database: Database, storage: Storage, settings: Settings) -> None:
@@ -43,7 +45,7 @@ class Cipher:
             if self._home_may_keep and not self._key():
                 self._make_key(session, replacing=bool(_encrypted(session)))
             if not (key := self._key()):
-                raise ConflictError(f"the service has no key for secrets; its administrator must {_SET_IT}")
+                raise ConflictError(_NO_KEY)
             if fault := self._mismatch(session):
                 raise ConflictError(fault)
             fingerprints.record(session, _KEY, _fingerprint(key))
@@ -99,6 +101,8 @@ class Cipher:
 
     def _mismatch(self, session: Session) -> str | None:
         key, recorded = self._key(), fingerprints.recorded(session, _KEY)
+        if recorded and not key and not self._home_may_keep:
+            return _NO_KEY
         if key and recorded and recorded != _fingerprint(key):
             return (
                 "this process's key for secrets is not the service's; "

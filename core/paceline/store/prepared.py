@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 from sqlalchemy.orm import Session
 
-from paceline.errors import PacelineError
+from paceline.errors import ConflictError, PacelineError
 from paceline.spec import WorkloadSpec, parse_job
 from paceline.store.database import Database
 from paceline.store.models import Job
+
+MAX_RUNS = 20
 
 Result = TypeVar("Result")
 
@@ -28,13 +30,14 @@ class Transactions:
 
     def write(self, work: Callable[[Session], Result]) -> Result:
         """Where `work` needs a new result, it is rolled back, and run again once that result is there."""
-        while True:
+        for _ in range(MAX_RUNS):
             try:
                 with self._database.write() as session:
                     session.info["prepared"] = self._results
                     return work(session)
             except _UnpreparedError as wanted:
                 self._prepare(wanted.key, wanted.call)
+        raise ConflictError("what this request depends on keeps changing; try again")
 
     def parse_ahead(self, spec: object) -> None:
         """For work that reads many jobs' specs, and would else begin again for each."""
@@ -48,7 +51,10 @@ class Transactions:
 
 
 def prepared(session: Session, function: Callable[..., Result], *arguments: object) -> Result:
-    """What a pure function returns or raises. In one of `Transactions`, it is called with no lock held."""
+    """What a pure function returns or raises. In one of `Transactions`, it is called with no lock held.
+
+    The arguments must be values that their `repr` tells apart, and so not rows.
+    """
     if (results := session.info.get("prepared")) is None:
         return function(*arguments)
     if (key := _key(function, *arguments)) not in results:

@@ -6,10 +6,10 @@ from sqlalchemy.orm import Session
 from paceline.errors import NotFoundError
 from paceline.spec import SpecError
 from paceline.spec.workload import SourceJob, WarmStartSpec
-from paceline.store import bases, checkpoints, garbage
+from paceline.store import bases, checkpoints, garbage, privacy
 from paceline.store.lifecycle import find_job
-from paceline.store.models import Job, WarmStart
-from paceline.store.prepared import spec_of
+from paceline.store.models import Job, Json, WarmStart
+from paceline.store.prepared import prepared, spec_of
 from paceline.store.projects import sees
 from paceline.store.users import ADMIN
 
@@ -35,7 +35,7 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
         (same if owner == ADMIN else same.where(WarmStart.owner == owner)).with_for_update(read=True)
     )
     whole = (each for each in pins if not spec.is_input or each.size == sum(f["size"] for f in each.files.values()))
-    if kept := next(whole, None):
+    if kept := next((each for each in whole if each.owner == owner or not privacy.has_private(each.files)), None):
         prefix, files, size, base = kept.prefix, kept.files, kept.size, kept.base
     else:
         field = "job"
@@ -49,6 +49,8 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
         if missing := [name for name in spec.needed_files if name not in found.files]:
             raise SpecError({f"{spec.field}.checkpoint": f"has no {missing[0]} to start from"})
         files = found.files if spec.is_input else {name: found.files[name] for name in spec.needed_files}
+        if private := prepared(session, _withheld, job.owner, job.spec, files, owner):
+            raise SpecError({f"{spec.field}.checkpoint": privacy.refusal(job, min(private.values()))})
         network = spec_of(session, job).base_model()
         try:
             base = bases.of_job(session, job).id if spec.is_input and network and network.keeps_base else None
@@ -56,6 +58,10 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
             raise SpecError({f"{spec.field}.job": str(error)}) from None
     source = {"source_job_id": spec.job, "checkpoint_id": spec.checkpoint}
     return WarmStart(**source, owner=owner, prefix=prefix, files=files, size=size, base=base)
+
+
+def _withheld(owner: str, spec: Json, files: Json, reader: str) -> dict[str, str]:
+    return privacy.withheld(Job(owner=owner, spec=spec), files, reader)
 
 
 def of_job(session: Session, job_id: str) -> WarmStart | None:
