@@ -145,6 +145,8 @@ class CheckpointView(View):
     best: bool = False
     metrics: Values
     files: dict[str, StoredFile]
+    links: dict[str, str] = Field({}, description="Links to its folders, each with its target relative to itself.")
+    withheld: list[str] = Field([], description="Files that only the job's owner gets, as they hold a secret.")
     created_at: datetime
 
     @classmethod

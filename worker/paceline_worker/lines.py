@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import deque
 from collections.abc import Iterable
 
 from paceline.spec.environment import MAX_VALUE_CHARACTERS
@@ -9,6 +10,8 @@ from paceline.spec.environment import MAX_VALUE_CHARACTERS
 MAX_LOG_LINES = 100_000
 MAX_LOG_BYTES = 32 << 20
 """These two are of one attempt on one worker. Under a quota, the log also takes no more than half of the room left."""
+TAIL_SHARE = 0.1
+"""Of a log that passes them, this share is its end."""
 MAX_LINE_CHARACTERS = 4000
 _KEPT_BYTES = 4 * (MAX_LINE_CHARACTERS + MAX_VALUE_CHARACTERS)
 """A line is cut to its length only after masking, so that the cut leaves no part of a secret."""
@@ -50,6 +53,28 @@ def _last_drawn(line: bytes) -> bytes:
 def _text(line: bytes) -> str:
     text = _last_drawn(line)[:_KEPT_BYTES].decode(errors="replace").replace("\0", "\ufffd")
     return text if (text := _ESCAPE.sub("", text)).strip() else ""
+
+
+class LineThinner:
+    """Past a log's limits only its end is kept, so of a flood only the latest lines need to reach the worker."""
+
+    def __init__(self) -> None:
+        self._lines_left, self._bytes_left = MAX_LOG_LINES, MAX_LOG_BYTES
+        self._held = deque[str](maxlen=int(MAX_LOG_LINES * TAIL_SHARE))
+
+    def feed(self, lines: list[str]) -> list[str]:
+        """Those to pass on at once."""
+        if min(self._lines_left, self._bytes_left) < 0:
+            self._held.extend(lines)
+            return []
+        self._lines_left, self._bytes_left = self._lines_left - len(lines), self._bytes_left - sum(map(len, lines))
+        return lines
+
+    def held(self) -> list[list[str]]:
+        """The others, in batches that fit a message."""
+        lines = list(self._held)
+        self._held.clear()
+        return [lines[start : start + 500] for start in range(0, len(lines), 500)]
 
 
 class Masker:

@@ -4,12 +4,25 @@ import re
 import shlex
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from paceline.formats.checkpoint import FileName
 from paceline.spec.environment import OR_EMPTY, Word, is_empty
 from paceline.spec.fields import Name, NonNegative, Section, refuse
+from paceline.spec.watches import BestSpec, Mode
 from paceline.spec.workload import GitSpec, JobChanges, ResumePoint, WorkloadSpec
+
+MAX_RANGE_CHARACTERS = 1_000_000
+"""In all of a spec's expressions. Python compiles a range such as [a-z] by visiting each character in it."""
+_WIDE_RANGE = re.compile(r"-(?:\\[uUN]|\\?[^\0-\xff])")
 
 _WORDS = TypeAdapter[list[str]](list[Word], config=Section.model_config)
 
@@ -34,10 +47,23 @@ def _has_a_value(expression: str) -> str:
     return expression
 
 
+def _quick_to_compile(expressions: Any) -> Any:
+    texts = [each for each in expressions.values() if isinstance(each, str)] if isinstance(expressions, dict) else []
+    widths = (256 * text.count("-") + 65_536 * len(_WIDE_RANGE.findall(text)) for text in texts)
+    if sum(widths) > MAX_RANGE_CHARACTERS:
+        raise ValueError(r"have too many wide ranges of characters, which are slow to compile; use \w or \S for them")
+    return expressions
+
+
 def value_group(pattern: re.Pattern[str]) -> int | None:
     """The first group that is not called `step` or `epoch`."""
     taken = {pattern.groupindex.get(name) for name in ("step", "epoch")}
     return next((number for number in range(1, pattern.groups + 1) if number not in taken), None)
+
+
+def is_as_good(value: float | None, best: float | None, mode: Mode) -> bool:
+    """Of two checkpoints with one score, the later has all that the earlier has."""
+    return value is not None and (best is None or (value >= best if mode == "max" else value <= best))
 
 
 def input_variable(name: str) -> str:
@@ -50,14 +76,16 @@ def _input_name(name: str) -> str:
     return name
 
 
+Command = Annotated[str | list[str], WrapValidator(_line_or_words)]
 Expression = Annotated[Word, Field(max_length=1000), AfterValidator(_has_a_value)]
 
 
 class _Command(Section):
     # A base of its own, so that these fields come first wherever a spec is shown.
     name: Name | None = None
-    command: Annotated[str | list[str], WrapValidator(_line_or_words)] = Field(
-        description="A line for bash, or a list of words. It runs once on each of the job's workers."
+    command: Command = Field(description="A line for bash, or a list of words. It runs once on each of the workers.")
+    resume_command: Command | None = Field(
+        None, exclude_if=is_empty, description="Runs in place of `command` in an attempt that has a checkpoint."
     )
     code: Name | None = Field(None, description="The working folder.")
     git: GitSpec | None = Field(None, exclude_if=is_empty, description="Where the code came from.")
@@ -65,8 +93,11 @@ class _Command(Section):
         {}, max_length=100, description="Datasets. Each becomes a folder, named by PACELINE_INPUT_NAME."
     )
     output: FileName | None = Field(None, description="A path in the working folder to use as the output folder.")
-    metrics: Annotated[dict[Name, Expression], OR_EMPTY] = Field(
+    metrics: Annotated[dict[Name, Expression], BeforeValidator(_quick_to_compile), OR_EMPTY] = Field(
         {}, max_length=50, description="For each metric, a regular expression that finds it in the output."
+    )
+    best: BestSpec | None = Field(
+        None, exclude_if=is_empty, description="The metric that picks the best checkpoint. By default, val/loss."
     )
     grace_seconds: Annotated[NonNegative, Field(le=3600)] = Field(
         60.0, description="From the request to stop until SIGKILL."
@@ -97,6 +128,8 @@ class ScriptSpec(WorkloadSpec, _Command):
         for role, dataset in self.uploads().items():
             if dataset.lower().startswith("builtin:"):
                 wrong[*role.split(".")] = "must be an uploaded dataset or a path; the built-in ones have no files"
+        if self.best and not self.best.mode:
+            wrong["best", "mode"] = f'is required, as "{self.best.metric}" does not say whether min or max is better'
         names: dict[str, str] = {}
         for name in self.inputs:
             if (other := names.setdefault(input_variable(name), name)) != name:
@@ -112,6 +145,11 @@ class ScriptSpec(WorkloadSpec, _Command):
     def default_name(self) -> str:
         line = self.command if isinstance(self.command, str) else shlex.join(self.command)
         return next(iter(re.findall(r"[\w.-]{1,100}\.(?:py|sh)\b", line)), self.kind)
+
+    @property
+    def watched(self) -> tuple[str, Mode]:
+        """The metric that ranks its checkpoints, and its direction."""
+        return (self.best.metric, self.best.mode or "min") if self.best else ("val/loss", "min")
 
     @property
     def stop_seconds(self) -> float:

@@ -18,6 +18,9 @@ class Ranked(Protocol):
     @property
     def improved(self) -> bool: ...
 
+    @property
+    def step(self) -> int: ...
+
 
 Kept = TypeVar("Kept", bound=Ranked)
 
@@ -28,8 +31,9 @@ def best_of(checkpoints: Sequence[Kept]) -> Kept | None:
 
 
 def surplus(checkpoints: Sequence[Kept], keep_last: int) -> list[Kept]:
-    best = best_of(checkpoints)
-    return [each for each in checkpoints[:-keep_last] if each is not best]
+    """Nor is the furthest let go of, which is an earlier one if a script has started again from its beginning."""
+    best, furthest = best_of(checkpoints), max(reversed(checkpoints), key=lambda each: each.step, default=None)
+    return [each for each in checkpoints[:-keep_last] if each is not best and each is not furthest]
 
 
 def of_job(session: Session, job_id: str) -> Sequence[Checkpoint]:
@@ -60,7 +64,8 @@ def add(session: Session, job: Job, checkpoint: Checkpoint) -> None:
 def _stored_bytes(checkpoints: Sequence[Checkpoint]) -> int:
     """A file that several of them share counts once."""
     files = ((each.prefix, name, file) for each in checkpoints for name, file in each.files.items())
-    return sum({garbage.key_of(prefix, name, file): file["size"] for prefix, name, file in files}.values())
+    objects = {garbage.key_of(prefix, name, file): file.get("pack", file["size"]) for prefix, name, file in files}
+    return sum(objects.values())
 
 
 def remove(session: Session, job: Job, checkpoints: Sequence[Checkpoint]) -> None:

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 
-from sqlalchemy import func, insert, or_, select, update
+from sqlalchemy import delete, func, insert, or_, select, update
 from sqlalchemy.orm import Session
 
 from paceline.spec import WorkloadSpec
-from paceline.store import checkpoints, counters, lifecycle, parts, quotas
+from paceline.store import checkpoints, counters, lifecycle, parts, quotas, ranking
 from paceline.store.database import now
 from paceline.store.models import Attempt, Checkpoint, Dataset, Figure, Job, Json, LogLine, Metrics, new_id
 from paceline.store.states import State, Stop, reaches
@@ -38,6 +40,26 @@ class AttemptWriter:
             self.session.execute(insert(LogLine), [shared | {"line": line} for line in lines])
             self._charge(*lines)
 
+    def roll_log(
+        self, ranks: Sequence[int], keep: int, drop: int, notice: str | None, lines: Sequence[tuple[int, str]]
+    ) -> None:
+        """Of these ranks' lines, drop so many before the last `keep`, and add new ones. `notice` marks the gap."""
+        if not self._may_log:
+            return
+        theirs = (LogLine.job_id == self.job.id, LogLine.attempt == self.attempt.number, LogLine.rank.in_(ranks))
+        query = select(LogLine.number, LogLine.line).where(*theirs).order_by(LogLine.number.desc())
+        if stale := self.session.execute(query.offset(keep).limit(drop)).all():
+            first, last = stale[-1].number, stale[0].number
+            self.job.stored_bytes -= sum(row_bytes(each.line) for each in stale)
+            if notice:
+                self.session.execute(update(LogLine).where(LogLine.number == first).values(line=notice))
+                self._charge(notice)
+            self.session.execute(delete(LogLine).where(*theirs, LogLine.number.between(first + bool(notice), last)))
+        elif notice:
+            self.log(ranks[0], [notice])
+        for rank, group in groupby(lines, key=itemgetter(0)):
+            self.log(rank, [line for _, line in group])
+
     def publish(self, rendezvous: Json) -> None:
         self.attempt.rendezvous = rendezvous
 
@@ -56,6 +78,8 @@ class AttemptWriter:
         self.attempt.first_step = step = progress["step"]
         self.attempt.started_at = now(self.session)
         where = f"goes on from the checkpoint at step {step}" if step else "starts at step 0"
+        if self.job.kind == "script":  # nobody knows yet whether it will read its checkpoint
+            where = f"starts, with its checkpoint from step {step} put back" if step else "starts"
         total = f" of {progress['total_steps']}" if progress.get("total_steps") else ""
         lifecycle.add_event(self.session, self.job, "started", f"{subject} {where}{total}.")
 
@@ -76,6 +100,7 @@ class AttemptWriter:
         row.epoch = row.epoch if epoch is None else epoch
         self._charge(row.values)
         self.job.metrics = self.job.metrics | values
+        ranking.score_at(self.session, self.job, step, values)
         self._pause_at_rung(row.epoch, values)
 
     def epoch(self, epoch: int, step: int, seconds: float, values: Json) -> None:
@@ -111,8 +136,10 @@ class AttemptWriter:
     def commit_checkpoint(self, fields: Json, upload_seconds: float = 0.0) -> None:
         """List a checkpoint whose last byte is stored."""
         owner = {"id": new_id("ckpt"), "job_id": self.job.id, "attempt": self.attempt.number}
-        checkpoints.add(self.session, self.job, new := Checkpoint(**owner, **fields, created_at=now(self.session)))
-        self.attempt.checkpointed = True
+        new = Checkpoint(**owner, **fields, created_at=now(self.session))
+        ranking.rank(self.session, self.job, new)
+        checkpoints.add(self.session, self.job, new)
+        self.attempt.checkpointed |= new.details.get("new", True)  # a longer log is no progress
         counters.count(self.session, "checkpoints")
         counters.count(self.session, "checkpoint_bytes", amount=new.size)
         counters.observe(self.session, "checkpoint_upload", upload_seconds)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from paceline.store import checkpoints
 from paceline.store.models import Metrics, Trial
 from paceline.store.states import TrialState
 
@@ -21,11 +22,12 @@ class Score:
 
 
 def score(session: Session, job_id: str, metric: str, mode: str, rung: int | None) -> Score:
-    found = Score()
+    found, latest = Score(), None
     rows = select(Metrics.epoch, Metrics.values).where(Metrics.job_id == job_id).order_by(Metrics.number)
     for epoch, values in session.execute(rows).all():
         found.names.update(values)
         if metric in values:
+            latest = values[metric]
             known = [each for each in (found.best, values[metric]) if each is not None]
             found.best, found.is_finite = (
                 (max if mode == "max" else min)(known, default=None),
@@ -34,6 +36,9 @@ def score(session: Session, job_id: str, metric: str, mode: str, rung: int | Non
             found.reached = bool(rung and epoch and epoch >= rung)
             if found.reached:
                 break
+    # A script may have overwritten its best model, and its result is what can still be downloaded.
+    if not rung and (stored := checkpoints.best_of(checkpoints.of_job(session, job_id))) and "watch" in stored.details:
+        found.best = stored.metrics.get(metric, latest)
     return found
 
 

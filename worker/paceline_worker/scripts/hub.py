@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from paceline.spec import ScriptSpec
 from paceline.store.states import Outcome
 from paceline_worker.messages import Ended, RankChannel
-from paceline_worker.scripts import wire
+from paceline_worker.scripts import command, wire
 from paceline_worker.scripts.reports import Report, Reports, Warn
+from paceline_worker.scripts.restarts import RestartWatch
+from paceline_worker.scripts.scoring import Scorer
 from paceline_worker.scripts.wire import Note
-from paceline_worker.workload import Launch
+from paceline_worker.workload import Launch, Resumed
 
 TICK_SECONDS = 0.25
 QUIET_SECONDS = 2.0
@@ -48,7 +50,10 @@ class _Save:
 
 class Hub:
     def __init__(self, spec: ScriptSpec, launch: Launch, channel: RankChannel, warn: Warn) -> None:
-        self._launch, self._warn = launch, warn
+        self._launch, self._channel, self._warn = launch, channel, warn
+        self._scorer, self._prints_metrics = Scorer(spec, launch.resumed), bool(spec.metrics)
+        resumed = launch.resumed if command.has_checkpoint(launch) else Resumed()
+        self._restarts = RestartWatch(resumed, bool(spec.resume_command))
         self._period = spec.checkpoint.every_seconds or math.inf
         self._reports = Reports(channel, launch.resumed.step, warn)
         self._agents: dict[int, asyncio.StreamWriter] = {}
@@ -70,6 +75,7 @@ class Hub:
 
     async def run(self) -> None:
         await self._gathered.wait()
+        self._scorer.start()
         self._broadcast("start")
         timer = asyncio.create_task(self._keep_time())
         await self._exited.wait()
@@ -107,7 +113,7 @@ class Hub:
                 case "reply":
                     self._replies[node].put_nowait(note)
                 case "report":
-                    self._reports.add(Report.model_validate(note))
+                    self._take(Report.model_validate(note))
                 case "stop":
                     self._ask_to_stop(Ended(**note["ended"]))
                 case "exited":
@@ -128,13 +134,22 @@ class Hub:
                         answer = self._poll(note) if note["op"] == "poll" else await self._save(note, reader)
                         writer.write(b"1" if answer else b"0")
                     else:
-                        self._reports.add(Report.model_validate(note))
+                        self._take(Report.model_validate(note))
                 except ValueError:
                     rules = "whole steps from 0, names of up to 200 characters, and up to 1 MiB in all"
                     self._warn("report", f"A report was dropped. job.report takes {rules}.")
         finally:
             if rank is not None:
                 self._scripts -= Counter([rank])
+
+    def _take(self, report: Report) -> None:
+        if point := self._reports.add(report):
+            self._scorer.note(point, has_own_step=report.step is not None)
+        self._count(*(("epoch", report.epoch) if report.step is None else ("step", report.step)))
+
+    def _count(self, unit: str, count: int | None) -> None:
+        if count is not None and (event := self._restarts.note(unit, count)):
+            self._channel.send(event)
 
     def _poll(self, note: Note) -> bool:
         question, call = self._questions[note["question"]], note["call"]
@@ -201,12 +216,22 @@ class Hub:
         return all(reply.get("still", 0) >= seconds for reply in await self._ask_agents("still", writers=writers))
 
     async def _store(self, occasion: str, step: int | None) -> list[Note]:
+        # An agent sends the metrics that have been printed so far before it answers.
+        ages = await self._ask_agents("still", writers=False) if self._prints_metrics or not self._explicit else []
         if step is not None:
             self._reports.advance(step)
         self._reports.flush()
         progress = self._reports.progress
-        fields = {"step": progress.step, "epoch": progress.epoch or None, "metrics": self._reports.latest}
-        replies = await self._ask_agents("store", occasion=occasion, explicit=self._explicit, checkpoint=fields)
+        if self._explicit:
+            values = self._scorer.at_save(progress.step)
+        else:
+            values = self._scorer.at_write(min((each.get("still", 0) for each in ages), default=0), occasion == "final")
+        metrics, improved, watch = self._scorer.fields(self._reports.latest, values)
+        fields = {"step": progress.step, "epoch": progress.epoch or None, "metrics": metrics, "improved": improved}
+        details = {"watch": watch, "counts": self._restarts.counts, "occasion": occasion}
+        replies = await self._ask_agents(
+            "store", occasion=occasion, explicit=self._explicit, checkpoint=fields, details=details
+        )
         if all(reply.get("stored") for reply in replies):
             self._saved_at = time.monotonic()
         return replies

@@ -9,9 +9,12 @@ import os
 import select
 import signal
 import sys
+import time
 from contextlib import suppress
 
 PR_SET_CHILD_SUBREAPER = 36
+DRAIN_SECONDS = 1.0
+"""How long a program that reads a pipe has to finish, once nothing writes to the pipe."""
 
 
 def adopt_orphans() -> None:
@@ -19,13 +22,31 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def _processes() -> list[str]:
+    return list(filter(str.isdigit, os.listdir("/proc")))  # noqa: PTH208 - pathlib is slow to import
+
+
 def _children() -> set[int]:
     found = set()
-    for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208 - pathlib is slow to import
+    for name in _processes():
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:  # noqa: PTH123
             if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
                 found.add(int(name))
     return found
+
+
+def _pipe(process: object, descriptor: int) -> str | None:
+    with suppress(OSError):
+        target = os.readlink(f"/proc/{process}/fd/{descriptor}")  # noqa: PTH115
+        return target if target.startswith("pipe:") else None
+    return None
+
+
+def _fed(pids: set[int]) -> set[int]:
+    """Those that read what another program prints, as `tee` does. To end one first would break that program's save."""
+    inputs = {pid: pipe for pid in pids if (pipe := _pipe(pid, 0))}
+    outputs = {_pipe(name, descriptor) for name in _processes() for descriptor in (1, 2)} if inputs else set()
+    return {pid for pid, pipe in inputs.items() if pipe in outputs}
 
 
 def _signal(pids: set[int], number: int) -> None:
@@ -60,6 +81,7 @@ def main(command: list[str]) -> int:
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     first, code, stopping, told = _start(command), None, False, set[int]()
+    spared_until: dict[int, float] = {}
     # After a request to stop, a shell dies at once, while the program that it started may still be saving.
     while code is None or (stopping and _children()):
         ready = select.select([0, wakeups], [], [], 0.05 if stopping else None)[0]
@@ -71,8 +93,10 @@ def main(command: list[str]) -> int:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 code = os.waitstatus_to_exitcode(ended[1]) if ended[0] == first else code
         if stopping:  # a process is told once its parent has gone, so a launcher can pass the signal on in its own way
-            _signal((children := _children()) - told, signal.SIGTERM)
-            told |= children
+            untold, clock = _children() - told, time.monotonic()
+            spared_until |= dict.fromkeys(_fed(untold), clock + DRAIN_SECONDS)
+            _signal(due := {pid for pid in untold if spared_until.get(pid, 0) < clock}, signal.SIGTERM)
+            told |= due
     kill_descendants()
     return 128 + signal.SIGKILL if code is None else code if code >= 0 else 128 - code
 

@@ -45,10 +45,11 @@ class Reports:
         self._first: tuple[int, float] | None = None
         self._shown = self.progress
 
-    def add(self, report: Report) -> None:
+    def add(self, report: Report) -> MetricsReport | None:
+        """Returns the point that it makes, if any."""
         values = {name: value for name, value in report.values.items() if self._accepts(name, report.rank)}
         if not values and (report.values or report.rank):
-            return
+            return None
         self._counts_steps |= report.step is not None and not report.printed
         step = report.step
         if step is None:
@@ -60,6 +61,7 @@ class Reports:
             self._held = MetricsReport(step=step, epoch=report.epoch, values=earlier | values)
             self.latest |= self._held.values
             self._send_held()
+        return MetricsReport(step=step, values=values) if values else None
 
     def _accepts(self, name: str, rank: int) -> bool:
         if name not in self._ranks and len(self._ranks) >= MAX_NAMES:

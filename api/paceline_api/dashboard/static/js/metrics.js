@@ -32,8 +32,11 @@ export const byImportance = (names) => [...names].sort((a, b) => rank(a) - rank(
 /** Whether the job counts epochs. One that does not has only steps. */
 export const hasEpochs = (job) => job.spec.epochs != null;
 
-/** A script's best checkpoint is only its latest. */
-export const hasBest = (job) => hasEpochs(job) && Object.keys(job.best_metrics).length > 0;
+const watched = (job) => job.spec.best?.metric ?? (job.kind === "script" ? "val/loss" : undefined);
+
+/** A script's best checkpoint is only its latest, unless it has a value of the metric that ranks them. */
+export const hasBest = (job) =>
+  hasEpochs(job) ? Object.keys(job.best_metrics).length > 0 : job.best_metrics[watched(job)] != null;
 
 /** The values of the best checkpoint, which is also the one that is tested; until there is one, the latest. */
 export function results(job) {
@@ -43,6 +46,6 @@ export function results(job) {
 
 /** The name of the one metric that says best how a job is doing. */
 export function headline(job) {
-  const [chosen, values] = [job.spec.best?.metric, results(job)];
+  const [chosen, values] = [watched(job), results(job)];
   return Object.hasOwn(values, chosen) ? chosen : byImportance(Object.keys(values))[0];
 }

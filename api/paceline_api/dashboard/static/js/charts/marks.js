@@ -22,6 +22,7 @@ export function interruptions(events) {
   for (const { kind, step, message } of events) {
     if (!open && Object.hasOwn(LABELS, kind)) marks.push((open = { step, label: LABELS[kind] }));
     if (open && kind === "resized") open.label += `, ranks: ${message.match(/\d+/)[0]}`;
+    if (kind === "restarted" && marks.length) marks.at(-1).label = "restarted";
     if (open && kind === "started") {
       open.step = step;
       open = null;

@@ -63,7 +63,7 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
     const { job } = feed;
     if (!names().includes(current)) current = job.kind === "predict" ? "checkpoints" : NAMES[0];
     ui.setTitle(`${job.name}, ${job.state}`);
-    patch(summary, header(job, me, feed), command(job), standing(feed), ui.why(job), endings(feed));
+    patch(summary, header(job, me, feed), command(job), standing(feed), ui.why(job), doubts(feed), endings(feed));
     patch(tabs, names().map(tab));
     if (!panels.has(current)) {
       const panel = root.appendChild(h("div.stack", { role: "tabpanel", "aria-label": sentence(current) }));
@@ -99,6 +99,13 @@ function header(job, me, feed) {
     ),
     h("div.actions", actions(job, me, feed)),
   );
+}
+
+/** Why the model may not be that of an undisturbed run. */
+function doubts({ job, events }) {
+  const last = (kind) => events.findLast((each) => each.kind === kind)?.message;
+  const inexact = !job.exact && `This job is no longer exact. ${last("platform_changed") ?? ""}`;
+  return [inexact, last("restarted")].map((text) => text && ui.notice("warn", h("span.text", text)));
 }
 
 /** What a job that has succeeded said at the end of its last attempt: why it stopped early, and if it learnt nothing. */

@@ -1,0 +1,77 @@
+"""Which of a script's checkpoints is the best, and which trial of a sweep wins."""
+
+import pytest
+
+from tests.e2e.commands import output_of, python
+from tests.e2e.specs import story
+from tests.harness.results import train
+
+LOSSES = "for step, loss in enumerate([0.9, 0.1, 0.5, 0.6, 0.7, 0.8], 1):\n    (out / 'model').write_text(str(loss))\n"
+PRINTED = {"metrics": {"val/loss": r"loss (\S+)"}}
+
+
+@pytest.mark.parametrize(
+    ("body", "more"),
+    [
+        ("job.report({'val/loss': loss}, step=step); job.save(step)", {}),
+        ("job.save(step); job.report({'val/loss': loss}, step=step); time.sleep(0.3)", {}),
+        ("job.report({'val/loss': loss}); job.report({'val/accuracy': 1}); job.save()", {}),
+        ("print('loss', loss); job.save(step)", PRINTED),
+        ("job.report({'val/loss': 1 / step, 'f1': -loss}, step=step); job.save(step)", {"best": "f1"}),
+    ],
+    ids=["reported", "reported-after-the-save", "no-steps", "printed", "best"],
+)
+def test_the_best_checkpoint_is_the_one_with_the_best_value_at_its_step(client, body, more):
+    job = train(client, python(f"{LOSSES}    {body}", **more))
+    assert [output_of(client, job["id"], which)["model"] for which in ("best", "latest")] == [b"0.1", b"0.8"]
+
+
+def test_the_best_is_not_forgotten_in_a_later_attempt_and_what_came_after_it_is_named(client):
+    source = """
+        for step, loss in [(1, 0.5), (2, 0.1), (3, 0.4)] if attempt == 1 else [(4, 0.3), (5, 0.2)]:
+            (out / "model").write_text(str(loss))
+            job.report({"val/loss": loss}, step=step)
+            job.save(step)
+        os.kill(os.getpid(), 9) if attempt == 1 else (out / "exported.onnx").write_text("0.2")
+    """
+    job = train(client, python(source, checkpoint={"keep_last": 1}))
+    assert (output_of(client, job["id"], "best"), job["best_metrics"]) == ({"model": b"0.1"}, {"val/loss": 0.1})
+    assert "wrote exported.onnx after that; download it with `--checkpoint latest`" in story(client, job["id"])
+
+
+def test_a_checkpoint_from_before_the_model_was_written_is_never_the_best(client):
+    source = """
+        (out / "curve.png").write_text("a plot")
+        print("loss 0.1")
+        time.sleep(2)
+        print("loss 0.5")
+        (out / "model").write_text("weights" * 100)
+    """
+    job = train(client, python(source, checkpoint={"every_seconds": 0.4}, **PRINTED))
+    assert [each["metrics"] for each in client.checkpoints(job["id"])] == [{"val/loss": 0.1}, {"val/loss": 0.5}]
+    assert "model" in output_of(client, job["id"], "best")
+
+
+def trials_of(client, spec, values):
+    spec = spec | PRINTED | {"sweep": {"search": "grid", "parameters": {"env.CHOICE": values}}}
+    sweep = client.wait(client.submit(spec)["id"], 90)
+    return sweep, {each["parameters"]["env.CHOICE"]: each["values"] for each in sweep["trials"]}
+
+
+def test_a_trial_is_worth_the_model_that_it_has_stored(client):
+    source = """
+        choice = os.environ["CHOICE"]
+        for loss in {"overfits": [0.1, 0.5, 0.9], "steady": [0.4, 0.3, 0.25], "keeps-its-best": [0.2, 0.6]}[choice]:
+            print("loss", loss)
+            if loss != 0.6:
+                (out / "model").write_text(str(loss))
+            time.sleep(2 if loss == 0.2 else 0)
+    """
+    sweep, values = trials_of(client, python(source), ["overfits", "steady", "keeps-its-best"])
+    assert values == {"overfits": [0.9], "steady": [0.25], "keeps-its-best": [0.2]}
+    assert output_of(client, sweep["best_job"], "best") == {"model": b"0.2"}
+
+
+def test_a_swept_variable_reaches_a_list_of_words(client):
+    _, values = trials_of(client, {"command": ["echo", "loss", "$CHOICE"]}, ["0.9", "0.1"])
+    assert values == {"0.9": [0.9], "0.1": [0.1]}

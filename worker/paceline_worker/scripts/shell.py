@@ -1,0 +1,54 @@
+"""Turns a spec's command, a line for bash or a list of words, into the words of a process."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}", re.ASCII)
+_SHELLS = {"bash", "dash", "sh", "zsh"}
+_GOES_ON = re.compile(r"(\\|&&|\|)\s*$")
+_LOOKS_AT_A_STATUS = re.compile(r"\|\||(?<![\w-])(if|elif|while|until|!)\s")
+_STRICT = Path(__file__).with_name("strict.bash")
+_BEFORE_EACH = """trap '_paceline_next $? $LINENO "${!-}" "$_"' DEBUG"""
+"""`$_` comes last, so that the user's next command still has it."""
+
+
+def words(command: str | list[str], variables: dict[str, str]) -> list[str]:
+    """`variables` are the job's own. A shell has them from its environment, and a list has them filled in."""
+    if isinstance(command, str):
+        return ["bash", "-c", *_strictly(command)]
+    has_shell = any(Path(word).name in _SHELLS for word in command)
+    return [
+        # In a shell's program, a value would be read as code.
+        expanded(word, of_paceline(variables) if has_shell and re.fullmatch(r"-\w*c", before) else variables)
+        for before, word in zip(["", *command], command, strict=False)
+    ]
+
+
+def of_paceline(variables: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if name.startswith("PACELINE_")}
+
+
+def expanded(text: str, variables: dict[str, str]) -> str:
+    return _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[0]), text)
+
+
+def _strictly(line: str) -> list[str]:
+    """What follows `bash -c`. Our part stays on the first line, so that bash's messages have the user's numbers."""
+    if re.search(r"(?<![&\\])&\s*\Z", line):  # else its last program would be killed as it starts
+        line += "\nwait"
+    if re.search(r"\bset \+e\b", line):
+        return [f"set -o pipefail; {line}"]
+    chains = " ".join(map(str, _chains(line)))
+    return [f'_paceline_chains=" {chains} "; . "$1"; shift; {_BEFORE_EACH}; {line}', "bash", str(_STRICT)]
+
+
+def _chains(text: str) -> Iterator[int]:
+    """The numbers of the lines of each `a && b` whose status nothing else looks at."""
+    statement: dict[int, str] = {}
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        statement[number] = line
+        if not _GOES_ON.search(line):
+            whole = " ".join(statement.values())
+            yield from statement if "&&" in whole and not _LOOKS_AT_A_STATUS.search(whole) else ()
+            statement = {}
