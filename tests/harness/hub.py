@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -13,6 +15,8 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models, self.tokens, self.requests = {}, {}, []
         self.is_down = False
+        self.limited_seconds, self.limited_until = 0, 0.0
+        """With the first, the next request begins a spell of status 429."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
@@ -36,6 +40,10 @@ class _Handler(BaseHTTPRequestHandler):
         model, revision, name = found.groups() if found else (None,) * 3
         if hub.is_down:
             return self.answer(503)
+        if hub.limited_seconds:
+            hub.limited_seconds, hub.limited_until = 0, time.monotonic() + hub.limited_seconds
+        if (left := hub.limited_until - time.monotonic()) > 0:
+            return self.answer(429, more={"RateLimit": f'"api";r=0;t={math.ceil(left)}'})
         if model not in hub.models:
             return self.answer(401, code="RepoNotFound")
         if (revision := revision or "main") not in hub.models[model]:
@@ -50,10 +58,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def answer(self, status, body=b"", code="", commit=""):
+    def answer(self, status, body=b"", code="", commit="", more=None):
         self.send_response(status)
         headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest()}
-        for name, value in (headers | {"X-Error-Code": code, "X-Repo-Commit": commit}).items():
+        for name, value in (headers | {"X-Error-Code": code, "X-Repo-Commit": commit} | (more or {})).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body * (self.command == "GET"))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
@@ -25,6 +26,8 @@ from paceline_worker.lines import Masker
 from paceline_worker.monitor import TICK_SECONDS
 from paceline_worker.status import EndedEarlyError
 
+MAX_LIMITED_SECONDS = 3600
+"""How long an attempt waits in all for the hub's rate limit, whose window is five minutes."""
 _PASSED = ("HF_*", "XDG_CACHE_HOME", "*_PROXY", "*_proxy", "SSL_CERT_*", "*_CA_BUNDLE", "HOME", "LANG", "*PATH")
 
 
@@ -53,6 +56,15 @@ class BaseStocker:
                 newest = max(known.values(), key=lambda each: each.number)
                 tell(f"{result.fault}, so the job takes the last commit that was stored, {newest.name}.")
                 return newest
+            deadline = time.monotonic() + MAX_LIMITED_SECONDS
+            while (
+                result.reset_seconds is not None and (reset := time.monotonic() + result.reset_seconds + 1) < deadline
+            ):
+                tell(f"The hub has had too many requests. Waiting {result.reset_seconds} s for its limit to be reset.")
+                while time.monotonic() < reset:
+                    self._check()
+                    time.sleep(TICK_SECONDS)
+                result = self._download(request, Path(folder))
             if result.fault and result.may_pass:
                 raise EndedEarlyError(Outcome.LOST, result.fault)
             if result.fault:

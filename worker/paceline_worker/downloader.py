@@ -20,6 +20,7 @@ class DownloadResult(BaseModel):
     files: dict[str, Path] = {}
     fault: str | None = None
     may_pass: bool = False
+    reset_seconds: int | None = None
 
 
 def _classes_of_transformers() -> list[str]:
@@ -41,8 +42,10 @@ def _download(request: DownloadRequest) -> DownloadResult:
             limits = "PACELINE_MAX_UPLOAD_BYTES and your quota leave room for"
             raise PretrainedError(f"{request.reference} has {size:,} bytes, and {limits} {request.max_bytes:,}")
         return DownloadResult(reference=model.reference, files=model.download(names, _classes_of_transformers))
-    except (PretrainedError, HubDownError) as error:
-        return DownloadResult(fault=str(error), may_pass=isinstance(error, HubDownError))
+    except HubDownError as error:
+        return DownloadResult(fault=str(error), may_pass=True, reset_seconds=error.reset_seconds)
+    except PretrainedError as error:
+        return DownloadResult(fault=str(error))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,12 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from paceline.spec import parse_job
+from paceline.spec import parse_job, parse_new_job
 from paceline.spec.sweep import parse_sweep
 from paceline.store.warnings import warnings_for
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, TheCluster
+from paceline_api.foresight import failures
 from paceline_api.openapi import JOB_BODY
 
 router = APIRouter(tags=["jobs"])
@@ -30,8 +31,9 @@ def check_spec(document: Document, cluster: TheCluster, caller: TheCaller) -> Ch
         spec = cluster.sweeps.dry_run(caller.name, document)
         *_, example = parse_sweep(spec)
     else:
-        spec = (example := cluster.jobs.dry_run(caller.name, parse_job(document))).model_dump(mode="json")
-    return CheckedSpec(spec=spec, warnings=warnings_for(cluster.database, cluster.jobs, caller.name, example))
+        spec = (example := cluster.jobs.dry_run(caller.name, parse_new_job(document))).model_dump(mode="json")
+    warnings = warnings_for(cluster.database, cluster.jobs, caller.name, example)
+    return CheckedSpec(spec=spec, warnings=[*warnings, *failures(cluster, caller.name, example)])
 
 
 @router.get("/jobs/{job_id}/spec")

@@ -1,4 +1,4 @@
-"""What would keep a valid spec from being accepted, from starting, or from reading its data, as things stand now."""
+"""What would keep a valid spec from being accepted or from starting, as things stand now."""
 
 from collections import Counter
 
@@ -10,13 +10,13 @@ from paceline.spec import WorkloadSpec
 from paceline.store import quotas
 from paceline.store.database import Database, now
 from paceline.store.jobs import Jobs
-from paceline.store.models import Dataset, Worker
+from paceline.store.models import Worker
 from paceline.store.users import find_user
 
 
 def warnings_for(database: Database, jobs: Jobs, owner: str, stored: WorkloadSpec) -> list[str]:
     with database.read() as session:
-        found = [*_unreadable(session, stored), *_too_large(session, stored)]
+        found = _too_large(session, stored)
         try:
             jobs.check_queue(session)
             quotas.admit_job(session, find_user(session, owner))
@@ -25,23 +25,12 @@ def warnings_for(database: Database, jobs: Jobs, owner: str, stored: WorkloadSpe
         return found
 
 
-def _unreadable(session: Session, spec: WorkloadSpec) -> list[str]:
-    if spec.reads_own_data:
-        return []
-    roles = {dataset: role for role, dataset in spec.uploads().items() if role != "code"}
-    surveys = session.execute(select(Dataset.id, Dataset.survey).where(Dataset.id.in_(roles)))
-    return [
-        f"{spec.field_of(roles[key])} cannot be read, so the job would fail: {survey['problem']}"
-        for key, survey in surveys
-        if survey.get("problem")
-    ]
-
-
 def _too_large(session: Session, spec: WorkloadSpec) -> list[str]:
     wanted, pools = spec.resources, Counter[str]()
     for worker in session.scalars(select(Worker).where(~Worker.retired, Worker.lease_until > now(session))):
         if wanted.accelerator in ("auto", worker.accelerator) and not worker.draining:
-            pools[worker.accelerator] += worker.devices - len(worker.faulty_devices)
+            each = worker.device_platforms or [worker.platform] * worker.devices
+            pools.update(platform for index, platform in enumerate(each) if str(index) not in worker.faulty_devices)
     if (most := max(pools.values(), default=0)) >= wanted.fewest:
         return []
     kind = "" if wanted.accelerator == "auto" else f"{wanted.accelerator} "

@@ -1,0 +1,150 @@
+"""Why a valid spec would fail at its start, as far as that can be told without torch and without decoding its data."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Any
+
+from paceline.cluster import Cluster
+from paceline.formats import second_look
+from paceline.formats.bases import CONFIG, MAX_CONFIG_BYTES, PretrainedError, has_vocabulary
+from paceline.formats.headers import TableFormat
+from paceline.formats.isolation import ReaderDiedError
+from paceline.formats.roles import BUILTINS, choose_columns
+from paceline.formats.streams import DataError, Opener
+from paceline.formats.survey import Survey
+from paceline.spec import JobSpec, SpecError, WorkloadSpec
+from paceline.spec.fields import nearest
+from paceline.spec.off_policy import OffPolicySpec
+from paceline.spec.pretrained import BASE_FIELD, PretrainedSpec
+from paceline.storage import Storage
+from paceline.store import bases
+from paceline.store.datasets import file_key
+from paceline.store.models import Dataset
+from paceline.store.users import ADMIN
+
+HUB_SECONDS = 5
+
+
+def failures(cluster: Cluster, owner: str, stored: WorkloadSpec) -> list[str]:
+    found = [*_of_data(cluster, owner, stored)]
+    if isinstance(stored, JobSpec):
+        found += [*_of_environment(stored), *_of_model(cluster, owner, stored)]
+    return [f"{field} {fault}" for field, fault in found]
+
+
+Fault = tuple[str, str]
+_FAILS = "would fail the job:"
+
+
+def _of_data(cluster: Cluster, owner: str, spec: WorkloadSpec) -> Iterator[Fault]:
+    for role, reference in () if spec.reads_own_data else spec.uploads().items():
+        form, problem = "arrays", None
+        if reference in BUILTINS:
+            is_flat = len(BUILTINS[reference]["x"]) == 2
+        else:
+            survey = Survey(**(dataset := cluster.datasets.get(owner, reference)).survey)
+            form, problem = survey.form or "", survey.problem
+            is_flat = form == "table" or max((len(a.shape) for a in (survey.arrays or {}).values()), default=0) in (
+                1,
+                2,
+            )
+            if isinstance(spec, JobSpec) and role in spec.data.datasets():
+                problem = _second_look(cluster, spec, role, dataset, form) if _needs_one(spec, form) else problem
+        if problem and role != "code":
+            yield spec.field_of(role), f"cannot be read, so the job would fail: {problem}"
+        elif role == "train" and isinstance(spec, JobSpec):
+            network = spec.trainer.network_name
+            if network in ("cnn", "resnet") and is_flat:
+                yield "trainer.network", f"{_FAILS} {network} needs images, and data.train has flat rows; use auto"
+            if network == "tabular" and form == "images":
+                yield "trainer.network", f"{_FAILS} tabular needs a table, and data.train holds images; use cnn"
+
+
+def _needs_one(spec: JobSpec, form: str) -> bool:
+    data = spec.data
+    return bool(data.targets if form == "images" else form == "table" and (data.columns or data.sheet))
+
+
+def _second_look(cluster: Cluster, spec: JobSpec, role: str, dataset: Dataset, form: str) -> str | None:
+    (names, open_file), data, limits = _files(cluster, dataset), spec.data, cluster.settings.limits
+    try:
+        if form == "images" and role == "train" and second_look.lacks_metadata(names, open_file, limits):
+            return "data.target names a column, and the images have no metadata.csv; leave it out to use their folders"
+        if form == "table":
+            columns = second_look.columns_of(
+                names, open_file, limits, TableFormat(columns=data.columns, sheet=data.sheet)
+            )
+            for view in data.by_view() if columns and spec.trainer.reads == "rows" else ():
+                choose_columns(columns or [], view, role, spec.trainer.labels)
+    except ReaderDiedError:  # a job may use more memory and time
+        pass
+    except (DataError, SpecError) as error:
+        return str(error)
+    return None
+
+
+def _files(cluster: Cluster, dataset: Dataset) -> tuple[list[str], Opener]:
+    places = {file["name"]: index for index, file in enumerate(cluster.datasets.listing(dataset))}
+    if dataset.source:
+        return list(places), Storage(dataset.source, create=False).open
+
+    def open_file(name: str) -> IO[bytes]:
+        return cluster.storage.open(file_key(dataset.id, places[name]))
+
+    return list(places), open_file
+
+
+def _of_environment(spec: JobSpec) -> Iterator[Fault]:
+    if isinstance(spec.trainer, OffPolicySpec) and (name := spec.trainer.environment) and not spec.factories():
+        from gymnasium import registry  # few services ever need it
+
+        if name not in registry and not any(each.name == name for each in registry.values()):
+            hint = f' Did you mean "{likely}"?' if (likely := nearest(name, registry)) else ""
+            yield "trainer.environment", f'{_FAILS} Gymnasium has no environment "{name}".{hint}'
+
+
+def _of_model(cluster: Cluster, owner: str, spec: JobSpec) -> Iterator[Fault]:
+    if not (network := spec.base_model()):
+        return
+    try:
+        names, config = _model(cluster, owner, network)
+    except PretrainedError as error:
+        if not spec.secrets:  # else its worker has a token, and may be given more
+            yield BASE_FIELD, f"{_FAILS} {error}"
+        return
+    what = f"{_FAILS} {network.pretrained} is a {config.get('model_type')} model"
+    is_encoder = "type_vocab_size" in config or "ForMaskedLM" in str(config.get("architectures"))
+    if spec.kind != "language_model":
+        if config.get("is_encoder_decoder"):
+            yield BASE_FIELD, f"{what}, which Paceline cannot classify with; choose an encoder"
+    elif config and (
+        config.get("is_encoder_decoder") or (is_encoder and not config.get("is_decoder")) or not has_vocabulary(names)
+    ):
+        yield BASE_FIELD, f"{what}, and not a causal language model with a tokenizer, such as GPT-2 or Llama"
+
+
+def _model(cluster: Cluster, owner: str, network: PretrainedSpec) -> tuple[list[str], dict[str, Any]]:
+    """The names of its files, and its config. If the hub cannot be reached from here, a worker's may yet be."""
+    with cluster.database.read() as session:
+        dataset = bases.find(session, owner, network)
+    if dataset:
+        names, open_file = _files(cluster, dataset)
+        return names, _config(open_file(CONFIG))
+    from paceline.hub import HubDownError, HubModel  # its library is slow to import
+
+    with TemporaryDirectory() as folder, suppress(HubDownError):
+        model = HubModel(network.pretrained, None if owner == ADMIN else False, Path(folder), HUB_SECONDS)
+        names = model.pin()
+        if model.size([CONFIG]) <= MAX_CONFIG_BYTES:
+            return names, _config(model.fetch([CONFIG])[CONFIG].open("rb"))
+    return [], {}
+
+
+def _config(file: IO[bytes]) -> dict[str, Any]:
+    with file, suppress(ValueError, RecursionError):
+        if isinstance(config := json.loads(file.read(MAX_CONFIG_BYTES)), dict):
+            return config
+    raise PretrainedError(f"its {CONFIG} is not a JSON object")
