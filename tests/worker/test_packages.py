@@ -87,6 +87,13 @@ def test_a_package_gets_the_version_that_fits_the_workers_torch(install, package
     assert install(packages)[1] == {"torchvision": "1.0"}
 
 
+@pytest.mark.skipif("+" not in TORCH, reason="the index's builds fit this torch")
+def test_a_build_that_does_not_import_over_the_workers_torch_comes_with_the_remedy(install, wheels):
+    assert install(["torchvision"])[0].warning is None
+    publish(wheels, "torchvision", "1.5", source="raise RuntimeError")
+    assert f"UV_TORCH_BACKEND={TORCH.partition('+')[2]}" in install(["torchvision"])[0].warning
+
+
 def test_where_none_fits_the_refusal_says_what_to_ask_for(install):
     with pytest.raises(EndedEarlyError) as refusal:
         install(["torchvision==2.0"])

@@ -37,6 +37,7 @@ _FROM_PIP = {
     "PIP_INDEX_URL": "UV_DEFAULT_INDEX",
     "PIP_TRUSTED_HOST": "UV_INSECURE_HOST",
 }
+_BUILT_ON_TORCH = ("torchaudio", "torchvision")
 _SITE = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
 
 
@@ -46,6 +47,7 @@ class Pins(BaseModel):
     packages: list[str]
     from_code: bool
     """Whether a package was built from the code folder, and so changes with it."""
+    warning: str | None = None
 
 
 class Installer:
@@ -66,11 +68,12 @@ class Installer:
         with self._disk.cached(f"uv-{self._owner_key}") as uv_cache, self._disk.scratch() as work:
             built = work / "environment"
             found = self._install(wanted, code, pins, work, uv_cache, built)
-            pins = pins or Pins(request=request, **found)
+            pins = pins or Pins(request=request, warning=self._wrong_build(code, built), **found)
             cached = self._cached(spec, pins, held)
             if not cached.exists():  # a sandboxed job could not keep the bytecode that it compiles
                 compiling = "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2, workers=0)"
-                self._run([os.path.realpath(sys.executable), "-I", "-c", compiling, str(built / _SITE)], code, [work])
+                python = os.path.realpath(sys.executable)
+                self._run([python, "-I", "-c", compiling, str(built / _SITE)], code, [Path(python)], [work])
                 with suppress(OSError):  # another job has built the same meanwhile
                     built.rename(cached)
         return cached, pins
@@ -122,15 +125,41 @@ class Installer:
                 shutil.rmtree(folder)
         return _versions(distributions(path=[str(built / _SITE)]), asked)
 
+    def _wrong_build(self, code: Path, built: Path) -> str | None:
+        """A requirement gives torch's version and not its build, so only an import shows whether they fit."""
+        torch = _workers_own()["torch"].version
+        if not (build := torch.partition("+")[2]) or (built / _SITE / "torch").exists():
+            return None
+        for name in (each for each in _BUILT_ON_TORCH if (built / _SITE / each).exists()):
+            try:
+                importing = f"import sys; sys.path.insert(0, sys.argv[1]); import {name}"
+                self._run([sys.executable, "-I", "-c", importing, str(built / _SITE)], code, [built], [])
+            except EndedEarlyError as error:
+                if error.status.error_kind != "environment":
+                    raise
+                return (
+                    f"{name} cannot be imported. The index's build of it may not fit the worker's torch {torch}. Give "
+                    f"PyTorch's index for {build} as --extra-index-url in a requirements file, or have the operator "
+                    f"set UV_TORCH_BACKEND={build} on the workers."
+                )
+        return None
+
     def _uv(self, code: Path, work: Path, uv_cache: Path, *words: object, advice: Mapping[str, str] = {}) -> str:
         command = [os.path.realpath(find_uv_bin()), "--cache-dir", str(uv_cache), *map(str, words)]
-        return self._run(command, code, [work, uv_cache], advice)
+        return self._run(command, code, [Path(command[0])], [work, uv_cache], advice)
 
-    def _run(self, command: Sequence[str], code: Path, writable: list[Path], advice: Mapping[str, str] = {}) -> str:
+    def _run(
+        self,
+        command: Sequence[str],
+        code: Path,
+        readable: list[Path],
+        writable: list[Path],
+        advice: Mapping[str, str] = {},
+    ) -> str:
         """What it printed. If it fails, each piece of `advice` is given whose key is in its complaint."""
         variables = {_FROM_PIP[name]: value for name, value in os.environ.items() if name in _FROM_PIP}
         variables |= {name: value for name, value in os.environ.items() if any(fnmatchcase(name, p) for p in _PASSED)}
-        arguments = self._sandbox.arguments([Path(command[0])], [code, *writable]) if self._sandbox else []
+        arguments = self._sandbox.arguments(readable, [code, *writable]) if self._sandbox else []
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as printed:
             options = {"cwd": code, "stdin": subprocess.DEVNULL, "stdout": printed, "stderr": output}
             process = spawn(command, variables | {"NO_COLOR": "1"}, arguments, **options)

@@ -208,6 +208,8 @@ class Preparation:
         self._packages, found = installer.environment(self._spec, scratch / "work", wanted, self._held)
         if found != wanted:
             self._outbox.record(AttemptWriter.event, "packages", f"It runs with {', '.join(found.packages)}.")
+            if found.warning:
+                self._outbox.record(AttemptWriter.event, "warning", found.warning)
         return found.model_dump()
 
     def _user_environment(
