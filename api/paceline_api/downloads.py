@@ -3,14 +3,14 @@
 import itertools
 import re
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
-from paceline.storage import Storage
+from paceline.storage import READ_BYTES, Storage
 
 TAR = "application/x-tar"
 _RANGE = re.compile(r"bytes=(?=.*[0-9])([0-9]{0,18})-([0-9]{0,18})", re.IGNORECASE)
@@ -19,6 +19,8 @@ _RANGE = re.compile(r"bytes=(?=.*[0-9])([0-9]{0,18})-([0-9]{0,18})", re.IGNORECA
 class Stored(NamedTuple):
     key: str
     size: int
+    offset: int = 0
+    """Where it begins in its object, which may be a pack of small files."""
 
 
 Piece = bytes | Stored
@@ -30,13 +32,17 @@ def responses_of(media_type: str) -> dict[int | str, dict[str, Any]]:
     return {200: content, 206: content | {"description": "The `Range`."}, 304: {"description": "The `ETag` matches."}}
 
 
-def tar_of(files: dict[str, Stored], time: float) -> list[Piece]:
+def tar_of(files: dict[str, Stored], time: float, links: Mapping[str, str] | None = None) -> list[Piece]:
     """A tar's layout is known from its files' sizes, so any range of it can be served without making it."""
     pieces: list[Piece] = []
     for name, stored in files.items():
         member = tarfile.TarInfo(name)
         member.size, member.mtime = stored.size, int(time)
         pieces += [member.tobuf(encoding="utf-8"), stored, bytes(-stored.size % tarfile.BLOCKSIZE)]
+    for name, target in (links or {}).items():
+        member = tarfile.TarInfo(name)
+        member.type, member.linkname, member.mtime = tarfile.SYMTYPE, target, int(time)
+        pieces.append(member.tobuf(encoding="utf-8"))
     return [*pieces, bytes(2 * tarfile.BLOCKSIZE)]
 
 
@@ -57,7 +63,7 @@ def download(
     blocks = _read(storage, pieces, start, stop)
     # Read up to the first stored block now, while a failure can still be answered with a status.
     first = list(itertools.islice(blocks, 2))
-    return StreamingResponse(itertools.chain(first, blocks), 206 if wanted else 200, headers, media_type)
+    return StreamingResponse(_gathered(itertools.chain(first, blocks)), 206 if wanted else 200, headers, media_type)
 
 
 def _attachment(path: str) -> str:
@@ -82,8 +88,32 @@ def _span(first: str, last: str, size: int) -> tuple[int, int]:
 
 
 def _read(storage: Storage, pieces: Sequence[Piece], start: int, stop: int) -> Iterator[bytes]:
+    """Small files that follow each other in one object are read in one request."""
+    ends: dict[str, int] = {}
+    for each in (piece for piece in pieces if isinstance(piece, Stored)):
+        ends[each.key] = max(ends.get(each.key, 0), each.offset + each.size)
+    key, first, held = "", 0, b""
     for piece in pieces:
         low, high = max(start, 0), min(stop, _size(piece))
-        if low < high:
-            yield from storage.read(piece.key, low, high) if isinstance(piece, Stored) else [piece[low:high]]
         start, stop = start - _size(piece), stop - _size(piece)
+        if low >= high:
+            continue
+        if not isinstance(piece, Stored):
+            yield piece[low:high]
+        elif ends[piece.key] > READ_BYTES:
+            yield from storage.read(piece.key, piece.offset + low, piece.offset + high)
+        else:
+            if piece.key != key or piece.offset + low < first:
+                key, first = piece.key, piece.offset + low
+                held = b"".join(storage.read(key, first, ends[key]))
+            yield held[piece.offset + low - first : piece.offset + high - first]
+
+
+def _gathered(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Each block costs the response a turn in a thread, which takes longer than a small file does."""
+    waiting = b""
+    for block in blocks:
+        if len(waiting := waiting + block) >= 1 << 16:
+            yield waiting
+            waiting = b""
+    yield waiting

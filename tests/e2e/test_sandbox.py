@@ -123,6 +123,15 @@ def test_the_worker_follows_no_link_for_a_script_and_inputs_are_read_only(boxed,
     assert output_of(boxed.client, train(boxed.client, spec)["id"]) == {"kept": b"libm.so.6\n"}
 
 
+def test_a_sandboxed_script_keeps_what_it_writes_around_its_code_and_no_link_there_leads_to_the_service(boxed):
+    line = f"""
+        mkdir ../models; echo above > draft; mv draft ../models/a; echo home > ~/b; ln -s ~/b $PACELINE_OUTPUT/b
+        ln -s {boxed.home}/paceline.db database; ln -s {boxed.home} ../home; ln -s $PWD/database $PACELINE_OUTPUT/c
+    """
+    found = output_of(boxed.client, train(boxed.client, {"command": line})["id"])
+    assert found == {"workdir/__parent__/models/a": b"above\n", "b": b"home\n"}
+
+
 def test_a_sandboxed_script_has_time_to_save_on_sigterm(boxed):
     line = "(trap 'sleep 0.3; echo saved > $PACELINE_OUTPUT/a; exit' TERM; echo ready; sleep 600 & wait); echo after"
     job_id = boxed.client.submit({"command": line})["id"]

@@ -312,10 +312,9 @@ def test_a_failed_script_goes_on_with_mended_code_and_its_own_output_folder(clie
 
 
 def test_past_each_limit_the_job_is_told_so(client):
-    job = run(client, python("for n in range(10_001): (out / str(n)).touch()\ntime.sleep(600)"))
-    assert job["error"]["message"].startswith("The output folder may have 10,000 files")
-    job = run(client, {"command": "truncate --size 300G $PACELINE_OUTPUT/huge"})
-    assert "PACELINE_MAX_OUTPUT_BYTES), and holds more. Its largest are huge (300.0 GiB)" in job["error"]["message"]
+    job = run(client, {"command": "cd $PACELINE_OUTPUT; truncate --size 300G huge; echo kept > small"})
+    assert all(each in job["error"]["message"] for each in ("PACELINE_MAX_OUTPUT_BYTES", "huge (300.0 GiB)"))
+    assert output_of(client, job["id"]) == {"small": b"kept\n"}
     job = run(client, python('print("a" * 60 + "!")', metrics={"slow": "^(a+)+$"}))
     assert (job["state"], "no longer applied" in story(client, job["id"])) == ("succeeded", True)
 

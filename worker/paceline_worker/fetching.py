@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from paceline.store.states import Outcome
 from paceline_worker.outbox import Outbox
 from paceline_worker.status import EndedEarlyError
 
+_MOST_NAMED = 5
 _SAME_STORAGE = "do all processes have the same PACELINE_STORAGE_URL?"
 
 
@@ -58,10 +60,10 @@ class Fetcher:
         for checkpoint in reversed(checkpoints):
             states = self._checkpoint(checkpoint, folder)
             seen_any |= any(state != "is missing" for state in states.values())
-            if not (wrong := [f"{name} {state}" for name, state in states.items() if state]):
+            if not (wrong := _told(states)):
                 found = checkpoint
                 break
-            faults[checkpoint.id] = ", and ".join(wrong)
+            faults[checkpoint.id] = wrong
         if checkpoints and not (seen_any or self._has_others(checkpoints[0].job_id)):
             # Likelier a worker that looks in the wrong place, so strike off nothing.
             raise EndedEarlyError(Outcome.LOST, f"its checkpoints are not in the object store; {_SAME_STORAGE}")
@@ -80,7 +82,7 @@ class Fetcher:
 
     def warm_start(self, source: WarmStart, folder: Path) -> None:
         states = self._checkpoint(source, folder)
-        if wrong := ", and ".join(f"{name} {state}" for name, state in states.items() if state):
+        if wrong := _told(states):
             if set(states.values()) == {"is missing"}:
                 raise EndedEarlyError(Outcome.LOST, f"for its warm start, {wrong}; {_SAME_STORAGE}")
             raise EndedEarlyError(Outcome.FAILED, f"warm_start: {wrong}", "data")
@@ -88,17 +90,40 @@ class Fetcher:
     def _checkpoint(self, checkpoint: Checkpoint | WarmStart, folder: Path) -> dict[str, str]:
         """What is wrong with each file; an empty string if nothing is."""
         shutil.rmtree(folder, ignore_errors=True)  # a later, damaged checkpoint may have had other files
-        states = {}
+        objects: dict[str, Json] = {}
         for name, file in checkpoint.files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                whole = self._fetch(
-                    self._storage, key_of(checkpoint.prefix, name, file), StoredFile(**file), folder / name
-                )
-                states[name] = "" if whole else "fails its SHA-256"
-            except MissingObjectError:
-                states[name] = "is missing"
-        return states
+            objects.setdefault(key_of(checkpoint.prefix, name, file), {})[name] = file
+        for parent in {name.rpartition("/")[0] for name in checkpoint.files}:
+            (folder / parent).mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor(4) as pool:
+            found = pool.map(partial(self._object, folder), objects, objects.values())
+            return {name: state for states in found for name, state in states.items()}
+
+    def _object(self, folder: Path, key: str, files: Json) -> dict[str, str]:
+        """It is a pack of `files`, or else each of them has its bytes."""
+        (first, file), *others = files.items()
+        try:
+            if "pack" in file:
+                whole = retry(partial(self._unpack, folder, key, files), self._check, self._tell_of_outage)
+            elif self._fetch(self._storage, key, StoredFile(**file), folder / first):
+                whole = set(files)
+                for name, _ in others:
+                    shutil.copyfile(folder / first, folder / name)
+            else:
+                whole = set()
+        except MissingObjectError:
+            return dict.fromkeys(files, "is missing")
+        return {name: "" if name in whole else "fails its SHA-256" for name in files}
+
+    def _unpack(self, folder: Path, key: str, files: Json) -> set[str]:
+        """Returns the names of the files that are whole."""
+        self._check()
+        pack, whole = memoryview(b"".join(self._storage.read(key, 0, self._storage.size(key)))), set()
+        for name, file in files.items():
+            if hashlib.sha256(data := pack[file["offset"] :][: file["size"]]).hexdigest() == file["sha256"]:
+                (folder / name).write_bytes(data)
+                whole.add(name)
+        return whole
 
     def _fetch(self, storage: Storage, key: str, expected: StoredFile, path: Path) -> bool:
         # A draft of its own, as another attempt may be fetching the same file into the cache.
@@ -114,7 +139,7 @@ class Fetcher:
     def _download(self, storage: Storage, key: str, path: Path) -> StoredFile:
         digest, size = hashlib.sha256(), storage.size(key)
         with path.open("wb") as file:
-            for block in storage.read(key, 0, size):
+            for block in storage.download(key, size):
                 self._check()
                 digest.update(block)
                 file.write(block)
@@ -122,3 +147,9 @@ class Fetcher:
 
     def _tell_of_outage(self, error: Exception) -> None:
         self._outbox.record(AttemptWriter.event, "storage_outage", f"Waiting to start, because {error}")
+
+
+def _told(states: dict[str, str]) -> str:
+    wrong = [f"{name} {state}" for name, state in states.items() if state]
+    more = [f"{len(wrong) - _MOST_NAMED:,} more are not whole"] if len(wrong) > _MOST_NAMED else []
+    return ", and ".join(wrong[:_MOST_NAMED] + more)

@@ -13,7 +13,8 @@ from paceline.formats.checkpoint import MAX_FILES, FileName, StoredFile
 from paceline.store.states import ErrorKind, Outcome
 from paceline_worker.status import MAX_MESSAGE, storable
 
-MAX_MESSAGE_BYTES = 1 << 24
+MAX_MESSAGE_BYTES = 1 << 27
+"""Enough for the listing of a checkpoint with the most files."""
 
 Step = Annotated[int, Field(ge=0, lt=2**62)]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
@@ -133,6 +134,8 @@ class PartOfCheckpoint(BaseModel):
     serial: Step
     untouched: list[str]
     """The files that are as the attempt found them. Another worker's change to one of them counts."""
+    by_hash: bool = False
+    """Its folder has the files under their hashes, and not under their names."""
 
 
 class CheckpointReport(Message):
@@ -140,7 +143,7 @@ class CheckpointReport(Message):
 
     type: Literal["checkpoint"] = "checkpoint"
     folder: Path
-    files: dict[FileName, StoredFile] = Field(max_length=MAX_FILES)
+    files: dict[FileName, StoredFile] = Field(max_length=2 * MAX_FILES)
     step: Step
     epoch: Step | None = None
     seconds: float = 0.0
@@ -155,6 +158,10 @@ class CheckpointReport(Message):
         if not (self.files or self.part):
             raise ValueError("a checkpoint needs a file")
         return self
+
+    def local_name(self, name: str) -> str:
+        """Where a file lies within `folder`."""
+        return self.files[name].sha256 if self.part and self.part.by_hash else name
 
 
 class Ended(Message):
@@ -194,7 +201,7 @@ _ANY = TypeAdapter[Message](
 )
 
 
-def decode(line: bytes) -> Message:
+def decode(line: bytes | bytearray) -> Message:
     """Raises ValueError for a line that is no message."""
     return _ANY.validate_python(json.loads(line))
 

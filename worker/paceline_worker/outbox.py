@@ -4,18 +4,20 @@ Records are written in order. A checkpoint's row joins them once its last byte i
 listed before its files, or before the metrics that it covers. Through an outage both queues just wait.
 """
 
+import io
+import itertools
 import logging
 import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from paceline.cluster import Cluster
 from paceline.errors import PacelineError
@@ -24,15 +26,19 @@ from paceline.retries import retry
 from paceline.store import garbage
 from paceline.store.attempts import Assignment, Claim, Record, SupersededError
 from paceline.store.checkpoints import surplus
-from paceline.store.models import Checkpoint, new_id
-from paceline.store.records import AttemptWriter, row_bytes
+from paceline.store.models import Checkpoint, Json, new_id
+from paceline.store.records import AttemptWriter
+from paceline_worker import packs
+from paceline_worker.attempt_log import AttemptLog
 from paceline_worker.disk import open_within
-from paceline_worker.lines import MAX_LOG_BYTES, MAX_LOG_LINES
+from paceline_worker.leaks import SecretFinder
+from paceline_worker.lines import MASK
 from paceline_worker.messages import CheckpointReport
 
 log = logging.getLogger(__name__)
 
 MAX_BATCH = 500
+_PLACE = ("key", "offset", "pack")
 
 
 class _AbandonedError(Exception):
@@ -47,10 +53,15 @@ class Outbox:
         self._cluster = cluster
         self._assignment = assignment
         self._room = room = assignment.room
-        self._keys: dict[str, str] = {}
+        self._places: dict[str, Json] = {}
         """By their hashes, the files that the next part of a checkpoint need not store again."""
-        self._log_lines = MAX_LOG_LINES
-        self._log_bytes = MAX_LOG_BYTES if room is None else min(MAX_LOG_BYTES, room // 2)
+        self._finder = SecretFinder({})
+        self._secrets_in: dict[str, str | None] = {}
+        """By their hashes, the files that have been searched, each with the secret that it holds."""
+        self._private_before: dict[str, str] = {}
+        """The hash of each private file of the checkpoint that the attempt resumes from."""
+        self._told_of_secret = False
+        self._log = AttemptLog(self.record, room)
         self._keep_last = keep_last
         self._changed = threading.Condition()
         self._records: list[Record] = []
@@ -72,27 +83,30 @@ class Outbox:
             self._changed.notify_all()
 
     def log(self, rank: int, lines: list[str]) -> None:
-        if not self._log_lines:
-            return
-        kept = []
-        for line in lines:
-            self._log_lines, self._log_bytes = self._log_lines - 1, self._log_bytes - row_bytes(line)
-            kept += [line] if self._log_bytes >= 0 else []
-            if not self._log_lines or self._log_bytes < 0:
-                limits = f"{MAX_LOG_LINES:,} lines and {MAX_LOG_BYTES >> 20} MiB from each worker"
-                quota = "" if self._room is None else ", within half of the room that its owner's quota leaves"
-                kept.append(f"An attempt keeps {limits}{quota}; the rest are dropped.")
-                self._log_lines = 0
-                break
-        self.record(AttemptWriter.log, rank, kept)
+        self._log.add(rank, lines)
 
     def resumed_from(self, checkpoint: Checkpoint) -> None:
-        self._keys = {file["sha256"]: file["key"] for file in checkpoint.files.values() if "key" in file}
+        files = checkpoint.files
+        self._places = {
+            file["sha256"]: {field: file[field] for field in _PLACE if field in file}
+            for file in files.values()
+            if "key" in file
+        }
+        self._secrets_in = {file["sha256"]: None for file in files.values() if file.get("private") is False}
+        self._private_before = {name: file["sha256"] for name, file in files.items() if file.get("private")}
+
+    def watch_for(self, secrets: Mapping[str, str], resumed: Path) -> None:
+        """Mark the files that hold one of these as private. `resumed` has the files of `resumed_from`, if any."""
+        self._finder = SecretFinder(secrets)
+        # A file that lacks them holds a value that has been replaced since, and may keep it however it is changed.
+        before = self._private_before.items()
+        self._private_before = {name: sha256 for name, sha256 in before if not self._search(resumed, name)}
 
     def checkpoint(self, report: CheckpointReport, below: Path) -> None:
         """Queue a checkpoint, whose files must lie in a folder of their own directly `below` the given one."""
         folder = (below / report.folder).resolve()
-        inside = all((folder / name).resolve().is_relative_to(folder) for name in report.files)
+        names = () if report.part and report.part.by_hash else report.files  # each is checked when it is opened, too
+        inside = all((folder / name).resolve().is_relative_to(folder) for name in names)
         if not (inside and below.resolve() == folder.parent):
             raise CheckpointError(f"the checkpoint at step {report.step} has files outside its own folder")
         size = sum(file.size for file in report.files.values())
@@ -116,6 +130,7 @@ class Outbox:
 
     def flush(self, seconds: float) -> bool:
         """Once the workload has ended, wait for all to be delivered. Returns False if that takes longer."""
+        self._log.flush()
         with self._changed:
             if self._over_quota:
                 dropped = self._surplus(1)
@@ -191,31 +206,65 @@ class Outbox:
             prefix += f"-{new_id('again')}"
         self._highest_step = max(self._highest_step, upload.step)
         fields: dict[str, Any] = upload.model_dump(exclude={"type", "folder", "part"}) | {"prefix": prefix}
+        if self._finder:
+            self._mark_private(upload, fields["files"])
         if part := upload.part:
-            new = {file.sha256: name for name, file in upload.files.items() if file.sha256 not in self._keys}
-            keys = {sha256: garbage.lone_key(prefix, number) for number, sha256 in enumerate(new)}
-            with ThreadPoolExecutor(4) as pool:
-                list(pool.map(partial(self._put, upload), new.values(), keys.values()))
-            self._keys = {
-                file.sha256: keys.get(file.sha256) or self._keys[file.sha256] for file in upload.files.values()
-            }
+            self._store_new_files(upload, prefix)
             for file in fields["files"].values():
-                file["key"] = self._keys[file["sha256"]]
+                file |= self._places[file["sha256"]]
             fields["untouched"] = part.untouched
             self.record(AttemptWriter.commit_part, self._assignment.node, part.serial, fields, time.monotonic() - began)
         else:
             for name in upload.files:
-                self._put(upload, name, f"{prefix}/{name}")
+                self._put(upload, [name], f"{prefix}/{name}")
             self.record(AttemptWriter.commit_checkpoint, fields, time.monotonic() - began)
         shutil.rmtree(upload.folder, ignore_errors=True)
         if self._room is not None:
             self._make_room()
 
-    def _put(self, upload: CheckpointReport, name: str, key: str) -> None:
-        with open_within(upload.folder, name) as file:
-            if os.fstat(file.fileno()).st_size != upload.files[name].size:
-                raise CheckpointError(f"{name} of the checkpoint at step {upload.step} changed after it was reported")
+    def _store_new_files(self, upload: CheckpointReport, prefix: str) -> None:
+        names = {file.sha256: name for name, file in upload.files.items()}
+        sizes = {sha256: upload.files[name].size for sha256, name in names.items()}
+        at_hand = upload.part and upload.part.by_hash
+        places = packs.still_useful(self._places, sizes) if at_hand else dict(self._places)
+        new = {sha256: size for sha256, size in sizes.items() if sha256 not in places}
+        objects = {garbage.lone_key(prefix, number): each for number, each in enumerate(packs.objects(new))}
+        with ThreadPoolExecutor(4) as pool:
+            contents = ([names[sha256] for sha256 in hashes] for hashes in objects.values())
+            list(pool.map(partial(self._put, upload), contents, objects))
+        for key, hashes in objects.items():
+            *offsets, total = itertools.accumulate(map(sizes.__getitem__, hashes), initial=0)
+            for sha256, offset in zip(hashes, offsets, strict=True):
+                places[sha256] = {"key": key} | ({"offset": offset, "pack": total} if len(hashes) > 1 else {})
+        self._places = places
+
+    def _put(self, upload: CheckpointReport, names: list[str], key: str) -> None:
+        with _opened(upload, names[0]) if len(names) == 1 else _joined(upload, names) as file:
             retry(partial(self._cluster.storage.put, key, file), self._check_open, self._tell_of_outage)
+
+    def _mark_private(self, upload: CheckpointReport, files: Json) -> None:
+        """`private` is False, or the name that others than the owner see in the file's place."""
+        known, self._secrets_in = self._secrets_in, {}
+        older = {*self._private_before.values()}
+        for name, file in files.items():
+            if (sha256 := file["sha256"]) not in known:
+                self._check_open()
+                known[sha256] = self._search(upload.folder, upload.local_name(name))
+            secret = self._secrets_in[sha256] = known[sha256]
+            if self._finder.in_bytes(name.encode()):
+                file["private"] = MASK
+            else:
+                file["private"] = name if secret or sha256 in older or name in self._private_before else False
+            if secret and not self._told_of_secret:
+                self._told_of_secret = True
+                message = f"{file['private']} holds the secret {secret}. Only the job's owner gets such files."
+                self.record(AttemptWriter.event, "private", message)
+
+    def _search(self, folder: Path, name: str) -> str | None:
+        """A prediction job's folder lacks the files that were stored before."""
+        with suppress(FileNotFoundError), open_within(folder, name) as file:
+            return self._finder.in_file(file)
+        return None
 
     def _make_room(self) -> None:
         """Under a quota, the next checkpoint waits until this one is counted, and those that it replaces are gone."""
@@ -229,3 +278,19 @@ class Outbox:
         self.record(
             AttemptWriter.event, "storage_outage", f"Checkpoints will wait on the worker's disk, because {error}"
         )
+
+
+def _opened(upload: CheckpointReport, name: str) -> IO[bytes]:
+    file = open_within(upload.folder, upload.local_name(name))
+    if os.fstat(file.fileno()).st_size != upload.files[name].size:
+        file.close()
+        raise CheckpointError(f"{name} of the checkpoint at step {upload.step} changed after it was reported")
+    return file
+
+
+def _joined(upload: CheckpointReport, names: list[str]) -> IO[bytes]:
+    pack = io.BytesIO()
+    for name in names:
+        with _opened(upload, name) as file:
+            pack.write(file.read(upload.files[name].size))
+    return pack

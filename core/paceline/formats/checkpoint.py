@@ -1,5 +1,6 @@
 """A checkpoint's files, and the manifest that describes and guards them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,12 +16,26 @@ MANIFEST = "manifest.json"
 CODE = "code.zip"
 """Only in the checkpoints of a job with uploaded code."""
 FILES = (WEIGHTS, STATE, CODE, MANIFEST)
-MAX_FILES = 10_000
+MAX_FILES = 200_000
+"""On each worker."""
+MAX_NAME_BYTES = 800
+_LOG = re.compile(
+    r"(\.(log|out|err|csv|jsonl|wandb)|\.tfevents\.[^/]*|(^|[/_.-])logs?([_.-][^/]*)?\.txt)$|(^|/)wandb/", re.IGNORECASE
+)
+
+
+def is_log(name: str) -> bool:
+    """Such a file grows all the time, and half of one does no harm."""
+    return bool(_LOG.search(name))
+
+
+def is_storable(name: str) -> bool:
+    plain = name.isprintable() and "\\" not in name and {"", ".", ".."}.isdisjoint(name.split("/"))
+    return plain and len(name.encode()) <= MAX_NAME_BYTES
 
 
 def _relative(name: str) -> str:
-    parts = name.split("/")
-    if len(name.encode()) > 800 or "\\" in name or not name.isprintable() or {"", ".", ".."} & set(parts):
+    if not is_storable(name):
         raise ValueError("must be a relative path of up to 800 bytes, with no backslash or control character")
     return name
 

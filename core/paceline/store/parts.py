@@ -1,16 +1,20 @@
 """Checkpoints that are the union of a folder on each of a job's workers. One is listed when all parts are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from paceline.formats.checkpoint import is_log
 from paceline.store import checkpoints, garbage
 from paceline.store.models import CheckpointPart, Job, Json
 
 
 def add(session: Session, job: Job, node: int, serial: int, fields: Json) -> Json | None:
-    """Returns the fields of the checkpoint that this part completes, unless its files are those of the latest."""
+    """Returns the fields of the checkpoint that this part completes, unless its files are those of the latest.
+
+    Its details say whether it has `only_logs`, and whether it has anything `new` but logs, by its bytes.
+    """
     session.add(CheckpointPart(job_id=job.id, serial=serial, node=node, fields=fields))
     parts = _of_job(session, job)
     if len(same := [part.fields for part in parts if part.serial == serial]) < len(job.workers):
@@ -20,8 +24,13 @@ def add(session: Session, job: Job, node: int, serial: int, fields: Json) -> Jso
         garbage.discard_files(session, older.fields["prefix"], older.fields["files"], [each["files"] for each in same])
         session.delete(older)
     whole, listed = _union(same), checkpoints.of_job(session, job.id)
-    if _hashes(whole["files"]) == _hashes(listed[-1].files if listed else {}) or not whole["files"]:
+    before, hashes = _hashes(listed[-1].files if listed else {}), _hashes(whole["files"])
+    links_before = listed[-1].details.get("links", {}) if listed else {}
+    if (hashes, whole["details"].get("links", {})) == (before, links_before) or not hashes:
         return None
+    aside = whole["details"].get("aside", {})
+    contents = {sha256 for name, sha256 in hashes.items() if not (is_log(name) or name in aside)}
+    whole["details"] |= {"only_logs": not contents, "new": bool(contents.difference(before.values()))}
     return whole
 
 
@@ -35,14 +44,49 @@ def _hashes(files: Json) -> dict[str, str]:
 
 
 def _union(parts: list[Json]) -> Json:
-    """Every worker began with the same files. What any has changed or deleted counts, and the first worker most."""
+    """Every worker began with the same files. What any has changed or deleted counts.
+
+    Where a worker's file differs from an earlier worker's, it is kept too, as a variant: under `node-N/`.
+    """
     everywhere = set.intersection(*(set(part["files"]) for part in parts))
     files = {name: file for name, file in parts[0]["files"].items() if name in everywhere}
     details: Json = {}
     for part in reversed(parts):
-        untouched = set(part["untouched"])
-        files |= {name: file for name, file in part["files"].items() if name not in untouched}
         for key, value in part["details"].items():
             details[key] = details.get(key, {}) | value if isinstance(value, dict) else value
+    variants = {tuple(origin): name for name, origin in details.get("variants", {}).items()}
+    taken: set[str] = set()
+    folders = {folder for part in parts for name in part["files"] for folder in _above(name)} if parts[1:] else set()
+    for node, part in enumerate(parts):
+        untouched = set(part["untouched"])
+        for name, file in ((name, file) for name, file in part["files"].items() if name not in untouched):
+            variant = variants.get((node, name))
+            if name in files and files[name]["sha256"] == file["sha256"]:
+                files.pop(variant, None)
+            else:
+                stored = name
+                if variant or name in taken or name in folders:
+                    stored = variants[node, name] = variant or _variant_name(node, name, parts)
+                files[stored] = file
+                if stamp := part["details"].get("files", {}).get(name):
+                    details["files"][stored] = stamp
+            taken.add(name)
+    if variants:
+        for (_, name), variant in variants.items():
+            if name not in files and name not in folders:  # a worker has deleted it
+                files.pop(variant, None)
+        details["variants"] = {variant: list(origin) for origin, variant in variants.items() if variant in files}
     first = {key: value for key, value in parts[0].items() if key != "untouched"}
     return first | {"files": dict(sorted(files.items())), "details": details}
+
+
+def _above(name: str) -> Iterator[str]:
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
+def _variant_name(node: int, name: str, parts: list[Json]) -> str:
+    folder = f"node-{node}"
+    while any(each in part["files"] for part in parts for each in (f"{folder}/{name}", *_above(f"{folder}/{name}"))):
+        folder += "+"
+    return f"{folder}/{name}"

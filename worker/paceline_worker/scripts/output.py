@@ -1,64 +1,45 @@
-"""A script's output folder: puts a checkpoint back in it, tells whether it is being written, and copies it."""
+"""Copies of what a script has written: puts a checkpoint back, takes new copies, and hands them to the worker."""
 
 import hashlib
 import os
-import re
 import shutil
-import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from paceline.errors import PacelineError
-from paceline.formats.checkpoint import MAX_FILES, FileName, StoredFile
-from paceline.formats.code_folder import largest
-from paceline_worker.disk import open_within
+from paceline.formats.checkpoint import StoredFile
+from paceline_worker.scripts.fitting import empty_folders
+from paceline_worker.scripts.places import WORKDIR, Places, within
+from paceline_worker.scripts.scanning import CLOCK_TICK_NS, Scan, Scanner, Stamp
 from paceline_worker.workload import Launch
 
-CLOCK_TICK_NS = 20_000_000
-"""A file that is written twice within one tick of the kernel's clock keeps its time."""
-_LOG = re.compile(
-    r"(\.(log|out|err|csv|jsonl|wandb)|\.tfevents\.[^/]*|(^|[/_.-])logs?([_.-][^/]*)?\.txt)$", re.IGNORECASE
-)
-"""These grow all the time, and half of one does no harm."""
-_NAME = TypeAdapter[str](FileName)
+UNFINISHED = "unfinished"
+BLOCK_BYTES = 1 << 20
 
 
 class OutputError(PacelineError):
-    """The folder is past a limit."""
+    """The output folder cannot be used."""
 
 
-class Stamp(NamedTuple):
-    """While a file keeps this, it keeps its bytes."""
-
-    inode: int
-    size: int
-    modified: int
-    changed: int
-    executable: bool
+class Copy(NamedTuple):
+    stamp: Stamp
+    file: StoredFile
+    is_mapped: bool = False
 
 
 @dataclass
-class Scan:
-    files: dict[str, Stamp] = field(default_factory=dict)
+class State:
+    """The script's folders at one moment, by real paths."""
+
+    files: dict[str, Copy] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
-    """Those that stay within the folder, each with its target relative to itself."""
-    folders: dict[str, int] = field(default_factory=dict)
-    """With the time of each one's last change."""
-    left_out: list[str] = field(default_factory=list)
-
-    def without_logs(self) -> dict[str, Stamp]:
-        return {name: stamp for name, stamp in self.files.items() if not _LOG.search(name)}
-
-    def still_seconds(self) -> float:
-        changes = [*(stamp.changed for stamp in self.without_logs().values()), *self.folders.values()]
-        return (time.time_ns() - max(changes, default=0)) / 1e9
+    empty_folders: set[str] = field(default_factory=set)
+    aside: dict[str, Copy] = field(default_factory=dict)
+    """Stored for the user to look at, and never put back."""
 
 
 @dataclass(frozen=True)
@@ -69,140 +50,156 @@ class Snapshot:
     details: dict[str, Any]
 
 
-class OutputFolder:
-    def __init__(self, path: Path, launch: Launch) -> None:
-        self.path = path
-        self._launch = launch
+class Output:
+    def __init__(self, places: Places, scanner: Scanner, launch: Launch) -> None:
+        self.whole = State()
+        """The last state that is known to be whole."""
+        self._places, self._scanner, self._launch = places, scanner, launch
         self._copies = launch.scratch / "copies"
-        """The files of the last snapshot, by their hashes. A snapshot is a folder of hard links to them."""
-        self._known: dict[str, tuple[Stamp, StoredFile]] = {}
+        """The files of that state, by their hashes. A snapshot is a folder of hard links to them."""
         self._restored: dict[str, Stamp] = {}
+        self._variants: dict[str, list[Any]] = launch.resumed.details.get("variants", {})
+        """Each with the node that wrote it, and the name that it had there."""
+        self._made: set[str] = set()
 
-    def restore(self) -> None:
-        """With the files' times too, as scripts often take the newest file for their latest checkpoint."""
-        resumed, source = self._launch.resumed, self._launch.resume
-        if self.path.resolve() != self.path:  # building a package can put anything in the working folder
+    def restore(self) -> list[str]:
+        """Returns the files of the working folder that were not put back, because the code has been changed there."""
+        places, source = self._places, self._launch.resume
+        places.arrange()
+        if places.output.resolve() != places.output:  # building a package can put anything in the working folder
             raise OutputError("The output folder is a link, or lies behind one.")
         if source:
-            shutil.rmtree(self.path, ignore_errors=True)  # the code may have brought a folder of that name
-        for folder in (self._copies, self.path, *(self.path / name for name in resumed.details.get("folders", ()))):
+            shutil.rmtree(places.output, ignore_errors=True)  # the code may have brought a folder of that name
+        for folder in (self._copies, places.output):
             folder.mkdir(parents=True, exist_ok=True)
-        links = resumed.details.get("links", {})
-        for name, file in resumed.files.items() if source else ():
-            copy = (Path(str(source)) / name).replace(self._copies / file.sha256)
-            if name not in links:
-                (path := self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(copy, path)
-                modified, executable = resumed.details.get("files", {}).get(name, (time.time_ns(), False))
-                path.chmod(0o755 if executable else 0o644)
-                os.utime(path, ns=(modified, modified))
+        self._scanner.note_code()
+        return self._put_back(source) if source else []
+
+    def _put_back(self, source: Path) -> list[str]:
+        """With the files' times too, as scripts often take the newest file for their latest checkpoint."""
+        resumed, places, outdated = self._launch.resumed, self._places, []
+        stamps, links, working, code, aside, folders = (
+            resumed.details.get(key, {}) for key in ("files", "links", "working", "code", "aside", "folders")
+        )
+        mine = {name: each for each, (node, name) in self._variants.items() if node == self._launch.node}
+        for name, file in resumed.files.items():
+            (source / name).replace(self._copies / file.sha256)
+        for name in (each for each in resumed.files if not (each in links or each in aside or each in self._variants)):
+            path, stored = places.path(name, working), mine.get(name, name)
+            if (name in working and code.get(name) != self._code_version(path)) or not self._make_way(path):
+                outdated.append(places.shown(path))
+                continue
+            shutil.copyfile(self._copies / resumed.files[stored].sha256, path)
+            modified, executable = stamps.get(stored, (time.time_ns(), False))
+            Path(path).chmod(0o755 if executable else 0o644)
+            os.utime(path, ns=(modified, modified))
+            self._restored[name] = Stamp.of(os.lstat(path))
+            self.whole.files[path] = Copy(self._restored[name], resumed.files[stored])
+        self.whole.empty_folders = {path for name in folders if self._make_folder(path := places.path(name, working))}
         for name, target in links.items():
-            with suppress(FileExistsError, FileNotFoundError):
-                (self.path / name).symlink_to(target)
-        if source:
-            self._restored = self.scan().files
-            self._known = {name: (stamp, resumed.files[name]) for name, stamp in self._restored.items()}
-            time.sleep(CLOCK_TICK_NS / 1e9)
+            path = places.path(name, working)
+            real = places.path(os.path.normpath(Path(name).parent / target), working)
+            if (name not in working or code.get(name) == self._code_version(path)) and self._make_way(path):
+                Path(path).symlink_to(os.path.relpath(real, Path(path).parent))
+                self.whole.links[path] = real
+        time.sleep(CLOCK_TICK_NS / 1e9)
+        return outdated
 
-    def scan(self) -> Scan:
-        scan, entries = Scan(), 0
-        for name, status in self._walk(self.path, "") if self.path.resolve() == self.path else ():
-            if (entries := entries + 1) > 2 * MAX_FILES or len(scan.files) + len(scan.links) > MAX_FILES:
-                break
-            if not _is_storable(name):
-                scan.left_out.append(name)
-            elif stat.S_ISDIR(status.st_mode):
-                scan.folders[name] = status.st_ctime_ns
-            elif stat.S_ISREG(status.st_mode):
-                times = status.st_mtime_ns, status.st_ctime_ns
-                scan.files[name] = Stamp(status.st_ino, status.st_size, *times, bool(status.st_mode & 0o100))
-            elif stat.S_ISLNK(status.st_mode) and self.path in (to := Path(os.path.realpath(self.path / name))).parents:
-                scan.links[name] = os.path.relpath(to, (self.path / name).parent)
-            else:
-                scan.left_out.append(name)
-        if entries > 2 * MAX_FILES or len(scan.files) + len(scan.links) > MAX_FILES:
-            raise OutputError(
-                f"The output folder may have {MAX_FILES:,} files, and has more. Pack them, or keep fewer."
-            )
-        sizes, limit = {name: stamp.size for name, stamp in scan.files.items()}, self._launch.max_output_bytes
-        if sum(sizes.values()) > limit:
-            allowed = f"{ByteSize(limit).human_readable(separator=' ')} (PACELINE_MAX_OUTPUT_BYTES)"
-            raise OutputError(
-                f"The output folder may hold {allowed}, and holds more. Its largest are {largest(sizes)}."
-            )
-        return scan
+    def _code_version(self, path: str) -> str | None:
+        """The hash of the file that the job's code has there, or of the zip that it came in."""
+        code = self._launch.datasets.get("code")
+        if not (code and self._scanner.code.get(path)):
+            return None
+        (first, *others), name = code.files, self._places.in_working(path) or ""
+        cached = code.files.get(first if not others and first.lower().endswith(".zip") else name)
+        return cached.name if cached else None
 
-    def _walk(self, folder: Path, prefix: str) -> Iterator[tuple[str, os.stat_result]]:
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    yield prefix + entry.name, entry.stat(follow_symlinks=False)
-                    if entry.is_dir(follow_symlinks=False) and _is_storable(prefix + entry.name):
-                        yield from self._walk(Path(entry.path), f"{prefix}{entry.name}/")
+    def _make_folder(self, path: str) -> bool:
+        """Never through a link, which a package's build may have left in order to have us write elsewhere."""
+        if path not in self._made and os.path.realpath(path) == path:
+            with suppress(FileExistsError, NotADirectoryError):
+                Path(path).mkdir(parents=True, exist_ok=True)
+                self._made.add(path)
+        return path in self._made
 
-    def being_written(self) -> list[str]:
-        """The files, other than logs, that one of the script's processes has open for writing."""
-        paths: set[str] = set()
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error, OSError):
-                paths |= {file.path for file in process.open_files() if file.mode != "r"}
-        return [name for name in self._names(paths) if not _LOG.search(name)]
+    def _make_way(self, path: str) -> bool:
+        if self._make_folder(path.rpartition("/")[0]):
+            with suppress(IsADirectoryError):
+                Path(path).unlink(missing_ok=True)
+                return True
+        return False
 
-    def _mapped(self) -> list[str]:
-        """Writing through a memory map need not change a file's time."""
-        paths: set[str] = set()
-        for process in psutil.Process().children(recursive=True):
-            with suppress(OSError):
-                maps = os.fsdecode(Path(f"/proc/{process.pid}/maps").read_bytes())
-                paths.update(re.findall(r"^\S+ .w.s \S+ \S+ \S+ +(.*)$", maps, re.MULTILINE))
-        return self._names(paths)
-
-    def _names(self, paths: set[str]) -> list[str]:
-        return sorted(path.removeprefix(f"{self.path}/") for path in paths if path.startswith(f"{self.path}/"))
-
-    def snapshot(self, scan: Scan, serial: int) -> Snapshot:
-        """Only the files that have changed are read."""
+    def copy(self, scan: Scan, paths: Iterable[str] | None = None) -> State:
+        """Of the scan's files, or only of `paths`. Only those that have changed are read."""
         newest = max((stamp.changed for stamp in scan.files.values()), default=0)
         time.sleep(min(max(newest + CLOCK_TICK_NS - time.time_ns(), 0), CLOCK_TICK_NS) / 1e9)
-        mapped, files = set(self._mapped()), {}
-        for name, stamp in scan.files.items():
-            known_stamp, known = self._known.get(name, (None, None))
+        mapped, state = self._scanner.mapped(), State({}, scan.links, empty_folders(scan))
+        for path in scan.files if paths is None else paths:
+            stamp, known = scan.files[path], self.whole.files.get(path)
+            if known and known.stamp == stamp and not (known.is_mapped or path in mapped):
+                state.files[path] = known
+                continue
             with suppress(FileNotFoundError):  # it has just been removed, or swapped for a link
-                files[name] = (
-                    known if known and known_stamp == stamp and name not in mapped else self._copy(name, stamp)
-                )
-        self._known = {name: (scan.files[name], file) for name, file in files.items() if name not in mapped}
-        details = {
-            "files": {name: (scan.files[name].modified, scan.files[name].executable) for name in files},
-            "links": scan.links,
-            "folders": dict.fromkeys(scan.folders, True),
-        }
-        untouched = [name for name in files if self._restored.get(name) == scan.files[name] and name not in mapped]
-        for name, target in scan.links.items():  # in a download, a link to a file is that file
-            if file := files.get(real := os.path.normpath(Path(name).parent / target)):
-                files[name] = file
-                untouched += [name] if real in untouched else []
-        (folder := self._launch.checkpoints / f"save-{serial}").mkdir()
-        for name, file in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).hardlink_to(self._copies / file.sha256)
-        for stale in {path.name for path in self._copies.iterdir()} - {file.sha256 for file in files.values()}:
-            (self._copies / stale).unlink()
-        return Snapshot(folder, files, untouched, details)
+                state.files[path] = Copy(stamp, self._copy(path, stamp.size), path in mapped)
+        return state
 
-    def _copy(self, name: str, stamp: Stamp) -> StoredFile:
+    def _copy(self, path: str, size: int) -> StoredFile:
         digest, draft = hashlib.sha256(), self._copies / "draft"
-        with open_within(self.path, name) as source, draft.open("wb") as target:
-            while block := source.read(min(1 << 20, stamp.size - target.tell())):  # a log may go on growing
+        with self._scanner.open(path) as source, draft.open("wb") as target:
+            while block := source.read(min(BLOCK_BYTES, size - target.tell())):  # a log may go on growing
                 digest.update(block)
                 target.write(block)
             file = StoredFile(size=target.tell(), sha256=digest.hexdigest())
-        draft.replace(self._copies / file.sha256)
+        if not (self._copies / file.sha256).exists():  # to rename over a file makes ext4 write it out at once
+            draft.rename(self._copies / file.sha256)
+        draft.unlink(missing_ok=True)
         return file
 
+    def keep(self, state: State) -> None:
+        """Take `state` as the last whole one, and remove every other copy."""
+        self.whole = state
+        needed = {each.file.sha256 for kept in (state.files, state.aside) for each in kept.values()}
+        needed |= {self._launch.resumed.files[name].sha256 for name in self._variants}
+        for stale in {path.name for path in self._copies.iterdir()} - needed:
+            (self._copies / stale).unlink()
 
-def _is_storable(name: str) -> bool:
-    try:
-        return _NAME.validate_python(name) == name
-    except ValidationError:
-        return False
+    def snapshot(self, serial: int) -> Snapshot:
+        """Of the last whole state."""
+        state, places = self.whole, self._places
+        paths = {*state.files, *state.links, *state.links.values(), *state.empty_folders, *state.aside}
+        tops = {places.name(path).partition("/")[0] for path in paths if within(path, places.output)}
+        workdir, unfinished = (_free(name, tops) for name in (WORKDIR, UNFINISHED))
+        names = {path: places.name(path, workdir) for path in paths}
+        working = {path: relative for path in paths if (relative := places.in_working(path))}
+        copies = {names[path]: copy for path, copy in state.files.items()}
+        aside = {f"{unfinished}/{names[path]}": copy for path, copy in state.aside.items()}
+        details = {
+            "files": {name: (copy.stamp.modified, copy.stamp.executable) for name, copy in copies.items()},
+            "links": {
+                names[link]: os.path.relpath(f"/{names[target]}", Path("/", names[link]).parent)
+                for link, target in state.links.items()
+            },
+            "folders": {names[path]: True for path in state.empty_folders},
+            "working": {names[path]: relative for path, relative in working.items()},
+            "code": {names[path]: version for path in working if (version := self._code_version(path))},
+            "aside": dict.fromkeys(aside, True),
+            "variants": self._variants,
+        }
+        untouched = {
+            name for name, copy in copies.items() if (copy.stamp, copy.is_mapped) == (self._restored.get(name), False)
+        }
+        for link, target in state.links.items():  # in a download, a link to a file is that file
+            if target in state.files:
+                copies[names[link]] = state.files[target]
+                untouched |= {names[link]} if names[target] in untouched else set()
+        files = {name: self._launch.resumed.files[name] for name in self._variants}
+        untouched |= files.keys()
+        files |= {name: copy.file for name, copy in (copies | aside).items()}
+        (folder := self._launch.checkpoints / f"save-{serial}").mkdir()
+        for sha256 in {file.sha256 for file in files.values()}:
+            os.link(f"{self._copies}/{sha256}", f"{folder}/{sha256}")
+        return Snapshot(folder, files, sorted(untouched), details)
+
+
+def _free(name: str, taken: set[str]) -> str:
+    return _free(f"{name}+", taken) if name in taken else name
