@@ -14,6 +14,8 @@ from paceline_trainers import load, train
 
 ARRAYS, PIXELS, TABLE, IMAGES = "./data/arrays.npz", "./data/pixels.npz", "./data/table.csv", "./data/images"
 CODE, INSTANCE = "./data/theirs.py", "./data/round.vrp"
+AWKWARD, TEXTS, CHATS, SCRIPTS = "./data/awkward.csv", "./data/texts.csv", "./data/chats.jsonl", "./data/scripts"
+BERT, LLAMA = "./data/bert", "./data/llama"
 ROWS = 60
 
 MLP, CNN = {"name": "mlp", "hidden": [8]}, {"name": "cnn", "channels": [4], "hidden": [8]}
@@ -48,6 +50,11 @@ def _table(target):
     return {"data": {"train": TABLE, "target": target}}
 
 
+def _lora(kind, data, base):
+    more = {"optimizer": STEADY | {"lr": 0.05}}
+    return _spec(kind, data, more, network={"pretrained": base, "lora": {"rank": 2}})
+
+
 SPECS = {
     "arrays": _spec("supervised", ARRAYS, {"ema_decay": 0.5, "early_stopping": {"patience": 3}}, network=MLP),
     "table": _spec("supervised", TABLE, _table("weather"), network=MLP | {"dropout": 0.2}),
@@ -75,6 +82,9 @@ SPECS = {
         {"code": CODE, "data": {"train": ARRAYS, "dataset": {"factory": "theirs:Points", "args": {"scale": 2}}}},
         network=MLP,
     ),
+    "awkward-table": _spec("supervised", AWKWARD, {"data": {"train": AWKWARD, "target": "region"}}, network=MLP),
+    "lora-text": _lora("supervised", TEXTS, BERT),
+    "lora-chat": _lora("language_model", CHATS, LLAMA),
 }
 
 
@@ -100,11 +110,41 @@ def write_data():
     head = ["NAME : round", "TYPE : CVRP", "DIMENSION : 6", "EDGE_WEIGHT_TYPE : EUC_2D", "CAPACITY : 9"]
     sections = ["NODE_COORD_SECTION", *places, "DEMAND_SECTION", *demands, "DEPOT_SECTION", "1", "-1", "EOF"]
     Path(INSTANCE).write_text("\n".join(head + sections) + "\n")
+    _write_awkward_table(random)
+    _write_pretrained()
+    Path(SCRIPTS).mkdir()
+    for name in ("walk.py", "count.sh"):
+        shutil.copy(Path(__file__).with_name("code") / name, SCRIPTS)
+
+
+def _write_awkward_table(random):
+    """Its columns and rows can be read and split in more than one way, and a stored job must keep to its own."""
+    lines = ["patient_id,date,born,dose,share,note,region"]
+    for row in range(ROWS):
+        region, born = ("EU", "APAC", "LATAM")[row // 3 % 3], f"{13 + row % 15}/06/{40 + row}"
+        dose, share = f"{random.integers(1, 900)} {('g', 'kg')[row % 2]}", f"{random.integers(1, 99)}%"
+        note = " ".join(random.choice(["the", "parcel", "came", "late", "again", "and", "was", "wet"], 9))
+        lines += [f"P{row // 3},{45000 + row},{born},{dose},{share},{note},{region}"] * (1 if row % 5 else 2)
+    Path(AWKWARD).write_text("\n".join(lines) + "\n")
+
+
+def _write_pretrained():
+    from tests.pretrained import tiny  # which imports transformers, and only recording needs it
+
+    tiny.build("bert", BERT)
+    tiny.build("llama", LLAMA)
+    tiny.texts(Path(TEXTS), ROWS)
+    tiny.chats(Path(CHATS), ROWS)
 
 
 def uses(spec, folder):
     """What the checkpoint in `folder` predicts, draws or solves, as JSON."""
-    model, kind = load(folder, trust_code=True), spec["trainer"]["kind"]
+    kind, base = spec["trainer"]["kind"], spec["trainer"].get("network", {}).get("pretrained")
+    model = load(folder, trust_code=True, base=base)
+    if kind == "language_model":
+        # Only the first words: an untrained model soon comes to a near tie, which another CPU decides otherwise.
+        rows = [{"messages": [{"role": "user", "content": text}]} for text in ("the red door", "a house is blue")]
+        return {"completions": [str(text)[:12] for text in model.predict(rows)]}
     if kind == "routing":
         solution = model.solve(INSTANCE)
         # Routes of equal cost may come in any order, and be driven either way round.

@@ -6,6 +6,7 @@ Nothing here knows an internal name, so it describes every release alike.
 import ast
 import importlib
 import inspect
+import re
 import textwrap
 from collections import defaultdict
 from enum import EnumType
@@ -18,7 +19,39 @@ from pydantic_settings import BaseSettings
 
 PACKAGES = ("paceline", "paceline.client", "paceline.spec", "paceline_trainers", "paceline_trainers.engine")
 FIGURES = ("Confusion", "Curves", "Figure", "Grid", "Mistake", "Mistakes", "Plan", "Predictions", "RateSurvey")
-NAMED_IN_THE_DOCS = {"paceline": ["__version__"], "paceline.formats.figures": [*FIGURES, "Routes", "Scatter"]}
+MESSAGES = ("Alive", "CheckpointReport", "Ended", "EventReport", "MetricsReport", "ProgressReport", "Started")
+IN_THE_MANUAL = {
+    "paceline": ["Client", "__version__"],
+    "paceline.client": ["ApiError", "Client", "UnreachableError"],
+    "paceline.formats.checkpoint": ["list_files"],
+    "paceline.formats.figures": [*FIGURES, "Routes", "Scatter"],
+    "paceline.job": ["output", "report", "save", "should_save", "should_stop"],
+    "paceline.spec": ["BestSpec", "KindSpec", "WorkloadSpec"],
+    "paceline.spec.fields": ["Count"],
+    "paceline_trainers": ["Batch", "Family", "Losses", "Model", "Part", "Run", "Trainer", "export", "load", "train"],
+    "paceline_worker.messages": list(MESSAGES),
+    "paceline_worker.processes": ["ForkedRanks"],
+    "paceline_worker.workload": ["Workload"],
+}
+"""The two callbacks are left out, as their libraries are slow to import. Their own tests import them by name."""
+MEMBERS = {
+    "Batch": "__getattr__",
+    "CheckpointReport": "files folder metrics step",
+    "Ended": "outcome",
+    "ForkedRanks": "function",
+    "KindSpec": "family fill kind labels metric_names part_names unsupervised",
+    "Losses": "",
+    "MetricsReport": "epoch step values",
+    "Model": "classes inputs predict predict_dataset predict_proba report sample solve threshold",
+    "Part": "",
+    "ProgressReport": "step total_steps",
+    "Run": "alive deal device draw event map pool step total_steps update update_jointly",
+    "Started": "progress",
+    "Workload": "ask_to_stop kill messages start",
+}
+"""The members that the manual shows, of classes that also have internal ones with everyday names."""
+MADE_BY_PACELINE = ("ApiError", "Batch", "ForkedRanks", "Model", "Run", "UnreachableError")
+"""Users get these or subclass them, and never call their constructors."""
 
 NEEDS = " needs "
 """`A needs B` says that a caller must give B. Such a line may go; every other line must stay."""
@@ -39,7 +72,7 @@ def _default(path, value):
 
 def python_names():
     modules = defaultdict(list, {name: list(importlib.import_module(name).__all__) for name in PACKAGES})
-    for module, names in NAMED_IN_THE_DOCS.items():
+    for module, names in IN_THE_MANUAL.items():
         modules[module] += names
     for module, names in modules.items():
         for name in names:
@@ -62,7 +95,7 @@ def _class_names(path, cls):
     if hasattr(cls, "model_fields"):
         yield from (f"{path}{NEEDS}{name}" for name, field in cls.model_fields.items() if field.is_required())
     elif any("__init__" in vars(base) for base in own):
-        yield from _arguments(path, cls)
+        yield from (line for line in _arguments(path, cls) if NEEDS not in line or cls.__name__ not in MADE_BY_PACELINE)
     for name in {name for base in own for name in _members(base)}:
         if not name.startswith(("_", "model_")) or name in ("__enter__", "__exit__", "__len__", "__getattr__"):
             member = getattr(cls, name, None)
@@ -139,6 +172,28 @@ def setting_names():
 
 def installed_names():
     return sorted({*python_names(), *command_names(), *setting_names()})
+
+
+def documented_names(checkout):
+    """Those of the installed names that the manual in `checkout` shows. Only they are promised to later releases."""
+    pages = "\n".join(path.read_text() for path in [checkout / "README.md", *checkout.glob("docs/*.md")])
+    code = re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL) + [
+        p.read_text() for p in checkout.glob("examples/**/*.py")
+    ]
+    words = {*re.findall(r"\w+", "\n".join(code)), *re.findall(r"--?[a-z][\w-]*", "\n".join(code))}
+    names = {"the environment"}
+    names |= {line for line in command_names() if set(re.findall(r"(?<= )--?[a-z][\w-]*", line)) <= words}
+    names |= {line for line in setting_names() if set(re.findall(r"PACELINE_\w+", line)) <= words}
+    for module, shown in IN_THE_MANUAL.items():
+        for name in shown:
+            path = f"{module}.{name}"
+            members = MEMBERS[name].split() if name in MEMBERS else words | {"__enter__", "__exit__"}
+            for line in object_names(path, getattr(importlib.import_module(module), name)):
+                if member := re.match(r"\.(\w+)", rest := line.removeprefix(path)):
+                    names |= {line} if member[1] in members else set()
+                elif name not in MADE_BY_PACELINE or not rest or rest.startswith(" is a "):
+                    names.add(line)
+    return sorted(names)
 
 
 def http_names(document):

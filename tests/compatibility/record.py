@@ -1,6 +1,6 @@
 """Keeps what a release wrote and offered, in releases/VERSION. Run it once, with that release installed:
 
-python -m tests.compatibility.record
+python -m tests.compatibility.record VERSION
 """
 
 import json
@@ -17,8 +17,8 @@ from pathlib import Path
 
 import paceline
 from paceline_trainers import train
-from tests.compatibility import models
-from tests.compatibility.names import installed_names
+from tests.compatibility import models, workloads
+from tests.compatibility.names import documented_names
 from tests.compatibility.service import DATABASES, ask, carry_on, restored, sent_events, service_on
 from tests.harness import results
 from tests.harness.compose import Compose, program
@@ -35,6 +35,8 @@ def record_models(scratch):
     for name, spec in models.SPECS.items():
         train(spec, out := Path("models", name))
         shutil.rmtree(out / "artifacts")
+        for link in out.glob("step-*/base"):  # it holds a path of this machine
+            link.unlink()
         copy = shutil.copytree(out, scratch / name, symlinks=True)
         recorded[name] = {"spec": spec, "uses": models.uses(spec, out / "latest")}
         recorded[name]["second_epoch"] = models.second_epoch(spec, copy)
@@ -78,6 +80,7 @@ def reads(user, http):
     urls += [f"/v1/jobs?{query}" for query in ("state=paused", "kind=custom", "name=failed", "search=WARM", "limit=2")]
     urls += [f"/v1/jobs?cursor={http.get('/v1/jobs?limit=2').json()['next']}"]
     urls += [f"/v1/datasets/{each['id']}" for each in user.datasets()]
+    urls += workloads.reads(user)
     for job in user.jobs():
         rest = ["", "/metrics", "/metrics?format=csv", "/metrics?cursor=1", "/metrics?limit=1", "/steps", "/events"]
         rest += ["/logs", "/logs?tail=1", "/attempts", "/artifacts", "/checkpoints"]
@@ -100,9 +103,14 @@ def record_service(backup, scratch, compose):
         token = service.client.create_user("ada", devices=2, stored_bytes=10**9, priority=3)["token"]
         disabled = service.client.create_user("bob")["token"]
         service.client.change_user("bob", disabled=True)
+        member = service.client.create_user("cy")["token"]
         with paceline.Client(service.url, token) as user, http_client(service.url, token) as http:
-            requests = [use(service, user), *reads(user, http)]
-            for caller, path in ((service.token, "users/ada"), (service.token, "users/bob")):
+            requests = [use(service, user)]
+            workloads.leave(service, user)
+            requests += reads(user, http)
+            others = [(service.token, path) for path in ("users/ada", "users/bob", "channels")]
+            others += [(member, path) for path in ("jobs", "sweeps", "datasets", "secrets", "projects")]
+            for caller, path in others:
                 requests.append(
                     {"method": "GET", "url": f"/v1/{path}", "headers": {"Authorization": f"Bearer {caller}"}}
                 )
@@ -124,16 +132,20 @@ def record_service(backup, scratch, compose):
     (scratch / "again").mkdir()
     with restored(backup, scratch / "again", lambda: compose) as service:
         endings = carry_on(service, token)
-    assert {ending["state"] for ending in endings.values()} == {"succeeded"}, endings
-    save(backup / "service.json", {"token": token, "disabled": disabled, "answers": answers, "endings": endings})
+        with paceline.Client(service.url, token) as user:
+            more = workloads.carry_on(user)
+    assert {ending["state"] for ending in (endings | more).values()} == {"succeeded"}, endings | more
+    workloads.check_walk(more["paused script"])
+    recorded = {"token": token, "disabled": disabled, "answers": answers, "endings": endings, "workloads": more}
+    save(backup / "service.json", recorded)
 
 
 def without_owner(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
-def main():
-    release = Path(__file__).with_name("releases") / paceline.__version__
+def main(version):
+    release, checkout = Path(__file__).with_name("releases") / version, Path(paceline.__file__).parents[2]
     if release.exists():
         sys.exit(f"{release} exists, and what a release wrote is never written again.")
     with tempfile.TemporaryDirectory() as kept, tempfile.TemporaryDirectory() as scratch, chdir(kept):
@@ -147,12 +159,12 @@ def main():
             for path in sorted(Path().iterdir()):
                 tar.add(path, filter=without_owner)
         stored = archive.read_bytes()
-    for local in (kept, scratch, sys.prefix, Path(paceline.__file__).parents[2], f'"{socket.gethostname()}"'):
+    for local in (kept, scratch, sys.prefix, checkout, f'"{socket.gethostname()}"'):
         assert str(local).encode() not in stored, f"the stored files mention {local}"
     release.mkdir(parents=True)
     (release / "stored.tar.xz").write_bytes(lzma.compress(stored))
-    (release / "names.txt").write_text("\n".join(installed_names()) + "\n")
+    (release / "names.txt").write_text("\n".join(documented_names(checkout)) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

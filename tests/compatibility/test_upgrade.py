@@ -2,13 +2,17 @@
 
 import json
 
+import pytest
+
+from paceline import Client
+from tests.compatibility import workloads
 from tests.compatibility.differences import differences
 from tests.compatibility.names import broken, http_names
 from tests.compatibility.service import ask, carry_on
 from tests.harness.services import http_client
 
 NEW_DEFAULT = (" .compile defaults to False", " .compile defaults to 'auto'")
-"""The one default that has changed on purpose. docs/compatibility.md says what follows from it."""
+"""The one default that has changed on purpose. CHANGELOG.md says what follows from it."""
 
 
 def test_it_gives_every_answer_that_the_release_gave(upgraded):
@@ -38,7 +42,18 @@ def test_no_route_or_field_has_gone_or_become_required(upgraded, stored):
 
 
 def test_unfinished_jobs_go_on_from_their_checkpoints_and_end_as_they_did_under_the_release(upgraded):
-    """This changes the jobs, and so comes last."""
+    """This test and the next change the jobs, and so come last."""
     service, released = upgraded
     changed = list(differences(released["endings"], carry_on(service, released["token"]), 1e-3))
     assert not changed, "\n".join(changed)
+
+
+def test_scripts_sweeps_tables_and_predictions_go_on_with_their_files_and_secrets(upgraded):
+    service, released = upgraded
+    if "workloads" not in released:
+        pytest.skip("a later release added these")
+    with Client(service.url, released["token"]) as user:
+        endings = workloads.carry_on(user)
+    changed = list(differences(released["workloads"], endings, 1e-3))
+    assert not changed, "\n".join(changed)
+    workloads.check_walk(endings["paused script"])
