@@ -26,7 +26,7 @@ def test_the_best_checkpoint_is_the_one_with_the_best_value_at_its_step(client, 
     assert [output_of(client, job["id"], which)["model"] for which in ("best", "latest")] == [b"0.1", b"0.8"]
 
 
-def test_the_best_is_not_forgotten_in_a_later_attempt_and_what_came_after_it_is_named(client):
+def test_the_best_is_not_forgotten_in_a_later_attempt_and_gets_what_was_written_at_the_end(client):
     source = """
         for step, loss in [(1, 0.5), (2, 0.1), (3, 0.4)] if attempt == 1 else [(4, 0.3), (5, 0.2)]:
             (out / "model").write_text(str(loss))
@@ -34,9 +34,9 @@ def test_the_best_is_not_forgotten_in_a_later_attempt_and_what_came_after_it_is_
             job.save(step)
         os.kill(os.getpid(), 9) if attempt == 1 else (out / "exported.onnx").write_text("0.2")
     """
-    job = train(client, python(source, checkpoint={"keep_last": 1}))
-    assert (output_of(client, job["id"], "best"), job["best_metrics"]) == ({"model": b"0.1"}, {"val/loss": 0.1})
-    assert "wrote exported.onnx after that; download it with `--checkpoint latest`" in story(client, job["id"])
+    job, both = train(client, python(source, checkpoint={"keep_last": 1})), {"model": b"0.1", "exported.onnx": b"0.2"}
+    assert (output_of(client, job["id"], "best"), job["best_metrics"]) == (both, {"val/loss": 0.1})
+    assert "such as exported.onnx. `--checkpoint latest` downloads the last state" in story(client, job["id"])
 
 
 def test_a_checkpoint_from_before_the_model_was_written_is_never_the_best(client):

@@ -57,11 +57,11 @@ def add(session: Session, job: Job, checkpoint: Checkpoint) -> None:
     """List a checkpoint, and only then let go of those that retention no longer keeps."""
     earlier = of_job(session, job.id)
     session.add(checkpoint)
-    job.stored_bytes += _stored_bytes([*earlier, checkpoint]) - _stored_bytes(earlier)
+    job.stored_bytes += stored_bytes([*earlier, checkpoint]) - stored_bytes(earlier)
     remove(session, job, surplus([*earlier, checkpoint], job.spec["checkpoint"]["keep_last"]))
 
 
-def _stored_bytes(checkpoints: Sequence[Checkpoint]) -> int:
+def stored_bytes(checkpoints: Sequence[Checkpoint]) -> int:
     """A file that several of them share counts once."""
     files = ((each.prefix, name, file) for each in checkpoints for name, file in each.files.items())
     objects = {garbage.key_of(prefix, name, file): file.get("pack", file["size"]) for prefix, name, file in files}
@@ -70,7 +70,7 @@ def _stored_bytes(checkpoints: Sequence[Checkpoint]) -> int:
 
 def remove(session: Session, job: Job, checkpoints: Sequence[Checkpoint]) -> None:
     kept = [each for each in of_job(session, job.id) if each not in checkpoints]
-    job.stored_bytes = max(0, job.stored_bytes - _stored_bytes([*kept, *checkpoints]) + _stored_bytes(kept))
+    job.stored_bytes = max(0, job.stored_bytes - stored_bytes([*kept, *checkpoints]) + stored_bytes(kept))
     for checkpoint in checkpoints:
         session.delete(checkpoint)
         garbage.discard_files(session, checkpoint.prefix, checkpoint.files, [each.files for each in kept])

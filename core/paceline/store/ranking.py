@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 
 from paceline.spec.script import is_as_good
 from paceline.store import checkpoints, lifecycle
-from paceline.store.models import Checkpoint, Job, Json, Metrics
+from paceline.store.models import Checkpoint, Job, Json, Metrics, new_id
 
 
 def rank(session: Session, job: Job, new: Checkpoint) -> None:
@@ -15,12 +15,21 @@ def rank(session: Session, job: Job, new: Checkpoint) -> None:
     row = session.get(Metrics, (job.id, new.step))
     if new.details["explicit"] and row and row.attempt == new.attempt:  # it may have come during the upload
         new.metrics = new.metrics | row.values
-    best = _judge(session, job, new)
-    later = sorted(set(new.files) - set(best.files), key=lambda name: -new.files[name]["size"]) if best else []
-    if best and later and new.details["occasion"] == "final" and not new.improved:
-        score = f"{watch['metric']} {best.metrics[watch['metric']]:g}"
-        message = f"The best checkpoint is from step {best.step}, with {score}. The script wrote {later[0]} after that"
-        lifecycle.add_event(session, job, "best", f"{message}; download it with `--checkpoint latest`.")
+    if (best := _judge(session, job, new)) and new.details["occasion"] == "final" and not new.improved:
+        _add_results(session, job, best, new, watch["metric"])
+
+
+def _add_results(session: Session, job: Job, best: Checkpoint, final: Checkpoint, metric: str) -> None:
+    """What a script writes once it has trained, such as an export or a report, belongs in the usual download."""
+    known = checkpoints.of_job(session, job.id)[-1].files.keys() | best.files.keys()
+    message = f"The best checkpoint is from step {best.step}, with {metric} {best.metrics[metric]:g}."
+    if results := {name: file for name, file in final.files.items() if name not in known}:
+        job.stored_bytes -= checkpoints.stored_bytes(listed := checkpoints.of_job(session, job.id))
+        best.id, best.files = new_id("ckpt"), dict(sorted((best.files | results).items()))  # an id stands for its files
+        job.stored_bytes += checkpoints.stored_bytes(listed)
+        largest = max(results, key=lambda name: results[name]["size"])
+        message += f" It also has the new files that the script wrote at its end, such as {largest}."
+    lifecycle.add_event(session, job, "best", f"{message} `--checkpoint latest` downloads the last state.")
 
 
 def score_at(session: Session, job: Job, step: int, values: Json) -> None:
@@ -38,7 +47,8 @@ def _judge(session: Session, job: Job, new: Checkpoint) -> Checkpoint | None:
     metric, mode = new.details["watch"]["metric"], new.details["watch"]["mode"]
     others = [each for each in checkpoints.of_job(session, job.id) if each is not new and each.improved]
     best = others[-1] if others else None
-    if best and _has_no_model(best, new):
+    # A script's later training, such as its next fold, is not compared with the earlier ones, whose files it has too.
+    if best and (best.details["watch"]["training"] != new.details["watch"]["training"] or _has_no_model(best, new)):
         for each in others:
             each.improved, best = False, None
     new.improved = is_as_good(new.metrics.get(metric), best.metrics.get(metric) if best else None, mode)

@@ -166,6 +166,7 @@ class Hub:
         """The calls of several ranks are one save. The first caller carries it out, once the others have come."""
         rank, step = note["rank"], note["step"] if isinstance(note["step"], int) and 0 <= note["step"] < 2**62 else None
         self._explicit = True
+        self._scorer.note_training(note.get("training"))
         if save := self._pending:
             save.ranks.add(rank)
             save.joined.set()

@@ -27,11 +27,17 @@ class Scorer:
         earlier = resumed.details.get("watch", {})
         self._restored: dict[str, Any] = earlier.get("values", {})
         self._best: float | None = earlier.get("best")
+        self._training: int = earlier.get("training", 0)
 
     def note(self, report: MetricsReport, has_own_step: bool) -> None:
         self._reported_at = time.monotonic()
         if self._metric in report.values:
             self._validations.append(_Validation(self._reported_at, report, has_own_step))
+
+    def note_training(self, number: object) -> None:
+        """The callbacks say which of the script's calls of `fit` or `train` a save belongs to."""
+        if isinstance(number, int) and number != self._training:
+            self._training, self._best = number, None
 
     def at_save(self, step: int) -> dict[str, Any]:
         """For a script that has just said that its folder is whole."""
@@ -66,4 +72,5 @@ class Scorer:
         metrics = {name: value for name, value in latest.items() if name != self._metric} | values
         if improved := is_as_good(values.get(self._metric), self._best, self._mode):
             self._best = values[self._metric]
-        return metrics, improved, {"metric": self._metric, "mode": self._mode, "best": self._best, "values": values}
+        watch = {"metric": self._metric, "mode": self._mode, "best": self._best, "training": self._training}
+        return metrics, improved, watch | {"values": values}
