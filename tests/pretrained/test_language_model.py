@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.formats.checkpoint import CheckpointError
+from paceline.formats.headers import RULES
 from paceline.formats.streams import DataError
 from paceline_trainers import export, load
 from paceline_trainers.datasets.base import PretrainedBase
@@ -46,7 +47,7 @@ def language_model(model, train, network=None, data=None, **more):
 def template_of(source, adds_start=True):
     tokenizer = byte_tokenizer(adds_start)
     tokenizer.chat_template = source
-    return Template(PretrainedBase(name="tiny", files={}, needed=False, chats=bool(source)), tokenizer, [])
+    return Template(PretrainedBase(name="tiny", files={}, needed=False, chats=bool(source), rules=RULES), tokenizer, [])
 
 
 @pytest.fixture(scope="module")
@@ -56,20 +57,22 @@ def template():
 
 def marked(template, row):
     """The row as text, with each stretch of trained tokens in brackets."""
-    ids, marks = template.row(row, 10_000)
+    ((ids, marks),) = template.sequences(row, 10_000)
     edges = [at for at in range(1, len(ids)) if marks[at] != marks[at - 1]]
     stretches = [template.tokenizer.decode(ids[a:b]) for a, b in zip([0, *edges], [*edges, None], strict=True)]
     return "".join(f"[{text}]" if at % 2 else text for at, text in enumerate(stretches))
 
 
 @settings(max_examples=40)
-@given(st.lists(st.text(st.sampled_from("red \né<|>"), min_size=1, max_size=8), min_size=1, max_size=3))
+@given(
+    st.lists(st.text(st.sampled_from("red \né<|>"), min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=3)
+)
 def test_exactly_the_answers_and_their_end_tokens_are_trained_though_each_is_also_in_its_question(template, answers):
     turns = [each for answer in answers for each in (f"{answer} or {answer}?", answer)]
     row = Conversation("", [{"role": "system", "content": answers[0]}, *chat(*turns)])
     expected = "\n".join(f"<|user|>\n{each} or {each}?<|end|>\n<|assistant|>\n[{each}<|end|>]" for each in answers)
     assert marked(template, row) == f"<s><|system|>\n{answers[0]}<|end|>\n{expected}"
-    ids, marks = template.row(row, 10_000)
+    ((ids, marks),) = template.sequences(row, 10_000)
     asked = template.prompt(Conversation("", row.messages[:3]))
     assert (ids[: len(asked)], marks[len(asked) - 1 : len(asked) + 1]) == (asked, [0, 1])
 
@@ -79,11 +82,6 @@ TEMPLATES = {
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}",
         "user: a\nassistant:[ <think>x</think>b]\nuser: c\nassistant:[ d</s>]",
-    ),
-    "earlier turns lose their reasoning": (
-        "{% for m in messages %}<|{{ m.role }}|>{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
-        "</s>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}",
-        "<|user|>a</s><|assistant|>[b</s>]<|user|>c</s><|assistant|>[d</s>]",
     ),
     "the header counts the turns": (
         "{{ (messages | length + 1) // 2 }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }} </s>{% endfor %}"
@@ -105,7 +103,7 @@ def test_other_templates_are_masked_as_they_write(source, expected):
 @pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ raise_exception('no') }}"])
 def test_a_template_runs_in_a_sandbox_and_its_refusal_names_the_row(source):
     with pytest.raises(DataError, match="line 7: the model's chat template refuses it"):
-        template_of(source).row(Conversation("line 7", chat("a", "b")), 100)
+        template_of(source).sequences(Conversation("line 7", chat("a", "b")), 100)
 
 
 def test_the_start_token_is_there_once_in_training_and_in_predict(template):
@@ -120,7 +118,7 @@ def test_the_start_token_is_there_once_in_training_and_in_predict(template):
 
 def test_a_prompt_that_ends_within_a_token_is_trained_with_the_tokens_that_predict_gives_it():
     plain, row = template_of(None), Conversation("", prompt="the door is ", completion="red")
-    ids, marks = plain.row(row, 100)
+    ((ids, marks),) = plain.sequences(row, 100)
     assert ids[: marks.index(1)] == plain.tokenizer(row.prompt).input_ids
     assert marked(plain, row) == "<s>the door is [red</s>]"
 

@@ -17,7 +17,7 @@ from paceline.formats.local import LocalSpec, local_files
 from paceline.formats.streams import DataError
 from paceline.spec import DataSpec, SpecError, parse_job
 from paceline_trainers.datasets.cache import Location
-from paceline_trainers.datasets.conversations import conversations, field_names
+from paceline_trainers.datasets.conversations import conversations, known_columns
 from paceline_trainers.datasets.records import read_records
 from tests.trainers.jobs import written, zipped
 
@@ -33,7 +33,7 @@ def read(files, **section):
             Location("data", Path(folder), local_files([Path(written(files, folder))])),
             DataSpec(**section),
         )
-        return list(conversations(read_records(location, data, field_names(data).values()), data))
+        return list(conversations(read_records(location, data, known_columns(data)), data))
 
 
 def table(rows, **options):
@@ -93,16 +93,15 @@ def test_messages_come_from_a_cell_or_a_nested_column_and_other_names_from_the_s
 
 MALFORMED = {
     '{"prompt": "a", "completion": "b"': "it is not valid JSON",
-    '{"prompt": "a"}': 'it has a prompt, and no "completion"',
+    '{"completion": "a"}': 'it has a completion, and no "prompt"',
     '{"prompt": "a", "completion": 4}': "completion must be text, and is a number",
-    '{"instruction": "a"}': "a row needs `messages`.*this one has instruction",
+    '{"question": "a"}': "a row needs `messages`.*this one has question",
     '"a"': "a row must be an object",
     '{"text": "a"} {"text": "b"}': "something follows the row",
     '{"text": "\\ud800"}': "text is not valid Unicode",
     '{"messages": []}': "is an empty list",
-    '{"messages": [{"from": "human", "value": "a"}]}': 'message 1 needs a "role" and a "content"; it has from, value',
+    '{"messages": [{"who": "human", "says": "a"}]}': 'message 1 needs a "role" and a "content"; it has who, says',
     '{"messages": [{"role": "asistant", "content": "a"}]}': 'did you mean "assistant"',
-    '{"messages": [{"role": "user", "content": "a"}]}': 'no message has the role "assistant"',
     '{"text": ' + "[" * 100_000: "nested too deeply",
 }
 

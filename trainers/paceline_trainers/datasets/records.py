@@ -1,4 +1,4 @@
-"""The rows of JSON Lines, of a JSON array or of a table, one at a time, with their text exactly as it was written."""
+"""The rows of JSON, of a table or of plain text, one at a time, with their text exactly as it was written."""
 
 import csv
 import io
@@ -8,26 +8,26 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import duckdb
 
 from paceline.formats.columns import column_finder
-from paceline.formats.headers import HEAD_BYTES, Layout, TableFormat
+from paceline.formats.headers import HEAD_BYTES, RULES, Layout, TableFormat
+from paceline.formats.json_rows import MAX_LINE_CHARACTERS, Placed, as_json, json_records
 from paceline.formats.limits import Limits
 from paceline.formats.streams import DataError, gunzipped, naming
 from paceline.formats.tables import connect, open_table, table_parts
 from paceline.spec import DataSpec
 from paceline_trainers.datasets.cache import Location
+from paceline_trainers.datasets.messages import without_padding
 
-MAX_LINE_CHARACTERS = 1 << 24
-MAX_ARRAY_CHARACTERS = 1 << 28
-"""A JSON array is read whole. JSON Lines may be of any length."""
+PARAGRAPH_CHARACTERS = 1 << 20
+"""So much of a text shows whether it has paragraphs, and a longer paragraph goes on in the next row."""
 
 _JSON_NAME = re.compile(r"(?i)\.(jsonl?|ndjson)(\.gz|\.bz2|\.xz)?$")
-_SPACE = re.compile(r"[ \t\r\n\x1a]*")
-
-Placed = tuple[str, Any]
+_TEXT_NAME = re.compile(r"(?i)\.(txt|text|md)(\.gz|\.bz2|\.xz)?$")
+_EMPTY_LINE = re.compile(r"\S[^\S\n]*\n\s*\n\s*\S")
 
 
 class _TextTable(TableFormat):
@@ -37,7 +37,7 @@ class _TextTable(TableFormat):
         return any(map(column_finder(cells), self.known))
 
 
-def read_records(location: Location, data: DataSpec, columns: Collection[str]) -> Iterator[Placed]:
+def read_records(location: Location, data: DataSpec, columns: Collection[str], rules: int = RULES) -> Iterator[Placed]:
     """Each row with its place, such as "chats.jsonl, line 3". A table has some of `columns`."""
     if not location.files:
         raise DataError(f"{location.name} holds arrays, and a language model reads text")
@@ -45,83 +45,59 @@ def read_records(location: Location, data: DataSpec, columns: Collection[str]) -
     with location.tree(location.is_archive()) as tree:
         names = sorted(filter(_JSON_NAME.search, tree)) or table_parts(tree) if len(tree) > 1 else list(tree)
         if not names:
-            raise DataError(f"{location.name} has no file named *.jsonl, *.json, *.csv or *.parquet")
+            raise DataError(f"{location.name} has no file named *.jsonl, *.json, *.csv, *.parquet or *.txt")
         if len(names) > 1 and _JSON_NAME.search(names[0]):
             table_parts([f"{name}.csv" for name in names])  # which refuses a training and a test set in one dataset
         for name in names:
             with tree[name]() as packed, naming(name):
-                if text := _as_json(name, gunzipped(packed)):
-                    yield from _json_records(name, text, location.limits)
+                if text := as_json(gunzipped(packed), named_so=bool(_JSON_NAME.search(name))):
+                    yield from json_records(name, text, location.limits)
+                elif rules > 2 and not (data.text or data.columns) and (text := _as_prose(name, packed, form)):
+                    yield from _text_records(name, text, location.limits)
                 else:
-                    yield from _table_records(name, packed, location.limits, form)
+                    yield from _table_records(name, packed, location.limits, form, rules)
 
 
-def _as_json(name: str, stream: IO[bytes]) -> IO[str] | None:
+def _as_prose(name: str, packed: IO[bytes], form: TableFormat) -> IO[str] | None:
+    """A .txt file, unless its first line is the header of a table."""
+    if not _TEXT_NAME.search(name):
+        return None
+    packed.seek(0)
+    stream = gunzipped(packed)
     encoding = json.detect_encoding(head := stream.read(4096))
     stream.seek(0)
-    if _JSON_NAME.search(name) or re.match(r'\s*(\{\s*"|\[\s*\{)', head.decode(encoding, "replace")):
-        return io.TextIOWrapper(stream, encoding, "surrogateescape")  # a row with such bytes is refused by its line
-    return None
+    cells = [each.strip('" \r') for each in re.split("[,;\t|]", head.decode(encoding, "replace").partition("\n")[0])]
+    is_table = form.is_header(cells) and all(len(each.split()) < 3 for each in cells)
+    return None if is_table else io.TextIOWrapper(stream, encoding, "surrogateescape")
 
 
-def _json_records(name: str, text: IO[str], limits: Limits) -> Iterator[Placed]:
-    size, is_first = 0, True
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), start=1):
-        if (size := size + len(line)) > limits.max_expanded_bytes:
+def _text_records(name: str, text: IO[str], limits: Limits) -> Iterator[Placed]:
+    """Each paragraph is a row. Where no empty line sets any apart, each line is."""
+    has_paragraphs = bool(_EMPTY_LINE.search(text.read(PARAGRAPH_CHARACTERS)))
+    text.seek(0)
+    held, size, total, place = list[str](), 0, 0, name
+    lines = itertools.chain(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), [""])
+    for number, line in enumerate(lines, start=1):
+        if (total := total + len(line)) > limits.max_expanded_bytes:
             raise ValueError(f"it expands past PACELINE_MAX_EXPANDED_BYTES, which is {limits.max_expanded_bytes:,}")
-        if not (row := line.strip(" \t\r\n\x1a\ufeff")):  # files that were joined each bring their byte order mark
-            continue
-        if is_first and row.startswith("["):
-            yield from _array_records(name, "\n" * (number - 1) + line + text.read(MAX_ARRAY_CHARACTERS - len(line)))
-            return
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise DataError(f"{name}, line {number}: it is longer than {MAX_LINE_CHARACTERS:,} characters")
-        is_first = False
-        record, end = _decode(name, row, 0, number - 1)
-        if row[end:].strip():
-            raise DataError(f"{name}, line {number}: something follows the row; put one object on each line")
-        yield f"{name}, line {number}", record
+        if "\0" in line:
+            raise DataError(f"{name}, line {number}: it is not text; save the file as UTF-8")
+        is_blank = not line.strip(" \t\n\x1a\ufeff")
+        if held and (is_blank or not has_paragraphs or size > PARAGRAPH_CHARACTERS):
+            yield place, {"text": "".join(held).removesuffix("\n")}
+            held, size = [], 0
+        if not is_blank:
+            place = place if held else f"{name}, line {number}"
+            held.append(line)
+            size += len(line)
 
 
-def _array_records(name: str, text: str) -> Iterator[Placed]:
-    if len(text) >= MAX_ARRAY_CHARACTERS:
-        raise ValueError(f"a JSON array may have {MAX_ARRAY_CHARACTERS:,} characters; save it as JSON Lines")
-
-    def after_space(at: int) -> int:
-        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
-
-    at, line, counted = after_space(text.index("[") + 1), 1, 0
-    for row in itertools.count(1):
-        if text.startswith("]", at):
-            break
-        line, counted = line + text.count("\n", counted, at), at
-        record, end = _decode(name, text, at, 0)
-        yield f"{name}, line {line} (row {row})", record
-        at = after_space(end)
-        if not text.startswith((",", "]"), at):
-            raise DataError(f"{name}, line {text.count(chr(10), 0, at) + 1}: a comma or a ] must follow row {row}")
-        at = after_space(at + text.startswith(",", at))
-    if after_space(at + 1) < len(text):
-        raise DataError(f"{name}, line {text.count(chr(10), 0, after_space(at + 1)) + 1}: something follows the array")
-
-
-def _decode(name: str, text: str, at: int, lines_before: int) -> tuple[Any, int]:
-    try:
-        return json.JSONDecoder(strict=False).raw_decode(text, at)
-    except json.JSONDecodeError as error:
-        fault = f"it is not valid JSON ({error.msg.removesuffix(' at')}, at column {error.colno})"
-        raise DataError(f"{name}, line {lines_before + error.lineno}: {fault}") from None
-    except (RecursionError, ValueError):
-        line = lines_before + text.count("\n", 0, at) + 1
-        raise DataError(f"{name}, line {line}: it is nested too deeply, or has a number that is too long") from None
-
-
-def _table_records(name: str, packed: IO[bytes], limits: Limits, form: TableFormat) -> Iterator[Placed]:
+def _table_records(name: str, packed: IO[bytes], limits: Limits, form: TableFormat, rules: int) -> Iterator[Placed]:
     with (
         tempfile.TemporaryDirectory() as scratch,
         open_table(name, packed, Path(scratch, "table"), limits, form) as layout,
     ):
-        yield from _parquet_records(name, layout) if layout.parquet else _csv_records(name, layout)
+        yield from _parquet_records(name, layout, rules) if layout.parquet else _csv_records(name, layout)
 
 
 def _csv_records(name: str, layout: Layout) -> Iterator[Placed]:
@@ -144,12 +120,13 @@ def _csv_records(name: str, layout: Layout) -> Iterator[Placed]:
         yield place, dict(zip(layout.columns, cells, strict=False))
 
 
-def _parquet_records(name: str, layout: Layout) -> Iterator[Placed]:
+def _parquet_records(name: str, layout: Layout, rules: int) -> Iterator[Placed]:
     with connect(None) as connection:
         try:
             connection.execute("FROM read_parquet(?)", [str(layout.parquet)])
             rows = itertools.chain.from_iterable(iter(lambda: connection.fetchmany(1000), []))
             for number, row in enumerate(rows, start=1):
-                yield f"{name}, row {number}", dict(zip(layout.columns, row, strict=True))
+                cells = (without_padding(each) if rules > 2 and isinstance(each, list | dict) else each for each in row)
+                yield f"{name}, row {number}", dict(zip(layout.columns, cells, strict=True))
         except duckdb.Error as error:
             raise ValueError(str(error).splitlines()[0]) from None

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,21 @@ import numpy as np
 import transformers
 from pydantic import BaseModel
 
+from paceline.formats.bases import TEMPLATE, TOOL_TEMPLATE
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
 from paceline.spec.language_model import LanguageModelSpec
+from paceline.spec.pretrained import BASE
 from paceline_trainers.bases import open_base
+from paceline_trainers.datasets import fingerprints
 from paceline_trainers.datasets.base import PretrainedBase
 from paceline_trainers.datasets.cache import NumpyArray
-from paceline_trainers.datasets.conversations import conversations, field_names
-from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.holdout import hold_out
+from paceline_trainers.datasets.conversations import OTHER_NAMES, conversations, field_names, known_columns
+from paceline_trainers.datasets.description import Description, some
+from paceline_trainers.datasets.holdout import hold_out, picks_split
 from paceline_trainers.datasets.loading import Loader
 from paceline_trainers.datasets.records import read_records
+from paceline_trainers.datasets.ties import Ties
 from paceline_trainers.datasets.tokens import TokenRow, Tokens, TokenSource, by_length
 from paceline_trainers.engine import Splits
 from paceline_trainers.pretrained.networks import outline
@@ -37,12 +41,17 @@ from paceline_trainers.pretrained.reading import (
 from paceline_trainers.pretrained.templates import Template
 
 USUAL_MAX_TOKENS = 2048
+LONG_MAX_TOKENS = 32_768
+"""The default if some row needs more than is usual, and the model takes that."""
+MOST_LOST = 0.1
+"""The share of the rows that a length which the spec does not give may cut."""
+SHOWN_SEQUENCES = 4
 SHOWN_CHARACTERS = 600
 """Of each stretch of the row that an event shows."""
 
 
-def read_template(base: PretrainedBase) -> tuple[Any, Template]:
-    """The config of a causal language model, and its template."""
+def read_template(base: PretrainedBase, source: str | None) -> tuple[Any, Template]:
+    """The config of a causal language model, and its template. `source` stands in place of its own."""
     config = read_config(base)
     # transformers also builds these for "causal" use, and each token would then see the one that it is to predict.
     looks_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
@@ -53,6 +62,13 @@ def read_template(base: PretrainedBase) -> tuple[Any, Template]:
         with explained(base, "a generation config"):
             stops = json.loads((base.folder / "generation_config.json").read_bytes()).get("eos_token_id", stops)
     tokenizer = read_tokenizer(base, config)
+    if source:
+        tokenizer.chat_template = source
+    elif TOOL_TEMPLATE in base.files:
+        with explained(base, "a chat template"):
+            named = tokenizer.chat_template
+            named = named if isinstance(named, dict) else {"default": named} if named else {}
+            tokenizer.chat_template = named | {"tool_use": (base.folder / TOOL_TEMPLATE).read_text("utf-8")}
     # A config that was made with its defaults names a token that this tokenizer has for some word.
     special = set(tokenizer.get_added_vocab().values())
     return config, Template(base, tokenizer, [each for each in np.ravel(stops or []).tolist() if each in special])
@@ -60,6 +76,9 @@ def read_template(base: PretrainedBase) -> tuple[Any, Template]:
 
 class _Tokenized(BaseModel):
     places: list[str] = []
+    row_of: list[int] = []
+    """For each sequence of tokens. A row that is left out has none."""
+    unread: list[str] = []
     chats: int = 0
     cut: list[int] = []
     """The rows that lose some of their answer to `max_tokens`."""
@@ -74,21 +93,34 @@ class _Examples:
     found: _Tokenized
 
     @property
-    def rows(self) -> NumpyArray:
-        return np.flatnonzero(self.tokens.lengths)
+    def sequences(self) -> NumpyArray:
+        return np.arange(len(self.found.row_of))
+
+    def place(self, sequence: int) -> str:
+        return self.found.places[self.found.row_of[sequence]]
 
 
 class ExampleLoader(Loader):
     def describe(self, spec: JobSpec, options: LanguageModelSpec) -> Description:
         self._data = data = super().describe(spec, options)
         data.base = self._base = base = open_base(options.network, self.context)
-        self._config, self._template = read_template(base)
-        limit = context_length(self._config, self._template.tokenizer)
+        self._config, self._template = read_template(base, options.network.chat_template)
+        if source := options.network.chat_template:
+            folder = self.context.locations[BASE].decoded(
+                ["template", source], lambda to: _write(to / TEMPLATE, source)
+            )
+            base.carry_template(folder / TEMPLATE)
+        self._limit = limit = context_length(self._config, self._template.tokenizer)
         self._max_tokens = choose_max_tokens(spec.data.max_tokens, base, limit, USUAL_MAX_TOKENS)
-        self._train = train = self._read(spec, "train")
-        self._training, self._held_out = (
-            train.rows[each] for each in hold_out(spec, len(train.rows), None, None, self.context)
-        )
+        self._examples = {role: self._read(spec, role) for role in spec.data.datasets()}
+        may_grow = base.rules > 2 and not spec.data.max_tokens and limit > self._max_tokens
+        if may_grow and any(each.found.cut or each.found.lost for each in self._examples.values()):
+            self._max_tokens = min(limit, LONG_MAX_TOKENS)
+            self._examples = {role: self._read(spec, role) for role in self._examples}
+        for role, examples in self._examples.items():
+            self._report(role, examples, is_given=bool(spec.data.max_tokens) or base.rules < 3)
+        train = self._examples["train"]
+        self._training, self._held_out = self._split(spec, train)
         lengths = train.tokens.lengths[self._training]
         base.mean_tokens, base.most_tokens, base.chats = (
             float(lengths.mean()),
@@ -101,14 +133,21 @@ class ExampleLoader(Loader):
         data.train_rows, data.detected = len(self._training), {"max_tokens": self._max_tokens}
         return data
 
+    def _split(self, spec: JobSpec, train: _Examples) -> tuple[NumpyArray, NumpyArray]:
+        """The training sequences and the validation ones. Those of a row stay on one side, and so do equal rows."""
+        _, firsts, row_of = np.unique(train.found.row_of, return_index=True, return_inverse=True)
+        ties = None
+        if picks_split(spec, self.context):
+            ties = Ties(fingerprints.of_bytes(train.tokens.row(each).tobytes() for each in firsts))
+        training, held_out = hold_out(spec, len(firsts), None, None, self.context, ties, self._data)
+        return np.flatnonzero(np.isin(row_of, training)), np.flatnonzero(np.isin(row_of, held_out))
+
     def load(self, spec: JobSpec, options: LanguageModelSpec) -> Splits:
         base, data = self._base, self._data
         base.place(base.folder, half=spec.precision == "bf16")
-        train = self._source(self._train, self._training)
-        scored = {"validation": (self._train, self._held_out)}
-        scored |= {
-            role: (each := self._read(spec, role), each.rows) for role in spec.data.datasets() if role != "train"
-        }
+        train = self._source(self._examples["train"], self._training)
+        scored = {"validation": (self._examples["train"], self._held_out)}
+        scored |= {role: (each, each.sequences) for role, each in self._examples.items() if role != "train"}
         sources = {role: self._source(each, by_length(each.tokens, rows)) for role, (each, rows) in scored.items()}
         data.validation_rows = len(sources["validation"])
         self.context.event(
@@ -120,19 +159,24 @@ class ExampleLoader(Loader):
 
     def _source(self, examples: _Examples, rows: NumpyArray) -> TokenSource:
         pad = self._template.tokenizer.pad_token_id
-        return TokenSource(examples.tokens, rows, pad, examples.found.places.__getitem__)
+        return TokenSource(examples.tokens, rows, pad, examples.place)
 
     def _shown(self, source: TokenSource) -> str:
-        ids, marks = source.row(0)
+        place = source.name_of(0)
+        first = [source.row(at) for at in range(min(SHOWN_SEQUENCES, len(source))) if source.name_of(at) == place]
+        marks = [mark for _, each in first for mark in each]
+        about = f"{sum(marks):,} of its {len(marks):,} tokens are trained, and stand between ⟦ and ⟧"
+        shown = "\n\nAnd as a further sequence:\n".join(self._marked(*each) for each in first)
+        return f"This is how the model sees {place}. {about}:\n{shown}"
+
+    def _marked(self, ids: Sequence[int], marks: Sequence[int]) -> str:
         stretches = []
         for is_trained, pairs in itertools.groupby(zip(ids, marks, strict=True), key=lambda pair: pair[1]):
             text = self._template.tokenizer.decode([each for each, _ in pairs], clean_up_tokenization_spaces=False)
             half = SHOWN_CHARACTERS // 2
             text = f"{text[:half]} […] {text[-half:]}" if len(text) > SHOWN_CHARACTERS else text
             stretches.append(f"⟦{text}⟧" if is_trained else text)
-        shown = "".join(stretches if len(stretches) <= 8 else [*stretches[:4], " […] ", *stretches[-4:]])
-        about = f"{sum(marks):,} of its {len(ids):,} tokens are trained, and stand between ⟦ and ⟧"
-        return f"This is how the model sees {source.name_of(0)}. {about}:\n{shown}"
+        return "".join(stretches if len(stretches) <= 8 else [*stretches[:4], " […] ", *stretches[-4:]])
 
     def _read(self, spec: JobSpec, role: str) -> _Examples:
         location, section = self.context.locations[role], spec.data
@@ -142,46 +186,68 @@ class ExampleLoader(Loader):
             Tokens.write(folder, self._tokenize(spec, role, found))
             (folder / "found.json").write_text(found.model_dump_json(), "utf-8")
 
-        reading = [sorted(location.files), field_names(section), section.columns, section.sheet]
-        folder = location.decoded(
-            ["examples", reading, self._base.sha256, self._max_tokens, transformers.__version__], write
-        )
+        reading = [sorted(location.files), field_names(section), section.columns, section.sheet, section.ignore]
+        model = [self._base.sha256, self._base.rules, self._template.tokenizer.chat_template]
+        folder = location.decoded(["sequences", reading, model, self._max_tokens, transformers.__version__], write)
         examples = _Examples(Tokens.load(folder), _Tokenized.model_validate_json((folder / "found.json").read_bytes()))
         highest = max(int(examples.tokens.pairs[:, 0].max()), self._template.tokenizer.pad_token_id)
         check_vocabulary(self._base, self._config, highest)
-        self._report(role, examples)
         return examples
 
     def _tokenize(self, spec: JobSpec, role: str, found: _Tokenized) -> Iterator[TokenRow]:
-        """A row that is left out has no tokens."""
-        records = read_records(self.context.locations[role], spec.data, field_names(spec.data).values())
-        for number, row in enumerate(conversations(records, spec.data)):
+        rules, limit = self._base.rules, self._max_tokens
+        records = read_records(self.context.locations[role], spec.data, known_columns(spec.data, rules), rules)
+        for number, row in enumerate(conversations(records, spec.data, rules=rules)):
             found.places.append(row.place)
             found.chats += bool(row.messages)
-            ids, marks = ([], []) if row.is_empty else self._template.row(row, self._max_tokens)
-            trained = np.flatnonzero(marks[: self._max_tokens])
-            if not len(trained):
-                (found.lost if len(ids) > self._max_tokens else found.empty).append(number)
-            elif len(ids) > self._max_tokens:
+            found.unread += [key for key in row.unread if key not in found.unread][: 100 - len(found.unread)]
+            before, is_long = len(found.row_of), False
+            for ids, marks in [] if row.is_empty else self._template.sequences(row, limit):
+                is_long |= len(ids) > limit
+                if len(trained := np.flatnonzero(marks[:limit])):
+                    found.row_of.append(number)
+                    yield ids[: trained[-1] + 1], marks[: trained[-1] + 1]
+            if len(found.row_of) == before:
+                (found.lost if is_long else found.empty).append(number)
+            elif is_long:
                 found.cut.append(number)
-            length = trained[-1] + 1 if len(trained) else 0
-            yield ids[:length], marks[:length]
             self.context.alive()
 
-    def _report(self, role: str, examples: _Examples) -> None:
+    def _report(self, role: str, examples: _Examples, is_given: bool) -> None:
+        """`is_given` is whether the user chose the length at which rows are cut."""
         found, limit = examples.found, f"data.max_tokens, which is {self._max_tokens:,}"
         rows = f"of the {len(found.places):,} rows of data.{role}"
-        if not len(examples.rows):
+        long = sorted(found.lost + found.cut)
+        if role == "train" and not is_given and len(long) > MOST_LOST * len(found.places):
+            longer = "raise" if self._max_tokens < self._limit else "choose a model that takes more; or set"
+            raise DataError(
+                f"{len(long):,} {rows} have more than {self._max_tokens:,} tokens, and would lose some or all of their "
+                f"answer. The first is {found.places[long[0]]}, and the model takes {self._limit:,}. Shorten them; or "
+                f"{longer} data.max_tokens, the length at which rows are cut"
+            )
+        if not found.row_of:
             if found.lost:
                 raise DataError(
                     f"Cutting at {limit}, removes the whole answer of all {len(found.lost):,} {rows}. Raise it"
                 )
-            raise DataError(f"data.{role} has no row with any text to learn from")
+            others = f". Its rows also have {some(found.unread)}. {OTHER_NAMES}" if found.unread else ""
+            raise DataError(f"data.{role} has no row with an answer, or with any text to learn from{others}")
         for numbers, account in (
             (found.lost, f"Left out {len(found.lost):,} {rows}, as cutting at {limit}, removes all of their answer"),
             (found.cut, f"Cut {len(found.cut):,} {rows} at {limit}, so that they lack their end"),
-            (found.empty, f"Left out {len(found.empty):,} {rows}, as their answer is empty"),
+            (found.empty, f"Left out {len(found.empty):,} {rows}, as their answer is empty or missing"),
         ):
             if numbers:
                 self.context.reporter.event("warning", f"{account}. The first is {found.places[numbers[0]]}.")
+        if (kept := len(found.places) - len(found.lost) - len(found.empty)) < len(found.row_of):
+            self.context.event(
+                f"The {kept:,} rows of data.{role} give {len(found.row_of):,} sequences, and each counts as a row from "
+                "here on. Long text goes on in further ones, and some chat templates need one for each answer."
+            )
+        if found.unread:
+            self.context.event(f"The model does not see these columns of data.{role}: {some(found.unread)}.")
         self.context.reporter.contents(role, {"rows": len(found.places)})
+
+
+def _write(file: Path, text: str) -> None:
+    file.write_bytes(text.encode())

@@ -18,15 +18,17 @@ from torch.nn import functional
 
 from paceline.formats.checkpoint import CheckpointError
 from paceline.formats.figures import COMPLETIONS, Completion, Completions, Figure
+from paceline.formats.json_rows import Placed
 from paceline.formats.local import local_files
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
 from paceline.spec.language_model import LanguageModelSpec
 from paceline_trainers.datasets.cache import Location, NumpyArray
-from paceline_trainers.datasets.conversations import FIELDS, conversations, field_names
+from paceline_trainers.datasets.conversations import conversations, known_columns
 from paceline_trainers.datasets.description import Description
 from paceline_trainers.datasets.inference import Fetched, columns_of, kept_columns
-from paceline_trainers.datasets.records import Placed, read_records
+from paceline_trainers.datasets.messages import without_padding
+from paceline_trainers.datasets.records import read_records
 from paceline_trainers.datasets.tokens import Tokens, TokenSource, draw_by_length
 from paceline_trainers.engine import Batch, Losses, Run, Source, Trainer
 from paceline_trainers.families.family import Family
@@ -48,7 +50,7 @@ PREDICTED_TOKENS = 4096
 class LanguageModel(Trainer):
     def __init__(self, spec: LanguageModelSpec, data: Description) -> None:
         assert data.base
-        config, self.template = read_template(data.base)
+        config, self.template = read_template(data.base, spec.network.chat_template)
         self.tokenizer = tokenizer = self.template.tokenizer
         self.context_length = context_length(config, tokenizer)
         self.model = load_model(data.base, transformers.AutoModelForCausalLM, config)
@@ -59,6 +61,9 @@ class LanguageModel(Trainer):
             eos_token_id=self.template.stops,
             pad_token_id=tokenizer.pad_token_id,
         )
+        # Mixtures that are balanced by a bias, as DeepSeek's are, have no such loss.
+        weight = getattr(self.model, "router_aux_loss_coef", None) or getattr(self.model, "aux_loss_coef", None)
+        self.router_weight = float(weight or 0) if data.base.rules > 2 else 0.0
         self.tuning = Tuning(self.model, spec.network, data.base, "CAUSAL_LM")
         self.parts = {"model": self.tuning.part}
 
@@ -66,8 +71,8 @@ class LanguageModel(Trainer):
         self.tuning.begin_step(run.device)
         run.update(self.objective, draw_by_length(run))
 
-    def token_losses(self, chunk: Batch) -> tuple[Tensor, Tensor]:
-        """The loss of each trained token, and where those are: (tokens,) and (rows, length - 1)."""
+    def token_losses(self, chunk: Batch, **options: Any) -> tuple[Tensor, Tensor, Any]:
+        """The loss of each trained token, where those are, and the model's output: (tokens,) and (rows, length - 1)."""
         trained = chunk.marks[:, 1:].bool()
 
         def only_trained(_: object, arguments: tuple[Tensor]) -> Tensor:
@@ -75,15 +80,26 @@ class LanguageModel(Trainer):
 
         # The padding is on the right, where causal attention never looks, so there is no need for a mask.
         with self.model.get_output_embeddings().register_forward_pre_hook(only_trained), quietly():
-            logits = self.model(input_ids=chunk.input_ids[:, :-1], use_cache=False).logits[0]
-        return functional.cross_entropy(logits.float(), chunk.input_ids[:, 1:][trained], reduction="none"), trained
+            output = self.model(input_ids=chunk.input_ids[:, :-1], use_cache=False, **options)
+        losses = functional.cross_entropy(output.logits[0].float(), chunk.input_ids[:, 1:][trained], reduction="none")
+        return losses, trained, output
 
     def objective(self, chunk: Batch) -> Losses:
-        losses, trained = self.token_losses(chunk)
-        return Losses(model=losses.mean(), denominator=trained.sum())
+        if not self.router_weight:
+            losses, trained, _ = self.token_losses(chunk)
+            return Losses(model=losses.mean(), denominator=trained.sum())
+        # The mask keeps the padding out of the experts' loads. They are the chunk's, whichever rank has it.
+        mask = chunk.attention_mask[:, 1:]
+        losses, trained, output = self.token_losses(chunk, attention_mask=mask, output_router_logits=True)
+        balance = torch.as_tensor(output.aux_loss, device=losses.device)  # a plain 0 if no layer has experts
+        return Losses(
+            model=losses.mean() + self.router_weight * balance,
+            metrics={"router_loss": balance},
+            denominator=trained.sum(),
+        )
 
     def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
-        losses, trained = self.token_losses(batch)
+        losses, trained, _ = self.token_losses(batch)
         return {
             "loss": losses.new_zeros(trained.shape).masked_scatter(trained, losses).sum(1),
             "tokens": trained.sum(1),
@@ -149,6 +165,8 @@ class _Completer(Predictor):
 
     def __init__(self, trainer: LanguageModel, spec: JobSpec, data: Description) -> None:
         super().__init__(trainer, spec, data)
+        assert data.base
+        self._rules = data.base.rules
         trainer.tuning.merge()
 
     @contextmanager
@@ -158,7 +176,7 @@ class _Completer(Predictor):
             records = list(self._records(rows, Path(scratch)))
             if not records:
                 raise DataError("the input has no rows")
-            found = list(conversations(records, self.spec.data, to_train=False))
+            found = list(conversations(records, self.spec.data, to_train=False, rules=self._rules))
             prompts = list(map(trainer.template.prompt, found))
             for row, ids in zip(found, prompts, strict=True):
                 if len(ids) >= trainer.context_length:
@@ -179,14 +197,15 @@ class _Completer(Predictor):
                 if isinstance(rows, Fetched)
                 else Location(os.fspath(rows), scratch, local_files([Path(rows)]))
             )
-            return read_records(location, self.spec.data, [*FIELDS, *field_names(self.spec.data).values()])
+            known = known_columns(self.spec.data, self._rules, to_train=False)
+            return read_records(location, self.spec.data, known, self._rules)
         if isinstance(rows, list | tuple):
             records = [
                 {"prompt": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
                 for row in rows
             ]
         else:
-            columns = {name: [_listed(each) for each in cells] for name, cells in columns_of(rows).items()}
+            columns = {name: [_listed(each, self._rules) for each in cells] for name, cells in columns_of(rows).items()}
             records = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
         return ((f"row {number}", record) for number, record in enumerate(records, start=1))
 
@@ -221,9 +240,12 @@ class _Completer(Predictor):
         saving.save(self.trainer.tuning, self.trainer.tokenizer, self.spec, self.data, folder, adapter_only)
 
 
-def _listed(value: Any) -> Any:
-    """A frame holds a row's messages as an array."""
-    return list(value) if hasattr(value, "__array__") and not np.isscalar(value) else value
+def _listed(value: Any, rules: int) -> Any:
+    """A frame holds a row's messages as an array, and a gap as NaN."""
+    value = list(value) if hasattr(value, "__array__") and not np.isscalar(value) else value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return without_padding(value) if rules > 2 and isinstance(value, list | dict) else value
 
 
 def _cell(value: Any) -> Any:

@@ -1,19 +1,16 @@
 """Builds a base model for a task, and decides which of its weights train: all, the head's, or those of LoRA."""
 
-import warnings
 from typing import Any
 
-import peft
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from paceline.formats.bases import is_model
-from paceline.spec.fields import unknown
-from paceline.spec.pretrained import ALL_LINEAR, LoraSpec, PretrainedSpec
+from paceline.spec.pretrained import PretrainedSpec
 from paceline_trainers.datasets.base import PretrainedBase
 from paceline_trainers.datasets.description import some
-from paceline_trainers.engine import Part, TrainingError
+from paceline_trainers.engine import Part
+from paceline_trainers.pretrained.lora import add_lora, merge_lora
 from paceline_trainers.pretrained.reading import LOCAL_AND_SAFE, explained, refusal
 
 
@@ -77,7 +74,7 @@ class Tuning:
             for name in base.head:
                 model.get_submodule(name).requires_grad_(True)
         elif spec.lora:
-            self.adapted = _add_lora(model, spec.lora, base, task_type)
+            self.adapted = add_lora(model, spec.lora, base, task_type)
         if spec.gradient_checkpointing and not spec.frozen:
             if not model.supports_gradient_checkpointing:
                 raise refusal(base, "does not support trainer.network.gradient_checkpointing")
@@ -95,7 +92,7 @@ class Tuning:
     def merge(self) -> None:
         """Once the weights are final. Prediction is then faster, and rounds as the exported model does."""
         if self.adapted:
-            self.adapted.merge_adapter()
+            merge_lora(self.adapted)
 
     def begin_step(self, device: torch.device) -> None:
         for module in self._in_eval_mode:
@@ -104,35 +101,3 @@ class Tuning:
         if self._embeddings is not None:
             # On a CPU, filling a dense gradient of the whole vocabulary takes as long as the rest of a short chunk.
             self._embeddings.sparse = device.type == "cpu"
-
-
-def _add_lora(model: Any, spec: LoraSpec, base: PretrainedBase, task_type: str | None) -> Any:
-    apart = tuple(f"{name}." for name in base.head)
-    layers = {
-        name: each
-        for name, each in model.named_modules()
-        if isinstance(each, nn.Linear | Conv1D | nn.Conv2d)
-        and not f"{name}.".startswith(apart)
-        and each is not model.get_output_embeddings()
-    }
-    linear = [name for name, each in layers.items() if not isinstance(each, nn.Conv2d)]
-    targets = []
-    for wanted in spec.modules:
-        found = linear if wanted == ALL_LINEAR else [name for name in layers if f".{name}".endswith(f".{wanted}")]
-        if not found:
-            endings = dict.fromkeys(name.rpartition(".")[2] for name in layers)
-            raise TrainingError(
-                "data", f"trainer.network.lora.modules: {base.name} has {unknown('layer', wanted, endings)}"
-            )
-        targets += found
-    config = peft.LoraConfig(
-        r=spec.rank,
-        lora_alpha=spec.alpha,
-        lora_dropout=spec.dropout,
-        target_modules=targets,
-        fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),
-        modules_to_save=base.head or None,
-        task_type=task_type,
-    )
-    with explained(base, "layers for LoRA"), warnings.catch_warnings(action="ignore"):
-        return peft.get_peft_model(model, config)

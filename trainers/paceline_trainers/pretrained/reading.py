@@ -60,6 +60,7 @@ def read_config(base: PretrainedBase) -> Any:
         config = transformers.AutoConfig.from_pretrained(base.folder, **LOCAL_AND_SAFE)
         if (getattr(config, "num_hidden_layers", None) or 0) > MAX_LAYERS:
             raise refusal(base, f"has more than {MAX_LAYERS:,} layers")
+    vars(config).pop("auto_map", None)  # or an export would name files of code that it lacks
     return config
 
 

@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from paceline.formats.bases import CONFIG, is_weights
-from paceline.formats.checkpoint import MANIFEST, CheckpointError
+from paceline.formats.checkpoint import CheckpointError
 from paceline.spec import JobSpec
 from paceline_trainers.datasets.description import Description
+from paceline_trainers.datasets.targets import Target
 from paceline_trainers.families.thresholds import THRESHOLD, threshold_of
 from paceline_trainers.pretrained.networks import Tuning
 from paceline_trainers.pretrained.reading import quietly
 
-ADAPTER_CONFIG = "adapter_config.json"
 LABELS = "labels.json"
 
 
@@ -27,14 +26,14 @@ def save(tuning: Tuning, reader: Any, spec: JobSpec, data: Description, folder: 
     assert network
     if adapter_only and not tuning.adapted:
         raise CheckpointError("only a job with trainer.network.lora has an adapter; use the format huggingface")
-    _check_folder(folder, base.folder, CONFIG if adapter_only else ADAPTER_CONFIG)
     whole = copy.deepcopy(tuning.adapted or tuning.model)
     model = whole.get_base_model() if tuning.adapted else whole
     if data.target and data.target.task == "regression":
         _give_units(model, base.head, data.target.mean, data.target.std)
     if (threshold := threshold_of(model)) is not None:
         delattr(model, THRESHOLD)
-        setattr(model.config, THRESHOLD, threshold.tolist())
+        assert data.target
+        _move_threshold(model, base.head, data.target, threshold)
     with quietly(), warnings.catch_warnings(action="ignore"):
         if adapter_only:
             config = whole.active_peft_config
@@ -50,19 +49,31 @@ def save(tuning: Tuning, reader: Any, spec: JobSpec, data: Description, folder: 
         reader.save_pretrained(folder)
 
 
-def _check_folder(folder: Path, base: Path, other_format: str) -> None:
-    if folder.is_file() or (folder / MANIFEST).exists() or (folder / other_format).exists():
-        raise CheckpointError(f"{folder} is a file, a checkpoint, or a model in another format; give a new folder")
-    for weights in (each for each in base.iterdir() if is_weights(each.name)):
-        if (folder / weights.name).exists() and weights.samefile(folder / weights.name):
-            raise CheckpointError(f"{folder} holds the base model, which the checkpoint needs; give a new folder")
-
-
 @torch.no_grad()
 def _give_units(model: Any, head: list[str], mean: list[float], std: list[float]) -> None:
-    """Undo the scaling of the targets in the head's last layer. With LoRA, that is the last of the head's copies."""
-    layers = model.get_submodule(head[-1]).modules()
-    *_, last = (each for each in layers if isinstance(each, torch.nn.Linear) and each.weight.requires_grad)
+    """Undo the scaling of the targets in the head's last layer."""
+    last = _last_trained(model, head)
     last.weight.mul_(torch.tensor(std)[:, None])
     if last.bias is not None:
         last.bias.mul_(torch.tensor(std)).add_(torch.tensor(mean))
+
+
+@torch.no_grad()
+def _move_threshold(model: Any, head: list[str], target: Target, threshold: torch.Tensor) -> None:
+    """transformers decides at one half, so the head's bias moves that point to where the threshold was."""
+    if (shift := threshold.double().logit(eps=1e-12).float()).any():
+        if (bias := _last_trained(model, head).bias) is None:
+            raise CheckpointError(
+                f"transformers would ignore trainer.threshold and give other labels, as the head of a "
+                f"{model.config.model_type} model has no bias to hold it. Use the format onnx, or train with "
+                "trainer.balance_classes in its place"
+            )
+        (bias if target.task == "multilabel" else bias[target.positive : target.positive + 1]).sub_(shift)
+    model.config.update({THRESHOLD: [0.5] * len(threshold), "threshold_in_bias": threshold.tolist()})
+
+
+def _last_trained(model: Any, head: list[str]) -> torch.nn.Linear:
+    """The head's last layer. With LoRA, that is the last of the head's copies."""
+    layers = model.get_submodule(head[-1]).modules()
+    *_, last = (each for each in layers if isinstance(each, torch.nn.Linear) and each.weight.requires_grad)
+    return last
