@@ -8,8 +8,8 @@ from paceline.spec import SpecError
 from paceline.spec.workload import SourceJob, WarmStartSpec
 from paceline.store import bases, checkpoints, garbage, privacy
 from paceline.store.lifecycle import find_job
-from paceline.store.models import Job, Json, WarmStart
-from paceline.store.prepared import prepared, spec_of
+from paceline.store.models import Job, WarmStart
+from paceline.store.prepared import spec_of
 from paceline.store.projects import sees
 from paceline.store.users import ADMIN
 
@@ -49,7 +49,7 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
         if missing := [name for name in spec.needed_files if name not in found.files]:
             raise SpecError({f"{spec.field}.checkpoint": f"has no {missing[0]} to start from"})
         files = found.files if spec.is_input else {name: found.files[name] for name in spec.needed_files}
-        if private := prepared(session, _withheld, job.owner, job.spec, files, owner):
+        if private := privacy.withheld(job, files, owner):
             raise SpecError({f"{spec.field}.checkpoint": privacy.refusal(job, min(private.values()))})
         network = spec_of(session, job).base_model()
         try:
@@ -58,10 +58,6 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> WarmStart:
             raise SpecError({f"{spec.field}.job": str(error)}) from None
     source = {"source_job_id": spec.job, "checkpoint_id": spec.checkpoint}
     return WarmStart(**source, owner=owner, prefix=prefix, files=files, size=size, base=base)
-
-
-def _withheld(owner: str, spec: Json, files: Json, reader: str) -> dict[str, str]:
-    return privacy.withheld(Job(owner=owner, spec=spec), files, reader)
 
 
 def of_job(session: Session, job_id: str) -> WarmStart | None:
