@@ -91,12 +91,6 @@ class PretrainedSpec(Section):
         """Whether checkpoints leave out the frozen weights, and so need the base model's."""
         return self.frozen or self.lora is not None
 
-    def memory_remedies(self) -> list[str]:
-        remedies = [] if self.keeps_base else ["LoRA (trainer.network.lora)"]
-        if not (self.gradient_checkpointing or self.frozen):
-            remedies.append("gradient checkpointing (trainer.network.gradient_checkpointing)")
-        return remedies
-
     def misfits(self, data: DataSpec) -> dict[tuple[str, ...], str]:
         wrong: dict[tuple[str, ...], str] = {}
         if data.dataset:
