@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import paceline
-from paceline.formats.checkpoint import is_log
+from paceline.formats.checkpoint import is_mere_log
 from paceline.spec import ScriptSpec
 from paceline.spec.script import input_variable
 from paceline_worker.sandbox import spawn
@@ -26,7 +26,7 @@ PYTHONPATH=${here%/*}:$PYTHONPATH exec "$(PATH=${PATH#*"$here":} command -v torc
 def has_checkpoint(launch: Launch) -> bool:
     """A script cannot resume from its logs, which are all that is stored if it was stopped before its first save."""
     aside = launch.resumed.details.get("aside", {})
-    return any(not (is_log(name) or name in aside) for name in launch.resumed.files)
+    return any(not (is_mere_log(name) or name in aside) for name in launch.resumed.files)
 
 
 def start(spec: ScriptSpec, launch: Launch) -> "subprocess.Popen[bytes]":
