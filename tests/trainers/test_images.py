@@ -123,7 +123,7 @@ def test_metadata_gives_the_images_their_targets_in_any_order(tmp_path):
     extra = {"set/99.png": saved(PIXELS[0]), "set/metadata.csv": "kind,file_name\n" + "".join(rows)}
     recorder = train_on(files | extra, tmp_path, categories="kind")
     assert largest_difference(recorder.weights, expected) == 0
-    assert f"Left out 1 of {len(LABELS) + 1} rows" in recorder.events[0]
+    assert f"Left out 1 of {len(LABELS) + 1} rows" in " ".join(recorder.events)
     with pytest.raises(TrainingError, match=r'metadata.csv: row 1 names "gone.png"'):
         train_on(files | {"set/metadata.csv": "file_name,label\ngone.png,a\n"}, tmp_path)
 

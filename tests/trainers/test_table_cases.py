@@ -119,7 +119,7 @@ REFUSALS = {
     "a bad line in a part": ({"1.csv": lines(ROWS), "2.csv": lines([*ROWS[:2], [1]])}, {}, "line 4 of 2.csv has fewer"),
     "a tar that climbs": ({"t.tgz": tarred({"../t.csv": lines(ROWS)})}, {}, "leads outside"),
     "another unit": ({"t": column([*(f"{n} kg" for n in range(30)), "4 lb"])}, {}, 'in kg, but "4 lb" in row 31'),
-    "nothing but prose": ({"t": column(f"this is remark number {n}" for n in range(30))}, {}, "list it in data.text"),
+    "nothing but names": ({"t": column(f"person {n}" for n in range(30))}, {}, "list it in data.text"),
     "classes among targets": ({"t": lines(ROWS)}, {"target": ["a", "label"]}, 'column "label"\\) holds "up"'),
 }
 
@@ -185,13 +185,13 @@ def test_a_list_of_numbers_is_a_column_for_each_place(tmp_path):
 
 
 def test_only_what_counts_or_names_the_rows_is_left_out_and_the_event_says_how_to_keep_it(tmp_path):
-    rows = [(n + 1, n * 7 % 24, f"{n}.5", n % 4, f"a remark with the number {n}", row[2]) for n, row in enumerate(ROWS)]
-    files = {"t": lines(rows, "day,No.,NO,row,remark,label")}
+    rows = [(n + 1, n * 7 % 24, f"{n}.5", n % 4, f"person {n}", row[2]) for n, row in enumerate(ROWS)]
+    files = {"t": lines(rows, "day,No.,NO,row,who,label")}
     recorder = train_on(files, tmp_path, SMALL)
     assert recorder.spec["data"]["features"] == ["day", "NO", "row"]
-    assert recorder.events[:2] == [
+    assert [each for each in recorder.events if each.startswith("Left out")] == [
         'Left out: No. (an index). To use one, set data.features: ["*", "No."].',
-        "Left out: remark (it looks like prose). To use its words, list it in data.text.",
+        "Left out: who (an id or free text). To use one, list it in data.text or in data.categories.",
     ]
     assert train_on(files, tmp_path, SMALL, features=["*", "No."]).spec["data"]["features"] == [
         "day",
@@ -220,9 +220,8 @@ def test_classes_come_back_as_they_were_written(labels, data, classes, tmp_path)
 def test_rows_without_a_target_are_counted_and_leave_no_trace(tmp_path):
     gappy = train_on({"t": lines([ROWS[0], (9e9, 9e9, ""), *ROWS[1:], (1, 1, "NA")])}, tmp_path, SMALL)
     clean = train_on({"t": lines(ROWS)}, tmp_path, SMALL)
-    assert gappy.events[0].startswith(
-        'Left out 2 of 26 rows, as they have no target in t (column "label"); the first is row 2.'
-    )
+    counted = 'Left out 2 of 26 rows, as they have no target in t (column "label"); the first is row 2.'
+    assert counted in " ".join(gappy.events)
     assert gappy.epochs == clean.epochs
 
 

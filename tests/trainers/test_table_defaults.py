@@ -124,6 +124,12 @@ def test_prose_is_read_as_text_and_is_refused_by_a_network_that_cannot(tmp_path)
         trained(content, tmp_path, {"trainer": {"kind": "supervised", "network": "mlp"}})
 
 
+@pytest.mark.parametrize(("name", "columns"), [("job title", ["job title", "a"]), ("person", ["a"])])
+def test_short_text_is_read_if_its_name_says_that_it_is_prose(name, columns, tmp_path):
+    content = lines([(f"word {n}", n / 3, n % 2) for n in range(24)], f"{name},a,label")
+    assert trained(content, tmp_path).data.inputs.columns == columns
+
+
 @pytest.mark.parametrize(
     ("name", "years"),
     [

@@ -240,13 +240,13 @@ def test_the_spec_settles_what_a_file_leaves_in_doubt(tmp_path):
 def test_a_column_with_a_fault_can_be_ignored_or_read_as_categories(tmp_path):
     files = {"t.csv": with_cell(7, 0, "tall")}
     assert train_on(files, tmp_path, ignore="size").spec["data"]["features"] == HEADER[1:5]
-    assert "category: size" in train_on(files, tmp_path, features=["size"], categories=["size"]).events[0]
+    assert "category: size" in " ".join(train_on(files, tmp_path, features=["size"], categories=["size"]).events)
 
 
 def test_spellings_of_one_label_are_merged_with_an_event_unless_the_spec_keeps_them_apart(tmp_path):
     files = {"t.csv": CLEAN.replace("kleiner", "Kleiner", 2)}
-    assert 'Read "Kleiner" as "kleiner"' in train_on(files, tmp_path).events[0]
-    assert "into 3 classes" in train_on(files, tmp_path, categories=["label"]).events[0]
+    assert 'Read "Kleiner" as "kleiner"' in " ".join(train_on(files, tmp_path).events)
+    assert "into 3 classes" in " ".join(train_on(files, tmp_path, categories=["label"]).events)
     assert decoded("gene\nAa\nAA\naa\n", tmp_path).columns["gene"].labels == ["Aa", "AA", "aa"]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.formats.roles import Columns
 from paceline.formats.streams import DataError
 from paceline_trainers.datasets.description import some
+from paceline_trainers.datasets.kinds import Column
 from paceline_trainers.datasets.tables import Table
 
 Reason = Literal["in data.ignore", "empty", "an index", "an id", "prose", "text", "mixed units", "the groups"]
@@ -17,6 +18,7 @@ Reason = Literal["in data.ignore", "empty", "an index", "an id", "prose", "text"
 _ID = re.compile(r"(?i)id|idx|level_0|uuid|row.?(id|number|num|no)")
 _PERHAPS_AN_INDEX = re.compile(r"(?i)index|row|no\.?|nr\.?|#")
 _ID_NAME = re.compile(r".*([\W_][iI][dD]|[a-z]I[dD])|[iI][dD][\W_].*")
+_PROSE_NAME = re.compile(r"(?i)(.*[\W_])?(text|message|title|description|review|comment|query|question)s?")
 _TIME = re.compile(
     r"(?i)t|(.*[\W_])?(time|step|period|second|minute|hour|day|date|week|month|quarter|year|age)s?([\W_].*)?"
 )
@@ -58,7 +60,11 @@ def prose_among(table: Table, chosen: Columns) -> list[str]:
     """The columns of prose that a job would use, and that the spec does not say how to read."""
     spoken_for = {*chosen.targets, *chosen.ignore, *chosen.categories, chosen.split}
     wanted = table.columns if chosen.with_the_rest else chosen.features
-    return [name for name in wanted if table.columns[name].looks_like == "prose" and name not in spoken_for]
+    return [name for name in wanted if name not in spoken_for and _is_prose(table.columns[name])]
+
+
+def _is_prose(column: Column) -> bool:
+    return column.looks_like == "prose" or (column.kind == "text" and bool(_PROSE_NAME.fullmatch(column.name)))
 
 
 def in_words(reason: Reason) -> str:
