@@ -270,6 +270,8 @@ class Sweep(Labelled):
     """While so many of its jobs are queued or running, there is nothing to do."""
     best_trial: Mapped[int | None]
     best_job: Mapped[str | None]
+    rules: Mapped[int | None]
+    """If it began under earlier rules for reading and splitting data, their version."""
     idempotency_key: Mapped[str | None]
     request_sha256: Mapped[str | None]
     created_at: Mapped[float]

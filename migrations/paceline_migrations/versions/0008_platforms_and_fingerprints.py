@@ -1,4 +1,4 @@
-"""Whether a job is still exact, the platform of each device, and fingerprints of what lies outside the tables."""
+"""Whether a job is exact, each device's platform, the rules that a sweep began with, and fingerprints."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -18,3 +18,5 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("name", name="pk_fingerprints"),
     )
     op.create_index("ix_code_files_sha256", "code_files", ["sha256"])
+    op.add_column("sweeps", sa.Column("rules", sa.BigInteger()))
+    op.execute("UPDATE sweeps SET rules = 2")
