@@ -53,6 +53,7 @@ def test_folds_give_the_mean_and_the_spread_of_their_jobs(client):
     losses = [job["metrics"]["val/loss"] for job in jobs]
     assert [job["spec"]["data"]["split"]["fold"] for job in jobs] == [0, 1, 2]
     assert (trial["value"], trial["spread"]) == pytest.approx((statistics.mean(losses), statistics.stdev(losses)))
+    assert "Read 1,797 training and 0 validation" in str(client.events(sweep["best_job"]))
 
 
 def test_a_script_is_swept_through_its_variables_and_paused_at_the_epochs_that_it_reports(client):

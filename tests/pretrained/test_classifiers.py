@@ -105,16 +105,15 @@ def test_an_exported_regression_on_a_pair_of_texts_gives_the_users_own_units(mod
     assert logits_of(*exported(found.latest, tmp_path), NEW, COLOURS * 3)[:, 0].numpy() == pytest.approx(ours, abs=1e-2)
 
 
-def test_several_labels_keep_their_thresholds_in_the_exported_config(tiny, tmp_path):
+def test_several_labels_have_their_thresholds_in_the_exported_bias(tiny, tmp_path):
     rows = "".join(f"{text},{colour}{'|old' * ('old' in text)}\n" for text, colour in sentences(30))
     (path := tmp_path / "t.csv").write_text(f"text,labels\n{rows}")
     spec = classifier(tiny("bert"), path, WAYS["frozen"], {"label_separator": "|"}, trainer={"threshold": 0.25})
     checkpoint = tune(spec, tmp_path).latest
     theirs, tokenizer = exported(checkpoint, tmp_path)
-    assert (theirs.config.problem_type, theirs.config.decision_threshold) == ("multi_label_classification", [0.25] * 4)
-    assert logits_of(theirs, tokenizer, NEW).sigmoid().numpy() == pytest.approx(
-        load(checkpoint).predict_proba(NEW), abs=1e-5
-    )
+    assert (theirs.config.problem_type, theirs.config.threshold_in_bias) == ("multi_label_classification", [0.25] * 4)
+    odds = logits_of(theirs, tokenizer, NEW).exp().numpy() * 0.25 / 0.75
+    assert odds / (1 + odds) == pytest.approx(load(checkpoint).predict_proba(NEW), abs=1e-5)
 
 
 @pytest.mark.parametrize("labels", [["x", "y"], ["x", "y", "z"], COLOURS, sorted(COLOURS)], ids="-".join)

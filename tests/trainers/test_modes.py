@@ -6,7 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.spec import BestSpec, TrainingSpec, validate
+from paceline.spec import BestSpec, SpecError, TrainingSpec, parse_job, parse_new_job, validate
+from paceline.spec.sweep import parse_sweep
+from paceline_trainers import train
+from paceline_trainers.engine import TrainingError
 from tests.trainers.toys import Line, fit, points
 
 RISING = "auc roc_auc AUROC f1 F1-macro precision@5 recall average_precision acc top5 acc_top1 mIoU dice mAP50 bleu4 "
@@ -58,7 +61,7 @@ def test_a_job_that_was_stored_with_min_goes_on_with_it(tmp_path):
 @pytest.mark.parametrize(
     ("path", "more"), [("best", {}), ("early_stopping", {"patience": 9}), ("schedule", {"kind": "plateau"})]
 )
-def test_an_unknown_name_is_to_fall_and_the_user_is_warned_once(path, more, tmp_path):
+def test_in_a_stored_spec_an_unknown_name_is_to_fall_and_the_user_is_warned_once(path, more, tmp_path):
     spec = {path: {"metric": "val/quality", **more}}
     before = scored("quality", spec, tmp_path, best=None, stop_at=3)
     (warning,) = warnings(before)
@@ -68,11 +71,23 @@ def test_an_unknown_name_is_to_fall_and_the_user_is_warned_once(path, more, tmp_
     assert not warnings(scored("quality", spec, tmp_path, best=None, resume=before.latest))
 
 
-def test_a_trainers_own_best_metric_of_unknown_name_is_warned_of_in_every_job(tmp_path):
-    best = BestSpec(metric="val/quality")
-    for _ in range(2):
-        recorder = scored("quality", {}, tmp_path, best)
-        assert (best_score(recorder), len(warnings(recorder))) == (0.5, 1)
+@pytest.mark.parametrize(
+    ("path", "more"), [("best", {}), ("early_stopping", {"patience": 9}), ("schedule", {"kind": "plateau"})]
+)
+def test_a_new_spec_with_an_unknown_name_is_refused_and_a_stored_one_opens(path, more, tmp_path):
+    spec = {"trainer": {"kind": "custom", "factory": "own:build"}, path: {"metric": "val/quality", **more}}
+    sweep = {"sweep": {"parameters": {"seed": [1, 2]}, "metric": "val/loss"}}
+    for submit in (parse_new_job, lambda given: parse_sweep(given | sweep), lambda given: train(given, tmp_path)):
+        with pytest.raises(SpecError, match=rf'^{path}\.mode: is required, as "val/quality"'):
+            submit(spec)
+    assert getattr(parse_job(spec), path).metric == "val/quality"
+
+
+def test_a_trainers_own_best_metric_of_unknown_name_is_refused_unless_its_job_has_begun(tmp_path):
+    with pytest.raises(TrainingError, match=r'best\.mode.*"val/quality"'):
+        scored("quality", {}, tmp_path, BestSpec(metric="val/quality"))
+    before = scored("quality", {}, tmp_path, BestSpec(metric="val/quality", mode="min"), stop_at=3)
+    assert best_score(scored("quality", {}, tmp_path, BestSpec(metric="val/quality"), resume=before.latest)) == 0.5
 
 
 def test_a_mode_that_is_given_silences_the_warning(tmp_path):

@@ -187,12 +187,25 @@ def test_a_large_instance_is_solved_in_sectors(model, monkeypatch):
     assert all(np.ptp(angles[np.array(route) - 1]) < 1 for route in routes)
 
 
+def test_a_solution_with_too_many_vehicles_is_not_written_and_the_others_are(model, tmp_path):
+    files = {f"{name}.vrp": CLEAN.replace("TYPE : CVRP", f"VEHICLES : {count}") for name, count in (("a", 1), ("b", 9))}
+    with pytest.raises(PacelineError, match=r"1 of 2 instances:\na: the file has 1 VEHICLES"):
+        list(model.solver(None, None, 0).write(Path(written(files, tmp_path)), tmp_path / "out"))
+    assert [path.name for path in (tmp_path / "out").glob("*.sol")] == ["b.sol"]
+
+
+def test_a_dearer_solution_that_fits_the_vehicles_beats_a_cheaper_one(model):
+    # Only a 6 with a 4 fills two vehicles, and each 6 is far from both of the 4s.
+    places, demands = np.array([[0, 0], [9, 0], [9, 1], [-9, 0], [-9, 1.0]]), np.array([0, 6, 6, 4, 4])
+    free, two = (model.solve(Instance("i", places, demands, 10, vehicles=each), samples=400) for each in (None, 2))
+    assert (len(free.routes), len(two.routes), free.cost < two.cost) == (3, 2, True)
+
+
 def test_a_folder_of_instances_gives_a_folder_of_solutions(model, tmp_path):
     tiny = CLEAN.replace("30 40", "0.3 0.4").replace("30 42.5", "0.3 0.5").replace("-10 10", "-0.1 0.1")
-    source = Path(written({"four.vrp": CLEAN.replace("TYPE : CVRP", "VEHICLES : 1"), "tiny.vrp": tiny}, tmp_path))
+    source = Path(written({"four.vrp": CLEAN, "tiny.vrp": tiny}, tmp_path))
     news = "\n".join(model.solver(None, None, 0).write(source, tmp_path / "out"))
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["four.sol", "tiny.sol"]
-    assert "1 VEHICLES" in news
     assert news.count("coarse at this scale") == 1
     for out, cause in (("one.sol", "holds 2 instances; give a folder"), ("routes.csv", "a .sol file or a folder")):
         with pytest.raises(PacelineError, match=cause):

@@ -38,8 +38,28 @@ def spec_for(y, folder, **trainer):
     }
 
 
-def expected(model, x, y):
-    predicted = model.predict(x)
+def decided_by_the_others(probabilities, actual):
+    """The rows of each class are dealt into five folds. A fold's threshold is halfway below the others' best."""
+    folds, decided = np.empty(len(actual), int), np.empty(len(actual), bool)
+    folds[[*np.flatnonzero(~actual), *np.flatnonzero(actual)]] = np.arange(len(actual)) % 5
+    for fold in range(5):
+        precision, recall, at = metrics.precision_recall_curve(actual[folds != fold], probabilities[folds != fold])
+        f1 = (2 * precision * recall / (precision + recall).clip(min=1e-30))[:-1]
+        best = np.flatnonzero(np.isclose(f1, f1.max(), rtol=1e-12))[-1]
+        decided[folds == fold] = probabilities[folds == fold] >= (at[best] + (at[best - 1] if best else 0)) / 2
+    return decided
+
+
+def as_validated(model, x, y):
+    if not model.threshold:
+        return model.predict(x)
+    if y.ndim == 2:
+        return np.stack(list(map(decided_by_the_others, model.predict_proba(x).T, y.T > 0)), 1).astype(int)
+    return np.where(decided_by_the_others(model.predict_proba(x)[:, 0], y == "alarm"), "alarm", "calm")
+
+
+def expected(model, x, y, validated):
+    predicted = as_validated(model, x, y) if validated else model.predict(x)
     if not model.classes:
         return {"mae": metrics.mean_absolute_error(y, predicted)}
     probabilities, scores = model.predict_proba(x), {"accuracy": metrics.accuracy_score(y, predicted)}
@@ -71,7 +91,7 @@ def test_each_score_is_scikit_learns(name, ranks, tmp_path):
         ("val", slice(400, 600), best.metrics),
         ("test", slice(600, None), recorder.epochs[-1]),
     ):
-        scores = expected(load(best.folder), X[rows], y[rows])
+        scores = expected(load(best.folder), X[rows], y[rows], prefix == "val")
         assert {name: values[f"{prefix}/{name}"] for name in scores} == pytest.approx(scores, abs=1e-6)
 
 
@@ -92,18 +112,29 @@ def test_the_best_checkpoint_has_its_report_its_curves_and_the_threshold_of_its_
     recorder = train(None, spec_for(y, tmp_path, threshold="auto"), tmp_path)
     model, x, y = load([each for each in recorder.saved if each.improved][-1].folder), X[400:600], y[400:600]
     alarm = model.predict_proba(x)[:, 0]
-    assert model.manifest.metrics["val/f1"] == pytest.approx(
+    assert metrics.f1_score(y, model.predict(x), pos_label="alarm") == pytest.approx(
         max(metrics.f1_score(y == "alarm", alarm >= at) for at in set(alarm))
     )
     assert model.manifest.metrics["val/threshold"] == model.threshold
-    report = metrics.classification_report(y, model.predict(x), output_dict=True)
+    report = metrics.classification_report(y, as_validated(model, x, y), output_dict=True)
     for each in recorder.figures["val-report"].classes:
         assert [each.precision, each.recall, each.f1, each.rows] == pytest.approx(list(report[each.label].values()))
-    assert recorder.figures["val-confusion"].counts == metrics.confusion_matrix(y, model.predict(x)).tolist()
+    assert recorder.figures["val-confusion"].counts == metrics.confusion_matrix(y, as_validated(model, x, y)).tolist()
     (curve,) = recorder.figures["val-roc"].curves
     assert metrics.auc(curve.x, curve.y) == pytest.approx(metrics.roc_auc_score(y == "alarm", alarm), abs=1e-3)
     for name in ("val-report", "val-roc", "test-precision-recall"):
         assert render(f"{name}.png", 1, recorder.figures[name]).startswith(b"\x89PNG")
+
+
+def test_on_noise_a_chosen_threshold_scores_no_better_on_its_validation_rows_than_on_others(tmp_path):
+    """Each of 60 labels is noise with a threshold of its own, which takes the luck out of their mean F1."""
+    chance, sizes = np.random.default_rng(1), {"train": 100, "validation": 50, "test": 1000}
+    data = {
+        role: dataset(tmp_path, x=chance.normal(size=(rows, 5)), y=chance.random((rows, 60)) < 0.15)
+        for role, rows in sizes.items()
+    }
+    (scores,) = train(None, {"trainer": MLP | {"threshold": "auto"}, "data": data, "epochs": 1}, tmp_path).epochs
+    assert scores["val/f1"] == pytest.approx(scores["test/f1"], abs=0.04)
 
 
 def test_residuals_are_in_the_targets_units(tmp_path):

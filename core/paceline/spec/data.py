@@ -132,6 +132,7 @@ class DataSpec(Section):
     image_size: Annotated[tuple[Side, Side], BeforeValidator(_square)] | None = Field(
         None, description="The height and width to which image files are resized."
     )
+    rules: Literal[2] | None = optional("Read and split the data as release 0.2.0 did.")
     augment: AugmentSpec | None = None
     dataset: FactorySpec | None = Field(None, description="Your own map-style Dataset, given each dataset as a folder.")
     workers: Annotated[int, Field(ge=0, le=256), NOT_BOOLEAN] | None = optional(

@@ -276,7 +276,7 @@ class _Step:
         """The job that trains the winner of a cross-validation on every row. It belongs to no trial."""
         job_id = self._sweep.best_job
         if job_id and all(job_id not in trial.jobs for trial in self._best_so_far()):
-            return self._session.get(Job, job_id)
+            return self._session.scalar(select(Job).where(Job.id == job_id))
         return None
 
     def _submit_refit(self, winner: Trial) -> bool:

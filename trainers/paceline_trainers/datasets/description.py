@@ -28,8 +28,8 @@ class HeldOut(BaseModel):
     """Such as `rows`, `time`, or `group` and the column."""
     seed: int
     fraction: float
-    cutoffs: dict[str, float] = {}
-    """By class, the lot below which a row or a group is held out."""
+    cutoffs: list[tuple[str, float]] = []
+    """By class, from the rarest, the lot below which a row or a group is held out."""
 
 
 class Description(BaseModel):

@@ -40,7 +40,7 @@ def split_column(table: Table, name: str, split: SplitSpec) -> Decoded:
 def picks_split(spec: JobSpec, context: DataContext) -> bool:
     """Whether the split is left to Paceline. A job that began with a plain shuffle goes on with it."""
     split = spec.data.split or SplitSpec()
-    if split.random or split.column or not (split.folds or spec.data.validation_fraction):
+    if split.random or split.column or spec.data.rules or not (split.folds or spec.data.validation_fraction):
         return False
     return not context.resumed or context.resumed.held_out is not None
 
@@ -114,7 +114,8 @@ class _Holder:
         if self.split.folds:
             held = splits.folds_of_groups(groups, self.split.folds, self.seed, self.labels) == self.split.fold
         else:
-            plain = self.follows_a_shuffle or (self.context.resumed and not self.context.resumed.held_out)
+            resumed = self.context.resumed
+            plain = self.context.asked_rules or self.follows_a_shuffle or (resumed and not resumed.held_out)
             drawn = None if plain else self._by_lot(keys, f"group {self.split.group}".casefold())
             held = splits.hold_out_groups(groups, self.fraction, self.seed, self.labels) if drawn is None else drawn
         self._tell(f'{len(np.unique(groups[held])):,} of the {len(names):,} groups of "{self.split.group}"')
@@ -194,17 +195,16 @@ class _Holder:
         """None if that holds out no row. Weights that exist already keep their lots, and so their training rows."""
         earlier = (start := self.context.resumed or self.context.warm) and start.held_out
         for kept in (earlier, None) if earlier and earlier.by == by else (None,):
-            seed = kept.seed if kept else self.seed
-            lottery = splits.Lottery(keys, self.fraction, seed, self.labels)
+            seed, old = (kept.seed, dict(kept.cutoffs)) if kept else (self.seed, {})
+            lottery = splits.Lottery(keys, self.fraction, seed, self.labels, list(old))
             cutoffs = lottery.cutoffs()
-            if kept:
-                # If only the earlier job had classes, none of its training rows is below its lowest cutoff.
-                other = kept.cutoffs.get("", min(kept.cutoffs.values()) if "" in cutoffs else None)
-                for name, own in cutoffs.items():
-                    if (before := kept.cutoffs.get(name, other)) is not None:
-                        cutoffs[name] = min(before, own) if self.fraction < kept.fraction else before
+            # If only the earlier job had classes, none of its training rows is below its lowest cutoff.
+            other = old.get("", min(old.values(), default=None) if "" in cutoffs else None)
+            for name, own in cutoffs.items():
+                if kept and (before := old.get(name, other)) is not None:
+                    cutoffs[name] = min(before, own) if self.fraction < kept.fraction else before
             if (held := lottery.held(cutoffs)).any():
-                self.record = HeldOut(by=by, seed=seed, fraction=self.fraction, cutoffs=cutoffs)
+                self.record = HeldOut(by=by, seed=seed, fraction=self.fraction, cutoffs=list(cutoffs.items()))
                 self.keeps_lots = kept is not None
                 return held
         return None

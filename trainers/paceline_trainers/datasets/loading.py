@@ -22,11 +22,13 @@ class DataContext:
     """From the checkpoint of a job that resumes. Nothing is fitted again."""
     warm: Description | None = None
     """From the checkpoint of a warm start. Its scaling is kept where it suits the data."""
+    asked_rules: int | None = None
+    """The spec's `data.rules`."""
 
     @property
     def rules(self) -> int:
         """The version of the rules for reading files. Weights that exist already keep those that they began with."""
-        return getattr(getattr(self.resumed or self.warm, "inputs", None), "rules", RULES)
+        return getattr(getattr(self.resumed or self.warm, "inputs", None), "rules", self.asked_rules or RULES)
 
     @property
     def window(self) -> Window | Literal["auto"] | None:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -34,12 +34,16 @@ def folds_of_rows(rows: int, folds: int, seed: int, labels: NumpyArray | None) -
     return np.asarray(np.argsort(order) % folds)
 
 
-def _classes_of_groups(groups: NumpyArray, labels: NumpyArray | None) -> tuple[NumpyArray, list[str]]:
-    """Each group's class, which is that of its rarest row, as a position among the labels. The rarest is first."""
+def _classes_of_groups(
+    groups: NumpyArray, labels: NumpyArray | None, earlier: Sequence[str] = ()
+) -> tuple[NumpyArray, list[str]]:
+    """Each group's class, which is that of its rarest row, and the classes from the rarest. Those `earlier` lead."""
     if labels is None:
         return np.zeros(groups.max() + 1, int), [""]
     names, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    order, rarest = np.argsort(counts, kind="stable"), np.full(groups.max() + 1, len(counts))
+    places = {name: at for at, name in enumerate(earlier)}
+    order = np.lexsort([counts, [places.get(str(name), len(places)) for name in names]])
+    rarest = np.full(groups.max() + 1, len(counts))
     np.minimum.at(rarest, groups, np.argsort(order)[classes])
     return rarest, list(map(str, names[order]))
 
@@ -56,10 +60,13 @@ class Lottery:
     So a row's side does not depend on its place, and with the same cutoffs it does not depend on the other rows.
     """
 
-    def __init__(self, keys: NumpyArray, fraction: float, seed: int, labels: NumpyArray | None) -> None:
+    def __init__(
+        self, keys: NumpyArray, fraction: float, seed: int, labels: NumpyArray | None, earlier: Sequence[str] = ()
+    ) -> None:
+        """`earlier` are the classes of earlier cutoffs, whose order keeps a group of several classes in the same one."""
         distinct, self._groups, self._sizes = np.unique(keys, return_inverse=True, return_counts=True)
         self._fraction, self._lots = fraction, (mixed(distinct ^ np.uint64(derive_seed(seed, "split"))) >> 11) / 2**53
-        classes, names = _classes_of_groups(self._groups, labels)
+        classes, names = _classes_of_groups(self._groups, labels, earlier)
         order = np.lexsort([self._lots, classes])
         starts = np.flatnonzero(np.diff(classes[order], prepend=-1)).tolist()
         self._by_class = {names[classes[order[at]]]: order[at:end] for at, end in pairwise([*starts, len(order)])}

@@ -184,7 +184,7 @@ class _PretrainedRows(FileRows):
         assert targets is not None
         tensors = {"inputs": torch.from_numpy(self._own.pixels(location, reading)), "targets": targets}
         if defaults.keeps_features(spec, self._data):
-            key = [fitted.array, fitted.window, reading.images and reading.images.names]
+            key = [fitted.array, fitted.window, fitted.rules, reading.images and reading.images.names]
             build, device = partial(_build_model, self._data, None), torch.device(spec.resources.accelerator)
             features = head_inputs(
                 location, key, tensors["inputs"], fitted.encoder(), self._base, build, device, self._context.alive
