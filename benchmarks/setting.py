@@ -38,6 +38,11 @@ def cluster(workers=1, apis=1, **settings):
         yield started
 
 
+def threads_of(client, job_id):
+    """Those that a trainer's ranks computed on, as its log says."""
+    return next(int(each["line"].split()[1]) for each in client.logs(job_id) if each["line"].startswith("threads "))
+
+
 def peak_growth(pid, call):
     """The kernel's own record of the peak resident memory during `call`, less what was resident before. In MB."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak

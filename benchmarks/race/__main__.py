@@ -18,6 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rows", nargs="*", help=f"gpu, or some of {', '.join(ROWS)}; by default all for a CPU")
 parser.add_argument("--turns", type=int, default=3)
 parser.add_argument("--seconds", type=float, default=20, help="the least that a run lasts")
+parser.add_argument("--threads", type=int, help="for each rank of both sides; by default each side chooses")
 parser.add_argument("--spec", type=json.loads, default={}, help="fields to set in our jobs, as JSON")
 arguments = parser.parse_args()
 names = list(throughput.ON_A_GPU) if arguments.rows == ["gpu"] else arguments.rows or list(ON_A_CPU)
@@ -27,13 +28,15 @@ on_a_gpu, missed = set(names) <= set(throughput.ON_A_GPU), []
 accelerator = "cuda" if arguments.rows == ["gpu"] else "auto" if on_a_gpu else "cpu"
 
 for name in names:
+    # A row of speeds has the whole machine, as its peers do.
+    devices = ["--devices", ROWS[name].ranks] if name in throughput.ON_A_CPU else []
     with (
         tempfile.TemporaryDirectory() as folder,
-        embedded("--accelerator", accelerator, PACELINE_ALLOW_USER_CODE=True) as service,
+        embedded("--accelerator", accelerator, *devices, PACELINE_ALLOW_USER_CODE=True) as service,
     ):
-        track = Track(service, Path(folder), arguments.seconds, noise=on_a_gpu)
+        track = Track(service, Path(folder), arguments.seconds, noise=on_a_gpu, threads=arguments.threads)
         if name == names[0]:
-            print(f"{service.client.workers()[0]['platform']}; threads a rank: {track.threads}")
+            print(service.client.workers()[0]["platform"])
         for label, ratios, target, direction in ROWS[name](name, track, arguments.turns, arguments.spec):
             met = direction * (statistics.median(ratios) - target) >= 0
             missed += [] if met else [label]

@@ -21,6 +21,10 @@ class Race:
     unit: str = "rows"
     write: Callable = Track.write_images
 
+    @property
+    def ranks(self):
+        return self.spec.get("resources", {}).get("devices", 1)
+
     def __call__(self, name, track, turns, changes):
         spec = {"schedule": "constant", "precision": "fp32", "compile": False} | self.spec | changes
         if self.unit == "rows":
@@ -54,6 +58,7 @@ class Race:
             f"{phase} {each / last['seconds']:.1%}" for phase, each in last["progress"]["seconds"].items()
         )
         print(f"{name}: {self.unit}/s {spread(ours, 0)}; {last['parameters']:,} parameters; {shares}")
+        print(f"  threads a rank: {last['threads']}, and {track.threads} for the others")
         if spec["compile"]:
             eager = track.ours(spec | {"epochs": math.ceil(last["spec"]["epochs"] / 3), "compile": False})
             with_it, without = (statistics.median(each["seconds"] for each in job["epochs"]) for job in (last, eager))

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import make_classification
 
-from benchmarks.setting import fashion
+from benchmarks.setting import fashion, threads_of
 from paceline_worker.forkserver import ALLOCATOR
 from tests.harness.compose import ROOT
 from tests.harness.processes import free_port
@@ -23,13 +23,15 @@ ALONE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child
 
 
 class Track:
-    """Both sides get the same files, and as many threads a rank as the worker gives."""
+    """Both sides get the same files and the same cores. Unless `threads` is given, each uses them as it likes."""
 
-    def __init__(self, service, data: Path, seconds, noise):
+    def __init__(self, service, data: Path, seconds, noise, threads=None):
         """With `noise` the images are random. A GPU's speed is the same, and its machine needs no dataset."""
         self._noise, self.service = noise, service
         self.client, self.data, self.seconds = service.client, data, seconds
-        self.threads = self.client.workers()[0]["threads"]
+        self._limit = {"max_threads": threads} if threads else {}
+        self.threads = threads or self.client.workers()[0]["threads"]
+        """A peer's, for each rank. By default torch takes all that there are."""
 
     def write_images(self, rows):
         """So many of Fashion-MNIST for training, and a sixth as many for validation. Returns a spec's `data`."""
@@ -51,10 +53,11 @@ class Track:
     def ours(self, spec, keep=lambda *_: None):
         """The job, with its seconds from POST to `succeeded`, its first attempt and its parameters."""
         posted = time.time()
-        job = train(self.client, spec, 3600)
+        job = train(self.client, spec | {"resources": spec.get("resources", {}) | self._limit}, 3600)
         job |= {"posted": posted, "seconds": time.time() - posted, "first": self.client.attempts(job["id"])[0]}
         (counted,) = (event["message"] for event in self.client.events(job["id"]) if event["kind"] == "model")
         compiled = [event["message"] for event in self.client.events(job["id"]) if event["kind"] == "compile"]
+        job["threads"] = threads_of(self.client, job["id"])
         job["compiling"] = sum(map(float, re.findall(r" in ([\d.]+) s", "".join(compiled))))
         job["epochs"], job["result"] = self.client.metrics(job["id"]), keep(self.client, job["id"])
         self.client.delete(job["id"])

@@ -91,12 +91,16 @@ def _train(folder: Path, accelerator: str, only: list[str], show: Show) -> "Repo
     # Of the settings in the environment it takes one, so that it touches none of a cluster's servers.
     own = {"home": folder / "home", "allow_user_code": True, "stall_seconds": STALL_SECONDS}
     settings = Settings.model_construct(None, **own, rank_env=Settings.load().rank_env)
-    findings = _check(settings, accelerator, show)
+    report = Report(_check(settings, accelerator, show))
+    if not report.passed:  # each job would only wait for the same fault
+        return report
     with (
         embedded_service(settings, "127.0.0.1", 0, threading.Event(), None, accelerator, SEVERAL, SEVERAL) as url,
         paceline.Client(url, Home(settings.home).token()) as client,
     ):
-        report = Report(findings, client.workers()[0])
+        report.worker = client.workers()[0]
+        if report.worker["accelerator"] == "cuda" and " + " in (models := report.worker["platform"]):
+            raise PacelineError(f"unlike GPUs give unlike bits ({models}); pick one model with CUDA_VISIBLE_DEVICES")
         examiner = Examiner(client, report.ranks)
         show("")
         show(report.heading())

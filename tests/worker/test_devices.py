@@ -31,3 +31,8 @@ def test_gpus_or_an_address_that_the_machine_lacks_are_refused():
         describe_worker(Options(accelerator="cuda"), Hardware(cpu="C", gpus=[], torch="2"), 15)
     with pytest.raises(PacelineError, match="check --advertise"):
         find_interface("203.0.113.9")  # only compared with the machine's own; nothing is sent
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(["A", "A"], []), (["A", "B"], ["A with torch 2", "B with torch 2"])])
+def test_a_worker_with_unlike_gpus_says_which_is_which(gpus, expected):
+    assert describe_worker(Options(), Hardware(cpu="C", gpus=gpus, torch="2"), 15).device_platforms == expected

@@ -26,7 +26,7 @@ from paceline_trainers.engine.train_state import TrainState
 from paceline_trainers.families.family import family_of
 from paceline_trainers.resolving import keep_choices, resolve
 from paceline_trainers.stored import StoredModel
-from paceline_trainers.threads import threads_for
+from paceline_trainers.threads import threads_for, without_spinning
 from paceline_trainers.warm_start import WarmWeights
 
 JobSpec.model_rebuild()  # once, in the fork server, and not in each rank
@@ -86,7 +86,7 @@ def train_job(
     def new_state(trial: TrainingSpec) -> TrainState:
         return TrainState(build, trial.replace(compile=False), splits, group, has_own_code, reporter)
 
-    with closing(splits), restoring_threads(), advising_on_determinism(has_own_code):
+    with closing(splits), restoring_threads(), without_spinning(), advising_on_determinism(has_own_code):
         if spec.watches() and not spec.trainer.metric_names() and not resume:
             EpochController(spec, new_state(spec), bool(splits.validation)).rehearse(splits)
         spec, suggestions = (spec, {}) if resume else survey_rates(new_state, spec, reporter)

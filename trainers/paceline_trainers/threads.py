@@ -1,7 +1,14 @@
 """How many of a CPU's threads a job computes on. Rounding depends on that, so no clock or load has a say in it."""
 
+import ctypes
 import math
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from paceline.spec import JobSpec
@@ -19,6 +26,21 @@ UNKNOWN_VALUES = 1024
 """The numbers in a row of the user's own, if its shape is not known."""
 
 _CONVOLUTION = nn.modules.conv._ConvNd
+
+
+@contextmanager
+def without_spinning() -> Iterator[None]:
+    """For a process that did not start with a limit on spinning, as OpenMP reads that only when it is loaded.
+
+    GNU OpenMP hardly spins while it has more threads than there are cores. So one thread holds a pool of so many, which
+    sleep, and which end with it.
+    """
+    with ThreadPoolExecutor(1, thread_name_prefix="sleepers") as holder:
+        is_chosen = os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
+        if sys.platform == "linux" and torch.get_num_threads() > 1 and not is_chosen:
+            loaded = ctypes.CDLL(None)
+            holder.submit(loaded.GOMP_parallel, loaded.getpid, None, len(os.sched_getaffinity(0)) + 1, 0).result()
+        yield
 
 
 def threads_for(spec: JobSpec, trainer: Trainer, data: Description, most: int) -> int:

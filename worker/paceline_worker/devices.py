@@ -45,6 +45,7 @@ def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) 
         if hardware.cuda_fault and options.accelerator == "auto":
             log.warning("The worker offers only its CPU, as its GPUs cannot be used. %s", hardware.cuda_fault)
         accelerator, devices, model = "cpu", options.devices or options.cpu_slots or min(2, cores), hardware.cpu
+    gpus = hardware.gpus[:devices] if accelerator == "cuda" else []
     worker_id = new_id("worker")
     return WorkerInfo(
         id=worker_id,
@@ -54,6 +55,7 @@ def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) 
         platform=f"{model} with torch {hardware.torch}",
         threads=max(1, cores // devices),
         lease_seconds=lease_seconds,
+        device_platforms=[f"{each} with torch {hardware.torch}" for each in gpus] if len(set(gpus)) > 1 else [],
     )
 
 

@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from pydantic import BaseModel
@@ -55,7 +55,7 @@ class _Pipe:
     rank: int
     output: LineSplitter | None
     """None for the pipe of its messages."""
-    unfinished: bytes = b""
+    unfinished: bytearray = field(default_factory=bytearray)
 
 
 class ForkedRanks(Workload):
@@ -129,9 +129,12 @@ class ForkedRanks(Workload):
         if pipe.output:
             yield from [Output(lines=lines)] if (lines := pipe.output.feed(data)) else []
             return
-        *whole, pipe.unfinished = (pipe.unfinished + (data or b"\n")).split(b"\n")
+        pipe.unfinished += data or b"\n"
+        whole: list[bytearray] = []
+        if not data or b"\n" in data:  # a long message is not searched again at each read
+            *whole, pipe.unfinished = pipe.unfinished.split(b"\n")
         if len(pipe.unfinished) > MAX_MESSAGE_BYTES:
-            pipe.unfinished = b""
+            pipe.unfinished.clear()
         for line in filter(None, whole):
             with suppress(ValueError):  # cut short by a kill
                 yield decode(line)

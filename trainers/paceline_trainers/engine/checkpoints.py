@@ -75,16 +75,15 @@ class _Staging:
         self._spare, self._used = self._used, {}
 
     def preallocate(self, weights: Iterable[Tensor], state: Iterable[Tensor]) -> None:
-        """Allocate the copies ahead of time. Their values are not used, so the tensors may change meanwhile."""
-        for tensor in weights:
-            self.weight(tensor)
-        for tensor in state:
-            self.state(tensor)
+        """Allocate the copies ahead of time, and touch their pages."""
+        likes = [*map(_as_stored, weights), *(torch.empty_like(each, device="meta") for each in state)]
+        for like in likes:
+            # Through numpy, as torch would start a second pool of threads, and then neither would wait awake.
+            torch.empty(0, dtype=torch.uint8).set_(self._room(like).untyped_storage()).numpy().fill(0)
 
     def weight(self, tensor: Tensor) -> Tensor:
         """Contiguous and apart from the others, as safetensors takes no strided or tied tensors."""
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        return self._copy(tensor, torch.empty(tensor.shape, dtype=dtype, device="meta"))
+        return self._copy(tensor, _as_stored(tensor))
 
     def state(self, value: object) -> object:
         if isinstance(value, Tensor):
@@ -98,10 +97,17 @@ class _Staging:
         return value
 
     def _copy(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return self._room(like).copy_(tensor.detach())
+
+    def _room(self, like: Tensor) -> Tensor:
         spare = self._spare.get(key := (like.shape, like.stride(), like.dtype))
         copy = spare.pop() if spare else torch.empty_like(like, device="cpu")
         self._used.setdefault(key, []).append(copy)
-        return copy.copy_(tensor.detach())
+        return copy
+
+
+def _as_stored(weight: Tensor) -> Tensor:
+    return torch.empty(weight.shape, dtype=torch.float32 if weight.is_floating_point() else weight.dtype, device="meta")
 
 
 class CheckpointWriter:

@@ -79,8 +79,6 @@ class Loop:
         self._run, self._accumulator = state.run, state.accumulator
         self._warnings = assume_modes(spec.watches())
         self._asked_to_compile, spec.compile = spec.compile, bool(state.compiling.scope)
-        if not spec.best and (best := state.trainer.best):  # a copy, as the trainer's class may own it
-            self._warnings += assume_modes({("best",): best.model_copy()})
         self._controller = EpochController(spec, state, validated=bool(splits.validation))
         self._evaluator = Evaluator(spec, state, splits, group, reporter)
         copies = {**(copies or {}), **({CODE: code} if code else {})}
@@ -97,6 +95,8 @@ class Loop:
         if resume:
             self._restore(resume)
         else:
+            if not self._spec.best and (best := self.state.trainer.best) and best.doubt:
+                raise TrainingError("user_code", f"best.mode, in the spec or in the trainer's own `best`, {best.doubt}")
             self._reporter.event("model", self.state.describe_parameters())
             for warning in self._warnings:
                 self._reporter.event("warning", warning)

@@ -29,7 +29,7 @@ from paceline_trainers import Losses, Part, Trainer
 
 class Plain(Trainer):
     def __init__(self, data):
-        layers = [nn.Flatten(), nn.Linear(math.prod(data.shape), 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1)]
+        layers = [nn.Flatten(), nn.Linear(math.prod(data.shape), 64), nn.ReLU(), nn.Dropout(0.1)]
         self.network = nn.Sequential(*layers, nn.Linear(64, data.outputs))
         self.parts = {"model": Part(self.network)}
 

@@ -20,7 +20,8 @@ _NUMBERS = re.compile(r"-?\d{0,4}([,.:]\d{1,4}){0,15}")
 @dataclass
 class Report:
     findings: list[Finding]
-    worker: Json
+    worker: Json = field(default_factory=dict)
+    """Empty if a check failed, so that nothing was trained."""
     verdicts: list[Verdict] = field(default_factory=list)
     seconds: float = 0.0
 
@@ -47,9 +48,11 @@ class Report:
         wrong = [each.check for each in self.findings if each.status == "failed"]
         wrong += [each.name for each in self.verdicts if not each.passed]
         result = f"FAILED: {', '.join(wrong)}." if wrong else "Every job that was compared has the same bits."
-        return [*lines, f"{result} That took {self.seconds:.0f} s."]
+        return [*lines, f"{result} That took {self.seconds:.0f} s." if self.worker else result]
 
     def _left_out(self) -> list[str]:
+        if not self.worker:
+            return ["any job, as a check failed"]
         gpus = sum(each.check.startswith("cuda:") for each in self.findings)
         if self.worker["accelerator"] == "cpu":
             devices = ["anything on a GPU"]
@@ -66,7 +69,7 @@ class Report:
             "python": platform.python_version(),
             "system": platform.platform(),
             **{name: version(name) for name in PACKAGES},
-            **{name: self.worker[name] for name in ("platform", "accelerator", "devices", "threads")},
+            **{name: self.worker.get(name) for name in ("platform", "accelerator", "devices", "threads")},
             **{name: value if _NUMBERS.fullmatch(value) else "(set)" for name, value in tuning.items()},
         }
 
@@ -84,11 +87,11 @@ class Report:
         sections = [
             [f"{name}: {value}" for name, value in self.machine().items()],
             list(map(str, self.findings)),
-            [self.heading(), *map(self.row, self.verdicts)],
+            [self.heading(), *map(self.row, self.verdicts)] if self.worker else [],
             self.conclusion(),
             *([f"{each.name}:", *each.details] for each in self.verdicts if each.details),
         ]
-        return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+        return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
 def _row(name: str, resumed: str, step: str, several: str, alone: str, together: str) -> str:

@@ -139,9 +139,7 @@ class Examiner:
     def _judge(self, job_id: str, expected: _Bits, when: str, verdict: Verdict) -> str:
         if (found := self._bits(job_id)) == expected:
             return SAME
-        what = " and ".join(
-            name for name, *pair in zip(_Bits._fields, found, expected, strict=True) if pair[0] != pair[1]
-        )
+        what = " and ".join(name for name in _Bits._fields if getattr(found, name) != getattr(expected, name))
         verdict.notes.append(f"{when}, its {what} differ from those of the undisturbed job.")
         self._add_details(job_id, verdict)
         unlike = (pair for pair in zip(found.metrics, expected.metrics, strict=False) if pair[0] != pair[1])

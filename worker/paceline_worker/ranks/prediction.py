@@ -17,6 +17,7 @@ from paceline.spec import PredictSpec, SpecError
 from paceline.spec.pretrained import BASE
 from paceline.store.states import Outcome
 from paceline_trainers import UnknownValuesWarning, load
+from paceline_trainers.datasets.advice import CutTextsWarning
 from paceline_trainers.datasets.cache import Location, NumpyArray
 from paceline_trainers.datasets.inference import Fetched
 from paceline_trainers.engine.errors import PeerLostError
@@ -45,7 +46,8 @@ def predict(rank: Rank) -> Ended:
                 warnings.simplefilter("always", UnknownValuesWarning)
                 opening = model.batch_prediction(dataset, wanted.keep, group, wanted.max_new_tokens)
                 prediction = stack.enter_context(opening)
-            for warning in (each for each in caught if each.category is UnknownValuesWarning and not launch.resume):
+            ours = () if launch.resume else (UnknownValuesWarning, CutTextsWarning)
+            for warning in (each for each in caught if each.category in ours):
                 reporter.event("warning", str(warning.message))
             return _Predicting(rank, spec, prediction, reporter).run()
     except (DataError, CheckpointError, SpecError) as error:
