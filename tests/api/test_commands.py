@@ -33,7 +33,7 @@ def run(http):
 
 def test_the_administrator_makes_limits_and_disables_a_user(run):
     token = run("users", "create", "ada", "--devices", 2, "--stored-bytes", "5GB").strip()
-    assert " ".join(run("whoami", token=token).split()).endswith("ada active 0 of 2 0 0 bytes of 5.0 GB any")
+    assert " ".join(run("whoami", token=token).split()).endswith("ada active 0 of 2 0 0 bytes of 5.0 GB 0")
     limits = json.loads(run("users", "limit", "ada", "--devices", "none", "--priority", 3, "--json"))["limits"]
     assert limits == {"devices": None, "queued_jobs": None, "stored_bytes": 5 * 10**9, "priority": 3}
     with pytest.raises(ApiError, match="only the administrator"):

@@ -34,7 +34,7 @@ _NO_KEY = f"this process has no key for secrets; the administrator must {_SET_IT
 class Cipher:
     def __init__(self, database: Database, storage: Storage, settings: Settings) -> None:
         self._database, self._storage, self._home = database, storage, Home(settings.home)
-        self._configured = _derived(settings.secret_key and settings.secret_key.get_secret_value())
+        self._configured = _sha256(settings.secret_key.get_secret_value()) if settings.secret_key else None
         is_alone = settings.broker_url.get_secret_value().startswith(MEMORY_BROKER)
         self._home_may_keep = is_alone and not (settings.database_url and settings.storage_url)
         """Whether a key in the home folder would reach every process, and last as long as the service's data."""
