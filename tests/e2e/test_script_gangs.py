@@ -113,6 +113,20 @@ def test_a_killed_worker_takes_its_script_with_it_and_the_job_goes_on_from_rank_
     assert (client.attempts(job_id)[-1]["first_step"], output_of(client, job_id)) == (7, {"model": b"saved"})
 
 
+def test_two_workers_that_write_one_file_differently_lose_neither_and_small_files_share_an_object(cluster):
+    line = """
+        cd $PACELINE_OUTPUT; echo node $NODE_RANK >> state; echo same > config
+        if [ $PACELINE_ATTEMPT = 1 ]; then for n in $(seq 40); do echo $n > $n.txt; done; echo ready; sleep 600; fi
+    """
+    client = cluster.client
+    job_id = client.submit({"command": line} | THREE)["id"]
+    await_line(client, job_id, "ready", 2)
+    succeed(client, client.resume(paused(client, job_id)["id"])["id"])
+    expected = {"state": b"node 0\n" * 2, "node-1/state": b"node 1\n" * 2, "config": b"same\n"}
+    assert output_of(client, job_id) == expected | {f"{n}.txt": b"%d\n" % n for n in range(1, 41)}
+    assert len(cluster.objects(f"jobs/{job_id}")) < 10
+
+
 def test_a_secret_reaches_a_worker_that_shares_only_the_database_and_the_store(cluster):
     cluster.client.set_secret("TOKEN", "abcdef")
     job = train(cluster.client, {"command": "echo ${#TOKEN} $TOKEN", "secrets": "TOKEN"})

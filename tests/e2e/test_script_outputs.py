@@ -161,7 +161,10 @@ def test_nobody_else_starts_from_or_predicts_with_a_model_that_holds_a_secret(te
     spec |= {"code": folder_of({"net.py": source}, tmp_path), "secrets": ["MY_TOKEN"], "project": project}
     job_id = train(owner, spec)["id"]
     (tmp_path / "new.csv").write_text("a\n1\n")
-    for using in (WINE | {"warm_start": {"job": job_id}}, {"predict": {"job": job_id, "data": tmp_path / "new.csv"}}):
+    for using in (
+        WINE | {"warm_start": {"job": job_id}},
+        {"predict": {"job": job_id, "data": tmp_path / "new.csv", "trust_code": True}},
+    ):
         with pytest.raises(ApiError, match=r"model\.safetensors may hold one of the secrets"):
             member.submit(using)
     assert owner.dry_run(WINE | {"warm_start": {"job": job_id}})

@@ -104,7 +104,7 @@ def test_what_is_new_or_changed_around_the_code_is_stored_and_put_back(tmp_path)
     for name in ("pkg/__pycache__/a.pyc", "env/pyvenv.cfg", "env/lib/big"):
         write(first.work / name, b"")
     write(first.out / "workdir/model.pt", b"of the output")
-    saved = first.run("os.remove('removed'); os.mkdir('empty'); os.symlink('../m', 'up')")
+    saved = first.run("os.remove('removed'); os.mkdir('empty'); os.symlink('../m', 'up'); os.symlink('.', 'here')")
     assert saved.contents == {
         "workdir/model.pt": b"of the output",
         "workdir+/model.pt": b"model.pt",
@@ -121,7 +121,7 @@ def test_what_is_new_or_changed_around_the_code_is_stored_and_put_back(tmp_path)
     for name in ("model.pt", "edited.cfg", "../m/x", "../../../y", "__parent__/z"):
         assert (second.work / name).read_bytes() == name.encode()
     assert ((second.work / "removed").exists(), (second.work / "empty").is_dir()) == (True, True)
-    assert (second.work / "up").readlink() == Path("../m")
+    assert [str((second.work / name).readlink()) for name in ("up", "here")] == ["../m", "."]
     assert second.run().contents == saved.contents
 
 

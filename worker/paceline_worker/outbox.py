@@ -58,8 +58,8 @@ class Outbox:
         self._finder = SecretFinder({})
         self._secrets_in: dict[str, str | None] = {}
         """By their hashes, the files that have been searched, each with the secret that it holds."""
-        self._private_before: dict[str, str] = {}
-        """The hash of each private file of the checkpoint that the attempt resumes from."""
+        self._private_before: Json = {}
+        """The private files of the checkpoint that the attempt resumes from."""
         self._told_of_secret = False
         self._log = AttemptLog(self.record, room)
         self._keep_last = keep_last
@@ -93,14 +93,16 @@ class Outbox:
             if "key" in file
         }
         self._secrets_in = {file["sha256"]: None for file in files.values() if file.get("private") is False}
-        self._private_before = {name: file["sha256"] for name, file in files.items() if file.get("private")}
+        self._private_before = {name: file for name, file in files.items() if file.get("private")}
 
     def watch_for(self, secrets: Mapping[str, str], resumed: Path) -> None:
         """Mark the files that hold one of these as private. `resumed` has the files of `resumed_from`, if any."""
         self._finder = SecretFinder(secrets)
         # A file that lacks them holds a value that has been replaced since, and may keep it however it is changed.
         before = self._private_before.items()
-        self._private_before = {name: sha256 for name, sha256 in before if not self._search(resumed, name)}
+        self._private_before = {
+            name: file for name, file in before if file["private"] != name or not self._search(resumed, name)
+        }
 
     def checkpoint(self, report: CheckpointReport, below: Path) -> None:
         """Queue a checkpoint, whose files must lie in a folder of their own directly `below` the given one."""
@@ -245,7 +247,7 @@ class Outbox:
     def _mark_private(self, upload: CheckpointReport, files: Json) -> None:
         """`private` is False, or the name that others than the owner see in the file's place."""
         known, self._secrets_in = self._secrets_in, {}
-        older = {*self._private_before.values()}
+        older = {file["sha256"] for name, file in self._private_before.items() if file["private"] == name}
         for name, file in files.items():
             if (sha256 := file["sha256"]) not in known:
                 self._check_open()
@@ -253,8 +255,10 @@ class Outbox:
             secret = self._secrets_in[sha256] = known[sha256]
             if self._finder.in_bytes(name.encode()):
                 file["private"] = MASK
+            elif before := self._private_before.get(name):
+                file["private"] = before["private"]
             else:
-                file["private"] = name if secret or sha256 in older or name in self._private_before else False
+                file["private"] = name if secret or sha256 in older else False
             if secret and not self._told_of_secret:
                 self._told_of_secret = True
                 message = f"{file['private']} holds the secret {secret}. Only the job's owner gets such files."

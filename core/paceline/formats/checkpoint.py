@@ -22,11 +22,17 @@ MAX_NAME_BYTES = 800
 _LOG = re.compile(
     r"(\.(log|out|err|csv|jsonl|wandb)|\.tfevents\.[^/]*|(^|[/_.-])logs?([_.-][^/]*)?\.txt)$|(^|/)wandb/", re.IGNORECASE
 )
+_RECORD = re.compile(r"(?<![a-z])(logs?|metrics?|history|wandb)(?![a-z])", re.IGNORECASE)
 
 
 def is_log(name: str) -> bool:
     """Such a file grows all the time, and half of one does no harm."""
     return bool(_LOG.search(name))
+
+
+def is_mere_log(name: str) -> bool:
+    """No script resumes from it, as one may from a growing table of results."""
+    return is_log(name) and (not name.lower().endswith((".csv", ".jsonl")) or bool(_RECORD.search(name)))
 
 
 def is_storable(name: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from paceline.formats.checkpoint import is_log
+from paceline.formats.checkpoint import is_mere_log
 from paceline.store import checkpoints, garbage
 from paceline.store.models import CheckpointPart, Job, Json
 
@@ -29,7 +29,7 @@ def add(session: Session, job: Job, node: int, serial: int, fields: Json) -> Jso
     if (hashes, whole["details"].get("links", {})) == (before, links_before) or not hashes:
         return None
     aside = whole["details"].get("aside", {})
-    contents = {sha256 for name, sha256 in hashes.items() if not (is_log(name) or name in aside)}
+    contents = {sha256 for name, sha256 in hashes.items() if not (is_mere_log(name) or name in aside)}
     whole["details"] |= {"only_logs": not contents, "new": bool(contents.difference(before.values()))}
     return whole
 

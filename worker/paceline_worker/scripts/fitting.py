@@ -38,6 +38,8 @@ def fit(scan: Scan, places: Places, max_bytes: int) -> Excess | None:
             left[path] = sizes[path]
             for kept in (scan.files, scan.links, scan.folders):
                 kept.pop(path, None)
+    parents = {path.rpartition("/")[0] for path in sizes.keys() - left.keys()}
+    scan.folders = {path: at for path, at in scan.folders.items() if path in sizes or path in parents}
     if sum(sizes.values()) > max_bytes:
         limit = f"{ByteSize(max_bytes).human_readable(separator=' ')} (PACELINE_MAX_OUTPUT_BYTES)"
         which = f"the largest are {largest({places.shown(path): left[path] for path in left})}"

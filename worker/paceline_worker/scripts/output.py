@@ -57,6 +57,7 @@ class Output:
         self._places, self._scanner, self._launch = places, scanner, launch
         self._copies = launch.scratch / "copies"
         """The files of that state, by their hashes. A snapshot is a folder of hard links to them."""
+        self._copied = {file.sha256 for file in launch.resumed.files.values()}
         self._restored: dict[str, Stamp] = {}
         self._variants: dict[str, list[Any]] = launch.resumed.details.get("variants", {})
         """Each with the node that wrote it, and the name that it had there."""
@@ -82,8 +83,8 @@ class Output:
             resumed.details.get(key, {}) for key in ("files", "links", "working", "code", "aside", "folders")
         )
         mine = {name: each for each, (node, name) in self._variants.items() if node == self._launch.node}
-        for name, file in resumed.files.items():
-            (source / name).replace(self._copies / file.sha256)
+        for sha256, name in {file.sha256: name for name, file in resumed.files.items()}.items():
+            (source / name).replace(self._copies / sha256)
         for name in (each for each in resumed.files if not (each in links or each in aside or each in self._variants)):
             path, stored = places.path(name, working), mine.get(name, name)
             if (name in working and code.get(name) != self._code_version(path)) or not self._make_way(path):
@@ -144,15 +145,22 @@ class Output:
         return state
 
     def _copy(self, path: str, size: int) -> StoredFile:
+        if size <= BLOCK_BYTES:
+            with self._scanner.open(path) as source:
+                data = source.read(size)
+            file = StoredFile(size=len(data), sha256=hashlib.sha256(data).hexdigest())
+            if file.sha256 not in self._copied:
+                (self._copies / file.sha256).write_bytes(data)
+                self._copied.add(file.sha256)
+            return file
         digest, draft = hashlib.sha256(), self._copies / "draft"
         with self._scanner.open(path) as source, draft.open("wb") as target:
             while block := source.read(min(BLOCK_BYTES, size - target.tell())):  # a log may go on growing
                 digest.update(block)
                 target.write(block)
             file = StoredFile(size=target.tell(), sha256=digest.hexdigest())
-        if not (self._copies / file.sha256).exists():  # to rename over a file makes ext4 write it out at once
-            draft.rename(self._copies / file.sha256)
-        draft.unlink(missing_ok=True)
+        draft.replace(self._copies / file.sha256)
+        self._copied.add(file.sha256)
         return file
 
     def keep(self, state: State) -> None:
@@ -160,8 +168,10 @@ class Output:
         self.whole = state
         needed = {each.file.sha256 for kept in (state.files, state.aside) for each in kept.values()}
         needed |= {self._launch.resumed.files[name].sha256 for name in self._variants}
-        for stale in {path.name for path in self._copies.iterdir()} - needed:
+        for stale in self._copied - needed:
             (self._copies / stale).unlink()
+        (self._copies / "draft").unlink(missing_ok=True)
+        self._copied = needed
 
     def snapshot(self, serial: int) -> Snapshot:
         """Of the last whole state."""

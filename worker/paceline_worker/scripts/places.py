@@ -35,7 +35,9 @@ class Places:
         """The path as the script would write it, unless it lies in the output folder."""
         if within(path, self.output):
             return None
-        return path.removeprefix(f"{self.work}/") if within(path, self.work) else os.path.relpath(path, self.work)
+        return (
+            path.removeprefix(f"{self.work}/") if path.startswith(f"{self.work}/") else os.path.relpath(path, self.work)
+        )
 
     def shown(self, path: str) -> str:
         return self.in_working(path) or path.replace(str(self.output), "$PACELINE_OUTPUT", 1)

@@ -136,7 +136,10 @@ class Saver:
             known = {path: copy.stamp for path, copy in self._output.whole.files.items()}
             is_new = any(known.get(path) != at for path, at in scan.files.items() if not self._scanner.is_log(path))
             if may_hold and is_new and self._settled_seconds(scan) >= self._quiet:
-                self._copy_if_unmoved(scan)
+                try:
+                    self._copy_if_unmoved(scan)
+                except OSError:  # the script needs the room more
+                    self._output.keep(self._output.whole)
 
     def _copy_if_unmoved(self, scan: Scan) -> bool:
         output, unsteady = self._output, self.look()
@@ -217,6 +220,8 @@ class Saver:
     def report(self, note: Note, seconds: float) -> messages.CheckpointReport | None:
         """This worker's part of the checkpoint that the hub asks for, unless its folders are not whole."""
         with self._copying:
+            if self._has_ended and note["explicit"] and not (self._is_explicit or self._has_succeeded):
+                return None  # it died during its first save, perhaps before another rank had written
             self._is_explicit = self._is_explicit or note["explicit"]
             fields, details = note["checkpoint"], note["details"]
             if self._has_ended:

@@ -86,6 +86,7 @@ class Scanner:
             followed |= links
             for link in links:
                 self._follow(scan, link)
+        scan.links = {link: target for link, target in scan.links.items() if self._is_ours(target)}
         return scan
 
     def unstored(self, scan: Scan) -> dict[str, int]:
@@ -95,9 +96,11 @@ class Scanner:
 
     def open(self, path: str) -> IO[bytes]:
         """Raises FileNotFoundError if the path has come to lead where the script itself could not read."""
-        real, places = os.path.realpath(path), self._places
-        roots = (each for each in (places.tree, places.output, *self._reach) if within(real, each))
-        return open_within(next(roots, places.tree), real)
+        places = self._places
+        with suppress(FileNotFoundError):
+            return open_within(places.tree if within(path, places.tree) else places.output, path)
+        real = os.path.realpath(path)
+        return open_within(next((each for each in self._reach if within(real, each)), places.tree), real)
 
     def being_written(self) -> set[str]:
         """The files, other than logs, that one of the script's processes has open for writing."""
@@ -145,6 +148,8 @@ class Scanner:
                     pending += [path] if is_folder and len(path) < 2000 else []
 
     def _is_disposable(self, folder: str) -> bool:
+        if within(str(self._places.work), folder):  # as after `python -m venv .`
+            return False
         with suppress(OSError):
             return bool(self._caches.ignores(Path(folder), True)) or is_environment(Path(folder))
         return False
@@ -160,7 +165,7 @@ class Scanner:
 
     def _add(self, scan: Scan, entries: Iterator[tuple[str, os.stat_result]]) -> None:
         for path, status in entries:
-            if not self._is_storable(path):
+            if not (self._is_storable(path) and status.st_mode & stat.S_IRUSR):
                 scan.left_out.append(path)
             elif stat.S_ISREG(status.st_mode):
                 scan.files[path] = Stamp.of(status)
@@ -180,7 +185,6 @@ class Scanner:
                     self._add(scan, iter([(target, os.lstat(target))]))
                     self._add(scan, self._walk(target, obey=False))
             return
-        del scan.links[link]
         found = {link + path.removeprefix(target): status for path, status in self._made_outside(target, is_result)}
         self._add(scan, iter(found.items()))
         scan.left_out += [link] if is_result and not found else []

@@ -76,9 +76,8 @@ def _is_whole_json(data: bytes) -> bool | None:
     with suppress(ValueError):
         json.loads(data)
         return True
-    first, _, others = data.partition(b"\n")
-    json.loads(first)  # some logs have one object on each line, under such a name
-    return None if others else False
+    # Many files of that name were never meant to be JSON, or have one object on each line.
+    return False if data.count(b"{") + data.count(b"[") > data.count(b"}") + data.count(b"]") else None
 
 
 def raised_while_writing(lines: Iterable[str], open_source: Callable[[str], IO[bytes]]) -> bool:
