@@ -8,8 +8,8 @@ from paceline.spec import KINDS
 from tests.api.acting import WINE, on_sqlite
 
 FIELDS = (
-    "id name owner project tags spec kind sweep state reason attempt workers ranks progress metrics best_metrics "
-    "packages error created_at started_at finished_at"
+    "id name owner project tags spec kind sweep state reason attempt workers ranks exact progress metrics "
+    "best_metrics packages error created_at started_at finished_at"
 )
 
 
