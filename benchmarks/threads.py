@@ -45,7 +45,8 @@ def workloads(folder):
     return {
         "400-row table": {"trainer": {"kind": "supervised"}, "data": table, "epochs": 20},
         "small compiled MLP": images(mlp, 20_000, 8, 6, compile=True),
-        "784-256-128 MLP": images(mlp, 8_000, 28, 5),
+        "784-256-128 MLP": images(mlp, 6_000, 28, 5),
+        "784-512-128 MLP": images(mlp | {"hidden": [512, 128]}, 4_000, 28, 5),
         "CNN": images({"name": "cnn"}, 570, 28, 5),
     }
 

@@ -54,7 +54,7 @@ def train_job(
     spec = keep_choices(given, stored.spec) if stored else warm.inherit(given) if warm else given
     quiet = Reporter() if stored else reporter  # a job says only once what it read
     resumed_data, warm_data = (each.data if each else None for each in (stored, warm))
-    context = DataContext(locations, quiet, reporter.alive, resumed_data, warm_data)
+    context = DataContext(locations, quiet, reporter.alive, resumed_data, warm_data, spec.data.rules)
     Seeder(spec.seed, group.device, has_own_code).seed("data")  # a dataset that shuffles does so alike on all ranks
     try:
         code = own_code.unpack(locations["code"]) if spec.code else None

@@ -29,9 +29,9 @@ PASSED = (
 )
 ALLOCATOR = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}:glibc.malloc.hugetlb=1"
 """What a step frees is kept for the next, and new memory comes in huge pages. Page faults are dear on a VM."""
-SPINS = "3000"
-"""An OpenMP thread with no work sleeps after about 0.1 ms, which bridges the gaps between a step's operations. By
-default it would spin a hundred times as long, and on a busy machine take the core from the thread that it waits for."""
+SPINS = "1000"
+"""An OpenMP thread with no work sleeps after about 50 µs, which is what waking it would cost. By
+default it would spin 300 times as long, and on a busy machine take the core from the thread that it waits for."""
 FIXED = {"PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 """A set of strings in own code has the same order in every attempt, and printing any text works."""
 START_SECONDS = 300
