@@ -149,8 +149,8 @@ def test_times_that_the_rows_do_not_follow_make_no_series(times, split):
 @pytest.mark.parametrize("data", [{}, {"split": {"group": "site"}}])
 def test_a_warm_start_keeps_each_row_on_its_side_when_rows_are_added(data, split):
     order = np.random.default_rng(2).permutation(300)
-    before, _, earlier = split(noise(np.arange(200), site=np.arange(200) // 4 + 0.5), **data)
-    more, spec = noise(order, site=order // 4 + 0.5), {"warm_start": str(earlier.latest), "seed": 5}
+    before, _, earlier = split(noise(np.arange(200), site=np.arange(200) // 2 + 0.5), **data)
+    more, spec = noise(order, site=order // 2 + 0.5), {"warm_start": str(earlier.latest), "seed": 5}
     after, _, later = split(more, spec, **data)
     assert {order[row] for row in after if order[row] < 200} == before
     assert len(after) > len(before)

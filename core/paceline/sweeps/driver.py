@@ -9,7 +9,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, LimitError, NoRoomError, PacelineError
-from paceline.spec import JobChanges, SpecError, parse_job
+from paceline.spec import JobChanges, JobSpec, SpecError, parse_job
 from paceline.spec.fields import unknown
 from paceline.spec.sweep import SweepSpec, trial_document
 from paceline.store import checkpoints, lifecycle
@@ -158,6 +158,8 @@ class _Step:
         sweep = self._sweep
         follows = self._session.scalar(select(Job.id).where(Job.sweep == sweep.id).limit(1))
         spec = prepared(self._session, parse_job, document | {"tags": sweep.tags})
+        if sweep.rules and isinstance(spec, JobSpec) and spec.trainer.reads not in ("transitions", "instances"):
+            spec = spec.replace(data=spec.data.replace(rules=sweep.rules))  # or its trials could not be compared
         job = self._jobs.add(self._session, sweep.owner, spec, document)
         job.sweep, job.folded, job.project = sweep.id, bool(follows), sweep.project
         return job

@@ -63,7 +63,7 @@ class Lottery:
     def __init__(
         self, keys: NumpyArray, fraction: float, seed: int, labels: NumpyArray | None, earlier: Sequence[str] = ()
     ) -> None:
-        """`earlier` are the classes of earlier cutoffs, whose order keeps a group of several classes in the same one."""
+        """`earlier` are the classes of earlier cutoffs, whose order keeps a group of several in the same one."""
         distinct, self._groups, self._sizes = np.unique(keys, return_inverse=True, return_counts=True)
         self._fraction, self._lots = fraction, (mixed(distinct ^ np.uint64(derive_seed(seed, "split"))) >> 11) / 2**53
         classes, names = _classes_of_groups(self._groups, labels, earlier)
