@@ -104,7 +104,7 @@ function header(job, me, feed) {
 /** Why the model may not be that of an undisturbed run. */
 function doubts({ job, events }) {
   const last = (kind) => events.findLast((each) => each.kind === kind)?.message;
-  const inexact = !job.exact && `This job is no longer exact. ${last("platform_changed") ?? ""}`;
+  const inexact = !job.exact && last("platform_changed");
   return [inexact, last("restarted")].map((text) => text && ui.notice("warn", h("span.text", text)));
 }
 
