@@ -20,7 +20,7 @@ from paceline_cli.server_commands import Accelerator, Kind
 if TYPE_CHECKING:
     from paceline.settings import Settings
     from paceline_worker.doctor.checks import Finding
-    from paceline_worker.doctor.report import Report
+    from paceline_worker.doctor.report import Checkup
 
 Show = Callable[[str], None]
 
@@ -77,11 +77,11 @@ def _check(settings: "Settings", accelerator: str, show: Show) -> list["Finding"
     return findings
 
 
-def _train(folder: Path, accelerator: str, only: list[str], show: Show) -> "Report":
+def _train(folder: Path, accelerator: str, only: list[str], show: Show) -> "Checkup":
     from paceline.settings import Settings
     from paceline.spec.fields import unknown
     from paceline_worker.doctor.drills import drills
-    from paceline_worker.doctor.report import Report
+    from paceline_worker.doctor.report import Checkup
     from paceline_worker.doctor.training import Examiner
 
     began, specs = time.monotonic(), drills(folder)
@@ -89,9 +89,10 @@ def _train(folder: Path, accelerator: str, only: list[str], show: Show) -> "Repo
     for wrong in set(only).difference(*names.values()):
         raise PacelineError(f"--only: {unknown('job', wrong, specs)}")
     # Of the settings in the environment it takes one, so that it touches none of a cluster's servers.
-    own = {"home": folder / "home", "allow_user_code": True, "stall_seconds": STALL_SECONDS}
-    settings = Settings.model_construct(None, **own, rank_env=Settings.load().rank_env)
-    report = Report(_check(settings, accelerator, show))
+    settings = Settings.model_construct(
+        home=folder / "home", allow_user_code=True, stall_seconds=STALL_SECONDS, rank_env=Settings.load().rank_env
+    )
+    report = Checkup(_check(settings, accelerator, show))
     if not report.passed:  # each job would only wait for the same fault
         return report
     with (

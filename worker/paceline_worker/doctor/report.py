@@ -18,7 +18,7 @@ _NUMBERS = re.compile(r"-?\d{0,4}([,.:]\d{1,4}){0,15}")
 
 
 @dataclass
-class Report:
+class Checkup:
     findings: list[Finding]
     worker: Json = field(default_factory=dict)
     """Empty if a check failed, so that nothing was trained."""
