@@ -128,9 +128,9 @@ class Installer:
     def _wrong_build(self, code: Path, built: Path) -> str | None:
         """A requirement gives torch's version and not its build, so only an import shows whether they fit."""
         torch = _workers_own()["torch"].version
-        if not (build := torch.partition("+")[2]) or (built / _SITE / "torch").exists():
+        if not (build := torch.partition("+")[2]) or any((built / _SITE).glob("torch-*.dist-info")):
             return None
-        for name in (each for each in _BUILT_ON_TORCH if (built / _SITE / each).exists()):
+        for name in (each for each in _BUILT_ON_TORCH if any((built / _SITE).glob(f"{each}-*.dist-info"))):
             try:
                 importing = f"import sys; sys.path.insert(0, sys.argv[1]); import {name}"
                 self._run([sys.executable, "-I", "-c", importing, str(built / _SITE)], code, [built], [])
