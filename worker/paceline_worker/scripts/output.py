@@ -32,7 +32,7 @@ class Copy(NamedTuple):
 
 
 @dataclass
-class State:
+class Moment:
     """The script's folders at one moment, by real paths."""
 
     files: dict[str, Copy] = field(default_factory=dict)
@@ -50,9 +50,9 @@ class Snapshot:
     details: dict[str, Any]
 
 
-class Output:
+class Copies:
     def __init__(self, places: Places, scanner: Scanner, launch: Launch) -> None:
-        self.whole = State()
+        self.whole = Moment()
         """The last state that is known to be whole."""
         self._places, self._scanner, self._launch = places, scanner, launch
         self._copies = launch.scratch / "copies"
@@ -130,11 +130,11 @@ class Output:
                 return True
         return False
 
-    def copy(self, scan: Scan, paths: Iterable[str] | None = None) -> State:
+    def copy(self, scan: Scan, paths: Iterable[str] | None = None) -> Moment:
         """Of the scan's files, or only of `paths`. Only those that have changed are read."""
         newest = max((stamp.changed for stamp in scan.files.values()), default=0)
         time.sleep(min(max(newest + CLOCK_TICK_NS - time.time_ns(), 0), CLOCK_TICK_NS) / 1e9)
-        mapped, state = self._scanner.mapped(), State({}, scan.links, empty_folders(scan))
+        mapped, state = self._scanner.mapped(), Moment({}, scan.links, empty_folders(scan))
         for path in scan.files if paths is None else paths:
             stamp, known = scan.files[path], self.whole.files.get(path)
             if known and known.stamp == stamp and not (known.is_mapped or path in mapped):
@@ -163,7 +163,7 @@ class Output:
         self._copied.add(file.sha256)
         return file
 
-    def keep(self, state: State) -> None:
+    def keep(self, state: Moment) -> None:
         """Take `state` as the last whole one, and remove every other copy."""
         self.whole = state
         needed = {each.file.sha256 for kept in (state.files, state.aside) for each in kept.values()}

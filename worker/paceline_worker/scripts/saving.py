@@ -14,7 +14,7 @@ from paceline_worker import messages
 from paceline_worker.scripts import endings
 from paceline_worker.scripts.fitting import Excess, fit
 from paceline_worker.scripts.hub import QUIET_SECONDS
-from paceline_worker.scripts.output import UNFINISHED, Output, State
+from paceline_worker.scripts.output import UNFINISHED, Copies, Moment
 from paceline_worker.scripts.places import Places, within
 from paceline_worker.scripts.reports import Warn
 from paceline_worker.scripts.salvage import Death, Salvage
@@ -37,7 +37,7 @@ class Saver:
         self._launch, self._warn = launch, warn
         self._places = Places(spec, launch)
         self._scanner = Scanner(self._places, launch, keeps_working=not spec.output)
-        self._output = Output(self._places, self._scanner, launch)
+        self._output = Copies(self._places, self._scanner, launch)
         period = spec.checkpoint.every_seconds or math.inf
         self._quiet, self._patience = min(QUIET_SECONDS, period / 2), min(PATIENCE_SECONDS, 2 * period)
         self._copying = threading.Lock()
@@ -52,7 +52,7 @@ class Saver:
         self._tracebacks = deque[int](maxlen=100)
         self._signal: tuple[int, set[str]] | None = None
         self._has_ended = self._has_succeeded = False
-        self._remains: State | None = None
+        self._remains: Moment | None = None
         self._left_out: list[str] = []
 
     def restore(self) -> None:
@@ -206,7 +206,7 @@ class Saver:
         open_files = {path for path in open_files if path in whole or not self._is_kept_open(path)}
         return self._death(raised_at or ended_at, lines=list(lines), open_files=open_files, **facts)
 
-    def _salvaged(self, scan: Scan, death: Death, has_failed: bool) -> State | None:
+    def _salvaged(self, scan: Scan, death: Death, has_failed: bool) -> Moment | None:
         salvage = Salvage(self._scanner, self._output, scan)
         if not (torn := salvage.torn(death)):
             return self._output.copy(scan)
