@@ -22,6 +22,7 @@ EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 CONFIGS = {
     "phi3": HEADS | {"pad_token_id": 1},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
+    "granitemoehybrid": HEADS | {"num_local_experts": 0, "layer_types": ["attention"] * 2, "mamba_n_heads": 2},
     "mixtral": HEADS | EXPERTS | {"num_local_experts": 4},
     "qwen2_moe": HEADS | EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
 }
@@ -65,6 +66,7 @@ def trained_layers(found):
     return {key.partition(".lora_")[0].removesuffix(".base_layer").rpartition(".")[2] for key in zeros}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("kind", "modules"), [("llama", ["q_proj", "embed_tokens", "lm_head"]), ("gpt2", ["lm_head", "c_attn"])]
 )
@@ -113,6 +115,12 @@ def test_a_mixture_takes_the_step_of_a_plain_loop_with_the_router_loss_of_transf
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     assert found.epochs[0]["train/router_loss"] == pytest.approx(output.aux_loss.item(), rel=1e-5)
     assert largest_difference(found.weights, {f"model.{k}": v.detach() for k, v in model.named_parameters()}) < 1e-5
+
+
+def test_a_dense_model_of_a_family_of_mixtures_has_no_router_loss(tmp_path):
+    (epoch,) = tune(job(saved("granitemoehybrid", tmp_path / "dense"), tmp_path, True), tmp_path).epochs
+    assert "train/loss" in epoch
+    assert "train/router_loss" not in epoch
 
 
 def tune_on(group, spec, folder, resume=None):

@@ -146,8 +146,7 @@ class _Row:
         if self._get(text) is not None:
             if _is_chat(given := self._take(text)) and self._data.text:
                 return self._chat(given, str(text))
-            given = as_text(given, str(text))
-            return Conversation(self._place, **{"completion" if self._to_train else "prompt": given})
+            return self._plain(given)
         if usual and (column := next(filter(lambda name: _has_content(self._get(name)), _SHAREGPT), None)):
             return self._chat(self._take(column), column)
         if usual and any(map(self._find, ("instruction", "input"))) and not self._get(completion):
@@ -158,6 +157,10 @@ class _Row:
         if self._to_train and any(map(self._find, keys)) and not any(map(self._get, keys)):
             return Conversation(self._place)
         raise ValueError(self._lack())
+
+    def _plain(self, value: Any) -> Conversation:
+        text = as_text(value, self._names["text"])
+        return Conversation(self._place, completion=text) if self._to_train else Conversation(self._place, prompt=text)
 
     def _pair(self, prompt: Any, completion: Any) -> Conversation:
         """Text that has a system prompt or tools beside it is a chat, as only a template has a place for those."""
@@ -256,8 +259,7 @@ class _Row:
             return Conversation(self._place, prompt=as_text(prompt, self._names["prompt"]), completion=completion)
         if text is None:
             raise ValueError(f"this model reads `messages`, `prompt` or `text`, and the row has {list(self._record)}")
-        text = as_text(text, self._names["text"])
-        return Conversation(self._place, completion=text) if self._to_train else Conversation(self._place, prompt=text)
+        return self._plain(text)
 
 
 def _answer(content: Any) -> Message:

@@ -41,7 +41,7 @@ def read_records(location: Location, data: DataSpec, columns: Collection[str], r
     """Each row with its place, such as "chats.jsonl, line 3". A table has some of `columns`."""
     if not location.files:
         raise DataError(f"{location.name} holds arrays, and a language model reads text")
-    form = _TextTable(columns=data.columns, sheet=data.sheet, known=list(columns))
+    form = _TextTable(columns=data.columns, sheet=data.sheet, known=list(columns), rules=rules)
     with location.tree(location.is_archive()) as tree:
         names = sorted(filter(_JSON_NAME.search, tree)) or table_parts(tree) if len(tree) > 1 else list(tree)
         if not names:
@@ -55,7 +55,7 @@ def read_records(location: Location, data: DataSpec, columns: Collection[str], r
                 elif rules > 2 and not (data.text or data.columns) and (text := _as_prose(name, packed, form)):
                     yield from _text_records(name, text, location.limits)
                 else:
-                    yield from _table_records(name, packed, location.limits, form, rules)
+                    yield from _table_records(name, packed, location.limits, form)
 
 
 def _as_prose(name: str, packed: IO[bytes], form: TableFormat) -> IO[str] | None:
@@ -92,12 +92,12 @@ def _text_records(name: str, text: IO[str], limits: Limits) -> Iterator[Placed]:
             size += len(line)
 
 
-def _table_records(name: str, packed: IO[bytes], limits: Limits, form: TableFormat, rules: int) -> Iterator[Placed]:
+def _table_records(name: str, packed: IO[bytes], limits: Limits, form: TableFormat) -> Iterator[Placed]:
     with (
         tempfile.TemporaryDirectory() as scratch,
         open_table(name, packed, Path(scratch, "table"), limits, form) as layout,
     ):
-        yield from _parquet_records(name, layout, rules) if layout.parquet else _csv_records(name, layout)
+        yield from _parquet_records(name, layout, form.rules) if layout.parquet else _csv_records(name, layout)
 
 
 def _csv_records(name: str, layout: Layout) -> Iterator[Placed]:

@@ -67,7 +67,7 @@ class Dialect:
 
     def adapted(self, row: Conversation) -> Conversation:
         """The same chat, with nothing lost."""
-        messages = [
+        messages: list[Message] = [
             each | {"role": "system"} if each["role"] == "developer" and not self._has_developer else each
             for each in row.messages
         ]

@@ -35,7 +35,7 @@ from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor
 from paceline_trainers.pretrained import defaults, saving
 from paceline_trainers.pretrained.examples import ExampleLoader, read_template
-from paceline_trainers.pretrained.networks import Tuning, load_model
+from paceline_trainers.pretrained.networks import Tuning, load_model, router_weight
 from paceline_trainers.pretrained.reading import context_length, quietly
 
 SHOWN_ROWS = 4
@@ -61,9 +61,7 @@ class LanguageModel(Trainer):
             eos_token_id=self.template.stops,
             pad_token_id=tokenizer.pad_token_id,
         )
-        # Mixtures that are balanced by a bias, as DeepSeek's are, have no such loss.
-        weight = getattr(self.model, "router_aux_loss_coef", None) or getattr(self.model, "aux_loss_coef", None)
-        self.router_weight = float(weight or 0) if data.base.rules > 2 else 0.0
+        self.router_weight = router_weight(self.model) if data.base.rules > 2 else 0.0
         self.tuning = Tuning(self.model, spec.network, data.base, "CAUSAL_LM")
         self.parts = {"model": self.tuning.part}
 
@@ -91,10 +89,9 @@ class LanguageModel(Trainer):
         # The mask keeps the padding out of the experts' loads. They are the chunk's, whichever rank has it.
         mask = chunk.attention_mask[:, 1:]
         losses, trained, output = self.token_losses(chunk, attention_mask=mask, output_router_logits=True)
-        balance = torch.as_tensor(output.aux_loss, device=losses.device)  # a plain 0 if no layer has experts
         return Losses(
-            model=losses.mean() + self.router_weight * balance,
-            metrics={"router_loss": balance},
+            model=losses.mean() + self.router_weight * output.aux_loss,
+            metrics={"router_loss": output.aux_loss},
             denominator=trained.sum(),
         )
 

@@ -70,12 +70,16 @@ def _endings(names: Iterable[str]) -> dict[str, None]:
     return dict.fromkeys(name.removesuffix(".weight").rpartition(".")[2] for name in names)
 
 
+def holds_experts(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Experts")
+
+
 def _expert_stacks(modules: dict[str, nn.Module]) -> list[str]:
     """A mixture holds each linear layer of all its experts as one weight: (experts, outputs, inputs)."""
     return [
         f"{path}.{name}"
         for path, module in modules.items()
-        if type(module).__name__.endswith("Experts")
+        if holds_experts(module)
         for name, each in module.named_parameters(recurse=False)
         if each.ndim == 3
     ]

@@ -10,7 +10,7 @@ from paceline.spec.pretrained import PretrainedSpec
 from paceline_trainers.datasets.base import PretrainedBase
 from paceline_trainers.datasets.description import some
 from paceline_trainers.engine import Part
-from paceline_trainers.pretrained.lora import add_lora, merge_lora
+from paceline_trainers.pretrained.lora import add_lora, holds_experts, merge_lora
 from paceline_trainers.pretrained.reading import LOCAL_AND_SAFE, explained, refusal
 
 
@@ -60,6 +60,12 @@ def load_model(base: PretrainedBase, auto: Any, config: Any) -> Any:
     for name in base.head:
         model.get_submodule(name).float()
     return model
+
+
+def router_weight(model: Any) -> float:
+    """Of the loss that balances a mixture's experts. DeepSeek's have none, and nor have Granite's dense models."""
+    weight = getattr(model, "router_aux_loss_coef", None) or getattr(model, "aux_loss_coef", None)
+    return float(weight) if weight and any(map(holds_experts, model.modules())) else 0.0
 
 
 class Tuning:
