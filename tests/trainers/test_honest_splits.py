@@ -70,8 +70,16 @@ def test_equal_rows_stay_on_one_side(form, way, split, tmp_path):
     else:
         files = {f"{'ab'[COINS[row]]}/{at}.png": png(row) for at, row in enumerate(rows)}
         held, event, _ = split(written(files, tmp_path), **way)
-    assert (are_apart(held, rows), len(held)) == (True, 40 if way else 12)
+    assert (are_apart(held, rows), len(held)) == (True, 40 if way else 24)
     assert "Equal rows stay on one side, and 90 repeat" in event
+
+
+def test_being_right_about_a_few_groups_may_be_luck_however_many_rows_they_have(split):
+    ids = np.arange(300) // 25
+    table = {"patient_id": ids, "x": ids % 2 + NOISE[:, 0] / 10, "label": ids % 2}
+    grouped, shuffled = (split(table, {"epochs": 20}, **data)[2] for data in ({}, {"split": "random"}))
+    assert grouped.epochs[-1]["val/accuracy"] == shuffled.epochs[-1]["val/accuracy"] == 1
+    assert ("no_better_than_baseline" in grouped.kinds, "baseline" in shuffled.kinds) == (True, True)
 
 
 def test_rows_of_a_few_categories_are_equal_by_nature_and_every_kind_is_trained_on(split):

@@ -28,6 +28,8 @@ class HeldOut(BaseModel):
     """Such as `rows`, `time`, or `group` and the column."""
     seed: int
     fraction: float
+    groups: int | None = None
+    """How many groups, or different rows, were held out, if rows were kept together."""
     cutoffs: list[tuple[str, float]] = []
     """By class, from the rarest, the lot below which a row or a group is held out."""
 

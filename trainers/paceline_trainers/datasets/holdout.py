@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.formats.streams import DataError
 from paceline.spec import JobSpec
-from paceline.spec.data import SplitSpec
+from paceline.spec.data import DEFAULT_VALIDATION_FRACTION, SplitSpec
 from paceline_trainers.datasets import fingerprints, splits
 from paceline_trainers.datasets.cache import Decoded, NumpyArray
 from paceline_trainers.datasets.cells import TEXT_GAPS, spelling
@@ -16,6 +16,9 @@ from paceline_trainers.datasets.loading import DataContext
 from paceline_trainers.datasets.spellings import code
 from paceline_trainers.datasets.tables import Table, row_of_table
 from paceline_trainers.datasets.ties import FEW, Ties
+
+ENOUGH_GROUPS = 20
+"""Few groups give an uncertain score, however many rows they have. To get so many, up to a fifth is held out."""
 
 
 def split_column(table: Table, name: str, split: SplitSpec) -> Decoded:
@@ -118,7 +121,9 @@ class _Holder:
             plain = self.context.asked_rules or self.follows_a_shuffle or (resumed and not resumed.held_out)
             drawn = None if plain else self._by_lot(keys, f"group {self.split.group}".casefold())
             held = splits.hold_out_groups(groups, self.fraction, self.seed, self.labels) if drawn is None else drawn
-        self._tell(f'{len(np.unique(groups[held])):,} of the {len(names):,} groups of "{self.split.group}"')
+        count = len(np.unique(groups[held]))
+        self.record = self.record and self.record.model_copy(update={"groups": count})
+        self._tell(f'{count:,} of the {len(names):,} groups of "{self.split.group}"')
         return np.asarray(held)
 
     def latest(self, by: Decoded) -> NumpyArray:
@@ -146,12 +151,14 @@ class _Holder:
         by = f"group {ties.group}".casefold() if ties.group else "rows"
         are_tied = ties.together and FEW <= len(distinct) < self.rows
         if are_tied and (held := self._together(ties.keys, groups, by)) is not None:
+            assert self.record
+            self.record.groups = len(np.unique(groups[held]))
             if ties.group:
                 name = json.dumps(ties.group, ensure_ascii=False)
                 advice = (
                     " It is an id that repeats, so the scores are for new ones. For known ones, set data.split: random."
                 )
-                self._tell(f"{len(np.unique(groups[held])):,} of the {len(distinct):,} groups of {name}", advice)
+                self._tell(f"{self.record.groups:,} of the {len(distinct):,} groups of {name}", advice)
             else:
                 copies = f" Equal rows stay on one side, and {self.rows - len(distinct):,} repeat an earlier one."
                 self._tell(f"{held.sum():,} rows at random", f"{copies} For a plain shuffle, set data.split: random.")
@@ -185,6 +192,9 @@ class _Holder:
 
     def _together(self, keys: NumpyArray, groups: NumpyArray, by: str) -> NumpyArray | None:
         if not (folds := self.split.folds):
+            distinct = groups.max() + 1
+            if self.fraction == DEFAULT_VALIDATION_FRACTION and 2 * distinct <= self.rows:
+                self.fraction = float(np.clip(ENOUGH_GROUPS / distinct, self.fraction, 2 * self.fraction))
             return self._by_lot(keys, by)
         if groups.max() + 1 < folds:
             return None

@@ -1,7 +1,8 @@
 """Compares a model's predictions with always giving one answer.
 
 On few rows a model that has learnt nothing is often ahead by luck, so its predictions must also follow the targets
-more closely than chance would have them do once in a hundred times.
+more closely than chance would have them do once in a hundred times. Rows of one group are lucky together,
+so each comparison takes the number of `draws`: the groups, or else the rows.
 """
 
 import math
@@ -37,13 +38,13 @@ class Comparison(NamedTuple):
         return {"no_better_than_baseline": f"On the {rows}, the best checkpoint {how}: {self.figures}. {self.advice}"}
 
 
-def compare_numbers(target: Target, actual: NumpyArray, errors: NumpyArray) -> Comparison:
+def compare_numbers(target: Target, actual: NumpyArray, errors: NumpyArray, draws: int) -> Comparison:
     """Both are (rows, outputs), and standardised, so that the training mean is 0."""
     ours, theirs = (math.sqrt(np.square(each * target.std).mean()) for each in (errors, actual))
     answer = f"{target.mean[0]:.6g}, the training mean," if target.outputs == 1 else "the training means"
     centred = [each - each.mean(0) for each in (actual, actual + errors)]
     spread = math.sqrt(np.square(centred[0]).sum() * np.square(centred[1]).sum())
-    correlation, freedom = (centred[0] * centred[1]).sum() / spread if spread else 0.0, len(actual) - 2
+    correlation, freedom = (centred[0] * centred[1]).sum() / spread if spread else 0.0, draws - 2
     limit = stdtrit(freedom, 1 - LUCK) if freedom > 0 else math.nan
     beyond_luck = correlation > limit / math.sqrt(limit**2 + max(freedom, 0))
     squared = np.square(errors).sum()
@@ -53,7 +54,7 @@ def compare_numbers(target: Target, actual: NumpyArray, errors: NumpyArray) -> C
     )
 
 
-def compare_classes(target: Target, counts: ClassCounts, rebalanced: bool) -> Comparison:
+def compare_classes(target: Target, counts: ClassCounts, rebalanced: bool, draws: int) -> Comparison:
     """If it is `rebalanced`, by a threshold or by weights, the model has traded accuracy away on purpose."""
     commonest, rows = int(np.argmax(target.counts)), counts.rows
     ours, theirs = counts.both.sum() / rows, counts.actual[commonest] / rows
@@ -64,9 +65,9 @@ def compare_classes(target: Target, counts: ClassCounts, rebalanced: bool) -> Co
         )
     actual, predicted = counts.actual / rows, counts.predicted / rows
     chance = actual @ predicted  # the test is that of Cohen's kappa
-    variance = (chance + chance**2 - (actual * predicted * (actual + predicted)).sum()) / rows
+    variance = (chance + chance**2 - (actual * predicted * (actual + predicted)).sum()) / draws
     ahead = ours > (chance + 1e-12 if rebalanced else theirs)
-    comparison = Comparison(ahead, ours == 1 or _is_beyond_luck(ours - chance, variance), figures)
+    comparison = Comparison(ahead, (ours == 1 and draws == rows) or _is_beyond_luck(ours - chance, variance), figures)
     if never := [str(label) for label, count in zip(target.classes, counts.predicted, strict=True) if not count]:
         remedy = "trainer.threshold: auto" if target.takes_threshold else "trainer.balance_classes: true"
         advice = f"It never predicts {some(never)}. " + f"If val/auc is well above 0.5, set {remedy}. " * (
@@ -76,16 +77,17 @@ def compare_classes(target: Target, counts: ClassCounts, rebalanced: bool) -> Co
     return comparison
 
 
-def compare_labels(counts: ClassCounts, rebalanced: bool) -> Comparison:
+def compare_labels(counts: ClassCounts, rebalanced: bool, draws: int) -> Comparison:
     actual, predicted = counts.actual / counts.rows, counts.predicted / counts.rows
     both = counts.both / counts.rows
     ours, theirs = (1 - actual - predicted + 2 * both).mean(), np.maximum(actual, 1 - actual).mean()
-    variance = (actual * (1 - actual) * predicted * (1 - predicted)).sum() / counts.rows
+    variance = (actual * (1 - actual) * predicted * (1 - predicted)).sum() / draws
     gain = (both - actual * predicted).sum()
     figures = (
         f"it is right about {ours:.3f} of the labels, and always giving each its commoner answer about {theirs:.3f}"
     )
-    return Comparison(gain > 0 if rebalanced else ours > theirs, ours == 1 or _is_beyond_luck(gain, variance), figures)
+    beyond_luck = (ours == 1 and draws == counts.rows) or _is_beyond_luck(gain, variance)
+    return Comparison(gain > 0 if rebalanced else ours > theirs, beyond_luck, figures)
 
 
 def _is_beyond_luck(gain: float, variance: float) -> bool:

@@ -88,7 +88,8 @@ class Supervised(Trainer):
         return self.task.figures(outputs, source)
 
     def closing_notices(self, outputs: Batch, role: str) -> Mapping[str, str]:
-        return self.task.compare(outputs).event(f"{outputs.rows:,} {role} rows")
+        groups = self.data.held_out.groups if self.data.held_out and role == "validation" else None
+        return self.task.compare(outputs, groups or outputs.rows).event(f"{outputs.rows:,} {role} rows")
 
 
 class SupervisedLoader(RowLoader):

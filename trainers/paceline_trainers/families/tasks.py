@@ -55,7 +55,7 @@ class SupervisedTask(ABC):
     def figures(self, outputs: Batch, source: Source) -> Mapping[str, Figure]: ...
 
     @abstractmethod
-    def compare(self, outputs: Batch) -> baseline.Comparison: ...
+    def compare(self, outputs: Batch, draws: int) -> baseline.Comparison: ...
 
 
 class Regression(SupervisedTask):
@@ -82,8 +82,10 @@ class Regression(SupervisedTask):
         drawn = diagnosis.predictions(self.target, outputs.target, outputs.target + outputs.error)
         return {"predictions": drawn, "residuals": diagnosis.residuals(drawn)}
 
-    def compare(self, outputs: Batch) -> baseline.Comparison:
-        return baseline.compare_numbers(self.target, _numpy(outputs.target.double()), _numpy(outputs.error.double()))
+    def compare(self, outputs: Batch, draws: int) -> baseline.Comparison:
+        return baseline.compare_numbers(
+            self.target, _numpy(outputs.target.double()), _numpy(outputs.error.double()), draws
+        )
 
 
 class Labelling(SupervisedTask):
@@ -203,8 +205,8 @@ class Classification(Labelling):
             **super().figures(outputs, source),
         }
 
-    def compare(self, outputs: Batch) -> baseline.Comparison:
-        return baseline.compare_classes(self.target, self.counts(outputs), self.rebalanced)
+    def compare(self, outputs: Batch, draws: int) -> baseline.Comparison:
+        return baseline.compare_classes(self.target, self.counts(outputs), self.rebalanced, draws)
 
 
 class Multilabel(Labelling):
@@ -240,8 +242,8 @@ class Multilabel(Labelling):
         balanced = macro((counts.recall + counts.specificity) / 2)
         return means | {"balanced_accuracy": balanced} | self.ranking_scores(outputs, counts)
 
-    def compare(self, outputs: Batch) -> baseline.Comparison:
-        return baseline.compare_labels(self.counts(outputs), self.rebalanced)
+    def compare(self, outputs: Batch, draws: int) -> baseline.Comparison:
+        return baseline.compare_labels(self.counts(outputs), self.rebalanced, draws)
 
 
 TASKS: dict[str, type[SupervisedTask]] = {
