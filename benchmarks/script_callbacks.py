@@ -1,6 +1,6 @@
 """The Lightning and Hugging Face examples: undisturbed, and killed with SIGKILL and then preempted in mid-run.
 
-It installs their packages. It exits with 1 if an attempt started over, or the disturbed run ended at another step.
+It installs their packages. It exits with 1 if an attempt started over, or the disturbed run ended with other bits.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def disturbed(service, spec):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("examples", nargs="*", default=list(WEIGHTS))
-    started_over = False
+    started_over = differs = False
     with embedded("--devices", 1, "--accelerator", "cpu", PACELINE_ALLOW_USER_CODE="sandboxed") as service:
         client = service.client
         for name in parser.parse_args().examples:
@@ -55,6 +55,7 @@ def main():
             jobs = [train(client, spec, 900), disturbed(service, spec)]
             calm, shaken = (WEIGHTS[name](output_of(client, job["id"])) for job in jobs)
             difference = max(float((calm[key] - shaken[key]).abs().max()) for key in calm)
+            differs |= difference != 0
             attempts = [
                 (each["first_step"], each["last_step"], each["outcome"]) for each in client.attempts(jobs[1]["id"])
             ]
@@ -66,7 +67,7 @@ def main():
             print(
                 f"  val/accuracy {[job['metrics']['val/accuracy'] for job in jobs]}; weights differ by {difference:g}"
             )
-    return started_over
+    return started_over or differs
 
 
 def resent(client, job_id, step):

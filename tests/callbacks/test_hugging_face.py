@@ -176,7 +176,7 @@ def test_an_output_dir_that_is_named_anew_in_each_attempt_still_resumes(attempts
     assert sorted(seen) == [1 + row / 8 for row in range(ROWS)]
 
 
-def test_a_plain_checkpoint_as_release_0_2_saved_it_goes_on(attempts, hf, callback, trainer_of, seen):
+def test_a_checkpoint_as_0_2_0_saved_it_goes_on(attempts, hf, callback, trainer_of, seen):
     class Released(hf.TrainerCallback):
         def on_save(self, *_, **__):
             raise SystemExit

@@ -253,18 +253,20 @@ def test_a_finished_fit_goes_on_if_it_is_given_more_epochs(attempts, pl, callbac
     assert attempts.run(lambda: script(3)) == expected
 
 
-def test_a_plain_checkpoint_as_release_0_2_saved_it_goes_on_with_the_next_row(attempts, pl, callback, model, seen):
-    class Released(pl.Callback):
-        def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step == ROWS + 2:
-                trainer.save_checkpoint(attempts.stored / "output" / "last.ckpt")
-                raise SystemExit
+@pytest.mark.parametrize(
+    ("hook", "step"), [("on_train_batch_end", ROWS + 2), ("on_train_epoch_end", ROWS), ("on_train_end", 3 * ROWS)]
+)
+def test_a_checkpoint_as_0_2_0_saved_it_goes_on_with_the_next_row(attempts, pl, callback, model, seen, hook, step):
+    def save(_, trainer, *__):
+        if trainer.global_step == step:
+            trainer.save_checkpoint(attempts.stored / "output" / "last.ckpt")
+            raise SystemExit
 
     def script(each):
         pl.Trainer(**BARE, max_epochs=3, callbacks=[each], limit_val_batches=0).fit(module, LOADERS["plain"]())
 
     module = model()
-    attempts.run(lambda: script(Released()))
+    attempts.run(lambda: script(type("Released", (pl.Callback,), {hook: save})()))
     attempts.run(lambda: script(callback()))
     assert seen == [(1.0, epoch, row) for epoch in range(3) for row in range(ROWS)]
 

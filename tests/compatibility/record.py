@@ -120,8 +120,8 @@ def record_service(backup, scratch, compose):
         service.process.stop()
 
     shutil.copytree(service.home / "objects", backup / "home" / "objects")
-    for name in ("token", "worker.name"):
-        shutil.copy(service.home / name, backup / "home")
+    for path in filter(Path.exists, (service.home / name for name in ("token", "worker.name", "secret.key"))):
+        shutil.copy(path, backup / "home")
     if url:
         dump = [program("pg_dump"), "--no-owner", "--no-privileges", f"--file={backup}/postgresql.sql", url]
         subprocess.run(dump, env=clean_environment(), check=True)

@@ -18,7 +18,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from paceline import job
-from paceline.job.trainings import Training, Trainings, moved
+from paceline.job.trainings import TrainingCall, Trainings, moved
 from paceline.job.wrapping import replaced, wrapped
 
 OWN_SAVES = "resume"
@@ -197,7 +197,7 @@ class _Train:
         return written
 
 
-def _choose_folders(trainings: Trainings, training: Training, given: Path) -> None:
+def _choose_folders(trainings: Trainings, training: TrainingCall, given: Path) -> None:
     """Note its `output_dir`, which lies in the output folder, and a folder for its checkpoints alone."""
     output, details = trainings.output.resolve(), training.details
     others = [each.details for each in trainings.all if each is not training and each.step is not None]

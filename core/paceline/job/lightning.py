@@ -16,7 +16,7 @@ from typing import Any
 
 from paceline import job
 from paceline.job.lightning_place import Place
-from paceline.job.trainings import Training, Trainings, moved
+from paceline.job.trainings import TrainingCall, Trainings, moved
 from paceline.job.wrapping import replaced, wrapped
 
 CHECKPOINT = "last.ckpt"
@@ -125,7 +125,7 @@ class _Fit:
             self._read = connector.resume_start
             self.wrappers.enter_context(replaced(connector, "resume_start", self._read_own_first))
 
-    def _path(self, training: Training) -> Path:
+    def _path(self, training: TrainingCall) -> Path:
         return self._output / (CHECKPOINT if training.details.get("is_last") else f"fit-{training.number}.ckpt")
 
     def _read_own_first(self, *args: Any, **kwargs: Any) -> None:

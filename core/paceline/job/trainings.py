@@ -27,7 +27,7 @@ _TIME_OF_DAY = re.compile(
 
 
 @dataclass
-class Training:
+class TrainingCall:
     """One call of `fit()` or `train()`."""
 
     number: int
@@ -47,9 +47,9 @@ class Trainings:
     def __init__(self, output: Path) -> None:
         self.output = output
         found = json.loads((output / FILE).read_text()) if (output / FILE).exists() else []
-        self.all = [Training(**each) for each in found]
+        self.all = [TrainingCall(**each) for each in found]
 
-    def claim(self, name: str | None, traits: Iterable[object]) -> Training:
+    def claim(self, name: str | None, traits: Iterable[object]) -> TrainingCall:
         """The training that an earlier attempt began at this call, or else a new one.
 
         Calls are told apart by their `name`, or by their `traits` and the command's arguments, and then by their order.
@@ -62,16 +62,16 @@ class Trainings:
         place = len(self.all) - len(free)
         unfinished = [each for each in free if not name and each.details.get("place") == place and self._is_open(each)]
         if not (found := same or unfinished):
-            self.all.append(Training(len(self.all) + 1, label, attempt))
+            self.all.append(TrainingCall(len(self.all) + 1, label, attempt))
         training = found[0] if found else self.all[-1]
         training.label, training.attempt, training.details["place"] = label, attempt, place
         self.write()
         return training
 
-    def _is_open(self, training: Training) -> bool:
+    def _is_open(self, training: TrainingCall) -> bool:
         return training.step is not None and not training.details.get("finished")
 
-    def line_up(self, training: Training, step: int, epoch: int) -> None:
+    def line_up(self, training: TrainingCall, step: int, epoch: int) -> None:
         """Have a training that starts at its own `step` and `epoch` count on from the others."""
         if training.step is None:
             training.steps_before = max(0, self.furthest_step - step)
@@ -81,7 +81,7 @@ class Trainings:
     def furthest_step(self) -> int:
         return max((each.step or 0 for each in self.all), default=0)
 
-    def save(self, training: Training, step: int, epoch: int, is_rank_zero: bool) -> None:
+    def save(self, training: TrainingCall, step: int, epoch: int, is_rank_zero: bool) -> None:
         training.step, training.epoch = training.steps_before + step, training.epochs_before + epoch
         if is_rank_zero:
             self.write()
