@@ -70,6 +70,7 @@ def test_whole_numbers_are_classes_if_their_name_says_so(name, task, tmp_path):
 MIXED = {
     "currencies": [f"{'$¥'[n % 2]}{n + 1}" for n in range(30)],
     "one other currency": [*(f"{n + 1} €" for n in range(30)), "5 £"],
+    "thousands of two currencies": [*(f"${n}k" for n in range(1, 20)), "€3k"],
     "per cent and bare": [f"{n + 1}{'%' * (n % 2)}" for n in range(30)],
     "a code and a sign": [*(f"EUR {n + 1}" for n in range(30)), "$5"],
     "codes and signs": [f"{['EUR ', '$'][n % 2]}{n + 1}" for n in range(30)],
@@ -89,6 +90,11 @@ def test_a_column_in_several_units_is_refused_unless_it_is_ignored(cells, tmp_pa
 @pytest.mark.parametrize("cells", [["64 GB", "1 TB"] * 15, [f"{n} {chr(97 + n % 26)}by Road" for n in range(30)]])
 def test_a_few_sizes_or_many_streets_are_no_units(cells, tmp_path):
     assert decoded(column(cells), tmp_path).columns["x"].problem is None
+
+
+def test_a_lone_euro_sign_in_utf_8_is_a_euro_sign(tmp_path):
+    content = "d,y\n" + "".join(f"${n}k,1\n" for n in range(1, 20)) + "€3k,2\n"
+    assert decoded(content, tmp_path, categories=["d"]).columns["d"].labels[-1] == "€3k"
 
 
 def test_a_sign_must_be_the_one_that_training_had(tmp_path):

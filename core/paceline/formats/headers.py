@@ -87,7 +87,9 @@ def text_layout(stream: IO[bytes], limits: Limits, form: TableFormat) -> Layout:
     head = stream.read(HEAD_BYTES)
     cut = len(head) == HEAD_BYTES
     head = head.rstrip(bytes(range(128, 256))) if cut else head  # a character may have been cut in two
-    match = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1.0).best()
+    matches = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1.0)
+    if (match := matches.best()) and match.encoding == "cp1252" and form.strict:  # a lone € in UTF-8 may mislead it
+        match = next((each for each in matches if each.encoding == "utf_8"), match)
     if match is None or re.search("[\0-\x08]", text := str(match)):
         raise ValueError("it is not a table in UTF-8, UTF-16 or Windows-1252, nor an IDX, NumPy, Parquet or zip file")
     lines = io.StringIO(text, newline=None).readlines()[: -1 if cut else None]

@@ -35,7 +35,8 @@ def serial_of(numbers: NumpyArray) -> str | None:
 
 def from_serials(numbers: NumpyArray, serial: str) -> NumpyArray:
     _, _, seconds, zero = SERIALS[serial]
-    return ((numbers - zero) * seconds).round(0 if seconds == DAY else 3)  # a fraction of a day is never exact
+    digits = 0 if seconds == DAY else 3  # a fraction of a day is never exact
+    return np.asarray(((numbers - zero) * seconds).round(digits))
 
 
 def has_short_year(word: str) -> bool:

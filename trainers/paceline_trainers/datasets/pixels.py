@@ -65,7 +65,7 @@ def as_seen(image: Image.Image, deep: NumpyArray | None, window: Window | None, 
         deep = np.nan_to_num(deep)
         black, white = window or (0, white_of(image, deep.max()))
         values = ((deep - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
-        image = Image.fromarray(np.dstack([values, image.getchannel("A")]) if image.mode == "RGBA" else values)
+        image = Image.fromarray(np.dstack([values, np.asarray(image)[..., 3]]) if image.mode == "RGBA" else values)
     if image.has_transparency_data:
         image = image.convert("RGBA")
         background = "grey" if keeps_white and _is_lost_on_white(image) else "white"
