@@ -145,7 +145,8 @@ def test_two_jobs_run_at_once_with_their_own_versions_over_the_workers_torch(box
     source = """
         import gadget, importlib.util
         print("has", gadget.version, importlib.util.find_spec("torch").origin)
-        print("torchrun", subprocess.getoutput("command -v torchrun").startswith(sys.prefix))
+        launchers = subprocess.getoutput("bash -c 'type -ap torchrun'").split()  # the first only passes the call on
+        print("torchrun", launchers[1].startswith(sys.prefix))
         time.sleep(600)
     """
     jobs = [boxed.client.submit(python(source, packages=[f"gadget=={each}"]))["id"] for each in ("1.0", "2.0")]

@@ -1,13 +1,16 @@
 """Checkpoints that are the union of a folder on each of a job's workers. One is listed when all parts are stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from sqlalchemy import select
+from sqlalchemy import select, text
 from sqlalchemy.orm import Session
 
 from paceline.formats.checkpoint import is_mere_log
 from paceline.store import checkpoints, garbage
 from paceline.store.models import CheckpointPart, Job, Json
+
+MANY_FILES = 5000
+"""To list so many can take seconds between two statements, which PostgreSQL would take for a frozen client."""
 
 
 def add(session: Session, job: Job, node: int, serial: int, fields: Json) -> Json | None:
@@ -15,8 +18,11 @@ def add(session: Session, job: Job, node: int, serial: int, fields: Json) -> Jso
 
     Its details say whether it has `only_logs`, and whether it has anything `new` but logs, by its bytes.
     """
-    session.add(CheckpointPart(job_id=job.id, serial=serial, node=node, fields=fields))
-    parts = _of_job(session, job)
+    if len(fields["files"]) > MANY_FILES and session.get_bind().dialect.name == "postgresql":
+        session.execute(text("SET LOCAL idle_in_transaction_session_timeout = 60000"))
+    earlier = session.scalars(select(CheckpointPart).where(CheckpointPart.job_id == job.id)).all()
+    session.add(new := CheckpointPart(job_id=job.id, serial=serial, node=node, fields=fields))
+    parts = sorted([*earlier, new], key=lambda part: part.node)
     if len(same := [part.fields for part in parts if part.serial == serial]) < len(job.workers):
         return None
     # Each worker's latest part stays, as its next one refers to those files.
@@ -32,11 +38,6 @@ def add(session: Session, job: Job, node: int, serial: int, fields: Json) -> Jso
     contents = {sha256 for name, sha256 in hashes.items() if not (is_mere_log(name) or name in aside)}
     whole["details"] |= {"only_logs": not contents, "new": bool(contents.difference(before.values()))}
     return whole
-
-
-def _of_job(session: Session, job: Job) -> Sequence[CheckpointPart]:
-    query = select(CheckpointPart).where(CheckpointPart.job_id == job.id)
-    return session.scalars(query.order_by(CheckpointPart.node)).all()
 
 
 def _hashes(files: Json) -> dict[str, str]:
