@@ -38,8 +38,11 @@ def surplus(checkpoints: Sequence[Kept], keep_last: int) -> list[Kept]:
 
 def of_job(session: Session, job_id: str) -> Sequence[Checkpoint]:
     """Oldest first. That is also the order of their steps, unless a script has started its count again."""
-    query = select(Checkpoint).where(Checkpoint.job_id == job_id).order_by(Checkpoint.number)
-    return session.scalars(query).all()
+    query = select(Checkpoint.number).where(Checkpoint.job_id == job_id).order_by(Checkpoint.number)
+    found = list(filter(None, (session.get(Checkpoint, number) for number in session.scalars(query).all())))
+    # A row may list 200,000 files. While the session refers to it, it is not read and parsed again.
+    session.info.setdefault("checkpoints", set()).update(found)
+    return found
 
 
 def find(session: Session, job_id: str, which: str) -> tuple[Checkpoint, bool]:
@@ -57,20 +60,22 @@ def add(session: Session, job: Job, checkpoint: Checkpoint) -> None:
     """List a checkpoint, and only then let go of those that retention no longer keeps."""
     earlier = of_job(session, job.id)
     session.add(checkpoint)
-    job.stored_bytes += stored_bytes([*earlier, checkpoint]) - stored_bytes(earlier)
+    job.stored_bytes += stored_bytes([checkpoint], beside=earlier)
     remove(session, job, surplus([*earlier, checkpoint], job.spec["checkpoint"]["keep_last"]))
 
 
-def stored_bytes(checkpoints: Sequence[Checkpoint]) -> int:
-    """A file that several of them share counts once."""
-    files = ((each.prefix, name, file) for each in checkpoints for name, file in each.files.items())
-    objects = {garbage.key_of(prefix, name, file): file.get("pack", file["size"]) for prefix, name, file in files}
-    return sum(objects.values())
+def stored_bytes(checkpoints: Sequence[Checkpoint], beside: Sequence[Checkpoint] = ()) -> int:
+    """A file that several of them share counts once, and one that they share with those `beside` them does not."""
+    objects: dict[str, int] = {}
+    for prefix, files in ((each.prefix, each.files) for each in checkpoints):
+        objects |= {garbage.key_of(prefix, name, file): file.get("pack", file["size"]) for name, file in files.items()}
+    shared = {file.get("key") for each in beside for file in each.files.values()} if objects else set()
+    return sum(size for key, size in objects.items() if key not in shared)
 
 
 def remove(session: Session, job: Job, checkpoints: Sequence[Checkpoint]) -> None:
     kept = [each for each in of_job(session, job.id) if each not in checkpoints]
-    job.stored_bytes = max(0, job.stored_bytes - stored_bytes([*kept, *checkpoints]) + stored_bytes(kept))
+    job.stored_bytes = max(0, job.stored_bytes - stored_bytes(checkpoints, beside=kept))
     for checkpoint in checkpoints:
         session.delete(checkpoint)
         garbage.discard_files(session, checkpoint.prefix, checkpoint.files, [each.files for each in kept])

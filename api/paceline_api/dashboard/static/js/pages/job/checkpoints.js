@@ -105,7 +105,7 @@ export function checkpointsTab(panel, feed, signal) {
     const checkpoints = (await all(`${feed.path}/checkpoints`, { signal: own })).reverse();
     const advice = hasEpochs(feed.job)
       ? "One is saved at each best epoch, at a pause, at the end, and as often as the spec's checkpoint section says."
-      : "They appear here as the job saves them. For a script, that is what it writes to $PACELINE_OUTPUT.";
+      : "They appear here as the job saves them. For a script, that is what it writes in its working folder and to $PACELINE_OUTPUT.";
     patch(panel, checkpoints.length ? listing(checkpoints) : ui.empty("No checkpoints yet", advice));
   }
 
