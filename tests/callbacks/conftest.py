@@ -66,6 +66,8 @@ class Attempts:
         raise AssertionError("the script makes no progress")
 
     def _ask(self, operation, question=None, step=None, training=None, **_):
+        if not job.output():
+            return False
         if operation == "save":
             self.saves.append(step)
             self.trainings.append(training)
