@@ -188,7 +188,7 @@ class _Holder:
             if not 0 < held.sum() <= most or counts[lost].sum() > held.sum() / 4 or (~lost).sum() < min(2, len(counts)):
                 return None
         self.record = HeldOut(by="folds of time" if folds else "time", seed=self.seed, fraction=self.fraction)
-        return sides[self.split.fold or 0]
+        return np.asarray(sides[self.split.fold or 0])
 
     def _together(self, keys: NumpyArray, groups: NumpyArray, by: str) -> NumpyArray | None:
         if not (folds := self.split.folds):

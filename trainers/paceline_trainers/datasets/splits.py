@@ -42,7 +42,7 @@ def _classes_of_groups(
         return np.zeros(groups.max() + 1, int), [""]
     names, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     places = {name: at for at, name in enumerate(earlier)}
-    order = np.lexsort([counts, [places.get(str(name), len(places)) for name in names]])
+    order = np.lexsort([counts, np.array([places.get(str(name), len(places)) for name in names])])
     rarest = np.full(groups.max() + 1, len(counts))
     np.minimum.at(rarest, groups, np.argsort(order)[classes])
     return rarest, list(map(str, names[order]))

@@ -66,8 +66,8 @@ class Solver:
             yield f"Wrote {len(solution.routes):,} feasible routes of cost {solution.cost:.15g} to {path}."
             yield from _caveats(solution)
         if unsolved:
-            count = f"{len(unsolved):,} of {len(instances):,} instances"
-            raise InfeasibleError("\n".join([f"no solution was written for {count}:", *unsolved[:20]]))
+            share = f"{len(unsolved):,} of {len(instances):,} instances"
+            raise InfeasibleError("\n".join([f"no solution was written for {share}:", *unsolved[:20]]))
 
 
 def instances_at(source: Path) -> list[Instance]:
