@@ -18,13 +18,20 @@ _paceline_next() {
   if (($1 != 0 && $1 != 141)) && [[ $_paceline_chains == *" ${_paceline_line-} "* ]]; then
     [[ $_paceline_command == @(\[|\(\(|test |grep |which |type |command -v)* ]] || exit "$1"
   fi
-  if [[ -n ${3-} ]]; then _paceline_started[$3]=1; fi
-  _paceline_line=$2 _paceline_command=$BASH_COMMAND
+  if [[ $3 != "${_paceline_latest-}" ]]; then _paceline_note_jobs; fi
+  _paceline_line=$2 _paceline_latest=$3 _paceline_command=$BASH_COMMAND
+}
+
+# bash forgets a job soon after it has ended, but keeps its status for `wait PID`.
+_paceline_note_jobs() {
+  local pid IFS=$'\n'
+  for pid in $(jobs -p); do _paceline_started[$pid]=1; done
 }
 
 wait() {
   local pid status worst=0
   if (($#)); then builtin wait "$@" || return; return; fi
+  _paceline_note_jobs
   for pid in "${!_paceline_started[@]}"; do
     builtin wait "$pid" 2>/dev/null && status=0 || status=$?
     # 127 is a process that was waited for already, and 143 one that the line itself has ended.
