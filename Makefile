@@ -28,8 +28,9 @@ test-compiled: install
 	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 --timeout 1200 tests/trainers/test_conformance.py
 
 # A few tests that between them use every dependency, with each at the lowest version that pyproject.toml allows.
-SMOKE := tests/core/test_broker.py tests/core/test_storage.py tests/api/test_commands.py tests/api/test_operations.py \
-	tests/compatibility/test_upgrade.py tests/trainers/test_export.py tests/trainers/test_tables.py
+SMOKE := tests/control/test_broker.py tests/control/test_storage.py tests/api/test_commands.py \
+	tests/api/test_operations.py tests/compatibility/test_upgrade.py tests/trainers/test_export.py \
+	tests/trainers/data/test_tables.py
 
 test-lowest: .lowest/installed
 	.lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup -k 'not sqlite' $(SMOKE)
@@ -45,9 +46,9 @@ test-lowest: .lowest/installed
 
 # The peers get an environment of their own. ROWS picks some rows, as in `make bench ROWS=gpu`.
 bench: install $(if $(filter gpu,$(ROWS)),,.peers/installed)
-	$(BIN)/python -m benchmarks.race $(ROWS)
+	$(BIN)/python -m benchmarks.speed.race $(ROWS)
 
-.peers/installed: benchmarks/race/peers.txt constraints.txt
+.peers/installed: benchmarks/speed/race/peers.txt constraints.txt
 	$(PYTHON) -m venv .peers
 	.peers/bin/pip install --quiet --constraint constraints.txt --requirement $<
 	touch $@

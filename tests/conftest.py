@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(items):
         shared += ["dashboard"] if item.path.parent.name == "dashboard" else []
         if item.path.stem != "test_conformance":
             item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
-    items.sort(key=lambda item: (item.path.parent.name != "e2e", item.path.stem == "test_conformance"))
+    items.sort(key=lambda item: ("e2e" not in item.path.parts, item.path.stem == "test_conformance"))
 
 
 @pytest.hookimpl(wrapper=True)

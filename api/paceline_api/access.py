@@ -8,9 +8,9 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from paceline.cluster import Cluster
-from paceline.store.projects import check_owner
-from paceline.store.users import ADMIN, token_sha256
+from paceline_control.services import Services
+from paceline_control.store.accounts.projects import check_owner
+from paceline_control.store.accounts.users import ADMIN, token_sha256
 
 _bearer = HTTPBearer(auto_error=False, description="A user's token, or the administrator's: PACELINE_TOKEN.")
 
@@ -41,11 +41,11 @@ async def guard(request: Request, given: Annotated[HTTPAuthorizationCredentials 
 
 
 def _admit_user(request: Request, digest: str) -> Caller:
-    cluster: Cluster = request.app.state.cluster
-    if not (name := cluster.users.holders([digest]).get(digest)):
+    services: Services = request.app.state.services
+    if not (name := services.users.holders([digest]).get(digest)):
         raise unknown_token()
     caller = _admit(request, Caller(name, digest))
-    for key, store in (("job_id", cluster.jobs), ("sweep_id", cluster.sweeps)):
+    for key, store in (("job_id", services.jobs), ("sweep_id", services.sweeps)):
         if key in request.path_params:
             named = store.get(request.path_params[key], name)
             if request.method != "GET":

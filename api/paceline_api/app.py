@@ -6,7 +6,6 @@ from fastapi import APIRouter, Depends, FastAPI
 from fastapi_offline import FastAPIOffline
 
 from paceline import __version__
-from paceline.cluster import Cluster
 from paceline_api import dashboard, openapi, problems
 from paceline_api.access import guard
 from paceline_api.following import Followers
@@ -16,7 +15,6 @@ from paceline_api.routers import (
     bases,
     channels,
     checkpoints,
-    cluster,
     datasets,
     health,
     history,
@@ -24,12 +22,14 @@ from paceline_api.routers import (
     monitoring,
     projects,
     secrets,
+    services,
     specs,
     streams,
     sweeps,
     users,
 )
 from paceline_api.streaming import Streams
+from paceline_control.services import Services
 
 DESCRIPTION = """Post a job spec, poll the job, and download its checkpoint.
 
@@ -37,9 +37,9 @@ To try the routes here, press **Authorize** and give the token. `paceline up` ke
 """
 
 
-def create_app(backend: Cluster, token: str) -> FastAPI:
+def create_app(backend: Services, token: str) -> FastAPI:
     app = FastAPIOffline(title="Paceline", version=__version__, description=DESCRIPTION, redoc_url=None)
-    app.state.cluster, app.state.token, app.state.closing = backend, token, threading.Event()
+    app.state.services, app.state.token, app.state.closing = backend, token, threading.Event()
     app.state.followers = Followers(backend, app.state.closing)
     app.state.streams = Streams(backend.feed)
     app.state.requests = RequestMetrics()
@@ -48,7 +48,7 @@ def create_app(backend: Cluster, token: str) -> FastAPI:
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
     of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, bases, sweeps)
-    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users):
+    for module in (*of_jobs, datasets, secrets, projects, channels, services, users):
         v1.include_router(module.router)
     app.include_router(v1)
     app.include_router(health.router)

@@ -8,9 +8,9 @@ from fastapi import Depends, Header, HTTPException, Query, Request
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.types import Message
 
-from paceline.cluster import Cluster
 from paceline.spec import MAX_SPEC_BYTES, parse_json, parse_yaml
-from paceline.store.pages import Window
+from paceline_control.services import Services
+from paceline_control.store.pages import Window
 
 MAX_PAGE = 1000
 MAX_WAIT_SECONDS = 3600
@@ -25,8 +25,8 @@ class _AnyText(StringConvertor):
 register_url_convertor("text", _AnyText())
 
 
-async def _cluster(request: Request) -> Cluster:
-    cluster: Cluster = request.app.state.cluster
+async def _cluster(request: Request) -> Services:
+    services: Services = request.app.state.services
     return cluster
 
 
@@ -47,7 +47,7 @@ def limited(
     too_large = HTTPException(413, f"{what} may be up to {limit:,} bytes")
     if declared_bytes(request) > limit:
         raise too_large
-    received, seconds = 0, request.app.state.cluster.settings.transfer_seconds
+    received, seconds = 0, request.app.state.services.settings.transfer_seconds
 
     async def receive() -> Message:
         nonlocal received
@@ -81,7 +81,7 @@ def _document(request: Request, body: Annotated[bytes, Depends(_body)]) -> Any:
     return parse_json(body) if "json" in request.headers.get("content-type", "").lower() else parse_yaml(body)
 
 
-TheCluster = Annotated[Cluster, Depends(_cluster)]
+TheServices = Annotated[Services, Depends(_cluster)]
 Paged = Annotated[Window, Depends(_window)]
 DryRun = Annotated[bool, Query(description="Check the spec and fill in its defaults; store nothing.")]
 IdempotencyKey = Annotated[

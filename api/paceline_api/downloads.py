@@ -10,7 +10,7 @@ from urllib.parse import quote
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
-from paceline.storage import READ_BYTES, Storage
+from paceline_control.storage import READ_BYTES, Storage
 
 TAR = "application/x-tar"
 _RANGE = re.compile(r"bytes=(?=.*[0-9])([0-9]{0,18})-([0-9]{0,18})", re.IGNORECASE)

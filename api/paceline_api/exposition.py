@@ -7,10 +7,10 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from paceline.store import counters
-from paceline.store.states import ENDED, Outcome
-from paceline.store.stats import ClusterStats
+from paceline.states import ENDED, Outcome
 from paceline_api.views import WorkerView
+from paceline_control.store import counters
+from paceline_control.store.stats import ClusterStats
 
 
 def gauge(name: str, about: str, value: float) -> Metric:

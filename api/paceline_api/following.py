@@ -15,14 +15,14 @@ from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from paceline.cluster import Cluster
 from paceline.errors import LimitError, NotFoundError
-from paceline.store.database import DatabaseDownError
-from paceline.store.feed import JobRevision
-from paceline.store.models import Job, Sweep
-from paceline.store.states import AT_REST, State
-from paceline.store.users import ADMIN
+from paceline.states import AT_REST, State
 from paceline_api.access import Caller, unknown_token
+from paceline_control.services import Services
+from paceline_control.store.accounts.users import ADMIN
+from paceline_control.store.database import DatabaseDownError
+from paceline_control.store.models import Job, Sweep
+from paceline_control.store.queue.feed import JobRevision
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +85,8 @@ async def _disconnect(request: Request) -> None:
 
 
 class Followers:
-    def __init__(self, cluster: Cluster, closing: threading.Event) -> None:
-        self._cluster = cluster
+    def __init__(self, services: Services, closing: threading.Event) -> None:
+        self._services = services
         self._closing = closing
         self._followers: set[Follower] = set()
         self._by_user = Counter[str]()
@@ -98,7 +98,7 @@ class Followers:
 
     @contextmanager
     def follow(self, job_id: str, caller: Caller) -> Iterator[Follower]:
-        if self._by_user[caller.name] >= (limit := self._cluster.settings.max_streams):
+        if self._by_user[caller.name] >= (limit := self._services.settings.max_streams):
             raise LimitError(f"a user may hold {limit:,} streams and long polls open (PACELINE_MAX_STREAMS); close one")
         follower = Follower(job_id, caller)
         self._followers.add(follower)
@@ -138,15 +138,15 @@ class Followers:
     async def _look(self, followers: list[Follower]) -> None:
         job_ids = {each.job_id for each in followers}
         tokens = {each.caller.token_sha256 for each in followers if each.caller.token_sha256}
-        revisions = await asyncio.to_thread(self._cluster.feed.revisions, job_ids)
-        valid = await asyncio.to_thread(self._cluster.users.holders, tokens) if tokens else {}
+        revisions = await asyncio.to_thread(self._services.feed.revisions, job_ids)
+        valid = await asyncio.to_thread(self._services.users.holders, tokens) if tokens else {}
         guests = {
             each
             for each in followers
             if each.caller.name not in (ADMIN, revisions.get(each.job_id, _DELETED).owner or each.caller.name)
         }
         names = {each.caller.name for each in guests}
-        members = await asyncio.to_thread(self._cluster.projects.memberships, names) if names else set()
+        members = await asyncio.to_thread(self._services.projects.memberships, names) if names else set()
         for follower in followers:
             before, follower.seen = follower.seen, revisions.get(follower.job_id, _DELETED)
             if follower.caller.token_sha256 and follower.caller.token_sha256 not in valid:

@@ -7,31 +7,31 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any
 
-from paceline.cluster import Cluster
 from paceline.formats import second_look
-from paceline.formats.bases import CONFIG, MAX_CONFIG_BYTES, PretrainedError, has_vocabulary
-from paceline.formats.headers import TableFormat
-from paceline.formats.isolation import ReaderDiedError
+from paceline.formats.files.isolation import ReaderDiedError
+from paceline.formats.files.streams import DataError, Opener
+from paceline.formats.inspection import Survey
+from paceline.formats.pretrained import CONFIG, MAX_CONFIG_BYTES, PretrainedError, has_vocabulary
 from paceline.formats.roles import BUILTINS, choose_columns
-from paceline.formats.streams import DataError, Opener
-from paceline.formats.survey import Survey
+from paceline.formats.tables.headers import TableFormat
 from paceline.spec import JobSpec, SpecError, WorkloadSpec
+from paceline.spec.families.off_policy import OffPolicySpec
 from paceline.spec.fields import nearest
-from paceline.spec.off_policy import OffPolicySpec
-from paceline.spec.pretrained import BASE_FIELD, PretrainedSpec
-from paceline.storage import Storage
-from paceline.store import bases
-from paceline.store.datasets import file_key
-from paceline.store.models import Dataset
-from paceline.store.users import ADMIN
+from paceline.spec.training.pretrained import BASE_FIELD, PretrainedSpec
+from paceline_control.services import Services
+from paceline_control.storage import Storage
+from paceline_control.store.accounts.users import ADMIN
+from paceline_control.store.contents import pretrained
+from paceline_control.store.contents.datasets import file_key
+from paceline_control.store.models import Dataset
 
 HUB_SECONDS = 5
 
 
-def failures(cluster: Cluster, owner: str, stored: WorkloadSpec) -> list[str]:
-    found = [*_of_data(cluster, owner, stored)]
+def failures(services: Services, owner: str, stored: WorkloadSpec) -> list[str]:
+    found = [*_of_data(services, owner, stored)]
     if isinstance(stored, JobSpec):
-        found += [*_of_environment(stored), *_of_model(cluster, owner, stored)]
+        found += [*_of_environment(stored), *_of_model(services, owner, stored)]
     return [f"{field} {fault}" for field, fault in found]
 
 
@@ -39,20 +39,20 @@ Fault = tuple[str, str]
 _FAILS = "would fail the job:"
 
 
-def _of_data(cluster: Cluster, owner: str, spec: WorkloadSpec) -> Iterator[Fault]:
+def _of_data(services: Services, owner: str, spec: WorkloadSpec) -> Iterator[Fault]:
     for role, reference in () if spec.reads_own_data else spec.uploads().items():
         form, problem = "arrays", None
         if reference in BUILTINS:
             is_flat = len(BUILTINS[reference]["x"]) == 2
         else:
-            survey = Survey(**(dataset := cluster.datasets.get(owner, reference)).survey)
+            survey = Survey(**(dataset := services.datasets.get(owner, reference)).survey)
             form, problem = survey.form or "", survey.problem
             is_flat = form == "table" or max((len(a.shape) for a in (survey.arrays or {}).values()), default=0) in (
                 1,
                 2,
             )
             if isinstance(spec, JobSpec) and role in spec.data.datasets():
-                problem = _second_look(cluster, spec, role, dataset, form) if _needs_one(spec, form) else problem
+                problem = _second_look(services, spec, role, dataset, form) if _needs_one(spec, form) else problem
         if problem and role != "code":
             yield spec.field_of(role), f"cannot be read, so the job would fail: {problem}"
         elif role == "train" and isinstance(spec, JobSpec):
@@ -68,8 +68,8 @@ def _needs_one(spec: JobSpec, form: str) -> bool:
     return bool(data.targets if form == "images" else form == "table" and (data.columns or data.sheet))
 
 
-def _second_look(cluster: Cluster, spec: JobSpec, role: str, dataset: Dataset, form: str) -> str | None:
-    (names, open_file), data, limits = _files(cluster, dataset), spec.data, cluster.settings.limits
+def _second_look(services: Services, spec: JobSpec, role: str, dataset: Dataset, form: str) -> str | None:
+    (names, open_file), data, limits = _files(services, dataset), spec.data, services.settings.limits
     try:
         if form == "images" and role == "train" and second_look.lacks_metadata(names, open_file, limits):
             return "data.target names a column, and the images have no metadata.csv; leave it out to use their folders"
@@ -86,13 +86,13 @@ def _second_look(cluster: Cluster, spec: JobSpec, role: str, dataset: Dataset, f
     return None
 
 
-def _files(cluster: Cluster, dataset: Dataset) -> tuple[list[str], Opener]:
-    places = {file["name"]: index for index, file in enumerate(cluster.datasets.listing(dataset))}
+def _files(services: Services, dataset: Dataset) -> tuple[list[str], Opener]:
+    places = {file["name"]: index for index, file in enumerate(services.datasets.listing(dataset))}
     if dataset.source:
         return list(places), Storage(dataset.source, create=False).open
 
     def open_file(name: str) -> IO[bytes]:
-        return cluster.storage.open(file_key(dataset.id, places[name]))
+        return services.storage.open(file_key(dataset.id, places[name]))
 
     return list(places), open_file
 
@@ -106,11 +106,11 @@ def _of_environment(spec: JobSpec) -> Iterator[Fault]:
             yield "trainer.environment", f'{_FAILS} Gymnasium has no environment "{name}".{hint}'
 
 
-def _of_model(cluster: Cluster, owner: str, spec: JobSpec) -> Iterator[Fault]:
+def _of_model(services: Services, owner: str, spec: JobSpec) -> Iterator[Fault]:
     if not (network := spec.base_model()):
         return
     try:
-        names, config = _model(cluster, owner, network)
+        names, config = _model(services, owner, network)
     except PretrainedError as error:
         if not spec.secrets:  # else its worker has a token, and may be given more
             yield BASE_FIELD, f"{_FAILS} {error}"
@@ -126,12 +126,12 @@ def _of_model(cluster: Cluster, owner: str, spec: JobSpec) -> Iterator[Fault]:
         yield BASE_FIELD, f"{what}, and not a causal language model with a tokenizer, such as GPT-2 or Llama"
 
 
-def _model(cluster: Cluster, owner: str, network: PretrainedSpec) -> tuple[list[str], dict[str, Any]]:
+def _model(services: Services, owner: str, network: PretrainedSpec) -> tuple[list[str], dict[str, Any]]:
     """The names of its files, and its config. If the hub cannot be reached from here, a worker's may yet be."""
-    with cluster.database.read() as session:
-        dataset = bases.find(session, owner, network)
+    with services.database.read() as session:
+        dataset = pretrained.find(session, owner, network)
     if dataset:
-        names, open_file = _files(cluster, dataset)
+        names, open_file = _files(services, dataset)
         return names, _config(open_file(CONFIG))
     from paceline.hub import HubDownError, HubModel  # its library is slow to import
 

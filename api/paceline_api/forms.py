@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import ByteSize, Field, field_validator
 
-from paceline.formats.code_folder import MAX_FILES, Sha256
+from paceline.formats.files.code_folder import MAX_FILES, Sha256
 from paceline.spec.environment import VariableName, Word
 from paceline.spec.fields import NOT_BOOLEAN, Name, Section
 

@@ -21,10 +21,10 @@ from paceline.errors import (
     PacelineError,
     printable,
 )
-from paceline.formats.streams import DataError
+from paceline.formats.files.streams import DataError
 from paceline.spec import SpecError
-from paceline.storage import StorageError, StorageFullError
-from paceline.store.database import DatabaseDownError
+from paceline_control.storage import StorageError, StorageFullError
+from paceline_control.store.database import DatabaseDownError
 
 log = logging.getLogger(__name__)
 

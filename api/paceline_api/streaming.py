@@ -11,11 +11,11 @@ from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
 from pydantic import BaseModel
 
 from paceline.errors import NotFoundError
-from paceline.store.database import DatabaseDownError
-from paceline.store.feed import Feed, FeedCursor, FeedPage
-from paceline.store.states import AT_REST, ENDED
+from paceline.states import AT_REST, ENDED
 from paceline_api.following import SLOWEST_SECONDS, Follower
 from paceline_api.views import EventView, JobView, LogLineView, MetricsView
+from paceline_control.store.database import DatabaseDownError
+from paceline_control.store.queue.feed import Feed, FeedCursor, FeedPage
 
 TYPES = ("state", "progress", "metrics", "event", "log")
 KEEPALIVE_SECONDS = 15.0

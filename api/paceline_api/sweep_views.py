@@ -7,10 +7,10 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 
 from paceline.spec.sweep import SweepSpec
-from paceline.store.models import Sweep
-from paceline.store.states import State, TrialState
-from paceline.store.sweeps import Sweeps
+from paceline.states import State, TrialState
 from paceline_api.views import ErrorView, LabelledView, View
+from paceline_control.store.models import Sweep
+from paceline_control.store.queue.sweeps import Sweeps
 
 _UNFINISHED = (TrialState.QUEUED, TrialState.RUNNING, TrialState.PAUSED)
 

@@ -6,13 +6,13 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.formats.checkpoint import StoredFile
-from paceline.formats.survey import Survey
-from paceline.store.models import Checkpoint, User
-from paceline.store.pages import Page
-from paceline.store.quotas import Usage
-from paceline.store.states import ErrorKind, Outcome, State
-from paceline.store.users import ADMIN
-from paceline.store.workers import WorkerStatus
+from paceline.formats.inspection import Survey
+from paceline.states import ErrorKind, Outcome, State
+from paceline_control.store.accounts.quotas import Usage
+from paceline_control.store.accounts.users import ADMIN
+from paceline_control.store.models import Checkpoint, User
+from paceline_control.store.pages import Page
+from paceline_control.store.workers import WorkerStatus
 
 Item = TypeVar("Item", bound="View")
 Values = dict[str, float | None]

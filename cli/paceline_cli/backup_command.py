@@ -30,7 +30,7 @@ def backup(
 ) -> None:
     """Back up an embedded service, or run your own command while the service deletes no stored object."""
     from paceline.settings import Settings
-    from paceline.store.cipher import STORED_KEYS
+    from paceline_control.store.accounts.cipher import STORED_KEYS
 
     if bool(command) == bool(out):
         raise PacelineError("give --out FOLDER for an embedded service, or a command after --")

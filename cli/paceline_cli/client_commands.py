@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import paceline
-from paceline.formats.spreadsheet import metrics_csv
+from paceline.formats.tables.spreadsheet import metrics_csv
 from paceline.names import is_sweep_id
-from paceline.store.states import AT_REST, State
+from paceline.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli import job_options as options
 from paceline_cli.display import AsJson, Force, Json, local_time, plain, print_job, print_json, print_table, say
@@ -300,7 +300,7 @@ def artifacts(
 def fetch_artifacts(
     client: "paceline.Client", job_id: str, out: Path | None, names: list[str], force: bool
 ) -> list[Json]:
-    from paceline.formats.replacing import staged
+    from paceline.formats.files.replacing import staged
 
     folder = out or Path("artifacts", client.job(job_id)["id"])
     listed = {each["name"]: each for each in client.artifacts(job_id)}
@@ -315,7 +315,7 @@ def fetch_checkpoint(
 ) -> Json:
     import yaml
 
-    from paceline.formats.replacing import WouldReplaceError, staged
+    from paceline.formats.files.replacing import WouldReplaceError, staged
 
     folder = out or Path("checkpoints", client.job(job_id)["id"])
     found = client.download(job_id, folder, which, base=base, force=force)

@@ -26,34 +26,34 @@ def embedded_service(
     gpu_slots: int = 1,
 ) -> Iterator[str]:
     """Yields the URL once a job could start."""
-    from paceline_worker.forkserver import ForkServer
+    from paceline_worker.runtime.forkserver import ForkServer
 
     home = Home(settings.home)
     with ExitStack() as stack:
         stack.enter_context(home.hold())
         server = stack.enter_context(ForkServer(settings.rank_env))
         # Imported only now, while the fork server imports torch on another core.
-        from paceline.cluster import Cluster
         from paceline_api.app import create_app
         from paceline_api.server import listen, serving
+        from paceline_control.services import Services
         from paceline_migrations import upgrade
         from paceline_worker.devices import Options
         from paceline_worker.worker import WorkerProcess
 
         listener, url = listen(host, port)
         stack.enter_context(listener)
-        cluster = Cluster(settings, timers=True)
-        upgrade(cluster.database)
-        cluster.take_over(embedded=True)
-        if fault := cluster.cipher.fault():
+        services = Services(settings, timers=True)
+        upgrade(services.database)
+        services.take_over(embedded=True)
+        if fault := services.cipher.fault():
             log.warning("Some secrets cannot be used: %s.", fault)
-        app = create_app(cluster, home.keep_token(settings.token.get_secret_value() if settings.token else None))
+        app = create_app(services, home.keep_token(settings.token.get_secret_value() if settings.token else None))
         # The same name at each start retires a predecessor that was killed, so its jobs need not await its lease.
         options = Options(home.worker_name(), devices, accelerator, cpu_slots=cpu_slots, gpu_slots=gpu_slots)
-        worker = WorkerProcess(cluster, server, options, stop)
-        stack.enter_context(cluster.notifying(url))
+        worker = WorkerProcess(services, server, options, stop)
+        stack.enter_context(services.notifying(url))
         stack.enter_context(worker.running())
-        stack.enter_context(cluster)
+        stack.enter_context(services)
         stack.enter_context(serving(app, listener))
         home.announce(url)
         yield url

@@ -3,7 +3,7 @@
 from rich.progress import BarColumn, Progress, TextColumn
 
 import paceline
-from paceline.store.states import AT_REST
+from paceline.states import AT_REST
 from paceline_cli.display import Json, notes, pace, plain, position, say, scores
 
 REFRESH_SECONDS = 0.4

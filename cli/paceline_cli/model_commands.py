@@ -10,7 +10,7 @@ import typer
 
 import paceline
 from paceline.errors import PacelineError
-from paceline.formats.spreadsheet import write_csv
+from paceline.formats.tables.spreadsheet import write_csv
 from paceline.names import SearchKind
 from paceline_cli.display import Force, say
 
@@ -23,7 +23,7 @@ TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that
 
 def _load(checkpoint: Path, trust_code: bool) -> "Model":
     from paceline.formats.checkpoint import MANIFEST
-    from paceline.formats.unpacking import unpack_checkpoint
+    from paceline.formats.files.unpacking import unpack_checkpoint
     from paceline_trainers import load
 
     with tempfile.TemporaryDirectory() as scratch, suppress(PacelineError):  # `load` says what is missing
@@ -33,8 +33,8 @@ def _load(checkpoint: Path, trust_code: bool) -> "Model":
 
 def _fetch_base(checkpoint: Path) -> None:
     """A checkpoint that did not come by `paceline download` gets its base from the service, if there is one."""
-    from paceline.formats.bases import LINK, BaseFiles
     from paceline.formats.checkpoint import read_manifest
+    from paceline.formats.pretrained import LINK, BaseFiles
 
     manifest = read_manifest(checkpoint, needed=())
     if (base := BaseFiles.of(manifest)) and base.needed and not base.find(checkpoint / LINK):
@@ -67,7 +67,7 @@ def predict(
 
     A language model writes each row's greedy completion. A routing model writes the routes of each VRPLIB instance.
     """
-    from paceline.formats.replacing import writing
+    from paceline.formats.files.replacing import writing
 
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
@@ -118,7 +118,7 @@ def sample(
     force: Force = False,
 ) -> None:
     """Draw new images or rows from a generative model."""
-    from paceline.formats.replacing import writing
+    from paceline.formats.files.replacing import writing
     from paceline_trainers import load
 
     with writing(out, force):

@@ -18,7 +18,7 @@ import paceline
 from paceline.errors import ConflictError, PacelineError
 from paceline.home import Home
 from paceline.names import is_sweep_id
-from paceline.store.states import State
+from paceline.states import State
 from paceline_cli import job_options as options
 from paceline_cli.client_commands import Out, fetch_artifacts, fetch_checkpoint
 from paceline_cli.display import AsJson, Force, Json, print_json, say, saying_warnings
@@ -45,7 +45,7 @@ def run(
 ) -> None:
     """Submit a spec or a command, watch it, and download its checkpoint. Starts a service if none is running."""
     from paceline.client import UnreachableError
-    from paceline.formats.local import LocalSpec
+    from paceline.formats.files.local import LocalSpec
     from paceline.settings import Settings
 
     settings = Settings.load()
@@ -72,7 +72,7 @@ def _train(
     client: "paceline.Client", embedded: bool, job: Json, resources: Json, out: Path | None, force: bool, as_json: bool
 ) -> int:
     from paceline.client import ApiError
-    from paceline.formats.replacing import WouldReplaceError
+    from paceline.formats.files.replacing import WouldReplaceError
 
     say(f"{job['id']}  {job['name']}", style="bold")
     if embedded and not _fits(resources, worker := client.workers()[0]):

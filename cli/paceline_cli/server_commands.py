@@ -20,8 +20,8 @@ from paceline_cli.display import say
 from paceline_cli.embedded import embedded_service
 
 if TYPE_CHECKING:
-    from paceline.cluster import Cluster
     from paceline.settings import Settings
+    from paceline_control.services import Services
 
 log = logging.getLogger(__name__)
 
@@ -78,16 +78,16 @@ def migrate(
     ] = False,
 ) -> None:
     """Create the database's tables or bring them up to date, check a restored backup, and set the key for secrets."""
-    from paceline.cluster import Cluster
     from paceline.settings import Settings
-    from paceline.store.database import SCHEMA_REVISION
+    from paceline_control.services import Services
+    from paceline_control.store.database import SCHEMA_REVISION
     from paceline_migrations import upgrade
 
-    cluster = Cluster(Settings.load(), timers=False)
-    upgrade(cluster.database)
-    cluster.take_over(accept_missing=accept_missing)
+    services = Services(Settings.load(), timers=False)
+    upgrade(services.database)
+    services.take_over(accept_missing=accept_missing)
     say(f"The database's schema is at {SCHEMA_REVISION}.")
-    if fault := cluster.cipher.fault():
+    if fault := services.cipher.fault():
         say(f"Some secrets cannot be used: {fault}.")
 
 
@@ -103,9 +103,9 @@ def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
     listener, url = listen(host, port)
     with (
         listener,
-        _join(settings, stop, timers=True) as cluster,
-        cluster.notifying(url),
-        serving(create_app(cluster, token), listener),
+        _join(settings, stop, timers=True) as services,
+        services.notifying(url),
+        serving(create_app(services, token), listener),
     ):
         log.info("The API and the dashboard are at %s", url)
         _serve_until(stop)
@@ -121,30 +121,30 @@ def worker(
 ) -> None:
     """Run one of a cluster's workers. On SIGTERM it checkpoints its jobs and hands them back."""
     from paceline.settings import Settings
-    from paceline_worker.forkserver import ForkServer
+    from paceline_worker.runtime.forkserver import ForkServer
 
     stop = _begin(settings := Settings.load())
-    with ForkServer(settings.rank_env) as server, _join(settings, stop, timers=False) as cluster:
+    with ForkServer(settings.rank_env) as server, _join(settings, stop, timers=False) as services:
         from paceline_worker.devices import Options
         from paceline_worker.worker import WorkerProcess
 
-        this = WorkerProcess(cluster, server, Options(name, devices, accelerator, advertise), stop)
+        this = WorkerProcess(services, server, Options(name, devices, accelerator, advertise), stop)
         with this.running():
             _serve_until(stop)
     if this.replaced:
         raise this.replaced
 
 
-def _join(settings: "Settings", stop: threading.Event, timers: bool) -> "Cluster":
-    from paceline.cluster import Cluster
-    from paceline.retries import retry, unless_set
+def _join(settings: "Settings", stop: threading.Event, timers: bool) -> "Services":
     from paceline.settings import MEMORY_BROKER
+    from paceline_control.retries import retry, unless_set
+    from paceline_control.services import Services
 
     if settings.broker_url.get_secret_value().startswith(MEMORY_BROKER):
         raise PacelineError("set PACELINE_BROKER_URL, such as redis://host:6379/0; memory:// is only for `paceline up`")
-    cluster = Cluster(settings, timers=timers)
-    retry(cluster.check_taken_over, unless_set(stop))
-    if fault := retry(cluster.cipher.fault, unless_set(stop)):
+    services = Services(settings, timers=timers)
+    retry(services.check_taken_over, unless_set(stop))
+    if fault := retry(services.cipher.fault, unless_set(stop)):
         log.warning("Some secrets cannot be used: %s.", fault)
     return cluster
 

@@ -6,7 +6,7 @@ from rich.live import Live
 from rich.table import Table
 
 import paceline
-from paceline.store.states import AT_REST
+from paceline.states import AT_REST
 from paceline_cli.display import Json, local_time, notes, plain, print_table, say, table_of
 
 REFRESH_SECONDS = 1.0

@@ -9,8 +9,8 @@ from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from paceline.errors import PacelineError
-from paceline.formats.bases import SAVED_TOOL_TEMPLATE, TOOL_TEMPLATE, PretrainedError, check_settings, used_files
-from paceline.spec.pretrained import TOKEN
+from paceline.formats.pretrained import SAVED_TOOL_TEMPLATE, TOOL_TEMPLATE, PretrainedError, check_settings, used_files
+from paceline.spec.training.pretrained import TOKEN
 
 TIMEOUT_SECONDS = 30
 UNSTATED_RESET_SECONDS = 60

@@ -8,7 +8,7 @@ from alembic.util import CommandError
 from sqlalchemy import Connection, func, select
 
 from paceline.errors import PacelineError
-from paceline.store.database import Database
+from paceline_control.store.database import Database
 
 _ADVISORY_LOCK = 0x9ACE
 

@@ -6,10 +6,10 @@ import io
 import numpy as np
 import pytest
 
-from paceline.scheduler.rounds import place
-from paceline.store.attempts import Claim
-from paceline.store.garbage import attempt_prefix
-from paceline.store.workers import WorkerInfo
+from paceline_control.scheduler.rounds import place
+from paceline_control.store.contents.garbage import attempt_prefix
+from paceline_control.store.queue.attempts import Claim
+from paceline_control.store.workers import WorkerInfo
 
 WINE = {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:wine"}}
 SECRET = "adas-secret"

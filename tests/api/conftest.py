@@ -2,11 +2,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from paceline.cluster import Cluster
 from paceline.formats.figures import Curves
 from paceline.settings import Settings
 from paceline_api.app import create_app
 from paceline_api.server import listen, serving
+from paceline_control.services import Services
 from paceline_migrations import upgrade
 from tests.api.acting import SECRET, WINE, Running, post, upload
 from tests.harness.services import http_client
@@ -14,7 +14,7 @@ from tests.harness.services import http_client
 
 @pytest.fixture
 def backend(database_url, tmp_path):
-    cluster = Cluster(
+    cluster = Services(
         Settings(
             home=tmp_path,
             database_url=database_url,

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from paceline.store.states import Outcome
+from paceline.states import Outcome
 from tests.api.acting import SECRET, TABLE, WINE, on_sqlite, post, pretrained, upload
 from tests.harness.processes import until
 from tests.harness.services import http_client

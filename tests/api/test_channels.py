@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from paceline import notifier
-from paceline.store import channels
-from paceline.store.states import Outcome
-from paceline.sweeps.driver import advance
+from paceline.states import Outcome
+from paceline_control import notifier
+from paceline_control.store.accounts import channels
+from paceline_control.sweeps.driver import advance
 from tests.api.acting import WINE, Running, on_sqlite, post
 from tests.harness.processes import until
 from tests.harness.webhook import Webhook

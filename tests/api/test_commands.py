@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from paceline import Client
 from paceline.client import ApiError
-from paceline.store.states import Outcome
+from paceline.states import Outcome
 from paceline_api.app import create_app
 from paceline_api.server import listen, serving
 from paceline_cli.main import app

@@ -14,8 +14,8 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from paceline.formats.figures import Curves
-from paceline.store.states import Outcome
-from paceline.sweeps.driver import advance
+from paceline.states import Outcome
+from paceline_control.sweeps.driver import advance
 from tests.api.acting import WINE, Running, on_sqlite, post, pretrained, upload
 
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]

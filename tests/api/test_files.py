@@ -14,7 +14,7 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from paceline.store import garbage
+from paceline_control.store.contents import garbage
 from tests.api import acting
 from tests.api.acting import FILES, TABLE, WINE, Running, npz, on_sqlite, upload
 from tests.harness.bad_files import shared_string_workbook

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.spec import parse_job
-from paceline.store.labels import folded
-from paceline.store.states import Outcome
-from paceline.sweeps.driver import advance
+from paceline.states import Outcome
+from paceline_control.store.queue.labels import folded
+from paceline_control.sweeps.driver import advance
 from tests.api.acting import TABLE, WINE, Running, on_sqlite, post, upload
 from tests.harness.processes import until
 

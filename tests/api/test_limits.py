@@ -2,9 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from paceline.scheduler.rounds import place
-from paceline.store import garbage
-from paceline.store.states import Directive, Outcome
+from paceline.states import Directive, Outcome
+from paceline_control.scheduler.rounds import place
+from paceline_control.store.contents import garbage
 from tests.api.acting import CHECKPOINT_BYTES, WINE, Running, on_sqlite, post, upload
 
 

@@ -8,10 +8,10 @@ import sys
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import update
 
-from paceline.cluster import Cluster
 from paceline.logs import JsonFormatter, TextFormatter
-from paceline.store.models import Job
-from paceline.store.states import Outcome
+from paceline.states import Outcome
+from paceline_control.services import Services
+from paceline_control.store.models import Job
 from tests.api.acting import CHECKPOINT_BYTES, Running, on_sqlite, post, upload
 from tests.harness.processes import clean_environment, until
 
@@ -94,11 +94,11 @@ def test_the_log_names_job_attempt_and_user_and_holds_no_token_and_no_forged_lin
 
 DIE_IN_MID_SWEEP = """
 import os, shutil, sys
-from paceline.cluster import Cluster
+from paceline_control.services import Services
 from paceline.settings import Settings
-from paceline.store import garbage
+from paceline_control.store import garbage
 
-cluster = Cluster(Settings(), timers=False)
+cluster = Services(Settings(), timers=False)
 cluster.jobs.delete(sys.argv[1])
 cluster.datasets.delete("admin", "table")
 unlink = os.unlink
@@ -119,5 +119,5 @@ def test_what_a_killed_api_had_begun_to_delete_is_swept_by_the_next(http, backen
     command = [sys.executable, "-c", DIE_IN_MID_SWEEP, job_id]
     killed = subprocess.run(command, env=clean_environment(PACELINE_HOME=tmp_path))
     assert (killed.returncode, len(files()), http.get(f"/v1/jobs/{job_id}").status_code) == (-9, 3, 404)
-    with Cluster(backend.settings, timers=True):
+    with Services(backend.settings, timers=True):
         until(lambda: not list((tmp_path / "objects").glob("*/*")), 10)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from paceline.scheduler.rounds import place
-from paceline.store.attempts import Claim
-from paceline.store.states import Outcome
+from paceline.states import Outcome
+from paceline_control.scheduler.rounds import place
+from paceline_control.store.queue.attempts import Claim
 from tests.api.acting import Running, on_sqlite, post, pretrained, upload
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from paceline.store.states import Outcome
+from paceline.states import Outcome
 from tests.api.acting import Running, on_sqlite, post
 from tests.harness.processes import until
 

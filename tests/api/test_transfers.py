@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from sqlalchemy import select, update
 
-from paceline.cluster import Cluster
-from paceline.store import garbage, transfers
-from paceline.store.models import Transfer
 from paceline_api.app import create_app
 from paceline_api.server import listen, serving
+from paceline_control.services import Services
+from paceline_control.store.contents import garbage, transfers
+from paceline_control.store.models import Transfer
 from tests.api import acting
 from tests.api.acting import Running, on_sqlite, post, upload
 from tests.harness.processes import until
@@ -27,7 +27,7 @@ def stored_bytes(http):
 @contextmanager
 def replica(backend, like, **settings):
     """Another API on the same database and store, and a client of it with the token of `like`."""
-    cluster = Cluster(backend.settings.model_copy(update=settings), timers=False)
+    cluster = Services(backend.settings.model_copy(update=settings), timers=False)
     listener, url = listen("127.0.0.1", 0)
     token = like.headers["Authorization"].removeprefix("Bearer ")
     with listener, serving(create_app(cluster, "the-token"), listener), http_client(url, token) as client:

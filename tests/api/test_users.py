@@ -4,8 +4,8 @@ import hashlib
 import re
 from pathlib import Path
 
-from paceline.scheduler.rounds import place
-from paceline.store.states import Outcome
+from paceline.states import Outcome
+from paceline_control.scheduler.rounds import place
 from tests.api.acting import SECRET, TABLE, WINE, on_sqlite, post, upload
 
 

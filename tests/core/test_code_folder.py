@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from paceline.formats.code_folder import EMPTY_MARK, LeftBehindWarning, list_code, loose_code
+from paceline.formats.files.code_folder import EMPTY_MARK, LeftBehindWarning, list_code, loose_code
 from tests.e2e.commands import folder_of
 from tests.harness.compose import program
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.formats.archives import members, write_zip
 from paceline.formats.arrays import open_arrays
+from paceline.formats.files.archives import members, write_zip
+from paceline.formats.files.streams import DataError
 from paceline.formats.limits import Limits
-from paceline.formats.spreadsheet import write_csv
-from paceline.formats.streams import DataError
+from paceline.formats.tables.spreadsheet import write_csv
 
 
 def test_text_that_a_spreadsheet_would_run_is_quoted_and_numbers_are_left_alone():

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from tests.api.acting import TABLE
-from tests.core.test_secret_key import embedded
+from tests.control.test_secret_key import embedded
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,11 @@ from pathlib import Path
 import duckdb
 import pytest
 
-from paceline.formats import isolation
-from paceline.formats.isolation import Allowance, ReaderDiedError, isolated
+from paceline.formats.files import isolation
+from paceline.formats.files.isolation import Allowance, ReaderDiedError, isolated
+from paceline.formats.files.streams import ExpansionError
+from paceline.formats.inspection import survey
 from paceline.formats.limits import Limits
-from paceline.formats.streams import ExpansionError
-from paceline.formats.survey import survey
 from tests.harness.bad_files import false_parquet, shared_string_workbook
 
 CONTENT = bytes(range(256)) * 1000

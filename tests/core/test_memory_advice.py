@@ -3,7 +3,7 @@
 import pytest
 
 from paceline.spec import parse_job
-from paceline.spec.memory import Footprint
+from paceline.spec.training.memory import Footprint
 
 GB = 10**9
 NETWORK = {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:digits"}, "batch_size": 64}

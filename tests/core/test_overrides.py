@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.formats.local import LocalSpec
+from paceline.formats.files.local import LocalSpec
 from paceline.spec import SpecError
 from paceline.spec.overrides import overridden, parse_overrides
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import storage as storing
-from paceline.storage import Storage, StorageError
+from paceline_control.storage import Storage, StorageError
 
 
 @pytest.fixture(scope="module")

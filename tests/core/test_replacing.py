@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from paceline.client import WouldReplaceError
 from paceline.client.checkpoints import receive
-from paceline.formats.replacing import staged, writing
+from paceline.formats.files.replacing import staged, writing
 from tests.e2e.commands import folder_of
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.errors import PacelineError
-from paceline.formats.code_folder import EMPTY_MARK, list_code
+from paceline.formats.files.code_folder import EMPTY_MARK, list_code
 from paceline.spec import SpecError, parse_job
 from tests.e2e.commands import folder_of
 from tests.harness.compose import program

@@ -4,9 +4,9 @@ import pytest
 
 from paceline.spec import SpecError, parse_yaml
 from paceline.spec.sweep import parse_sweep, trial_document
-from paceline.store.states import Stop
+from paceline.states import Stop
 from tests.api.acting import WINE
-from tests.core.test_sweeps import bench  # noqa: F401
+from tests.control.test_sweeps import bench  # noqa: F401
 
 FOLDS = WINE | {"epochs": 6, "early_stopping": 9, "sweep": {"folds": 3, "metric": "val/loss"}}
 

@@ -5,8 +5,8 @@ import io
 
 import pytest
 
+from paceline.formats.files.streams import DataError
 from paceline.formats.instances import InfeasibleError, Solution
-from paceline.formats.streams import DataError
 from paceline.formats.vrplib import read_instance
 
 CLEAN = """NAME : four

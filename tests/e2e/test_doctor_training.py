@@ -3,7 +3,7 @@
 import json
 import re
 
-from paceline.formats.local import LocalSpec
+from paceline.formats.files.local import LocalSpec
 from paceline.spec import KINDS
 from paceline_worker.doctor import training
 from paceline_worker.doctor.drills import drills
@@ -13,7 +13,7 @@ from tests.harness.services import paceline
 BROKEN = """
 import sys
 
-if "paceline_worker.ranks.server" in sys.orig_argv:
+if "paceline_worker.runtime.server" in sys.orig_argv:
     from paceline_trainers.engine.train_state import TrainState
 
     restore, step = TrainState.restore, TrainState.step

@@ -11,8 +11,8 @@ from paceline.client import ApiError
 from tests.e2e.specs import kill_in_mid_epoch
 from tests.harness.results import result_of, train
 from tests.harness.services import paceline
+from tests.trainers.families.test_sampling import shop
 from tests.trainers.jobs import written
-from tests.trainers.test_sampling import shop
 
 
 def test_a_conditional_gan_on_two_ranks_survives_a_kill_and_samples_a_table(service, tmp_path):

@@ -15,9 +15,9 @@ from tests.e2e.specs import WINE, kill_in_mid_epoch, story
 from tests.harness.compose import ROOT
 from tests.harness.results import result_of, train
 from tests.harness.services import paceline
+from tests.trainers.data.test_images import FILES, PIXELS, saved
+from tests.trainers.data.test_tables import CLEAN
 from tests.trainers.jobs import written
-from tests.trainers.test_images import FILES, PIXELS, saved
-from tests.trainers.test_tables import CLEAN
 
 
 def example(name, tmp_path):

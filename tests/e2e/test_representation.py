@@ -10,7 +10,7 @@ from paceline.client import ApiError
 from tests.e2e.specs import kill_in_mid_epoch
 from tests.harness.results import result_of, train
 from tests.harness.services import paceline
-from tests.trainers.test_encoders import table
+from tests.trainers.families.test_encoders import table
 
 
 def test_moco_on_two_ranks_survives_a_kill_and_a_classifier_starts_from_it(client, tmp_path):

@@ -10,8 +10,8 @@ from paceline.client import ApiError
 from tests.e2e.specs import kill_in_mid_epoch
 from tests.harness.results import result_of, train
 from tests.harness.services import paceline
-from tests.trainers.test_off_policy import agent, transitions
-from tests.trainers.test_routing import BAKERY, routing
+from tests.trainers.families.test_off_policy import agent, transitions
+from tests.trainers.families.test_routing import BAKERY, routing
 
 
 def test_sac_on_two_ranks_survives_a_kill_in_mid_episode(client, tmp_path):

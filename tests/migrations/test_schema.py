@@ -5,8 +5,8 @@ from alembic.migration import MigrationContext
 from sqlalchemy import text
 
 from paceline.errors import PacelineError
-from paceline.store.database import Database
-from paceline.store.models import Base
+from paceline_control.store.database import Database
+from paceline_control.store.models import Base
 from paceline_migrations import configure, upgrade
 
 

@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from paceline.formats.headers import RULES
-from paceline.formats.local import LocalSpec
-from paceline.formats.streams import DataError
+from paceline.formats.files.local import LocalSpec
+from paceline.formats.files.streams import DataError
+from paceline.formats.tables.headers import RULES
 from paceline.spec import DataSpec, SpecError, parse_job
-from paceline_trainers import bases, export, load
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.conversations import Conversation, conversations
+from paceline_trainers import export, load, pretrained_files
+from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.data.text.conversations import Conversation, conversations
 from paceline_trainers.engine import TrainingError
 from paceline_trainers.pretrained.templates import Template
 from tests.harness.results import largest_difference
@@ -441,7 +441,7 @@ def test_a_job_that_began_under_older_rules_goes_on_with_the_tokens_that_it_had(
     ]
     spec = job(tiny("llama"), lines(tmp_path / "rich.jsonl", rich), batch_size=2)
     with monkeypatch.context() as patch:
-        patch.setattr(bases, "RULES", 2)
+        patch.setattr(pretrained_files, "RULES", 2)
         paused = tune(spec, tmp_path, stop_at=1)
     manifest = json.loads((file := paused.latest / "manifest.json").read_text())
     del manifest["data"]["base"]["rules"]

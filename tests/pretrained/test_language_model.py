@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.formats.checkpoint import CheckpointError
-from paceline.formats.headers import RULES
-from paceline.formats.streams import DataError
+from paceline.formats.files.streams import DataError
+from paceline.formats.tables.headers import RULES
 from paceline_trainers import export, load
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.conversations import Conversation
+from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.data.text.conversations import Conversation
 from paceline_trainers.engine import TrainingError
 from paceline_trainers.pretrained.templates import Template
 from tests.harness.results import largest_difference

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from paceline.hub import HubDownError, HubModel
 from paceline_trainers import load, train
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.conversations import Conversation
+from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.data.text.conversations import Conversation
 from paceline_trainers.pretrained.templates import Template
 from tests.pretrained.tiny import chat, texts
 

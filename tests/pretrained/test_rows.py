@@ -13,12 +13,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.formats.local import LocalSpec, local_files
-from paceline.formats.streams import DataError
+from paceline.formats.files.local import LocalSpec, local_files
+from paceline.formats.files.streams import DataError
 from paceline.spec import DataSpec, SpecError, parse_job
-from paceline_trainers.datasets.cache import Location
-from paceline_trainers.datasets.conversations import conversations, known_columns
-from paceline_trainers.datasets.records import read_records
+from paceline_trainers.data.cache import Location
+from paceline_trainers.data.text.conversations import conversations, known_columns
+from paceline_trainers.data.text.records import read_records
 from tests.trainers.jobs import written, zipped
 
 PAIRS = [('Größe, "x";\n\n  y:', " 007 "), ("=1+1", "NA"), ("third", "line\n,\nend")]

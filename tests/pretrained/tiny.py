@@ -11,9 +11,9 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from paceline.formats import bases
-from paceline.formats.local import LocalSpec, local_files
-from paceline_trainers.datasets.cache import Location
+from paceline.formats import pretrained
+from paceline.formats.files.local import LocalSpec, local_files
+from paceline_trainers.data.cache import Location
 from paceline_trainers.jobs import train_job
 from tests.trainers.ranks import Recorder
 
@@ -129,7 +129,7 @@ def tune(spec, folder, group=None, resume=None, stop_at=None):
     warm = job.warm_start and Path(job.warm_start.job)
     train_job(job, locations, out, resume=resume, warm_start=warm, group=group, reporter=recorder)
     for saved in recorder.saved:
-        bases.link(saved.folder, model)
+        pretrained.link(saved.folder, model)
     return recorder
 
 

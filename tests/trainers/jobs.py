@@ -11,14 +11,14 @@ from unittest import mock
 import numpy as np
 import torch
 
+from paceline.formats.files.local import local_files
 from paceline.formats.limits import Limits
-from paceline.formats.local import local_files
 from paceline.spec import JobSpec, validate
-from paceline_trainers.datasets.cache import Location
-from paceline_trainers.engine import kernels
-from paceline_trainers.families.contrastive_divergence import ContrastiveDivergence
-from paceline_trainers.families.generative import Generative
-from paceline_trainers.families.score_matching import ScoreMatching
+from paceline_trainers.data.cache import Location
+from paceline_trainers.engine.compile import kernels
+from paceline_trainers.families.generative.contrastive_divergence import ContrastiveDivergence
+from paceline_trainers.families.generative.score_matching import ScoreMatching
+from paceline_trainers.families.generative.trainer import Generative
 from paceline_trainers.jobs import train_job
 from tests.trainers.ranks import Recorder
 

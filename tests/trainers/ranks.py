@@ -9,8 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 import safetensors.torch
 import torch
 
-from paceline_trainers.engine import Group, Reporter, shared_memory
-from paceline_worker.ranks.server import WARM_IMPORTS
+from paceline_trainers.engine import Group, Reporter
+from paceline_trainers.engine.distributed import shared_memory
+from paceline_worker.runtime.server import WARM_IMPORTS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "sklearn.datasets", "tests.trainers.jobs", *WARM_IMPORTS])

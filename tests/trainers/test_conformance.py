@@ -15,7 +15,7 @@ from sklearn.datasets import load_diabetes, load_digits
 from paceline.formats.instances import Instance
 from paceline.formats.roles import BUILTINS
 from paceline.spec import KINDS, JobSpec
-from paceline.spec.watches import HIGHER_IS_BETTER
+from paceline.spec.training.watches import HIGHER_IS_BETTER
 from paceline_trainers import load
 from paceline_trainers.families import FAMILIES
 from tests.harness.compose import ROOT

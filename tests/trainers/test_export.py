@@ -9,8 +9,8 @@ import pytest
 import sklearn.datasets
 
 from paceline_trainers import export, load
+from tests.trainers.data.test_tables import CLEAN, ROWS
 from tests.trainers.jobs import train, written
-from tests.trainers.test_tables import CLEAN, ROWS
 
 
 def exported(spec, folder):

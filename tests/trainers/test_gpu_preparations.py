@@ -11,11 +11,11 @@ from torch.utils import cpp_extension
 
 from paceline_trainers.engine import Group, TrainingError, compiling
 from paceline_trainers.engine import group as groups
-from paceline_trainers.engine.shards import Shards
+from paceline_trainers.engine.optim.shards import Shards
 from paceline_worker.devices import Options, describe_worker
-from paceline_worker.forkserver import Hardware
 from paceline_worker.health import DeviceHealth
-from paceline_worker.ranks.training import join_group
+from paceline_worker.runtime.forkserver import Hardware
+from paceline_worker.workloads.training import join_group
 from tests.trainers.jobs import train, written
 from tests.trainers.pretend_gpu import pretend_gpu
 from tests.trainers.ranks import on_ranks

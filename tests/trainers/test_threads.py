@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline_worker.forkserver import ForkServer
+from paceline_worker.runtime.forkserver import ForkServer
 from tests.trainers.jobs import dataset, train, written
 from tests.trainers.ranks import Recorder, assert_same_training
 

@@ -4,7 +4,7 @@ import pytest
 
 from paceline.errors import PacelineError
 from paceline_worker.devices import Options, describe_worker, find_interface
-from paceline_worker.forkserver import Hardware
+from paceline_worker.runtime.forkserver import Hardware
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,11 @@ from obstore.store import S3Store
 
 from paceline.errors import PacelineError
 from paceline.settings import Settings
-from paceline.store.database import Database
+from paceline_control.store.database import Database
 from paceline_migrations import upgrade
 from paceline_worker.doctor import devices, host, services
 from paceline_worker.doctor.checks import Check, as_completed, run_checks
-from paceline_worker.ranks.probe import diagnose, probe
+from paceline_worker.runtime.probe import diagnose, probe
 from tests.harness.processes import clean_environment, free_port, is_alive, until
 from tests.harness.services import paceline
 
@@ -228,7 +228,7 @@ def test_the_probe_notices_one_wrong_number(monkeypatch):
 
 
 def test_the_probe_exits_with_one_and_one_line_for_a_gpu_that_is_not_there():
-    command = [sys.executable, "-m", "paceline_worker.ranks.probe", "cuda:99"]
+    command = [sys.executable, "-m", "paceline_worker.runtime.probe", "cuda:99"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, len(done.stdout.splitlines())) == (1, 1)
 

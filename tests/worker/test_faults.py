@@ -11,20 +11,20 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from sqlalchemy import event
 
-from paceline.cluster import Cluster
 from paceline.errors import PacelineError
-from paceline.scheduler.rounds import place
 from paceline.settings import Settings
 from paceline.spec import parse_job
-from paceline.store.states import Outcome, State
-from paceline.store.workers import WorkerInfo
+from paceline.states import Outcome, State
+from paceline_control.scheduler.rounds import place
+from paceline_control.services import Services
+from paceline_control.store.workers import WorkerInfo
 from paceline_migrations import upgrade
+from paceline_worker.attempt.supervisor import Supervisor
 from paceline_worker.devices import Options, describe_worker
-from paceline_worker.forkserver import ForkServer
 from paceline_worker.health import DeviceHealth
 from paceline_worker.messages import CheckpointReport, Ended, EventReport, MetricsReport, decode
+from paceline_worker.runtime.forkserver import ForkServer
 from paceline_worker.status import ExitStatus
-from paceline_worker.supervisor import Supervisor
 
 OLD_DRIVER = """
 import os, torch
@@ -66,7 +66,7 @@ def test_an_error_that_a_job_could_cause_is_the_devices_only_if_the_device_fails
 
 
 def test_a_job_ends_though_its_worker_breaks_and_the_database_refuses_the_first_account(database_url, tmp_path):
-    cluster = Cluster(Settings(home=tmp_path, database_url=database_url), timers=False)
+    cluster = Services(Settings(home=tmp_path, database_url=database_url), timers=False)
     upgrade(cluster.database)
     cluster.workers.register(offer := WorkerInfo("w-1", "w", "cpu", 1, "p", 1, 60))
     job = cluster.jobs.submit("admin", parse_job({"trainer": "supervised", "data": "builtin:wine"}))
@@ -77,7 +77,7 @@ def test_a_job_ends_though_its_worker_breaks_and_the_database_refuses_the_first_
         if "AttributeError" in str(parameters):
             raise ValueError("not storable")
 
-    broken = SimpleNamespace(cluster=cluster, info=offer)
+    broken = SimpleNamespace(services=cluster, info=offer)
     (thread := threading.Thread(target=Supervisor(broken, *delivery[1:]).run, args=[False], daemon=True)).start()
     thread.join(60)
 

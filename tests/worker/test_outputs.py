@@ -24,12 +24,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.spec import ScriptSpec
-from paceline.store import parts
-from paceline_worker import leaks, packs
-from paceline_worker.scripts import fitting, tearing
-from paceline_worker.scripts.places import Places
-from paceline_worker.scripts.saving import Saver
+from paceline_control.store.contents import shards
+from paceline_worker.attempt import leaks, packs
 from paceline_worker.workload import Resumed
+from paceline_worker.workloads.scripts.outputs import fitting, tearing
+from paceline_worker.workloads.scripts.outputs.places import Places
+from paceline_worker.workloads.scripts.outputs.saving import Saver
 
 PRELUDE = "import os, pathlib, signal, sys, time\nout = pathlib.Path(os.environ['OUT'])\n"
 
@@ -316,7 +316,7 @@ def test_past_the_limit_of_bytes_the_newest_checkpoints_are_kept_before_the_work
 
 
 def union(*saved):
-    whole = parts._union(
+    whole = shards._union(
         [{"files": each.files, "details": each.details, "untouched": each.untouched} for each in saved]
     )
     by_hash = {hashlib.sha256(content).hexdigest(): content for each in saved for content in each.contents.values()}

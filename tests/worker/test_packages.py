@@ -13,10 +13,10 @@ from uv import find_uv_bin
 
 from paceline.spec import SpecError, parse_job
 from paceline_worker.disk import Disk
-from paceline_worker.packages import Installer
+from paceline_worker.runtime.packages import Installer
 from paceline_worker.status import EndedEarlyError
 from tests.e2e.commands import folder_of
-from tests.e2e.test_sandbox import publish
+from tests.e2e.scripts.test_sandbox import publish
 from tests.harness.compose import program
 
 TORCH = version("torch")

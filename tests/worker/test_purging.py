@@ -4,8 +4,8 @@ import pytest
 
 from paceline_worker.disk import Disk
 from paceline_worker.purging import purge
-from tests.core.test_restores import add_code, add_dataset
-from tests.core.test_secret_key import embedded
+from tests.control.test_restores import add_code, add_dataset
+from tests.control.test_secret_key import embedded
 
 
 @pytest.fixture

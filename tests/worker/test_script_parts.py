@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.errors import PacelineError
-from paceline_worker import sandbox
+from paceline_worker.attempt.preparation import visible_devices
 from paceline_worker.disk import open_within
 from paceline_worker.lines import LineSplitter
-from paceline_worker.preparation import visible_devices
-from paceline_worker.scripts import reports
-from paceline_worker.scripts.endings import ending_of
+from paceline_worker.runtime import sandbox
+from paceline_worker.workloads.scripts import reports
+from paceline_worker.workloads.scripts.endings import ending_of
 from tests.harness.compose import ROOT
 
 REDRAWS = st.lists(st.text("abé█", min_size=1, max_size=4), min_size=1, max_size=3)

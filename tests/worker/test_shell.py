@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline_worker.scripts import shell
+from paceline_worker.workloads.scripts import shell
 
 FAIL = "sh -c 'exit 3'"
 

@@ -1,12 +1,12 @@
 """The training engine and the built-in trainers. Nothing here needs the service."""
 
-from paceline_trainers.datasets.inference import UnknownValuesWarning
+from paceline_trainers.data.inference import UnknownValuesWarning
 from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer
-from paceline_trainers.exporting import export
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor
-from paceline_trainers.models import Model, load
-from paceline_trainers.scripts import train
+from paceline_trainers.inference.exporting import export
+from paceline_trainers.inference.loading import Model, load
+from paceline_trainers.local import train
 
 __all__ = [
     "Batch",

@@ -7,21 +7,21 @@ from pathlib import Path
 import psutil
 import torch
 
-from paceline.formats.bases import PretrainedError
-from paceline.formats.streams import DataError
+from paceline.formats.files.streams import DataError
+from paceline.formats.pretrained import PretrainedError
 from paceline.spec import JobSpec, SpecError, TrainingSpec
-from paceline.spec.memory import Footprint
-from paceline.spec.pretrained import BASE_FIELD
+from paceline.spec.training.memory import Footprint
+from paceline.spec.training.pretrained import BASE_FIELD
 from paceline_trainers import own_code
-from paceline_trainers.datasets.cache import Location
-from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.loading import DataContext
+from paceline_trainers.data.cache import Location
+from paceline_trainers.data.description import Description
+from paceline_trainers.data.loading import DataContext
 from paceline_trainers.engine import Ending, Group, Loop, Reporter, Splits, Trainer, TrainingError
 from paceline_trainers.engine.decisions import EpochController
 from paceline_trainers.engine.errors import advising_on_determinism
 from paceline_trainers.engine.loop import restoring_threads, use_threads
+from paceline_trainers.engine.optim.survey import survey_rates
 from paceline_trainers.engine.randomness import Seeder
-from paceline_trainers.engine.survey import survey_rates
 from paceline_trainers.engine.train_state import TrainState
 from paceline_trainers.families.family import family_of
 from paceline_trainers.resolving import keep_choices, resolve

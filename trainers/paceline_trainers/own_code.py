@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from typing import TypeVar
 
-from paceline.formats.archives import write_zip
-from paceline.formats.local import local_files
+from paceline.formats.files.archives import write_zip
+from paceline.formats.files.local import local_files
 from paceline.spec.code import FactorySpec
-from paceline_trainers.datasets.cache import Location
+from paceline_trainers.data.cache import Location
 from paceline_trainers.engine.errors import TrainingError
 
 Made = TypeVar("Made")

@@ -3,8 +3,8 @@
 import torch
 
 from paceline.spec import JobSpec
-from paceline.spec.supervised import SupervisedSpec
-from paceline_trainers.datasets.description import Description
+from paceline.spec.families.supervised import SupervisedSpec
+from paceline_trainers.data.description import Description
 from paceline_trainers.engine.train_state import resolve_precision
 from paceline_trainers.families.family import family_of
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from paceline.formats.checkpoint import WEIGHTS, CheckpointError, read_manifest
 from paceline.spec import JobSpec, SpecError, validate
-from paceline_trainers.datasets.description import Description
+from paceline_trainers.data.description import Description
 
 
 class StoredModel:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from paceline.spec import JobSpec
-from paceline_trainers.datasets.description import Description
+from paceline_trainers.data.description import Description
 from paceline_trainers.engine import Trainer
 
 WORK_OF_ONE_THREAD = 12_000_000

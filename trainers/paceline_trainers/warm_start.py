@@ -7,14 +7,14 @@ from torch import nn
 
 from paceline.formats.checkpoint import WEIGHTS, CheckpointError
 from paceline.spec import JobSpec
-from paceline.spec.networks import AutoNetwork, CustomNetwork, TabularSpec
-from paceline_trainers.datasets.description import Description, some
-from paceline_trainers.datasets.targets import Target
+from paceline.spec.training.networks import AutoNetwork, CustomNetwork, TabularSpec
+from paceline_trainers.data.description import Description, some
+from paceline_trainers.data.targets import Target
 from paceline_trainers.engine import Trainer, TrainingError
 from paceline_trainers.engine.checkpoints import weights_of
 from paceline_trainers.engine.parts import plain_key
 from paceline_trainers.families.family import family_of
-from paceline_trainers.families.thresholds import THRESHOLD
+from paceline_trainers.families.supervised.thresholds import THRESHOLD
 from paceline_trainers.stored import StoredModel
 
 

@@ -1,1 +1,1 @@
-"""The worker. Only `paceline_worker.ranks`, which runs in the fork server and its children, imports torch."""
+"""The worker. Torch is imported only in the fork server, `runtime.server`, and in the ranks that it forks."""

@@ -4,17 +4,17 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.cluster import Cluster
-from paceline.store.workers import WorkerInfo
+from paceline_control.services import Services
+from paceline_control.store.workers import WorkerInfo
 from paceline_worker.disk import Disk
-from paceline_worker.forkserver import ForkServer
 from paceline_worker.health import DeviceHealth
-from paceline_worker.sandbox import Sandbox
+from paceline_worker.runtime.forkserver import ForkServer
+from paceline_worker.runtime.sandbox import Sandbox
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    cluster: Cluster
+    services: Services
     info: WorkerInfo
     server: ForkServer
     disk: Disk

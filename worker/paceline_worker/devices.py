@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import psutil
 
 from paceline.errors import PacelineError
-from paceline.store.models import new_id
-from paceline.store.workers import WorkerInfo
-from paceline_worker.forkserver import Hardware
+from paceline_control.store.models import new_id
+from paceline_control.store.workers import WorkerInfo
+from paceline_worker.runtime.forkserver import Hardware
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from paceline.store.states import Outcome
+from paceline.states import Outcome
 from paceline_worker.messages import Ended
 from paceline_worker.status import ExitStatus
 
@@ -96,7 +96,7 @@ class DeviceHealth:
                 self._publish(dict(self._faults))
 
     def _probe(self, device: int) -> str | None:
-        command = [sys.executable, "-P", "-m", "paceline_worker.ranks.probe", self.name(device)]
+        command = [sys.executable, "-P", "-m", "paceline_worker.runtime.probe", self.name(device)]
         probe = subprocess.Popen(command, env=self._environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         try:
             said, _ = probe.communicate(timeout=PROBE_SECONDS)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, model_validator
 
 from paceline.formats.checkpoint import MAX_FILES, FileName, StoredFile
-from paceline.store.states import ErrorKind, Outcome
+from paceline.states import ErrorKind, Outcome
 from paceline_worker.status import MAX_MESSAGE, storable
 
 MAX_MESSAGE_BYTES = 1 << 27

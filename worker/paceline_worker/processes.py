@@ -13,11 +13,11 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 from paceline.spec import parse_job
-from paceline.spec.memory import Footprint
-from paceline_worker.forkserver import ForkServer
-from paceline_worker.jobserver import JobServer
+from paceline.spec.training.memory import Footprint
 from paceline_worker.lines import LineSplitter
 from paceline_worker.messages import MAX_MESSAGE_BYTES, Exited, Message, Output, RankChannel, decode
+from paceline_worker.runtime.forkserver import ForkServer
+from paceline_worker.runtime.jobserver import JobServer
 from paceline_worker.workload import Launch, Workload
 
 
@@ -163,8 +163,8 @@ class ForkedRanks(Workload):
 
 
 class Training(ForkedRanks):
-    function = "paceline_worker.ranks.training:train"
+    function = "paceline_worker.workloads.training:train"
 
 
 class Prediction(ForkedRanks):
-    function = "paceline_worker.ranks.prediction:predict"
+    function = "paceline_worker.workloads.prediction:predict"

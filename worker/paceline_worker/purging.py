@@ -2,7 +2,7 @@
 
 import re
 
-from paceline.store.datasets import Datasets
+from paceline_control.store.contents.datasets import Datasets
 from paceline_worker.disk import Disk
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")

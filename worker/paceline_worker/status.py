@@ -4,7 +4,7 @@ import re
 import traceback
 from dataclasses import dataclass
 
-from paceline.store.states import Outcome
+from paceline.states import Outcome
 
 MAX_MESSAGE = 2000
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")

@@ -10,22 +10,22 @@ from dataclasses import replace
 
 from celery.worker import WorkController
 
-from paceline.broker import TASK, queue_of
-from paceline.cluster import Cluster
 from paceline.errors import ConflictError
 from paceline.home import Home
 from paceline.periodic import Periodic
-from paceline.retries import retry, unless_set
-from paceline.store.database import DatabaseDownError
-from paceline.store.states import Directive
+from paceline.states import Directive
+from paceline_control.broker import TASK, queue_of
+from paceline_control.retries import retry, unless_set
+from paceline_control.services import Services
+from paceline_control.store.database import DatabaseDownError
+from paceline_worker.attempt.supervisor import Supervisor
 from paceline_worker.context import WorkerContext
 from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.disk import Disk
-from paceline_worker.forkserver import ForkServer
 from paceline_worker.health import DeviceHealth
 from paceline_worker.purging import purge
-from paceline_worker.sandbox import Sandbox
-from paceline_worker.supervisor import Supervisor
+from paceline_worker.runtime.forkserver import ForkServer
+from paceline_worker.runtime.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ CONSUMER_SECONDS = 3.0
 
 
 class WorkerProcess:
-    def __init__(self, cluster: Cluster, server: ForkServer, options: Options, stop: threading.Event) -> None:
+    def __init__(self, services: Services, server: ForkServer, options: Options, stop: threading.Event) -> None:
         """The worker sets `stop` itself if another one takes its name."""
         if options.advertise:
             find_interface(options.advertise)
-        settings = cluster.settings
+        settings = services.settings
         self.info = describe_worker(options, server.hardware(), settings.lease_seconds)
         self.info = replace(self.info, identity=options.name or f"{socket.gethostname()}:{settings.home}")
         self.replaced: ConflictError | None = None
@@ -55,8 +55,8 @@ class WorkerProcess:
         sandbox = Sandbox(settings) if settings.allow_user_code == "sandboxed" else None
         if sandbox and sandbox.fault:
             log.error("This worker will run no user code, as %s.", sandbox.fault)
-        self._context = WorkerContext(cluster, self.info, server, disk, health, sandbox, options.advertise, locks)
-        self._cluster = cluster
+        self._context = WorkerContext(services, self.info, server, disk, health, sandbox, options.advertise, locks)
+        self._services = services
         self._stop = stop
         self._draining = False
         self._lock = threading.Lock()
@@ -71,10 +71,10 @@ class WorkerProcess:
     def running(self) -> Iterator[None]:
         """Work for the length of the block. On leaving it, jobs checkpoint and go back to the queue."""
         self._consume()
-        retry(lambda: self._cluster.workers.register(self.info), unless_set(self._stop))
+        retry(lambda: self._services.workers.register(self.info), unless_set(self._stop))
         info = self.info
         log.info('The worker "%s" offers %d %s devices: %s.', info.name, info.devices, info.accelerator, info.platform)
-        self._cluster.scheduler.wake()
+        self._services.scheduler.wake()
         with self._tidying, self._watching, self._retesting:
             with self._heartbeat:
                 try:
@@ -82,23 +82,23 @@ class WorkerProcess:
                 finally:
                     self._drain()
             with suppress(DatabaseDownError):
-                self._cluster.workers.retire(info.id)
+                self._services.workers.retire(info.id)
 
     def _tidy(self) -> None:
         self._context.disk.tidy()
-        purge(self._context.disk, self._cluster.datasets)
+        purge(self._context.disk, self._services.datasets)
 
     def _watch_deletions(self) -> None:
-        if (deletions := self._cluster.datasets.deletions()) != self._deletions:
+        if (deletions := self._services.datasets.deletions()) != self._deletions:
             self._deletions = deletions
             self._tidying.wake()
 
     def _publish_faults(self, reasons: dict[int, str]) -> None:
-        retry(lambda: self._cluster.workers.set_faulty(self.info.id, reasons))
-        self._cluster.scheduler.wake()
+        retry(lambda: self._services.workers.set_faulty(self.info.id, reasons))
+        self._services.scheduler.wake()
 
     def _consume(self) -> None:
-        app = self._cluster.broker.app
+        app = self._services.broker.app
 
         @app.task(name=TASK, shared=False)
         def run_attempt(job_id: str, attempt: int) -> None:
@@ -148,7 +148,7 @@ class WorkerProcess:
         with self._lock:
             attempts = dict(self._attempts)
         try:
-            directives = self._cluster.workers.renew(self.info, draining=self._draining)
+            directives = self._services.workers.renew(self.info, draining=self._draining)
         except ConflictError as error:
             self.replaced, directives = error, {}
             self._stop.set()
@@ -164,7 +164,7 @@ class WorkerProcess:
             attempts = list(self._attempts.values())
         # Said first, or the jobs handed back would be placed here again.
         with suppress(DatabaseDownError, ConflictError):
-            self._cluster.workers.renew(self.info, draining=True)
+            self._services.workers.renew(self.info, draining=True)
         if attempts:
             log.info("Saving %d running jobs, to hand them back.", len(attempts))
         for supervisor in attempts:

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.limits import Limits
-from paceline_worker.forkserver import ForkServer
 from paceline_worker.messages import Message
+from paceline_worker.runtime.forkserver import ForkServer
 
 
 class LocalDataset(BaseModel):

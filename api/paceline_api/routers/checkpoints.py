@@ -6,14 +6,14 @@ from fastapi import APIRouter, Depends, Path, Request, Response
 
 from paceline.errors import ForbiddenError, NotFoundError
 from paceline.spec.fields import unknown
-from paceline.store import privacy
-from paceline.store.checkpoints import best_of
-from paceline.store.garbage import key_of
-from paceline.store.models import Checkpoint, Job
 from paceline_api.access import TheCaller
-from paceline_api.dependencies import TheCluster
+from paceline_api.dependencies import TheServices
 from paceline_api.downloads import TAR, Stored, download, responses_of, tar_of
 from paceline_api.views import CheckpointView, Listing
+from paceline_control.store.contents import privacy
+from paceline_control.store.contents.checkpoints import best_of
+from paceline_control.store.contents.garbage import key_of
+from paceline_control.store.models import Checkpoint, Job
 
 router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["checkpoints"])
 
@@ -23,8 +23,8 @@ _BYTES = "application/octet-stream"
 _MOST_SUGGESTED = 1000
 
 
-def _held(job_id: str, which: Which, cluster: TheCluster) -> Iterator[Checkpoint]:
-    with cluster.transfers.download(job_id, which) as checkpoint:
+def _held(job_id: str, which: Which, services: TheServices) -> Iterator[Checkpoint]:
+    with services.transfers.download(job_id, which) as checkpoint:
         yield checkpoint
 
 
@@ -32,8 +32,8 @@ Held = Annotated[Checkpoint, Depends(_held)]
 """It is held until the response's last byte has gone."""
 
 
-def _job(job_id: str, cluster: TheCluster) -> Job:
-    return cluster.jobs.get(job_id)
+def _job(job_id: str, services: TheServices) -> Job:
+    return services.jobs.get(job_id)
 
 
 TheJob = Annotated[Job, Depends(_job)]
@@ -65,17 +65,17 @@ def _view(checkpoint: Checkpoint, best: bool, job: Job, reader: str) -> Checkpoi
 
 
 @router.get("")
-def list_checkpoints(job: TheJob, caller: TheCaller, cluster: TheCluster) -> Listing[CheckpointView]:
+def list_checkpoints(job: TheJob, caller: TheCaller, services: TheServices) -> Listing[CheckpointView]:
     """The checkpoints that are kept, oldest first."""
-    checkpoints = cluster.checkpoints.all(job.id)
+    checkpoints = services.checkpoints.all(job.id)
     best = best_of(checkpoints)
     return Listing(items=[_view(each, each is best, job, caller.name) for each in checkpoints])
 
 
 @router.get("/{which}")
-def get_checkpoint(job: TheJob, which: Which, caller: TheCaller, cluster: TheCluster) -> CheckpointView:
+def get_checkpoint(job: TheJob, which: Which, caller: TheCaller, services: TheServices) -> CheckpointView:
     """One checkpoint, with each file's size and SHA-256."""
-    return _view(*cluster.checkpoints.find(job.id, which), job, caller.name)
+    return _view(*services.checkpoints.find(job.id, which), job, caller.name)
 
 
 @router.get("/{which}/files/{name:text}", response_class=Response, responses=responses_of(_BYTES))
@@ -84,7 +84,7 @@ def download_file(
     name: Annotated[str, Path(examples=["manifest.json"])],
     job: TheJob,
     caller: TheCaller,
-    cluster: TheCluster,
+    services: TheServices,
     request: Request,
 ) -> Response:
     """One file, by its path within the checkpoint. Its `ETag` is its SHA-256."""
@@ -93,12 +93,12 @@ def download_file(
         raise ForbiddenError(privacy.refusal(job, name))
     if name not in files or name in withheld:
         raise NotFoundError(unknown("file", name, [each for each in files if each not in withheld][:_MOST_SUGGESTED]))
-    return download(request, cluster.storage, [_stored(checkpoint, name)], name, files[name]["sha256"], _BYTES)
+    return download(request, services.storage, [_stored(checkpoint, name)], name, files[name]["sha256"], _BYTES)
 
 
 @router.get("/{which}/archive", response_class=Response, responses=responses_of(TAR))
 def download_archive(
-    checkpoint: Held, job: TheJob, caller: TheCaller, cluster: TheCluster, request: Request
+    checkpoint: Held, job: TheJob, caller: TheCaller, services: TheServices, request: Request
 ) -> Response:
     """A tar with the checkpoint's files at its top level, but for those that are `withheld` from you."""
     withheld = privacy.withheld(job, checkpoint.files, caller.name)
@@ -107,4 +107,4 @@ def download_archive(
         files.sort(key=lambda each: (each[1].key, each[1].offset))
     pieces = tar_of(dict(files), checkpoint.created_at, _links(checkpoint, withheld))
     name = f"{checkpoint.job_id}-step-{checkpoint.step}.tar"
-    return download(request, cluster.storage, pieces, name, checkpoint.id + ("-shared" if withheld else ""), TAR)
+    return download(request, services.storage, pieces, name, checkpoint.id + ("-shared" if withheld else ""), TAR)

@@ -2,15 +2,15 @@ from typing import Literal
 
 from fastapi import APIRouter
 
-from paceline.cluster import Cluster
 from paceline.spec import JobSpec, validate
 from paceline.spec.trainers import kinds
-from paceline.store import garbage
 from paceline_api.access import ADMIN_ONLY, TheCaller
-from paceline_api.dependencies import Document, TheCluster
+from paceline_api.dependencies import Document, TheServices
 from paceline_api.forms import BackupHold, PlainName
 from paceline_api.openapi import document_body
 from paceline_api.views import Listing, TrainerView, WorkerView
+from paceline_control.services import Services
+from paceline_control.store.contents import garbage
 
 router = APIRouter(tags=["cluster"])
 
@@ -18,26 +18,28 @@ JobSpec.model_rebuild()  # loads the installed families now, and not in several 
 
 
 @router.get("/workers")
-def list_workers(cluster: TheCluster, caller: TheCaller, include: Literal["lost"] | None = None) -> Listing[WorkerView]:
+def list_workers(
+    services: TheServices, caller: TheCaller, include: Literal["lost"] | None = None
+) -> Listing[WorkerView]:
     """The workers that hold a lease, their devices, and what runs on them. `lost` adds those lost in the last day."""
-    return Listing(items=list(map(WorkerView.holding, cluster.workers.listed(caller.name, lost=bool(include)))))
+    return Listing(items=list(map(WorkerView.holding, services.workers.listed(caller.name, lost=bool(include)))))
 
 
 @router.post("/workers/{worker:path}/drain", dependencies=ADMIN_ONLY)
-def drain_worker(worker: str, cluster: TheCluster) -> WorkerView:
+def drain_worker(worker: str, services: TheServices) -> WorkerView:
     """Have a worker, by name or id, checkpoint its jobs and hand them back, and give it no more."""
-    return _set_draining(cluster, worker, True)
+    return _set_draining(services, worker, True)
 
 
 @router.post("/workers/{worker:path}/undrain", dependencies=ADMIN_ONLY)
-def undrain_worker(worker: str, cluster: TheCluster) -> WorkerView:
+def undrain_worker(worker: str, services: TheServices) -> WorkerView:
     """Give a drained worker jobs again."""
-    return _set_draining(cluster, worker, False)
+    return _set_draining(services, worker, False)
 
 
-def _set_draining(cluster: Cluster, reference: str, draining: bool) -> WorkerView:
-    view = WorkerView.holding(cluster.workers.set_draining(reference, draining))
-    cluster.scheduler.wake()
+def _set_draining(services: Services, reference: str, draining: bool) -> WorkerView:
+    view = WorkerView.holding(services.workers.set_draining(reference, draining))
+    services.scheduler.wake()
     return view
 
 
@@ -47,9 +49,9 @@ def _set_draining(cluster: Cluster, reference: str, draining: bool) -> WorkerVie
     dependencies=ADMIN_ONLY,
     openapi_extra=document_body(BackupHold, {"For an hour": {"seconds": 3600}}, required=True),
 )
-def hold_for_backup(backup: str, document: Document, cluster: TheCluster) -> None:
+def hold_for_backup(backup: str, document: Document, services: TheServices) -> None:
     """Delete no stored object for so long, while the database and then the objects are copied. Any name will do."""
-    garbage.hold(cluster.database, validate(PlainName, {"name": backup}).name, validate(BackupHold, document).seconds)
+    garbage.hold(services.database, validate(PlainName, {"name": backup}).name, validate(BackupHold, document).seconds)
 
 
 @router.get("/trainers")

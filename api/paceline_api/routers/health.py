@@ -2,7 +2,7 @@ import logging
 
 from fastapi import APIRouter, HTTPException
 
-from paceline_api.dependencies import TheCluster
+from paceline_api.dependencies import TheServices
 from paceline_api.problems import DOCUMENTED
 
 log = logging.getLogger(__name__)
@@ -17,9 +17,9 @@ async def healthz() -> dict[str, str]:
 
 
 @router.get("/readyz", responses={"503": DOCUMENTED["503"]})
-def readyz(cluster: TheCluster) -> dict[str, str]:
+def readyz(services: TheServices) -> dict[str, str]:
     """The database, the broker and the object store all answer."""
-    checks = {"database": cluster.database.check, "broker": cluster.broker.check, "storage": cluster.storage.check}
+    checks = {"database": services.database.check, "broker": services.broker.check, "storage": services.storage.check}
     silent = []
     for name, check in checks.items():
         try:

@@ -5,11 +5,11 @@ from pydantic import BaseModel, Field
 
 from paceline.spec import parse_job, parse_new_job
 from paceline.spec.sweep import parse_sweep
-from paceline.store.warnings import warnings_for
 from paceline_api.access import TheCaller
-from paceline_api.dependencies import Document, TheCluster
+from paceline_api.dependencies import Document, TheServices
 from paceline_api.foresight import failures
 from paceline_api.openapi import JOB_BODY
+from paceline_control.store.queue.warnings import warnings_for
 
 router = APIRouter(tags=["jobs"])
 
@@ -25,20 +25,20 @@ class GivenSpec(BaseModel):
 
 
 @router.post("/specs/check", openapi_extra=JOB_BODY)
-def check_spec(document: Document, cluster: TheCluster, caller: TheCaller) -> CheckedSpec:
+def check_spec(document: Document, services: TheServices, caller: TheCaller) -> CheckedSpec:
     """Check the spec of a job or a sweep against the data, your limits and the workers. Nothing is stored."""
     if isinstance(document, dict) and "sweep" in document:
-        spec = cluster.sweeps.dry_run(caller.name, document)
+        spec = services.sweeps.dry_run(caller.name, document)
         *_, example = parse_sweep(spec)
     else:
-        spec = (example := cluster.jobs.dry_run(caller.name, parse_new_job(document))).model_dump(mode="json")
-    warnings = warnings_for(cluster.database, cluster.jobs, caller.name, example)
-    return CheckedSpec(spec=spec, warnings=[*warnings, *failures(cluster, caller.name, example)])
+        spec = (example := services.jobs.dry_run(caller.name, parse_new_job(document))).model_dump(mode="json")
+    warnings = warnings_for(services.database, services.jobs, caller.name, example)
+    return CheckedSpec(spec=spec, warnings=[*warnings, *failures(services, caller.name, example)])
 
 
 @router.get("/jobs/{job_id}/spec")
-def get_given_spec(job_id: str, cluster: TheCluster) -> GivenSpec:
+def get_given_spec(job_id: str, services: TheServices) -> GivenSpec:
     """The spec to clone the job from. Of a job from release 0.1.0, only the stored spec is left."""
-    job = cluster.jobs.get(job_id)
+    job = services.jobs.get(job_id)
     given = {"name": job.name} | (job.given or job.spec) | job.labels
     return GivenSpec(given=given, filled=parse_job(given).model_dump(mode="json"))

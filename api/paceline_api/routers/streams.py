@@ -7,7 +7,7 @@ from fastapi.sse import EventSourceResponse
 from paceline.spec import SpecError
 from paceline.spec.fields import unknown
 from paceline_api.access import TheCaller
-from paceline_api.dependencies import TheCluster
+from paceline_api.dependencies import TheServices
 from paceline_api.following import Follower, TheFollowers
 from paceline_api.streaming import POSITION_PATTERN, TYPES, Position
 
@@ -28,7 +28,7 @@ async def _follower(job_id: str, caller: TheCaller, followers: TheFollowers) -> 
 @router.get("/stream", response_class=Response, responses=_EVENTS)
 def stream_job(
     job_id: str,
-    cluster: TheCluster,
+    services: TheServices,
     request: Request,
     follower: Annotated[Follower, Depends(_follower)],
     types: Annotated[str, Query(description="The events wanted, with commas between.")] = ",".join(TYPES),
@@ -39,12 +39,12 @@ def stream_job(
     after_log: After = 0,
 ) -> Response:
     """Server-sent events: all that has happened, then all that happens, and `end` once the job has ended."""
-    cluster.jobs.get(job_id)
+    services.jobs.get(job_id)
     wanted = frozenset(word.strip() for word in types.split(","))
     if wrong := wanted - {*TYPES, "end"}:
         raise SpecError({"types": unknown("type of event", min(wrong), TYPES)})
     if last_event_id:
         position = Position.parse(last_event_id)
     else:
-        position = Position(after_event, after_log, *cluster.feed.place_of(job_id, after_epoch, after_step))
+        position = Position(after_event, after_log, *services.feed.place_of(job_id, after_epoch, after_step))
     return EventSourceResponse(request.app.state.streams.events(follower, position, wanted), headers=_HEADERS)

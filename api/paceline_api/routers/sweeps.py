@@ -7,14 +7,14 @@ from fastapi.responses import JSONResponse
 from paceline.spec import validate
 from paceline.spec.labels import LabelChanges
 from paceline.spec.sweep import SweepSection, SweepSpec
-from paceline.store.states import AT_REST, State, Stop
-from paceline.sweeps.search import importances
+from paceline.states import AT_REST, State, Stop
 from paceline_api.access import TheCaller
-from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, TheCluster, Wait
+from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, TheServices, Wait
 from paceline_api.following import TheFollowers
 from paceline_api.openapi import LABELS_BODY, SWEEP_EXAMPLES, document_body
 from paceline_api.sweep_views import SweepAnalysis, SweepView
 from paceline_api.views import Listing
+from paceline_control.sweeps.search import importances
 
 router = APIRouter(prefix="/sweeps", tags=["sweeps"])
 
@@ -28,7 +28,7 @@ router = APIRouter(prefix="/sweeps", tags=["sweeps"])
 )
 def submit_sweep(
     document: Document,
-    cluster: TheCluster,
+    services: TheServices,
     caller: TheCaller,
     response: Response,
     dry_run: DryRun = False,
@@ -36,16 +36,16 @@ def submit_sweep(
 ) -> Any:
     """Start a sweep, from a job's spec with a `sweep` section."""
     if dry_run:
-        return JSONResponse(cluster.sweeps.dry_run(caller.name, document))
-    sweep = cluster.sweeps.submit(caller.name, document, idempotency_key or None)
-    cluster.sweeper.wake()
+        return JSONResponse(services.sweeps.dry_run(caller.name, document))
+    sweep = services.sweeps.submit(caller.name, document, idempotency_key or None)
+    services.sweeper.wake()
     response.headers["Location"] = f"/v1/sweeps/{sweep.id}"
-    return SweepView.read(cluster.sweeps, sweep)
+    return SweepView.read(services.sweeps, sweep)
 
 
 @router.get("")
 def list_sweeps(
-    cluster: TheCluster,
+    services: TheServices,
     caller: TheCaller,
     window: Paged,
     state: State | None = None,
@@ -53,16 +53,16 @@ def list_sweeps(
     project: str | None = None,
 ) -> Listing[SweepView]:
     """Sweeps, newest first, without their trials."""
-    page = cluster.sweeps.page(caller.name, window, state=state, owner=owner, project=project)
+    page = services.sweeps.page(caller.name, window, state=state, owner=owner, project=project)
     listing = SweepView.listing(page)
-    listing.items = [SweepView.read(cluster.sweeps, each, with_trials=False) for each in page.items]
+    listing.items = [SweepView.read(services.sweeps, each, with_trials=False) for each in page.items]
     return listing
 
 
 @router.get("/{sweep_id}")
 async def get_sweep(
     sweep_id: str,
-    cluster: TheCluster,
+    services: TheServices,
     caller: TheCaller,
     followers: TheFollowers,
     request: Request,
@@ -70,48 +70,48 @@ async def get_sweep(
     trials: Annotated[bool, Query(description="Whether to include them.")] = True,
 ) -> SweepView:
     """The sweep's state, its trials and the best of them."""
-    sweep = await run_in_threadpool(cluster.sweeps.get, sweep_id)
+    sweep = await run_in_threadpool(services.sweeps.get, sweep_id)
     if wait and sweep.state not in AT_REST:
         with followers.follow(sweep_id, caller) as follower:
-            sweep = await follower.long_poll(request, sweep, wait, cluster.sweeps.get)
-    return await run_in_threadpool(SweepView.read, cluster.sweeps, sweep, trials)
+            sweep = await follower.long_poll(request, sweep, wait, services.sweeps.get)
+    return await run_in_threadpool(SweepView.read, services.sweeps, sweep, trials)
 
 
 @router.get("/{sweep_id}/analysis")
-def analyse_sweep(sweep_id: str, cluster: TheCluster) -> SweepAnalysis:
+def analyse_sweep(sweep_id: str, services: TheServices) -> SweepAnalysis:
     """How much each parameter matters, and the curve of each job."""
-    spec = SweepSpec.model_validate(cluster.sweeps.get(sweep_id).spec["sweep"])
-    results = [(each.parameters, each.values[0]) for each in cluster.sweeps.trials(sweep_id) if each.values]
-    return SweepAnalysis(importances=importances(spec, results), curves=cluster.sweeps.curves(sweep_id))
+    spec = SweepSpec.model_validate(services.sweeps.get(sweep_id).spec["sweep"])
+    results = [(each.parameters, each.values[0]) for each in services.sweeps.trials(sweep_id) if each.values]
+    return SweepAnalysis(importances=importances(spec, results), curves=services.sweeps.curves(sweep_id))
 
 
 @router.patch("/{sweep_id}", openapi_extra=LABELS_BODY)
-def change_sweep(sweep_id: str, document: Document, cluster: TheCluster, caller: TheCaller) -> SweepView:
+def change_sweep(sweep_id: str, document: Document, services: TheServices, caller: TheCaller) -> SweepView:
     """Change the sweep's name, or the tags or the project of the sweep and all of its jobs."""
-    changed = cluster.sweeps.relabel(sweep_id, caller.name, validate(LabelChanges, document))
-    return SweepView.read(cluster.sweeps, changed)
+    changed = services.sweeps.relabel(sweep_id, caller.name, validate(LabelChanges, document))
+    return SweepView.read(services.sweeps, changed)
 
 
 @router.post("/{sweep_id}/cancel")
-def cancel_sweep(sweep_id: str, cluster: TheCluster) -> SweepView:
+def cancel_sweep(sweep_id: str, services: TheServices) -> SweepView:
     """Cancel its jobs, and start no more."""
-    return SweepView.read(cluster.sweeps, cluster.sweeps.stop(sweep_id, Stop.CANCEL))
+    return SweepView.read(services.sweeps, services.sweeps.stop(sweep_id, Stop.CANCEL))
 
 
 @router.post("/{sweep_id}/pause")
-def pause_sweep(sweep_id: str, cluster: TheCluster) -> SweepView:
+def pause_sweep(sweep_id: str, services: TheServices) -> SweepView:
     """Pause its jobs, and start no more."""
-    return SweepView.read(cluster.sweeps, cluster.sweeps.stop(sweep_id, Stop.PAUSE))
+    return SweepView.read(services.sweeps, services.sweeps.stop(sweep_id, Stop.PAUSE))
 
 
 @router.post("/{sweep_id}/resume")
-def resume_sweep(sweep_id: str, cluster: TheCluster) -> SweepView:
+def resume_sweep(sweep_id: str, services: TheServices) -> SweepView:
     """Go on with a paused or cancelled sweep."""
-    return SweepView.read(cluster.sweeps, cluster.sweeps.resume(sweep_id))
+    return SweepView.read(services.sweeps, services.sweeps.resume(sweep_id))
 
 
 @router.delete("/{sweep_id}", status_code=204)
-def delete_sweep(sweep_id: str, cluster: TheCluster) -> None:
+def delete_sweep(sweep_id: str, services: TheServices) -> None:
     """Remove an ended sweep, with all of its jobs."""
-    cluster.sweeps.delete(sweep_id)
-    cluster.janitor.wake()
+    services.sweeps.delete(sweep_id)
+    services.janitor.wake()

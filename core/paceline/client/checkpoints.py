@@ -12,7 +12,7 @@ from typing import Any
 from paceline.client.transport import Json
 from paceline.errors import printable
 from paceline.formats.checkpoint import MANIFEST, CheckpointError
-from paceline.formats.replacing import check_replaceable, put
+from paceline.formats.files.replacing import check_replaceable, put
 
 BLOCK_BYTES = 1 << 16
 

@@ -19,16 +19,16 @@ from paceline.client.teams import Teams
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.client.uploads import code_of, dataset_of, packed, upload
 from paceline.errors import PacelineError
-from paceline.formats.bases import CONFIG, BaseFiles, link
 from paceline.formats.checkpoint import read_manifest
-from paceline.formats.code_folder import git_state, loose_code
-from paceline.formats.frames import is_frame
-from paceline.formats.local import LocalSpec, local_files, named_paths
+from paceline.formats.files.code_folder import git_state, loose_code
+from paceline.formats.files.local import LocalSpec, local_files, named_paths
+from paceline.formats.pretrained import CONFIG, BaseFiles, link
+from paceline.formats.tables.frames import is_frame
 from paceline.home import Home
 from paceline.names import is_sweep_id
 from paceline.settings import Settings
-from paceline.spec.pretrained import BASE
-from paceline.store.states import AT_REST
+from paceline.spec.training.pretrained import BASE
+from paceline.states import AT_REST
 
 PathLike = str | os.PathLike[str]
 Spec = Mapping[str, Any] | PathLike

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from paceline.errors import PacelineError
-from paceline.formats.digests import file_sha256
-from paceline.formats.frames import is_from, pandas_columns
+from paceline.formats.files.digests import file_sha256
+from paceline.formats.tables.frames import is_from, pandas_columns
 
 CATEGORIES_KEY = "paceline.categories"
 """In the file's metadata, the categorical columns as a JSON list. Parquet's own types do not mark them."""

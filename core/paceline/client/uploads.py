@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from paceline.client.transport import Json, Transport, json_body
-from paceline.formats.archives import write_zip
-from paceline.formats.code_folder import list_code, listing_sha256
-from paceline.formats.digests import dataset_sha256, file_sha256
-from paceline.formats.local import local_files
+from paceline.formats.files.archives import write_zip
+from paceline.formats.files.code_folder import list_code, listing_sha256
+from paceline.formats.files.digests import dataset_sha256, file_sha256
+from paceline.formats.files.local import local_files
 
 MAX_LOOSE_FILES = 100
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
-from paceline.formats.streams import BLOCK_BYTES, DataError, bounded, gunzipped, naming, peek
+from paceline.formats.files.streams import BLOCK_BYTES, DataError, bounded, gunzipped, naming, peek
 
 if TYPE_CHECKING:  # the process that reads a table's header starts a third sooner without it
     import numpy as np

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from paceline.errors import PacelineError
-from paceline.formats.digests import file_sha256
+from paceline.formats.files.digests import file_sha256
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from paceline.formats.columns import column_finder
-from paceline.formats.survey import Survey
+from paceline.formats.inspection import Survey
+from paceline.formats.tables.columns import column_finder
 from paceline.formats.transitions import choose_transitions
 from paceline.spec import DataSpec, JobSpec, SpecError
+from paceline.spec.families.kind import Labels
 from paceline.spec.fields import unknown
-from paceline.spec.kind import Labels
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Any
 
-from paceline.formats.archives import ZIP, members, open_zip
-from paceline.formats.headers import TableFormat
-from paceline.formats.isolation import isolated
+from paceline.formats.files.archives import ZIP, members, open_zip
+from paceline.formats.files.isolation import isolated
+from paceline.formats.files.streams import Opener, naming, peek
+from paceline.formats.inspection import ALLOWANCE, METADATA, is_image, table_columns
 from paceline.formats.limits import Limits
-from paceline.formats.streams import Opener, naming, peek
-from paceline.formats.survey import ALLOWANCE, METADATA, is_image, table_columns
+from paceline.formats.tables.headers import TableFormat
 
 
 def columns_of(names: Collection[str], open_file: Opener, limits: Limits, form: TableFormat) -> list[str] | None:

@@ -9,8 +9,8 @@ from typing import IO, Any
 import charset_normalizer
 import numpy as np
 
+from paceline.formats.files.streams import ENCODINGS, DataError, gunzipped, naming
 from paceline.formats.instances import ROUNDINGS, Floats, Instance
-from paceline.formats.streams import ENCODINGS, DataError, gunzipped, naming
 
 MAX_BYTES = 64 << 20
 MAX_NODES = 100_000

@@ -10,13 +10,13 @@ from paceline.errors import ConflictError
 from paceline.spec.data import DataSpec, Seed
 from paceline.spec.environment import is_empty
 from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, refuse, unknown
-from paceline.spec.memory import Footprint, MemoryUse
-from paceline.spec.optimizers import FUSED, OptimizerSpec
-from paceline.spec.pretrained import BASE, BASE_FIELD, TOKEN, PretrainedSpec
 from paceline.spec.problems import SpecError
-from paceline.spec.schedules import CosineSchedule, ScheduleSpec, SurveySpec
 from paceline.spec.trainers import TrainerSpec, trainer_adapter
-from paceline.spec.watches import BestSpec, EarlyStoppingSpec, WatchSpec, stand_in
+from paceline.spec.training.memory import Footprint, MemoryUse
+from paceline.spec.training.optimizers import FUSED, OptimizerSpec
+from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN, PretrainedSpec
+from paceline.spec.training.schedules import CosineSchedule, ScheduleSpec, SurveySpec
+from paceline.spec.training.watches import BestSpec, EarlyStoppingSpec, WatchSpec, stand_in
 from paceline.spec.workload import (
     CheckpointSpec,
     Epochs,

@@ -6,8 +6,8 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator
 
+from paceline.spec.families.kind import KindSpec
 from paceline.spec.fields import tagged
-from paceline.spec.kind import KindSpec
 from paceline.spec.problems import SpecError
 from paceline.spec.text import MAX_DEPTH, parse_value
 from paceline.spec.trainers import kinds

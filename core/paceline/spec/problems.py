@@ -7,10 +7,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from paceline.errors import PacelineError
+from paceline.spec.families.kind import KindSpec
 from paceline.spec.fields import nearest, unknown
-from paceline.spec.kind import KindSpec
-from paceline.spec.optimizers import OPTIMIZERS, OptimizerSpec
 from paceline.spec.trainers import kinds
+from paceline.spec.training.optimizers import OPTIMIZERS, OptimizerSpec
 
 MAX_PROBLEMS = 50
 

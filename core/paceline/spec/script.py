@@ -17,7 +17,7 @@ from pydantic import (
 from paceline.formats.checkpoint import FileName
 from paceline.spec.environment import OR_EMPTY, Word, is_empty
 from paceline.spec.fields import Name, NonNegative, Section, refuse
-from paceline.spec.watches import BestSpec, Mode
+from paceline.spec.training.watches import BestSpec, Mode
 from paceline.spec.workload import GitSpec, JobChanges, ResumePoint, WorkloadSpec
 
 MAX_RANGE_CHARACTERS = 1_000_000
@@ -107,7 +107,7 @@ class _Command(Section):
 class ScriptSpec(WorkloadSpec, _Command):
     """A job that runs a command."""
 
-    runner = "paceline_worker.scripts.workload:Script"
+    runner = "paceline_worker.workloads.scripts.workload:Script"
     unpacks_uploads = True
 
     @model_validator(mode="before")

@@ -15,7 +15,7 @@ from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, S
 from paceline.spec.labels import LABELS
 from paceline.spec.overrides import overridden
 from paceline.spec.problems import SpecError, validate
-from paceline.spec.watches import Mode, infer_mode, missing_mode
+from paceline.spec.training.watches import Mode, infer_mode, missing_mode
 from paceline.spec.workload import WorkloadSpec
 from paceline.spec.workloads import parse_job, parse_new_job
 

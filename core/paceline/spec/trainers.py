@@ -8,21 +8,21 @@ from typing import Annotated, Any
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, TypeAdapter
 
 from paceline.plugins import plugins
+from paceline.spec.families.kind import KindSpec
 from paceline.spec.fields import tagged
-from paceline.spec.kind import KindSpec
 
 KINDS: dict[str, type[KindSpec]] = {
-    "supervised": resolve_name("paceline.spec.supervised:SupervisedSpec"),
-    "language_model": resolve_name("paceline.spec.language_model:LanguageModelSpec"),
-    "vae": resolve_name("paceline.spec.generative:VaeSpec"),
-    "gan": resolve_name("paceline.spec.generative:GanSpec"),
-    "vae_gan": resolve_name("paceline.spec.generative:VaeGanSpec"),
-    "energy": resolve_name("paceline.spec.generative:EnergySpec"),
-    "contrastive": resolve_name("paceline.spec.representation:ContrastiveSpec"),
-    "multiview": resolve_name("paceline.spec.representation:MultiviewSpec"),
-    "off_policy": resolve_name("paceline.spec.off_policy:OffPolicySpec"),
-    "routing": resolve_name("paceline.spec.routing:RoutingSpec"),
-    "custom": resolve_name("paceline.spec.supervised:CustomSpec"),
+    "supervised": resolve_name("paceline.spec.families.supervised:SupervisedSpec"),
+    "language_model": resolve_name("paceline.spec.families.language_model:LanguageModelSpec"),
+    "vae": resolve_name("paceline.spec.families.generative:VaeSpec"),
+    "gan": resolve_name("paceline.spec.families.generative:GanSpec"),
+    "vae_gan": resolve_name("paceline.spec.families.generative:VaeGanSpec"),
+    "energy": resolve_name("paceline.spec.families.generative:EnergySpec"),
+    "contrastive": resolve_name("paceline.spec.families.representation:ContrastiveSpec"),
+    "multiview": resolve_name("paceline.spec.families.representation:MultiviewSpec"),
+    "off_policy": resolve_name("paceline.spec.families.off_policy:OffPolicySpec"),
+    "routing": resolve_name("paceline.spec.families.routing:RoutingSpec"),
+    "custom": resolve_name("paceline.spec.families.supervised:CustomSpec"),
 }
 """The built-in families."""
 

@@ -11,9 +11,9 @@ from paceline.formats.checkpoint import MANIFEST, WEIGHTS
 from paceline.spec.environment import EnvironmentSpec, is_empty
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section, refuse
 from paceline.spec.labels import LabelsSpec
-from paceline.spec.memory import Footprint
-from paceline.spec.pretrained import PretrainedSpec
 from paceline.spec.problems import SpecError, validate
+from paceline.spec.training.memory import Footprint
+from paceline.spec.training.pretrained import PretrainedSpec
 
 Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]

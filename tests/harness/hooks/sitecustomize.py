@@ -55,5 +55,5 @@ def install():
     TrainState.step = step
 
 
-if "paceline_worker.ranks.server" in sys.orig_argv:
+if "paceline_worker.runtime.server" in sys.orig_argv:
     install()

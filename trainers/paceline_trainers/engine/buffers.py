@@ -7,7 +7,7 @@ its rank has seen before.
 import torch
 from torch import Tensor, nn
 
-from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.distributed.group import Group
 
 
 class RunningBuffers:

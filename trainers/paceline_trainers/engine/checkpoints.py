@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from paceline import __version__
 from paceline.formats.checkpoint import MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
+from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.group import Group
-from paceline_trainers.engine.metrics import diverged
 from paceline_trainers.engine.parts import Part, plain_key
-from paceline_trainers.engine.reporter import Reporter, Saved
+from paceline_trainers.engine.reporting.metrics import diverged
+from paceline_trainers.engine.reporting.reporter import Reporter, Saved
 
 
 class DiskError(Exception):

@@ -7,8 +7,8 @@ from typing import Any
 
 from paceline.spec import TrainingSpec
 from paceline.spec.fields import unknown
-from paceline.spec.schedules import PlateauSchedule
-from paceline.spec.watches import BestSpec, WatchSpec, assumed_mode, stand_in
+from paceline.spec.training.schedules import PlateauSchedule
+from paceline.spec.training.watches import BestSpec, WatchSpec, assumed_mode, stand_in
 from paceline_trainers.engine.batches import Rows, Splits
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.train_state import TrainState

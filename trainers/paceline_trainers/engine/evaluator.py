@@ -8,9 +8,9 @@ from torch import Tensor
 
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
-from paceline_trainers.engine.group import Group
+from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.randomness import BatchSampler
-from paceline_trainers.engine.reporter import Reporter
+from paceline_trainers.engine.reporting.reporter import Reporter
 from paceline_trainers.engine.train_state import TrainState
 
 

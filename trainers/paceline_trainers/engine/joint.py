@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline_trainers.engine.batches import Batch
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.optimizers import PartOptimizer
+from paceline_trainers.engine.optim.optimizers import PartOptimizer
 from paceline_trainers.engine.parts import Losses
 
 Embed = Callable[[Batch], Mapping[str, Tensor]]

@@ -16,12 +16,12 @@ from paceline.spec import TrainingSpec
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Splits
 from paceline_trainers.engine.decisions import EpochController, EpochDecision, assume_modes
+from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.evaluator import Evaluator
-from paceline_trainers.engine.group import Group
-from paceline_trainers.engine.metrics import diverged
-from paceline_trainers.engine.progress import ProgressTracker
-from paceline_trainers.engine.reporter import Progress, Reporter, Saved, describe_scores
+from paceline_trainers.engine.reporting.metrics import diverged
+from paceline_trainers.engine.reporting.progress import ProgressTracker
+from paceline_trainers.engine.reporting.reporter import Progress, Reporter, Saved, describe_scores
 from paceline_trainers.engine.train_state import TrainState, resolve_precision
 from paceline_trainers.engine.trainer import Stateful, Trainer
 

@@ -16,18 +16,18 @@ from torch import Tensor
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine.batches import Batch, Rows, Source, TensorSource
 from paceline_trainers.engine.buffers import RunningBuffers
-from paceline_trainers.engine.compiled_steps import CompiledSteps
+from paceline_trainers.engine.compile.compiled_steps import CompiledSteps
+from paceline_trainers.engine.distributed.gradients import GradientBuffer
+from paceline_trainers.engine.distributed.group import Group
+from paceline_trainers.engine.distributed.summation import share_of
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.gradients import GradientBuffer
-from paceline_trainers.engine.group import Group
 from paceline_trainers.engine.joint import Embed, GradientCache
 from paceline_trainers.engine.lookahead import Lookahead
-from paceline_trainers.engine.metrics import FLAGS, MetricAccumulator
-from paceline_trainers.engine.optimizers import PartOptimizer
+from paceline_trainers.engine.optim.optimizers import PartOptimizer
 from paceline_trainers.engine.parts import Gate, Losses, Objective
 from paceline_trainers.engine.randomness import BatchSampler, Seeder, derive_seed
-from paceline_trainers.engine.reporter import Reporter
-from paceline_trainers.engine.summation import share_of
+from paceline_trainers.engine.reporting.metrics import FLAGS, MetricAccumulator
+from paceline_trainers.engine.reporting.reporter import Reporter
 from paceline_trainers.engine.update import GradientAccumulator
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paceline_trainers.engine.distributed.gradients import SCALARS
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.gradients import SCALARS
-from paceline_trainers.engine.metrics import FLAGS
 from paceline_trainers.engine.parts import Losses
+from paceline_trainers.engine.reporting.metrics import FLAGS
 
 FIRST_LOSS = len(FLAGS) + 1
 """The scalars of an update are the flags, the denominator, the losses and the metrics, in that order."""

@@ -16,17 +16,17 @@ from paceline.spec.fields import unknown
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
 from paceline_trainers.engine.buffers import RunningBuffers
-from paceline_trainers.engine.compiled_steps import CompiledSteps
-from paceline_trainers.engine.compiling import choose, compile_networks
-from paceline_trainers.engine.ema import WeightEMA
+from paceline_trainers.engine.compile.compiled_steps import CompiledSteps
+from paceline_trainers.engine.compile.compiling import choose, compile_networks
+from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.group import Group
-from paceline_trainers.engine.metrics import FLAGS, MetricAccumulator
-from paceline_trainers.engine.optimizers import PartOptimizer, check_groups
+from paceline_trainers.engine.optim.ema import WeightEMA
+from paceline_trainers.engine.optim.optimizers import PartOptimizer, check_groups
+from paceline_trainers.engine.optim.schedules import Schedule
 from paceline_trainers.engine.randomness import Seeder
-from paceline_trainers.engine.reporter import Reporter
+from paceline_trainers.engine.reporting.metrics import FLAGS, MetricAccumulator
+from paceline_trainers.engine.reporting.reporter import Reporter
 from paceline_trainers.engine.run import Run
-from paceline_trainers.engine.schedules import Schedule
 from paceline_trainers.engine.trainer import Stateful, Trainer
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from paceline_trainers.engine.gradients import GradientBuffer
-from paceline_trainers.engine.metrics import FLAGS, UpdateResult
+from paceline_trainers.engine.distributed.gradients import GradientBuffer
 from paceline_trainers.engine.parts import Gate, Losses
+from paceline_trainers.engine.reporting.metrics import FLAGS, UpdateResult
 from paceline_trainers.engine.totals import FIRST_LOSS, ChunkTotals, ScalarNames
 
 

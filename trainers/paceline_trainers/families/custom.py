@@ -1,8 +1,8 @@
 """The user's own Trainer."""
 
 from paceline.spec import JobSpec
-from paceline.spec.supervised import CustomSpec
-from paceline_trainers.datasets.description import Description
+from paceline.spec.families.supervised import CustomSpec
+from paceline_trainers.data.description import Description
 from paceline_trainers.engine import Trainer
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor

@@ -6,9 +6,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from paceline.spec import JobSpec
-from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.loading import Loader
-from paceline_trainers.datasets.rows import RowLoader
+from paceline_trainers.data.description import Description
+from paceline_trainers.data.loading import Loader
+from paceline_trainers.data.rows import RowLoader
 from paceline_trainers.engine import Trainer
 from paceline_trainers.families.predictor import Predictor
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline.formats.figures import Grid, Scatter
-from paceline_trainers.datasets.spaces import Space
+from paceline_trainers.families.generative.spaces import Space
 
 COLUMNS = 10
 MAX_GRID = (720, 720)

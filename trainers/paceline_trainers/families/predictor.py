@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from paceline.formats.checkpoint import CheckpointError
 from paceline.spec import JobSpec
-from paceline.spec.routing import SearchKind
-from paceline_trainers.datasets.cache import NumpyArray
-from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.inference import Fetched, Preprocessor, open_rows, rows_in_memory
+from paceline.spec.families.routing import SearchKind
+from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.description import Description
+from paceline_trainers.data.inference import Fetched, Preprocessor, open_rows, rows_in_memory
 from paceline_trainers.engine import Batch, Source, Trainer
+from paceline_trainers.families.generative.sampling import Sampler
 from paceline_trainers.families.routing.solver import Solver
-from paceline_trainers.families.sampling import Sampler
-from paceline_trainers.families.thresholds import decide
+from paceline_trainers.families.supervised.thresholds import decide
 
 TABULAR_CHUNK = 512
 """A small table trains in batches that would be slow for predicting a large one."""

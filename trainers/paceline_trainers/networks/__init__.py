@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from torch import nn
 
-from paceline.spec.networks import AutoNetwork, CnnSpec, CustomNetwork, MlpSpec, ResnetSpec
+from paceline.spec.training.networks import AutoNetwork, CnnSpec, CustomNetwork, MlpSpec, ResnetSpec
 from paceline_trainers.networks.cnn import cnn
 from paceline_trainers.networks.mlp import mlp
 from paceline_trainers.networks.resnet import resnet

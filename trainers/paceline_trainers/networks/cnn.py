@@ -3,7 +3,7 @@ import math
 import torch
 from torch import nn
 
-from paceline.spec.networks import CnnSpec
+from paceline.spec.training.networks import CnnSpec
 from paceline_trainers.networks.mlp import mlp
 
 MAX_SIDE = 8

@@ -1,6 +1,6 @@
 from torch import Tensor, nn
 
-from paceline.spec.networks import ResnetSpec
+from paceline.spec.training.networks import ResnetSpec
 from paceline_trainers.networks.cnn import channels_last, group_norm
 
 LARGE_SIDE = 96

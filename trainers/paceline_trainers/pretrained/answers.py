@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from paceline.formats.streams import DataError
-from paceline.spec.language_model import TEMPLATE_FIELD
-from paceline_trainers.datasets.conversations import Conversation
-from paceline_trainers.datasets.messages import REASONING, Message
+from paceline.formats.files.streams import DataError
+from paceline.spec.families.language_model import TEMPLATE_FIELD
+from paceline_trainers.data.text.conversations import Conversation
+from paceline_trainers.data.text.messages import REASONING, Message
 from paceline_trainers.pretrained.dialects import MARK, Dialect, parameters_of
 
 Piece = tuple[str, bool]

@@ -12,27 +12,26 @@ import torch
 import transformers
 from torch import Tensor
 
-from paceline.formats.headers import RULES
+from paceline.formats.tables.headers import RULES
 from paceline.spec import DataSpec, JobSpec
-from paceline.spec.kind import KindSpec, Labels
-from paceline_trainers.bases import open_base
-from paceline_trainers.datasets.augment import Augment
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.cache import NumpyArray
-from paceline_trainers.datasets.description import Description, some
-from paceline_trainers.datasets.features import TableInputs
-from paceline_trainers.datasets.fitting import fit_inputs
-from paceline_trainers.datasets.inputs import ArrayInputs
-from paceline_trainers.datasets.labels import encode_targets
-from paceline_trainers.datasets.loading import DataContext
-from paceline_trainers.datasets.reading import DatasetReader, Fitted, Reading
-from paceline_trainers.datasets.rows import FileRows, Views
-from paceline_trainers.datasets.tables import Table, row_of_table
-from paceline_trainers.datasets.targets import Target
-from paceline_trainers.datasets.tokens import TokenSource, by_length, draw_by_length
+from paceline.spec.families.kind import KindSpec, Labels
+from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.description import Description, some
+from paceline_trainers.data.fitting import fit_inputs
+from paceline_trainers.data.images.augment import Augment
+from paceline_trainers.data.inputs import ArrayInputs
+from paceline_trainers.data.labels import encode_targets
+from paceline_trainers.data.loading import DataContext
+from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.data.reading import DatasetReader, Fitted, Reading
+from paceline_trainers.data.rows import FileRows, Views
+from paceline_trainers.data.tables.features import TableInputs
+from paceline_trainers.data.tables.table import Table, row_of_table
+from paceline_trainers.data.targets import Target
+from paceline_trainers.data.text.tokens import TokenSource, by_length, draw_by_length
 from paceline_trainers.engine import Batch, Part, Run, Source, Splits, TensorSource, TrainingError
 from paceline_trainers.families.family import Family
-from paceline_trainers.families.supervised import Supervised, SupervisedLoader, SupervisedPredictor
+from paceline_trainers.families.supervised.family import Supervised, SupervisedLoader, SupervisedPredictor
 from paceline_trainers.pretrained import defaults, saving
 from paceline_trainers.pretrained.features import head_inputs
 from paceline_trainers.pretrained.images import ImagePreprocessor
@@ -40,6 +39,7 @@ from paceline_trainers.pretrained.networks import Tuning, head_of, last_layer, l
 from paceline_trainers.pretrained.positions import resize_positions_deterministically
 from paceline_trainers.pretrained.reading import read_config, refusal
 from paceline_trainers.pretrained.texts import TextPreprocessor, find_text
+from paceline_trainers.pretrained_files import open_base
 
 _PROBLEMS = {
     "classification": "single_label_classification",

@@ -3,9 +3,9 @@
 import math
 
 from paceline.spec import JobSpec, TrainingSpec
-from paceline.spec.optimizers import OPTIMIZERS, GroupSpec, OptimizerSpec
-from paceline.spec.sized import SizedSpec
-from paceline_trainers.datasets.description import Description
+from paceline.spec.families.sized import SizedSpec
+from paceline.spec.training.optimizers import OPTIMIZERS, GroupSpec, OptimizerSpec
+from paceline_trainers.data.description import Description
 
 MANY_ROWS = 2000
 HEAD_BOOST = 10.0

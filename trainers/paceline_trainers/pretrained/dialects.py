@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from paceline.formats.streams import DataError
-from paceline.spec.language_model import TEMPLATE_FIELD
-from paceline_trainers.datasets.conversations import Conversation
-from paceline_trainers.datasets.messages import Message
+from paceline.formats.files.streams import DataError
+from paceline.spec.families.language_model import TEMPLATE_FIELD
+from paceline_trainers.data.text.conversations import Conversation
+from paceline_trainers.data.text.messages import Message
 
 MARK = "9f2c71PacelineAnswer4be0d8"
 """Stands in for some text, to show whether and where the template puts it."""

@@ -11,22 +11,21 @@ import numpy as np
 import transformers
 from pydantic import BaseModel
 
-from paceline.formats.bases import TEMPLATE, TOOL_TEMPLATE
-from paceline.formats.streams import DataError
+from paceline.formats.files.streams import DataError
+from paceline.formats.pretrained import TEMPLATE, TOOL_TEMPLATE
 from paceline.spec import JobSpec
-from paceline.spec.language_model import LanguageModelSpec
-from paceline.spec.pretrained import BASE
-from paceline_trainers.bases import open_base
-from paceline_trainers.datasets import fingerprints
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.cache import NumpyArray
-from paceline_trainers.datasets.conversations import OTHER_NAMES, conversations, field_names, known_columns
-from paceline_trainers.datasets.description import Description, some
-from paceline_trainers.datasets.holdout import hold_out, picks_split
-from paceline_trainers.datasets.loading import Loader
-from paceline_trainers.datasets.records import read_records
-from paceline_trainers.datasets.ties import Ties
-from paceline_trainers.datasets.tokens import TokenRow, Tokens, TokenSource, by_length
+from paceline.spec.families.language_model import LanguageModelSpec
+from paceline.spec.training.pretrained import BASE
+from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.description import Description, some
+from paceline_trainers.data.loading import Loader
+from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.data.splits import fingerprints
+from paceline_trainers.data.splits.holdout import hold_out, picks_split
+from paceline_trainers.data.splits.ties import Ties
+from paceline_trainers.data.text.conversations import OTHER_NAMES, conversations, field_names, known_columns
+from paceline_trainers.data.text.records import read_records
+from paceline_trainers.data.text.tokens import TokenRow, Tokens, TokenSource, by_length
 from paceline_trainers.engine import Splits
 from paceline_trainers.pretrained.networks import outline
 from paceline_trainers.pretrained.reading import (
@@ -39,6 +38,7 @@ from paceline_trainers.pretrained.reading import (
     refusal,
 )
 from paceline_trainers.pretrained.templates import Template
+from paceline_trainers.pretrained_files import open_base
 
 USUAL_MAX_TOKENS = 2048
 LONG_MAX_TOKENS = 32_768

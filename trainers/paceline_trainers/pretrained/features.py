@@ -9,8 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.cache import Alive, Location, mapped, npy_writer
+from paceline_trainers.data.cache import Alive, Location, mapped, npy_writer
+from paceline_trainers.data.pretrained import PretrainedBase
 
 BLOCK_ROWS = 16
 """Fixed, as rounding depends on the rows that go through the model together."""

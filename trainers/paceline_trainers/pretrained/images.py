@@ -8,12 +8,12 @@ import torch
 import transformers
 from PIL import Image
 
-from paceline.formats.bases import PROCESSOR
-from paceline.formats.streams import DataError
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.cache import Alive, Decoded, Location, NumpyArray, mapped, npy_writer
-from paceline_trainers.datasets.inputs import MAX_CHANNELS, ArrayInputs, image_layout
-from paceline_trainers.datasets.reading import Fitted, Reading
+from paceline.formats.files.streams import DataError
+from paceline.formats.pretrained import PROCESSOR
+from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray, mapped, npy_writer
+from paceline_trainers.data.inputs import MAX_CHANNELS, ArrayInputs, image_layout
+from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.data.reading import Fitted, Reading
 from paceline_trainers.engine import TensorSource
 from paceline_trainers.pretrained.reading import LOCAL_AND_SAFE, explained, refusal
 

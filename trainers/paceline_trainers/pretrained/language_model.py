@@ -18,18 +18,18 @@ from torch.nn import functional
 
 from paceline.formats.checkpoint import CheckpointError
 from paceline.formats.figures import COMPLETIONS, Completion, Completions, Figure
-from paceline.formats.json_rows import Placed
-from paceline.formats.local import local_files
-from paceline.formats.streams import DataError
+from paceline.formats.files.local import local_files
+from paceline.formats.files.streams import DataError
+from paceline.formats.tables.json_rows import Placed
 from paceline.spec import JobSpec
-from paceline.spec.language_model import LanguageModelSpec
-from paceline_trainers.datasets.cache import Location, NumpyArray
-from paceline_trainers.datasets.conversations import conversations, known_columns
-from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.inference import Fetched, columns_of, kept_columns
-from paceline_trainers.datasets.messages import without_padding
-from paceline_trainers.datasets.records import read_records
-from paceline_trainers.datasets.tokens import Tokens, TokenSource, draw_by_length
+from paceline.spec.families.language_model import LanguageModelSpec
+from paceline_trainers.data.cache import Location, NumpyArray
+from paceline_trainers.data.description import Description
+from paceline_trainers.data.inference import Fetched, columns_of, kept_columns
+from paceline_trainers.data.text.conversations import conversations, known_columns
+from paceline_trainers.data.text.messages import without_padding
+from paceline_trainers.data.text.records import read_records
+from paceline_trainers.data.text.tokens import Tokens, TokenSource, draw_by_length
 from paceline_trainers.engine import Batch, Losses, Run, Source, Trainer
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor

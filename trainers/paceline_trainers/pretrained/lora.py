@@ -9,8 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from paceline.spec.fields import unknown
-from paceline.spec.pretrained import ALL_LINEAR, LoraSpec
-from paceline_trainers.datasets.base import PretrainedBase
+from paceline.spec.training.pretrained import ALL_LINEAR, LoraSpec
+from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.engine import TrainingError
 from paceline_trainers.pretrained.reading import explained
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.formats.bases import is_model
-from paceline.spec.pretrained import PretrainedSpec
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.description import some
+from paceline.formats.pretrained import is_model
+from paceline.spec.training.pretrained import PretrainedSpec
+from paceline_trainers.data.description import some
+from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.engine import Part
 from paceline_trainers.pretrained.lora import add_lora, holds_experts, merge_lora
 from paceline_trainers.pretrained.reading import LOCAL_AND_SAFE, explained, refusal

@@ -8,11 +8,11 @@ import transformers
 from transformers.utils import logging
 
 from paceline.errors import PacelineError
-from paceline.formats.bases import PretrainedError, check_settings, has_vocabulary
-from paceline.spec.pretrained import BASE_FIELD
-from paceline_trainers.bases import classes_of_transformers
-from paceline_trainers.datasets.base import PretrainedBase
+from paceline.formats.pretrained import PretrainedError, check_settings, has_vocabulary
+from paceline.spec.training.pretrained import BASE_FIELD
+from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.engine import TrainingError
+from paceline_trainers.pretrained_files import classes_of_transformers
 
 LOCAL_AND_SAFE: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 MAX_LAYERS = 1000

@@ -10,9 +10,9 @@ import torch
 
 from paceline.formats.checkpoint import CheckpointError
 from paceline.spec import JobSpec
-from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.targets import Target
-from paceline_trainers.families.thresholds import THRESHOLD, threshold_of
+from paceline_trainers.data.description import Description
+from paceline_trainers.data.targets import Target
+from paceline_trainers.families.supervised.thresholds import THRESHOLD, threshold_of
 from paceline_trainers.pretrained.networks import Tuning
 from paceline_trainers.pretrained.reading import quietly
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from paceline.formats.streams import DataError
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.conversations import Conversation
-from paceline_trainers.datasets.tokens import TokenRow
+from paceline.formats.files.streams import DataError
+from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.data.text.conversations import Conversation
+from paceline_trainers.data.text.tokens import TokenRow
 from paceline_trainers.pretrained.answers import MarkedChat, Piece, pieces_by_rules_2
 from paceline_trainers.pretrained.dialects import MARK, SOME_TOOL, Dialect
 from paceline_trainers.pretrained.reading import refusal

@@ -10,20 +10,20 @@ import numpy as np
 import transformers
 from torch import Tensor
 
-from paceline.formats.columns import column_finder
+from paceline.formats.files.streams import DataError
 from paceline.formats.roles import choose_columns
-from paceline.formats.streams import DataError
+from paceline.formats.tables.columns import column_finder
 from paceline.spec import DataSpec
 from paceline.spec.fields import unknown
-from paceline_trainers.datasets.advice import CutTextsWarning
-from paceline_trainers.datasets.base import PretrainedBase
-from paceline_trainers.datasets.cache import Alive, Location
-from paceline_trainers.datasets.features import TableInputs
-from paceline_trainers.datasets.loading import DataContext
-from paceline_trainers.datasets.reading import Fitted, Reading
-from paceline_trainers.datasets.table_options import table_options
-from paceline_trainers.datasets.tables import Table, read_table, row_of_table
-from paceline_trainers.datasets.tokens import TokenRow, Tokens, TokenSource
+from paceline_trainers.data.advice import CutTextsWarning
+from paceline_trainers.data.cache import Alive, Location
+from paceline_trainers.data.loading import DataContext
+from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.data.reading import Fitted, Reading
+from paceline_trainers.data.tables.features import TableInputs
+from paceline_trainers.data.tables.options import table_options
+from paceline_trainers.data.tables.table import Table, read_table, row_of_table
+from paceline_trainers.data.text.tokens import TokenRow, Tokens, TokenSource
 from paceline_trainers.engine import Batch, TrainingError
 from paceline_trainers.pretrained.reading import check_vocabulary, choose_max_tokens, context_length, read_tokenizer
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from paceline.errors import PacelineError
 from paceline.settings import Settings
 from paceline_worker.doctor.checks import Check, CheckError
-from paceline_worker.sandbox import Sandbox
+from paceline_worker.runtime.sandbox import Sandbox
 
 SHARED_MEMORY = Path("/dev/shm")
 MIN_FREE_BYTES = 10**9

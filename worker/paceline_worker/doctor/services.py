@@ -9,12 +9,12 @@ from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote
 
-from paceline.broker import Broker
 from paceline.client import Client
 from paceline.errors import PacelineError
 from paceline.settings import MEMORY_BROKER, Settings
-from paceline.storage import MissingObjectError, Storage
-from paceline.store.database import SCHEMA_REVISION, Database, DatabaseDownError
+from paceline_control.broker import Broker
+from paceline_control.storage import MissingObjectError, Storage
+from paceline_control.store.database import SCHEMA_REVISION, Database, DatabaseDownError
 from paceline_worker.doctor.checks import Check, CheckError
 
 REACHABLE = "and that the server is up and this machine can reach it"

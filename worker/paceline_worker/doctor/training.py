@@ -13,7 +13,7 @@ from paceline.errors import PacelineError
 from paceline.formats.checkpoint import WEIGHTS
 from paceline.spec import SpecError, parse_job
 from paceline.spec.trainers import KINDS
-from paceline.store.states import AT_REST, Outcome, State
+from paceline.states import AT_REST, Outcome, State
 from paceline_worker.doctor.drills import Json
 
 SAME, DIFFERS, FAILED, MISSED, SKIPPED = "same", "DIFFERS", "FAILED", "MISSED", "skipped"

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.spec.off_policy import OffPolicySpec
-from paceline_trainers.datasets.cache import Alive, NumpyArray
-from paceline_trainers.datasets.environments import Environment, make_environment
-from paceline_trainers.datasets.transitions import RowLayout, look_ahead
-from paceline_trainers.datasets.world import World
+from paceline.spec.families.off_policy import OffPolicySpec
+from paceline_trainers.data.cache import Alive, NumpyArray
+from paceline_trainers.data.world import World
 from paceline_trainers.engine import Run, TrainingError
 from paceline_trainers.engine.randomness import derive_seed
+from paceline_trainers.families.off_policy.environments import Environment, make_environment
+from paceline_trainers.families.off_policy.transitions import RowLayout, look_ahead
 
 Act = Callable[[NumpyArray], NumpyArray]
 """From rows of observations to rows of actions, as the trainer counts them."""

@@ -7,21 +7,27 @@ import numpy as np
 import psutil
 import torch
 
-from paceline.formats.streams import DataError
+from paceline.formats.files.streams import DataError
 from paceline.spec import JobSpec, SpecError
-from paceline.spec.networks import AutoNetwork, MlpSpec
-from paceline.spec.off_policy import OffPolicySpec
-from paceline_trainers.datasets.cache import NumpyArray
-from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.environments import describe_environment
-from paceline_trainers.datasets.inputs import ArrayInputs
-from paceline_trainers.datasets.loading import Loader
-from paceline_trainers.datasets.transitions import RowLayout, as_rows, check_fit, guess_world, read_transitions
-from paceline_trainers.datasets.world import World
+from paceline.spec.families.off_policy import OffPolicySpec
+from paceline.spec.training.networks import AutoNetwork, MlpSpec
+from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.description import Description
+from paceline_trainers.data.inputs import ArrayInputs
+from paceline_trainers.data.loading import Loader
+from paceline_trainers.data.world import World
 from paceline_trainers.engine import Splits, TensorSource
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.off_policy.dqn import Dqn
+from paceline_trainers.families.off_policy.environments import describe_environment
 from paceline_trainers.families.off_policy.sac import Sac
+from paceline_trainers.families.off_policy.transitions import (
+    RowLayout,
+    as_rows,
+    check_fit,
+    guess_world,
+    read_transitions,
+)
 from paceline_trainers.families.off_policy.weighted import Awac, Awr
 from paceline_trainers.families.predictor import Predictor
 

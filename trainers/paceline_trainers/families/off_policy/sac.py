@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from paceline.spec.off_policy import OffPolicySpec
-from paceline_trainers.datasets.description import Description
+from paceline.spec.families.off_policy import OffPolicySpec
+from paceline_trainers.data.description import Description
 from paceline_trainers.engine import Batch, Losses, Run
+from paceline_trainers.families.off_policy.networks import Critics, SquashedPolicy
 from paceline_trainers.families.off_policy.trainer import OffPolicy
-from paceline_trainers.networks.agents import Critics, SquashedPolicy
 
 
 class Sac(OffPolicy):

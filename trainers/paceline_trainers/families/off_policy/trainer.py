@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from paceline.spec import BestSpec
-from paceline.spec.networks import AutoNetwork
-from paceline.spec.off_policy import OffPolicySpec
-from paceline_trainers.datasets.cache import NumpyArray
-from paceline_trainers.datasets.description import Description
-from paceline_trainers.datasets.transitions import RowLayout
+from paceline.spec.families.off_policy import OffPolicySpec
+from paceline.spec.training.networks import AutoNetwork
+from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.description import Description
 from paceline_trainers.engine import Batch, Losses, Part, Run, Trainer
-from paceline_trainers.engine.compiled_steps import Forward
+from paceline_trainers.engine.compile.compiled_steps import Forward
 from paceline_trainers.families.off_policy.collectors import Collectors, Stage, play
+from paceline_trainers.families.off_policy.networks import Critics, Senses
 from paceline_trainers.families.off_policy.replay import Replay
-from paceline_trainers.networks.agents import Critics, Senses
+from paceline_trainers.families.off_policy.transitions import RowLayout
 
 
 class Frame(nn.Module):

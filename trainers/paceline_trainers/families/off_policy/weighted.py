@@ -6,11 +6,11 @@ from abc import abstractmethod
 import torch
 from torch import Tensor, nn
 
-from paceline.spec.off_policy import OffPolicySpec
-from paceline_trainers.datasets.description import Description
+from paceline.spec.families.off_policy import OffPolicySpec
+from paceline_trainers.data.description import Description
 from paceline_trainers.engine import Batch, Losses, Run
+from paceline_trainers.families.off_policy.networks import CategoricalPolicy, Critics, GaussianPolicy
 from paceline_trainers.families.off_policy.trainer import OffPolicy
-from paceline_trainers.networks.agents import CategoricalPolicy, Critics, GaussianPolicy
 
 CRR_SAMPLES = 4
 SCALE_DECAY = 0.9

@@ -9,12 +9,12 @@ import torch
 from scipy.special import stdtr
 from torch import Tensor, nn
 
-from paceline.spec.routing import RoutingSpec
-from paceline_trainers.datasets.instances import draw_instances
+from paceline.spec.families.routing import RoutingSpec
 from paceline_trainers.engine import Batch, Losses, Rows, Run
+from paceline_trainers.families.routing.instances import draw_instances
+from paceline_trainers.families.routing.networks import AttentionPolicy
 from paceline_trainers.families.routing.rollouts import roll_out
 from paceline_trainers.families.routing.trainer import Routing
-from paceline_trainers.networks.attention import AttentionPolicy
 
 
 def p_value(candidate: Sequence[float], incumbent: Sequence[float]) -> float:

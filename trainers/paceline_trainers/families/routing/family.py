@@ -1,11 +1,11 @@
 """The family of routing policies."""
 
 from paceline.formats.checkpoint import CheckpointError
-from paceline.spec.routing import SearchKind
-from paceline_trainers.datasets.instances import InstanceLoader
+from paceline.spec.families.routing import SearchKind
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor
 from paceline_trainers.families.routing.dynamic_attention import DynamicAttention
+from paceline_trainers.families.routing.instances import InstanceLoader
 from paceline_trainers.families.routing.solver import Solver
 from paceline_trainers.families.routing.trainer import Pomo, Routing
 

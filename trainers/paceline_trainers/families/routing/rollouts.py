@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from paceline_trainers.engine import Batch
-from paceline_trainers.networks.attention import AttentionPolicy, Encoding
+from paceline_trainers.families.routing.networks import AttentionPolicy, Encoding
 
 
 @dataclass(frozen=True)

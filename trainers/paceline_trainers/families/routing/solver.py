@@ -9,16 +9,16 @@ from typing import get_args
 import torch
 
 from paceline.errors import PacelineError
+from paceline.formats.files.local import local_files
+from paceline.formats.files.replacing import check_replaceable, writing
 from paceline.formats.instances import InfeasibleError, Instance, Solution
-from paceline.formats.local import local_files
-from paceline.formats.replacing import check_replaceable, writing
+from paceline.spec.families.routing import SearchKind
 from paceline.spec.fields import unknown
-from paceline.spec.routing import SearchKind
-from paceline_trainers.datasets.cache import Location
-from paceline_trainers.datasets.instances import read_instances
+from paceline_trainers.data.cache import Location
 from paceline_trainers.engine.randomness import derive_seed
+from paceline_trainers.families.routing.instances import read_instances
+from paceline_trainers.families.routing.networks import AttentionPolicy
 from paceline_trainers.families.routing.solving import SECTOR_CUSTOMERS, Search, solve
-from paceline_trainers.networks.attention import AttentionPolicy
 
 DEFAULT_SAMPLES = 1280
 MAX_SAMPLES = 1_000_000

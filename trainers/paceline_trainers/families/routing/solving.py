@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.formats.instances import Instance, Integers, Solution
-from paceline.spec.routing import SearchKind
+from paceline.spec.families.routing import SearchKind
 from paceline_trainers.engine import Batch
+from paceline_trainers.families.routing.networks import AttentionPolicy
 from paceline_trainers.families.routing.rollouts import roll_out
-from paceline_trainers.networks.attention import AttentionPolicy
 
 SECTOR_CUSTOMERS = 250
 """A larger instance is cut into sectors about its depot, as a rollout's work grows with the cube of its size."""

@@ -10,13 +10,13 @@ from torch import Tensor
 from paceline.formats.figures import Figure, RoutePlan, Routes
 from paceline.formats.instances import Instance, Solution
 from paceline.spec import BestSpec
-from paceline.spec.routing import RoutingSpec
-from paceline_trainers.datasets.instances import Uploaded, draw_instances
+from paceline.spec.families.routing import RoutingSpec
 from paceline_trainers.engine import Batch, Losses, Part, Rows, Run, Source, Trainer
 from paceline_trainers.engine.batches import send
+from paceline_trainers.families.routing.instances import Uploaded, draw_instances
+from paceline_trainers.families.routing.networks import AttentionPolicy
 from paceline_trainers.families.routing.rollouts import roll_out
 from paceline_trainers.families.routing.solving import Search, solve
-from paceline_trainers.networks.attention import AttentionPolicy
 
 DRAWN = 6
 

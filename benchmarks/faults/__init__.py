@@ -1,0 +1,1 @@
+"""Whether a disturbed job ends with the same model."""

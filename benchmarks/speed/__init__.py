@@ -1,0 +1,1 @@
+"""Times, throughput and memory."""

@@ -1,0 +1,263 @@
+"""One round of placement: end what has lapsed, plan, and write the plan down."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import islice
+from typing import Any, NamedTuple, cast
+
+from sqlalchemy import bindparam, case, func, select, update
+from sqlalchemy.orm import Session, defer
+
+from paceline.states import Outcome, State, Stop
+from paceline_control.scheduler import elastic, platforms
+from paceline_control.scheduler.fair_share import QueuedJob
+from paceline_control.scheduler.plan import Account, Gang, Node, Placement, plan
+from paceline_control.scheduler.resource_pool import RunningJob
+from paceline_control.store import counters
+from paceline_control.store.accounts import quotas
+from paceline_control.store.accounts.users import ADMIN
+from paceline_control.store.database import Database, now
+from paceline_control.store.models import Allocation, Attempt, Checkpoint, Job, Round, User, Worker
+from paceline_control.store.queue.lifecycle import add_event, ask_each_to_stop, end_allocation, find_job, move
+from paceline_control.store.workers import remember_loss
+
+CLAIM_SECONDS = 5.0
+"""An attempt that a worker has not claimed by now is placed again. A worker this silent is offered none."""
+GAP_SECONDS = 1.0
+"""Of the time between two rounds, no more than this counts against a lease."""
+
+# What one round may write. These keep it short, as it holds locks for which workers and users wait.
+MAX_MOVES = 100
+"""Jobs that start or are preempted."""
+MAX_LAPSES = 25
+MAX_REASONS = 200
+MAX_UNCLAIMED = 100
+"""While so many allocations await their claims, no more are made: they would queue behind those, and lapse."""
+
+BACKING_OFF = "waiting a moment before the next attempt"
+
+_DERIVED = {"priority": quotas.PRIORITY, "platform": platforms.OWN_PLATFORM}
+_COLUMNS = [_DERIVED.get(each.name, getattr(Job, each.name)) for each in fields(QueuedJob)]
+_QUEUE = select(Job.reason, *_COLUMNS).where(Job.state == State.QUEUED)
+
+
+class Delivery(NamedTuple):
+    worker_id: str
+    job_id: str
+    attempt: int
+
+
+def place(database: Database, again: Callable[[], None] = lambda: None) -> list[Delivery]:
+    """Run one round, and return the messages to send. Any number of processes may call this at once.
+
+    A round that leaves work for the next calls `again`.
+    """
+    asked_at = None
+    while True:
+        with database.write() as session:
+            asked_at = asked_at or session.scalars(select(database.clock)).one()
+            last = session.scalars(select(Round).with_for_update()).one()
+            if asked_at < last.ran_at <= now(session):
+                return []  # a round began while this one waited for the lock, and has seen all that this one would
+            gap, last.ran_at = now(session) - last.ran_at, now(session)
+            if gap <= GAP_SECONDS:
+                # Nothing starts until every job that has lost its worker is back in its place in the queue.
+                deliveries, cut_short = _place_queued_jobs(session) if _end_lapsed_shares(session) else ([], True)
+                break
+            # Committed by itself, as it locks every worker's row and so holds up all heartbeats.
+            _forgive_outage(session, gap)
+            asked_at = now(session)
+    if cut_short:
+        again()
+    return deliveries
+
+
+def _forgive_outage(session: Session, gap: float) -> None:
+    """While no round ran, the database may have been down, and then no worker could renew its lease."""
+    time = now(session)
+    held = select(Worker.id).where(~Worker.retired, Worker.lease_until > time - gap)
+    extended, whole = Worker.lease_until + (gap - GAP_SECONDS), Worker.lease_seconds + time
+    session.execute(
+        update(Worker)
+        .where(Worker.id.in_(held.order_by(Worker.id).with_for_update(key_share=True)))
+        .values(lease_until=case((extended < whole, extended), else_=whole))
+        .execution_options(synchronize_session=False)
+    )
+
+
+def _end_lapsed_shares(session: Session) -> bool:
+    """Say whether that was all of them."""
+    time = now(session)
+    gone = Worker.retired | (Worker.lease_until <= time)
+    unclaimed = Allocation.claim.is_(None) & (Allocation.placed_at <= time - CLAIM_SECONDS)
+    lapsed = session.execute(
+        select(Allocation.job_id, Worker).join(Worker).where(gone | unclaimed).limit(MAX_LAPSES + 1)
+    ).all()
+    for job_id, worker in lapsed[:MAX_LAPSES]:
+        job = find_job(session, job_id, lock=True)
+        # Asked again under the job's lock: the worker may have claimed or ended its allocation meanwhile.
+        still = select(Allocation).join(Worker).where(gone | unclaimed, Allocation.job_id == job_id)
+        if not (allocation := session.scalar(still.where(Worker.id == worker.id))):
+            continue
+        if allocation.claim is None:
+            end_allocation(session, job, worker.id, Outcome.UNCLAIMED, f'the worker "{worker.name}" did not take it up')
+        else:
+            remember_loss(worker, allocation)
+            fate = "was restarted" if worker.retired else "stopped answering"
+            end_allocation(session, job, worker.id, Outcome.VANISHED, f'the worker "{worker.name}" {fate}')
+    return len(lapsed) <= MAX_LAPSES
+
+
+def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
+    """The messages to send, and whether the plan was cut short."""
+    time = now(session)
+    if session.scalars(select(func.count()).where(Allocation.claim.is_(None))).one() >= MAX_UNCLAIMED:
+        return [], False
+    waiting: dict[str, QueuedJob] = {}
+    told: dict[str, str | None] = {}
+    reasons: dict[str, str] = {}
+    for reason, *row in session.connection().execute(_QUEUE).yield_per(500):
+        told[(queued := QueuedJob(*row)).id] = reason
+        if queued.queued_at <= time:
+            waiting[queued.id] = queued
+        else:
+            reasons[queued.id] = BACKING_OFF
+    if not (growing := elastic.could_grow(session)) and not told:
+        return [], False
+    answering = ~Worker.retired & (Worker.lease_until > time) & (Worker.seen_at > time - CLAIM_SECONDS)
+    alive = session.scalars(select(Worker).where(answering).order_by(Worker.name)).all()
+    workers = {worker.id: worker for worker in alive if not worker.draining}
+    owners = _owners(session, {job.owner for job in waiting.values()} | {owner for owner, _ in growing.values()})
+    drained = sum(worker.devices for worker in alive if worker.draining)
+    away = platforms.expected_back(session, time, workers) if any(job.platform for job in waiting.values()) else {}
+    decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained, MAX_MOVES, away)
+
+    _preempt(session, {victim: waiting[heir] for victim, heir in decided.preempted_for.items()}, decided.shrunk)
+    elastic.grow(session, growing, decided.growth)
+    faulty = sum(len(worker.faulty_devices) for worker in workers.values())
+    out_of_service = f" ({faulty} out of service)" if faulty else ""
+    reasons |= {job_id: reason + out_of_service for job_id, reason in decided.reasons.items()}
+    changed = list(islice((job_id for job_id, reason in reasons.items() if reason != told[job_id]), MAX_REASONS))
+    turns = {job_id: turn for job_id, turn in decided.turns.items() if turn != waiting[job_id].turn}
+    jobs = _lock_those(session, State.QUEUED, {*decided.gangs, *changed, *turns})
+    deliveries = _start(session, decided, jobs, workers)
+    for job_id in turns.keys() & jobs.keys():
+        jobs[job_id].turn = turns[job_id]
+    for job in (jobs[job_id] for job_id in changed if job_id in jobs):
+        job.reason = reasons[job.id]
+        add_event(session, job, "waiting", f"{job.reason[0].upper()}{job.reason[1:]}.")
+    return deliveries, decided.cut_short
+
+
+def _lock_those(session: Session, state: State, job_ids: Collection[str]) -> dict[str, Job]:
+    """Of these jobs, those that are still in `state`."""
+    if not job_ids:
+        return {}
+    query = select(Job).where(Job.id.in_(job_ids)).options(defer(Job.spec)).with_for_update(key_share=True)
+    return {
+        job.id: job for job in session.scalars(query.execution_options(populate_existing=True)) if job.state is state
+    }
+
+
+def _preempt(session: Session, heirs: Mapping[str, QueuedJob], shrunk: set[str]) -> None:
+    messages: dict[Stop, dict[Job, str]] = defaultdict(dict)
+    for job in _lock_those(session, State.RUNNING, heirs.keys()).values():
+        named = heirs[job.id].id if job.owner in (ADMIN, heirs[job.id].owner) else "another user's job"
+        if job.id in shrunk:
+            elastic.note_shrinking(session, job)
+            messages[Stop.RESIZE][job] = f"Shrinking, to make room for {named}."
+        else:
+            messages[Stop.PREEMPT][job] = f"Making room for {named}, which is ahead of it in the queue."
+    for stop, each in messages.items():
+        ask_each_to_stop(session, stop, each)
+    if Stop.PREEMPT in messages:
+        counters.count(session, "preemptions", amount=len(messages[Stop.PREEMPT]))
+
+
+def _start(
+    session: Session, decided: Placement, jobs: Mapping[str, Job], workers: Mapping[str, Worker]
+) -> list[Delivery]:
+    if not decided.gangs:
+        return []
+    served = update(User).where(User.name == bindparam("user")).values(turn=bindparam("latest"))
+    session.connection().execute(served, [{"user": name, "latest": turn} for name, turn in decided.served.items()])
+    resuming = set(session.scalars(select(Checkpoint.job_id).where(Checkpoint.job_id.in_(decided.gangs))))
+    deliveries = []
+    for job_id, gang in decided.gangs.items():
+        job = jobs.get(job_id)
+        # A pause and a resume may have changed its devices.
+        if job and (job.min_devices or job.devices) <= sum(map(len, gang.values())) <= job.devices:
+            deliveries += _start_attempt(session, job, gang, [workers[name] for name in gang], job_id in resuming)
+    return deliveries
+
+
+def _owners(session: Session, names: set[str]) -> dict[str, Account]:
+    """These users, and whoever had the latest turn, from which the next is counted."""
+    latest = select(func.max(User.turn)).scalar_subquery()
+    owners = {}
+    for user in session.scalars(select(User).where(User.name.in_(names) | ((User.turn == latest) & (User.turn > 0)))):
+        fault = f"the user {user.name} is disabled" if user.disabled else quotas.out_of_room(session, user)
+        owners[user.name] = Account(user.turn, user.limits.get("devices"), fault and f"waiting, as {fault}")
+    return owners
+
+
+def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], list[RunningJob]]:
+    """The usable workers' free devices, and the jobs that hold devices."""
+    held: dict[str, set[int]] = defaultdict(set)
+    running: dict[tuple[str, str, str | None], RunningJob] = {}
+    about = (Job.id, quotas.PRIORITY, Job.submitted_at, Job.state, Job.owner, Job.turn)
+    sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"))
+    allocations = session.execute(
+        select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about, *sizes).join(Job)
+    ).all()
+    for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn, *more in allocations:
+        held[worker_id].update(devices)
+        # Devices on a worker that is leaving belong to no pool, but they count toward their user's limit.
+        worker = workers.get(worker_id)
+        accelerator, platform = (
+            (worker.accelerator, platforms.platform_of(worker, devices[0])) if worker else ("", None)
+        )
+        key = job_id, accelerator, platform
+        count = len(devices) + (running[key].devices if key in running else 0)
+        stopping = state is State.STOPPING
+        running[key] = RunningJob(
+            job_id, priority, submitted_at, placed_at, count, accelerator, stopping, owner, turn or 0, platform=platform
+        )
+        stop, ranks, fewest, most = cast(list[Any], more)
+        if fewest and (count == ranks or stop is Stop.RESIZE):  # else it is leaving a worker, and will be placed anew
+            room = {"surplus": max(0, count - fewest), "wanted": most - ranks}
+            running[key] = replace(running[key], **room, resizing=stop is Stop.RESIZE)
+    machines = []
+    for worker in workers.values():
+        for platform, sound in platforms.sound_devices(worker).items():
+            free = tuple(each for each in sound if each not in held[worker.id])
+            machines.append(Node(worker.id, worker.accelerator, platform, len(sound), free))
+    return machines, list(running.values())
+
+
+def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Worker], resuming: bool) -> list[Delivery]:
+    time = now(session)
+    counters.observe(session, "queue_wait", time - job.queued_at)
+    job.attempt += 1
+    before, job.may_grow_since = job.ranks, None
+    job.workers, job.ranks = [worker.name for worker in workers], sum(map(len, gang.values()))
+    session.add(Attempt(job_id=job.id, number=job.attempt, workers=job.workers, ranks=job.ranks, placed_at=time))
+    first_rank = 0
+    for worker in workers:
+        devices = list(gang[worker.id])
+        allocation = Allocation(
+            job_id=job.id, worker_id=worker.id, owner=job.owner, attempt=job.attempt, first_rank=first_rank
+        )
+        allocation.devices, allocation.placed_at = devices, time
+        session.add(allocation)
+        first_rank += len(devices)
+    where = ", ".join(f'"{w.name}" ({len(gang[w.id])} of its {w.devices} {w.accelerator} devices)' for w in workers)
+    move(session, job, State.RUNNING, "placed", f"Attempt {job.attempt} is placed on {where}.")
+    if before and before != job.ranks:
+        add_event(session, job, "resized", f"Its number of devices is now {job.ranks}, where it was {before}.")
+
+    if not resuming:
+        job.threads = workers[0].threads
+    platforms.note_platform(session, job, platforms.platform_of(workers[0], gang[workers[0].id][0]), resuming)
+    return [Delivery(worker.id, job.id, job.attempt) for worker in workers]

@@ -1,0 +1,246 @@
+"""Objects in a folder or in S3, moved in bounded memory."""
+
+import io
+import os
+import re
+import secrets
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import IO
+from urllib.parse import unquote, urlsplit
+
+import obstore
+from obstore.exceptions import BaseError, InvalidPathError, PermissionDeniedError
+from obstore.store import S3Store
+
+from paceline.errors import NO_ROOM, NotFoundError, PacelineError
+from paceline.formats.files.streams import BLOCK_BYTES, seekable
+
+MAX_PARTS = 10_000  # S3's limit for one object
+READ_BYTES = 1 << 22
+"""The allocator keeps a block for each thread that has read one, so larger ones swell the API."""
+RANGES_AT_ONCE = 8
+"""S3 limits the speed of each request, and makes each wait for its first byte."""
+
+
+class StorageError(PacelineError):
+    """The object store did not answer, or refused. Trying again later may work."""
+
+
+class StorageFullError(StorageError):
+    """The file system is full, or allows no file of this size. `errno` says which."""
+
+    def __init__(self, code: int) -> None:
+        super().__init__(f"the object store cannot take this file: {os.strerror(code)}")
+        self.errno = code
+
+
+class UnreachableObjectError(StorageError):
+    """The object store works, but a permission or an object's name keeps us from that object."""
+
+
+class MissingObjectError(NotFoundError):
+    """The object store answered, and has no such object."""
+
+
+@contextmanager
+def _translated(key: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise MissingObjectError(f"the object store has no {key}") from None
+    except (PermissionError, PermissionDeniedError) as error:
+        name = getattr(error, "filename", None) or key or "its list of objects"
+        raise UnreachableObjectError(f"permission is denied for {name}") from error
+    except (InvalidPathError, ValueError) as error:
+        name = found[0] if (found := re.search(r'(?s)(?<=Path )".*?"', str(error))) else f'"{key}"'
+        fault = 'has "//", "." or ".." as a step, or a control character'
+        raise UnreachableObjectError(f"the key {name} {fault}; rename or remove that object") from error
+    except (BaseError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            raise StorageFullError(error.errno) from error
+        raise StorageError(f"the object store failed: {str(error).splitlines()[0]}") from error
+
+
+class _Folder:
+    """Plain file operations, as obstore hides their error numbers and cannot list every name."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def put(self, key: str, file: IO[bytes]) -> None:
+        if key.startswith("/") or ".." in key.split("/"):
+            raise ValueError(key)
+        (path := self._path / key).parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".draft-{secrets.token_hex(8)}")
+        try:
+            with draft.open("wb") as target:
+                shutil.copyfileobj(file, target, 1 << 20)
+                target.flush()
+                os.fsync(target.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        for folder in Path(key).parents:
+            descriptor = os.open(self._path / folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def size(self, key: str) -> int:
+        return (self._path / key).stat().st_size
+
+    def read(self, key: str, start: int, stop: int) -> bytes:
+        with (self._path / key).open("rb") as file:
+            return os.pread(file.fileno(), stop - start, start)
+
+    def keys(self, skip: Callable[[str], bool]) -> Iterator[str]:
+        pending = [("", {self._path.stat().st_ino})]
+        while pending:
+            prefix, above = pending.pop()
+            with os.scandir(self._path / prefix) as entries:
+                for entry in entries:
+                    if skip(key := prefix + entry.name):
+                        continue
+                    if os.path.isfile(entry):  # noqa: PTH113 - Path's raises for some broken links
+                        yield key
+                    elif os.path.isdir(entry):  # noqa: PTH112
+                        if entry.is_symlink() and entry.stat().st_ino in above:
+                            raise UnreachableObjectError(f"{key} is a link to a folder that it is in")
+                        pending.append((f"{key}/", above | {entry.stat().st_ino}))
+
+    def folders(self, prefix: str) -> list[str]:
+        if not (self._path / prefix).is_dir():
+            return []
+        return [f"{prefix}/{path.name}" for path in (self._path / prefix).iterdir() if path.is_dir()]
+
+    def delete(self, prefix: str) -> None:
+        shutil.rmtree(self._path / prefix, ignore_errors=True)  # all that can go, before what cannot is reported
+        shutil.rmtree(self._path / prefix)
+
+
+class _Bucket:
+    def __init__(self, url: str) -> None:
+        # Callers decide how long to go on trying, so obstore gives up early.
+        self._store = S3Store.from_url(
+            url,
+            client_options={"allow_http": True, "connect_timeout": "3s", "timeout": "60s"},
+            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
+        )
+
+    def put(self, key: str, file: IO[bytes]) -> None:
+        part = max(BLOCK_BYTES, file.seek(0, os.SEEK_END) // MAX_PARTS + 1)
+        file.seek(0)
+        obstore.put(self._store, key, file, chunk_size=part, max_concurrency=2)
+
+    def size(self, key: str) -> int:
+        return obstore.head(self._store, key)["size"]
+
+    def read(self, key: str, start: int, stop: int) -> bytes:
+        return bytes(obstore.get_range(self._store, key, start=start, end=stop))
+
+    def keys(self, skip: Callable[[str], bool]) -> Iterator[str]:
+        for batch in obstore.list(self._store):
+            for each in batch:
+                if each["path"] and not skip(each["path"]) and self._is_file(each["path"], each["size"]):
+                    yield each["path"]
+
+    def _is_file(self, key: str, size: int) -> bool:
+        """A folder's marker is an empty object. It is listed without its closing slash, and no object has that key."""
+        try:
+            return bool(size) or self.size(key) == 0
+        except FileNotFoundError:
+            return False
+
+    def folders(self, prefix: str) -> list[str]:
+        return list(obstore.list_with_delimiter(self._store, prefix)["common_prefixes"])
+
+    def delete(self, prefix: str) -> None:
+        for batch in obstore.list(self._store, prefix):
+            obstore.delete(self._store, [each["path"] for each in batch])
+
+
+class Storage:
+    def __init__(self, url: str, *, create: bool = True) -> None:
+        parts = urlsplit(url)
+        self._backend: _Folder | _Bucket
+        if parts.scheme == "file" and parts.netloc in ("", "localhost"):
+            folder = Path(unquote(parts.path, errors="surrogateescape"))
+            if create:
+                folder.mkdir(parents=True, exist_ok=True)
+            if not os.path.isdir(folder):  # noqa: PTH112 - Path's raises for a name that is too long
+                raise MissingObjectError(f"there is no folder {folder}")
+            self._backend = _Folder(folder)
+        elif parts.scheme == "s3":
+            self._backend = _Bucket(url)
+        else:
+            raise PacelineError("PACELINE_STORAGE_URL must be file:///folder or s3://bucket/prefix")
+
+    def put(self, key: str, file: IO[bytes]) -> None:
+        """Store a file durably. The object appears whole or not at all."""
+        file.seek(0)
+        try:
+            with _translated(key):
+                self._backend.put(key, file)
+        except MissingObjectError:
+            raise StorageError("the object store's bucket or folder does not exist") from None
+
+    def size(self, key: str) -> int:
+        with _translated(key):
+            return self._backend.size(key)
+
+    def read(self, key: str, start: int, stop: int) -> Iterator[bytes]:
+        """Bytes `start` to `stop`. Each block is its own request, so a slow reader meets no timeout."""
+        for offset in range(start, stop, READ_BYTES):
+            yield self._block(key, offset, stop)
+
+    def download(self, key: str, size: int) -> Iterator[bytes]:
+        """A whole object's blocks, in order. The next few are fetched meanwhile, and never more."""
+        if size <= READ_BYTES:
+            yield from self.read(key, 0, size)
+            return
+        threads, coming = ThreadPoolExecutor(RANGES_AT_ONCE, thread_name_prefix="download"), deque[Future[bytes]]()
+        try:
+            for offset in range(0, size, READ_BYTES):
+                coming.append(threads.submit(self._block, key, offset, size))
+                if len(coming) == RANGES_AT_ONCE:
+                    yield coming.popleft().result()
+            while coming:
+                yield coming.popleft().result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # a reader that gives up does not wait out a timeout
+
+    def _block(self, key: str, start: int, stop: int) -> bytes:
+        with _translated(key):
+            return self._backend.read(key, start, min(stop, start + READ_BYTES))
+
+    def open(self, key: str) -> IO[bytes]:
+        """An object as a file in which one can seek."""
+        return seekable(lambda start, stop: next(self.read(key, start, stop)), self.size(key), buffer=1 << 20)
+
+    def keys(self, skip: Callable[[str], bool] = lambda _: False) -> Iterator[str]:
+        """Every object's key, in no order, but for the files and folders that `skip` picks."""
+        with _translated(""):
+            yield from self._backend.keys(skip)
+
+    def folders(self, prefix: str) -> list[str]:
+        """The prefixes directly below `prefix`."""
+        with _translated(prefix):
+            return self._backend.folders(prefix)
+
+    def delete(self, prefix: str) -> None:
+        """Remove every object below `prefix`."""
+        with suppress(MissingObjectError), _translated(prefix):
+            self._backend.delete(prefix)
+
+    def check(self) -> None:
+        try:
+            self.folders("ready")
+        except StorageError:  # SeaweedFS makes a bucket at the first write to it
+            self.put("ready", io.BytesIO())

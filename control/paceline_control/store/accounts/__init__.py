@@ -1,0 +1,1 @@
+"""Users and projects, with their limits, secrets and notifications."""

@@ -1,0 +1,1 @@
+"""The rows that stand for objects: datasets, code, models and checkpoints."""

@@ -1,0 +1,95 @@
+"""The checkpoints that have been committed, and which of them are kept."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from paceline.errors import NotFoundError
+from paceline.spec.fields import unknown
+from paceline_control.store.contents import garbage
+from paceline_control.store.database import Database
+from paceline_control.store.models import Checkpoint, Job
+from paceline_control.store.queue.lifecycle import find_job
+
+
+class Ranked(Protocol):
+    @property
+    def improved(self) -> bool: ...
+
+    @property
+    def step(self) -> int: ...
+
+
+Kept = TypeVar("Kept", bound=Ranked)
+
+
+def best_of(checkpoints: Sequence[Kept]) -> Kept | None:
+    """Of checkpoints in the order in which they were made, the best; the latest, if none has been scored."""
+    return next((each for each in reversed(checkpoints) if each.improved), checkpoints[-1] if checkpoints else None)
+
+
+def surplus(checkpoints: Sequence[Kept], keep_last: int) -> list[Kept]:
+    """Nor is the furthest let go of, which is an earlier one if a script has started again from its beginning."""
+    best, furthest = best_of(checkpoints), max(reversed(checkpoints), key=lambda each: each.step, default=None)
+    return [each for each in checkpoints[:-keep_last] if each is not best and each is not furthest]
+
+
+def of_job(session: Session, job_id: str) -> Sequence[Checkpoint]:
+    """Oldest first. That is also the order of their steps, unless a script has started its count again."""
+    query = select(Checkpoint.number).where(Checkpoint.job_id == job_id).order_by(Checkpoint.number)
+    found = list(filter(None, (session.get(Checkpoint, number) for number in session.scalars(query).all())))
+    # A row may list 200,000 files. While the session refers to it, it is not read and parsed again.
+    session.info.setdefault("checkpoints", set()).update(found)
+    return found
+
+
+def find(session: Session, job_id: str, which: str) -> tuple[Checkpoint, bool]:
+    """The checkpoint called `latest`, `best` or by its id, and whether it is the best."""
+    checkpoints = of_job(session, find_job(session, job_id).id)
+    if not (best := best_of(checkpoints)):
+        raise NotFoundError(f"the job {job_id} has no checkpoint")
+    named = {"best": best, "latest": checkpoints[-1]} | {each.id: each for each in checkpoints}
+    if which not in named:
+        raise NotFoundError(f"the job {job_id} has {unknown('checkpoint', which, named)}")
+    return named[which], named[which] is best
+
+
+def add(session: Session, job: Job, checkpoint: Checkpoint) -> None:
+    """List a checkpoint, and only then let go of those that retention no longer keeps."""
+    earlier = of_job(session, job.id)
+    session.add(checkpoint)
+    job.stored_bytes += stored_bytes([checkpoint], beside=earlier)
+    remove(session, job, surplus([*earlier, checkpoint], job.spec["checkpoint"]["keep_last"]))
+
+
+def stored_bytes(checkpoints: Sequence[Checkpoint], beside: Sequence[Checkpoint] = ()) -> int:
+    """A file that several of them share counts once, and one that they share with those `beside` them does not."""
+    objects: dict[str, int] = {}
+    for prefix, files in ((each.prefix, each.files) for each in checkpoints):
+        objects |= {garbage.key_of(prefix, name, file): file.get("pack", file["size"]) for name, file in files.items()}
+    shared = {file.get("key") for each in beside for file in each.files.values()} if objects else set()
+    return sum(size for key, size in objects.items() if key not in shared)
+
+
+def remove(session: Session, job: Job, checkpoints: Sequence[Checkpoint]) -> None:
+    kept = [each for each in of_job(session, job.id) if each not in checkpoints]
+    job.stored_bytes = max(0, job.stored_bytes - stored_bytes(checkpoints, beside=kept))
+    for checkpoint in checkpoints:
+        session.delete(checkpoint)
+        garbage.discard_files(session, checkpoint.prefix, checkpoint.files, [each.files for each in kept])
+    job.best_metrics = best.metrics if (best := best_of(kept)) else {}
+
+
+class Checkpoints:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def all(self, job_id: str) -> Sequence[Checkpoint]:
+        with self._database.read() as session:
+            return of_job(session, find_job(session, job_id).id)
+
+    def find(self, job_id: str, which: str) -> tuple[Checkpoint, bool]:
+        with self._database.read() as session:
+            return find(session, job_id, which)

@@ -1,0 +1,353 @@
+"""Uploaded and registered datasets. A name used again makes a new version; a job is pinned to one version's id."""
+
+import hashlib
+import io
+import json
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import IO, Any, TypeVar
+
+from sqlalchemy import Text, cast, delete, false, func, select
+from sqlalchemy.orm import Session
+
+from paceline.errors import ConflictError, NoRoomError, NotFoundError
+from paceline.formats.files.code_folder import listing_sha256
+from paceline.formats.files.digests import dataset_sha256
+from paceline.formats.files.streams import DataError, Opener, own_position
+from paceline.formats.inspection import ArrayHeader, Survey, survey
+from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
+from paceline.settings import Settings
+from paceline.spec import JobSpec, SpecError, validate
+from paceline.spec.data import ROLES
+from paceline.spec.fields import nearest, unknown
+from paceline.spec.workload import WorkloadSpec
+from paceline.states import LIVE
+from paceline_control.sources import open_source
+from paceline_control.storage import Storage, StorageError, UnreachableObjectError
+from paceline_control.store import counters
+from paceline_control.store.accounts import quotas
+from paceline_control.store.accounts.projects import check_member, check_owner, readers_of, seen_by, sees
+from paceline_control.store.accounts.users import ADMIN, find_user
+from paceline_control.store.contents import code_files, garbage, pretrained
+from paceline_control.store.database import Database, now, one_at_a_time
+from paceline_control.store.models import CodeFile, Counter, Dataset, Garbage, Job, Json, Sweep, Transfer, new_id
+from paceline_control.store.pages import Page, Window, equal_to, read_page
+from paceline_control.store.prepared import Transactions, spec_of
+from paceline_control.store.queue.lifecycle import find_job
+
+UPLOAD_SECONDS = 86_400
+"""After this long, the objects of an upload that never got its row are garbage."""
+FILES_IN_ROW = 100
+MAX_READERS = 4
+"""Processes that read headers for one API at a time. No user has more than one of them."""
+MAX_CODE_BYTES = 32 << 20
+"""Every checkpoint of a job carries its code."""
+_DELETIONS = "datasets_deleted"
+
+Spec = TypeVar("Spec", bound=WorkloadSpec)
+
+
+def file_key(dataset_id: str, index: int) -> str:
+    """Files are stored by number, so that no user's name becomes a path."""
+    return f"{garbage.dataset_prefix(dataset_id)}/{index}"
+
+
+def listing_key(dataset_id: str) -> str:
+    return f"{garbage.dataset_prefix(dataset_id)}/files.json"
+
+
+class Datasets:
+    def __init__(self, database: Database, storage: Storage, settings: Settings) -> None:
+        self._database = database
+        self._storage = storage
+        self._settings = settings
+        self._readers = threading.Semaphore(MAX_READERS)
+        self._reading: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def add(
+        self,
+        owner: str,
+        name: str,
+        files: Mapping[str, IO[bytes]],
+        upload_id: str | None = None,
+        project: str | None = None,
+        once: bool = False,
+    ) -> Dataset:
+        """Store uploaded files. The dataset takes the place, and the id, of the room that was reserved for them.
+
+        With `once`, raise ConflictError if the owner has a base model of this name by the time that they are stored.
+        """
+
+        def open_file(file: str) -> IO[bytes]:
+            return own_position(files[file])
+
+        def store(dataset_id: str) -> None:
+            for index, file in enumerate(files):
+                with open_file(file) as stream:
+                    self._storage.put(file_key(dataset_id, index), stream)
+
+        for stream in files.values():
+            stream.fileno()  # moves a small upload from memory to disk
+            stream.flush()
+        dataset = Dataset(id=upload_id or new_id("ds"), owner=owner, project=project, name=name, source=None)
+        return self._create(dataset, files, open_file, store, once)
+
+    def register(self, owner: str, name: str, location: str, project: str | None = None) -> Dataset:
+        """Pin files where they lie, by their hashes. Nothing is copied."""
+        try:
+            url, source, names = open_source(location, self._settings)
+            dataset = Dataset(id=new_id("ds"), owner=owner, project=project, name=name, source=url)
+            return self._create(dataset, names, source.open, lambda _: None)
+        except (UnreachableObjectError, DataError) as error:
+            raise SpecError({"source": str(error)}) from None
+
+    def add_code(
+        self, owner: str, name: str, parts: Mapping[str, IO[bytes]], upload_id: str, project: str | None = None
+    ) -> Dataset:
+        """Store a code folder, from its listing and the contents of those files that its owner had not stored."""
+        if set(parts) != {"listing.json", "contents"}:
+            raise SpecError({"file": "send two files, called listing.json and contents"})
+        try:
+            document = json.loads(parts["listing.json"].read(code_files.MAX_LISTING_BYTES))
+        except (ValueError, RecursionError):
+            raise SpecError({"file": "listing.json is not JSON, or is too long"}) from None
+        upload = validate(code_files.CodeUpload, document)
+        parts["contents"].fileno()  # moves a small upload from memory to disk
+        parts["contents"].flush()
+        streams = upload.slices(parts["contents"])
+        dataset = Dataset(id=upload_id, owner=owner, project=project, name=name, source=None, by_hash=True)
+        dataset.sha256, dataset.survey = listing_sha256(upload.files), Survey(form="code").model_dump()
+
+        def admit(session: Session) -> None:
+            new_bytes = code_files.use(session, owner, upload_id, upload)
+            with session.no_autoflush:  # the new files are not to be counted twice
+                quotas.admit_upload(session, find_user(session, owner), new_bytes)
+
+        listing = [entry.model_dump() for entry in upload.files]
+        return self._store(dataset, listing, partial(code_files.put, self._storage, streams=streams), admit)
+
+    def code_keys(self, owner: str, hashes: Collection[str]) -> dict[str, str]:
+        """Where those of these files of code lie that the user has stored."""
+        with self._database.read() as session:
+            return {sha256: file.key for sha256, file in code_files.stored(session, owner, hashes).items()}
+
+    def listing(self, dataset: Dataset) -> list[Json]:
+        """All of its files."""
+        if dataset.file_count <= len(dataset.files):
+            return dataset.files
+        return list(json.load(self._storage.open(listing_key(dataset.id))))
+
+    def _create(
+        self,
+        dataset: Dataset,
+        names: Collection[str],
+        open_file: Opener,
+        store: Callable[[str], None],
+        once: bool = False,
+    ) -> Dataset:
+        with self._reading[dataset.owner], self._readers:
+            dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
+        with ThreadPoolExecutor(4) as pool:
+            files = list(pool.map(lambda file: _describe(file, open_file(file)), names))
+        dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
+
+        def admit(session: Session) -> None:
+            if once and dataset.name in pretrained.stored(session, dataset.owner, dataset.name):
+                raise ConflictError(f"{dataset.name} is stored already")
+            if not dataset.source:
+                quotas.admit_upload(session, find_user(session, dataset.owner), sum(file["size"] for file in files))
+
+        with self._database.read() as session:
+            admit(session)
+        return self._store(dataset, files, store, admit)
+
+    def _store(
+        self, dataset: Dataset, files: list[Json], store: Callable[[str], None], admit: Callable[[Session], None]
+    ) -> Dataset:
+        """`admit` runs in the transaction that lists the dataset, under its owner's lock."""
+        dataset.files, dataset.contents = files[:FILES_IN_ROW], None
+        dataset.size, dataset.file_count = sum(file["size"] for file in files), len(files)
+        prefixes = [
+            garbage.dataset_prefix(dataset.id),
+            *([code_files.prefix_of(dataset.id)] if dataset.by_hash else []),
+        ]
+        with self._database.write() as session:
+            check_member(session, dataset.owner, dataset.project)
+            for prefix in prefixes:
+                garbage.discard(session, prefix, delay=UPLOAD_SECONDS)
+        try:
+            store(dataset.id)
+            if len(files) > FILES_IN_ROW:
+                self._storage.put(listing_key(dataset.id), io.BytesIO(json.dumps(files).encode()))
+            self._list(dataset, prefixes, admit)
+        except (
+            ConflictError,
+            NoRoomError,
+            SpecError,
+            StorageError,
+        ):  # it is surely not listed, so its objects need not wait a day
+            with self._database.write() as session:
+                for prefix in prefixes:
+                    garbage.discard(session, prefix)
+            raise
+        return dataset
+
+    def _list(self, dataset: Dataset, prefixes: list[str], admit: Callable[[Session], None]) -> None:
+        with self._database.write() as session:
+            check_member(session, dataset.owner, dataset.project)
+            one_at_a_time(session, f"user {dataset.owner}")
+            admit(session)
+            namesakes = (Dataset.owner == dataset.owner, Dataset.name == dataset.name)
+            dataset.version = (session.scalar(select(func.max(Dataset.version)).where(*namesakes)) or 0) + 1
+            dataset.created_at = now(session)
+            session.add(dataset)
+            session.execute(delete(Transfer).where(Transfer.id == dataset.id))
+            session.execute(delete(Garbage).where(Garbage.prefix.in_(prefixes)))
+
+    def get(self, caller: str, reference: str) -> Dataset:
+        with self._database.read() as session:
+            return find_dataset(session, reference, caller)
+
+    def base_of(self, job_id: str) -> Dataset:
+        with self._database.read() as session:
+            return pretrained.of_job(session, find_job(session, job_id))
+
+    def page(self, caller: str, window: Window, **equal: str | None) -> Page[Dataset]:
+        with self._database.read() as session:
+            conditions = [seen_by(session, caller, Dataset), *equal_to(Dataset, equal)]
+            return read_page(session, Dataset.number, conditions, window, newest_first=True)
+
+    def move(self, caller: str, reference: str, project: str | None) -> Dataset:
+        """Put one version into a project, or with None make it private."""
+        with self._database.write() as session:
+            check_owner(caller, dataset := find_dataset(session, reference, caller))
+            check_member(session, caller, project)
+            dataset.project = project
+            return dataset
+
+    def delete(self, caller: str, reference: str) -> None:
+        check_owner(caller, dataset := self.get(caller, reference))
+        code = {file["sha256"] for file in self.listing(dataset)} if dataset.by_hash else set()
+        transactions = Transactions(self._database)
+
+        def remove(session: Session) -> None:
+            # A submit holds a shared lock on its datasets, so none can slip in after the check below.
+            if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update()):
+                raise NotFoundError(f'the dataset "{reference}" has just been deleted')
+            _check_unused(session, find_dataset(session, dataset.id, caller), caller)
+            session.execute(delete(Dataset).where(Dataset.id == dataset.id))
+            garbage.discard(session, garbage.dataset_prefix(dataset.id))
+            counters.count(session, _DELETIONS)
+            if code:
+                one_at_a_time(session, f"user {dataset.owner}")
+                code_files.release(session, dataset.owner, code)
+
+        with self._database.read() as session:
+            _check_unused(session, dataset, caller)  # which mostly refuses at the first of many jobs
+            specs = session.scalars(select(Job.spec).where(pretrained.may_need(session, dataset))).all()
+        for spec in specs:
+            transactions.parse_ahead(spec)
+        transactions.write(remove)
+
+    def deletions(self) -> float:
+        """How many datasets have ever been deleted."""
+        with self._database.read() as session:
+            return session.scalar(select(Counter.value).where(Counter.name == _DELETIONS)) or 0
+
+    def gone(self, hashes: Collection[str]) -> set[str]:
+        """Those of these hashes that no dataset has, and no file of a code folder."""
+        missing = set(hashes)
+        for column in (Dataset.sha256, CodeFile.sha256):
+            asked = list(missing)
+            with self._database.read() as session:
+                for start in range(0, len(asked), 1000):
+                    missing -= set(session.scalars(select(column).where(column.in_(asked[start : start + 1000]))))
+        return missing
+
+
+def _check_unused(session: Session, dataset: Dataset, caller: str) -> None:
+    pretrained.check_unneeded(session, dataset)
+    for job in session.scalars(select(Job).where(Job.state.in_(LIVE), pretrained.may_need(session, dataset))):
+        if dataset.id in spec_of(session, job).uploads().values():
+            other = "the administrator" if job.owner == ADMIN else job.owner
+            known_as = f'("{job.name}")' if sees(session, caller, job) else f"of {other}"
+            raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
+    sweeps = select(Sweep.id).where(Sweep.state.in_(LIVE), cast(Sweep.spec, Text).contains(dataset.id))
+    if sweep_id := session.scalar(sweeps.where(Sweep.owner.in_(readers_of(session, dataset))).limit(1)):
+        raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")
+
+
+def find_dataset(session: Session, reference: str, caller: str, project: str | None = None) -> Dataset:
+    """The dataset with this id, or the newest version with this name.
+
+    A name is the caller's own or, failing that, one in the `project` that the caller has named. Otherwise any user
+    could put data in the place of another's.
+    """
+    own, seen, named = Dataset.owner == caller, seen_by(session, caller, Dataset), Dataset.name == reference
+    shared = (Dataset.project == project) & seen if project else false()
+    for match in ((Dataset.id == reference) & seen, named & own, named & shared):
+        if dataset := session.scalar(select(Dataset).where(match).order_by(Dataset.number.desc()).limit(1)):
+            if other := session.scalar(select(Dataset).where(match, Dataset.owner != dataset.owner).limit(1)):
+                both = " and ".join(f"{each.id} of {each.owner}" for each in (dataset, other))
+                raise NotFoundError(f'the project has several datasets "{reference}", {both}; give an id')
+            return dataset
+    names = session.scalars(select(Dataset.name).where(own | shared).order_by(Dataset.number.desc()).limit(1000))
+    builtin = BUILTIN_PREFIX + reference.lower()
+    likely = builtin if builtin in BUILTINS else nearest(reference, names)
+    raise NotFoundError(f'no dataset "{reference}"; ' + (f'did you mean "{likely}"?' if likely else "upload it first"))
+
+
+def id_of(session: Session, reference: str, owner: str, field: str) -> str:
+    try:
+        return find_dataset(session, reference, owner).id
+    except NotFoundError as error:
+        raise SpecError({field: str(error)}) from None
+
+
+def pin(session: Session, spec: Spec, owner: str) -> Spec:
+    """Put ids in place of the names of datasets, and check the spec against each dataset's headers."""
+    spec = spec.model_copy(deep=True)
+    pretrained.pin(session, spec, owner)
+    problems: dict[str, str] = {}
+    for role, reference in spec.uploads().items():
+        try:
+            pinned, size, found = _pin_one(session, reference, owner, spec.project)
+            spec.set_upload(role, pinned)
+            if isinstance(spec, JobSpec):
+                _check_for_training(spec, role, pinned, size, found)
+        except NotFoundError as error:
+            problems[spec.field_of(role)] = str(error)
+        except SpecError as error:
+            problems |= error.problems
+    if problems:
+        raise SpecError(problems)
+    return spec
+
+
+def _check_for_training(spec: JobSpec, role: str, dataset_id: str, size: int, found: Survey) -> None:
+    if role == "code" and (size > MAX_CODE_BYTES or dataset_id in BUILTINS or found.form == "table"):
+        raise SpecError({role: f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"})
+    # A file that cannot be read is let through, to fail the job with the error kind `data`.
+    if role in ROLES and not spec.data.dataset:
+        check_dataset(spec, role, found)
+
+
+def _pin_one(session: Session, reference: str, owner: str, project: str | None) -> tuple[str, int, Survey]:
+    if (builtin := reference.lower()).startswith(BUILTIN_PREFIX):
+        if builtin not in BUILTINS:
+            raise NotFoundError(unknown("dataset", reference, BUILTINS))
+        arrays = {name: ArrayHeader(shape=shape, dtype="") for name, shape in BUILTINS[builtin].items()}
+        return builtin, 0, Survey(form="arrays", arrays=arrays)
+    dataset = find_dataset(session, reference, owner, project)
+    if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update(read=True)):
+        raise NotFoundError(f'the dataset "{reference}" has just been deleted')
+    return dataset.id, dataset.size, Survey(**dataset.survey)
+
+
+def _describe(name: str, stream: Any) -> Json:
+    with stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        return {"name": name, "size": stream.tell(), "sha256": digest}

@@ -1,0 +1,569 @@
+"""The tables. Times are seconds since 1970, by the database's clock."""
+
+import secrets
+from enum import StrEnum
+from itertools import combinations
+from typing import Any
+
+from sqlalchemy import JSON, BigInteger, Double, Enum, ForeignKey, Index, Integer, MetaData, Text, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from paceline.states import Outcome, State, Stop, TrialState
+
+Json = dict[str, Any]
+
+# SQLite numbers rows by itself only for a key that is declared INTEGER.
+_SERIAL = BigInteger().with_variant(Integer, "sqlite")
+_NEVER_REUSE_NUMBERS = {"sqlite_autoincrement": True}
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}-{secrets.token_hex(6)}"
+
+
+def _words(kind: type[StrEnum]) -> Enum:
+    return Enum(kind, native_enum=False, length=16, values_callable=lambda each: [str(word) for word in each])
+
+
+def _job_key(*, primary_key: bool = False) -> Mapped[str]:
+    return mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=primary_key)
+
+
+def _owner(*, primary_key: bool = False) -> Mapped[str]:
+    return mapped_column(ForeignKey("users.name"), primary_key=primary_key)
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_N_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map = {  # noqa: RUF012
+        str: Text,
+        int: BigInteger,
+        float: Double,
+        Json: JSON(none_as_null=True),
+        list[int]: JSON,
+        list[float]: JSON,
+        list[str]: JSON,
+        list[Json]: JSON,
+        State: _words(State),
+        Stop: _words(Stop),
+        TrialState: _words(TrialState),
+        Outcome: _words(Outcome),
+    }
+
+
+class Numbered(Base):
+    """A row of a list that is read in pages."""
+
+    __abstract__ = True
+
+    number: Mapped[int] = mapped_column(_SERIAL, primary_key=True, sort_order=-1)
+
+
+class Labelled(Numbered):
+    """A job or a sweep. What its spec says of a project, tags and notifications is kept here, and not in `spec`."""
+
+    __abstract__ = True
+
+    name: Mapped[str]
+    spec: Mapped[Json]
+    project: Mapped[str | None]
+    tags: Mapped[list[str]] = mapped_column(default=list)
+    notify: Mapped[Json | None]
+
+    @property
+    def labels(self) -> Json:
+        named = {"name": self.name, "project": self.project, "tags": self.tags, "notify": self.notify}
+        return {field: value for field, value in named.items() if value}
+
+
+class User(Numbered):
+    __tablename__ = "users"
+    __table_args__ = _NEVER_REUSE_NUMBERS
+
+    name: Mapped[str] = mapped_column(unique=True)
+    token_sha256: Mapped[str | None] = mapped_column(unique=True)
+    disabled: Mapped[bool] = mapped_column(default=False)
+    limits: Mapped[Json]
+    """Only those that are set."""
+    turn: Mapped[int] = mapped_column(default=0)
+    """The number of the latest placement of one of its jobs, counted over all users."""
+    created_at: Mapped[float]
+
+
+class Project(Base):
+    __tablename__ = "projects"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    owner: Mapped[str] = _owner()
+    created_at: Mapped[float]
+
+
+class Member(Base):
+    """A project's owner is one too."""
+
+    __tablename__ = "members"
+
+    user: Mapped[str] = _owner(primary_key=True)
+    project: Mapped[str] = mapped_column(ForeignKey("projects.name"), primary_key=True, index=True)
+
+
+class Dataset(Numbered):
+    __tablename__ = "datasets"
+    __table_args__ = (Index(None, "owner", "number"), Index(None, "project", "number"), _NEVER_REUSE_NUMBERS)
+
+    id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = _owner()
+    project: Mapped[str | None]
+    name: Mapped[str] = mapped_column(index=True)
+    version: Mapped[int]
+    sha256: Mapped[str] = mapped_column(index=True)
+    size: Mapped[int]
+    file_count: Mapped[int]
+    files: Mapped[list[Json]]
+    """The first of them. The whole list is an object beside the dataset's own."""
+    source: Mapped[str | None]
+    """For a registered dataset, the URL at which its files lie."""
+    by_hash: Mapped[bool] = mapped_column(default=False)
+    """It is a code folder, whose files are among its owner's `CodeFile`s."""
+    survey: Mapped[Json]
+    """What its headers say."""
+    contents: Mapped[Json | None]
+    """What the latest job to decode it found."""
+    created_at: Mapped[float]
+
+
+class CodeFile(Base):
+    __tablename__ = "code_files"
+
+    owner: Mapped[str] = _owner(primary_key=True)
+    sha256: Mapped[str] = mapped_column(primary_key=True, index=True)
+    key: Mapped[str]
+    size: Mapped[int]
+    uses: Mapped[int]
+    """The number of datasets that have it."""
+
+
+class Secret(Base):
+    __tablename__ = "secrets"
+
+    owner: Mapped[str] = _owner(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    ciphertext: Mapped[str]
+    updated_at: Mapped[float]
+
+
+_JOB_FILTERS = [each for size in (1, 2, 3) for each in combinations(("name", "kind", "state"), size)]
+"""With an index for each, of all jobs and of one user's, a list reads only the rows that it shows."""
+
+
+class Job(Labelled):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        *(Index(None, *columns, "number") for columns in _JOB_FILTERS),
+        *(Index(None, "owner", *columns, "number") for columns in ((), *_JOB_FILTERS)),
+        Index(None, "owner", "stored_bytes"),
+        Index(None, "project", "number"),
+        Index(None, "sweep", "state"),
+        Index(None, "sweep", "number"),
+        UniqueConstraint("idempotency_key", "owner"),
+        _NEVER_REUSE_NUMBERS,
+    )
+
+    id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = _owner()
+    folded_name: Mapped[str] = mapped_column(default="")
+    given: Mapped[Json | None]
+    """The spec as its author wrote it, with ids for its datasets. Jobs from before migration 0006 have none."""
+    # Copied from the spec, so that lists and placement need not parse it.
+    kind: Mapped[str]
+    priority: Mapped[int]
+    devices: Mapped[int]
+    min_devices: Mapped[int | None]
+    accelerator: Mapped[str]
+
+    state: Mapped[State]
+    reason: Mapped[str | None]
+    stop: Mapped[Stop | None]
+    attempt: Mapped[int] = mapped_column(default=0)
+    failures: Mapped[float] = mapped_column(default=0)
+    """Attempts in a row that were lost before they committed a checkpoint. Some count half."""
+    platform: Mapped[str | None]
+    """The device model and the torch version on which the checkpoints were made."""
+    exact: Mapped[bool] = mapped_column(default=True)
+    """It has never had to go on from a checkpoint with another platform, which rounds differently."""
+    threads: Mapped[int | None]
+    workers: Mapped[list[str]] = mapped_column(default=list)
+    ranks: Mapped[int] = mapped_column(default=0)
+    may_grow_since: Mapped[float | None]
+    """Since when there have been idle devices that it could use."""
+    bounces: Mapped[int] = mapped_column(default=0)
+    """How often in a row it has had to give devices back soon after it got them."""
+    progress: Mapped[Json] = mapped_column(default=dict)
+    metrics: Mapped[Json] = mapped_column(default=dict)
+    best_metrics: Mapped[Json] = mapped_column(default=dict)
+    sweep: Mapped[str | None]
+    folded: Mapped[bool] = mapped_column(default=False)
+    """It is one of a sweep's jobs, and not the first."""
+    pause_at: Mapped[Json | None]
+    """It pauses once it has reported `metric` at `epoch` or later. Without a metric, any will do."""
+    pins: Mapped[Json | None]
+    """The versions that its `packages` were resolved to, which every later attempt gets."""
+    error: Mapped[Json | None]
+    revision: Mapped[int] = mapped_column(default=0)
+    """Grows with each change to the job or to its history, so that its followers need watch nothing else."""
+    stored_bytes: Mapped[int] = mapped_column(default=0)
+    """The size of its listed checkpoints, and of the log lines, metrics, events and artifacts that it reported."""
+    turn: Mapped[int | None]
+    """Its owner's turn, as it was when the job came to the front of that user's line."""
+    idempotency_key: Mapped[str | None]
+    request_sha256: Mapped[str | None]
+
+    created_at: Mapped[float]
+    submitted_at: Mapped[float]
+    """Its age in the queue: when a user last submitted or resumed it."""
+    queued_at: Mapped[float]
+    """When it last began to wait, for any reason. During a back-off this lies ahead."""
+    started_at: Mapped[float | None]
+    finished_at: Mapped[float | None]
+
+    @property
+    def packages(self) -> list[str]:
+        return list(self.pins["packages"]) if self.pins else []
+
+
+class Tag(Base):
+    """The index of jobs' `tags`."""
+
+    __tablename__ = "tags"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    tag: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
+class Sweep(Labelled):
+    __tablename__ = "sweeps"
+    __table_args__ = (
+        Index(None, "owner", "number"),
+        Index(None, "project", "number"),
+        UniqueConstraint("idempotency_key", "owner"),
+        _NEVER_REUSE_NUMBERS,
+    )
+
+    id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = _owner()
+    state: Mapped[State] = mapped_column(index=True)
+    stop: Mapped[Stop | None]
+    reason: Mapped[str | None]
+    error: Mapped[Json | None]
+    trial_count: Mapped[int] = mapped_column(default=0)
+    rung: Mapped[int] = mapped_column(default=0)
+    """How many rungs are complete."""
+    revision: Mapped[int] = mapped_column(default=0)
+    awaited: Mapped[int | None]
+    """While so many of its jobs are queued or running, there is nothing to do."""
+    best_trial: Mapped[int | None]
+    best_job: Mapped[str | None]
+    rules: Mapped[int | None]
+    """If it began under earlier rules for reading and splitting data, their version."""
+    idempotency_key: Mapped[str | None]
+    request_sha256: Mapped[str | None]
+    created_at: Mapped[float]
+    finished_at: Mapped[float | None]
+
+
+class Trial(Base):
+    __tablename__ = "trials"
+    __table_args__ = (Index(None, "sweep_id", "state", "number"), Index(None, "sweep_id", "untidy"))
+
+    sweep_id: Mapped[str] = mapped_column(ForeignKey("sweeps.id", ondelete="CASCADE"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    parameters: Mapped[Json]
+    jobs: Mapped[list[str]] = mapped_column(default=list)
+    owed: Mapped[list[str]] = mapped_column(default=list)
+    """Those of its jobs that are still to be resumed."""
+    values: Mapped[list[float]] = mapped_column(default=list)
+    """One for each rung that it has reached, and one for its end."""
+    state: Mapped[TrialState]
+    spread: Mapped[float | None]
+    error: Mapped[Json | None]
+    untidy: Mapped[bool] = mapped_column(default=False)
+    """It is out, and its jobs are still to be ended."""
+
+
+class Attempt(Base):
+    __tablename__ = "attempts"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    workers: Mapped[list[str]]
+    ranks: Mapped[int]
+    rendezvous: Mapped[Json | None]
+    """What rank 0's worker tells the others: where to meet, and which checkpoint to start from."""
+    first_step: Mapped[int | None]
+    last_step: Mapped[int | None]
+    checkpointed: Mapped[bool] = mapped_column(default=False)
+    outcome: Mapped[Outcome | None]
+    error_kind: Mapped[str | None]
+    message: Mapped[str | None]
+    placed_at: Mapped[float]
+    started_at: Mapped[float | None]
+    ended_at: Mapped[float | None]
+
+
+class Worker(Base):
+    """One life of a worker process. Started again, it is another row under the same name."""
+
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(index=True)
+    identity: Mapped[str] = mapped_column(default="")
+    """The same at each start, which a name that was made up is not."""
+    accelerator: Mapped[str]
+    devices: Mapped[int]
+    platform: Mapped[str]
+    device_platforms: Mapped[list[str]] = mapped_column(default=list)
+    """Each device's platform, if they are not all alike."""
+    threads: Mapped[int]
+    draining: Mapped[bool] = mapped_column(default=False)
+    faulty_devices: Mapped[Json] = mapped_column(default=dict)
+    """Why each device that is out of service is so, by its index."""
+    retired: Mapped[bool] = mapped_column(default=False)
+    lease_seconds: Mapped[float]
+    lease_until: Mapped[float]
+    seen_at: Mapped[float]
+    lost_allocations: Mapped[list[Json]] = mapped_column(default=list)
+    """Those that it held when its lease last lapsed, each with its `seen_at` of then."""
+
+
+class Drain(Base):
+    """A worker that starts with this identity is drained from the start."""
+
+    __tablename__ = "drains"
+
+    identity: Mapped[str] = mapped_column(primary_key=True)
+
+
+class Allocation(Base):
+    """A worker's part of a live attempt. It holds the devices, and it is the worker's right to write."""
+
+    __tablename__ = "shares"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    worker_id: Mapped[str] = mapped_column(ForeignKey("workers.id"), primary_key=True, index=True)
+    owner: Mapped[str]
+    """The job's."""
+    attempt: Mapped[int]
+    first_rank: Mapped[int]
+    devices: Mapped[list[int]]
+    claim: Mapped[str | None]
+    batches: Mapped[int] = mapped_column(default=0)
+    """Batches of records written, so that one sent again after a broken connection is known."""
+    placed_at: Mapped[float]
+
+
+class Metrics(Base):
+    __tablename__ = "metrics"
+    __table_args__ = (Index(None, "job_id", "number"), Index(None, "job_id", "attempt", "change"))
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    epoch: Mapped[int | None]
+    number: Mapped[int]
+    """The row's cursor, from 1. Clients rely on it being the epoch where a job has one row for each epoch."""
+    attempt: Mapped[int]
+    """The attempt that first reported these values."""
+    change: Mapped[int]
+    """Grows with each row that an attempt writes, so that followers are sent a row again when it gains values."""
+    seconds: Mapped[float]
+    values: Mapped[Json]
+
+
+class Event(Numbered):
+    __tablename__ = "events"
+    __table_args__ = (Index(None, "job_id", "number"), _NEVER_REUSE_NUMBERS)
+
+    job_id: Mapped[str] = _job_key()
+    attempt: Mapped[int]
+    step: Mapped[int]
+    kind: Mapped[str]
+    message: Mapped[str]
+    time: Mapped[float]
+
+
+class LogLine(Numbered):
+    __tablename__ = "log_lines"
+    __table_args__ = (Index(None, "job_id", "number"), _NEVER_REUSE_NUMBERS)
+
+    job_id: Mapped[str] = _job_key()
+    attempt: Mapped[int]
+    rank: Mapped[int]
+    line: Mapped[str]
+    time: Mapped[float]
+
+
+class Checkpoint(Numbered):
+    __tablename__ = "checkpoints"
+    __table_args__ = (Index(None, "job_id", "step"), _NEVER_REUSE_NUMBERS)
+
+    id: Mapped[str] = mapped_column(unique=True)
+    job_id: Mapped[str] = _job_key()
+    attempt: Mapped[int]
+    prefix: Mapped[str] = mapped_column(index=True)
+    epoch: Mapped[int | None]
+    step: Mapped[int]
+    details: Mapped[Json]
+    """What the workload's spec needs in order to tell whether the job can be resumed from here."""
+    seconds: Mapped[float]
+    """Seconds of training up to this step."""
+    improved: Mapped[bool]
+    """It was the best so far when it was made. The latest such checkpoint is the best."""
+    metrics: Mapped[Json]
+    files: Mapped[Json]
+    """Each lies below `prefix` under its name, unless it has a `key`. Then other checkpoints may share it."""
+    created_at: Mapped[float]
+
+    @property
+    def size(self) -> int:
+        return sum(file["size"] for file in self.files.values())
+
+
+class CheckpointPart(Base):
+    """One worker's folder, at one of the saves of a live attempt."""
+
+    __tablename__ = "checkpoint_parts"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    serial: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    node: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    fields: Mapped[Json]
+    """Those of a checkpoint, and `untouched`: the names of the files that are as the attempt found them."""
+
+
+class WarmStart(Base):
+    """The files of another job's checkpoint that a job begins from. They are kept while this row is."""
+
+    __tablename__ = "warm_starts"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    owner: Mapped[str] = mapped_column(index=True)
+    source_job_id: Mapped[str] = mapped_column(index=True)
+    checkpoint_id: Mapped[str]
+    prefix: Mapped[str]
+    files: Mapped[Json]
+    size: Mapped[int]
+    """Of the whole checkpoint, as all of its objects are kept."""
+    base: Mapped[str | None]
+    """The dataset with the frozen weights that the checkpoint lacks, if the job cannot name it by itself."""
+
+
+class Figure(Base):
+    """The data of an artifact. It is small, and as a row it is fenced, ordered and deleted like the metrics."""
+
+    __tablename__ = "figures"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    step: Mapped[int]
+    data: Mapped[Json]
+    created_at: Mapped[float]
+
+
+class Garbage(Base):
+    """Objects to be removed. The row is written first, so that no crash can orphan them."""
+
+    __tablename__ = "garbage"
+
+    prefix: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[str | None]
+    attempt: Mapped[int | None]
+    """Set for an attempt's prefix, which is swept once the attempt is over, and again later."""
+    sweeps: Mapped[int]
+    due_at: Mapped[float] = mapped_column(index=True)
+    retry_at: Mapped[float | None]
+    """Set when the object store would not delete it."""
+
+
+class Transfer(Base):
+    """An upload that is arriving, or a checkpoint that is being downloaded. It lapses unless an API renews it."""
+
+    __tablename__ = "transfers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    """For a download, the checkpoint's id."""
+    owner: Mapped[str] = mapped_column(index=True)
+    size: Mapped[int]
+    expires_at: Mapped[float]
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
+    prefix: Mapped[str | None]
+    checkpoint: Mapped[Json | None]
+    """What a download needs of the checkpoint's row, which retention may remove meanwhile."""
+
+
+class Backup(Base):
+    """One that is being taken. Until it lapses, no object is deleted."""
+
+    __tablename__ = "backups"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    expires_at: Mapped[float]
+
+
+class Fingerprint(Base):
+    """Of something outside the tables that the service depends on: the key for secrets, or the database's place."""
+
+    __tablename__ = "fingerprints"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class Channel(Base):
+    __tablename__ = "channels"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    ciphertext: Mapped[str]
+    """Of its URL."""
+    error: Mapped[str | None]
+    """Of the last try, if that failed."""
+    updated_at: Mapped[float]
+
+
+class Notification(Numbered):
+    """One that has yet to be delivered."""
+
+    __tablename__ = "notifications"
+    __table_args__ = _NEVER_REUSE_NUMBERS
+
+    channel: Mapped[str] = mapped_column(index=True)
+    subject: Mapped[str]
+    """The id of a job or a sweep."""
+    state: Mapped[State]
+    title: Mapped[str]
+    body: Mapped[str]
+    created_at: Mapped[float]
+    due_at: Mapped[float] = mapped_column(index=True)
+
+
+class Counter(Base):
+    __tablename__ = "tallies"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    label: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[float]
+
+
+class Round(Base):
+    """A single row. Its lock lets one round of placement run at a time."""
+
+    __tablename__ = "rounds"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    ran_at: Mapped[float]

@@ -1,0 +1,73 @@
+"""Keeps work whose cost a user decides, such as parsing a spec, out of write transactions, for which others wait."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from sqlalchemy.orm import Session
+
+from paceline.errors import ConflictError, PacelineError
+from paceline.spec import WorkloadSpec, parse_job
+from paceline_control.store.database import Database
+from paceline_control.store.models import Job
+
+MAX_RUNS = 20
+
+Result = TypeVar("Result")
+
+
+class _UnpreparedError(Exception):
+    def __init__(self, key: object, call: Callable[[], object]) -> None:
+        self.key, self.call = key, call
+
+
+class Transactions:
+    """Runs transactions that share the results of their `prepared` calls."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._results: dict[object, object] = {}
+
+    def write(self, work: Callable[[Session], Result]) -> Result:
+        """Where `work` needs a new result, it is rolled back, and run again once that result is there."""
+        for _ in range(MAX_RUNS):
+            try:
+                with self._database.write() as session:
+                    session.info["prepared"] = self._results
+                    return work(session)
+            except _UnpreparedError as wanted:
+                self._prepare(wanted.key, wanted.call)
+        raise ConflictError("what this request depends on keeps changing; try again")
+
+    def parse_ahead(self, spec: object) -> None:
+        """For work that reads many jobs' specs, and would else begin again for each."""
+        self._prepare(_key(parse_job, spec), partial(parse_job, spec))
+
+    def _prepare(self, key: object, call: Callable[[], object]) -> None:
+        try:
+            self._results[key] = call()
+        except PacelineError as refusal:
+            self._results[key] = refusal
+
+
+def prepared(session: Session, function: Callable[..., Result], *arguments: object) -> Result:
+    """What a pure function returns or raises. In one of `Transactions`, it is called with no lock held.
+
+    The arguments must be values that their `repr` tells apart, and so not rows.
+    """
+    if (results := session.info.get("prepared")) is None:
+        return function(*arguments)
+    if (key := _key(function, *arguments)) not in results:
+        raise _UnpreparedError(key, partial(function, *arguments))
+    result: Any = results[key]
+    if isinstance(result, PacelineError):
+        raise result
+    return result  # type: ignore[no-any-return]
+
+
+def spec_of(session: Session, job: Job) -> WorkloadSpec:
+    return prepared(session, parse_job, job.spec)
+
+
+def _key(function: Callable[..., object], *arguments: object) -> object:
+    return function, repr(arguments)

@@ -1,0 +1,1 @@
+"""Jobs and sweeps: their states, their attempts, and what those report."""

@@ -1,0 +1,257 @@
+"""What users do with jobs. Before any call that names a job, `get` says whether the caller may see it."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+from sqlalchemy import delete, select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import InstrumentedAttribute, Session, defer
+
+from paceline.errors import ConflictError, LimitError
+from paceline.settings import Settings
+from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
+from paceline.spec.labels import LABELS, LabelChanges
+from paceline.spec.overrides import overridden
+from paceline.spec.workload import ResourcesSpec, ResumePoint
+from paceline.states import AT_REST, ENDED, State, Stop
+from paceline_control.store.accounts import quotas, secrets
+from paceline_control.store.accounts.projects import seen_by
+from paceline_control.store.accounts.users import ADMIN, find_user
+from paceline_control.store.contents import checkpoints, datasets, garbage, warm_starts
+from paceline_control.store.database import Database, now
+from paceline_control.store.models import Figure, Job, Json, Metrics, Sweep, User, WarmStart, new_id
+from paceline_control.store.pages import Page, Window, equal_to, read_page
+from paceline_control.store.prepared import Transactions, prepared
+from paceline_control.store.queue import labels, lifecycle
+from paceline_control.store.queue.lifecycle import add_event, find_job, move, set_spec
+
+
+class Jobs:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self._max_queued = settings.max_queued_jobs
+        self._allow_user_code = settings.allow_user_code
+
+    def dry_run(self, owner: str, spec: WorkloadSpec) -> WorkloadSpec:
+        with self._database.read() as session:
+            return self.as_stored(session, find_user(session, owner), spec)[0]
+
+    def submit(
+        self, owner: str, spec: WorkloadSpec, idempotency_key: str | None = None, given: Json | None = None
+    ) -> Job:
+        """`given` is the document that `spec` was made from."""
+        key, request = idempotency_key, hashlib.sha256(spec.as_requested().encode()).hexdigest()
+
+        def submit(session: Session) -> Job:
+            if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))):
+                if earlier.request_sha256 != request:
+                    raise ConflictError(f"this Idempotency-Key was used for another spec, in job {earlier.id}")
+                return earlier
+            return self.add(session, owner, spec, given, idempotency_key=key, request_sha256=request)
+
+        try:
+            return Transactions(self._database).write(submit)
+        except IntegrityError:  # the same key, sent twice at once
+            return Transactions(self._database).write(submit)
+
+    def add(self, session: Session, owner: str, spec: WorkloadSpec, given: Json | None, **columns: str | None) -> Job:
+        """A refusal comes before anything is changed."""
+        self.check_queue(session)
+        user = find_user(session, owner)
+        spec, warm_start = self.as_stored(session, user, spec)
+        quotas.admit_job(session, user)
+        job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, **columns, **labels.columns(spec))
+        job.folded_name, job.given = labels.folded(job.name), given and as_given(given, pins_of(spec))
+        job.created_at = job.submitted_at = job.queued_at = now(session)
+        set_spec(job, spec)
+        session.add(job)
+        session.flush()
+        if spec.tags:
+            labels.index_tags(session, Job.id == job.id, spec.tags)
+        if warm_start:
+            warm_start.job_id = job.id
+            session.add(warm_start)
+        add_event(session, job, "submitted", "Submitted.")
+        if note := quotas.priority_note(user, spec):
+            add_event(session, job, "warning", note)
+        return job
+
+    def check_queue(self, session: Session) -> None:
+        if session.scalar(select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)):
+            raise LimitError(f"the queue holds its limit of {self._max_queued:,} jobs; submit this one later")
+
+    def get(self, job_id: str, caller: str = ADMIN) -> Job:
+        with self._database.read() as session:
+            return find_job(session, job_id, caller=caller)
+
+    def page(
+        self,
+        caller: str,
+        window: Window,
+        search: str | None = None,
+        fold: bool = False,
+        tags: Sequence[str] = (),
+        **equal: str | None,
+    ) -> Page[Job]:
+        conditions = [*equal_to(Job, equal), *map(labels.has_tag, tags)]
+        if fold:
+            conditions.append(~Job.folded)
+        if search:
+            conditions.append(labels.matches(search))
+        with self._database.read() as session:
+            conditions.append(seen_by(session, caller, Job))
+            return read_page(session, Job.number, conditions, window, newest_first=True)
+
+    def history(
+        self, job_id: str, key: InstrumentedAttribute[int], window: Window, newest_first: bool = False
+    ) -> Page[Any]:
+        """A page of the job's metrics, events, log lines or attempts, in the order of `key`."""
+        with self._database.read() as session:
+            of_job = key.class_.job_id == find_job(session, job_id).id
+            return read_page(session, key, [of_job], window, newest_first=newest_first, plain=True)
+
+    def figures(self, job_id: str) -> Sequence[Figure]:
+        """Without their data."""
+        with self._database.read() as session:
+            query = select(Figure).where(Figure.job_id == find_job(session, job_id).id).options(defer(Figure.data))
+            return session.scalars(query.order_by(Figure.name)).all()
+
+    def figure(self, job_id: str, name: str) -> Figure | None:
+        with self._database.read() as session:
+            return session.get(Figure, (find_job(session, job_id).id, name))
+
+    def relabel(self, job_id: str, caller: str, changes: LabelChanges) -> Job:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.sweep and "project" in changes.model_fields_set and changes.project != job.project:
+                raise ConflictError(f"the job belongs to {job.sweep}; move that, and its jobs go with it")
+            labels.change(session, caller, job, changes)
+            job.folded_name = labels.folded(job.name)
+            labels.index_tags(session, Job.id == job.id, job.tags)
+            return job
+
+    def cancel(self, job_id: str) -> Job:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.state in ENDED:
+                raise ConflictError(f"the job has already ended: it is {job.state}")
+            lifecycle.cancel(session, job)
+            return job
+
+    def pause(self, job_id: str) -> Job:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.state in AT_REST or job.stop is Stop.CANCEL:
+                state = "being cancelled" if job.stop else job.state
+                raise ConflictError(f"the job is {state}; only a queued or running job can be paused")
+            lifecycle.pause(session, job)
+            return job
+
+    def resume(self, job_id: str, changes: JobChanges) -> Job:
+        def resume(session: Session) -> Job:
+            job = find_job(session, job_id, lock=True)
+            if job.state not in AT_REST:
+                raise ConflictError(f"the job is {job.state}; only a paused or ended job can be resumed")
+            self.go_on(session, job, changes)
+            if not job.sweep or session.scalar(select(Sweep.state).where(Sweep.id == job.sweep)) in ENDED:
+                job.pause_at = None
+            return job
+
+        return Transactions(self._database).write(resume)
+
+    def go_on(self, session: Session, job: Job, changes: JobChanges) -> None:
+        """Queue a job that is at rest. A refusal comes before anything is changed."""
+        stored = checkpoints.of_job(session, job.id)
+        latest = ResumePoint(stored[-1].step, stored[-1].seconds, stored[-1].details) if stored else None
+        if changes.code:
+            changes = changes.replace(code=datasets.id_of(session, changes.code, job.owner, field="code"))
+        after, notes = prepared(session, _resumed, job.spec, changes, latest, job.state is State.SUCCEEDED)
+        try:
+            datasets.pin(session, after, job.owner)
+        except SpecError as error:
+            if changes.code and "code" in error.problems:
+                raise
+            raise ConflictError(
+                "the job cannot be resumed: a dataset that it reads was deleted, or is no longer shared"
+            ) from None
+        user = find_user(session, job.owner)
+        quotas.check_spec(user, after)
+        quotas.admit_job(session, user)
+
+        step = latest.step if latest else 0
+        if notes:  # steps past the checkpoint were trained under the old spec, and may not come again
+            session.execute(delete(Metrics).where(Metrics.job_id == job.id, Metrics.step > step))
+        if notes and job.given:
+            changed = {key: getattr(after, key, value) for key, value in changes.model_dump(exclude_none=True).items()}
+            paths = {key: value for key, value in changed.items() if key not in ResourcesSpec.model_fields}
+            if changes.devices or changes.min_devices:
+                paths |= {
+                    f"resources.{key}": each
+                    for key, each in after.resources.model_dump(exclude={"accelerator"}).items()
+                }
+            job.given = as_given(
+                job.given, {path: value for path, value in paths.items() if path != "git" or "git" in job.given}
+            )
+        set_spec(job, after)
+        move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
+        job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
+        for note in notes:
+            add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
+
+    def delete(self, job_id: str) -> None:
+        with self._database.write() as session:
+            job = find_job(session, job_id, lock=True)
+            if job.state not in ENDED:
+                raise ConflictError(f"the job is {job.state}; cancel it before deleting it")
+            if job.sweep and session.scalar(select(Sweep.state).where(Sweep.id == job.sweep)) not in ENDED:
+                raise ConflictError(f"the job belongs to {job.sweep}, which has not ended; cancel that first")
+            remove_job(session, job)
+            if job.sweep and not job.folded:  # another of its jobs stands for the sweep in a list
+                following = select(Job).where(Job.sweep == job.sweep).order_by(Job.number).limit(1)
+                for other in session.scalars(following).all():
+                    other.folded = False
+
+    def _check_own_code(self, session: Session, owner: str, spec: WorkloadSpec) -> None:
+        if spec.factories() and not self._allow_user_code:
+            refusal = (
+                "names your own code, which this service runs only with PACELINE_ALLOW_USER_CODE=true or sandboxed"
+            )
+            raise SpecError(dict.fromkeys(spec.factories(), refusal))
+        if fault := secrets.missing(session, owner, spec.secrets):
+            raise SpecError({"secrets": fault})
+
+    def as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, WarmStart | None]:
+        labels.check(session, user.name, spec)
+        if (start := spec.starts_from()) and (source_job := warm_starts.source_of(session, start, user.name)):
+            spec = spec.given_source(source_job)
+        self._check_own_code(session, user.name, spec)
+        quotas.check_spec(user, spec)
+        spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.default_name})
+        source = spec.starts_from()
+        return spec, warm_starts.pin(session, source, user.name) if source else None
+
+
+def _resumed(
+    spec: Json, changes: JobChanges, latest: ResumePoint | None, succeeded: bool
+) -> tuple[WorkloadSpec, list[str]]:
+    return parse_job(spec).resumed(changes, latest, succeeded)
+
+
+def pins_of(stored: WorkloadSpec) -> Json:
+    """By their fields' paths, the ids that names such as `best` were found to mean."""
+    pins = {stored.field_of(role): dataset for role, dataset in stored.uploads().items()}
+    return pins | ({f"{source.field}.checkpoint": source.checkpoint} if (source := stored.starts_from()) else {})
+
+
+def as_given(document: Json, changes: Json) -> Json:
+    """A user's document, fit to be stored."""
+    kept = {key: value for key, value in overridden(document, changes).items() if key not in LABELS}
+    return dict(to_jsonable_python(kept, inf_nan_mode="strings"))
+
+
+def remove_job(session: Session, job: Job) -> None:
+    warm_starts.release(session, job)
+    session.delete(job)
+    garbage.discard(session, garbage.job_prefix(job.id))

@@ -1,0 +1,186 @@
+"""What users do with sweeps. Before any call that names a sweep, `get` says whether the caller may see it."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from sqlalchemy import func, select, update
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from paceline.errors import ConflictError, LimitError, NotFoundError
+from paceline.spec import validate
+from paceline.spec.labels import LABELS, LabelChanges, LabelsSpec
+from paceline.spec.sweep import parse_sweep
+from paceline.states import ENDED, LIVE, State, Stop, TrialState
+from paceline_control.store.accounts import notifications
+from paceline_control.store.accounts.projects import seen_by
+from paceline_control.store.accounts.users import ADMIN
+from paceline_control.store.database import Database, now
+from paceline_control.store.models import Job, Json, Metrics, Sweep, Trial, new_id
+from paceline_control.store.pages import Page, Window, equal_to, read_page
+from paceline_control.store.queue import labels
+from paceline_control.store.queue.jobs import Jobs, as_given, pins_of, remove_job
+from paceline_control.store.queue.lifecycle import find_job
+
+MAX_LIVE_SWEEPS = 100
+"""Of one user."""
+MAX_CURVE_POINTS = 200
+
+
+def find_sweep(session: Session, sweep_id: str, *, caller: str = ADMIN, lock: bool = False) -> Sweep:
+    """A sweep's lock is taken before that of any of its jobs."""
+    query = select(Sweep).where(Sweep.id == sweep_id, seen_by(session, caller, Sweep))
+    if not (sweep := session.scalar(query.with_for_update(key_share=True) if lock else query)):
+        raise NotFoundError(f'no sweep "{sweep_id}"')
+    return sweep
+
+
+def move_sweep(session: Session, sweep: Sweep, state: State, stop: Stop | None = None) -> None:
+    sweep.state, sweep.stop, sweep.reason, sweep.awaited = state, stop, None, None
+    sweep.finished_at = now(session) if state in ENDED else None
+    sweep.revision = (sweep.revision or 0) + 1
+    notifications.announce(session, sweep)
+
+
+class Sweeps:
+    def __init__(self, database: Database, jobs: Jobs) -> None:
+        self._database = database
+        self._jobs = jobs
+
+    def dry_run(self, owner: str, document: object) -> Json:
+        """The spec as it would be stored: as it was given, with ids for its datasets and the sweep's defaults."""
+        # Each check has its own transaction, as it locks the datasets and the job that the spec names.
+        job, sweep, example = parse_sweep(document, partial(self._jobs.dry_run, owner))
+        swept = tuple(f"{path}." for path in sweep.parameters)
+        job = as_given(job, {path: each for path, each in pins_of(example).items() if not f"{path}.".startswith(swept)})
+        job |= example.model_dump(mode="json", include=set(LABELS))
+        return job | {"name": example.name, "sweep": sweep.model_dump(mode="json")}
+
+    def submit(self, owner: str, document: object, idempotency_key: str | None = None) -> Sweep:
+        try:
+            return self._submit(owner, document, idempotency_key)
+        except IntegrityError:  # the same key, sent twice at once
+            return self._submit(owner, document, idempotency_key)
+
+    def _submit(self, owner: str, document: object, key: str | None) -> Sweep:
+        request = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+        with self._database.read() as session:
+            if key and (
+                earlier := session.scalar(select(Sweep).where(Sweep.idempotency_key == key, Sweep.owner == owner))
+            ):
+                if earlier.request_sha256 != request:
+                    raise ConflictError(f"this Idempotency-Key was used for another spec, in sweep {earlier.id}")
+                return earlier
+        spec = self.dry_run(owner, document)
+        labelled = validate(LabelsSpec, {field: spec.pop(field) for field in LABELS & spec.keys()})
+        with self._database.write() as session:
+            labels.check(session, owner, labelled)
+            if (
+                session.scalars(select(func.count()).where(Sweep.owner == owner, Sweep.state.in_(LIVE))).one()
+                >= MAX_LIVE_SWEEPS
+            ):
+                raise LimitError(f"a user may have {MAX_LIVE_SWEEPS} sweeps that have not ended; cancel one")
+            sweep = Sweep(
+                id=new_id("sweep"),
+                owner=owner,
+                name=spec["name"],
+                spec=spec,
+                state=State.QUEUED,
+                **labels.columns(labelled),
+            )
+            sweep.idempotency_key, sweep.request_sha256, sweep.created_at = key, request, now(session)
+            session.add(sweep)
+            return sweep
+
+    def get(self, sweep_id: str, caller: str = ADMIN) -> Sweep:
+        with self._database.read() as session:
+            return find_sweep(session, sweep_id, caller=caller)
+
+    def page(self, caller: str, window: Window, **equal: str | None) -> Page[Sweep]:
+        with self._database.read() as session:
+            conditions = [seen_by(session, caller, Sweep), *equal_to(Sweep, equal)]
+            return read_page(session, Sweep.number, conditions, window, newest_first=True)
+
+    def trials(self, sweep_id: str) -> Sequence[Any]:
+        with self._database.read() as session:
+            return session.execute(
+                select(Trial.__table__).where(Trial.sweep_id == sweep_id).order_by(Trial.number)
+            ).all()
+
+    def summary(self, sweep: Sweep) -> tuple[dict[TrialState, int], float | None]:
+        """The number of trials in each state, and the best one's value."""
+        with self._database.read() as session:
+            counts = select(Trial.state, func.count()).where(Trial.sweep_id == sweep.id).group_by(Trial.state)
+            best = None if sweep.best_trial is None else session.get(Trial, (sweep.id, sweep.best_trial))
+            return dict(session.execute(counts).all()), best.values[-1] if best else None
+
+    def curves(self, sweep_id: str) -> dict[str, list[list[int | float | None]]]:
+        """For each job, some points of the sweep's metric: by epoch if each has its own, and else by step."""
+        points: dict[str, list[Any]] = defaultdict(list)
+        with self._database.read() as session:
+            metric = find_sweep(session, sweep_id).spec["sweep"]["metric"] or ""
+            columns = Metrics.job_id, Metrics.epoch, Metrics.step, Metrics.values[metric].as_float()
+            query = select(*columns).join(Job).where(Job.sweep == sweep_id, columns[-1].is_not(None))
+            for job_id, *point in session.execute(query.order_by(Metrics.job_id, Metrics.number)):
+                points[job_id].append(point)
+        by_epoch = all(len({epoch for epoch, *_ in each} - {None}) == len(each) for each in points.values())
+        thinned = {job: each[:: -(len(each) // MAX_CURVE_POINTS + 1)][::-1] for job, each in points.items()}
+        return {
+            job: [[epoch if by_epoch else step, value] for epoch, step, value in each] for job, each in thinned.items()
+        }
+
+    def relabel(self, sweep_id: str, caller: str, changes: LabelChanges) -> Sweep:
+        """Its jobs get its project and its tags too."""
+        with self._database.write() as session:
+            labels.change(session, caller, sweep := find_sweep(session, sweep_id, lock=True), changes)
+            passed_on = {field: getattr(sweep, field) for field in changes.model_fields_set - {"name"}}
+            session.execute(update(Job).where(Job.sweep == sweep.id).values(**passed_on, revision=Job.revision + 1))
+            if "tags" in passed_on:
+                labels.index_tags(session, Job.sweep == sweep.id, sweep.tags)
+            return sweep
+
+    def stop(self, sweep_id: str, stop: Stop) -> Sweep:
+        with self._database.write() as session:
+            sweep = find_sweep(session, sweep_id, lock=True)
+            if sweep.state in ENDED or (
+                stop is Stop.PAUSE and (sweep.state is State.PAUSED or sweep.stop is Stop.CANCEL)
+            ):
+                raise ConflictError(f"the sweep is {sweep.state}, so there is nothing to {stop}")
+            move_sweep(session, sweep, State.STOPPING, stop)
+            return sweep
+
+    def resume(self, sweep_id: str) -> Sweep:
+        with self._database.write() as session:
+            sweep = find_sweep(session, sweep_id, lock=True)
+            if sweep.state not in (State.PAUSED, State.CANCELLED) and not (
+                sweep.state is State.RUNNING and sweep.reason
+            ):
+                raise ConflictError(f"the sweep is {sweep.state}; only a paused or cancelled one can be resumed")
+            trials = session.scalars(select(Trial).where(Trial.sweep_id == sweep.id)).all()
+            jobs = set(session.scalars(select(Job.id).where(Job.sweep == sweep.id)))
+            if any(job_id not in jobs for trial in trials for job_id in trial.jobs):
+                raise ConflictError("the sweep cannot be resumed: one of its jobs was deleted")
+            for trial in (each for each in trials if each.state is TrialState.RUNNING):
+                trial.owed = trial.jobs
+            move_sweep(session, sweep, State.RUNNING)
+            return sweep
+
+    def delete(self, sweep_id: str) -> None:
+        """A few jobs at a time, so that a large sweep holds up no other writer."""
+        while True:
+            with self._database.write() as session:
+                sweep = find_sweep(session, sweep_id, lock=True)
+                if sweep.state not in ENDED:
+                    raise ConflictError(f"the sweep is {sweep.state}; cancel it before deleting it")
+                theirs = select(Job.id).where(Job.sweep == sweep.id)
+                if live := session.scalar(theirs.where(Job.state.in_(LIVE))):
+                    raise ConflictError(f"its job {live} has been resumed; cancel that first")
+                if not (job_ids := session.scalars(theirs.order_by(Job.number.desc()).limit(50)).all()):
+                    session.delete(sweep)
+                    return
+                for job_id in job_ids:
+                    remove_job(session, find_job(session, job_id, lock=True))

@@ -1,0 +1,1 @@
+"""Turns the data of a job's figures into pictures and tables."""

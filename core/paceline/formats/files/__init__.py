@@ -1,0 +1,1 @@
+"""Users' files and folders, whatever they hold."""

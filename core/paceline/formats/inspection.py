@@ -1,0 +1,172 @@
+"""Tells which form a dataset has, and reads its names and shapes, without decoding it."""
+
+import re
+import zipfile
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import IO, Any, Literal
+
+from pydantic import BaseModel
+
+from paceline.errors import printable
+from paceline.formats.arrays import MAX_ARRAYS, is_array_file, open_arrays
+from paceline.formats.files.archives import ZIP, is_tar, members, open_zip, tar_members
+from paceline.formats.files.isolation import Allowance, ReaderDiedError, isolated
+from paceline.formats.files.streams import (
+    DataError,
+    ExpansionError,
+    Opener,
+    TooLongError,
+    bounded,
+    gunzipped,
+    naming,
+    peek,
+)
+from paceline.formats.limits import Limits
+from paceline.formats.pretrained import is_model
+from paceline.formats.tables.headers import TableFormat
+from paceline.formats.tables.opening import MAX_FOOTER_BYTES, partition_of, read_columns, table_parts
+from paceline.formats.tables.workbooks import is_workbook
+
+Form = Literal["arrays", "table", "images", "code", "vrplib", "model"]
+
+_IMAGE = re.compile(r"(?i)\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[bgp]m|png|tga|tiff?|webp)$")
+METADATA = ("metadata.csv", "metadata.tsv", "metadata.parquet")
+"""The names of the table that gives images their targets."""
+QUICK_CELLS = 1_000_000
+"""The columns of a larger workbook are left for the worker to read."""
+ALLOWANCE = Allowance(memory_bytes=512 << 20, cpu_seconds=15, file_bytes=2 * MAX_FOOTER_BYTES)
+
+
+class ArrayHeader(BaseModel):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Survey(BaseModel):
+    form: Form | None = None
+    arrays: dict[str, ArrayHeader] | None = None
+    columns: list[str] | None = None
+    problem: str | None = None
+    """Why no built-in reader can read it. Own code still may."""
+
+
+def is_image(name: str) -> bool:
+    return bool(_IMAGE.search(name))
+
+
+def is_instance(name: str) -> bool:
+    return name.lower().endswith((".vrp", ".vrp.gz"))
+
+
+def form_of(names: Collection[str], open_file: Opener, limits: Limits) -> Form:
+    if form := _form_by_names(names):
+        return form
+    if len(names) > MAX_ARRAYS:
+        raise DataError(f"none of the dataset's {len(names):,} files is an image")
+    forms = {name: _form_by_content(name, open_file, limits) for name in names}
+    if len(names) == 1 or set(forms.values()) == {"arrays"}:
+        return next(iter(forms.values()))
+    if set(forms.values()) == {"table"} and table_parts(names):
+        return "table"
+    odd = next(name for name, form in forms.items() if form != "arrays")
+    raise DataError(
+        f"{odd} is not an IDX or NumPy file; an archive must be its dataset's only file, "
+        "and the parts of a table must be named *.csv, *.jsonl or *.parquet"
+    )
+
+
+def is_archive(name: str, open_file: Opener, limits: Limits) -> bool:
+    """Whether a file is a tar, or a zip that is not a workbook."""
+    with naming(name), open_file(name) as file:
+        if peek(file).startswith(ZIP):
+            return not is_workbook(list(members(open_zip(file, limits), limits)))
+        return is_tar(gunzipped(file))
+
+
+def _form_by_names(names: Collection[str]) -> Form | None:
+    if is_model(names):
+        return "model"
+    if any(map(is_instance, names)):
+        return "vrplib"
+    if any(map(is_image, names)):
+        return "images"
+    return "code" if any(name.lower().endswith(".py") for name in names) else None
+
+
+def _form_by_content(name: str, open_file: Opener, limits: Limits) -> Form:
+    with naming(name), open_file(name) as file:
+        if is_tar(stream := gunzipped(file)):
+            return _form_of_tar(stream, limits)
+        if not peek(stream).startswith(ZIP):
+            return "arrays" if is_array_file(peek(stream)) else "table"
+        try:
+            inside = list(members(zipfile.ZipFile(bounded(stream)), limits))
+        except TooLongError:  # only images come in such numbers, and their reader has room for the index
+            return "images"
+        if is_workbook(inside):
+            return "table"
+        if form := _form_by_names(inside) or (
+            "arrays" if any(each.lower().endswith(".npy") for each in inside) else None
+        ):
+            return form
+        if table_parts(inside):
+            return "table"
+        raise ValueError("this zip holds no images, no .npy arrays, and no table such as *.csv, *.jsonl or *.parquet")
+
+
+def _form_of_tar(stream: IO[bytes], limits: Limits) -> Form:
+    inside = []
+    for name, _ in tar_members(stream, limits):
+        if is_image(name):  # a tar has no index, so the rest is left unread
+            return "images"
+        inside.append(name)
+    if not table_parts(inside):
+        raise ValueError("this tar holds no images, and no table such as *.csv, *.jsonl or *.parquet")
+    return "table"
+
+
+def table_columns(
+    names: Collection[str], open_file: Opener, limits: Limits, form: TableFormat | None = None
+) -> list[str] | None:
+    """Those of the table's first part. A tar's are left for the worker to read."""
+    name = table_parts(names)[0] if len(names) > 1 else next(iter(names))
+    with naming(name), open_file(name) as file:
+        if not is_archive(name, open_file, limits):
+            columns = read_columns(name, file, limits, QUICK_CELLS, form)
+        elif peek(file).startswith(ZIP):
+            inside = members(archive := open_zip(file, limits), limits)
+            name = table_parts(inside)[0]
+            columns = read_columns(name, archive.open(inside[name]), limits, QUICK_CELLS, form)
+        else:
+            return None
+    return list(dict.fromkeys([*columns, *partition_of(name)])) if columns else None
+
+
+def survey(names: Collection[str], open_file: Opener, limits: Limits) -> Survey:
+    """Files are read only in a child process. Raises ExpansionError for one that no job should be given."""
+    if _form_by_names(names) or len(names) > MAX_ARRAYS:  # the names tell all
+        return Survey(**_survey(names, open_file, limits.model_dump()))
+    try:
+        return Survey(**isolated(_survey, names, open_file, ALLOWANCE, limits=limits.model_dump()))
+    except ReaderDiedError as error:
+        return Survey(problem=f"{error}. A job may use more, and will try again")
+
+
+def _survey(names: Collection[str], open_file: Opener, limits: dict[str, Any]) -> dict[str, Any]:
+    found, checked = Survey(), Limits(**limits)
+    with ExitStack() as stack:
+        try:
+            found.form = form_of(names, open_file, checked)
+            if found.form == "arrays":
+                files = {name: stack.enter_context(open_file(name)) for name in names}
+                arrays = stack.enter_context(open_arrays(files))
+                found.arrays = {name: ArrayHeader(shape=a.shape, dtype=a.dtype.name) for name, a in arrays.items()}
+            elif found.form == "table":
+                found.columns = table_columns(names, open_file, checked)
+        except ExpansionError:
+            raise
+        except DataError as error:
+            left_for_the_worker = isinstance(error.__context__, TooLongError) and found.form == "table"
+            found.problem = None if left_for_the_worker else printable(str(error))
+    return found.model_dump()

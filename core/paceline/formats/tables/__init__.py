@@ -1,0 +1,1 @@
+"""Tables as files: text, JSON, Excel and Parquet."""

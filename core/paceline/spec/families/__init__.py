@@ -1,0 +1,1 @@
+"""The `trainer` section of each built-in family."""

@@ -1,0 +1,1 @@
+"""The sections that any trainer's spec may have."""

@@ -1,0 +1,199 @@
+"""Reads a dataset of any built-in form: its inputs, its target, and what there is to say about it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from paceline.formats.files.streams import DataError
+from paceline.formats.inspection import Survey
+from paceline.formats.roles import TARGET_NAMES, Columns, check_names, choose_arrays, choose_columns, find_inputs
+from paceline.formats.tables.columns import column_finder
+from paceline.formats.tables.headers import TableFormat
+from paceline.spec import DataSpec
+from paceline.spec.families.kind import Labels
+from paceline.spec.fields import unknown
+from paceline_trainers.data.arrays import read_array, read_shapes
+from paceline_trainers.data.cache import Alive, Decoded, Location
+from paceline_trainers.data.images.decoding import Images, Resize, Window, read_images
+from paceline_trainers.data.images.labels import FILE_NAME, by_image, metadata_among, rows_of_images
+from paceline_trainers.data.inputs import ArrayInputs
+from paceline_trainers.data.splits.holdout import split_column
+from paceline_trainers.data.tables.features import TableInputs
+from paceline_trainers.data.tables.options import table_options
+from paceline_trainers.data.tables.selection import prose_among
+from paceline_trainers.data.tables.table import Table, read_table
+from paceline_trainers.data.tables.targets import read_target
+from paceline_trainers.data.targets import names_classes
+
+Fitted = ArrayInputs | TableInputs
+
+
+@dataclass
+class Reading:
+    inputs: Decoded | Table
+    target: Decoded | None = None
+    inputs_name: str = "x"
+    target_names: list[str] = field(default_factory=list)
+    """The columns or the array that the target comes from. There are none if it is the images' folders."""
+    split_by: Decoded | None = None
+    """Each row's group or time, for `data.split`."""
+    columns: Columns | None = None
+    images: Images | None = None
+    contents: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.inputs.values)
+
+    @property
+    def target_name(self) -> str:
+        return ", ".join(self.target_names) or "folder"
+
+
+@dataclass(frozen=True)
+class DatasetReader:
+    """Reads the dataset that `data` names as `role`, for training. A validation set is read `like` the training set."""
+
+    location: Location
+    data: DataSpec
+    role: str
+    labels: Labels
+    like: Fitted | None
+    rules: int
+    window: Window | Literal["auto"] | None
+    alive: Alive
+    whole_text: bool = False
+    resize: Resize | None = None
+    """These two are for a pretrained model, which has a tokenizer or an image processor of its own."""
+
+    def read(self) -> Reading:
+        form = self.location.form()
+        check_names(self.data, self.role, Survey(form=form), self.labels)
+        _check_form(self.location, form, self.like)
+        reading = self._table() if form == "table" else self._images() if form == "images" else self._arrays()
+        if reading.target and self._strict and names_classes(reading.target_name):
+            reading.target = replace(reading.target, coded=True)
+        reading.contents["rows"] = len(reading)
+        return reading
+
+    @property
+    def _strict(self) -> bool:
+        return TableFormat(rules=self.rules).strict
+
+    def _table(self) -> Reading:
+        like, data = self.like, self.data
+        options = like.reading(data.targets) if isinstance(like, TableInputs) else table_options(data, self.rules)
+        options.whole_text = self.whole_text
+        reading = Reading(table := read_table(self.location, options, self.alive))
+        reading.columns = self._read_roles(reading, table, data, self.labels)
+        finds_prose = self._strict and self.labels == "needed" and not (like or self.whole_text)
+        if finds_prose and (prose := prose_among(table, reading.columns)):
+            options = options.model_copy(update={"text": [*options.text, *prose]})
+            reading.inputs = table = read_table(self.location, options, self.alive)
+        reading.contents["columns"] = {name: each.kind for name, each in table.columns.items() if not each.within}
+        return reading
+
+    def _read_roles(self, reading: Reading, table: Table, data: DataSpec, labels: Labels) -> Columns:
+        """Put the table's target and the column of its split into `reading`."""
+        columns = choose_columns(
+            [name for name, each in table.columns.items() if not each.within], data, self.role, labels
+        )
+        if columns.targets:
+            most, reading.target_names = self.location.limits.max_categories, columns.targets
+            reading.target = read_target(table, columns.targets, data.label_separator, labels == "partial", most)
+        if data.split and columns.split:
+            reading.split_by = split_column(table, columns.split, data.split)
+        return columns
+
+    def _images(self) -> Reading:
+        if isinstance(self.like, ArrayInputs):
+            images = _images_like(self.location, self.like, self.alive, self.resize)
+        else:
+            size = self.data.image_size
+            images = read_images(self.location, size, None, self.alive, self.window, self.resize, self.rules)
+        reading, origin = Reading(images.pixels, images=images), images.pixels.origin
+        if self.rules > 1 and (self.labels in ("needed", "optional") or self.data.split):
+            self._read_metadata(reading, images)
+        if not reading.target and self.labels != "unused":
+            reading.target = images.labels(self.labels == "needed", self.labels == "partial", self.rules)
+        if self.role == "train" and self.data.split and self.data.split.column and not reading.split_by:
+            raise DataError(
+                f"for data.split, {origin} needs a metadata.csv with {FILE_NAME} and {self.data.split.column}"
+            )
+        reading.contents["not_images"] = len(images.others)
+        return reading
+
+    def _read_metadata(self, reading: Reading, images: Images) -> None:
+        if not (file := metadata_among(images.others, origin := images.pixels.origin)):
+            return
+        options = table_options(self.data, self.rules)
+        options.verbatim.append(FILE_NAME)
+        table = read_table(self.location, options, self.alive, only=file)
+        if not (names := column_finder(table.columns)(FILE_NAME)):
+            if self.data.targets:
+                raise DataError(f"{file} must name each image, and has {unknown('column', FILE_NAME, table.columns)}")
+            return
+        data, others = self.data, [name for name in table.columns if name != names]
+        in_folders = len({name.rpartition("/")[0] for name in images.names}) > 1
+        split = data.split and data.split.column
+        if len(others) == 1 and not (data.targets or split or in_folders or others[0].lower() in TARGET_NAMES):
+            data, options.verbatim = data.replace(target=others[0]), [names, *others]
+            table = read_table(self.location, options, self.alive, only=file)
+        wanted: Labels = "optional" if in_folders else self.labels
+        self._read_roles(reading, table, data, "unused" if self.labels in ("unused", "partial") else wanted)
+        if not (reading.target or reading.split_by):
+            return
+        rows = rows_of_images(table, images.names, origin)
+        reading.target, reading.split_by = (
+            each and by_image(each, rows, len(table.values), images.names)
+            for each in (reading.target, reading.split_by)
+        )
+        if reading.split_by and (rows < 0).any():
+            raise DataError(
+                f"{file} has no row for {images.names[rows.argmin()]}, and data.split needs one for each image"
+            )
+        images.others.remove(file)
+
+    def _arrays(self) -> Reading:
+        location, split = self.location, self.data.split
+        inputs, target = choose_arrays(read_shapes(location), self.data, self.role, self.labels)
+        reading = Reading(values := read_array(location, inputs, self.alive), inputs_name=inputs)
+        if target:
+            reading.target = read_array(location, target, self.alive, gaps=self.labels == "partial")
+            reading.target_names = [target]
+            if len(reading.target.values) != len(reading):
+                counts = f"{len(reading):,} rows, but {reading.target.origin} has {len(reading.target.values):,}"
+                raise DataError(f"{values.origin} has {counts}")
+        if split and split.column and self.role == "train":
+            reading.split_by = read_array(location, split.column, self.alive)
+        return reading
+
+
+def read_inputs(
+    location: Location, like: Fitted, keep: list[str], alive: Alive, resize: Resize | None = None
+) -> Reading:
+    """Read only what a trained model takes and, as they were written, the columns in `keep`."""
+    _check_form(location, form := location.form(), like)
+    if isinstance(like, TableInputs):
+        return Reading(read_table(location, like.reading(keep, every_row=True), alive))
+    if form == "images":
+        images = _images_like(location, like, alive, resize)
+        return Reading(images.pixels, images=images)
+    shapes = read_shapes(location)
+    if not (name := like.array if like.array in shapes else find_inputs(shapes)):
+        raise DataError(f'{location.name} has no array "{like.array}"; it has {", ".join(shapes)}')
+    return Reading(read_array(location, name, alive))
+
+
+def _check_form(location: Location, form: str, like: Fitted | None) -> None:
+    if like is None:
+        return
+    takes_images = isinstance(like, ArrayInputs) and like.layout in ("hw", "hwc") and like.dtype == "uint8"
+    if form != like.form and not (form == "images" and takes_images):
+        trained_on = "a table" if like.form == "table" else "images" if takes_images else "arrays"
+        raise DataError(
+            f"{location.name} holds {'a table' if form == 'table' else form}, but training was on {trained_on}"
+        )
+
+
+def _images_like(location: Location, like: ArrayInputs, alive: Alive, resize: Resize | None) -> Images:
+    channels, height, width = like.network_shape
+    return read_images(location, (height, width), channels, alive, like.window, resize, like.rules)

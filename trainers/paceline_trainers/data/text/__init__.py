@@ -1,0 +1,1 @@
+"""Chats and plain text, as rows and as tokens."""

@@ -1,0 +1,128 @@
+"""Compiles a trace with AOTInductor, and keeps the result on disk. Loading it again needs no compiler."""
+
+import hashlib
+import inspect
+import re
+import shutil
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from paceline.locks import locked
+from paceline_trainers.engine.compile import rewrites
+from paceline_trainers.engine.compile.late_products import LateProducts
+from paceline_trainers.engine.compile.tracing import Trace, UntraceableError
+
+Kernel = Callable[[list[Tensor]], list[Tensor]]
+
+OPTIONS = {
+    "fallback_random": True,  # the same random numbers as in eager mode
+    "deterministic": True,  # no choice by timing
+    "compile_threads": 1,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls the kernels
+}
+LARGEST_GRAPHED = 10_000_000
+"""With more numbers than this in a step's inputs, a GPU is not kept waiting by the launches of its kernels."""
+
+
+def kernel_for(trace: Trace, inputs: list[Tensor], cache: Path | None, on_miss: Callable[[], None]) -> Kernel:
+    """Of the processes that want the same kernel, one compiles it while the others wait."""
+    if cache is None:
+        with tempfile.TemporaryDirectory() as folder:
+            return kernel_for(trace, inputs, Path(folder), on_miss)
+    cache.mkdir(parents=True, exist_ok=True)
+    device = inputs[0].device
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
+    settings = (torch.__version__, machine, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+    late = LateProducts(trace.graph) if device.type == "cpu" and trace.layout.losses else None
+    graph = late.graph if late else trace.graph
+    # The graph's code names its device, and so each GPU has its own.
+    key = f"{trace.digest}{graph.code}{settings}{OPTIONS}{inspect.getsource(rewrites)}"
+    package = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
+    with locked(package.with_suffix(".lock")):
+        if not _is_whole(package):
+            on_miss()
+            _build(graph, inputs, package)
+    kernel = _load(package, inputs)
+    if device.type == "cpu":
+        return late.after(kernel) if late else kernel
+    is_small = sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
+    return _CudaGraph(kernel, len(inputs) - len(trace.held)) if is_small else kernel
+
+
+def _load(package: Path, inputs: list[Tensor]) -> Kernel:
+    """torch unpacks the package in /tmp, and removes that only in a process that ends normally, which no rank does."""
+    before, device = _unpacked(), inputs[0].device
+    loader = torch._C._aoti.AOTIModelPackageLoader(
+        str(package), "model", True, 1, -1 if device.index is None else device.index
+    )
+    if device.type == "cuda":  # the first call reads the GPU's kernels from their files
+        loader.run([each.clone() for each in inputs])
+    for folder in _unpacked() - before:
+        shutil.rmtree(folder, ignore_errors=True)
+    return loader.run
+
+
+def _unpacked() -> set[bytes]:
+    """The folders of the packages that this process has loaded."""
+    return set(re.findall(rb" (/tmp/aotinductor_\w{6})/", Path("/proc/self/maps").read_bytes()))
+
+
+def _is_whole(package: Path) -> bool:
+    try:
+        with zipfile.ZipFile(package) as archive:
+            return archive.testzip() is None
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return False
+
+
+def _build(graph: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:
+    from torch._inductor import aoti_compile_and_package
+    from torch._inductor.exc import CppCompileError
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    for killed in package.parent.glob(f"{package.stem}-*"):
+        shutil.rmtree(killed, ignore_errors=True)
+    scratch = tempfile.TemporaryDirectory(prefix=f"{package.stem}-", dir=package.parent)
+    with scratch as folder, temporary_cache_dir(folder), torch.no_grad():
+        try:
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
+            graph = rewrites.rewritten(graph, inputs) if inputs[0].is_cpu else graph
+            program, built = torch.export.export(graph, tuple(inputs)), f"{folder}/step.pt2"
+            aoti_compile_and_package(program, package_path=built, inductor_configs=dict(OPTIONS))
+        except (RuntimeError, AssertionError) as error:
+            cause: Any = getattr(error, "inner_exception", error)
+            if isinstance(cause, CppCompileError | OSError | MemoryError | torch.OutOfMemoryError):
+                # This may not recur, so to go on eagerly would give this attempt other bits than the next.
+                last = str(cause).strip()[-500:]
+                raise OSError(f"the step could not be compiled; `compile: false` avoids that. {last}") from error
+            raise UntraceableError(f"torch cannot compile it: {str(cause).strip().splitlines()[0]}") from error
+        Path(built).replace(package)
+
+
+class _CudaGraph:
+    """Replays a kernel's launches as one. Its first `varying` inputs are copied to where they were at the capture."""
+
+    def __init__(self, kernel: Kernel, varying: int) -> None:
+        self._kernel, self._varying = kernel, varying
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        if self._graph is not None:
+            torch._foreach_copy_(self._inputs, inputs[: self._varying])
+            self._graph.replay()
+            return self._outputs
+        outputs = self._kernel(inputs)  # a capture runs nothing
+        self._graph, self._inputs = torch.cuda.CUDAGraph(), [each.clone() for each in inputs[: self._varying]]
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            self._outputs = self._kernel([*self._inputs, *inputs[self._varying :]])
+        return outputs

@@ -1,0 +1,1 @@
+"""Adds up gradients over ranks, in one order whatever their number."""

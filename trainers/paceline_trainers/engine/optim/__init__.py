@@ -1,0 +1,1 @@
+"""Optimizers, schedules, averages of the weights, and the learning-rate finder."""

@@ -1,0 +1,132 @@
+"""One part's optimizer, with its groups, its schedule and its rules for clipping and skipping."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.spec import OptimizerSpec, PartSpec, TrainingSpec
+from paceline.spec.fields import unknown
+from paceline.spec.training.optimizers import FUSED, GroupSpec
+from paceline_trainers.engine.distributed.group import Group
+from paceline_trainers.engine.errors import TrainingError
+from paceline_trainers.engine.optim.adam import DirectAdam, is_verified
+from paceline_trainers.engine.optim.schedules import Settings
+from paceline_trainers.engine.optim.shards import Shards
+from paceline_trainers.engine.parts import Part, plain_key
+
+
+def _group_of(groups: Sequence[GroupSpec], part: str, key: str) -> int | None:
+    """The first group that matches a parameter or a module that holds it, with or without the part's name."""
+    for index, group in enumerate(groups):
+        patterns = (group.match, f"{group.match}.*")
+        if any(fnmatchcase(name, pattern) for name in (key, f"{part}.{key}") for pattern in patterns):
+            return index
+    return None
+
+
+def _parameters(part: Part) -> dict[str, nn.Parameter]:
+    return {plain_key(key): parameter for key, parameter in part.module.named_parameters()}
+
+
+def check_groups(spec: TrainingSpec, parts: Mapping[str, Part]) -> None:
+    for path, (optimizer, names) in spec.optimizers(parts).items():
+        keys = [(name, key) for name in names for key in _parameters(parts[name])]
+        used = {_group_of(optimizer.groups, *each) for each in keys}
+        for index, group in enumerate(optimizer.groups):
+            if index not in used:
+                shadowed = any(_group_of([group], *each) == 0 for each in keys)
+                fault = (
+                    f'all that "{group.match}" matches belongs to earlier groups; put it before them'
+                    if shadowed
+                    else unknown("parameter matches", group.match, dict.fromkeys(key for _, key in keys))
+                )
+                raise TrainingError("user_code", f"{path}.groups.{index}.match: {fault}")
+
+
+class PartOptimizer:
+    def __init__(self, name: str, part: Part, spec: PartSpec, shard_over: Group | None = None) -> None:
+        self.name = name
+        self.module = part.module
+        self.spec = spec
+        self.rates: dict[str, float] = {}
+        """The current learning rates, by the ends of their metrics' names."""
+        self._chosen = chosen = spec.optimizer or OptimizerSpec()
+        members: dict[int | None, list[nn.Parameter]] = {}
+        for key, parameter in _parameters(part).items():
+            index = _group_of(chosen.groups, name, key)
+            if index is not None and chosen.groups[index].frozen:
+                parameter.requires_grad_(False)
+            if parameter.requires_grad:
+                members.setdefault(index, []).append(parameter)
+        if not members:
+            raise TrainingError("user_code", f'the part "{name}" has no parameter that is not frozen')
+        self.parameters = [parameter for each in members.values() for parameter in each]
+        self._indices = list(members)
+        self._own_rates = [
+            index is not None and bool(chosen.groups[index].lr or chosen.groups[index].lr_scale) for index in members
+        ]
+        self.shards = Shards(list(members.values()), shard_over) if shard_over and shard_over.size > 1 else None
+        stepped = zip(members, self.shards.own_groups if self.shards else members.values(), strict=True)
+        self.optimizer = self._make(list(stepped), {"fused": True} if chosen.name in FUSED else {})
+        if self.shards:
+            self.shards.optimizer = self.optimizer
+        # Fused Adam can skip on the device. Fused SGD, skipping its first step, leaves its momentum unset.
+        self._adam = DirectAdam(self.optimizer) if chosen.name in ("Adam", "AdamW") and is_verified() else None
+        self._largest_norm = spec.skip_norm or torch.finfo(torch.float32).max
+
+    def _make(self, members: list[tuple[int | None, list[nn.Parameter]]], more: dict[str, Any]) -> Any:
+        chosen = self._chosen
+        groups = [{"params": parameters, **self._options(index, chosen.peak)} for index, parameters in members]
+        arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in chosen.args.items()}
+        try:
+            return getattr(torch.optim, chosen.name)(groups, lr=chosen.peak, **arguments, **more)
+        except (TypeError, ValueError) as error:
+            raise TrainingError("user_code", f'{chosen.name} cannot train the part "{self.name}": {error}') from error
+
+    def _options(self, index: int | None, peak: float) -> dict[str, float]:
+        if index is None:
+            return {"lr": peak}
+        group = self._chosen.groups[index]
+        decay = {} if group.weight_decay is None else {"weight_decay": group.weight_decay}
+        return {"lr": group.lr or peak * (group.lr_scale or 1), **decay}
+
+    def blank(self) -> Any:
+        """The same optimizer on throwaway weights, with an extra first group that has the spec's base rate."""
+        return self._make([(index, [nn.Parameter(torch.zeros(1))]) for index in (None, *self._indices)], {})
+
+    def at_peak(self, peak: float | None) -> Settings:
+        """The settings of the groups of `blank` at this peak rate, which is by default the spec's."""
+        return [{"lr": self._options(index, peak or self._chosen.peak)["lr"]} for index in (None, *self._indices)]
+
+    def set(self, settings: Settings) -> None:
+        """`settings` are for the groups of `blank`."""
+        self.rates = {"lr": settings[0]["lr"]}
+        for position, group in enumerate(self.optimizer.param_groups):
+            group.update(settings[position + 1])
+            if self._own_rates[position]:
+                self.rates[f"group_{self._indices[position]}/lr"] = group["lr"]
+
+    def step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor | bool]:
+        """Clip the flat `gradient` and step, if `wanted`. Returns its norm, and whether the step was safe to take."""
+        if not self.shards:
+            return self._step(gradient, loss, wanted)
+        self.shards.use(gradient)
+        outcome = self._step(gradient, loss, wanted)
+        self.shards.share_weights()
+        return outcome
+
+    def _step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor | bool]:
+        norm = torch.linalg.vector_norm(gradient)
+        if self.spec.clip_norm:
+            gradient.mul_((self.spec.clip_norm / (norm + 1e-6)).clamp(max=1.0))
+        # A comparison with NaN is false, and 0 times a loss that is not finite is NaN.
+        if self._adam and norm.is_cuda:
+            on_device = norm + 0 * loss <= self._largest_norm
+            self._adam.step(skip=(~(on_device if wanted is None else on_device & wanted)).float())
+            return norm, on_device
+        if (sound := norm.item() + 0 * loss.item() <= self._largest_norm) and (wanted is None or wanted.item()):
+            self._adam.step(skip=None) if self._adam else self.optimizer.step()
+        return norm, sound

@@ -1,0 +1,1 @@
+"""What the loop measures, and how it tells the job."""

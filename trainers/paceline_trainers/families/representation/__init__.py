@@ -1,0 +1,1 @@
+"""Encoders that learn from two views of a row."""

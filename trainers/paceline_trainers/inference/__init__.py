@@ -1,0 +1,1 @@
+"""Loads a checkpoint, predicts with it, and exports it."""

@@ -1,0 +1,1 @@
+"""A worker's part of one attempt: it fetches, supervises and reports."""

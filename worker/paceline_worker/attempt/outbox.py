@@ -1,0 +1,300 @@
+"""Carries an attempt's records to the database and its checkpoints to storage, while training goes on.
+
+Records are written in order. A checkpoint's row joins them once its last byte is stored, so it is never
+listed before its files, or before the metrics that it covers. Through an outage both queues just wait.
+"""
+
+import io
+import itertools
+import logging
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from paceline.errors import PacelineError
+from paceline.formats.checkpoint import CheckpointError
+from paceline_control.retries import retry
+from paceline_control.services import Services
+from paceline_control.store.contents import garbage
+from paceline_control.store.contents.checkpoints import surplus
+from paceline_control.store.models import Checkpoint, Json, new_id
+from paceline_control.store.queue.attempts import Assignment, Claim, Record, SupersededError
+from paceline_control.store.queue.records import AttemptWriter
+from paceline_worker.attempt import packs
+from paceline_worker.attempt.leaks import SecretFinder
+from paceline_worker.attempt.log import AttemptLog
+from paceline_worker.disk import open_within
+from paceline_worker.lines import MASK
+from paceline_worker.messages import CheckpointReport
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH = 500
+_PLACE = ("key", "offset", "pack")
+
+
+class _AbandonedError(Exception):
+    pass
+
+
+class Outbox:
+    def __init__(self, claim: Claim, services: Services, keep_last: int, assignment: Assignment) -> None:
+        self.error: Exception | None = None
+        """What stopped the deliveries, if anything has."""
+        self._claim = claim
+        self._services = services
+        self._assignment = assignment
+        self._room = room = assignment.room
+        self._places: dict[str, Json] = {}
+        """By their hashes, the files that the next part of a checkpoint need not store again."""
+        self._finder = SecretFinder({})
+        self._secrets_in: dict[str, str | None] = {}
+        """By their hashes, the files that have been searched, each with the secret that it holds."""
+        self._private_before: Json = {}
+        """The private files of the checkpoint that the attempt resumes from."""
+        self._told_of_secret = False
+        self._log = AttemptLog(self.record, room)
+        self._keep_last = keep_last
+        self._changed = threading.Condition()
+        self._records: list[Record] = []
+        self._uploads: list[CheckpointReport] = []
+        self._highest_step = -1
+        self._queued = self._written = 0
+        """Counts of records."""
+        self._over_quota = self._flushing = False
+        self._busy = 0
+        self._closed = False
+        for lane in (self._write_records, self._store_checkpoints):
+            threading.Thread(target=copy_context().run, args=[self._guarded, lane], name="outbox", daemon=True).start()
+
+    def record(self, method: Callable[..., None], *arguments: Any, **fields: Any) -> None:
+        """Queue a call of one of Ledger's methods."""
+        with self._changed:
+            self._records.append(lambda writer: method(writer, *arguments, **fields))
+            self._queued += 1
+            self._changed.notify_all()
+
+    def log(self, rank: int, lines: list[str]) -> None:
+        self._log.add(rank, lines)
+
+    def resumed_from(self, checkpoint: Checkpoint) -> None:
+        files = checkpoint.files
+        self._places = {
+            file["sha256"]: {field: file[field] for field in _PLACE if field in file}
+            for file in files.values()
+            if "key" in file
+        }
+        self._secrets_in = {file["sha256"]: None for file in files.values() if file.get("private") is False}
+        self._private_before = {name: file for name, file in files.items() if file.get("private")}
+
+    def watch_for(self, secrets: Mapping[str, str], resumed: Path) -> None:
+        """Mark the files that hold one of these as private. `resumed` has the files of `resumed_from`, if any."""
+        self._finder = SecretFinder(secrets)
+        # A file that lacks them holds a value that has been replaced since, and may keep it however it is changed.
+        before = self._private_before.items()
+        self._private_before = {
+            name: file for name, file in before if file["private"] != name or not self._search(resumed, name)
+        }
+
+    def checkpoint(self, report: CheckpointReport, below: Path) -> None:
+        """Queue a checkpoint, whose files must lie in a folder of their own directly `below` the given one."""
+        folder = (below / report.folder).resolve()
+        names = () if report.part and report.part.by_hash else report.files  # each is checked when it is opened, too
+        inside = all((folder / name).resolve().is_relative_to(folder) for name in names)
+        if not (inside and below.resolve() == folder.parent):
+            raise CheckpointError(f"the checkpoint at step {report.step} has files outside its own folder")
+        size = sum(file.size for file in report.files.values())
+        fitting = self._keep_last if self._room is None else self._room // max(size, 1)
+        with self._changed:
+            self._uploads.append(report.model_copy(update={"folder": folder}))
+            # Those that retention or the quota would not keep never leave, which bounds the disk in use.
+            dropped = self._surplus(1 if self._over_quota else max(1, min(self._keep_last, fitting)))
+            self._uploads = [each for each in self._uploads if each not in dropped]
+            self._changed.notify_all()
+        for upload in dropped:
+            shutil.rmtree(upload.folder, ignore_errors=True)
+
+    def _surplus(self, keep_last: int) -> list[CheckpointReport]:
+        return [] if self._shares_checkpoints else surplus(self._uploads, keep_last)
+
+    @property
+    def _shares_checkpoints(self) -> bool:
+        """Other workers' parts are of no use without this one's."""
+        return self._assignment.nodes > 1 and any(each.part for each in self._uploads)
+
+    def flush(self, seconds: float) -> bool:
+        """Once the workload has ended, wait for all to be delivered. Returns False if that takes longer."""
+        self._log.flush()
+        with self._changed:
+            if self._over_quota:
+                dropped = self._surplus(1)
+                self._uploads = [each for each in self._uploads if each not in dropped]
+            self._flushing = True
+            self._changed.notify_all()
+            return self._changed.wait_for(
+                lambda: bool(self.error) or not (self._records or self._uploads or self._busy), seconds
+            )
+
+    def close(self) -> None:
+        """Give up whatever has not been delivered."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise _AbandonedError
+
+    def _guarded(self, lane: Callable[[], None]) -> None:
+        try:
+            lane()
+        except _AbandonedError:
+            pass
+        except Exception as error:
+            if not (self._closed or isinstance(error, SupersededError)):
+                log.exception("Could not deliver for %s", self._claim.job_id)
+            with self._changed:
+                self.error = self.error or error
+                self._changed.notify_all()
+
+    def _await(self, work: Callable[[], object]) -> None:
+        self._changed.wait_for(lambda: self._closed or work())
+        self._check_open()
+        self._busy += 1
+
+    def _done(self) -> None:
+        with self._changed:
+            self._busy -= 1
+            self._changed.notify_all()
+
+    def _write_records(self) -> None:
+        number = 0
+        while True:
+            with self._changed:
+                self._await(lambda: self._records)
+                batch, self._records = self._records[:MAX_BATCH], self._records[MAX_BATCH:]
+            number += 1
+            self._over_quota |= retry(partial(self._claim.write, number, batch), self._check_open)
+            self._written += len(batch)
+            self._done()
+
+    def _store_checkpoints(self) -> None:
+        while True:
+            with self._changed:
+                # Over the quota, the job is being paused. Only the checkpoints that it ends with are worth storing.
+                self._await(
+                    lambda: self._uploads and (self._flushing or not self._over_quota or self._shares_checkpoints)
+                )
+                upload = self._uploads.pop(0)
+            try:
+                self._store(upload)
+            finally:
+                if self._closed:  # the attempt's garbage may have been collected before this upload ended
+                    retry(self._claim.abandon_objects)
+            self._done()
+
+    def _store(self, upload: CheckpointReport) -> None:
+        began = time.monotonic()
+        prefix = f"{garbage.attempt_prefix(self._claim.job_id, self._claim.attempt)}/step-{upload.step}"
+        if upload.part or upload.step <= self._highest_step:  # it must not overwrite a checkpoint that may be listed
+            prefix += f"-{new_id('again')}"
+        self._highest_step = max(self._highest_step, upload.step)
+        fields: dict[str, Any] = upload.model_dump(exclude={"type", "folder", "part"}) | {"prefix": prefix}
+        if self._finder:
+            self._mark_private(upload, fields["files"])
+        if part := upload.part:
+            self._store_new_files(upload, prefix)
+            for file in fields["files"].values():
+                file |= self._places[file["sha256"]]
+            fields["untouched"] = part.untouched
+            self.record(AttemptWriter.commit_part, self._assignment.node, part.serial, fields, time.monotonic() - began)
+        else:
+            for name in upload.files:
+                self._put(upload, [name], f"{prefix}/{name}")
+            self.record(AttemptWriter.commit_checkpoint, fields, time.monotonic() - began)
+        shutil.rmtree(upload.folder, ignore_errors=True)
+        if self._room is not None:
+            self._make_room()
+
+    def _store_new_files(self, upload: CheckpointReport, prefix: str) -> None:
+        names = {file.sha256: name for name, file in upload.files.items()}
+        sizes = {sha256: upload.files[name].size for sha256, name in names.items()}
+        at_hand = upload.part and upload.part.by_hash
+        places = packs.still_useful(self._places, sizes) if at_hand else dict(self._places)
+        new = {sha256: size for sha256, size in sizes.items() if sha256 not in places}
+        objects = {garbage.lone_key(prefix, number): each for number, each in enumerate(packs.objects(new))}
+        with ThreadPoolExecutor(4) as pool:
+            contents = ([names[sha256] for sha256 in hashes] for hashes in objects.values())
+            list(pool.map(partial(self._put, upload), contents, objects))
+        for key, hashes in objects.items():
+            *offsets, total = itertools.accumulate(map(sizes.__getitem__, hashes), initial=0)
+            for sha256, offset in zip(hashes, offsets, strict=True):
+                places[sha256] = {"key": key} | ({"offset": offset, "pack": total} if len(hashes) > 1 else {})
+        self._places = places
+
+    def _put(self, upload: CheckpointReport, names: list[str], key: str) -> None:
+        with _opened(upload, names[0]) if len(names) == 1 else _joined(upload, names) as file:
+            retry(partial(self._services.storage.put, key, file), self._check_open, self._tell_of_outage)
+
+    def _mark_private(self, upload: CheckpointReport, files: Json) -> None:
+        """`private` is False, or the name that others than the owner see in the file's place."""
+        known, self._secrets_in = self._secrets_in, {}
+        older = {file["sha256"] for name, file in self._private_before.items() if file["private"] == name}
+        for name, file in files.items():
+            if (sha256 := file["sha256"]) not in known:
+                self._check_open()
+                known[sha256] = self._search(upload.folder, upload.local_name(name))
+            secret = self._secrets_in[sha256] = known[sha256]
+            if self._finder.in_bytes(name.encode()):
+                file["private"] = MASK
+            elif before := self._private_before.get(name):
+                file["private"] = before["private"]
+            else:
+                file["private"] = name if secret or sha256 in older else False
+            if secret and not self._told_of_secret:
+                self._told_of_secret = True
+                message = f"{file['private']} holds the secret {secret}. Only the job's owner gets such files."
+                self.record(AttemptWriter.event, "private", message)
+
+    def _search(self, folder: Path, name: str) -> str | None:
+        """A prediction job's folder lacks the files that were stored before."""
+        with suppress(FileNotFoundError), open_within(folder, name) as file:
+            return self._finder.in_file(file)
+        return None
+
+    def _make_room(self) -> None:
+        """Under a quota, the next checkpoint waits until this one is counted, and those that it replaces are gone."""
+        with self._changed:
+            queued = self._queued
+            self._changed.wait_for(lambda: self._closed or self._written >= queued)
+        with suppress(PacelineError):  # the janitor will try again
+            garbage.collect(self._services.database, self._services.storage)
+
+    def _tell_of_outage(self, error: Exception) -> None:
+        self.record(
+            AttemptWriter.event, "storage_outage", f"Checkpoints will wait on the worker's disk, because {error}"
+        )
+
+
+def _opened(upload: CheckpointReport, name: str) -> IO[bytes]:
+    file = open_within(upload.folder, upload.local_name(name))
+    if os.fstat(file.fileno()).st_size != upload.files[name].size:
+        file.close()
+        raise CheckpointError(f"{name} of the checkpoint at step {upload.step} changed after it was reported")
+    return file
+
+
+def _joined(upload: CheckpointReport, names: list[str]) -> IO[bytes]:
+    pack = io.BytesIO()
+    for name in names:
+        with _opened(upload, name) as file:
+            pack.write(file.read(upload.files[name].size))
+    return pack

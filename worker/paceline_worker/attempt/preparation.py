@@ -1,0 +1,249 @@
+"""Gets all that a workload needs onto this worker: its datasets, its checkpoint, its packages and its secrets."""
+
+import hashlib
+import os
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from paceline.errors import NotFoundError
+from paceline.formats.files import code_folder
+from paceline.formats.files.streams import DataError
+from paceline.formats.files.unpacking import unpack
+from paceline.formats.roles import BUILTINS
+from paceline.spec import WorkloadSpec
+from paceline.spec.training.pretrained import BASE, TOKEN
+from paceline.states import Outcome
+from paceline_control.retries import retry
+from paceline_control.store.accounts.users import ADMIN
+from paceline_control.store.queue.attempts import Assignment, Claim
+from paceline_control.store.queue.records import AttemptWriter
+from paceline_worker.attempt.fetching import Fetcher
+from paceline_worker.attempt.monitor import TICK_SECONDS
+from paceline_worker.attempt.outbox import Outbox
+from paceline_worker.attempt.pretrained import BaseStocker
+from paceline_worker.context import WorkerContext
+from paceline_worker.devices import LOOPBACK, find_interface
+from paceline_worker.runtime.packages import Installer, Pins
+from paceline_worker.status import EndedEarlyError
+from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Resumed, UserEnvironment
+
+
+class Preparation:
+    def __init__(
+        self,
+        context: WorkerContext,
+        claim: Claim,
+        assignment: Assignment,
+        spec: WorkloadSpec,
+        outbox: Outbox,
+        check: Callable[[], None],
+        held: ExitStack,
+    ) -> None:
+        """`check` raises when the attempt is no longer wanted. What is fetched stays on the disk while `held`."""
+        self.listener: socket.socket | None = None
+        """On rank 0's worker, the socket at the rendezvous."""
+        self._context, self._claim, self._assignment, self._spec = context, claim, assignment, spec
+        self._outbox, self._check, self._held = outbox, check, held
+        self._settings = context.services.settings
+        self._fetcher = Fetcher(context.services, outbox, check)
+        self._sandbox = context.sandbox if spec.factories() else None
+        self._owner_key = hashlib.sha256(assignment.owner.encode()).hexdigest()[:16]
+        self._packages: Path | None = None
+        self._kernels = self._decoding_cache("kernels") if getattr(spec, "compile", False) else None
+
+    def launch(self, scratch: Path) -> Launch:
+        assignment, settings = self._assignment, self._settings
+        for folder in ("checkpoints", "work"):
+            (scratch / folder).mkdir()
+        values = self._secrets() if self._spec.factories() else {}
+        address, interface = find_interface(LOOPBACK if assignment.nodes == 1 else self._context.advertise)
+        datasets = {role: self._dataset(role, name, scratch) for role, name in self._spec.uploads().items()}
+        rendezvous = self._follow(scratch) if assignment.first_rank else self._lead(address, scratch)
+        if rendezvous.base:
+            datasets[BASE] = self._dataset(BASE, rendezvous.base, scratch)
+        start = next((each for each in assignment.checkpoints if each.id == rendezvous.checkpoint), None)
+        if start:
+            self._outbox.resumed_from(start)
+        self._outbox.watch_for(values, scratch / "resume")
+        warm_start = None
+        if (source := self._spec.starts_from()) and (source.is_input or not start):
+            if not assignment.warm_start:
+                fault = f"{source.field}.job: {source.job} is no longer shared with {assignment.owner}"
+                raise EndedEarlyError(Outcome.FAILED, fault, "data")
+            self._fetcher.warm_start(assignment.warm_start, warm_start := scratch / "warm-start")
+            if assignment.warm_start.base:  # it came with the checkpoint, whoever owns it
+                datasets[BASE] = self._dataset(BASE, assignment.warm_start.base, scratch, reader=ADMIN)
+        return Launch(
+            job_id=self._claim.job_id,
+            attempt=self._claim.attempt,
+            spec=self._spec.model_dump(mode="json") if rendezvous.base else assignment.spec,
+            datasets=datasets,
+            scratch=scratch,
+            checkpoints=scratch / "checkpoints",
+            kernels=self._kernels,
+            resume=scratch / "resume" if start else None,
+            resumed=Resumed.model_validate(start, from_attributes=True) if start else Resumed(),
+            warm_start=warm_start,
+            pause_at=assignment.pause_at,
+            devices=dict(enumerate(map(self._context.health.name, assignment.devices), assignment.first_rank)),
+            world_size=assignment.ranks,
+            node=assignment.node,
+            nodes=assignment.nodes,
+            threads=min(assignment.threads, self._spec.resources.max_threads or assignment.threads),
+            whole_machine=len(assignment.devices) == self._context.info.devices,
+            rendezvous=rendezvous,
+            interface=interface,
+            timeout_seconds=settings.stall_seconds + 5,  # so that the monitor, which knows more, speaks first
+            limits=settings.limits,
+            max_output_bytes=settings.max_output_bytes,
+            user=self._user_environment(values, datasets, scratch),
+        )
+
+    def _lead(self, address: str, scratch: Path) -> Rendezvous:
+        """Choose the checkpoint, the packages' versions and the place to meet, and tell the other workers."""
+        base = self._stock_base(scratch)
+        checkpoint = self._fetcher.newest_whole(self._assignment.checkpoints, scratch / "resume")
+        pins = self._install(self._assignment.pins, scratch)
+        if pins and pins != self._assignment.pins:
+            self._outbox.record(AttemptWriter.pinned, pins)
+        self.listener = self._held.enter_context(socket.create_server((address, 0), backlog=4096))
+        # Bound, so that the kernel gives it to nobody else; not listening, so that the job can bind it too.
+        spare = self._held.enter_context(socket.socket())
+        spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        spare.bind((address, 0))
+        rendezvous = Rendezvous(
+            host=address,
+            port=self.listener.getsockname()[1],
+            spare_port=spare.getsockname()[1],
+            token=secrets.token_hex(16),
+            checkpoint=checkpoint.id if checkpoint else None,
+            pins=pins,
+            base=base,
+        )
+        self._outbox.record(AttemptWriter.publish, rendezvous.model_dump())
+        return rendezvous
+
+    def _stock_base(self, scratch: Path) -> str | None:
+        """Have a hub's model stored, and write its commit into the job's spec for every later attempt."""
+        if not (network := self._spec.base_model()) or network.is_uploaded:
+            return None
+        tell = partial(self._outbox.record, AttemptWriter.event, "base")
+        stocker = BaseStocker(self._context.services, self._assignment, scratch, self._check)
+        dataset = stocker.stock(network, lambda: self._secrets().get(TOKEN), tell)
+        if network.pretrained != dataset.name:
+            network.pretrained = dataset.name
+            self._outbox.record(AttemptWriter.resolved, self._spec)
+        return dataset.id
+
+    def _follow(self, scratch: Path) -> Rendezvous:
+        """Wait for rank 0's worker to say where to meet, and get the checkpoint and the packages that it chose."""
+        while not (published := retry(self._claim.rendezvous, self._check)):
+            self._check()
+            time.sleep(TICK_SECONDS)
+        rendezvous = Rendezvous(**published)
+        for checkpoint in self._assignment.checkpoints:
+            if checkpoint.id == rendezvous.checkpoint:
+                self._fetcher.exactly(checkpoint, scratch / "resume")
+        self._install(rendezvous.pins, scratch)
+        return rendezvous
+
+    def _dataset(self, role: str, reference: str, scratch: Path, reader: str | None = None) -> LocalDataset:
+        if reference in BUILTINS:
+            return LocalDataset(name=reference, cache=self._decoding_cache(reference.replace(":", "-")))
+        reader = reader or self._assignment.owner
+        if not (dataset := retry(partial(self._claim.dataset, reference, reader), self._check)):
+            fault = f"{self._spec.field_of(role)}: {reference} was deleted, or is no longer shared with {reader}"
+            raise EndedEarlyError(Outcome.FAILED, fault, "data")
+        # With the count, as one file can be written to have the hash of several, and of another user's.
+        key = f"{dataset.sha256}-{'code' if dataset.by_hash else dataset.file_count}"
+        store = self._cached(f"code-{self._owner_key}" if dataset.by_hash else key)
+        listing, files = self._fetcher.dataset(dataset, store)
+        local = LocalDataset(name=dataset.name, cache=self._decoding_cache(key), files=files)
+        try:
+            if role == "code" and (self._spec.unpacks_uploads or self._spec.packages):
+                limits = {"max_files": code_folder.MAX_FILES, "max_expanded_bytes": code_folder.MAX_BYTES}
+                local.folder = scratch / "work"
+                unpack(files, local.folder, self._settings.limits.model_copy(update=limits), self._check)
+                for file in (each for each in listing if each.get("executable")):
+                    (local.folder / file["name"]).chmod(0o755)
+                for name in (each for each in files if Path(each).name == code_folder.EMPTY_MARK):
+                    (local.folder / name).unlink()
+            elif self._spec.unpacks_uploads:
+                local.folder = self._input(key, files)
+        except DataError as error:
+            raise EndedEarlyError(Outcome.FAILED, f"{self._spec.field_of(role)}: {error}", "data") from None
+        return local
+
+    def _input(self, key: str, files: dict[str, Path]) -> Path:
+        names = hashlib.sha256(os.fsencode("\0".join(sorted(files)))).hexdigest()[:16]
+        fill = partial(unpack, files, limits=self._settings.limits, alive=self._check)
+        return self._held.enter_context(self._context.disk.unaltered(f"{key}-{names}", fill))
+
+    def _cached(self, key: str) -> Path:
+        return self._held.enter_context(self._context.disk.cached(key))
+
+    def _decoding_cache(self, key: str) -> Path:
+        """Sandboxed code may write anything there, so nothing but its owner's sandboxed code reads that cache."""
+        return self._cached(f"{key}-sandboxed-{self._owner_key}" if self._sandbox else key)
+
+    def _secrets(self) -> dict[str, str]:
+        try:
+            return retry(
+                partial(self._context.services.secrets.values, self._assignment.owner, self._spec.secrets), self._check
+            )
+        except NotFoundError as error:
+            raise EndedEarlyError(Outcome.FAILED, f"secrets: {error}", "environment") from None
+
+    def _install(self, pins: dict[str, object] | None, scratch: Path) -> dict[str, object] | None:
+        if not self._spec.packages:
+            return None
+        installer = Installer(self._context.disk, self._sandbox, self._owner_key, self._check)
+        wanted = Pins.model_validate(pins) if pins else None
+        self._packages, found = installer.environment(self._spec, scratch / "work", wanted, self._held)
+        if found != wanted:
+            self._outbox.record(AttemptWriter.event, "packages", f"It runs with {', '.join(found.packages)}.")
+            if found.warning:
+                self._outbox.record(AttemptWriter.event, "warning", found.warning)
+        return found.model_dump()
+
+    def _user_environment(
+        self, values: dict[str, str], datasets: dict[str, LocalDataset], scratch: Path
+    ) -> UserEnvironment:
+        passed, packages = self._context.server.passed, self._packages
+        commands = [packages / "bin", packages / "worker-bin"] if packages else []
+        path = os.pathsep.join(map(str, [*commands, Path(sys.executable).parent, passed.get("PATH", os.defpath)]))
+        on_gpus = self._assignment.devices if self._context.info.accelerator == "cuda" else []
+        gpus = list(dict.fromkeys(map(self._context.health.gpu, on_gpus)))
+        variables = passed | {"PATH": path, "CUDA_VISIBLE_DEVICES": visible_devices(gpus, passed)}
+        sandbox = []
+        if self._sandbox:
+            variables |= {"CUDA_VISIBLE_DEVICES": visible_devices(range(len(gpus)), {})}  # only their files are there
+            for name in ("HOME", "TMPDIR"):
+                (folder := scratch / name.lower()).mkdir()
+                variables[name] = str(folder)
+            uuids = [self._context.server.hardware().uuids[index] for index in gpus]
+            readable, writable = self._mounts(datasets, scratch)
+            sandbox = self._sandbox.arguments([*readable, *filter(None, [packages])], writable, uuids)
+        python = str(packages / "bin" / "python") if packages else sys.executable
+        return UserEnvironment(python=python, variables=variables | self._spec.env, secrets=values, sandbox=sandbox)
+
+    def _mounts(self, datasets: dict[str, LocalDataset], scratch: Path) -> tuple[set[Path], set[Path]]:
+        """What the job may read and write. A folder that is a mount of its own cannot be swapped for a link."""
+        if self._spec.unpacks_uploads:
+            inputs = {each.folder for role, each in datasets.items() if each.folder and role != "code"}
+            return inputs, {scratch / name for name in ("work", "home", "tmpdir")}
+        stores = {path.parent for each in datasets.values() for path in each.files.values()}
+        caches = {each.cache for each in datasets.values()} | ({self._kernels} if self._kernels else set())
+        return stores, {scratch, scratch / "checkpoints", *caches}
+
+
+def visible_devices(indices: range | list[int], environment: dict[str, str]) -> str:
+    """CUDA_VISIBLE_DEVICES for some of the GPUs that a process with `environment` sees."""
+    ours = environment.get("CUDA_VISIBLE_DEVICES")
+    return ",".join(ours.split(",")[index].strip() if ours else str(index) for index in indices)

@@ -1,0 +1,1 @@
+"""What a job can run: a trainer, a prediction, or a script."""

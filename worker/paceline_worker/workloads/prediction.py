@@ -1,0 +1,139 @@
+"""The prediction workload within a rank. A step is a row, and the checkpoint is the parts that have been written."""
+
+import math
+import os
+import resource
+import shutil
+import time
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from paceline.formats.checkpoint import MAX_FILES, CheckpointError, StoredFile
+from paceline.formats.files.streams import DataError
+from paceline.spec import PredictSpec, SpecError
+from paceline.spec.training.pretrained import BASE
+from paceline.states import Outcome
+from paceline_trainers import UnknownValuesWarning, load
+from paceline_trainers.data.advice import CutTextsWarning
+from paceline_trainers.data.cache import Location, NumpyArray
+from paceline_trainers.data.inference import Fetched
+from paceline_trainers.engine.errors import PeerLostError
+from paceline_trainers.inference.predicting import BatchPrediction
+from paceline_worker import messages
+from paceline_worker.messages import Ended
+from paceline_worker.processes import Rank
+from paceline_worker.workloads.training import ChannelReporter, ending_for, join_group
+
+PART_ROWS, PART_BYTES = 1 << 17, 32 << 20
+PROGRESS_SECONDS = 0.5
+FOLDER = "predictions"
+
+
+def predict(rank: Rank) -> Ended:
+    launch, spec = rank.launch, PredictSpec.model_validate(rank.launch.spec)
+    data, wanted, reporter = launch.datasets["data"], spec.predict, ChannelReporter(rank)
+    dataset = Fetched(Location(data.name, data.cache, data.files, launch.limits, frugal=True), reporter.alive)
+    assert launch.warm_start
+    try:
+        group = join_group(rank)
+        base = launch.datasets[BASE].files if BASE in launch.datasets else None
+        model = load(launch.warm_start, trust_code=wanted.trust_code, base=base)
+        with ExitStack() as stack:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UnknownValuesWarning)
+                opening = model.batch_prediction(dataset, wanted.keep, group, wanted.max_new_tokens)
+                prediction = stack.enter_context(opening)
+            ours = () if launch.resume else (UnknownValuesWarning, CutTextsWarning)
+            for warning in (each for each in caught if each.category in ours):
+                reporter.event("warning", str(warning.message))
+            return _Predicting(rank, spec, prediction, reporter).run()
+    except (DataError, CheckpointError, SpecError) as error:
+        return Ended(outcome=Outcome.FAILED, error_kind="data", message=str(error))
+    except PeerLostError as error:
+        return ending_for(error, rank.number)
+
+
+class _Predicting:
+    def __init__(self, rank: Rank, spec: PredictSpec, prediction: BatchPrediction, reporter: ChannelReporter) -> None:
+        self._rank, self._spec, self._prediction, self._reporter = rank, spec, prediction, reporter
+        self._resumed = resumed = rank.launch.resumed
+        self._row = self._written = resumed.step
+        self._pending: list[NumpyArray] = []
+        self._files, self._saves = dict(resumed.files), 0
+        self._parts = rank.launch.scratch / FOLDER
+        self._began = self._saved_at = self._told_at = time.monotonic()
+
+    @property
+    def _seconds(self) -> float:
+        return self._resumed.seconds + time.monotonic() - self._began
+
+    def run(self) -> Ended:
+        channel, rows, limit = self._rank.channel, self._prediction.rows, self._spec.time_limit_seconds or math.inf
+        every_seconds = self._spec.checkpoint.every_seconds or math.inf
+        channel.send(messages.Started(progress=self._progress(), subject="Prediction"))
+        stop = out_of_time = False
+        while self._row < rows and not (stop or out_of_time):
+            waited = time.monotonic() - self._saved_at
+            # A checkpoint lists every part, so those of a long job come further apart.
+            flags = (
+                channel.stop_requested,
+                self._seconds >= limit,
+                waited >= every_seconds,
+                waited >= self._saves / 10,
+            )
+            outputs, (stop, out_of_time, due, may_save) = self._prediction.outputs(self._row, flags)
+            self._pending.append(outputs)
+            self._row += len(outputs)
+            self._reporter.alive()
+            must_save = stop or out_of_time or due or self._row == rows
+            if must_save or self._is_full(outputs):
+                self._write_part()
+                if must_save or may_save:
+                    self._save()
+            if must_save or time.monotonic() - self._told_at > PROGRESS_SECONDS:
+                self._told_at = time.monotonic()
+                channel.send(self._progress())
+        if self._row == rows:
+            return Ended(outcome=Outcome.FINISHED)
+        if out_of_time:
+            message = f"It reached its limit of {limit:g} s after {self._row:,} rows. Resume it with a larger one."
+            return Ended(
+                outcome=None if self._rank.number else Outcome.FAILED, error_kind="time_limit", message=message
+            )
+        return Ended(outcome=Outcome.STOPPED)
+
+    def _is_full(self, outputs: NumpyArray) -> bool:
+        rows = self._row - self._written
+        return rows >= PART_ROWS or rows * outputs.nbytes >= PART_BYTES * len(outputs)
+
+    def _progress(self) -> messages.ProgressReport:
+        rows, speed = self._prediction.rows, (self._row - self._resumed.step) / (time.monotonic() - self._began)
+        pace = {"samples_per_second": speed, "eta_seconds": (rows - self._row) / speed} if speed else {}
+        peak = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+        return messages.ProgressReport(step=self._row, total_steps=rows, peak_memory_bytes=peak, **pace)
+
+    def _write_part(self) -> None:
+        if self._rank.number == 0:
+            if len(self._files) >= MAX_FILES:
+                raise DataError(f"the predictions would take over {MAX_FILES:,} files; split the dataset")
+            self._parts.mkdir(exist_ok=True)
+            path = self._parts / f"part-{self._written:012}.parquet"
+            self._prediction.write(path, self._written, np.concatenate(self._pending))
+            self._files[f"{FOLDER}/{path.name}"] = StoredFile.of(path)
+        self._pending, self._written = [], self._row
+
+    def _save(self) -> None:
+        """Each worker reports a part of the checkpoint, and rank 0's has all the files."""
+        launch, self._saves, self._saved_at = self._rank.launch, self._saves + 1, time.monotonic()
+        if self._rank.number != min(launch.devices):
+            return
+        (folder := launch.checkpoints / f"save-{self._saves}").mkdir()
+        if self._rank.number == 0:  # those of earlier attempts are stored already
+            shutil.copytree(self._parts, Path(folder, FOLDER), copy_function=os.link)
+        part = messages.PartOfCheckpoint(serial=self._saves, untouched=[])
+        files = self._files if self._rank.number == 0 else {}
+        report = messages.CheckpointReport(folder=folder, files=files, step=self._row, seconds=self._seconds, part=part)
+        self._rank.channel.send(report)

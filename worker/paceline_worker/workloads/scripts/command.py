@@ -1,0 +1,94 @@
+"""Starts a script's command, with the variables by which it finds its data, its output folder and its peers."""
+
+import math
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import paceline
+from paceline.formats.checkpoint import is_mere_log
+from paceline.spec import ScriptSpec
+from paceline.spec.script import input_variable
+from paceline_worker.runtime.sandbox import spawn
+from paceline_worker.workload import Launch
+from paceline_worker.workloads.scripts import keeper, loopback, shell
+from paceline_worker.workloads.scripts.outputs.places import Places
+
+_TORCHRUN = """#!/bin/sh
+here=${0%/*}
+PYTHONPATH=${here%/*}:$PYTHONPATH exec "$(PATH=${PATH#*"$here":} command -v torchrun)" "$@"
+"""
+"""`PYTHONPATH=. torchrun …` would otherwise lose the library."""
+
+
+def has_checkpoint(launch: Launch) -> bool:
+    """A script cannot resume from its logs, which are all that is stored if it was stopped before its first save."""
+    aside = launch.resumed.details.get("aside", {})
+    return any(not (is_mere_log(name) or name in aside) for name in launch.resumed.files)
+
+
+def start(spec: ScriptSpec, launch: Launch) -> "subprocess.Popen[bytes]":
+    """The keeper's process. Its stdin stops the command, and its stdout has the command's output."""
+    library, places, sandbox = _library(launch), Places(spec, launch), launch.user.sandbox
+    if sandbox:
+        writable = [word for path in (places.tree, places.output) for word in ("--bind", str(path), str(path))]
+        sandbox = [*sandbox, "--ro-bind", str(library), str(library), *writable]
+    variables, own = _variables(spec, launch, library)
+    chosen = spec.resume_command if spec.resume_command and has_checkpoint(launch) else spec.command
+    command = [sys.executable, "-I", "-S", keeper.__file__, *shell.words(chosen, own)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return spawn(command, variables, sandbox, cwd=places.work, bufsize=0, **pipes)
+
+
+def _library(launch: Launch) -> Path:
+    """What any Python that the command starts, such as a conda environment's, finds on its path."""
+    (library := launch.scratch / "library").mkdir()
+    (library / "paceline").symlink_to(Path(paceline.__file__).parent)
+    if launch.nodes == 1:
+        shutil.copyfile(loopback.__file__, library / "sitecustomize.py")
+        (library / "bin").mkdir()
+        (library / "bin/torchrun").write_text(_TORCHRUN)
+        (library / "bin/torchrun").chmod(0o755)
+    return library
+
+
+def _variables(spec: ScriptSpec, launch: Launch, library: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """All of the command's, and those that are the job's own."""
+    meeting, places = launch.rendezvous, Places(spec, launch)
+    ours: dict[str, object] = {
+        "PACELINE_JOB": launch.job_id,
+        "PACELINE_ATTEMPT": launch.attempt,
+        "PACELINE_OUTPUT": places.output,
+        "PACELINE_CONTROL": f"{meeting.host}:{meeting.port}:{meeting.token}",
+        "PWD": places.work,
+        "PET_NNODES": launch.nodes,
+        "PET_NPROC_PER_NODE": len(launch.devices),
+        # torchrun kills its ranks so long after a signal. By default that is 30 s, whatever the job's grace.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": math.ceil(spec.grace_seconds) + 1,
+    }
+    ours |= {"PACELINE_RESUMED": 1} if has_checkpoint(launch) else {}
+    ours |= {input_variable(name): launch.datasets[f"inputs.{name}"].folder for name in spec.inputs}
+    # Not RANK, which many scripts take to mean that they must start a process group.
+    for name, value in {
+        "NODE_RANK": launch.node,
+        "MASTER_ADDR": meeting.host,
+        "MASTER_PORT": meeting.spare_port,
+    }.items():
+        ours |= {name: value, f"PET_{name}": value}
+    defaults = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+    defaults |= {"GLOO_SOCKET_IFNAME": launch.interface, "NCCL_SOCKET_IFNAME": f"={launch.interface}"}
+    defaults |= {"WANDB_RUN_ID": launch.job_id, "WANDB_RESUME": "allow"}
+    if spec.output:  # W&B writes to the working folder, of which only this is stored
+        defaults["WANDB_DIR"] = str(places.output)
+    if spec.resources.max_threads or not launch.whole_machine:  # else it takes the threads that it would in a shell
+        defaults["OMP_NUM_THREADS"] = str(launch.threads)
+    own = {name: str(value) for name, value in ours.items()}
+    own |= {name: shell.expanded(value, shell.of_paceline(own)) for name, value in spec.env.items()}
+    own |= launch.user.secrets
+    variables = defaults | launch.user.variables | own
+    for name, folder in {"PYTHONPATH": library, "PATH": library / "bin"}.items():
+        if folder.exists():
+            variables[name] = os.pathsep.join(filter(None, [str(folder), variables.get(name)]))
+    return variables, own

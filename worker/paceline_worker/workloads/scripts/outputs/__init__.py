@@ -1,0 +1,1 @@
+"""The files that a script writes, and which of their states become checkpoints."""

@@ -1,0 +1,19 @@
+"""The worker's side of a script job."""
+
+from collections.abc import Sequence
+
+from paceline_worker.processes import ForkedRanks
+
+
+class Script(ForkedRanks):
+    function = "paceline_worker.workloads.scripts.agent:run"
+    imports_own_code = False
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        """One agent speaks for all of this worker's devices."""
+        return [min(self.launch.devices)]
+
+    @property
+    def listens(self) -> bool:
+        return True

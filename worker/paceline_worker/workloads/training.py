@@ -1,0 +1,146 @@
+"""The training workload within a rank: it joins the other ranks, runs the engine, and passes on its reports."""
+
+import os
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from paceline.formats.checkpoint import MANIFEST, StoredFile, read_manifest
+from paceline.formats.figures import Figure, stem_of
+from paceline.spec import JobSpec
+from paceline.spec.training.memory import Footprint
+from paceline.states import Outcome, reaches
+from paceline_trainers.data.cache import Location
+from paceline_trainers.engine import Group, Progress, Reporter, Saved, TrainingError
+from paceline_trainers.engine.checkpoints import DiskError
+from paceline_trainers.engine.errors import PeerLostError
+from paceline_trainers.engine.reporting.reporter import describe_epoch
+from paceline_trainers.jobs import train_job
+from paceline_worker import messages
+from paceline_worker.messages import Ended
+from paceline_worker.processes import Rank
+from paceline_worker.runtime.rank import device_error
+
+ALIVE_SECONDS = 0.25
+SHARED_FAULTS = ("diverged", "time_limit")
+"""Errors that every rank raises at once. Rank 0 reports them, when its last checkpoint is written."""
+
+
+class ChannelReporter(Reporter):
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._channel = rank, rank.channel
+        self._first = rank.number == 0
+        self._pause_at = rank.launch.pause_at
+        self._alive_at = 0.0
+
+    def stop_requested(self) -> bool:
+        return self._channel.stop_requested
+
+    def _send(self, message: messages.Message) -> None:
+        if self._first:  # all ranks are told the same
+            self._channel.send(message)
+
+    def alive(self) -> None:
+        if (clock := time.monotonic()) - self._alive_at > ALIVE_SECONDS:
+            self._alive_at = clock
+            self._channel.send(messages.Alive())
+
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        self._send(messages.EventReport(kind=kind, message=message, step=step))
+
+    def figure(self, name: str, step: int, figure: Figure) -> None:
+        self._send(messages.ArtifactReport(name=stem_of(name), step=step, data=figure.as_json()))
+
+    def summary(self, values: dict[str, float]) -> None:
+        self._send(messages.SummaryReport(values=dict(values)))
+
+    def contents(self, role: str, contents: dict[str, Any]) -> None:
+        self._send(messages.DatasetReport(role=role, contents=contents))
+
+    def resolved(self, spec: dict[str, Any]) -> None:
+        self._send(messages.SpecReport(spec=spec))
+
+    def built(self, footprint: Footprint) -> None:
+        self._rank.footprint = footprint
+
+    def started(self, progress: Progress) -> None:
+        print(f"threads {torch.get_num_threads()}")
+        self._channel.send(messages.Started(progress=messages.ProgressReport(**asdict(progress))))
+
+    def compiling(self, is_busy: bool) -> None:
+        self._channel.send(messages.Compiling(is_busy=is_busy))
+
+    def progress(self, progress: Progress) -> None:
+        self._send(messages.ProgressReport(**asdict(progress)))
+
+    def epoch(self, epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> None:
+        self._send(messages.MetricsReport(step=step, epoch=epoch, seconds=seconds, values=values, ends_epoch=True))
+        if self._pause_at and reaches(self._pause_at, epoch, values):
+            self._channel.stop_requested = True
+        if self._first:
+            print(describe_epoch(epoch, step, seconds, values))
+
+    def checkpoint(self, saved: Saved) -> None:
+        fields = asdict(saved)
+        files = read_manifest(saved.folder, needed=()).files | {MANIFEST: StoredFile.of(saved.folder / MANIFEST)}
+        details = {
+            "steps_per_epoch": fields.pop("steps_per_epoch"),
+            "best": (best := fields.pop("best")) and best.model_dump(),
+        }
+        self._send(messages.CheckpointReport(**fields, files=files, details=details))
+
+
+def train(rank: Rank) -> Ended:
+    launch, spec = rank.launch, JobSpec.model_validate(rank.launch.spec)
+    print(f"rank {rank.number} of {launch.world_size}: {rank.device}")
+    locations = {
+        role: Location(each.name, each.cache, each.files, launch.limits) for role, each in launch.datasets.items()
+    }
+    try:
+        ending = train_job(
+            spec,
+            locations,
+            launch.checkpoints,
+            resume=launch.resume,
+            warm_start=launch.warm_start,
+            group=join_group(rank),
+            reporter=ChannelReporter(rank),
+            kernels=launch.kernels,
+        )
+    except (PeerLostError, DiskError, TrainingError) as error:
+        return device_error(error, rank, spec) or ending_for(error, rank.number)
+    return Ended(outcome=Outcome(ending.value))
+
+
+def join_group(rank: Rank) -> Group:
+    launch = rank.launch
+    group = Group(torch.device(rank.device), rank.number, launch.world_size)
+    if launch.world_size > 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", launch.interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={launch.interface}")
+        if group.device.type == "cpu":
+            # Else gloo's polling thread, on waking, takes the core of the thread whose lock it then spins on.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        shares_gpu = len(set(launch.devices.values())) < len(launch.devices)
+        group.join(launch.rendezvous.host, launch.rendezvous.port, launch.timeout_seconds, rank.listener, shares_gpu)
+    return group
+
+
+def ending_for(error: PeerLostError | DiskError | TrainingError, rank: int) -> Ended:
+    if isinstance(error, PeerLostError):
+        print(f"lost touch with another rank: {error}")
+        return Ended(outcome=Outcome.CUT_OFF, message=f"its ranks lost touch with each other ({error})")
+    if isinstance(error, TrainingError) and error.kind in SHARED_FAULTS:
+        if rank:
+            return Ended(outcome=None)
+        print(error)
+    else:
+        traceback.print_exception(error)
+    if isinstance(error, TrainingError):
+        return Ended.model_validate({"outcome": Outcome.FAILED, "error_kind": error.kind, "message": str(error)})
+    return Ended(outcome=Outcome.LOST, message=str(error))
