@@ -15,6 +15,7 @@ from paceline_api.routers import (
     bases,
     channels,
     checkpoints,
+    cluster,
     datasets,
     health,
     history,
@@ -22,7 +23,6 @@ from paceline_api.routers import (
     monitoring,
     projects,
     secrets,
-    services,
     specs,
     streams,
     sweeps,
@@ -48,7 +48,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
     of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, bases, sweeps)
-    for module in (*of_jobs, datasets, secrets, projects, channels, services, users):
+    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users):
         v1.include_router(module.router)
     app.include_router(v1)
     app.include_router(health.router)

@@ -25,9 +25,9 @@ class _AnyText(StringConvertor):
 register_url_convertor("text", _AnyText())
 
 
-async def _cluster(request: Request) -> Services:
+async def _services(request: Request) -> Services:
     services: Services = request.app.state.services
-    return cluster
+    return services
 
 
 async def _window(
@@ -81,7 +81,7 @@ def _document(request: Request, body: Annotated[bytes, Depends(_body)]) -> Any:
     return parse_json(body) if "json" in request.headers.get("content-type", "").lower() else parse_yaml(body)
 
 
-TheServices = Annotated[Services, Depends(_cluster)]
+TheServices = Annotated[Services, Depends(_services)]
 Paged = Annotated[Window, Depends(_window)]
 DryRun = Annotated[bool, Query(description="Check the spec and fill in its defaults; store nothing.")]
 IdempotencyKey = Annotated[

@@ -146,7 +146,7 @@ def _join(settings: "Settings", stop: threading.Event, timers: bool) -> "Service
     retry(services.check_taken_over, unless_set(stop))
     if fault := retry(services.cipher.fault, unless_set(stop)):
         log.warning("Some secrets cannot be used: %s.", fault)
-    return cluster
+    return services
 
 
 def _begin(settings: "Settings") -> threading.Event:

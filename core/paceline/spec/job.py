@@ -230,7 +230,7 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         return self.trainer.pretrained
 
     def memory_advice(self, footprint: Footprint | None = None) -> str:
-        parts = [self, *self.parts.values()]
+        parts: list[JobSpec | PartSpec] = [self, *self.parts.values()]
         return MemoryUse(
             batch_size=self.batch_size,
             chunk_size=self.rows_a_chunk,

@@ -18,7 +18,7 @@ from paceline_trainers.data.own import OwnInputs
 from paceline_trainers.engine import Group, Reporter, Splits, TensorSource
 from paceline_trainers.engine.train_state import TrainState
 from paceline_trainers.families import FAMILIES
-from paceline_trainers.families.representation.trainer import multiview, pair_losses
+from paceline_trainers.families.representation import multiview, pair_losses
 from paceline_trainers.resolving import resolve
 from tests.trainers.ranks import on_ranks
 

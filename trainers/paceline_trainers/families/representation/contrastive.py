@@ -15,11 +15,11 @@ from paceline.spec.families.representation import ContrastiveSpec
 from paceline_trainers.data.description import Description
 from paceline_trainers.engine import Batch, Losses, Part, Run
 from paceline_trainers.families.family import Family
+from paceline_trainers.families.representation import pair_losses
 from paceline_trainers.families.representation.networks import embedder, head
 from paceline_trainers.families.representation.trainer import (
     EncoderPredictor,
     Representation,
-    pair_losses,
     resolve_encoder,
 )
 from paceline_trainers.families.ring_buffer import RingBuffer

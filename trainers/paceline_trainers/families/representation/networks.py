@@ -6,7 +6,7 @@ from collections import OrderedDict
 from torch import nn
 
 from paceline.spec.training.networks import AutoNetwork, CnnSpec, CustomNetwork, MlpSpec
-from paceline_trainers.families.generative.trainer import networks
+from paceline_trainers.families.generative import networks
 from paceline_trainers.networks import Chosen, build_network
 
 Shape = tuple[int, ...]

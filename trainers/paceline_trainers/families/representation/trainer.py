@@ -16,8 +16,8 @@ from paceline_trainers.data.targets import UNLABELLED
 from paceline_trainers.engine import Batch, Losses, Rows, Run, Source, Stateful, Trainer, TrainingError
 from paceline_trainers.families import pictures
 from paceline_trainers.families.predictor import Predictor
+from paceline_trainers.families.representation import probe
 from paceline_trainers.families.representation.networks import choose
-from paceline_trainers.families.representation.trainer import probe
 from paceline_trainers.families.representation.views import ViewMaker
 
 REVIEWED = 1000

@@ -16,7 +16,7 @@ from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.tables.categories import label_finder
 from paceline_trainers.engine import Batch, Losses, Source, TrainingError
-from paceline_trainers.families.supervised.family import baseline, diagnosis
+from paceline_trainers.families.supervised import baseline, diagnosis
 from paceline_trainers.families.supervised.scores import ClassCounts, Ranking, macro
 from paceline_trainers.families.supervised.thresholds import add_threshold, decide, threshold_of, thresholds_of_others
 
