@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from paceline.errors import PacelineError
 from paceline.formats.pretrained import SAVED_TOOL_TEMPLATE, TOOL_TEMPLATE, PretrainedError, check_settings, used_files
