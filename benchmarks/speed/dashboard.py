@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 
 from benchmarks.setting import embedded, spread
-from tests.dashboard.browser import chromium
+from tests.api.dashboard.browser import chromium
 from tests.e2e.specs import WINE
 from tests.harness.results import train
 

@@ -102,7 +102,7 @@ def test_download_refuses_a_file_that_fails_its_hash_and_spares_what_was_there(s
     (stored,) = (service.home / "objects" / "jobs" / job_id).rglob("state.pt")
     stored.write_bytes(stored.read_bytes()[::-1])
     (tmp_path / "model.safetensors").write_text("an earlier download")
-    refused = run("download", job_id, "--out", ".", check=False)
+    refused = run("download", job_id, "--out", ".", "--force", check=False)
     assert refused.returncode == 1
     assert "state.pt" in refused.stderr
     assert [path.read_text() for path in tmp_path.iterdir()] == ["an earlier download"]

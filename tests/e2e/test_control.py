@@ -6,7 +6,7 @@ import pytest
 from paceline.client import ApiError
 from tests.e2e.specs import HOLD, STEPS_AN_EPOCH, TOTAL, WINE, digits, held_job, kinds, story, undisturbed
 from tests.harness.processes import is_alive, until
-from tests.harness.results import final_weights, largest_difference, result_of, succeed, train
+from tests.harness.results import result_of, succeed, train
 from tests.harness.scripts import Script
 
 
@@ -55,9 +55,9 @@ def test_a_small_job_fills_a_gap_and_gives_it_back_to_the_large_one_ahead_of_it(
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
-def test_a_job_resumed_on_another_number_of_ranks_agrees_within_rounding(client, tmp_path, before, after):
+def test_a_job_resumed_on_another_number_of_ranks_ends_with_the_same_bits(client, tmp_path, before, after):
     spec = digits(before, epochs=30 / STEPS_AN_EPOCH, optimizer={"name": "SGD", "lr": 0.1})
-    expected = final_weights(client, train(client, spec)["id"])
+    expected = result_of(client, train(client, spec)["id"])
     script = Script(tmp_path, action="hold", at=11)
     job_id = client.submit(spec | {"name": script.name})["id"]
     script.await_hold()
@@ -66,7 +66,7 @@ def test_a_job_resumed_on_another_number_of_ranks_agrees_within_rounding(client,
     job = succeed(client, client.resume(job_id, devices=after)["id"])
 
     assert (job["ranks"], job["progress"]["step"], job["spec"]["chunk_size"]) == (after, 30, 9)
-    assert largest_difference(final_weights(client, job_id), expected) < 1e-5
+    assert result_of(client, job_id) == expected
     assert f"From step 12, devices is {after}, where it was {before}" in story(client, job_id)
 
 

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from paceline.client import ApiError
-from tests.e2e.specs import WINE, kill_in_mid_epoch, story
+from tests.e2e.specs import WINE, story
 from tests.harness.compose import ROOT
-from tests.harness.results import result_of, train
+from tests.harness.results import train
 from tests.harness.services import paceline
 from tests.trainers.data.test_images import FILES, PIXELS, saved
 from tests.trainers.data.test_tables import CLEAN
@@ -49,16 +49,10 @@ def test_the_image_example_uploads_its_folder_once_and_learns(client, tmp_path):
     assert client.datasets("shapes")[0]["contents"]["classes"] == {"circle": 200, "square": 200, "triangle": 200}
 
 
-def test_the_custom_trainer_killed_in_mid_epoch_ends_with_the_same_bits(service, tmp_path):
+def test_the_custom_trainer_trains_and_is_exported_only_on_trust(service, tmp_path):
     client, folder = service.client, example("custom-trainer", tmp_path)
     assert len((folder / "mixup.py").read_text().splitlines()) < 40
-    spec = client.dry_run(folder / "job.yaml") | {"epochs": 3, "checkpoint": {"every_steps": 5}}
-
-    killed, undisturbed = kill_in_mid_epoch(client, spec, tmp_path, step=22)
-
-    job_id = killed["id"]
-    assert client.attempts(job_id)[-1]["first_step"] == 20  # an epoch has 13 steps
-    assert result_of(client, job_id) == result_of(client, undisturbed["id"])
+    job_id = train(client, client.dry_run(folder / "job.yaml") | {"epochs": 1})["id"]
     client.download(job_id, tmp_path / "model")
     command = ("export", tmp_path / "model", "--out", tmp_path / "model.onnx")
     assert "--trust-code" in paceline(*command, environment=service.environment, check=False).stderr

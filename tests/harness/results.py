@@ -1,10 +1,5 @@
 """What a job produced, in a form that can be compared."""
 
-import tempfile
-from pathlib import Path
-
-import safetensors.numpy
-
 
 def result_of(client, job_id):
     """The hashes of the final and the best weights, and each epoch's metrics."""
@@ -15,12 +10,6 @@ def result_of(client, job_id):
         "best": (best["step"], best["files"]["model.safetensors"]["sha256"]),
         "metrics": [(each["epoch"], each["step"], each["values"]) for each in client.metrics(job_id)],
     }
-
-
-def final_weights(client, job_id):
-    with tempfile.TemporaryDirectory() as folder:
-        client.download(job_id, folder, "latest")
-        return safetensors.numpy.load(Path(folder, "model.safetensors").read_bytes())
 
 
 def largest_difference(weights, others):

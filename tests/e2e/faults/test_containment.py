@@ -170,9 +170,10 @@ def test_a_checkpoint_at_every_step_passes_the_quota_by_three_checkpoints_at_mos
 def test_a_flood_of_prints_counts_toward_the_quota_and_stops_short_of_it(up, tmp_path):
     client = new_user(up, "printer", stored_bytes=1_000_000)
     job = run(client, doing('for _ in range(20_000): print("x" * 3000)', tmp_path))
-    *lines, notice = (each["line"] for each in client.logs(job["id"]))
+    lines = [each["line"] for each in client.logs(job["id"])]
+    (notice,) = (line for line in lines if line.startswith("Lines are dropped here"))
     assert job["state"] == "succeeded"
-    assert "quota" in notice
+    assert ("quota" in notice, lines[-1].startswith("epoch 2")) == (True, True)
     used = up.http.get("/v1/users/printer").json()["usage"]["stored_bytes"]
     assert 400_000 < sum(map(len, lines)) < used < 1_000_000
 

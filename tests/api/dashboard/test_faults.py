@@ -7,8 +7,8 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browser import Tab
-from tests.dashboard.pages import expect_heading, expect_state, press
+from tests.api.dashboard.browser import Tab
+from tests.api.dashboard.pages import expect_heading, expect_state, press
 from tests.e2e.specs import WINE, held_job
 from tests.harness.processes import until
 from tests.harness.results import succeed

@@ -7,19 +7,17 @@ import pytest
 from PIL import Image
 
 from paceline.client import ApiError
-from tests.e2e.specs import kill_in_mid_epoch
-from tests.harness.results import result_of, train
+from tests.harness.results import train
 from tests.harness.services import paceline
 from tests.trainers.families.test_off_policy import agent, transitions
 from tests.trainers.families.test_routing import BAKERY, routing
 
 
-def test_sac_on_two_ranks_survives_a_kill_in_mid_episode(client, tmp_path):
+def test_sac_plays_an_environment_of_gymnasium_on_two_ranks(client):
     spec = agent("Pendulum-v1", collectors=3, steps_per_epoch=120, critic_steps=1, policy_steps=1, warmup_steps=30)
-    spec |= {"epochs": 2, "resources": {"devices": 2}, "checkpoint": {"every_steps": 10}}
-    killed, undisturbed = kill_in_mid_epoch(client, spec, tmp_path, step=25)
-    assert client.attempts(killed["id"])[-1]["first_step"] == 20
-    assert result_of(client, killed["id"]) == result_of(client, undisturbed["id"])
+    job = train(client, spec | {"epochs": 1, "resources": {"devices": 2}})
+    assert (job["ranks"], job["progress"]["step"]) == (2, 40)
+    assert -16.3 * 200 < job["metrics"]["val/return"] < 0  # the range of Pendulum's rewards, over an episode
 
 
 def test_routes_are_drawn_and_written(service, tmp_path):

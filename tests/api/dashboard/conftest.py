@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from paceline import Client
-from tests.dashboard.browser import PATIENCE_MS, Tab, chromium
+from tests.api.dashboard.browser import PATIENCE_MS, Tab, chromium
 from tests.harness.compose import program
 from tests.harness.services import HOOKS, Embedded, assert_nothing_is_left
 

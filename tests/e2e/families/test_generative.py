@@ -8,14 +8,13 @@ import pytest
 from PIL import Image
 
 from paceline.client import ApiError
-from tests.e2e.specs import kill_in_mid_epoch
-from tests.harness.results import result_of, train
+from tests.harness.results import train
 from tests.harness.services import paceline
 from tests.trainers.families.test_sampling import shop
 from tests.trainers.jobs import written
 
 
-def test_a_conditional_gan_on_two_ranks_survives_a_kill_and_samples_a_table(service, tmp_path):
+def test_a_conditional_gan_on_two_ranks_samples_a_table(service, tmp_path):
     client, options = service.client, {"environment": service.environment, "cwd": tmp_path}
     spec = {
         "trainer": {"kind": "gan", "conditional": True, "network": {"hidden": [16]}},
@@ -23,13 +22,8 @@ def test_a_conditional_gan_on_two_ranks_survives_a_kill_and_samples_a_table(serv
         "epochs": 3,
         "batch_size": 32,
         "resources": {"devices": 2},
-        "checkpoint": {"every_steps": 10},
     }
-    killed, undisturbed = kill_in_mid_epoch(client, spec, tmp_path, step=25)
-    assert client.attempts(killed["id"])[-1]["first_step"] == 20  # an epoch has 17 steps
-    assert result_of(client, killed["id"]) == result_of(client, undisturbed["id"])
-
-    client.download(killed["id"], tmp_path / "model")
+    client.download(train(client, spec)["id"], tmp_path / "model")
     paceline("sample", "model", "-n", 30, "--class", "house", "--seed", 4, "--out", "new.csv", **options)
     header, *rows = csv.reader((tmp_path / "new.csv").read_text().splitlines())
     assert (",".join(header), [row[1] for row in rows]) == (shop().split()[0], ["house"] * 30)

@@ -6,7 +6,16 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.pages import TOO_LARGE, chart, confirm, expect_curve, expect_heading, open_view, press, start_job
+from tests.api.dashboard.pages import (
+    TOO_LARGE,
+    chart,
+    confirm,
+    expect_curve,
+    expect_heading,
+    open_view,
+    press,
+    start_job,
+)
 from tests.e2e.commands import python
 from tests.e2e.specs import STEPS_AN_EPOCH, WINE, digits
 from tests.harness.processes import until

@@ -5,7 +5,7 @@ from urllib.parse import quote
 from playwright.sync_api import expect
 
 from paceline import Client
-from tests.dashboard.pages import MARKUP, TOO_LARGE, confirm, expect_heading, press
+from tests.api.dashboard.pages import MARKUP, TOO_LARGE, confirm, expect_heading, press
 from tests.harness.webhook import Webhook
 
 

@@ -17,7 +17,7 @@ import yaml
 from playwright.sync_api import expect
 
 from paceline.formats.figures import Completion, Completions, files_of
-from tests.dashboard.pages import (
+from tests.api.dashboard.pages import (
     MARKUP,
     TOO_LARGE,
     chart,

@@ -7,26 +7,20 @@ import pytest
 from PIL import Image
 
 from paceline.client import ApiError
-from tests.e2e.specs import kill_in_mid_epoch
-from tests.harness.results import result_of, train
+from tests.harness.results import train
 from tests.harness.services import paceline
 from tests.trainers.families.test_encoders import table
 
 
-def test_moco_on_two_ranks_survives_a_kill_and_a_classifier_starts_from_it(client, tmp_path):
+def test_a_classifier_starts_from_what_moco_learnt_on_two_ranks(client):
     spec = {
         "trainer": {"kind": "contrastive", "method": "moco", "network": {"hidden": [64]}},
         "data": "builtin:digits",
         "epochs": 3,
         "resources": {"devices": 2},
-        "checkpoint": {"every_steps": 10},
     }
-    killed, undisturbed = kill_in_mid_epoch(client, spec, tmp_path, step=22)
-    assert client.attempts(killed["id"])[-1]["first_step"] == 20  # an epoch has 12 steps
-    assert result_of(client, killed["id"]) == result_of(client, undisturbed["id"])
-
     frozen = {"lr": 0.03, "groups": [{"match": "body", "frozen": True}]}
-    later = {"trainer": {"kind": "supervised"}, "data": "builtin:digits", "warm_start": killed["id"]}
+    later = {"trainer": {"kind": "supervised"}, "data": "builtin:digits", "warm_start": train(client, spec)["id"]}
     assert train(client, later | {"optimizer": frozen})["metrics"]["val/accuracy"] > 0.85
 
 

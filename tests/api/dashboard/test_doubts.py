@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.dashboard.pages import expect_curve
+from tests.api.dashboard.pages import expect_curve
 from tests.e2e.commands import python
 from tests.harness.results import train
 
