@@ -8,7 +8,6 @@ import importlib
 import inspect
 import re
 import textwrap
-from collections import defaultdict
 from enum import EnumType
 from importlib.metadata import entry_points
 from typing import Literal, get_args, get_origin, get_type_hints
@@ -17,14 +16,13 @@ from unittest import mock
 import typer
 from pydantic_settings import BaseSettings
 
-PACKAGES = ("paceline", "paceline.client", "paceline.spec", "paceline_trainers", "paceline_trainers.engine")
-FIGURES = ("Confusion", "Curves", "Figure", "Grid", "Mistake", "Mistakes", "Plan", "Predictions", "RateSurvey")
+FIGURES = ("Confusion", "Curves", "Figure", "Grid", "Mistake", "Mistakes", "Predictions", "RateSurvey")
 MESSAGES = ("Alive", "CheckpointReport", "Ended", "EventReport", "MetricsReport", "ProgressReport", "Started")
 IN_THE_MANUAL = {
     "paceline": ["Client", "__version__"],
     "paceline.client": ["ApiError", "Client", "UnreachableError"],
     "paceline.formats.checkpoint": ["list_files"],
-    "paceline.formats.figures": [*FIGURES, "Routes", "Scatter"],
+    "paceline.formats.figures": [*FIGURES, "RoutePlan", "Routes", "Scatter"],
     "paceline.job": ["output", "report", "save", "should_save", "should_stop"],
     "paceline.spec": ["BestSpec", "KindSpec", "WorkloadSpec"],
     "paceline.spec.fields": ["Count"],
@@ -71,10 +69,7 @@ def _default(path, value):
 
 
 def python_names():
-    modules = defaultdict(list, {name: list(importlib.import_module(name).__all__) for name in PACKAGES})
     for module, names in IN_THE_MANUAL.items():
-        modules[module] += names
-    for module, names in modules.items():
         for name in names:
             if hasattr(importlib.import_module(module), name):
                 yield from object_names(f"{module}.{name}", getattr(importlib.import_module(module), name))

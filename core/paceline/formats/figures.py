@@ -152,10 +152,6 @@ class RoutePlan(BaseModel):
     """For each, the places of its customers in the order in which they are served."""
 
 
-Plan = RoutePlan
-"""The released name."""
-
-
 class Routes(_Figure):
     kind: Literal["routes"] = "routes"
     plans: list[RoutePlan]

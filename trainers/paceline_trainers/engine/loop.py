@@ -74,8 +74,6 @@ class Loop:
         self._spec = spec = spec.model_copy(update={"precision": resolve_precision(spec, group.device)}, deep=True)
         self._reporter = reporter = reporter or Reporter()
         self.state = state = TrainState(build, spec, splits, group, own_code, reporter, self._flags, kernels)
-        self.rig = state
-        """The released name of `state`."""
         self._run, self._accumulator = state.run, state.accumulator
         self._warnings = assume_modes(spec.watches())
         self._asked_to_compile, spec.compile = spec.compile, bool(state.compiling.scope)

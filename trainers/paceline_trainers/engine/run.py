@@ -38,13 +38,13 @@ class Run:
         self,
         spec: TrainingSpec,
         group: Group,
-        noise: Seeder,
+        seeder: Seeder,
         source: Source | None,
         optimizers: Mapping[str, PartOptimizer],
-        tally: MetricAccumulator,
+        accumulator: MetricAccumulator,
         flags: Callable[[], tuple[bool, ...]],
         reporter: Reporter,
-        buffers: RunningBuffers | None = None,
+        buffers: RunningBuffers,
     ) -> None:
         self.step = 0
         """The number of steps that are complete."""
@@ -71,7 +71,7 @@ class Run:
         self.compiled: CompiledSteps | None = None
         """The engine sets this if the step is compiled."""
         self._spec, self._group, self._reporter, self._flags = spec, group, reporter, flags
-        self._optimizers, self._accumulator, self._seeder = optimizers, tally, noise
+        self._optimizers, self._accumulator, self._seeder = optimizers, accumulator, seeder
         self._sampler = BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
         self._lookahead = Lookahead(self._sampler)
         self._compact = source if isinstance(source, TensorSource) else None

@@ -32,7 +32,7 @@ class Dqn(OffPolicy):
     def greedy(self, states: Tensor) -> Tensor:
         return self.critic.forward(states)[0].argmax(1, keepdim=True)
 
-    def explore(self, run: Run, states: Tensor) -> Tensor:
+    def explore(self, states: Tensor) -> Tensor:
         curious = torch.rand(len(states), 1, device=states.device) < self._epsilon
         return torch.where(curious, self.at_random(states), self.greedy(states))
 

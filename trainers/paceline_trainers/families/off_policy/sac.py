@@ -5,7 +5,7 @@ from torch import Tensor
 
 from paceline.spec.families.off_policy import OffPolicySpec
 from paceline_trainers.data.description import Description
-from paceline_trainers.engine import Batch, Losses, Run
+from paceline_trainers.engine import Batch, Losses
 from paceline_trainers.families.off_policy.networks import Critics, SquashedPolicy
 from paceline_trainers.families.off_policy.trainer import OffPolicy
 
@@ -19,7 +19,7 @@ class Sac(OffPolicy):
     def greedy(self, states: Tensor) -> Tensor:
         return self.policy.greedy(states)
 
-    def explore(self, run: Run, states: Tensor) -> Tensor:
+    def explore(self, states: Tensor) -> Tensor:
         return self.policy.sample(states)
 
     def _soft_value(self, critics: Critics, states: Tensor) -> tuple[Tensor, Tensor]:

@@ -72,8 +72,8 @@ class OffPolicy(Trainer):
         """A row for each action, as the buffer holds them."""
 
     @abstractmethod
-    def explore(self, run: Run, states: Tensor) -> Tensor:
-        """It may be traced, so a number that changes with `run` must be read from a tensor that changes in place."""
+    def explore(self, states: Tensor) -> Tensor:
+        """It may be traced, so a number that changes with the step must be read from a tensor that changes in place."""
 
     @abstractmethod
     def critic_losses(self, batch: Batch) -> Losses:
@@ -98,7 +98,7 @@ class OffPolicy(Trainer):
             collectors.returns.clear()
         if spec.collectors:
             warming = collectors.steps < (spec.warmup_steps or 0)
-            choose: Forward = partial(self._choose, self.at_random if warming else partial(self.explore, run))
+            choose: Forward = partial(self._choose, self.at_random if warming else self.explore)
             # A second kernel takes seconds to compile, which pays only if the agent acts more often than it updates.
             if run.compiled and not warming and (spec.collect_steps or 1) > self.updates_per_step:
                 rows = torch.zeros(spec.collectors, self.world.observed, device=run.device)

@@ -41,7 +41,7 @@ class Weighted(OffPolicy):
     def greedy(self, states: Tensor) -> Tensor:
         return self.policy.greedy(states)
 
-    def explore(self, run: Run, states: Tensor) -> Tensor:
+    def explore(self, states: Tensor) -> Tensor:
         return self.policy.sample(states)
 
     def weights(self, advantages: Tensor) -> Tensor:
