@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test test-compiled test-lowest lint bench client
+.PHONY: install pins run test test-all test-compiled test-lowest lint bench client
 
 install: .venv/installed
 
@@ -12,6 +12,14 @@ install: .venv/installed
 	$(BIN)/python -m compileall -qq -j0 -x '/site-packages/.*/tests/' .venv/lib || true
 	touch $@
 
+# Pins what pyproject.toml now needs, for every platform. UPGRADE=--upgrade also takes the newest of all but torch.
+# Two packages stay unpinned, as each build of torch asks for those of its own CUDA release.
+pins: install
+	grep '^torch==' constraints.txt | $(BIN)/uv pip compile pyproject.toml --quiet --constraint - $(UPGRADE) \
+		--all-extras --universal --python-version 3.11 --fork-strategy fewest \
+		--no-emit-package cuda-bindings --no-emit-package cuda-toolkit \
+		--no-header --no-annotate --output-file constraints.txt
+
 run: install
 	$(BIN)/paceline run examples/digits.yaml
 
@@ -20,8 +28,13 @@ client: install
 	cd client && ../$(BIN)/python -m hatchling build --target wheel --directory ../dist
 
 # Three processes fill two cores, as many tests wait for a server or a lease.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-all: test
+	$(PYTEST) -m slow
 
 # The conformance suite with every step compiled. It takes about 45 minutes on two cores.
 test-compiled: install
@@ -36,10 +49,13 @@ test-lowest: .lowest/installed
 	.lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup -k 'not sqlite' $(SMOKE)
 
 # torch is too large to fetch twice, so it, peft (which requires it) and the test tools are borrowed from .venv.
+# Indirect dependencies keep their pinned versions wherever the lowest ones allow it.
 .lowest/installed: .venv/installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .lowest
 	sed -n '/^dependencies/,/^]/ s/^ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml | grep -vE '^(torch|peft)=' > .lowest/bounds.txt
-	$(BIN)/uv pip install --quiet --python .lowest --requirement .lowest/bounds.txt
+	cp constraints.txt .lowest/pins.txt
+	$(BIN)/uv pip compile .lowest/bounds.txt --quiet --python .lowest --output-file .lowest/pins.txt
+	$(BIN)/uv pip install --quiet --python .lowest --requirement .lowest/pins.txt
 	$(BIN)/uv pip install --quiet --python .lowest --no-deps --editable .
 	realpath .venv/lib/python*/site-packages > "$$(echo .lowest/lib/python*/site-packages)/borrowed.pth"
 	touch $@
@@ -50,7 +66,8 @@ bench: install $(if $(filter gpu,$(ROWS)),,.peers/installed)
 
 .peers/installed: benchmarks/speed/race/peers.txt constraints.txt
 	$(PYTHON) -m venv .peers
-	.peers/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	grep -E '^(peft|torch|transformers)==' constraints.txt > .peers/constraints.txt
+	.peers/bin/pip install --quiet --constraint .peers/constraints.txt --requirement $<
 	touch $@
 
 lint: install

@@ -23,7 +23,7 @@ COMPOSE_FILE = ROOT / "docker-compose.yml"
 SERVICES = yaml.safe_load(COMPOSE_FILE.read_text())["services"]
 SECRETS = ("POSTGRES_PASSWORD", "REDIS_PASSWORD", "S3_SECRET", "PACELINE_TOKEN", "PACELINE_SECRET_KEY")
 
-_FROM_CONDA = "micromamba create -p .tools -c conda-forge seaweedfs docker-compose"
+_FROM_CONDA = "micromamba create -p .tools -c conda-forge -f .ci/programs.txt"
 _INSTALL = {
     "postgres": "apt-get install postgresql",
     "initdb": "apt-get install postgresql",
