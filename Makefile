@@ -14,11 +14,15 @@ install: .venv/installed
 
 # Pins what pyproject.toml now needs, for every platform. UPGRADE=--upgrade also takes the newest of all but torch.
 # Two packages stay unpinned, as each build of torch asks for those of its own CUDA release.
-pins: install
+pins: | $(BIN)/uv
 	grep '^torch==' constraints.txt | $(BIN)/uv pip compile pyproject.toml --quiet --constraint - $(UPGRADE) \
 		--all-extras --universal --python-version 3.11 --fork-strategy fewest \
 		--no-emit-package cuda-bindings --no-emit-package cuda-toolkit \
 		--no-header --no-annotate --output-file constraints.txt
+
+# Not through `install`, which would fail where pyproject.toml has outgrown a pin.
+$(BIN)/uv:
+	$(MAKE) install
 
 run: install
 	$(BIN)/paceline run examples/digits.yaml

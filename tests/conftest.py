@@ -1,9 +1,13 @@
+import gc
 import os
+import shutil
 from contextlib import contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from paceline_control.store.database import Database
+from paceline_migrations import upgrade
 from tests.harness.compose import Compose, NotInstalledError
 from tests.harness.services import HOOKS, LEASE_SECONDS, Cluster, assert_nothing_is_left
 
@@ -26,6 +30,16 @@ def skipping_what_is_not_installed():
         pytest.skip(str(error))
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out by `make test`, and run by `make test-all`")
+
+
+def needs_a_server_or_a_browser(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
+    named = {each for each in parameters if isinstance(each, str)}
+    return bool({"compose", "browser"} & set(item.fixturenames) or {"postgresql", "s3"} & named)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """With several test processes, each shared service is started by only one of them.
@@ -33,11 +47,17 @@ def pytest_collection_modifyitems(items):
     The tests that mostly wait go first, and the conformance suite last, test by test, so that no core idles at the end.
     """
     for item in items:
+        if needs_a_server_or_a_browser(item):
+            item.add_marker(pytest.mark.slow)
         shared = [name for name in ("cluster", "service") if name in item.fixturenames]
         shared += ["dashboard"] if item.path.parent.name == "dashboard" else []
         if item.path.stem != "test_conformance":
             item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
     items.sort(key=lambda item: ("e2e" not in item.path.parts, item.path.stem == "test_conformance"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks torch, transformers and all else that the tests import
 
 
 @pytest.hookimpl(wrapper=True)
@@ -68,16 +88,37 @@ def no_service_of_the_developer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def compose():
+def compose(request):
+    assert any(item.get_closest_marker("slow") for item in request.session.items), "mark this test as slow"
     with Compose() as servers:
         yield servers
 
 
+def migrated(url):
+    upgrade(database := Database(url))
+    database.engine.dispose()
+    return url
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "paceline.db"
+    migrated(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def postgresql_template(compose):
+    return migrated(compose.new_database()).rpartition("/")[2]
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def database_url(request, tmp_path):
+    """Of a new database with today's schema. It is a copy, as migrating takes longer than most tests do."""
+    template = request.getfixturevalue(f"{request.param}_template")
     if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/paceline.db"
-    return request.getfixturevalue("compose").new_database()
+        return f"sqlite:///{shutil.copy(template, tmp_path)}"
+    return request.getfixturevalue("compose").new_database(template)
 
 
 @pytest.fixture(scope="session")

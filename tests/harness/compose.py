@@ -124,13 +124,13 @@ class Compose:
             command += ["-c", f"unix_socket_directories={folder}"]
         return Process(command, clean_environment(**settings), self.folder / f"{service}.log", **options)
 
-    def new_database(self):
-        """The URL of an empty database."""
+    def new_database(self, template="template1"):
+        """The URL of an empty database, or of a copy of the one named `template`."""
         self.server("postgres")
         server_url = self.settings("api")["PACELINE_DATABASE_URL"].rpartition("/")[0]
         name = f"paceline_{secrets.token_hex(4)}"
         with psycopg.connect(f"{server_url}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return f"{server_url}/{name}"
 
     def new_storage(self):

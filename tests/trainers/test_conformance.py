@@ -1,12 +1,14 @@
-"""What every registered trainer must do. A new family joins by adding its cases to CASES.
+"""What every registered trainer must do. A new family joins by adding its cases to CASES, or to PRETRAINED.
 
 With TEST_COMPILED set, as by `make test-compiled`, the jobs have `compile: true`.
 """
 
 import os
 import re
+import tempfile
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,16 +116,24 @@ CASES = {
         {"kind": "custom", "factory": "mixup:Mixup"}, "builtin:digits", "val/accuracy", 0.9, {"code": MIXUP}
     ),
 }
+LORA = {"lora": {"rank": 16, "dropout": 0.1}}
+PRETRAINED = {"language_model": Case({"kind": "language_model", "network": LORA}, "chats", "val/loss", 4, epochs=3)}
+"""These get a tiny model, and rows, that are made for each test. A uniform guess has a loss above 5.5."""
 
 
-def cases(wanted):
-    chosen = {name: case for name, case in CASES.items() if wanted(case)}
-    return {"argvalues": chosen.values(), "ids": chosen}
+def cases(wanted=lambda _: True, among=CASES | PRETRAINED):
+    """`make test` takes the first case of each kind, and leaves the others to `make test-all`."""
+    chosen, kinds = [], set()
+    for name, case in among.items():
+        if wanted(case):
+            chosen.append(pytest.param(case, id=name, marks=[pytest.mark.slow] * (case.trainer["kind"] in kinds)))
+            kinds.add(case.trainer["kind"])
+    return pytest.mark.parametrize("case", chosen)
 
 
-every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-every_case_with_rows = pytest.mark.parametrize("case", **cases(lambda case: case.data))
-every_self_fed_case = pytest.mark.parametrize("case", **cases(lambda case: not case.data))
+every_trainer = cases()
+every_case = cases(among=CASES)
+every_self_fed_case = cases(lambda case: not case.data)
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -133,8 +143,23 @@ def spec_of(case, **more):
     return {"trainer": case.trainer, "batch_size": 50, "chunk_size": 20} | COMPILED | data | case.more | more
 
 
+def chat_spec_of(case, tmp_path, rows=400, **more):
+    from tests.pretrained.tiny import build, chats  # which imports transformers
+
+    folder = Path(tempfile.mkdtemp(dir=tmp_path))
+    network = case.trainer["network"] | {"pretrained": build("llama", folder / "llama")}
+    data = {"train": chats(folder / "chats.jsonl", rows)}
+    return spec_of(case, trainer=case.trainer | {"network": network}, data=data, **more)
+
+
+def whole_spec_of(case, tmp_path, **more):
+    return chat_spec_of(case, tmp_path, **more) if case.data == "chats" else spec_of(case, **more)
+
+
 def short_spec_of(case, tmp_path, **more):
     """On 400 rows, an epoch has seven or eight steps."""
+    if case.data == "chats":
+        return chat_spec_of(case, tmp_path, **more)
     if not case.data:
         return spec_of(case, trainer=case.trainer | case.short, **more)
     x, y = {"builtin:digits": load_digits, "builtin:diabetes": load_diabetes}[case.data](return_X_y=True)
@@ -142,55 +167,63 @@ def short_spec_of(case, tmp_path, **more):
     return spec_of(case, data={"train": dataset(tmp_path, x=x[:400], y=y[:400])}, **more)
 
 
+def tune(group, spec, folder, resume=None, stop_at=None):
+    from tests.pretrained import tiny
+
+    return tiny.tune(spec, folder, group, resume, stop_at)
+
+
+def run(ranks, spec, folder, after=None, stop_at=None, device="cpu", how=train_quickly):
+    """The first rank's record of an attempt, which goes on from the attempt `after`."""
+    resume = after and after.latest
+    if spec["trainer"]["kind"] == "language_model":
+        return first_rank(ranks, tune, spec, folder, resume, stop_at, device=device, forked=device == "cpu")
+    return first_rank(ranks, how, spec, folder, resume, stop_at, device=device)
+
+
 def test_every_kind_has_a_family_and_a_case():
-    """Here, each rank of a language model would import transformers anew. tests/pretrained has the same checks."""
-    assert set(KINDS) - {"language_model"} == set(FAMILIES) == {case.trainer["kind"] for case in CASES.values()}
+    assert set(FAMILIES) == {case.trainer["kind"] for case in CASES.values()}
+    assert set(KINDS) - set(FAMILIES) == {case.trainer["kind"] for case in PRETRAINED.values()}
 
 
-@every_case
+@every_trainer
 @every_device
 def test_it_learns_and_reports_the_metrics_that_its_spec_names(case, device, tmp_path):
-    spec = spec_of(case, epochs=case.epochs, chunk_size=50, optimizer={"lr": 0.005})
-    (recorder,) = on_ranks(1, train, spec, tmp_path, device=device)
+    spec = whole_spec_of(case, tmp_path, epochs=case.epochs, chunk_size=50, optimizer={"lr": 0.005})
+    recorder = run(1, spec, tmp_path, device=device, how=train)
     assert (recorder.epochs[-1][case.metric] >= case.bound) == case.metric.endswith(HIGHER_IS_BETTER)
     assert set(JobSpec(**recorder.spec).trainer.metric_names()) <= set(recorder.epochs[-1])
 
 
-def assert_resumes(case, ranks, device, tmp_path, **more):
+def assert_resumes(case, device, tmp_path, **more):
     """A buffer of 120 has wrapped around before the stop."""
-    assert_spec_resumes(short_spec_of(case, tmp_path, epochs=1.5, **more), ranks, device, tmp_path)
-
-
-def assert_spec_resumes(spec, ranks, device, tmp_path):
-    whole = on_ranks(ranks, train_quickly, spec, tmp_path, device=device)[0]
-    before = on_ranks(ranks, train_quickly, spec, tmp_path, None, 5, device=device)[0]
-    after = on_ranks(ranks, train_quickly, before.spec, tmp_path, before.latest, device=device)[0]
+    attempt = partial(run, 1, short_spec_of(case, tmp_path, epochs=1.5, **more), tmp_path, device=device)
+    whole, before = attempt(), attempt(stop_at=5)
+    after = attempt(before)
     assert not before.epochs
     assert largest_difference(before.weights, whole.weights) > 0
     assert largest_difference(after.weights, whole.weights) == 0
     assert after.epochs == whole.epochs
 
 
-def assert_same_on_any_ranks(spec, tmp_path, sizes=(2, 3, 4), device="cpu"):
-    """Also for a run that moves from 1 rank to 3 and to 2 within its first epoch."""
-    run = partial(first_rank, device=device)
-    whole = run(1, train_quickly, spec, tmp_path)
-    pieces = [run(1, train_quickly, spec, tmp_path, None, 2)]
-    for ranks, stop_at in ((min(3, sizes[-1]), 3), (2, None)):
-        pieces.append(run(ranks, train_quickly, pieces[0].spec or spec, tmp_path, pieces[-1].latest, stop_at))
-    assert not pieces[1].epochs
-    assert largest_difference(pieces[1].weights, whole.weights) > 0
-    for other in (pieces[-1], *(run(ranks, train_quickly, spec, tmp_path) for ranks in sizes)):
+def assert_same_on_any_ranks(spec, tmp_path, sizes=(4,), device="cpu"):
+    """On each of `sizes`, and for a run that begins on 2 ranks and moves to 1 and to 3 within its first epoch."""
+    attempt = partial(run, spec=spec, folder=tmp_path, device=device)
+    whole = attempt(1)
+    paused = attempt(1, after=attempt(2, stop_at=4), stop_at=1)
+    assert not paused.epochs
+    assert largest_difference(paused.weights, whole.weights) > 0
+    for other in (attempt(min(3, sizes[-1]), after=paused), *map(attempt, sizes)):
         assert_same_training(other, whole)
 
 
-@every_case
+@every_trainer
 def test_it_has_the_same_bits_on_one_to_four_ranks_and_when_it_moves_between_them(case, tmp_path):
     """Five chunks, of which the last is short. The last batch has one, which is fewer than the ranks."""
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=11), tmp_path)
 
 
-@pytest.mark.parametrize("case", **cases(lambda case: case.trainer["kind"] not in UNTRACEABLE))
+@cases(lambda case: case.trainer["kind"] not in UNTRACEABLE, CASES)
 def test_its_traced_step_has_the_bits_of_the_eager_one(case, tmp_path):
     """The graph is replayed without compiling it. Anything that it had frozen by mistake would change the result."""
     spec = short_spec_of(case, tmp_path, epochs=1.25)
@@ -201,13 +234,13 @@ def test_its_traced_step_has_the_bits_of_the_eager_one(case, tmp_path):
     assert_same_training(traced, train_quickly(None, spec | {"compile": False}, tmp_path))
 
 
-@every_case
+@every_trainer
 @pytest.mark.gpu
 def test_it_resumes_in_mid_epoch_bit_for_bit_on_a_gpu(case, tmp_path):
-    assert_resumes(case, 1, "cuda", tmp_path)
+    assert_resumes(case, "cuda", tmp_path)
 
 
-@every_case
+@every_trainer
 @pytest.mark.gpu(count=2)
 def test_it_has_the_same_bits_on_one_gpu_and_on_two(case, tmp_path):
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=2.25, chunk_size=11), tmp_path, (2,), "cuda")
@@ -225,7 +258,7 @@ def network(shape, outputs):
 def test_batch_norm_and_spectral_norm_have_the_same_bits_on_any_ranks(name, tmp_path):
     case = replace(CASES[name], trainer=CASES[name].trainer | {"network": {"factory": "normalised:network"}})
     code = written({"normalised.py": NORMALISED}, tmp_path)
-    assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=13, code=code), tmp_path, (2, 4))
+    assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=13, code=code), tmp_path)
 
 
 def events_of_training(recorder):
@@ -282,7 +315,7 @@ def test_each_task_on_a_table_has_the_same_bits_when_it_moves_between_ranks(task
 
 @every_device
 def test_bf16_resumes_bit_for_bit(device, tmp_path):
-    assert_resumes(CASES["mlp classification"], 1, device, tmp_path, precision="bf16")
+    assert_resumes(CASES["mlp classification"], device, tmp_path, precision="bf16")
 
 
 @every_self_fed_case
@@ -295,7 +328,7 @@ def test_it_makes_fewer_rows_than_there_are_ranks(case, tmp_path):
     assert three.epochs == one.epochs
 
 
-@every_case_with_rows
+@cases(lambda case: case.data, CASES)
 def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
     x = np.random.default_rng(0).integers(0, 16, (2, *BUILTINS[case.data]["x"][1:]), dtype=np.uint8)
     spec = spec_of(case, data={"train": dataset(tmp_path, x=x, y=[0, 1])}, epochs=5, chunk_size=1)
@@ -311,8 +344,19 @@ def test_it_trains_on_fewer_rows_than_ranks(case, tmp_path):
         assert len({epoch["train/sample_distance"] for epoch in recorder.epochs}) == 5
 
 
-@every_case
+def test_a_language_model_trains_on_fewer_rows_than_ranks(tmp_path):
+    spec = chat_spec_of(PRETRAINED["language_model"], tmp_path, rows=2, epochs=5, chunk_size=1)
+    epochs = run(3, spec, tmp_path).epochs
+    assert [epoch["step"] for epoch in epochs] == [1, 2, 3, 4, 5]
+    assert epochs[-1]["train/loss"] < epochs[0]["train/loss"]
+
+
+@every_trainer
 def test_its_checkpoint_loads_and_predicts_or_samples(case, tmp_path):
+    if case.data == "chats":
+        model = load(tune(None, chat_spec_of(case, tmp_path, epochs=0.2), tmp_path).latest)
+        assert [type(text) for text in model.predict(["red", "blue"], max_new_tokens=2).tolist()] == [str, str]
+        return
     model = load(train_quickly(None, spec_of(case, epochs=0.2), tmp_path).latest, trust_code=True)
     if case.metric == "val/cost":
         instance = Instance("square", np.array([[0, 0], [0, 3], [4, 3], [4, 0]]), np.array([0, 5, 5, 5]), capacity=5)

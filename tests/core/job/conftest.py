@@ -91,7 +91,6 @@ def attempts(tmp_path, monkeypatch):
     environment = dict(os.environ)
     gc.freeze()  # accelerate collects garbage in each training, which takes long among so many modules
     yield Attempts(tmp_path, monkeypatch)
-    gc.unfreeze()
     monkeypatch.undo()
     os.environ.clear()  # both libraries leave variables behind
     os.environ.update(environment)
