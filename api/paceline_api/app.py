@@ -12,7 +12,6 @@ from paceline_api.following import Followers
 from paceline_api.observing import Observed, RequestMetrics
 from paceline_api.routers import (
     artifacts,
-    bases,
     channels,
     checkpoints,
     cluster,
@@ -21,6 +20,7 @@ from paceline_api.routers import (
     history,
     jobs,
     monitoring,
+    pretrained,
     projects,
     secrets,
     specs,
@@ -47,7 +47,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
     app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, bases, sweeps)
+    of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, pretrained, sweeps)
     for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users):
         v1.include_router(module.router)
     app.include_router(v1)

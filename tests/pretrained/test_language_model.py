@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.formats.checkpoint import CheckpointError
 from paceline.formats.files.streams import DataError
-from paceline.formats.tables.headers import RULES
+from paceline.formats.rules import RULES
 from paceline_trainers import export, load
 from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.data.text.conversations import Conversation

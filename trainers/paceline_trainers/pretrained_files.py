@@ -6,7 +6,7 @@ from pathlib import Path
 from paceline.errors import PacelineError
 from paceline.formats.checkpoint import CheckpointError, StoredFile, read_manifest
 from paceline.formats.pretrained import LINK, TOOL_TEMPLATE, PretrainedError, used_files
-from paceline.formats.tables.headers import RULES
+from paceline.formats.rules import RULES, Since
 from paceline.spec.training.pretrained import BASE, PretrainedSpec
 from paceline_trainers.data.cache import Location
 from paceline_trainers.data.loading import DataContext
@@ -24,7 +24,7 @@ def open_base(network: PretrainedSpec, context: DataContext) -> PretrainedBase:
     """A job's base. One that resumes must find the very files that it began with."""
     location = context.locations[BASE]
     names, earlier = used_files(location.name, location.files), context.resumed and context.resumed.base
-    if earlier and earlier.rules < 3:
+    if earlier and earlier.rules < Since.CHAT_FORMATS:
         names = [name for name in names if name != TOOL_TEMPLATE]
 
     def link_and_hash(folder: Path) -> None:

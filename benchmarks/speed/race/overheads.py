@@ -55,13 +55,12 @@ def sweep(name, track, turns, changes, rows=12_000, trials=27, epochs=9):
                 "best": ended["best_value"],
             }
         }
-        runs["Ray Tune"] = track.theirs("with_tune", reuse=False, **shared)
-        runs["Ray Tune, with reuse_actors"] = track.theirs("with_tune", reuse=True, **shared)
+        runs["Ray Tune"] = track.theirs("with_tune", **shared)
         runs["Optuna in one process"] = track.theirs("bare_optuna", **shared)
         for who, run in runs.items():
             print(f"{name}: {who}: {run['seconds']:.1f} s, {run['epochs']} epochs, best {run['best']:.4f}", flush=True)
         ratios.append(runs["Ray Tune"]["seconds"] / runs["ours"]["seconds"])
-    yield f"{name}: Ray Tune / ours", ratios, 2, 1
+    yield f"{name}: Ray Tune / ours", ratios, 1, 1
 
 
 def checkpoint(name, track, turns, changes, saves=3):

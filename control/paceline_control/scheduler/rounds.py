@@ -131,7 +131,7 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     owners = _owners(session, {job.owner for job in waiting.values()} | {owner for owner, _ in growing.values()})
     drained = sum(worker.devices for worker in alive if worker.draining)
     away = platforms.expected_back(session, time, workers) if any(job.platform for job in waiting.values()) else {}
-    decided = plan(*_survey(session, workers), list(waiting.values()), owners, drained, MAX_MOVES, away)
+    decided = plan(*_nodes_and_jobs(session, workers), list(waiting.values()), owners, drained, MAX_MOVES, away)
 
     _preempt(session, {victim: waiting[heir] for victim, heir in decided.preempted_for.items()}, decided.shrunk)
     elastic.grow(session, growing, decided.growth)
@@ -202,7 +202,7 @@ def _owners(session: Session, names: set[str]) -> dict[str, Account]:
     return owners
 
 
-def _survey(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], list[RunningJob]]:
+def _nodes_and_jobs(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], list[RunningJob]]:
     """The usable workers' free devices, and the jobs that hold devices."""
     held: dict[str, set[int]] = defaultdict(set)
     running: dict[tuple[str, str, str | None], RunningJob] = {}

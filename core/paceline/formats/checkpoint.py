@@ -15,7 +15,6 @@ STATE = "state.pt"
 MANIFEST = "manifest.json"
 CODE = "code.zip"
 """Only in the checkpoints of a job with uploaded code."""
-FILES = (WEIGHTS, STATE, CODE, MANIFEST)
 MAX_FILES = 200_000
 """On each worker."""
 MAX_NAME_BYTES = 800

@@ -25,7 +25,7 @@ from paceline.formats.files.streams import (
 from paceline.formats.limits import Limits
 from paceline.formats.pretrained import is_model
 from paceline.formats.tables.headers import TableFormat
-from paceline.formats.tables.opening import MAX_FOOTER_BYTES, partition_of, read_columns, table_parts
+from paceline.formats.tables.opening import MAX_FOOTER_BYTES, partition_of, read_columns, table_files
 from paceline.formats.tables.workbooks import is_workbook
 
 Form = Literal["arrays", "table", "images", "code", "vrplib", "model"]
@@ -67,12 +67,12 @@ def form_of(names: Collection[str], open_file: Opener, limits: Limits) -> Form:
     forms = {name: _form_by_content(name, open_file, limits) for name in names}
     if len(names) == 1 or set(forms.values()) == {"arrays"}:
         return next(iter(forms.values()))
-    if set(forms.values()) == {"table"} and table_parts(names):
+    if set(forms.values()) == {"table"} and table_files(names):
         return "table"
     odd = next(name for name, form in forms.items() if form != "arrays")
     raise DataError(
         f"{odd} is not an IDX or NumPy file; an archive must be its dataset's only file, "
-        "and the parts of a table must be named *.csv, *.jsonl or *.parquet"
+        "and the files of a table must be named *.csv, *.jsonl or *.parquet"
     )
 
 
@@ -110,7 +110,7 @@ def _form_by_content(name: str, open_file: Opener, limits: Limits) -> Form:
             "arrays" if any(each.lower().endswith(".npy") for each in inside) else None
         ):
             return form
-        if table_parts(inside):
+        if table_files(inside):
             return "table"
         raise ValueError("this zip holds no images, no .npy arrays, and no table such as *.csv, *.jsonl or *.parquet")
 
@@ -121,7 +121,7 @@ def _form_of_tar(stream: IO[bytes], limits: Limits) -> Form:
         if is_image(name):  # a tar has no index, so the rest is left unread
             return "images"
         inside.append(name)
-    if not table_parts(inside):
+    if not table_files(inside):
         raise ValueError("this tar holds no images, and no table such as *.csv, *.jsonl or *.parquet")
     return "table"
 
@@ -129,14 +129,14 @@ def _form_of_tar(stream: IO[bytes], limits: Limits) -> Form:
 def table_columns(
     names: Collection[str], open_file: Opener, limits: Limits, form: TableFormat | None = None
 ) -> list[str] | None:
-    """Those of the table's first part. A tar's are left for the worker to read."""
-    name = table_parts(names)[0] if len(names) > 1 else next(iter(names))
+    """Those of the table's first file. A tar's are left for the worker to read."""
+    name = table_files(names)[0] if len(names) > 1 else next(iter(names))
     with naming(name), open_file(name) as file:
         if not is_archive(name, open_file, limits):
             columns = read_columns(name, file, limits, QUICK_CELLS, form)
         elif peek(file).startswith(ZIP):
             inside = members(archive := open_zip(file, limits), limits)
-            name = table_parts(inside)[0]
+            name = table_files(inside)[0]
             columns = read_columns(name, archive.open(inside[name]), limits, QUICK_CELLS, form)
         else:
             return None

@@ -22,17 +22,21 @@ def ask(operation: str, **fields: object) -> bool:
     return _send(operation, fields, answered=True)
 
 
+def encode(operation: str, **fields: object) -> bytes:
+    return json.dumps({"op": operation, **fields}).encode() + b"\n"
+
+
 def _send(operation: str, fields: dict[str, object], answered: bool) -> bool:
     if not (address := os.environ.get("PACELINE_CONTROL")):
         return False
     rank, world_size = _place()
-    line = json.dumps({"op": operation, "rank": rank, "world_size": world_size, **fields})
+    line = encode(operation, rank=rank, world_size=world_size, **fields)
     try:
         try:
             connection = _idle.pop()
         except IndexError:
             connection = _connect(address)
-        connection.sendall(f"{line}\n".encode())
+        connection.sendall(line)
         answer = connection.recv(1) if answered else b"0"
     except OSError:  # the attempt is over, and this process is about to be killed
         return False

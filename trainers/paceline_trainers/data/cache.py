@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from paceline.formats.files.archives import ZIP, is_tar, members, open_zip, tar_to_zip, wrapper_of
+from paceline.formats.files.archives import ZIP, is_tar, members, open_zip, tar_to_zip
 from paceline.formats.files.streams import gunzipped, naming, own_position, peek
-from paceline.formats.files.unpacking import write_tree
+from paceline.formats.files.unpacking import unpack
 from paceline.formats.inspection import Form, form_of, is_archive
 from paceline.formats.limits import Limits
 from paceline.locks import locked
@@ -117,13 +117,8 @@ class Location:
 
     def raw_folder(self, alive: Alive, unwrap: bool = True) -> Path:
         """The files under their own names, with a .zip unpacked and, if `unwrap`, its wrapping folder left out."""
-        zipped = len(self.files) == 1 and next(iter(self.files)).lower().endswith(".zip")
-
-        def unpack(folder: Path) -> None:
-            with self.tree(zipped) as tree:
-                write_tree(tree, folder, wrapper_of(tree) if zipped and unwrap else "", alive)
-
-        return self.decoded(["raw", unwrap, sorted(self.files)], unpack)
+        key = ["raw", unwrap, sorted(self.files)]
+        return self.decoded(key, lambda folder: unpack(self.files, folder, self.limits, alive, unwrap))
 
 
 def _opener(open_file: Callable[[Any], IO[bytes]], what: object) -> Callable[[], IO[bytes]]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from paceline.formats.tables.headers import RULES
+from paceline.formats.rules import RULES, Since
 from paceline.spec import JobSpec
 from paceline_trainers.data.cache import Alive, Location
 from paceline_trainers.data.description import Description
@@ -34,7 +34,7 @@ class DataContext:
     def window(self) -> Window | Literal["auto"] | None:
         """The values of deep images that are black and white. These too are kept."""
         earlier: Window | None = getattr(getattr(self.resumed or self.warm, "inputs", None), "window", None)
-        return earlier or (None if self.resumed or self.rules < 2 else "auto")
+        return earlier or (None if self.resumed or self.rules < Since.DEEP_IMAGES else "auto")
 
     def event(self, message: str) -> None:
         self.reporter.event("data", message)

@@ -6,8 +6,8 @@ from typing import Any, Literal
 from paceline.formats.files.streams import DataError
 from paceline.formats.inspection import Survey
 from paceline.formats.roles import TARGET_NAMES, Columns, check_names, choose_arrays, choose_columns, find_inputs
+from paceline.formats.rules import Since
 from paceline.formats.tables.columns import column_finder
-from paceline.formats.tables.headers import TableFormat
 from paceline.spec import DataSpec
 from paceline.spec.families.kind import Labels
 from paceline.spec.fields import unknown
@@ -76,7 +76,7 @@ class DatasetReader:
 
     @property
     def _strict(self) -> bool:
-        return TableFormat(rules=self.rules).strict
+        return self.rules >= Since.STRICT_TABLES
 
     def _table(self) -> Reading:
         like, data = self.like, self.data
@@ -110,7 +110,7 @@ class DatasetReader:
             size = self.data.image_size
             images = read_images(self.location, size, None, self.alive, self.window, self.resize, self.rules)
         reading, origin = Reading(images.pixels, images=images), images.pixels.origin
-        if self.rules > 1 and (self.labels in ("needed", "optional") or self.data.split):
+        if self.rules >= Since.IMAGE_METADATA and (self.labels in ("needed", "optional") or self.data.split):
             self._read_metadata(reading, images)
         if not reading.target and self.labels != "unused":
             reading.target = images.labels(self.labels == "needed", self.labels == "partial", self.rules)

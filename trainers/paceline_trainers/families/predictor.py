@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from paceline.formats.checkpoint import CheckpointError
+from paceline.names import SearchKind
 from paceline.spec import JobSpec
-from paceline.spec.families.routing import SearchKind
 from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.inference import Fetched, Preprocessor, open_rows, rows_in_memory

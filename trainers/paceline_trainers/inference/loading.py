@@ -17,7 +17,7 @@ from paceline.formats.files.unpacking import unpack_checkpoint
 from paceline.formats.instances import Instance, Solution
 from paceline.formats.pretrained import CONFIG, is_weights
 from paceline.formats.tables.frames import frame_like, is_frame
-from paceline.spec.families.routing import SearchKind
+from paceline.names import SearchKind
 from paceline_trainers import own_code
 from paceline_trainers.data.cache import Location, NumpyArray
 from paceline_trainers.data.inference import Fetched

@@ -1,4 +1,4 @@
-"""Predictions for a dataset of any size: a block at a time on each rank, and written as parts of a Parquet table."""
+"""Predictions for a dataset of any size: a block at a time on each rank, and written as files of a Parquet table."""
 
 import io
 from collections.abc import Sequence
@@ -59,8 +59,8 @@ class BatchPrediction:
         )
         picks = (f"c{number} AS {cells.identifier(name)}" for number, name in enumerate(columns))
         with connect(path.parent, threads=1) as connection:
-            connection.register("part", {f"c{number}": each for number, each in enumerate(arrays)})
-            connection.execute(f"COPY (SELECT {', '.join(picks)} FROM part) TO {cells.literal(path)} (FORMAT parquet)")
+            connection.register("block", {f"c{number}": each for number, each in enumerate(arrays)})
+            connection.execute(f"COPY (SELECT {', '.join(picks)} FROM block) TO {cells.literal(path)} (FORMAT parquet)")
 
 
 def _typed(column: NumpyArray) -> NumpyArray:

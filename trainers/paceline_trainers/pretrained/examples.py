@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from paceline.formats.files.streams import DataError
 from paceline.formats.pretrained import TEMPLATE, TOOL_TEMPLATE
+from paceline.formats.rules import Since
 from paceline.spec import JobSpec
 from paceline.spec.families.language_model import LanguageModelSpec
 from paceline.spec.training.pretrained import BASE
@@ -61,7 +62,7 @@ def read_template(base: PretrainedBase, source: str | None) -> tuple[Any, Templa
     if "generation_config.json" in base.files:
         with explained(base, "a generation config"):
             stops = json.loads((base.folder / "generation_config.json").read_bytes()).get("eos_token_id", stops)
-    tokenizer = read_tokenizer(base, config)
+    tokenizer = read_tokenizer(base)
     if source:
         tokenizer.chat_template = source
     elif TOOL_TEMPLATE in base.files:
@@ -113,12 +114,12 @@ class ExampleLoader(Loader):
         self._limit = limit = context_length(self._config, self._template.tokenizer)
         self._max_tokens = choose_max_tokens(spec.data.max_tokens, base, limit, USUAL_MAX_TOKENS)
         self._examples = {role: self._read(spec, role) for role in spec.data.datasets()}
-        may_grow = base.rules > 2 and not spec.data.max_tokens and limit > self._max_tokens
+        may_grow = base.rules >= Since.LONG_TEXTS and not spec.data.max_tokens and limit > self._max_tokens
         if may_grow and any(each.found.cut or each.found.lost for each in self._examples.values()):
             self._max_tokens = min(limit, LONG_MAX_TOKENS)
             self._examples = {role: self._read(spec, role) for role in self._examples}
         for role, examples in self._examples.items():
-            self._report(role, examples, is_given=bool(spec.data.max_tokens) or base.rules < 3)
+            self._report(role, examples, is_given=bool(spec.data.max_tokens) or base.rules < Since.LONG_TEXTS)
         train = self._examples["train"]
         self._training, self._held_out = self._split(spec, train)
         lengths = train.tokens.lengths[self._training]

@@ -8,6 +8,7 @@ import peft
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from paceline.formats.rules import Since
 from paceline.spec.fields import unknown
 from paceline.spec.training.pretrained import ALL_LINEAR, LoraSpec
 from paceline_trainers.data.pretrained import PretrainedBase
@@ -27,7 +28,7 @@ def add_lora(model: Any, spec: LoraSpec, base: PretrainedBase, task_type: str | 
         for name, each in modules.items()
         if isinstance(each, nn.Linear | Conv1D | nn.Conv2d | nn.Embedding) and not f"{name}.".startswith(apart)
     }
-    stacks, bypassed = (_expert_stacks(modules), _bypassed(modules)) if base.rules > 2 else ([], [])
+    stacks, bypassed = (_expert_stacks(modules), _bypassed(modules)) if base.rules >= Since.EXPERTS else ([], [])
     if spec.modules == [ALL_LINEAR]:
         output = model.get_output_embeddings()
         linear = [name for name, each in layers.items() if isinstance(each, nn.Linear | Conv1D) and each is not output]

@@ -64,7 +64,7 @@ def read_config(base: PretrainedBase) -> Any:
     return config
 
 
-def read_tokenizer(base: PretrainedBase, config: Any) -> Any:
+def read_tokenizer(base: PretrainedBase) -> Any:
     if not has_vocabulary(base.files):  # transformers would make one up, to which every word is unknown
         raise refusal(base, "has no tokenizer. If it is a model of text, call save_pretrained on its tokenizer too")
     with explained(base, "a tokenizer"):

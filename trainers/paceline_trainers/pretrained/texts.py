@@ -54,7 +54,7 @@ class TextPreprocessor:
 
     def __init__(self, base: PretrainedBase, config: Any, max_tokens: int | None, alive: Alive = lambda: None) -> None:
         self._base, self._config, self._alive = base, config, alive
-        self.tokenizer = tokenizer = read_tokenizer(base, config)
+        self.tokenizer = tokenizer = read_tokenizer(base)
         self.max_tokens = choose_max_tokens(max_tokens, base, context_length(config, tokenizer), USUAL_MAX_TOKENS)
 
     def tokens(self, location: Location, reading: Reading, fitted: Fitted) -> Tokens:

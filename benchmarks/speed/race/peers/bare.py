@@ -7,7 +7,7 @@ from torch import distributed  # noqa: TID251
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.speed.race.peers.common import OPTIONS, Clock, images, network, table
+from benchmarks.speed.race.peers.contest import OPTIONS, Clock, images, network, table
 
 rank, ranks, device = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), OPTIONS.device
 torch.backends.cudnn.benchmark = True

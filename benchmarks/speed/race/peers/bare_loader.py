@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-from benchmarks.speed.race.peers.common import OPTIONS, Clock, network
+from benchmarks.speed.race.peers.contest import OPTIONS, Clock, network
 from benchmarks.speed.race.slow_rows import SlowRows
 
 training, validation = (

@@ -4,7 +4,7 @@ import time
 
 import optuna
 
-from benchmarks.speed.race.peers.common import OPTIONS, images, report
+from benchmarks.speed.race.peers.contest import OPTIONS, images, report
 from benchmarks.speed.race.peers.tuning import accuracies
 
 DATA = images("train"), images("validation")

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.speed.race.peers.common import OPTIONS, Clock
+from benchmarks.speed.race.peers.contest import OPTIONS, Clock
 from paceline.spec.families.routing import RoutingSpec
 from paceline_trainers.engine import Batch
 from paceline_trainers.families.routing.trainer import Pomo

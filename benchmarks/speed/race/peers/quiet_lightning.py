@@ -2,7 +2,7 @@
 
 import lightning
 
-from benchmarks.speed.race.peers.common import Clock
+from benchmarks.speed.race.peers.contest import Clock
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 QUIET |= {"num_sanity_val_steps": 0, "max_epochs": 10_000, "accelerator": "cpu", "devices": 1}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.race.peers.common import OPTIONS, network, report
+from benchmarks.speed.race.peers.contest import OPTIONS, network, report
 
 model, stalled = network(), 0.0
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)

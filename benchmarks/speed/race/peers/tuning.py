@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from benchmarks.speed.race.peers.common import OPTIONS, images, network
+from benchmarks.speed.race.peers.contest import OPTIONS, images, network
 
 
 def accuracies(lr, batch_size, data=None):

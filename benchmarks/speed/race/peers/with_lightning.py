@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.speed.race.peers.common import images, network
+from benchmarks.speed.race.peers.contest import images, network
 from benchmarks.speed.race.peers.quiet_lightning import QUIET, Timed
 
 

@@ -2,7 +2,7 @@ from pythae.data.datasets import BaseDataset
 from pythae.models import VAE, VAEConfig
 from pythae.trainers import BaseTrainer, BaseTrainerConfig
 
-from benchmarks.speed.race.peers.common import OPTIONS, Clock, images
+from benchmarks.speed.race.peers.contest import OPTIONS, Clock, images
 
 
 def dataset(split):

@@ -2,7 +2,7 @@ from rl4co.envs import CVRPEnv
 from rl4co.models import POMO
 from rl4co.utils import RL4COTrainer
 
-from benchmarks.speed.race.peers.common import OPTIONS
+from benchmarks.speed.race.peers.contest import OPTIONS
 from benchmarks.speed.race.peers.quiet_lightning import QUIET, Timed
 
 ours = OPTIONS.trainer

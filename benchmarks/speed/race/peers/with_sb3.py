@@ -2,7 +2,7 @@ from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.speed.race.peers.common import OPTIONS, Clock
+from benchmarks.speed.race.peers.contest import OPTIONS, Clock
 
 ours = OPTIONS.trainer
 shared = {"train_freq": ours["collect_steps"], "gradient_steps": ours["critic_steps"], "buffer_size": 100_000}

@@ -31,7 +31,7 @@ results = tune.Tuner(
         metric="accuracy",
         mode="max",
         num_samples=options["trials"],
-        reuse_actors=options["reuse"],
+        reuse_actors=True,  # or each trial would start a process, and import torch
         scheduler=ASHAScheduler(max_t=options["epochs"], grace_period=1, reduction_factor=3),
     ),
     run_config=tune.RunConfig(storage_path=f"{options['data']}/tune", verbose=0),

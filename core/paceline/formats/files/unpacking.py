@@ -12,12 +12,14 @@ from paceline.formats.files.archives import is_tar, members, open_zip, tar_membe
 from paceline.formats.files.streams import gunzipped, naming
 from paceline.formats.limits import Limits
 
+_IN_THE_WAY = (FileExistsError, IsADirectoryError, NotADirectoryError)
+
 
 def unpack(
     files: Mapping[str, Path], folder: Path, limits: Limits, alive: Callable[[], None], unwrap: bool = False
 ) -> None:
     """A lone .zip is unpacked and, if `unwrap`, its wrapping folder is left out."""
-    tree: dict[str, Callable[[], IO[bytes]]] = {name: partial(_open, path) for name, path in files.items()}
+    tree: dict[str, Callable[[], IO[bytes]]] = {name: partial(path.open, "rb") for name, path in files.items()}
     wrapper = ""
     with ExitStack() as stack:
         if len(tree) == 1 and (only := next(iter(tree))).lower().endswith(".zip"):
@@ -25,33 +27,24 @@ def unpack(
                 archive = stack.enter_context(open_zip(stack.enter_context(tree[only]()), limits))
                 tree = {name: partial(archive.open, entry) for name, entry in members(archive, limits).items()}
             wrapper = wrapper_of(tree) if unwrap else ""
-        write_tree(tree, folder, wrapper, alive)
-
-
-def write_tree(
-    tree: Mapping[str, Callable[[], IO[bytes]]], folder: Path, wrapper: str, alive: Callable[[], None]
-) -> None:
-    """Each file goes under its name, less the prefix `wrapper`."""
-    for name, open_file in tree.items():
-        with naming(name, FileExistsError, IsADirectoryError, NotADirectoryError):
-            (path := folder / name.removeprefix(wrapper)).parent.mkdir(parents=True, exist_ok=True)
-            with open_file() as source, path.open("wb") as target:
-                shutil.copyfileobj(source, target)
-        alive()
+        for name, open_file in tree.items():
+            with naming(name, *_IN_THE_WAY), open_file() as source:
+                _write(source, folder / name.removeprefix(wrapper))
+            alive()
 
 
 def unpack_checkpoint(tar: Path, folder: Path, only: str | None = None) -> Path:
     """Unpack a checkpoint's tar, or `only` one file of it, and return the folder that has its manifest."""
-    with naming(str(tar), FileExistsError, IsADirectoryError, NotADirectoryError), tar.open("rb") as file:
+    with naming(str(tar), *_IN_THE_WAY), tar.open("rb") as file:
         if not is_tar(stream := gunzipped(file)):
             raise CheckpointError(f"{tar} is neither a checkpoint's folder nor its tar")
         for name, source in tar_members(stream, Limits()):
             if only in (None, name.rpartition("/")[2]):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with (folder / name).open("wb") as target:
-                    shutil.copyfileobj(source, target)
+                _write(source, folder / name)
     return min(folder.rglob(MANIFEST), key=lambda path: len(path.parts), default=folder / MANIFEST).parent
 
 
-def _open(path: Path) -> IO[bytes]:
-    return path.open("rb")
+def _write(source: IO[bytes], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as target:
+        shutil.copyfileobj(source, target)

@@ -15,14 +15,13 @@ from pydantic import BaseModel
 
 from paceline.formats.files.streams import ENCODINGS
 from paceline.formats.limits import Limits
+from paceline.formats.rules import RULES, Since
 from paceline.formats.tables.columns import column_finder
 
 HEAD_BYTES = 1 << 21
 HEAD_ROWS = 200
 TITLE_ROWS = 10
 MAX_NAME = 200
-RULES = 3
-"""The version of the rules by which files are read. A model keeps the rules that it began with."""
 
 # On a tie the earlier wins: commas also stand in numbers and in names.
 _SEPARATORS = "\t;|,"
@@ -48,8 +47,7 @@ class TableFormat(BaseModel):
 
     @property
     def strict(self) -> bool:
-        """Whether the rules apply that heed units, centuries, prose, stray quotes and how training read a column."""
-        return self.rules >= 3
+        return self.rules >= Since.STRICT_TABLES
 
     def is_header(self, cells: Sequence[str]) -> bool:
         """Whether a row names all the known columns, or else all that the spec lists."""
@@ -100,7 +98,7 @@ def text_layout(stream: IO[bytes], limits: Limits, form: TableFormat) -> Layout:
     if not (records := _records(lines, separator)):
         raise ValueError("it is empty")
     spaced = False
-    if form.rules > 1 and _evenness(records) <= 0.5 and not form.is_header(records[0][1]):
+    if form.rules >= Since.SPACED_TABLES and _evenness(records) <= 0.5 and not form.is_header(records[0][1]):
         by_spaces = _records([_tabbed(line.removesuffix("\n")) for line in lines[: 10 * HEAD_ROWS]], "\t")
         if spaced := _evenness(by_spaces) > 0.5:
             separator, records = "\t", by_spaces
@@ -174,7 +172,7 @@ def _header(records: list[Record], form: TableFormat) -> Record:
             ):
                 raise ValueError(f"line {line} has {len(cells)} names, but the rows below it have {width} cells")
             continue
-        if _is_data(records[position:]) or (form.rules > 1 and _recurs(records[position:])):
+        if _is_data(records[position:]) or (form.rules >= Since.RECURRING_ROWS and _recurs(records[position:])):
             lacking = f"no line above it has a name for each of {width} columns"
             raise ValueError(f"line {line} looks like data, and {lacking}. {_NO_HEADER}")
         return line, names[:width]

@@ -1,4 +1,4 @@
-"""Opens a table's files, whether text, JSON, Excel or Parquet, and tells which of a dataset's files are its parts."""
+"""Opens a table's files, whether text, JSON, Excel or Parquet, and tells which of a dataset's files hold it."""
 
 import io
 import os
@@ -21,32 +21,32 @@ if TYPE_CHECKING:
     import duckdb
 
 MAX_FOOTER_BYTES = 1 << 28
-MAX_PARTS = 1000
+MAX_TABLE_FILES = 1000
 CATEGORIES_KEY = "paceline.categories"
 """In a Parquet file's metadata, its categorical columns as a JSON list. Parquet's own types do not mark them."""
 
 _PARQUET = b"PAR1"
-_PARTS = [
+_TABLE_NAMES = [
     re.compile(rf"(?i)(\.({suffixes})|(^|/)part-[\d-]+)(\.gz|\.bz2|\.xz)?$")
     for suffixes in ("csv|tsv|tab|parquet|pq|parq|xlsx|xlsm|xls", "data|dat", "txt", "jsonl|ndjson", "json")
 ]
 _NOTES = re.compile(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$")
 
 
-def table_parts(names: Collection[str]) -> list[str]:
+def table_files(names: Collection[str]) -> list[str]:
     """Which of several files hold the table, in order. Notes and markers such as `_SUCCESS` are passed over."""
     candidates = [name for name in names if not _NOTES.search(name)]
-    parts = next(filter(None, (list(filter(pattern.search, candidates)) for pattern in _PARTS)), [])
-    parts.sort(key=lambda name: [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)])
-    if len(parts) > MAX_PARTS:
-        raise DataError(f"the table is in {len(parts):,} files, and may be in up to {MAX_PARTS:,}; join some")
-    wrapper = wrapper_of(parts)
-    if len(splits := {split_named(name.removeprefix(wrapper)): name for name in parts}) > 1:
+    files = next(filter(None, (list(filter(pattern.search, candidates)) for pattern in _TABLE_NAMES)), [])
+    files.sort(key=lambda name: [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)])
+    if len(files) > MAX_TABLE_FILES:
+        raise DataError(f"the table is in {len(files):,} files, and may be in up to {MAX_TABLE_FILES:,}; join some")
+    wrapper = wrapper_of(files)
+    if len(splits := {split_named(name.removeprefix(wrapper)): name for name in files}) > 1:
         raise DataError(
             f"{' and '.join(splits.values())} are not parts of one table; make each a dataset, "
             "for data.train and data.validation or data.test"
         )
-    return parts
+    return files
 
 
 def partition_of(name: str) -> dict[str, str]:

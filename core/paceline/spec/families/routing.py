@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from paceline import names
 from paceline.spec.data import DataSpec
 from paceline.spec.families.kind import adam
 from paceline.spec.families.self_fed import SelfFedSpec
@@ -19,7 +18,6 @@ CAPACITIES = {10: 20, 20: 30, 50: 40, 100: 50, 200: 70, 500: 100, 1000: 150}
 LAYERS = {"dynamic_attention": 2, "pomo": 3}
 MAX_CUSTOMERS_IN_A_SET = 20_000_000
 
-SearchKind = names.SearchKind
 SetSize = Annotated[Count, Field(le=1_000_000)]
 
 

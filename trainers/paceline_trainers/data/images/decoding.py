@@ -17,7 +17,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from paceline.formats.files.streams import DataError, naming
 from paceline.formats.inspection import is_image
-from paceline.formats.tables.headers import RULES
+from paceline.formats.rules import RULES, Since
 from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray, mapped, npy_writer
 from paceline_trainers.data.images.labels import folder_labels
 from paceline_trainers.data.images.pixels import Window as Window
@@ -76,7 +76,7 @@ def read_images(
     resize: Resize | None = None,
     rules: int = RULES,
 ) -> Images:
-    keeps_faint = rules >= 3
+    keeps_faint = rules >= Since.FAINT_IMAGES
     if resize:
         size, channels = resize.shape[:2], resize.shape[2]
     zipped = not any(map(is_image, location.files))

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.formats.files.archives import split_named, wrapper_of
 from paceline.formats.files.streams import DataError
 from paceline.formats.inspection import METADATA
+from paceline.formats.rules import Since
 from paceline.formats.tables.columns import column_finder
 from paceline_trainers.data.cache import Decoded, NumpyArray
 from paceline_trainers.data.description import some
@@ -40,7 +41,9 @@ def folder_labels(names: list[str], origin: str, required: bool, partial: bool, 
         if not partial:
             return None
     tops = sorted({path[0] for path in paths})
-    if {top.lower() for top in tops} <= _SPLITS or (rules > 1 and required and _are_no_classes(paths)):
+    if {top.lower() for top in tops} <= _SPLITS or (
+        rules >= Since.IMAGE_METADATA and required and _are_no_classes(paths)
+    ):
         raise DataError(
             f"{origin} has the folders {some(tops)}, which look like splits and not like classes; make each a dataset, "
             f"for data.train and data.validation. If they are classes, give each image's in a metadata.csv, with the "

@@ -69,8 +69,8 @@ def trimmed(cell: str) -> str:
     return f"trim(coalesce({cell}, ''), ' \t\r\n\u00a0')"
 
 
-def is_gap(text: str, gaps: Iterable[str] = NUMBER_GAPS) -> str:
-    return f"lower({text}) IN ({', '.join(f'{chr(39)}{gap}{chr(39)}' for gap in gaps)})"
+def is_gap(text: str) -> str:
+    return f"lower({text}) IN ({', '.join(f'{chr(39)}{gap}{chr(39)}' for gap in NUMBER_GAPS)})"
 
 
 def plain_number(cell: str, mark: str | None) -> str:

@@ -11,6 +11,7 @@ import duckdb
 import numpy as np
 from pydantic import BaseModel
 
+from paceline.formats.rules import Since
 from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.tables import cells, dates, quantities
 from paceline_trainers.data.tables.categories import code
@@ -113,7 +114,7 @@ class TextColumn:
 
     def as_lists(self, room: int) -> NumpyArray | None:
         """If each cell is a list of numbers: for each distinct one a row, which NaN fills up to the longest."""
-        if self._rules < 2 or not self._probe or None in map(quantities.numbers_in, self._probe):
+        if self._rules < Since.NOTATIONS or not self._probe or None in map(quantities.numbers_in, self._probe):
             return None
         lists = []
         for word in self.filled_words():
@@ -138,7 +139,11 @@ class TextColumn:
             self._column.kind = "list" if self._column.problem else "empty"
             return np.full(len(self.codes), np.nan)
         values = self._dates_or_numbers(conventions)
-        if self._rules > 1 and (values is None or self._column.problem) and not self._column.writing.sign:
+        if (
+            self._rules >= Since.NOTATIONS
+            and (values is None or self._column.problem)
+            and not self._column.writing.sign
+        ):
             values = next((each for each in (self._in_a_notation(conventions), values) if each is not None), None)
         values = self._categories() if values is None else values
         if len(self._missing) > 1:
@@ -314,7 +319,7 @@ class TextColumn:
         for index in np.argsort(-self._rows, kind="stable"):  # so that the commonest spelling is the one kept
             if not gaps[index]:
                 word = self._words[index]
-                key = code(word) if self._rules > 1 else word
+                key = code(word) if self._rules >= Since.LITERAL_CODES else word
                 codes[index] = at = known.setdefault(key if as_asked else cells.spelling(key), len(labels))
                 if at == len(labels):
                     labels.append(word)

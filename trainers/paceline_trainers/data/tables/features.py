@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from paceline.formats.files.streams import DataError
+from paceline.formats.rules import Since
 from paceline_trainers.data.cache import Alive, NumpyArray
 from paceline_trainers.data.moments import DAY, Moments
 from paceline_trainers.data.tables.categories import BOOLEANS, label_finder
@@ -40,7 +41,8 @@ class TableInputs(BaseModel):
         features = []
         for index, (position, column) in enumerate(columns):
             feature = Feature(name=column.name, kind=_kind_of(column, table.file), flagged=bool(moments.gaps[index]))
-            feature.constant = moments.low[index] == moments.high[index] and table.options.rules > 1
+            is_constant = moments.low[index] == moments.high[index]
+            feature.constant = is_constant and table.options.rules >= Since.CONSTANT_COLUMNS
             if feature.kind == "category":
                 _fit_categories(feature, column, table.values[rows, position])
                 if len(feature.categories) > most:

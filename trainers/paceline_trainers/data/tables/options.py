@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from paceline.formats.roles import TARGET_NAMES
+from paceline.formats.rules import Since
 from paceline.formats.tables.headers import TableFormat
 from paceline.spec import DataSpec
 from paceline_trainers.data.tables.column_formats import Writing
@@ -40,7 +41,7 @@ def table_options(data: DataSpec, rules: int) -> TableOptions:
         sheet=data.sheet,
         rules=rules,
         categories=data.categories + (data.targets if data.label_separator else []),
-        literal=data.categories if rules > 1 else [],
+        literal=data.categories if rules >= Since.LITERAL_CODES else [],
         text=data.text or [],
         verbatim=verbatim + ([data.split.group] if data.split and data.split.group else []),
         missing=data.missing or [],

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from paceline.formats.files.streams import BLOCK_BYTES, DataError
 from paceline.formats.limits import Limits
+from paceline.formats.rules import Since
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.headers import Layout
 from paceline.formats.tables.opening import CATEGORIES_KEY, open_table, partition_of, pump
@@ -26,7 +27,7 @@ _NAMES = TypeAdapter(list[str])
 _NUMERIC_TYPES = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL.*")
 _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
-Parts = Mapping[str, Callable[[], IO[bytes]]]
+Openers = Mapping[str, Callable[[], IO[bytes]]]
 
 
 class TableSource:
@@ -44,8 +45,8 @@ class TableSource:
     def __init__(self, scratch: Path, limits: Limits, options: TableOptions, alive: Alive) -> None:
         self._scratch, self._limits, self._options, self._alive = scratch, limits, options, alive
         self._text = scratch / "rows.csv"
-        self._parts: list[tuple[str, Layout, int]] = []
-        """Each with the number of lines that the parts before it have put in `_text`."""
+        self._files: list[tuple[str, Layout, int]] = []
+        """Each with the number of lines that the files before it have put in `_text`."""
         self._lines = 0
         self.strips: list[tuple[Sequence[str], str]] = []
         self.quick: dict[str, str] = {}
@@ -55,43 +56,43 @@ class TableSource:
         self.marks: dict[str, str] = {}
         self.quick_marks: dict[str, str | None] = {}
 
-    def copy(self, parts: Parts) -> None:
-        for number, (file, open_file) in enumerate(parts.items()):
+    def copy(self, files: Openers) -> None:
+        for number, (file, open_file) in enumerate(files.items()):
             with (
                 open_file() as stream,
-                open_table(file, stream, self._scratch / f"part-{number}", self._limits, self._options) as layout,
+                open_table(file, stream, self._scratch / f"file-{number}", self._limits, self._options) as layout,
             ):
-                self._parts.append((file, layout, self._lines))
+                self._files.append((file, layout, self._lines))
                 self._check_alike(file, layout)
                 if not layout.parquet:
                     blocks = self._blocks(layout, partition_of(file))
                     with self._text.open("ab") as copy:
                         pump(lambda _: next(blocks, b""), copy.write, self._limits)  # noqa: B023
             self._alive()
-        file, self.layout, _ = self._parts[0]
+        file, self.layout, _ = self._files[0]
         self.names = {f"c{n}": name for n, name in enumerate([*self.layout.columns, *self._folders(file)])}
 
     def _folders(self, file: str) -> list[str]:
-        return [name for name in partition_of(file) if name not in self._parts[0][1].columns]
+        return [name for name in partition_of(file) if name not in self._files[0][1].columns]
 
     def _check_alike(self, file: str, layout: Layout) -> None:
-        name, first, _ = self._parts[0]
+        name, first, _ = self._files[0]
         if (bool(layout.parquet), layout.separator) != (bool(first.parquet), first.separator):
-            raise DataError(f"{name} and {file} differ in their format or separator; save all the parts alike")
-        ours, theirs = ([*each.columns, *partition_of(part)] for part, each in ((file, layout), (name, first)))
+            raise DataError(f"{name} and {file} differ in their format or separator; save all the files alike")
+        ours, theirs = ([*each.columns, *partition_of(path)] for path, each in ((file, layout), (name, first)))
         if odd := sorted(set(ours) ^ set(theirs)):
             raise DataError(
                 f'{name} and {file} are not parts of one table, as only one of them has the column "{odd[0]}"; '
                 "make each a dataset, or leave one out"
             )
         if ours != theirs and not layout.parquet:
-            raise DataError(f"{name} and {file} have their columns in different orders; save all the parts alike")
+            raise DataError(f"{name} and {file} have their columns in different orders; save all the files alike")
 
     def _blocks(self, layout: Layout, partition: dict[str, str]) -> Iterator[bytes]:
         """Whole lines in UTF-8. One that is no row is left empty, so that lines keep their numbers."""
         separator, held = layout.separator, ""
         blank = re.compile(rf'\n(?:[ \t{re.escape(separator)}\x1a]|"")+(?=\n)')
-        filler = separator.join(["", *(partition[name] for name in self._folders(self._parts[-1][0]))])
+        filler = separator.join(["", *(partition[name] for name in self._folders(self._files[-1][0]))])
 
         def kept(line: re.Match[str]) -> str:
             return line[0] if line[0].count(separator) == len(layout.columns) - 1 else "\n"
@@ -119,7 +120,7 @@ class TableSource:
 
     def _open_parquet(self, connection: duckdb.DuckDBPyConnection, strips: list[Sequence[str]]) -> None:
         connection.execute("SET parquet_metadata_cache = true")
-        paths = [cells.literal(layout.parquet) for _, layout, _ in self._parts]
+        paths = [cells.literal(layout.parquet) for _, layout, _ in self._files]
         source = f"read_parquet([{', '.join(paths)}], union_by_name = true, hive_partitioning = false)"
         found = dict(zip(self.names, connection.execute(f"DESCRIBE FROM {source}").fetchall(), strict=False))
         picks = {field: cells.identifier(name) for field, (name, *_) in found.items()}
@@ -127,11 +128,11 @@ class TableSource:
         for field, (name, sql_type, *_) in found.items():
             if _NUMERIC_TYPES.fullmatch(sql_type):
                 self.quick[field] = f"coalesce(CAST({field} AS DOUBLE), CAST('nan' AS DOUBLE))"
-                if name in ticks and self._options.rules > 1:
+                if name in ticks and self._options.rules >= Since.NOTATIONS:
                     picks[field] += f" / {ticks[name]}"
                     self.durations.append(field)
         for field in self.names.keys() - found.keys():
-            values = (cells.literal(partition_of(file)[self.names[field]]) for file, _, _ in self._parts)
+            values = (cells.literal(partition_of(file)[self.names[field]]) for file, _, _ in self._files)
             picks[field] = f"map([{', '.join(paths)}], [{', '.join(values)}])[filename]"
         for fields in strips:
             self.strips.append((fields, f"(SELECT {', '.join(f'{picks[f]} AS {f}' for f in fields)} FROM {source})"))
@@ -160,8 +161,8 @@ class TableSource:
             self._alive()
             rows = connection.execute(f"FROM {source} LIMIT {SAMPLE_ROWS}").fetchall()
             for field, column in zip(fields, zip(*rows, strict=True), strict=False):
-                if self.names[field] in as_words and self._options.rules > 1:  # the section 1.10 shows no decimal mark
-                    continue
+                if self.names[field] in as_words and self._options.rules >= Since.LITERAL_CODES:
+                    continue  # the section 1.10 shows no decimal mark
                 sample = {text for cell in column if (text := (cell or "").strip()).lower() not in cells.NUMBER_GAPS}
                 fitting[field], plain[field] = cells.marks_that_fit(sample), cells.plain_marks(sample)
                 pointed += [field] * ("." in (joined := "".join(sample)) and "," not in joined)
@@ -195,8 +196,8 @@ class TableSource:
 
     def _place(self, line: int) -> str:
         """Where a line of the copy, counting from 1, stands in the user's files."""
-        file, layout, before = next(part for part in reversed(self._parts) if part[2] < line)
-        return f"line {line - before + layout.header_line}" + (f" of {file}" if len(self._parts) > 1 else "")
+        file, layout, before = next(each for each in reversed(self._files) if each[2] < line)
+        return f"line {line - before + layout.header_line}" + (f" of {file}" if len(self._files) > 1 else "")
 
     def explain(self, message: str) -> str:
         """An error of DuckDB's, in the terms of the user's files."""

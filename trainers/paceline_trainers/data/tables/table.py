@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from paceline.formats.files.streams import DataError, naming
+from paceline.formats.rules import Since
 from paceline.formats.tables.columns import column_finder
-from paceline.formats.tables.opening import connect, table_parts
+from paceline.formats.tables.opening import connect, table_files
 from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray, mapped
 from paceline_trainers.data.tables.categories import as_written, classes_by_case
 from paceline_trainers.data.tables.column_types import Column
@@ -70,7 +71,7 @@ class Table:
             if apart := self.kept_apart(name):
                 codes, words = self.words(name)
                 values = np.where(np.isin(words, list(apart))[codes], np.array(words)[codes], values)
-        elif self.options.rules > 1:
+        elif self.options.rules >= Since.LITERAL_CODES:
             written = as_written(values, *self.words(name), numeric=not column.notation)
         whole = Decoded(values, self.origin(name), written=written, place=row_of_table)
         return whole if partial else whole.only(~gaps)
@@ -115,7 +116,7 @@ def read_table(location: Location, options: TableOptions, alive: Alive = lambda:
             naming(file),
         ):
             source = TableSource(Path(scratch), location.limits, options, alive)
-            source.copy({name: tree[name] for name in ([only] if only else _parts(list(tree)))})
+            source.copy({name: tree[name] for name in ([only] if only else _files(list(tree)))})
             TableDecoder(connection, source, location.limits, options, alive).write(file, Path(scratch), folder)
 
     folder = location.decoded(["table", only, sorted(location.files)[1:], options.model_dump()], decode)
@@ -124,5 +125,5 @@ def read_table(location: Location, options: TableOptions, alive: Alive = lambda:
     return Table(file, columns, mapped(folder / "values.npy"), options, contents.marks, folder)
 
 
-def _parts(names: list[str]) -> list[str]:
-    return table_parts(names) if len(names) > 1 else names
+def _files(names: list[str]) -> list[str]:
+    return table_files(names) if len(names) > 1 else names

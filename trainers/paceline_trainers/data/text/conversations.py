@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from paceline.formats.files.streams import DataError
+from paceline.formats.rules import RULES, Since
 from paceline.formats.tables.columns import column_finder
-from paceline.formats.tables.headers import RULES
 from paceline.spec import DataSpec
 from paceline.spec.fields import unknown
 from paceline_trainers.data.text.messages import (
@@ -89,7 +89,7 @@ def field_names(data: DataSpec) -> dict[str, str]:
 
 def known_columns(data: DataSpec, rules: int = RULES, to_train: bool = True) -> list[str]:
     """The names that mark a table's header."""
-    usual = [*FIELDS, *((*_SHAREGPT, "instruction", "input") if rules > 2 else ())]
+    usual = [*FIELDS, *((*_SHAREGPT, "instruction", "input") if rules >= Since.CHAT_FORMATS else ())]
     return [*field_names(data).values(), *([] if data.text and to_train else usual)]
 
 
@@ -103,7 +103,7 @@ def conversations(
             if not isinstance(record, Mapping):
                 raise ValueError(f'a row must be an object, such as {{"text": "..."}}, and this is {kind_of(record)}')
             row = _Row(place, record, names, data, to_train)
-            yield row.read() if rules > 2 else row.read_by_rules_2()
+            yield row.read() if rules >= Since.CHAT_FORMATS else row.read_by_rules_2()
         except ValueError as error:
             raise DataError(f"{place}: {error}") from None
 

@@ -14,10 +14,11 @@ import duckdb
 
 from paceline.formats.files.streams import DataError, gunzipped, naming
 from paceline.formats.limits import Limits
+from paceline.formats.rules import RULES, Since
 from paceline.formats.tables.columns import column_finder
-from paceline.formats.tables.headers import HEAD_BYTES, RULES, Layout, TableFormat
+from paceline.formats.tables.headers import HEAD_BYTES, Layout, TableFormat
 from paceline.formats.tables.json_rows import MAX_LINE_CHARACTERS, Placed, as_json, json_records
-from paceline.formats.tables.opening import connect, open_table, table_parts
+from paceline.formats.tables.opening import connect, open_table, table_files
 from paceline.spec import DataSpec
 from paceline_trainers.data.cache import Location
 from paceline_trainers.data.text.messages import without_padding
@@ -42,17 +43,18 @@ def read_records(location: Location, data: DataSpec, columns: Collection[str], r
     if not location.files:
         raise DataError(f"{location.name} holds arrays, and a language model reads text")
     form = _TextTable(columns=data.columns, sheet=data.sheet, known=list(columns), rules=rules)
+    finds_prose = rules >= Since.LONG_TEXTS and not (data.text or data.columns)
     with location.tree(location.is_archive()) as tree:
-        names = sorted(filter(_JSON_NAME.search, tree)) or table_parts(tree) if len(tree) > 1 else list(tree)
+        names = sorted(filter(_JSON_NAME.search, tree)) or table_files(tree) if len(tree) > 1 else list(tree)
         if not names:
             raise DataError(f"{location.name} has no file named *.jsonl, *.json, *.csv, *.parquet or *.txt")
         if len(names) > 1 and _JSON_NAME.search(names[0]):
-            table_parts([f"{name}.csv" for name in names])  # which refuses a training and a test set in one dataset
+            table_files([f"{name}.csv" for name in names])  # which refuses a training and a test set in one dataset
         for name in names:
             with tree[name]() as packed, naming(name):
                 if text := as_json(gunzipped(packed), named_so=bool(_JSON_NAME.search(name))):
                     yield from json_records(name, text, location.limits)
-                elif rules > 2 and not (data.text or data.columns) and (text := _as_prose(name, packed, form)):
+                elif finds_prose and (text := _as_prose(name, packed, form)):
                     yield from _text_records(name, text, location.limits)
                 else:
                     yield from _table_records(name, packed, location.limits, form)
@@ -121,12 +123,13 @@ def _csv_records(name: str, layout: Layout) -> Iterator[Placed]:
 
 
 def _parquet_records(name: str, layout: Layout, rules: int) -> Iterator[Placed]:
+    is_padded = rules >= Since.CHAT_FORMATS
     with connect(None) as connection:
         try:
             connection.execute("FROM read_parquet(?)", [str(layout.parquet)])
             rows = itertools.chain.from_iterable(iter(lambda: connection.fetchmany(1000), []))
             for number, row in enumerate(rows, start=1):
-                cells = (without_padding(each) if rules > 2 and isinstance(each, list | dict) else each for each in row)
+                cells = (without_padding(each) if is_padded and isinstance(each, list | dict) else each for each in row)
                 yield f"{name}, row {number}", dict(zip(layout.columns, cells, strict=True))
         except duckdb.Error as error:
             raise ValueError(str(error).splitlines()[0]) from None

@@ -1,7 +1,7 @@
 """The family of routing policies."""
 
 from paceline.formats.checkpoint import CheckpointError
-from paceline.spec.families.routing import SearchKind
+from paceline.names import SearchKind
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor
 from paceline_trainers.families.routing.dynamic_attention import DynamicAttention

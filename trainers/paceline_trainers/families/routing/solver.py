@@ -12,7 +12,7 @@ from paceline.errors import PacelineError
 from paceline.formats.files.local import local_files
 from paceline.formats.files.replacing import check_replaceable, writing
 from paceline.formats.instances import InfeasibleError, Instance, Solution
-from paceline.spec.families.routing import SearchKind
+from paceline.names import SearchKind
 from paceline.spec.fields import unknown
 from paceline_trainers.data.cache import Location
 from paceline_trainers.engine.randomness import derive_seed

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.formats.instances import Instance, Integers, Solution
-from paceline.spec.families.routing import SearchKind
+from paceline.names import SearchKind
 from paceline_trainers.engine import Batch
 from paceline_trainers.families.routing.networks import AttentionPolicy
 from paceline_trainers.families.routing.rollouts import roll_out

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paceline.formats.figures import Figure
-from paceline.formats.tables.headers import RULES
+from paceline.formats.rules import RULES, Since
 from paceline.spec.families.supervised import SupervisedSpec
 from paceline.spec.fields import unknown
 from paceline_trainers.data.cache import NumpyArray
@@ -121,7 +121,7 @@ class Labelling(SupervisedTask):
         if (threshold := threshold_of(self.network)) is None:
             return
         threshold.copy_(torch.tensor([each.best_threshold for each in self.rankings(outputs, self.scored)]))
-        if getattr(self.data.inputs, "rules", RULES) > 2 and "probabilities" in outputs:
+        if getattr(self.data.inputs, "rules", RULES) >= Since.HELD_OUT_THRESHOLDS and "probabilities" in outputs:
             probabilities, actual = _numpy(outputs.probabilities), _numpy(outputs.target)
             others = [thresholds_of_others(probabilities[:, at], self.has(actual, at)) for at in self.scored]
             each_row = torch.from_numpy(np.stack(others, 1)).to(outputs.probabilities)  # (rows, scored)

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+from paceline.job.connection import encode
+
 MAX_LINE_BYTES = 1 << 20
 
 Note = dict[str, Any]
@@ -14,7 +16,7 @@ Note = dict[str, Any]
 
 def send(writer: asyncio.StreamWriter, operation: str, **fields: object) -> None:
     if not writer.is_closing():
-        writer.write(json.dumps({"op": operation, **fields}).encode() + b"\n")
+        writer.write(encode(operation, **fields))
 
 
 async def notes(reader: asyncio.StreamReader) -> AsyncIterator[Note]:
