@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from paceline.formats.files.local import LocalSpec
 from paceline.spec import KINDS
 from paceline_worker.doctor import training
@@ -64,6 +66,7 @@ def test_it_passes_with_no_server_and_its_report_has_no_secret(tmp_path):
     assert "hunter2" not in report + done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_it_fails_when_resuming_or_the_ranks_are_broken_and_when_a_job_fails(tmp_path):
     (tmp_path / "hooks").mkdir()
     (tmp_path / "hooks" / "sitecustomize.py").write_text(BROKEN)
@@ -75,6 +78,7 @@ def test_it_fails_when_resuming_or_the_ranks_are_broken_and_when_a_job_fails(tmp
     assert "ZeroDivisionError: the test's own fault" in report
 
 
+@pytest.mark.slow
 def test_a_kill_that_comes_too_late_proves_nothing_and_fails(client, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "STRETCHES", (1,))
     monkeypatch.setattr(training, "CHECKPOINT_STEPS", 1000)  # its only checkpoint is then its last

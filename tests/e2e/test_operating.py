@@ -10,6 +10,8 @@ from tests.harness.processes import until
 from tests.harness.results import train
 from tests.harness.services import Embedded
 
+pytestmark = pytest.mark.slow
+
 STUBBORN = {"command": "trap '' TERM; echo deaf; sleep 600", "grace_seconds": 3600}
 
 

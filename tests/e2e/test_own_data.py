@@ -41,6 +41,7 @@ def test_the_table_example_goes_from_a_csv_to_predictions_in_two_commands(servic
     assert (contents["rows"], contents["columns"]["day"], contents["left_out"]) == (1000, "date", {"id": "an index"})
 
 
+@pytest.mark.slow
 def test_the_image_example_uploads_its_folder_once_and_learns(client, tmp_path):
     spec = example("images", tmp_path) / "job.yaml"
     job = train(client, spec)
@@ -49,6 +50,7 @@ def test_the_image_example_uploads_its_folder_once_and_learns(client, tmp_path):
     assert client.datasets("shapes")[0]["contents"]["classes"] == {"circle": 200, "square": 200, "triangle": 200}
 
 
+@pytest.mark.slow
 def test_the_custom_trainer_trains_and_is_exported_only_on_trust(service, tmp_path):
     client, folder = service.client, example("custom-trainer", tmp_path)
     assert len((folder / "mixup.py").read_text().splitlines()) < 40

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,8 +24,12 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_migrates_and_trains(source, tmp_path):
+def source_of(files):
+    return {name: content for name, content in files.items() if not re.search(r"\.dist-info/|__pycache__", name)}
+
+
+@pytest.mark.slow
+def test_installed_from_git_outside_the_checkout_it_has_the_files_of_the_wheel_and_migrates_and_trains(tmp_path):
     copy, environment = tmp_path / "source", tmp_path / "environment"
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     for package in packages["packages"]:
@@ -36,17 +41,18 @@ def test_installed_outside_the_checkout_it_migrates_and_trains(source, tmp_path)
     call(sys.executable, "-m", "venv", "--without-pip", environment)
     python = environment / "bin" / "python"
     next(environment.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    if source == "wheel":
-        call(sys.executable, "-m", "hatchling", "build", "--target", "wheel", cwd=copy)
-        (wanted,) = copy.glob("dist/*.whl")
-    else:
-        git = [program("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "All of it"]):
-            call(*git, *words, cwd=copy)
-        wanted = f"git+{copy.as_uri()}"
+    git = [program("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "All of it"]):
+        call(*git, *words, cwd=copy)
+    wanted = f"git+{copy.as_uri()}"
     call(
         python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", wanted
     )
+    call(sys.executable, "-m", "hatchling", "build", "--target", "wheel", cwd=copy)
+    (wheel,) = map(zipfile.ZipFile, copy.glob("dist/*.whl"))
+    (installed,) = metadata.distributions(path=list(map(str, environment.glob("lib/*/site-packages"))))
+    files = {str(each): each.read_binary() for each in installed.files if each.parts[0] != ".."}
+    assert source_of(files) == source_of({name: wheel.read(name) for name in wheel.namelist()})
     shutil.rmtree(copy)
 
     assert call(python, "-c", "import paceline; print(paceline.__file__)", cwd=tmp_path).startswith(str(environment))

@@ -1,8 +1,12 @@
 """The hub's rate limit is waited out within one attempt."""
 
+import pytest
+
 from tests.e2e.specs import story
 from tests.harness.hub import MockHub
 from tests.harness.services import Embedded
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_job_waits_for_the_reset_of_the_hubs_rate_limit(tmp_path):

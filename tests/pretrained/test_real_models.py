@@ -6,12 +6,15 @@ import re
 import pytest
 from transformers import AutoTokenizer
 
+from paceline.formats.tables.headers import RULES
 from paceline.hub import HubDownError, HubModel
 from paceline_trainers import load, train
 from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.data.text.conversations import Conversation
 from paceline_trainers.pretrained.templates import Template
 from tests.pretrained.tiny import chat, texts
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +31,8 @@ def chat_tokenizer():
 
 def test_a_real_template_whose_end_token_also_pads_trains_just_the_answers(chat_tokenizer):
     messages = chat("Is it yes?", "yes", "Say yes again.", "yes yes")
-    template = Template(PretrainedBase(name="real", files={}, needed=False), chat_tokenizer, [])
-    ids, marks = template.row(Conversation("", messages), 1000)
+    template = Template(PretrainedBase(name="real", files={}, needed=False, rules=RULES), chat_tokenizer, [])
+    ((ids, marks),) = template.sequences(Conversation("", messages), 1000)
     assert ids == chat_tokenizer.apply_chat_template(messages)["input_ids"][:-1]  # which ends with a newline
     trained = [each for each, mark in zip(ids, marks, strict=True) if mark]
     assert (chat_tokenizer.decode(trained), chat_tokenizer.pad_token) == (

@@ -21,6 +21,8 @@ from tests.harness.scripts import Script
 from tests.harness.services import HOOKS, Embedded, http_client
 from tests.pretrained.tiny import build, chats, texts
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "hf_theSecretToken"
 
 

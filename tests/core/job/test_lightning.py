@@ -126,6 +126,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loader", "options"),
     [

@@ -20,6 +20,7 @@ def test_sac_plays_an_environment_of_gymnasium_on_two_ranks(client):
     assert -16.3 * 200 < job["metrics"]["val/return"] < 0  # the range of Pendulum's rewards, over an episode
 
 
+@pytest.mark.slow
 def test_routes_are_drawn_and_written(service, tmp_path):
     client, options = service.client, {"environment": service.environment, "cwd": tmp_path}
     job = train(client, routing(method="pomo") | {"data": {"validation": str(BAKERY)}})

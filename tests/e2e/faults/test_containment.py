@@ -24,6 +24,8 @@ from tests.harness.services import HOOKS, Embedded, assert_nothing_is_left, http
 from tests.harness.stalling import stalled_upload
 from tests.trainers.jobs import written
 
+pytestmark = pytest.mark.slow
+
 MEMORY_CAP = 3 << 30
 
 NETWORK = """

@@ -197,6 +197,7 @@ def build(shape, outputs):
     assert "built with red ***" in log(client, job_id)
 
 
+@pytest.mark.slow
 def test_a_cnn_compiles_in_the_sandbox_and_a_pause_does_not_wait_for_that(boxed, tmp_path):
     source = """
         import torch
@@ -223,6 +224,7 @@ def test_a_cnn_compiles_in_the_sandbox_and_a_pause_does_not_wait_for_that(boxed,
         assert compiled[name] == pytest.approx(eager[name], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_where_bubblewrap_does_not_work_the_worker_says_so_and_runs_no_own_code(tmp_path):
     broken = folder_of({"bwrap": "#!/bin/sh\necho 'No permissions to create new namespace' >&2; exit 1"}, tmp_path)
     (broken / "bwrap").chmod(0o755)

@@ -84,6 +84,7 @@ JOINS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "PYTHONPATH=. torchrun --standalone", "RANK=0 WORLD_SIZE=1 python"])
 def test_on_one_machine_the_store_of_torch_listens_only_on_loopback(client, tmp_path, launcher):
     job = train(client, {"command": f"{launcher} a.py", "code": folder_of({"a.py": JOINS}, tmp_path)})

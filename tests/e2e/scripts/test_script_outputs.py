@@ -67,6 +67,7 @@ def test_a_resume_gets_the_whole_checkpoint_that_an_exception_cut_off(client, tm
     assert log(client, job_id)[-1] == "WHOLE step 100"
 
 
+@pytest.mark.slow
 def test_over_ten_thousand_small_files_are_stored_in_few_objects_and_all_come_back(service, client):
     source = """
         if attempt == 1:
@@ -148,6 +149,7 @@ def test_only_the_owner_gets_a_file_that_holds_a_secret_even_after_the_secret_is
                 assert b"tok-12345" not in http.get(f"/checkpoints/{each['id']}{route}").content
 
 
+@pytest.mark.slow
 def test_nobody_else_starts_from_or_predicts_with_a_model_that_holds_a_secret(team, tmp_path):
     owner, member, project, _ = team
     source = """

@@ -230,6 +230,7 @@ SAVING = """
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_is_killed_at_random_during_fifty_saves_never_gets_back_a_torn_folder(service, client):
     job = train(client, python(SAVING))
     starts = [int(line.split()[1]) for line in log(client, job["id"])]
@@ -344,6 +345,7 @@ def test_a_secret_reaches_only_its_owners_jobs_that_name_it_and_is_masked(servic
     assert client.wait(client.resume(job["id"])["id"])["error"]["kind"] == "environment"
 
 
+@pytest.mark.slow
 def test_with_no_service_and_no_setting_a_command_runs_in_this_folder_with_its_variables(tmp_path):
     code = folder_of({"train.py": (ROOT / "examples/scripts/plain/train.py").read_text(), "data/a": "1"}, tmp_path)
     line = "sleep 3 && python train.py && cat $PACELINE_INPUT_D/a && echo $MINE $PET_NPROC_PER_NODE"

@@ -32,6 +32,7 @@ def unpacked_by_training(*arguments):
     return [Path(each.decode()).exists() for each in kernels._unpacked()]
 
 
+@pytest.mark.slow
 @every_device
 def test_a_compiled_job_follows_the_eager_one_and_has_its_own_bits_on_any_ranks_from_one_kernel(device, tmp_path):
     """With dropout, BatchNorm, spectral norm, a wide layer, weighted classes, clipping, and short chunks."""
@@ -67,6 +68,7 @@ def test_an_agent_that_acts_more_often_than_it_updates_has_its_acting_traced_too
     assert_same_training(traced, train(None, spec | {"compile": False}, tmp_path))
 
 
+@pytest.mark.slow
 def test_compiled_acting_takes_the_eager_actions_and_has_the_same_bits_on_any_ranks(tmp_path):
     spec = agent("CartPole-v1", exploration_fraction=0.5, **COLLECTING) | {"compile": True}
     compiled, eager = (first_rank(1, train, spec | {"compile": each}, tmp_path) for each in (True, False))
