@@ -20,6 +20,7 @@ from sqlalchemy import func, insert, select
 
 from benchmarks.setting import spread
 from paceline.periodic import Periodic
+from paceline.plane.interface import SupersededError, Ticket, WorkerInfo
 from paceline.settings import Settings
 from paceline.spec import JobSpec
 from paceline.states import Directive, Outcome, State
@@ -29,9 +30,9 @@ from paceline_control.store import counters
 from paceline_control.store.accounts.users import Users
 from paceline_control.store.database import Database
 from paceline_control.store.models import Allocation, Job, new_id
-from paceline_control.store.queue.attempts import Claim, SupersededError
+from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.queue.jobs import Jobs
-from paceline_control.store.workers import WorkerInfo, Workers
+from paceline_control.store.workers import Workers
 from paceline_migrations import upgrade
 from paceline_worker.worker import HEARTBEAT_SECONDS
 from tests.e2e.specs import WINE
@@ -107,7 +108,7 @@ class Fleet:
 
     def take(self, share):
         def claim():
-            (taken := Claim(self.database, *share)).take()
+            (taken := Claim(self.database, Ticket.new(*share))).take()
             with self.lock:
                 self.claims[share] = taken
 

@@ -68,10 +68,11 @@ def doctor(
 
 
 def _check(settings: "Settings", accelerator: str, show: Show) -> list["Finding"]:
+    from paceline_cli import server_checks
     from paceline_worker.doctor import examine
 
     findings = []
-    for finding in examine(settings, accelerator):
+    for finding in examine(settings, accelerator, server_checks.checks(settings)):
         findings.append(finding)
         show(str(finding))
     return findings

@@ -35,6 +35,7 @@ def embedded_service(
         # Imported only now, while the fork server imports torch on another core.
         from paceline_api.app import create_app
         from paceline_api.server import listen, serving
+        from paceline_control.plane import StorePlane
         from paceline_control.services import Services
         from paceline_migrations import upgrade
         from paceline_worker.devices import Options
@@ -50,7 +51,8 @@ def embedded_service(
         app = create_app(services, home.keep_token(settings.token.get_secret_value() if settings.token else None))
         # The same name at each start retires a predecessor that was killed, so its jobs need not await its lease.
         options = Options(home.worker_name(), devices, accelerator, cpu_slots=cpu_slots, gpu_slots=gpu_slots)
-        worker = WorkerProcess(services, server, options, stop)
+        worker = WorkerProcess(StorePlane(services), settings, server, options, stop)
+        services.broker.consume(worker.info.id, worker.take)
         stack.enter_context(services.notifying(url))
         stack.enter_context(worker.running())
         stack.enter_context(services)

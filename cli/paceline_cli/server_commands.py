@@ -125,10 +125,13 @@ def worker(
 
     stop = _begin(settings := Settings.load())
     with ForkServer(settings.rank_env) as server, _join(settings, stop, timers=False) as services:
+        from paceline_control.plane import StorePlane
         from paceline_worker.devices import Options
         from paceline_worker.worker import WorkerProcess
 
-        this = WorkerProcess(services, server, Options(name, devices, accelerator, advertise), stop)
+        options = Options(name, devices, accelerator, advertise)
+        this = WorkerProcess(StorePlane(services), settings, server, options, stop)
+        services.broker.consume(this.info.id, this.take)
         with this.running():
             _serve_until(stop)
     if this.replaced:
@@ -136,8 +139,8 @@ def worker(
 
 
 def _join(settings: "Settings", stop: threading.Event, timers: bool) -> "Services":
+    from paceline.retries import retry, unless_set
     from paceline.settings import MEMORY_BROKER
-    from paceline_control.retries import retry, unless_set
     from paceline_control.services import Services
 
     if settings.broker_url.get_secret_value().startswith(MEMORY_BROKER):

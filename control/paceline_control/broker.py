@@ -5,6 +5,8 @@ The database is the truth. A message may be lost or arrive twice, and no job is 
 
 import logging
 import os
+import threading
+from collections.abc import Callable
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 
 TASK = "paceline.run_attempt"
 MESSAGE_SECONDS = 5.0
+CONSUMER_SECONDS = 3.0
 
 
 def queue_of(worker_id: str) -> str:
@@ -73,6 +76,33 @@ class Broker:
             log.warning("The broker is not answering; workers will find their jobs in the database: %s", error)
             return False
         return True
+
+    def consume(self, worker_id: str, take: Callable[[str, int], None]) -> None:
+        """From now on, call `take` with each attempt that is sent to this worker. It must return at once."""
+        from celery.worker import WorkController
+
+        @self.app.task(name=TASK, shared=False)
+        def run_attempt(job_id: str, attempt: int) -> None:
+            take(job_id, attempt)
+
+        ready = threading.Event()
+        controller = WorkController(
+            app=self.app,
+            hostname=worker_id,
+            pool_cls="solo",
+            queues=[queue_of(worker_id)],
+            ready_callback=lambda _: ready.set(),
+            without_gossip=True,
+            without_heartbeat=True,
+            without_mingle=True,
+        )
+
+        def consume() -> None:
+            self.app.set_current()  # Celery looks a task up in its thread's current app
+            controller.start()
+
+        threading.Thread(target=consume, name="celery", daemon=True).start()
+        ready.wait(CONSUMER_SECONDS)
 
     def check(self) -> None:
         with self.app.connection_for_write() as connection:

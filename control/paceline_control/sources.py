@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from paceline.errors import MissingObjectError
 from paceline.formats.files.archives import check_name, is_junk
 from paceline.settings import Settings
 from paceline.spec import SpecError
-from paceline_control.storage import MissingObjectError, Storage
+from paceline_control.storage import Storage
 
 
 def open_source(location: str, settings: Settings) -> tuple[str, Storage, list[str]]:

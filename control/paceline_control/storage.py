@@ -5,9 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -18,18 +16,16 @@ import obstore
 from obstore.exceptions import BaseError, InvalidPathError, PermissionDeniedError
 from obstore.store import S3Store
 
-from paceline.errors import NO_ROOM, NotFoundError, PacelineError
+from paceline.errors import NO_ROOM, MissingObjectError, OutageError, PacelineError
 from paceline.formats.files.streams import BLOCK_BYTES, seekable
 
 MAX_PARTS = 10_000  # S3's limit for one object
 READ_BYTES = 1 << 22
 """The allocator keeps a block for each thread that has read one, so larger ones swell the API."""
-RANGES_AT_ONCE = 8
-"""S3 limits the speed of each request, and makes each wait for its first byte."""
 
 
-class StorageError(PacelineError):
-    """The object store did not answer, or refused. Trying again later may work."""
+class StorageError(OutageError):
+    """The object store did not answer, or refused."""
 
 
 class StorageFullError(StorageError):
@@ -42,10 +38,6 @@ class StorageFullError(StorageError):
 
 class UnreachableObjectError(StorageError):
     """The object store works, but a permission or an object's name keeps us from that object."""
-
-
-class MissingObjectError(NotFoundError):
-    """The object store answered, and has no such object."""
 
 
 @contextmanager
@@ -199,22 +191,6 @@ class Storage:
         """Bytes `start` to `stop`. Each block is its own request, so a slow reader meets no timeout."""
         for offset in range(start, stop, READ_BYTES):
             yield self._block(key, offset, stop)
-
-    def download(self, key: str, size: int) -> Iterator[bytes]:
-        """A whole object's blocks, in order. The next few are fetched meanwhile, and never more."""
-        if size <= READ_BYTES:
-            yield from self.read(key, 0, size)
-            return
-        threads, coming = ThreadPoolExecutor(RANGES_AT_ONCE, thread_name_prefix="download"), deque[Future[bytes]]()
-        try:
-            for offset in range(0, size, READ_BYTES):
-                coming.append(threads.submit(self._block, key, offset, size))
-                if len(coming) == RANGES_AT_ONCE:
-                    yield coming.popleft().result()
-            while coming:
-                yield coming.popleft().result()
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # a reader that gives up does not wait out a timeout
 
     def _block(self, key: str, start: int, stop: int) -> bytes:
         with _translated(key):

@@ -1,14 +1,21 @@
 """The errors whose messages are written for users."""
 
 import errno
+import re
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """How a file system says that it will not hold a file."""
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """With an escape in place of each lone surrogate, which UTF-8 cannot hold."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def storable(text: str) -> str:
+    """PostgreSQL refuses NUL, and UTF-8 has no lone surrogates, so both are written as Python would escape them."""
+    return _UNSTORABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class PacelineError(Exception):
@@ -17,6 +24,14 @@ class PacelineError(Exception):
 
 class NotFoundError(PacelineError):
     """No job, dataset, checkpoint or file has that name."""
+
+
+class MissingObjectError(NotFoundError):
+    """The object store answered, and has no such object."""
+
+
+class OutageError(PacelineError):
+    """A server did not answer, or refused. Trying again later may work."""
 
 
 class ForbiddenError(PacelineError):

@@ -6,10 +6,11 @@ import io
 import numpy as np
 import pytest
 
+from paceline.plane.interface import Ticket, WorkerInfo
+from paceline.plane.records import ArtifactReport, MetricsReport, Printed, StoredShard
+from paceline_control.plane import StorePlane
 from paceline_control.scheduler.rounds import place
-from paceline_control.store.contents.garbage import attempt_prefix
 from paceline_control.store.queue.attempts import Claim
-from paceline_control.store.workers import WorkerInfo
 
 WINE = {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:wine"}}
 SECRET = "adas-secret"
@@ -53,22 +54,37 @@ class Running:
         self.offer = WorkerInfo("w-1", "w", "cpu", devices, "p", 1, 60)
         backend.workers.register(self.offer)
         (delivery,) = place(backend.database)
-        self.claim = Claim(backend.database, *delivery)
-        self.claim.take()
+        self.plane, self.ticket = StorePlane(backend), Ticket.new(*delivery)
+        self.plane.claim(self.ticket)
+        self.claim = Claim(backend.database, self.ticket)
         self._batches = 0
 
-    def report(self, method, *arguments):
-        self.report_all([lambda writer: getattr(writer, method)(*arguments)])
-
-    def report_all(self, records):
+    def report(self, *records):
         self._batches += 1
         self.claim.write(self._batches, records)
 
+    def epoch(self, *arguments):
+        self.report(epoch_report(*arguments))
+
+    def log(self, rank, lines):
+        self.report(Printed(rank=rank, lines=lines))
+
+    def figure(self, name, step, data):
+        self.report(ArtifactReport(name=name, step=step, data=data))
+
     def checkpoint(self, step=2, upload_seconds=0.0):
-        prefix = f"{attempt_prefix(self.claim.job_id, self.claim.attempt)}/step-{step}"
-        for name, content in FILES.items():
-            self.backend.storage.put(f"{prefix}/{name}", io.BytesIO(content))
-        files = {name: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in FILES.items()}
-        fields = {"epoch": 1, "step": step, "seconds": 1, "improved": False, "metrics": {}}
-        fields["details"] = {"steps_per_epoch": 2}
-        self.report("commit_checkpoint", fields | {"prefix": prefix, "files": files}, upload_seconds)
+        files = {}
+        for number, (name, data) in enumerate(FILES.items()):
+            key = self.plane.write(self.ticket, f"step-{step}", number, io.BytesIO(data))
+            files[name] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "key": key}
+        self.report(stored(step, files, steps_per_epoch=2).model_copy(update={"upload_seconds": upload_seconds}))
+
+
+def epoch_report(epoch, step, seconds, values):
+    return MetricsReport(epoch=epoch, step=step, seconds=seconds, values=values, ends_epoch=True)
+
+
+def stored(step, files, steps_per_epoch, improved=False, epoch=1):
+    """The record of a whole checkpoint."""
+    fields = {"epoch": epoch, "step": step, "seconds": 1, "improved": improved, "metrics": {}, "untouched": []}
+    return StoredShard(serial=step, fields=fields | {"files": files, "details": {"steps_per_epoch": steps_per_epoch}})

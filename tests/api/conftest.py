@@ -67,9 +67,9 @@ def hers(ada, backend, trainer):
     job_id = post(ada, name=SECRET, trainer=trainer, data={"train": SECRET})
     job = Running(backend)
     job.checkpoint()
-    job.report("epoch", 1, 2, 0.5, {SECRET: 1.0})
-    job.report("log", 0, [SECRET])
-    job.report("figure", "curves", 2, Curves(steps=[2], values={SECRET: [1.0]}).as_json())
+    job.epoch(1, 2, 0.5, {SECRET: 1.0})
+    job.log(0, [SECRET])
+    job.figure("curves", 2, Curves(steps=[2], values={SECRET: [1.0]}).as_json())
     sweep = ada.post("/v1/sweeps", json=WINE | {"name": SECRET, "sweep": {"parameters": {"seed": [1]}}}).json()["id"]
     return {
         "job_id": job_id,

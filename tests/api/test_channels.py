@@ -65,7 +65,7 @@ def test_a_sweep_is_told_of_once_and_its_trials_are_not(http, hook, backend):
     spec = WINE | {"notify": "chat", "sweep": {"parameters": {"seed": [7]}, "search": "grid", "metric": "val/loss"}}
     sweep_id = http.post("/v1/sweeps", json=spec).json()["id"]
     advance(backend.database, backend.jobs)
-    (job := Running(backend)).report("epoch", 1, 2, 0.5, {"val/loss": 0.25})
+    (job := Running(backend)).epoch(1, 2, 0.5, {"val/loss": 0.25})
     job.claim.end(Outcome.FINISHED)
     advance(backend.database, backend.jobs)
     with hook.up():

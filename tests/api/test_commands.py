@@ -61,11 +61,11 @@ def test_a_local_file_becomes_the_senders_own_dataset_even_if_the_administrator_
 
 def test_following_the_logs_prints_each_line_once_and_as_text_until_the_job_pauses(run, http, backend):
     job_id, job = post(http), Running(backend)
-    job.report("log", 0, ["before\u2028"])
+    job.log(0, ["before\u2028"])
     with ThreadPoolExecutor(1) as pool:
         following = pool.submit(run, "logs", job_id, "--follow")
         until(lambda: "paceline_open_streams 1.0" in http.get("/metrics").text, 20)
-        job.report("log", 1, ["\x1b[2Jafter"])
+        job.log(1, ["\x1b[2Jafter"])
         http.post(f"/v1/jobs/{job_id}/pause")
         job.claim.end(Outcome.STOPPED)
         assert following.result() == "[attempt 1, rank 0] before\u2028\n[attempt 1, rank 1] \ufffd[2Jafter\n"
@@ -77,7 +77,7 @@ def test_the_clients_stream_goes_on_through_a_restart_of_the_api(http, backend):
     with Client(f"127.0.0.1:{port}", "the-token") as client:
         events = client.stream(job_id, "log")
         for line in ("one", "two"):
-            job.report("log", 0, [line])
+            job.log(0, [line])
             with listen("127.0.0.1", port)[0] as listener, serving(create_app(backend, "the-token"), listener):
                 lines.append(next(events)[1]["line"])
         events.close()
@@ -86,11 +86,11 @@ def test_the_clients_stream_goes_on_through_a_restart_of_the_api(http, backend):
 
 def test_tensorboard_reads_the_export_and_a_second_export_replaces_the_first(run, http, backend, tmp_path):
     job_id, job = post(http), Running(backend)
-    job.report("epoch", 1, 10, 2.0, {"train/loss": 0.5, "val/r2": None})
+    job.epoch(1, 10, 2.0, {"train/loss": 0.5, "val/r2": None})
     run("metrics", job_id, "--tensorboard", tmp_path / "runs")
     (first,) = (tmp_path / "runs").iterdir()
     first.rename(first.with_name(first.name.replace("tfevents.", "tfevents.0")))  # as if written at another time
-    job.report("epoch", 2, 20, 3.0, {"train/loss": 0.25, "val/r2": -1.5})
+    job.epoch(2, 20, 3.0, {"train/loss": 0.25, "val/r2": -1.5})
     run("metrics", job_id, "--tensorboard", tmp_path / "runs")
 
     read = EventAccumulator(str(tmp_path / "runs")).Reload()

@@ -29,9 +29,9 @@ def test_no_answer_is_a_server_error_or_lies_outside_the_schema(http, user, back
     user("ada")
     job_id, job = post(http, trainer=pretrained(http)), Running(backend)
     job.checkpoint()
-    job.report("epoch", 1, 2, 0.5, {"val/loss": None})
-    job.report("log", 0, ["a line"])
-    job.report("figure", "curves", 2, Curves(steps=[2], values={"loss": [1.0]}).as_json())
+    job.epoch(1, 2, 0.5, {"val/loss": None})
+    job.log(0, ["a line"])
+    job.figure("curves", 2, Curves(steps=[2], values={"loss": [1.0]}).as_json())
     job.claim.end(Outcome.FAILED, "a bad row", "data")
     real = {"job_id": job_id, "dataset_id": upload(http).json()["id"], "which": "best", "user": "ada", "worker": "w"}
     real |= {"project": http.post("/v1/projects", json={"name": "p"}).json()["name"], "backup": "b", "channel": "c"}

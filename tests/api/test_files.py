@@ -119,8 +119,8 @@ def job_url(http, backend):
     assert http.get(f"{url}/checkpoints/best").status_code == 404
     job = Running(backend)
     job.checkpoint()
-    job.report("epoch", 1, 2, 0.5, {"val/loss": -1.5, "val/r2": None})
-    job.report("epoch", 2, 4, 0.5, {"val/loss": 1e-9, "val/r2": 1.0})
+    job.epoch(1, 2, 0.5, {"val/loss": -1.5, "val/r2": None})
+    job.epoch(2, 4, 0.5, {"val/loss": 1e-9, "val/r2": 1.0})
     return url
 
 

@@ -5,6 +5,7 @@ import socket
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline.plane.records import SpecReport
 from paceline.spec import parse_job
 from paceline.states import Outcome
 from paceline_control.store.queue.labels import folded
@@ -23,7 +24,7 @@ def test_a_job_is_found_by_its_tags_and_keeps_a_new_name_when_its_worker_resolve
     job, url = Running(backend), f"/v1/jobs/{first}"
     as_it_began = parse_job(http.get(url).json()["spec"])
     assert http.patch(url, json={"name": "new", "tags": ["b"]}).json()["spec"]["tags"] == ["b"]
-    job.report("resolved", as_it_began.replace(project="another"))
+    job.report(SpecReport(spec=as_it_began.replace(project="another").model_dump(mode="json")))
     changed = http.get(url).json()
     assert [changed["name"], changed["spec"]["name"], changed["tags"], changed["project"]] == [
         "new",
@@ -76,7 +77,13 @@ def test_the_given_spec_has_what_its_author_wrote_and_later_changed(http, backen
     dataset = upload(http).json()["id"]
     job_id = post(http, data="table", optimizer="SGD", tags=["a"])
     job = Running(backend)
-    job.report("resolved", parse_job(http.get(f"/v1/jobs/{job_id}").json()["spec"] | {"precision": "fp32"}))
+    job.report(
+        SpecReport(
+            spec=parse_job(http.get(f"/v1/jobs/{job_id}").json()["spec"] | {"precision": "fp32"}).model_dump(
+                mode="json"
+            )
+        )
+    )
     job.claim.end(Outcome.FAILED, "no", "data")
     http.post(f"/v1/jobs/{job_id}/resume", json={"epochs": 3, "devices": 1}).raise_for_status()
     spec = http.get(f"/v1/jobs/{job_id}/spec").json()

@@ -3,8 +3,6 @@
 import pytest
 
 from paceline.states import Outcome
-from paceline_control.scheduler.rounds import place
-from paceline_control.store.queue.attempts import Claim
 from tests.api.acting import Running, on_sqlite, post, pretrained, upload
 
 
@@ -57,5 +55,5 @@ def test_his_queued_job_is_handed_her_checkpoint_only_if_he_was_not_removed(ada,
         ada.delete("/v1/projects/team/members/bob").raise_for_status()
     if deleted:
         ada.delete(f"/v1/jobs/{hers}").raise_for_status()
-    (delivery,) = place(backend.database)
-    assert (Claim(backend.database, *delivery).take().warm_start is None) == removed
+    his = Running(backend)
+    assert (his.plane.input(his.ticket, "warm_start") is None) == removed

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from paceline.plane.records import ProgressReport
 from paceline.states import Outcome
-from tests.api.acting import Running, on_sqlite, post
+from tests.api.acting import Running, epoch_report, on_sqlite, post
 from tests.harness.processes import until
 
 FORGERY = "x\n\nevent: end\r\ndata: {}\u2028\x1b[2J"
@@ -47,8 +48,8 @@ def data_of(events, name):
 
 def finished_job(http, backend, epochs):
     job_id, job = post(http), Running(backend)
-    job.report_all([lambda writer, n=n: writer.epoch(n, 2 * n, 0.5, {"loss": 1 / n}) for n in range(1, epochs + 1)])
-    job.report("log", 0, [FORGERY, *map(str, range(epochs))])
+    job.report(*(epoch_report(n, 2 * n, 0.5, {"loss": 1 / n}) for n in range(1, epochs + 1)))
+    job.log(0, [FORGERY, *map(str, range(epochs))])
     job.claim.end(Outcome.FINISHED)
     return job_id
 
@@ -59,9 +60,9 @@ def test_a_stream_tells_of_a_job_as_it_goes_and_ends_with_it(http, backend):
         assert (next(events).data["state"], next(events).data["step"]) == ("queued", 0)
         job = Running(backend)
         assert next(event for event in events if event.data.get("started_at")).data["state"] == "running"
-        job.report("progress", {"epoch": 1, "step": 7})
+        job.report(ProgressReport(epoch=1, step=7))
         assert next(events).data["step"] == 7
-        job.report("epoch", 1, 9, 0.5, {"loss": None})
+        job.epoch(1, 9, 0.5, {"loss": None})
         assert next(events)[:2] == ("metrics", {"epoch": 1, "step": 9, "seconds": 0.5, "values": {"loss": None}})
         job.claim.end(Outcome.FINISHED)
         assert [event[:2] for event in events][-2:] == [
@@ -96,13 +97,13 @@ def test_from_any_events_id_the_stream_goes_on_with_nothing_lost_or_repeated(htt
 def test_an_epoch_is_sent_again_only_if_a_later_attempt_changes_it(http, backend):
     job_id, job = post(http), Running(backend)
     for epoch in (1, 2, 3):
-        job.report("epoch", epoch, epoch, 0.5, {"loss": 1.0})
+        job.epoch(epoch, epoch, 0.5, {"loss": 1.0})
     with stream(http, job_id, types="metrics") as events:
         last = [next(events) for _ in range(3)][-1]
     job.claim.end(Outcome.LOST)
     job = Running(backend)
     for epoch, loss in ((1, 1.0), (2, 0.9), (3, 1.0), (4, 0.8)):
-        job.report("epoch", epoch, epoch, 0.7, {"loss": loss})
+        job.epoch(epoch, epoch, 0.7, {"loss": loss})
     job.claim.end(Outcome.FINISHED)
     assert [each["epoch"] for each in data_of(whole(http, job_id, last.id, types="metrics"), "metrics")] == [2, 4]
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline.plane.interface import WorkerInfo
 from paceline.states import Outcome
 from paceline_control.scheduler.plan import plan
 from paceline_control.scheduler.platforms import RETURN_SECONDS
 from paceline_control.store.models import Job, Worker
-from paceline_control.store.workers import WorkerInfo
 from tests.control.test_plan import node, running, waiting
 from tests.control.test_store import World, checkpoint
 

@@ -11,8 +11,9 @@ import pytest
 from sqlalchemy import make_url, text
 
 from paceline.errors import PacelineError
+from paceline.plane.interface import WorkerInfo
 from paceline_control.store.database import Database, DatabaseDownError, one_at_a_time
-from paceline_control.store.workers import WorkerInfo, Workers
+from paceline_control.store.workers import Workers
 from paceline_migrations import upgrade
 from tests.harness.compose import program
 from tests.harness.processes import Process, clean_environment, free_port, until

@@ -9,10 +9,11 @@ from urllib.parse import quote
 import httpx
 import pytest
 
+from paceline.errors import MissingObjectError
 from paceline.settings import Settings
 from paceline.spec import SpecError
 from paceline_control.services import Services
-from paceline_control.storage import MissingObjectError, Storage, UnreachableObjectError
+from paceline_control.storage import Storage, UnreachableObjectError
 from paceline_migrations import upgrade
 
 

@@ -10,6 +10,8 @@ import pytest
 from sqlalchemy import delete, event, select, text, update
 
 from paceline.errors import ConflictError
+from paceline.plane.interface import SupersededError, Ticket, WorkerInfo
+from paceline.plane.records import EventReport
 from paceline.settings import Settings
 from paceline.spec import JobChanges, JobSpec
 from paceline.states import Directive, Outcome
@@ -22,10 +24,11 @@ from paceline_control.store.contents.checkpoints import Checkpoints
 from paceline_control.store.database import Database
 from paceline_control.store.models import Allocation, Event, Garbage, Job, Metrics, Round, Worker
 from paceline_control.store.pages import Window
-from paceline_control.store.queue.attempts import Claim, SupersededError
+from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.queue.jobs import Jobs
-from paceline_control.store.workers import WorkerInfo, Workers
+from paceline_control.store.workers import Workers
 from paceline_migrations import upgrade
+from tests.api.acting import epoch_report, stored
 from tests.harness.processes import until
 
 
@@ -46,7 +49,7 @@ class World:
 
     def start(self):
         """Run a round, and claim all that it places."""
-        claims = [Claim(self.database, *delivery) for delivery in place(self.database)]
+        claims = [Claim(self.database, Ticket.new(*delivery)) for delivery in place(self.database)]
         for claim in claims:
             claim.take()
         return claims
@@ -70,11 +73,8 @@ def world(database_url):
 
 
 def checkpoint(claim, step, improved=False):
-    prefix = f"{garbage.attempt_prefix(claim.job_id, claim.attempt)}/step-{step}"
-    fields = {"prefix": prefix, "epoch": 1, "step": step, "seconds": 1, "improved": improved}
-    return lambda writer: writer.commit_checkpoint(
-        fields | {"metrics": {}, "files": {}, "details": {"steps_per_epoch": 100}}
-    )
+    key = f"jobs/{claim.job_id}/attempt-{claim.attempt}/step-{step}/0/data"
+    return stored(step, {"file": {"size": 1, "sha256": "", "key": key}}, 100, improved)
 
 
 def test_of_many_claimers_exactly_one_wins(world, database_url):
@@ -86,7 +86,7 @@ def test_of_many_claimers_exactly_one_wins(world, database_url):
         own = Database(database_url)
         with suppress(SupersededError):
             try:
-                return Claim(own, *delivery).take()
+                return Claim(own, Ticket.new(*delivery)).take()
             finally:
                 own.engine.dispose()
 
@@ -120,7 +120,7 @@ def test_a_round_that_reaches_its_limit_asks_for_the_next_which_waits_for_the_cl
     assert ([each.job_id for each in first + second], len(asked)) == (jobs[:4], 2)
     assert not run()
     assert world.jobs.get(jobs[4]).reason is None
-    Claim(world.database, *first[0]).take()
+    Claim(world.database, Ticket.new(*first[0])).take()
     assert ([each.job_id for each in run()], len(asked)) == (jobs[4:], 2)
 
 
@@ -144,7 +144,7 @@ def test_the_statements_of_a_round_do_not_grow_with_the_jobs_that_it_starts_or_p
         world.worker("a", devices=size)
         jobs = [world.submit() for _ in range(size)]
         sent.clear()
-        claims = [Claim(world.database, *delivery) for delivery in place(world.database)]
+        claims = [Claim(world.database, Ticket.new(*delivery)) for delivery in place(world.database)]
         starting = list(sent)
         for claim in claims:
             claim.take()
@@ -191,10 +191,10 @@ def test_a_write_sent_again_after_a_broken_connection_counts_once_and_a_replayed
     job_id = world.submit()
     (claim,) = world.start()
     claim.take()
-    records = [lambda writer: writer.event("note", "once"), lambda writer: writer.epoch(1, 5, 1.0, {"x": None})]
+    records = [EventReport(kind="note", message="once"), epoch_report(1, 5, 1.0, {"x": None})]
     claim.write(1, records)
     claim.write(1, records)
-    claim.write(2, [lambda writer: writer.epoch(1, 5, 2.0, {"x": 1.0})])
+    claim.write(2, [epoch_report(1, 5, 2.0, {"x": 1.0})])
     assert world.events(job_id).count("once") == 1
     assert [epoch.values for epoch in world.jobs.history(job_id, Metrics.number, Window()).items] == [{"x": 1.0}]
 
@@ -312,7 +312,7 @@ def test_a_job_cancelled_before_its_message_arrives_never_starts(world):
     (delivery,) = place(world.database)
     assert world.jobs.cancel(job_id).state == "cancelled"
     with pytest.raises(SupersededError):
-        Claim(world.database, *delivery).take()
+        Claim(world.database, Ticket.new(*delivery)).take()
 
 
 def test_a_worker_learns_that_another_has_taken_its_name(world):
@@ -328,14 +328,14 @@ def test_only_the_objects_of_listed_checkpoints_outlive_a_lost_attempt(world, tm
     job_id = world.submit()
     (claim,) = world.start()
     for step in range(1, 8):
-        storage.put(f"jobs/{job_id}/attempt-1/step-{step}/file", io.BytesIO(b"x"))
+        storage.put(f"jobs/{job_id}/attempt-1/step-{step}/0/data", io.BytesIO(b"x"))
     claim.write(1, [checkpoint(claim, step, improved=step <= 2) for step in range(1, 7)])
     claim.abandon_objects()
     garbage.collect(world.database, storage)
     assert list(tmp_path.rglob("step-7")), "the attempt is live, and may yet commit it"
     claim.end(Outcome.LOST)
     garbage.collect(world.database, storage)
-    storage.put(f"jobs/{job_id}/attempt-1/step-8/file", io.BytesIO(b"from a worker that woke, and then died"))
+    storage.put(f"jobs/{job_id}/attempt-1/step-8/0/data", io.BytesIO(b"from a worker that woke, and then died"))
     world.age(61)
     garbage.collect(world.database, storage)
     assert [each.step for each in Checkpoints(world.database).all(job_id)] == [2, 4, 5, 6]

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.errors import ConflictError
+from paceline.plane.interface import Ticket, WorkerInfo
 from paceline.settings import Settings
 from paceline.spec import SpecError
 from paceline.spec.sweep import parse_sweep
@@ -17,11 +18,10 @@ from paceline_api.sweep_views import SweepView
 from paceline_control.scheduler.rounds import place
 from paceline_control.services import Services
 from paceline_control.store.queue.attempts import Claim
-from paceline_control.store.workers import WorkerInfo
 from paceline_control.sweeps.driver import advance
 from paceline_control.sweeps.search import importances, suggest
 from paceline_migrations import upgrade
-from tests.api.acting import WINE, on_sqlite
+from tests.api.acting import WINE, epoch_report, on_sqlite, stored
 
 RATES = {"optimizer.lr": {"min": 1e-5, "max": 1, "log": True}}
 
@@ -52,8 +52,8 @@ class Bench:
         while advance(self.cluster.database, self.cluster.jobs):
             pass
         for delivery in place(self.cluster.database):
-            stored = (claim := Claim(self.cluster.database, *delivery)).take().checkpoints
-            self.running.append([claim, stored[-1].step if stored else 0])
+            listed = (claim := Claim(self.cluster.database, Ticket.new(*delivery))).take().checkpoints
+            self.running.append([claim, listed[-1].step if listed else 0])
         self.most_at_once = max(self.most_at_once, len(self.running))
         if self.running:
             self._train((self.chaos or random.Random(0)).choice(self.running))
@@ -69,13 +69,8 @@ class Bench:
             outcome = (Outcome.FAILED, loss, "data")
         else:
             attempt[1], self.epochs = epoch, self.epochs + 1
-            saved = {"step": epoch, "epoch": epoch, "seconds": 0, "improved": False, "metrics": {}}
-            saved |= {
-                "prefix": f"jobs/{job.id}/{epoch}",
-                "files": {"a": {"size": 1}},
-                "details": {"steps_per_epoch": 1},
-            }
-            records = [lambda to: to.epoch(epoch, epoch, 0, {"val/loss": loss}), lambda to: to.commit_checkpoint(saved)]
+            files = {"a": {"size": 1, "sha256": "", "key": f"jobs/{job.id}/attempt-{claim.attempt}/{epoch}/0/data"}}
+            records = [epoch_report(epoch, epoch, 0, {"val/loss": loss}), stored(epoch, files, 1, epoch=epoch)]
             claim.write(next(self._batches), records)
             outcome = (Outcome.FINISHED,) if epoch == job.spec["epochs"] else outcome
         if outcome[0]:

@@ -136,7 +136,7 @@ def test_ctrl_c_on_a_run_with_its_own_service_pauses_the_job_and_leaves_no_proce
         process.kill()
     until(lambda: not any(map(is_alive, children)), 10)
     assert "paceline resume job-" in process.log.read_text()
-    assert list((tmp_path / "home" / "objects").rglob("step-31/manifest.json"))
+    assert list((tmp_path / "home" / "objects").rglob("step-31-*/*/data"))
     assert "no service is running" in paceline("jobs", environment=environment, check=False).stderr
 
 

@@ -61,7 +61,7 @@ def test_retention_keeps_the_last_and_the_best_and_frees_the_rest(service, clien
         (204, False),
     ]
     objects = service.home / "objects" / "jobs" / job["id"]
-    until(lambda: {path.name for path in objects.glob("*/*")} == {"step-68", "step-200", "step-204"}, 10)
+    until(lambda: {path.name.split("-")[1] for path in objects.glob("*/*")} == {"68", "200", "204"}, 10)
     client.delete(job["id"])
     until(lambda: not objects.exists(), 10)
 

@@ -18,9 +18,10 @@ from obstore.store import S3Store
 
 from paceline.errors import PacelineError
 from paceline.settings import Settings
+from paceline_cli import server_checks
 from paceline_control.store.database import Database
 from paceline_migrations import upgrade
-from paceline_worker.doctor import devices, host, services
+from paceline_worker.doctor import devices, host
 from paceline_worker.doctor.checks import Check, as_completed, run_checks
 from paceline_worker.runtime.probe import diagnose, probe
 from tests.harness.processes import clean_environment, free_port, is_alive, until
@@ -43,7 +44,7 @@ def doctor(*options, **settings):
 def failure_of(name, monkeypatch, **settings):
     for variable, value in settings.items():
         monkeypatch.setenv(variable, value)
-    (check,) = [check for check in services.checks(Settings.load()) if check.name == name]
+    (check,) = [check for check in server_checks.checks(Settings.load()) if check.name == name]
     with pytest.raises(PacelineError) as failure:
         check.run()
     return str(failure.value)

@@ -12,12 +12,13 @@ from pydantic import ValidationError
 from sqlalchemy import event
 
 from paceline.errors import PacelineError
+from paceline.plane.interface import WorkerInfo
 from paceline.settings import Settings
 from paceline.spec import parse_job
 from paceline.states import Outcome, State
+from paceline_control.plane import StorePlane
 from paceline_control.scheduler.rounds import place
 from paceline_control.services import Services
-from paceline_control.store.workers import WorkerInfo
 from paceline_migrations import upgrade
 from paceline_worker.attempt.supervisor import Supervisor
 from paceline_worker.devices import Options, describe_worker
@@ -77,7 +78,7 @@ def test_a_job_ends_though_its_worker_breaks_and_the_database_refuses_the_first_
         if "AttributeError" in str(parameters):
             raise ValueError("not storable")
 
-    broken = SimpleNamespace(services=cluster, info=offer)
+    broken = SimpleNamespace(plane=StorePlane(cluster), info=offer)
     (thread := threading.Thread(target=Supervisor(broken, *delivery[1:]).run, args=[False], daemon=True)).start()
     thread.join(60)
 

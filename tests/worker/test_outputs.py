@@ -82,7 +82,7 @@ class Attempt:
         if report := self.saver.report(note | {"checkpoint": {"step": self.serial}}, 0):
             contents = {name: (report.folder / report.local_name(name)).read_bytes() for name in report.files}
             fields = json.loads(report.model_dump_json(include={"files", "details"}))
-            return SimpleNamespace(**fields, contents=contents, untouched=report.part.untouched)
+            return SimpleNamespace(**fields, contents=contents, untouched=report.shard.untouched)
         return None
 
 

@@ -2,6 +2,7 @@ import hashlib
 
 import pytest
 
+from paceline_control.plane import StorePlane
 from paceline_worker.disk import Disk
 from paceline_worker.purging import purge
 from tests.control.test_restores import add_code, add_dataset
@@ -26,7 +27,7 @@ def test_a_dataset_stays_while_another_has_its_bytes_or_a_job_holds_it_and_then_
         cache(disk, key)
 
     def left():
-        purge(disk, store.datasets)
+        purge(disk, StorePlane(store))
         return set(disk.keys()) - others
 
     store.datasets.delete("admin", first.id)
@@ -45,5 +46,5 @@ def test_of_deleted_code_the_files_go_that_no_other_version_has_though_their_own
     store.datasets.delete("admin", old.id)
     for running, expected in ((old, {same, private}), (new, {same})):
         with disk.cached("code-ab"), disk.cached(f"{running.sha256}-code"):
-            purge(disk, store.datasets)
+            purge(disk, StorePlane(store))
         assert {path.name for path in disk.files("code-ab")} == expected

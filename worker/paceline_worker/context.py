@@ -4,8 +4,8 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline_control.services import Services
-from paceline_control.store.workers import WorkerInfo
+from paceline.plane.interface import ControlPlane, WorkerInfo
+from paceline.settings import Settings
 from paceline_worker.disk import Disk
 from paceline_worker.health import DeviceHealth
 from paceline_worker.runtime.forkserver import ForkServer
@@ -14,7 +14,8 @@ from paceline_worker.runtime.sandbox import Sandbox
 
 @dataclass(frozen=True)
 class WorkerContext:
-    services: Services
+    plane: ControlPlane
+    settings: Settings
     info: WorkerInfo
     server: ForkServer
     disk: Disk

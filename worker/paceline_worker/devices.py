@@ -3,14 +3,14 @@
 import ipaddress
 import logging
 import os
+import secrets
 import socket
 from dataclasses import dataclass
 
 import psutil
 
 from paceline.errors import PacelineError
-from paceline_control.store.models import new_id
-from paceline_control.store.workers import WorkerInfo
+from paceline.plane.interface import WorkerInfo
 from paceline_worker.runtime.forkserver import Hardware
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) 
             log.warning("The worker offers only its CPU, as its GPUs cannot be used. %s", hardware.cuda_fault)
         accelerator, devices, model = "cpu", options.devices or options.cpu_slots or min(2, cores), hardware.cpu
     gpus = hardware.gpus[:devices] if accelerator == "cuda" else []
-    worker_id = new_id("worker")
+    worker_id = f"worker-{secrets.token_hex(6)}"
     return WorkerInfo(
         id=worker_id,
         name=options.name or f"{socket.gethostname()}-{worker_id[-4:]}",

@@ -1,7 +1,6 @@
 """What a workload tells its worker. On a pipe each message is a line of JSON, so that nothing is unpickled."""
 
 import json
-import math
 import os
 import threading
 from pathlib import Path
@@ -10,34 +9,20 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, model_validator
 
 from paceline.formats.checkpoint import MAX_FILES, FileName, StoredFile
+from paceline.plane.records import ArtifactReport as ArtifactReport
+from paceline.plane.records import EventReport as EventReport
+from paceline.plane.records import Message as Message
+from paceline.plane.records import MetricsReport as MetricsReport
+from paceline.plane.records import ProgressReport as ProgressReport
+from paceline.plane.records import SpecReport as SpecReport
+from paceline.plane.records import Started as Started
+from paceline.plane.records import Step, Values
+from paceline.plane.records import SummaryReport as SummaryReport
 from paceline.states import ErrorKind, Outcome
-from paceline_worker.status import MAX_MESSAGE, storable
+from paceline_worker.status import MAX_MESSAGE
 
 MAX_MESSAGE_BYTES = 1 << 27
 """Enough for the listing of a checkpoint with the most files."""
-
-Step = Annotated[int, Field(ge=0, lt=2**62)]
-Label = Annotated[str, Field(min_length=1, max_length=200)]
-Values = dict[str, float | None]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, str):
-        return storable(value)
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, dict):
-        return {_plain(key): _plain(each) for key, each in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
-
-
-class Message(BaseModel):
-    """Holds only what any database can store: text is made storable, and a number that is not finite becomes None."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _storable(cls, fields: Any) -> Any:
-        return _plain(fields)
 
 
 class Alive(Message):
@@ -51,63 +36,11 @@ class Output(Message):
     lines: list[str]
 
 
-class ProgressReport(Message):
-    type: Literal["progress"] = "progress"
-    step: Step
-    epoch: Step = 0
-    total_steps: Step | None = None
-    samples_per_second: float | None = None
-    eta_seconds: float | None = None
-    seconds: dict[str, float] | None = None
-    peak_memory_bytes: dict[str, int] | None = None
-    tokens_per_second: float | None = None
-
-
-class Started(Message):
-    """From here on the rank answers a request to stop, and the time limit runs. Until then it is killed at once."""
-
-    type: Literal["started"] = "started"
-    progress: ProgressReport
-    subject: Label = "Training"
-    """What the job's event says has started."""
-
-
 class Compiling(Message):
     """The rank compiles, or is done with that, and has taken no step yet. To kill it meanwhile loses nothing."""
 
     type: Literal["compiling"] = "compiling"
     is_busy: bool
-
-
-class MetricsReport(Message):
-    type: Literal["metrics"] = "metrics"
-    step: Step
-    values: Values
-    epoch: Step | None = None
-    seconds: float = 0.0
-    ends_epoch: bool = False
-    """For a workload that reports once an epoch, counted from 1, and never otherwise."""
-
-
-class SummaryReport(Message):
-    """The results of a job that takes no steps."""
-
-    type: Literal["summary"] = "summary"
-    values: Values
-
-
-class EventReport(Message):
-    type: Literal["event"] = "event"
-    kind: Label
-    message: str
-    step: Step | None = None
-
-
-class ArtifactReport(Message):
-    type: Literal["artifact"] = "artifact"
-    name: Label
-    step: Step
-    data: dict[str, Any]
 
 
 class DatasetReport(Message):
@@ -118,17 +51,10 @@ class DatasetReport(Message):
     contents: dict[str, Any]
 
 
-class SpecReport(Message):
-    """The spec with every `auto` decided. Later attempts get this one."""
-
-    type: Literal["spec"] = "spec"
-    spec: dict[str, Any]
-
-
-class PartOfCheckpoint(BaseModel):
+class ShardOfCheckpoint(BaseModel):
     """Every worker reports its folder under the same `serial`, and their union is the checkpoint.
 
-    A file that the worker's last part or the checkpoint that it resumed from had too is not stored again.
+    A file that the worker's last shard or the checkpoint that it resumed from had too is not stored again.
     """
 
     serial: Step
@@ -149,19 +75,20 @@ class CheckpointReport(Message):
     seconds: float = 0.0
     """Seconds of work up to this step, over all attempts."""
     improved: bool = False
-    metrics: Values = {}
-    details: dict[str, Any] = {}
-    part: PartOfCheckpoint | None = None
+    metrics: Values = Field({})
+    details: dict[str, Any] = Field({})
+    shard: ShardOfCheckpoint | None = None
+    """Without it, this worker's folder is the whole checkpoint."""
 
     @model_validator(mode="after")
     def _has_files(self) -> "CheckpointReport":
-        if not (self.files or self.part):
+        if not (self.files or self.shard):
             raise ValueError("a checkpoint needs a file")
         return self
 
     def local_name(self, name: str) -> str:
         """Where a file lies within `folder`."""
-        return self.files[name].sha256 if self.part and self.part.by_hash else name
+        return self.files[name].sha256 if self.shard and self.shard.by_hash else name
 
 
 class Ended(Message):

@@ -2,18 +2,18 @@
 
 import re
 
-from paceline_control.store.contents.datasets import Datasets
+from paceline.plane.interface import ControlPlane
 from paceline_worker.disk import Disk
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
-def purge(disk: Disk, datasets: Datasets) -> None:
+def purge(disk: Disk, plane: ControlPlane) -> None:
     """A dataset's folders begin with its hash. Files of code lie in a folder for each user, under their own hashes."""
     keys = disk.keys()
     folders = {key: found[0] for key in keys if (found := _SHA256.match(key))}
     code = [path for key in keys if key.startswith("code-") for path in disk.files(key) if _SHA256.fullmatch(path.name)]
-    gone = datasets.gone({*folders.values(), *(path.name for path in code)})
+    gone = plane.gone({*folders.values(), *(path.name for path in code)})
     in_use = [key for key, sha256 in folders.items() if sha256 in gone and not disk.evict(key)]
     # A user's folder of code is in use whenever any of their jobs runs, so its lock does not say which files are.
     if not any(key.startswith(f"{folders[key]}-code") for key in in_use):

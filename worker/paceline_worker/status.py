@@ -1,18 +1,11 @@
 """How a worker's part of an attempt ended."""
 
-import re
 import traceback
 from dataclasses import dataclass
 
 from paceline.states import Outcome
 
 MAX_MESSAGE = 2000
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
-
-
-def storable(text: str) -> str:
-    """PostgreSQL refuses NUL, and UTF-8 has no lone surrogates, so both are written as Python would escape them."""
-    return _UNSTORABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def describe(error: BaseException) -> str:

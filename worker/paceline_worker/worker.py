@@ -1,4 +1,4 @@
-"""A worker: it holds a lease, takes attempts from Celery, and hands them back when it is told to stop."""
+"""A worker: it holds a lease, takes the attempts that it is offered, and hands them back when it is told to stop."""
 
 import logging
 import socket
@@ -8,16 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from celery.worker import WorkController
-
-from paceline.errors import ConflictError
+from paceline.errors import ConflictError, OutageError
 from paceline.home import Home
 from paceline.periodic import Periodic
+from paceline.plane.interface import ControlPlane
+from paceline.retries import retry, unless_set
+from paceline.settings import Settings
 from paceline.states import Directive
-from paceline_control.broker import TASK, queue_of
-from paceline_control.retries import retry, unless_set
-from paceline_control.services import Services
-from paceline_control.store.database import DatabaseDownError
 from paceline_worker.attempt.supervisor import Supervisor
 from paceline_worker.context import WorkerContext
 from paceline_worker.devices import Options, describe_worker, find_interface
@@ -34,15 +31,15 @@ TIDY_SECONDS = 60.0
 DELETIONS_SECONDS = 3.0
 DRAIN_SECONDS = 120.0
 """How long a worker that is shutting down waits for its checkpoints to be stored."""
-CONSUMER_SECONDS = 3.0
 
 
 class WorkerProcess:
-    def __init__(self, services: Services, server: ForkServer, options: Options, stop: threading.Event) -> None:
+    def __init__(
+        self, plane: ControlPlane, settings: Settings, server: ForkServer, options: Options, stop: threading.Event
+    ) -> None:
         """The worker sets `stop` itself if another one takes its name."""
         if options.advertise:
             find_interface(options.advertise)
-        settings = services.settings
         self.info = describe_worker(options, server.hardware(), settings.lease_seconds)
         self.info = replace(self.info, identity=options.name or f"{socket.gethostname()}:{settings.home}")
         self.replaced: ConflictError | None = None
@@ -55,8 +52,10 @@ class WorkerProcess:
         sandbox = Sandbox(settings) if settings.allow_user_code == "sandboxed" else None
         if sandbox and sandbox.fault:
             log.error("This worker will run no user code, as %s.", sandbox.fault)
-        self._context = WorkerContext(services, self.info, server, disk, health, sandbox, options.advertise, locks)
-        self._services = services
+        self._context = WorkerContext(
+            plane, settings, self.info, server, disk, health, sandbox, options.advertise, locks
+        )
+        self._plane = plane
         self._stop = stop
         self._draining = False
         self._lock = threading.Lock()
@@ -70,61 +69,32 @@ class WorkerProcess:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Work for the length of the block. On leaving it, jobs checkpoint and go back to the queue."""
-        self._consume()
-        retry(lambda: self._services.workers.register(self.info), unless_set(self._stop))
+        retry(lambda: self._plane.register(self.info), unless_set(self._stop))
         info = self.info
         log.info('The worker "%s" offers %d %s devices: %s.', info.name, info.devices, info.accelerator, info.platform)
-        self._services.scheduler.wake()
         with self._tidying, self._watching, self._retesting:
             with self._heartbeat:
                 try:
                     yield
                 finally:
                     self._drain()
-            with suppress(DatabaseDownError):
-                self._services.workers.retire(info.id)
+            with suppress(OutageError):
+                self._plane.retire(info.id)
 
     def _tidy(self) -> None:
         self._context.disk.tidy()
-        purge(self._context.disk, self._services.datasets)
+        purge(self._context.disk, self._plane)
 
     def _watch_deletions(self) -> None:
-        if (deletions := self._services.datasets.deletions()) != self._deletions:
+        if (deletions := self._plane.deletions()) != self._deletions:
             self._deletions = deletions
             self._tidying.wake()
 
     def _publish_faults(self, reasons: dict[int, str]) -> None:
-        retry(lambda: self._services.workers.set_faulty(self.info.id, reasons))
-        self._services.scheduler.wake()
+        retry(lambda: self._plane.set_faulty(self.info.id, reasons))
 
-    def _consume(self) -> None:
-        app = self._services.broker.app
-
-        @app.task(name=TASK, shared=False)
-        def run_attempt(job_id: str, attempt: int) -> None:
-            self._take(job_id, attempt, late=False)
-
-        ready = threading.Event()
-        # The task only starts a supervisor, so no message stays unacknowledged while a job trains.
-        controller = WorkController(
-            app=app,
-            hostname=self.info.id,
-            pool_cls="solo",
-            queues=[queue_of(self.info.id)],
-            ready_callback=lambda _: ready.set(),
-            without_gossip=True,
-            without_heartbeat=True,
-            without_mingle=True,
-        )
-
-        def consume() -> None:
-            app.set_current()  # Celery looks a task up in its thread's current app
-            controller.start()
-
-        threading.Thread(target=consume, name="celery", daemon=True).start()
-        ready.wait(CONSUMER_SECONDS)
-
-    def _take(self, job_id: str, attempt: int, late: bool) -> None:
+    def take(self, job_id: str, attempt: int, late: bool = False) -> None:
+        """Claim an attempt and run it, in a thread of its own."""
         key = (job_id, attempt)
         with self._lock:
             if key in self._attempts:
@@ -148,23 +118,24 @@ class WorkerProcess:
         with self._lock:
             attempts = dict(self._attempts)
         try:
-            directives = self._services.workers.renew(self.info, draining=self._draining)
+            orders = self._plane.heartbeat(self.info, self._draining)
         except ConflictError as error:
-            self.replaced, directives = error, {}
+            self.replaced, orders = error, []
             self._stop.set()
+        directives = {(order.job_id, order.attempt): order.directive for order in orders}
         for key, supervisor in attempts.items():
             supervisor.tell(directives.get(key, Directive.DROP))
         for key, directive in directives.items():
             if directive is Directive.CLAIM:
-                self._take(*key, late=True)
+                self.take(*key, late=True)
 
     def _drain(self) -> None:
         with self._lock:
             self._draining = True
             attempts = list(self._attempts.values())
         # Said first, or the jobs handed back would be placed here again.
-        with suppress(DatabaseDownError, ConflictError):
-            self._services.workers.renew(self.info, draining=True)
+        with suppress(OutageError, ConflictError):
+            self._plane.heartbeat(self.info, draining=True)
         if attempts:
             log.info("Saving %d running jobs, to hand them back.", len(attempts))
         for supervisor in attempts:

@@ -33,8 +33,6 @@ class Rendezvous(BaseModel):
     """Known only to this attempt."""
     checkpoint: str | None
     pins: dict[str, Any] | None
-    base: str | None = None
-    """The dataset that holds the hub's model, if the spec names one."""
 
 
 class Resumed(BaseModel):

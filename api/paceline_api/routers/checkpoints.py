@@ -5,14 +5,13 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Request, Response
 
 from paceline.errors import ForbiddenError, NotFoundError
+from paceline.plane.retention import best_of
 from paceline.spec.fields import unknown
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import TheServices
 from paceline_api.downloads import TAR, Stored, download, responses_of, tar_of
 from paceline_api.views import CheckpointView, Listing
 from paceline_control.store.contents import privacy
-from paceline_control.store.contents.checkpoints import best_of
-from paceline_control.store.contents.garbage import key_of
 from paceline_control.store.models import Checkpoint, Job
 
 router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["checkpoints"])
@@ -41,7 +40,7 @@ TheJob = Annotated[Job, Depends(_job)]
 
 def _stored(checkpoint: Checkpoint, name: str) -> Stored:
     file = checkpoint.files[name]
-    return Stored(key_of(checkpoint.prefix, name, file), file["size"], file.get("offset", 0))
+    return Stored(file["key"], file["size"], file.get("offset", 0))
 
 
 def _links(checkpoint: Checkpoint, withheld: dict[str, str]) -> dict[str, str]:

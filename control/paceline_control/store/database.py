@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
@@ -24,11 +24,11 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
-from paceline.errors import PacelineError
+from paceline.errors import OutageError, PacelineError
 from paceline.spec.fields import unknown
 from paceline_control.store.models import Base, Round
 
-SCHEMA_REVISION = "0008"
+SCHEMA_REVISION = "0009"
 
 _CLOCKS = {
     "sqlite": literal_column("((julianday('now') - 2440587.5) * 86400.0)", Double[float]()),
@@ -39,9 +39,11 @@ MAX_CONNECTIONS = 16
 # A client that is cut off finds out in seconds. The URL's own parameters take precedence.
 _TIMEOUTS = {"connect_timeout": "3", "keepalives_idle": "2", "keepalives_interval": "1", "tcp_user_timeout": "4000"}
 _IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
+YIELD_SECONDS = 1.0
+"""How long a bulk write lets others go first."""
 
 
-class DatabaseDownError(PacelineError):
+class DatabaseDownError(OutageError):
     """The database did not answer. The transaction may or may not have been committed."""
 
 
@@ -65,17 +67,34 @@ def upsert(session: Session, table: type[Base], row: Mapping[str, object], chang
     session.execute(statement.on_conflict_do_update(index_elements=list(table.__table__.primary_key), set_=changes))
 
 
+class _Turns:
+    """Lets one of a process's threads write at a time. SQLite's own writers poll, and one may never get its turn."""
+
+    def __init__(self) -> None:
+        self._lock, self._changed, self._waiting = threading.Lock(), threading.Condition(), 0
+
+    @contextmanager
+    def __call__(self, bulk: bool) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not (bulk and self._waiting), YIELD_SECONDS)
+            self._waiting += not bulk
+        with self._lock:
+            with self._changed:
+                self._waiting -= not bulk
+                self._changed.notify_all()
+            yield
+
+
 class Database:
     def __init__(self, url: str, idle_connections: int = 8) -> None:
         try:
             parsed = make_url(url)
         except (exc.ArgumentError, ValueError):
             parsed = URL.create("unknown")
-        self._one_writer: AbstractContextManager[object] = nullcontext()
+        self._turn: Callable[[bool], AbstractContextManager[object]] = nullcontext
         if parsed.get_backend_name() == "sqlite" and parsed.database:
             self.engine = _sqlite(parsed, Path(parsed.database))
-            # SQLite's own writers poll for their turn, and under load one may never get it.
-            self._one_writer = threading.Lock()
+            self._turn = _Turns()
         elif parsed.get_backend_name() in ("postgres", "postgresql"):
             self.engine = _postgresql(parsed, idle_connections)
         else:
@@ -91,9 +110,10 @@ class Database:
             yield session
 
     @contextmanager
-    def write(self) -> Iterator[Session]:
+    def write(self, bulk: bool = False) -> Iterator[Session]:
+        """Heartbeats, stops and submits go before a `bulk` write, where they would have to wait for it."""
         with (
-            self._one_writer,
+            self._turn(bulk),
             noticing_outages(),
             Session(self._writer, expire_on_commit=False) as session,
             session.begin(),
@@ -103,7 +123,7 @@ class Database:
     @contextmanager
     def one_by_one(self) -> Iterator[Connection]:
         """For statements that need neither the ORM nor to commit together, which spares two round trips."""
-        with self._one_writer, noticing_outages(), self._autocommitting.begin() as connection:
+        with self._turn(False), noticing_outages(), self._autocommitting.begin() as connection:
             yield connection
 
     def check(self) -> None:

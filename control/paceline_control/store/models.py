@@ -17,6 +17,13 @@ _SERIAL = BigInteger().with_variant(Integer, "sqlite")
 _NEVER_REUSE_NUMBERS = {"sqlite_autoincrement": True}
 
 
+class InputKind(StrEnum):
+    DATA = "data"
+    CODE = "code"
+    BASE = "base"
+    CHECKPOINT = "checkpoint"
+
+
 def new_id(prefix: str) -> str:
     return f"{prefix}-{secrets.token_hex(6)}"
 
@@ -55,6 +62,7 @@ class Base(DeclarativeBase):
         Stop: _words(Stop),
         TrialState: _words(TrialState),
         Outcome: _words(Outcome),
+        InputKind: _words(InputKind),
     }
 
 
@@ -416,7 +424,6 @@ class Checkpoint(Numbered):
     id: Mapped[str] = mapped_column(unique=True)
     job_id: Mapped[str] = _job_key()
     attempt: Mapped[int]
-    prefix: Mapped[str] = mapped_column(index=True)
     epoch: Mapped[int | None]
     step: Mapped[int]
     details: Mapped[Json]
@@ -427,7 +434,7 @@ class Checkpoint(Numbered):
     """It was the best so far when it was made. The latest such checkpoint is the best."""
     metrics: Mapped[Json]
     files: Mapped[Json]
-    """Each lies below `prefix` under its name, unless it has a `key`. Then other checkpoints may share it."""
+    """By name. Each has the `key` of its object, which other checkpoints may share."""
     created_at: Mapped[float]
 
     @property
@@ -435,33 +442,39 @@ class Checkpoint(Numbered):
         return sum(file["size"] for file in self.files.values())
 
 
-class CheckpointPart(Base):
-    """One worker's folder, at one of the saves of a live attempt."""
+class CheckpointShard(Base):
+    """One worker's files, at one of the saves of a live attempt."""
 
     __tablename__ = "checkpoint_parts"
 
     job_id: Mapped[str] = _job_key(primary_key=True)
     serial: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     node: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    shards: Mapped[int]
+    """How many make the checkpoint whole."""
     fields: Mapped[Json]
-    """Those of a checkpoint, and `untouched`: the names of the files that are as the attempt found them."""
 
 
-class WarmStart(Base):
-    """The files of another job's checkpoint that a job begins from. They are kept while this row is."""
+class Input(Numbered):
+    """A dataset, or another job's checkpoint, that a job or a sweep reads."""
 
-    __tablename__ = "warm_starts"
+    __tablename__ = "inputs"
 
-    job_id: Mapped[str] = _job_key(primary_key=True)
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
+    sweep_id: Mapped[str | None] = mapped_column(ForeignKey("sweeps.id", ondelete="CASCADE"), index=True)
     owner: Mapped[str] = mapped_column(index=True)
-    source_job_id: Mapped[str] = mapped_column(index=True)
-    checkpoint_id: Mapped[str]
-    prefix: Mapped[str]
-    files: Mapped[Json]
-    size: Mapped[int]
-    """Of the whole checkpoint, as all of its objects are kept."""
-    base: Mapped[str | None]
-    """The dataset with the frozen weights that the checkpoint lacks, if the job cannot name it by itself."""
+    field: Mapped[str]
+    """Where the spec names it."""
+    kind: Mapped[InputKind]
+    dataset_id: Mapped[str | None] = mapped_column(index=True)
+    lasting: Mapped[bool] = mapped_column(default=False)
+    """It is needed after the job has ended, as a base model whose weights the job's checkpoints lack."""
+    source_job_id: Mapped[str | None] = mapped_column(index=True)
+    """The job that the checkpoint is of, or with whose checkpoint the base model came."""
+    checkpoint_id: Mapped[str | None]
+    files: Mapped[Json] = mapped_column(default=dict)
+    """Those of the checkpoint that the job needs. They are kept while this row is."""
+    size: Mapped[int] = mapped_column(default=0)
 
 
 class Figure(Base):
@@ -502,7 +515,6 @@ class Transfer(Base):
     size: Mapped[int]
     expires_at: Mapped[float]
     job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
-    prefix: Mapped[str | None]
     checkpoint: Mapped[Json | None]
     """What a download needs of the checkpoint's row, which retention may remove meanwhile."""
 

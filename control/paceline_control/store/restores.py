@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from sqlalchemy import delete, select, text, tuple_
 from sqlalchemy.orm import Session
 
-from paceline.errors import PacelineError
-from paceline_control.storage import MissingObjectError, Storage
+from paceline.errors import MissingObjectError, PacelineError
+from paceline_control.storage import Storage
 from paceline_control.store import fingerprints
 from paceline_control.store.contents.datasets import file_key, listing_key
-from paceline_control.store.contents.garbage import key_of
 from paceline_control.store.database import Database
-from paceline_control.store.models import Allocation, Backup, Checkpoint, CodeFile, Dataset, WarmStart
+from paceline_control.store.models import Allocation, Backup, Checkpoint, CodeFile, Dataset, Input
 
 BATCH = 200
 _PLACE = "place of the database"
@@ -79,12 +78,10 @@ def _objects(database: Database, storage: Storage, excused: set[str]) -> Iterato
         if not (dataset.source or dataset.by_hash):
             yield from (_Listed(file_key(dataset.id, index), file["size"]) for index, file in enumerate(files))
     yield from (_Listed(file.key, file.size) for file in _rows(database, CodeFile))
-    for table in (Checkpoint, WarmStart):
+    for table in (Checkpoint, Input):
         for row in _rows(database, table):
-            if table is WarmStart or row.job_id not in excused:
-                sizes = {
-                    key_of(row.prefix, name, file): file.get("pack", file["size"]) for name, file in row.files.items()
-                }
+            if table is Input or row.job_id not in excused:
+                sizes = {file["key"]: file.get("pack", file["size"]) for file in row.files.values()}
                 yield from starmap(_Listed, sizes.items())
 
 

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select, update
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError
+from paceline.plane.interface import WorkerInfo
 from paceline.spec.fields import unknown
 from paceline.states import Directive, Outcome, Stop
 from paceline_control.store.accounts.projects import seen_by
@@ -19,23 +20,6 @@ from paceline_control.store.models import Allocation, Attempt, Drain, Job, Json,
 OVERDUE_SECONDS = 2.0
 """A worker takes an attempt from its heartbeat's reply if the broker has not delivered it by now."""
 FORGET_SECONDS = 86_400
-
-
-@dataclass(frozen=True)
-class WorkerInfo:
-    """What a worker brings to the cluster."""
-
-    id: str
-    name: str
-    accelerator: str
-    devices: int
-    platform: str
-    threads: int
-    lease_seconds: float
-    identity: str = ""
-    """What it is known by again after a restart, if not by its name."""
-    device_platforms: list[str] = field(default_factory=list)
-    """Each device's platform, if they are not all alike."""
 
 
 class WorkerStatus(NamedTuple):

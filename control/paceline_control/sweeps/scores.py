@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from paceline.plane.retention import best_of
 from paceline.states import TrialState
 from paceline_control.store.contents import checkpoints
 from paceline_control.store.models import Metrics, Trial
@@ -37,7 +38,7 @@ def score(session: Session, job_id: str, metric: str, mode: str, rung: int | Non
             if found.reached:
                 break
     # A script may have overwritten its best model, and its result is what can still be downloaded.
-    if not rung and (stored := checkpoints.best_of(checkpoints.of_job(session, job_id))) and "watch" in stored.details:
+    if not rung and (stored := best_of(checkpoints.of_job(session, job_id))) and "watch" in stored.details:
         found.best = stored.metrics.get(metric, latest)
     return found
 

@@ -1,5 +1,6 @@
 """Whatever happens to a worker, the job ends with the same bits, and goes on from mid-epoch."""
 
+import hashlib
 import signal
 
 import obstore
@@ -75,12 +76,17 @@ def test_a_worker_that_wakes_after_its_job_has_moved_changes_nothing(cluster, tm
     until(lambda: not list((cluster.folder / job["workers"][0] / "scratch").iterdir()))
     assert not ranks_of(worker)
     assert [view(job["id"]) for view in views] == before
-    listed = {
-        f"jobs/{job['id']}/attempt-{each['attempt']}/step-{each['step']}/{name}"
-        for each in client.checkpoints(job["id"])
-        for name in each["files"]
-    }
-    until(lambda: cluster.objects(f"jobs/{job['id']}") == listed, 20)
+    assert keys_by_hash(cluster, job["id"])
+
+
+def keys_by_hash(cluster, job_id):
+    """Of the job's objects, once they are the files of its listed checkpoints and no others."""
+    listed = {file["sha256"] for each in cluster.client.checkpoints(job_id) for file in each["files"].values()}
+    until(lambda: len(cluster.objects(f"jobs/{job_id}")) == len(listed), 20)
+    keys = cluster.objects(f"jobs/{job_id}")
+    found = {hashlib.sha256(obstore.get(cluster.store(), key).bytes()).hexdigest(): key for key in keys}
+    assert found.keys() == listed
+    return found
 
 
 @pytest.mark.parametrize("lost", [0, 1], ids=["the worker with rank 0", "the other worker"])
@@ -119,7 +125,7 @@ def test_a_checkpoint_that_fails_its_hash_is_passed_over_for_the_one_before(clus
     expected = undisturbed(client)
     job, _ = held_job(client, tmp_path)
     client.wait(client.pause(job["id"])["id"])
-    key = f"jobs/{job['id']}/attempt-1/step-{HOLD + 1}/model.safetensors"
+    key = keys_by_hash(cluster, job["id"])[client.checkpoints(job["id"])[-1]["files"]["model.safetensors"]["sha256"]]
     damaged = bytearray(obstore.get(cluster.store(), key).bytes())
     damaged[-1] ^= 1
     obstore.put(cluster.store(), key, bytes(damaged))

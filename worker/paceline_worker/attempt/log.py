@@ -3,8 +3,10 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from itertools import groupby
+from operator import itemgetter
 
-from paceline_control.store.queue.records import AttemptWriter, row_bytes
+from paceline.plane.records import LogCut, Printed, Record, row_bytes
 from paceline_worker.lines import MAX_LOG_BYTES, MAX_LOG_LINES, TAIL_SHARE
 
 FLOOD_BYTES_A_SECOND = 300_000
@@ -12,7 +14,7 @@ FLOOD_BYTES_A_SECOND = 300_000
 
 
 class AttemptLog:
-    def __init__(self, record: Callable[..., None], room: int | None) -> None:
+    def __init__(self, record: Callable[[Record], None], room: int | None) -> None:
         self._record = record
         limit = MAX_LOG_BYTES if room is None else min(MAX_LOG_BYTES, room // 2)
         self._lines_left, self._bytes_left = MAX_LOG_LINES, limit * (1 - TAIL_SHARE)
@@ -39,7 +41,7 @@ class AttemptLog:
                     fitting.append(line)
                 self._roll(rank, line, fits)
             if fitting:
-                self._record(AttemptWriter.log, rank, fitting)
+                self._record(Printed(rank=rank, lines=fitting))
             if self._is_full and not self._timer:
                 self._timer = threading.Timer(max(0.5, self._pause), self.flush)
                 self._timer.daemon = True
@@ -64,6 +66,8 @@ class AttemptLog:
             self._timer.cancel()
             new, self._timer = list(self._tail)[self._stored :], None
             notice = self._notice if not self._has_notice and (self._stale or not self._stored) else None
-            self._record(AttemptWriter.roll_log, sorted(self._ranks), self._stored, self._stale, notice, new)
+            self._record(LogCut(ranks=sorted(self._ranks), keep=self._stored, drop=self._stale, notice=notice))
+            for rank, group in groupby(new, key=itemgetter(0)):
+                self._record(Printed(rank=rank, lines=[line for _, line in group]))
             self._stored, self._stale, self._has_notice = len(self._tail), 0, self._has_notice or bool(notice)
             self._pause = sum(row_bytes(line) for _, line in new) / FLOOD_BYTES_A_SECOND

@@ -5,10 +5,10 @@ import signal
 import time
 from collections.abc import Callable
 
+from paceline.plane.records import Found
 from paceline.settings import Settings
 from paceline.spec import WorkloadSpec, parse_job
 from paceline.states import Directive, Outcome
-from paceline_control.store.queue.records import AttemptWriter
 from paceline_worker import messages
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.lines import MAX_LINE_CHARACTERS, Masker
@@ -20,6 +20,13 @@ PEER_SECONDS = 1.0
 """Once a rank has failed, the others have this long to finish a checkpoint and to say what they saw."""
 MAX_GRACES = 10
 """A job that must stop and still makes progress, as in a long validation, gets so many grace periods."""
+_PASSED_ON = (
+    messages.Started,
+    messages.ProgressReport,
+    messages.MetricsReport,
+    messages.SummaryReport,
+    messages.ArtifactReport,
+)
 
 
 class Monitor:
@@ -71,7 +78,7 @@ class Monitor:
             self._conclude(ExitStatus(Outcome.FAILED, f"{limit} {advice}", "time_limit"), 0)
         elif self._overstayed(self._asked_at):
             message = f"It was killed, as it did not stop within its grace of {grace:g} s. Its last checkpoint stands."
-            self._outbox.record(AttemptWriter.event, "killed", message)
+            self._outbox.event("killed", message)
             self._conclude(ExitStatus(Outcome.STOPPED), 0)
         elif time.monotonic() - self._heard_at > stall:
             self._conclude(ExitStatus(Outcome.LOST, f"its ranks made no progress for {stall:g} s"), 0)
@@ -114,33 +121,23 @@ class Monitor:
                 self._living.discard(rank)
                 if rank not in self.endings and not self._killed:
                     self._conclude(self._death(rank, message.code), PEER_SECONDS)
-        is_part = isinstance(message, messages.CheckpointReport) and message.part
-        if rank == 0 or is_part or isinstance(message, messages.EventReport):  # otherwise rank 0 speaks for the job
+        is_shard = isinstance(message, messages.CheckpointReport) and message.shard
+        if rank == 0 or is_shard or isinstance(message, messages.EventReport):  # otherwise rank 0 speaks for the job
             self._record(message)
 
     def _record(self, message: messages.Message) -> None:
-        record = self._outbox.record
         match message:
-            case messages.Started():
-                record(AttemptWriter.started, message.progress.model_dump(exclude={"type"}), message.subject)
-            case messages.ProgressReport():
-                record(AttemptWriter.progress, message.model_dump(exclude={"type"}))
-            case messages.MetricsReport(ends_epoch=True):
-                record(AttemptWriter.epoch, message.epoch, message.step, message.seconds, message.values)
-            case messages.MetricsReport():
-                record(AttemptWriter.metrics, message.step, message.values, message.epoch, message.seconds)
-            case messages.SummaryReport():
-                record(AttemptWriter.summary, message.values)
             case messages.EventReport():
-                record(AttemptWriter.event, message.kind, self._mask(message.message), message.step)
-            case messages.ArtifactReport():
-                record(AttemptWriter.figure, message.name, message.step, message.data)
+                self._outbox.event(message.kind, self._mask(message.message), message.step)
             case messages.DatasetReport():
-                record(AttemptWriter.contents, self._spec.uploads()[message.role], message.contents)
+                self._outbox.record(Found(field=self._spec.field_of(message.role), contents=message.contents))
             case messages.SpecReport():
-                record(AttemptWriter.resolved, self._resolved(parse_job(message.spec)))
+                spec = self._resolved(parse_job(message.spec))
+                self._outbox.record(messages.SpecReport(spec=spec.model_dump(mode="json")))
             case messages.CheckpointReport():
                 self._outbox.checkpoint(message, below=self._workload.launch.checkpoints)
+            case _ if isinstance(message, _PASSED_ON):
+                self._outbox.record(message)
 
     def _resolved(self, spec: WorkloadSpec) -> WorkloadSpec:
         """Own code can send this message too, and must not get other data, secrets or devices by it."""

@@ -21,13 +21,10 @@ from typing import IO, Any
 
 from paceline.errors import PacelineError
 from paceline.formats.checkpoint import CheckpointError
-from paceline_control.retries import retry
-from paceline_control.services import Services
-from paceline_control.store.contents import garbage
-from paceline_control.store.contents.checkpoints import surplus
-from paceline_control.store.models import Checkpoint, Json, new_id
-from paceline_control.store.queue.attempts import Assignment, Claim, Record, SupersededError
-from paceline_control.store.queue.records import AttemptWriter
+from paceline.plane.interface import Assignment, ControlPlane, Json, SupersededError, Ticket
+from paceline.plane.records import EventReport, MetricsReport, Printed, ProgressReport, Record, StoredShard
+from paceline.plane.retention import surplus
+from paceline.retries import retry
 from paceline_worker.attempt import packs
 from paceline_worker.attempt.leaks import SecretFinder
 from paceline_worker.attempt.log import AttemptLog
@@ -37,7 +34,9 @@ from paceline_worker.messages import CheckpointReport
 
 log = logging.getLogger(__name__)
 
-MAX_BATCH = 500
+MAX_BATCH = 2000
+REST, MAX_REST_SECONDS = 4, 0.25
+"""After a batch, records gather for so many times as long as it took, which leaves the database to others."""
 _PLACE = ("key", "offset", "pack")
 
 
@@ -46,15 +45,14 @@ class _AbandonedError(Exception):
 
 
 class Outbox:
-    def __init__(self, claim: Claim, services: Services, keep_last: int, assignment: Assignment) -> None:
+    def __init__(self, plane: ControlPlane, ticket: Ticket, keep_last: int, assignment: Assignment) -> None:
         self.error: Exception | None = None
         """What stopped the deliveries, if anything has."""
-        self._claim = claim
-        self._services = services
+        self._plane, self._ticket = plane, ticket
         self._assignment = assignment
         self._room = room = assignment.room
         self._places: dict[str, Json] = {}
-        """By their hashes, the files that the next part of a checkpoint need not store again."""
+        """By their hashes, the files that the next checkpoint need not store again."""
         self._finder = SecretFinder({})
         self._secrets_in: dict[str, str | None] = {}
         """By their hashes, the files that have been searched, each with the secret that it holds."""
@@ -66,32 +64,35 @@ class Outbox:
         self._changed = threading.Condition()
         self._records: list[Record] = []
         self._uploads: list[CheckpointReport] = []
-        self._highest_step = -1
-        self._queued = self._written = 0
-        """Counts of records."""
+        self._progress: list[Record] = []
+        self._stored = self._listed = 0
+        """Counts of checkpoints."""
         self._over_quota = self._flushing = False
         self._busy = 0
         self._closed = False
         for lane in (self._write_records, self._store_checkpoints):
             threading.Thread(target=copy_context().run, args=[self._guarded, lane], name="outbox", daemon=True).start()
 
-    def record(self, method: Callable[..., None], *arguments: Any, **fields: Any) -> None:
-        """Queue a call of one of Ledger's methods."""
+    def record(self, record: Record) -> None:
+        """Of the progress that waits, only the newest is kept, and that which an event takes its step from."""
         with self._changed:
-            self._records.append(lambda writer: method(writer, *arguments, **fields))
-            self._queued += 1
+            if isinstance(record, ProgressReport):
+                self._progress = [record]
+            elif isinstance(record, MetricsReport | Printed):
+                self._records.append(record)
+            else:
+                self._records += [*self._progress, record]
+                self._progress = []
             self._changed.notify_all()
+
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        self.record(EventReport(kind=kind, message=message, step=step))
 
     def log(self, rank: int, lines: list[str]) -> None:
         self._log.add(rank, lines)
 
-    def resumed_from(self, checkpoint: Checkpoint) -> None:
-        files = checkpoint.files
-        self._places = {
-            file["sha256"]: {field: file[field] for field in _PLACE if field in file}
-            for file in files.values()
-            if "key" in file
-        }
+    def resumed_from(self, files: Json) -> None:
+        self._places = {file["sha256"]: {key: file[key] for key in _PLACE if key in file} for file in files.values()}
         self._secrets_in = {file["sha256"]: None for file in files.values() if file.get("private") is False}
         self._private_before = {name: file for name, file in files.items() if file.get("private")}
 
@@ -107,7 +108,7 @@ class Outbox:
     def checkpoint(self, report: CheckpointReport, below: Path) -> None:
         """Queue a checkpoint, whose files must lie in a folder of their own directly `below` the given one."""
         folder = (below / report.folder).resolve()
-        names = () if report.part and report.part.by_hash else report.files  # each is checked when it is opened, too
+        names = () if report.shard and report.shard.by_hash else report.files  # each is checked when it is opened, too
         inside = all((folder / name).resolve().is_relative_to(folder) for name in names)
         if not (inside and below.resolve() == folder.parent):
             raise CheckpointError(f"the checkpoint at step {report.step} has files outside its own folder")
@@ -127,8 +128,8 @@ class Outbox:
 
     @property
     def _shares_checkpoints(self) -> bool:
-        """Other workers' parts are of no use without this one's."""
-        return self._assignment.nodes > 1 and any(each.part for each in self._uploads)
+        """Other workers' shards are of no use without this one's."""
+        return self._assignment.nodes > 1 and any(each.shard for each in self._uploads)
 
     def flush(self, seconds: float) -> bool:
         """Once the workload has ended, wait for all to be delivered. Returns False if that takes longer."""
@@ -140,7 +141,8 @@ class Outbox:
             self._flushing = True
             self._changed.notify_all()
             return self._changed.wait_for(
-                lambda: bool(self.error) or not (self._records or self._uploads or self._busy), seconds
+                lambda: bool(self.error) or not (self._records or self._progress or self._uploads or self._busy),
+                seconds,
             )
 
     def close(self) -> None:
@@ -160,7 +162,7 @@ class Outbox:
             pass
         except Exception as error:
             if not (self._closed or isinstance(error, SupersededError)):
-                log.exception("Could not deliver for %s", self._claim.job_id)
+                log.exception("Could not deliver for %s", self._ticket.job_id)
             with self._changed:
                 self.error = self.error or error
                 self._changed.notify_all()
@@ -176,15 +178,18 @@ class Outbox:
             self._changed.notify_all()
 
     def _write_records(self) -> None:
-        number = 0
-        while True:
+        for number in itertools.count(1):
             with self._changed:
-                self._await(lambda: self._records)
+                self._await(lambda: self._records or self._progress)
+                self._records, self._progress = self._records + self._progress, []
                 batch, self._records = self._records[:MAX_BATCH], self._records[MAX_BATCH:]
-            number += 1
-            self._over_quota |= retry(partial(self._claim.write, number, batch), self._check_open)
-            self._written += len(batch)
+            began = time.monotonic()
+            self._over_quota |= retry(partial(self._plane.report, self._ticket, number, batch), self._check_open)
+            self._listed += sum(isinstance(each, StoredShard) for each in batch)
             self._done()
+            with self._changed:
+                pause = min(REST * (time.monotonic() - began), MAX_REST_SECONDS)
+                self._changed.wait_for(lambda: self._flushing or len(self._records) >= MAX_BATCH, pause)
 
     def _store_checkpoints(self) -> None:
         while True:
@@ -198,51 +203,51 @@ class Outbox:
                 self._store(upload)
             finally:
                 if self._closed:  # the attempt's garbage may have been collected before this upload ended
-                    retry(self._claim.abandon_objects)
+                    retry(partial(self._plane.abandon, self._ticket))
             self._done()
 
     def _store(self, upload: CheckpointReport) -> None:
-        began = time.monotonic()
-        prefix = f"{garbage.attempt_prefix(self._claim.job_id, self._claim.attempt)}/step-{upload.step}"
-        if upload.part or upload.step <= self._highest_step:  # it must not overwrite a checkpoint that may be listed
-            prefix += f"-{new_id('again')}"
-        self._highest_step = max(self._highest_step, upload.step)
-        fields: dict[str, Any] = upload.model_dump(exclude={"type", "folder", "part"}) | {"prefix": prefix}
+        began, node, shard = time.monotonic(), self._assignment.node, upload.shard
+        self._stored += 1
+        fields: dict[str, Any] = upload.model_dump(exclude={"type", "folder", "shard"})
         if self._finder:
             self._mark_private(upload, fields["files"])
-        if part := upload.part:
-            self._store_new_files(upload, prefix)
-            for file in fields["files"].values():
-                file |= self._places[file["sha256"]]
-            fields["untouched"] = part.untouched
-            self.record(AttemptWriter.commit_part, self._assignment.node, part.serial, fields, time.monotonic() - began)
-        else:
-            for name in upload.files:
-                self._put(upload, [name], f"{prefix}/{name}")
-            self.record(AttemptWriter.commit_checkpoint, fields, time.monotonic() - began)
+        self._store_new_files(upload, f"step-{upload.step}-{node}-{self._stored}")
+        for file in fields["files"].values():
+            file |= self._places[file["sha256"]]
+        record = StoredShard(
+            serial=shard.serial if shard else self._stored,
+            node=node,
+            shards=self._assignment.nodes if shard else 1,
+            fields=fields | {"untouched": shard.untouched if shard else []},
+            if_changed=bool(shard),
+            upload_seconds=time.monotonic() - began,
+        )
+        self.record(record)
         shutil.rmtree(upload.folder, ignore_errors=True)
         if self._room is not None:
             self._make_room()
 
-    def _store_new_files(self, upload: CheckpointReport, prefix: str) -> None:
+    def _store_new_files(self, upload: CheckpointReport, save: str) -> None:
         names = {file.sha256: name for name, file in upload.files.items()}
         sizes = {sha256: upload.files[name].size for sha256, name in names.items()}
-        at_hand = upload.part and upload.part.by_hash
+        at_hand = not upload.shard or upload.shard.by_hash
         places = packs.still_useful(self._places, sizes) if at_hand else dict(self._places)
-        new = {sha256: size for sha256, size in sizes.items() if sha256 not in places}
-        objects = {garbage.lone_key(prefix, number): each for number, each in enumerate(packs.objects(new))}
+        objects = list(packs.objects({sha256: size for sha256, size in sizes.items() if sha256 not in places}))
+
+        def put(number: int, hashes: list[str]) -> str:
+            first, *others = (names[sha256] for sha256 in hashes)
+            with _joined(upload, [first, *others]) if others else _opened(upload, first) as file:
+                write = partial(self._plane.write, self._ticket, save, number, file)
+                return retry(write, self._check_open, self._tell_of_outage)
+
         with ThreadPoolExecutor(4) as pool:
-            contents = ([names[sha256] for sha256 in hashes] for hashes in objects.values())
-            list(pool.map(partial(self._put, upload), contents, objects))
-        for key, hashes in objects.items():
+            keys = list(pool.map(put, itertools.count(), objects))
+        for key, hashes in zip(keys, objects, strict=True):
             *offsets, total = itertools.accumulate(map(sizes.__getitem__, hashes), initial=0)
             for sha256, offset in zip(hashes, offsets, strict=True):
                 places[sha256] = {"key": key} | ({"offset": offset, "pack": total} if len(hashes) > 1 else {})
         self._places = places
-
-    def _put(self, upload: CheckpointReport, names: list[str], key: str) -> None:
-        with _opened(upload, names[0]) if len(names) == 1 else _joined(upload, names) as file:
-            retry(partial(self._services.storage.put, key, file), self._check_open, self._tell_of_outage)
 
     def _mark_private(self, upload: CheckpointReport, files: Json) -> None:
         """`private` is False, or the name that others than the owner see in the file's place."""
@@ -262,7 +267,7 @@ class Outbox:
             if secret and not self._told_of_secret:
                 self._told_of_secret = True
                 message = f"{file['private']} holds the secret {secret}. Only the job's owner gets such files."
-                self.record(AttemptWriter.event, "private", message)
+                self.event("private", message)
 
     def _search(self, folder: Path, name: str) -> str | None:
         """A prediction job's folder lacks the files that were stored before."""
@@ -273,15 +278,12 @@ class Outbox:
     def _make_room(self) -> None:
         """Under a quota, the next checkpoint waits until this one is counted, and those that it replaces are gone."""
         with self._changed:
-            queued = self._queued
-            self._changed.wait_for(lambda: self._closed or self._written >= queued)
+            self._changed.wait_for(lambda: self._closed or self._listed >= self._stored)
         with suppress(PacelineError):  # the janitor will try again
-            garbage.collect(self._services.database, self._services.storage)
+            self._plane.make_room(self._ticket)
 
     def _tell_of_outage(self, error: Exception) -> None:
-        self.record(
-            AttemptWriter.event, "storage_outage", f"Checkpoints will wait on the worker's disk, because {error}"
-        )
+        self.event("storage_outage", f"Checkpoints will wait on the worker's disk, because {error}")
 
 
 def _opened(upload: CheckpointReport, name: str) -> IO[bytes]:

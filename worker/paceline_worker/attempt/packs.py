@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from paceline_control.storage import READ_BYTES
-from paceline_control.store.models import Json
+from paceline.plane.interface import Json
+from paceline_worker.attempt.ranges import RANGE_BYTES
 
 SMALL_BYTES = 1 << 18
 FEW_FILES = 32
@@ -28,11 +28,11 @@ def objects(sizes: Mapping[str, int]) -> Iterator[list[str]]:
     packed = small if len(small) > FEW_FILES else []
     yield from ([sha256] for sha256, size in sizes.items() if not packed or size > SMALL_BYTES)
     pack: list[str] = []
-    room = READ_BYTES
+    room = RANGE_BYTES
     for sha256 in packed:
         if sizes[sha256] > room:
             yield pack
-            pack, room = [], READ_BYTES
+            pack, room = [], RANGE_BYTES
         pack.append(sha256)
         room -= sizes[sha256]
     yield from [pack] if pack else []

@@ -16,13 +16,12 @@ from paceline.formats.files import code_folder
 from paceline.formats.files.streams import DataError
 from paceline.formats.files.unpacking import unpack
 from paceline.formats.roles import BUILTINS
+from paceline.plane.interface import Assignment, Ticket
+from paceline.plane.records import Meeting, Pinned, SpecReport
+from paceline.retries import retry
 from paceline.spec import WorkloadSpec
-from paceline.spec.training.pretrained import BASE, TOKEN
+from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
 from paceline.states import Outcome
-from paceline_control.retries import retry
-from paceline_control.store.accounts.users import ADMIN
-from paceline_control.store.queue.attempts import Assignment, Claim
-from paceline_control.store.queue.records import AttemptWriter
 from paceline_worker.attempt.fetching import Fetcher
 from paceline_worker.attempt.monitor import TICK_SECONDS
 from paceline_worker.attempt.outbox import Outbox
@@ -38,7 +37,7 @@ class Preparation:
     def __init__(
         self,
         context: WorkerContext,
-        claim: Claim,
+        ticket: Ticket,
         assignment: Assignment,
         spec: WorkloadSpec,
         outbox: Outbox,
@@ -48,10 +47,10 @@ class Preparation:
         """`check` raises when the attempt is no longer wanted. What is fetched stays on the disk while `held`."""
         self.listener: socket.socket | None = None
         """On rank 0's worker, the socket at the rendezvous."""
-        self._context, self._claim, self._assignment, self._spec = context, claim, assignment, spec
+        self._context, self._ticket, self._assignment, self._spec = context, ticket, assignment, spec
         self._outbox, self._check, self._held = outbox, check, held
-        self._settings = context.services.settings
-        self._fetcher = Fetcher(context.services, outbox, check)
+        self._settings = context.settings
+        self._fetcher = Fetcher(context.plane, ticket, outbox, check)
         self._sandbox = context.sandbox if spec.factories() else None
         self._owner_key = hashlib.sha256(assignment.owner.encode()).hexdigest()[:16]
         self._packages: Path | None = None
@@ -63,26 +62,25 @@ class Preparation:
             (scratch / folder).mkdir()
         values = self._secrets() if self._spec.factories() else {}
         address, interface = find_interface(LOOPBACK if assignment.nodes == 1 else self._context.advertise)
-        datasets = {role: self._dataset(role, name, scratch) for role, name in self._spec.uploads().items()}
+        spec, source = self._spec, self._spec.starts_from()
+        datasets = {role: self._dataset(role, name, scratch) for role, name in spec.uploads().items()}
         rendezvous = self._follow(scratch) if assignment.first_rank else self._lead(address, scratch)
-        if rendezvous.base:
-            datasets[BASE] = self._dataset(BASE, rendezvous.base, scratch)
         start = next((each for each in assignment.checkpoints if each.id == rendezvous.checkpoint), None)
         if start:
-            self._outbox.resumed_from(start)
+            self._outbox.resumed_from(start.files)
         self._outbox.watch_for(values, scratch / "resume")
         warm_start = None
-        if (source := self._spec.starts_from()) and (source.is_input or not start):
-            if not assignment.warm_start:
+        if source and (source.is_input or not start):
+            if not (pinned := self._fetcher.listing(source.field)):
                 fault = f"{source.field}.job: {source.job} is no longer shared with {assignment.owner}"
                 raise EndedEarlyError(Outcome.FAILED, fault, "data")
-            self._fetcher.warm_start(assignment.warm_start, warm_start := scratch / "warm-start")
-            if assignment.warm_start.base:  # it came with the checkpoint, whoever owns it
-                datasets[BASE] = self._dataset(BASE, assignment.warm_start.base, scratch, reader=ADMIN)
+            self._fetcher.warm_start(source.field, pinned, warm_start := scratch / "warm-start")
+        if BASE not in datasets and (spec.base_model() or BASE_FIELD in assignment.inputs):
+            datasets[BASE] = self._dataset(BASE, "the base model", scratch, BASE_FIELD)
         return Launch(
-            job_id=self._claim.job_id,
-            attempt=self._claim.attempt,
-            spec=self._spec.model_dump(mode="json") if rendezvous.base else assignment.spec,
+            job_id=self._ticket.job_id,
+            attempt=self._ticket.attempt,
+            spec=spec.model_dump(mode="json") if spec.base_model() else assignment.spec,
             datasets=datasets,
             scratch=scratch,
             checkpoints=scratch / "checkpoints",
@@ -107,11 +105,11 @@ class Preparation:
 
     def _lead(self, address: str, scratch: Path) -> Rendezvous:
         """Choose the checkpoint, the packages' versions and the place to meet, and tell the other workers."""
-        base = self._stock_base(scratch)
+        self._stock_base(scratch)
         checkpoint = self._fetcher.newest_whole(self._assignment.checkpoints, scratch / "resume")
         pins = self._install(self._assignment.pins, scratch)
         if pins and pins != self._assignment.pins:
-            self._outbox.record(AttemptWriter.pinned, pins)
+            self._outbox.record(Pinned(pins=pins))
         self.listener = self._held.enter_context(socket.create_server((address, 0), backlog=4096))
         # Bound, so that the kernel gives it to nobody else; not listening, so that the job can bind it too.
         spare = self._held.enter_context(socket.socket())
@@ -124,26 +122,23 @@ class Preparation:
             token=secrets.token_hex(16),
             checkpoint=checkpoint.id if checkpoint else None,
             pins=pins,
-            base=base,
         )
-        self._outbox.record(AttemptWriter.publish, rendezvous.model_dump())
+        self._outbox.record(Meeting(node=0, rendezvous=rendezvous.model_dump()))
         return rendezvous
 
-    def _stock_base(self, scratch: Path) -> str | None:
+    def _stock_base(self, scratch: Path) -> None:
         """Have a hub's model stored, and write its commit into the job's spec for every later attempt."""
         if not (network := self._spec.base_model()) or network.is_uploaded:
-            return None
-        tell = partial(self._outbox.record, AttemptWriter.event, "base")
-        stocker = BaseStocker(self._context.services, self._assignment, scratch, self._check)
-        dataset = stocker.stock(network, lambda: self._secrets().get(TOKEN), tell)
-        if network.pretrained != dataset.name:
-            network.pretrained = dataset.name
-            self._outbox.record(AttemptWriter.resolved, self._spec)
-        return dataset.id
+            return
+        stocker = BaseStocker(self._context, self._ticket, self._assignment, scratch, self._check)
+        commit = stocker.stock(network, lambda: self._secrets().get(TOKEN), partial(self._outbox.event, "base"))
+        if network.pretrained != commit:
+            network.pretrained = commit
+            self._outbox.record(SpecReport(spec=self._spec.model_dump(mode="json")))
 
     def _follow(self, scratch: Path) -> Rendezvous:
         """Wait for rank 0's worker to say where to meet, and get the checkpoint and the packages that it chose."""
-        while not (published := retry(self._claim.rendezvous, self._check)):
+        while not (published := retry(partial(self._context.plane.rendezvous, self._ticket), self._check)):
             self._check()
             time.sleep(TICK_SECONDS)
         rendezvous = Rendezvous(**published)
@@ -153,31 +148,30 @@ class Preparation:
         self._install(rendezvous.pins, scratch)
         return rendezvous
 
-    def _dataset(self, role: str, reference: str, scratch: Path, reader: str | None = None) -> LocalDataset:
+    def _dataset(self, role: str, reference: str, scratch: Path, field: str | None = None) -> LocalDataset:
         if reference in BUILTINS:
             return LocalDataset(name=reference, cache=self._decoding_cache(reference.replace(":", "-")))
-        reader = reader or self._assignment.owner
-        if not (dataset := retry(partial(self._claim.dataset, reference, reader), self._check)):
-            fault = f"{self._spec.field_of(role)}: {reference} was deleted, or is no longer shared with {reader}"
+        if not (dataset := self._fetcher.listing(field := field or self._spec.field_of(role))):
+            fault = f"{field}: {reference} was deleted, or is no longer shared with {self._assignment.owner}"
             raise EndedEarlyError(Outcome.FAILED, fault, "data")
         # With the count, as one file can be written to have the hash of several, and of another user's.
-        key = f"{dataset.sha256}-{'code' if dataset.by_hash else dataset.file_count}"
-        store = self._cached(f"code-{self._owner_key}" if dataset.by_hash else key)
-        listing, files = self._fetcher.dataset(dataset, store)
+        key = f"{dataset.sha256}-{'code' if dataset.is_code_folder else len(dataset.files)}"
+        store = self._cached(f"code-{self._owner_key}" if dataset.is_code_folder else key)
+        files = self._fetcher.dataset(field, dataset, store)
         local = LocalDataset(name=dataset.name, cache=self._decoding_cache(key), files=files)
         try:
             if role == "code" and (self._spec.unpacks_uploads or self._spec.packages):
                 limits = {"max_files": code_folder.MAX_FILES, "max_expanded_bytes": code_folder.MAX_BYTES}
                 local.folder = scratch / "work"
                 unpack(files, local.folder, self._settings.limits.model_copy(update=limits), self._check)
-                for file in (each for each in listing if each.get("executable")):
+                for file in (each for each in dataset.files.values() if each.get("executable")):
                     (local.folder / file["name"]).chmod(0o755)
                 for name in (each for each in files if Path(each).name == code_folder.EMPTY_MARK):
                     (local.folder / name).unlink()
             elif self._spec.unpacks_uploads:
                 local.folder = self._input(key, files)
         except DataError as error:
-            raise EndedEarlyError(Outcome.FAILED, f"{self._spec.field_of(role)}: {error}", "data") from None
+            raise EndedEarlyError(Outcome.FAILED, f"{field}: {error}", "data") from None
         return local
 
     def _input(self, key: str, files: dict[str, Path]) -> Path:
@@ -194,9 +188,7 @@ class Preparation:
 
     def _secrets(self) -> dict[str, str]:
         try:
-            return retry(
-                partial(self._context.services.secrets.values, self._assignment.owner, self._spec.secrets), self._check
-            )
+            return retry(partial(self._context.plane.secrets, self._ticket), self._check)
         except NotFoundError as error:
             raise EndedEarlyError(Outcome.FAILED, f"secrets: {error}", "environment") from None
 
@@ -207,9 +199,9 @@ class Preparation:
         wanted = Pins.model_validate(pins) if pins else None
         self._packages, found = installer.environment(self._spec, scratch / "work", wanted, self._held)
         if found != wanted:
-            self._outbox.record(AttemptWriter.event, "packages", f"It runs with {', '.join(found.packages)}.")
+            self._outbox.event("packages", f"It runs with {', '.join(found.packages)}.")
             if found.warning:
-                self._outbox.record(AttemptWriter.event, "warning", found.warning)
+                self._outbox.event("warning", found.warning)
         return found.model_dump()
 
     def _user_environment(

@@ -4,24 +4,22 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import IO
 
-from paceline.errors import ConflictError, NoRoomError
+from paceline.errors import NoRoomError
+from paceline.plane.interface import Assignment, Ticket
+from paceline.retries import retry
 from paceline.spec.training.pretrained import BASE_FIELD, PretrainedSpec
 from paceline.states import Outcome
-from paceline_control.retries import retry
-from paceline_control.services import Services
-from paceline_control.store.accounts.users import ADMIN
-from paceline_control.store.contents import pretrained
-from paceline_control.store.models import Dataset
-from paceline_control.store.queue.attempts import Assignment
 from paceline_worker.attempt.downloader import DownloadRequest, DownloadResult
 from paceline_worker.attempt.monitor import TICK_SECONDS
+from paceline_worker.context import WorkerContext
 from paceline_worker.lines import Masker
 from paceline_worker.runtime.forkserver import kill_tree
 from paceline_worker.status import EndedEarlyError
@@ -32,30 +30,32 @@ _PASSED = ("HF_*", "XDG_CACHE_HOME", "*_PROXY", "*_proxy", "SSL_CERT_*", "*_CA_B
 
 
 class BaseStocker:
-    def __init__(self, services: Services, assignment: Assignment, scratch: Path, check: Callable[[], None]) -> None:
-        self._services, self._assignment, self._scratch, self._check = services, assignment, scratch, check
+    def __init__(
+        self, context: WorkerContext, ticket: Ticket, assignment: Assignment, scratch: Path, check: Callable[[], None]
+    ) -> None:
+        self._plane, self._settings, self._ticket = context.plane, context.settings, ticket
+        self._assignment, self._scratch, self._check = assignment, scratch, check
 
-    def stock(self, network: PretrainedSpec, token: Callable[[], str | None], tell: Callable[[str], None]) -> Dataset:
-        """The dataset with the files of a hub's model. The hub is asked only if `network` names no stored commit."""
-        known = self._stored(network)
+    def stock(self, network: PretrainedSpec, token: Callable[[], str | None], tell: Callable[[str], None]) -> str:
+        """Make a hub's model the job's input, and return its ID@COMMIT. The hub is asked unless that is stored."""
+        known = retry(partial(self._plane.stored_models, self._ticket, network.repository), self._check)
         if network.pretrained in known:
-            return known[network.pretrained]
+            return self._use(network.pretrained, {})
         tell(f"Looking up {network.pretrained} on the hub. A commit that is not stored yet is downloaded now.")
-        assignment, settings = self._assignment, self._services.settings
+        assignment, settings = self._assignment, self._settings
         with TemporaryDirectory(dir=self._scratch) as folder, ExitStack() as stack:
             request = DownloadRequest(
                 reference=network.pretrained,
                 # The worker's own login belongs to whoever runs the service, and is not lent to other users.
-                token=token() or (None if assignment.owner == ADMIN else False),
+                token=token() or (None if assignment.by_admin else False),
                 folder=Path(folder, "model"),
-                stored=list(known),
+                stored=known,
                 max_bytes=min(settings.max_upload_bytes, sys.maxsize if assignment.room is None else assignment.room),
             )
             result = self._download(request, Path(folder))
             if result.fault and result.may_pass and known and not network.revision:
-                newest = max(known.values(), key=lambda each: each.number)
-                tell(f"{result.fault}, so the job takes the last commit that was stored, {newest.name}.")
-                return newest
+                tell(f"{result.fault}, so the job takes the last commit that was stored, {known[-1]}.")
+                return self._use(known[-1], {})
             deadline = time.monotonic() + MAX_LIMITED_SECONDS
             while (
                 result.reset_seconds is not None and (reset := time.monotonic() + result.reset_seconds + 1) < deadline
@@ -69,23 +69,15 @@ class BaseStocker:
                 raise EndedEarlyError(Outcome.LOST, result.fault)
             if result.fault:
                 raise EndedEarlyError(Outcome.FAILED, f"{BASE_FIELD}: {result.fault}", "data")
-            if result.reference in known:
-                return known[result.reference]
             files = {name: stack.enter_context(path.open("rb")) for name, path in result.files.items()}
-            try:
-                add = partial(self._services.datasets.add, assignment.owner, result.reference, files, once=True)
-                return retry(add, self._check)
-            except ConflictError:  # another job was quicker
-                return self._stored(network)[result.reference]
-            except NoRoomError as error:
-                raise EndedEarlyError(Outcome.FAILED, f"{BASE_FIELD}: {error}", "data") from None
+            return self._use(result.reference, files)
 
-    def _stored(self, network: PretrainedSpec) -> dict[str, Dataset]:
-        def read() -> dict[str, Dataset]:
-            with self._services.database.read() as session:
-                return pretrained.stored(session, self._assignment.owner, f"{network.repository}@")
-
-        return retry(read, self._check)
+    def _use(self, name: str, files: Mapping[str, IO[bytes]]) -> str:
+        try:
+            retry(partial(self._plane.use_model, self._ticket, name, files), self._check)
+        except NoRoomError as error:
+            raise EndedEarlyError(Outcome.FAILED, f"{BASE_FIELD}: {error}", "data") from None
+        return name
 
     def _download(self, request: DownloadRequest, folder: Path) -> DownloadResult:
         variables = {name: value for name, value in os.environ.items() if any(map(partial(fnmatchcase, name), _PASSED))}

@@ -9,18 +9,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, storable
 from paceline.logs import subject
+from paceline.plane.interface import Assignment, SupersededError, Ticket
+from paceline.plane.records import READY, Meeting
+from paceline.retries import retry
 from paceline.spec import WorkloadSpec, parse_job
 from paceline.states import Directive, Outcome
-from paceline_control.retries import retry
-from paceline_control.store.queue.attempts import Assignment, Claim, SupersededError
-from paceline_control.store.queue.records import AttemptWriter
 from paceline_worker.attempt.monitor import TICK_SECONDS, Monitor
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.preparation import Preparation
 from paceline_worker.context import WorkerContext
-from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe, storable
+from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe
 from paceline_worker.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -30,19 +30,10 @@ _UNRECORDED = ExitStatus(
 )
 
 
-_READY = "ready"
-"""In an attempt's rendezvous, the places of the workers that have all that they need in order to start."""
-
-
-def _mark_ready(writer: AttemptWriter, node: int) -> None:
-    published = writer.attempt.rendezvous or {}
-    writer.publish(published | {_READY: [*published.get(_READY, []), node]})
-
-
 class Supervisor:
     def __init__(self, context: WorkerContext, job_id: str, attempt: int) -> None:
         self._context = context
-        self._claim = Claim(context.services.database, context.info.id, job_id, attempt)
+        self._plane, self._ticket = context.plane, Ticket.new(context.info.id, job_id, attempt)
         self._directive = Directive.RUN
 
     def tell(self, directive: Directive) -> None:
@@ -52,11 +43,11 @@ class Supervisor:
 
     def run(self, late: bool) -> None:
         """`late` says that the attempt came from a heartbeat's reply, and not from the broker."""
-        claim, services = self._claim, self._context.services
-        subject.set({"job": claim.job_id, "attempt": claim.attempt, "worker": self._context.info.name})
+        ticket = self._ticket
+        subject.set({"job": ticket.job_id, "attempt": ticket.attempt, "worker": self._context.info.name})
         with suppress(SupersededError):
-            assignment = retry(claim.take)
-            log.info("Took attempt %d of %s.", claim.attempt, claim.job_id)
+            assignment = retry(partial(self._plane.claim, ticket))
+            log.info("Took attempt %d of %s.", ticket.attempt, ticket.job_id)
             try:
                 status = self._run_and_deliver(assignment, late)
             except Exception as error:
@@ -64,17 +55,14 @@ class Supervisor:
             if status.outcome is Outcome.STOPPED:  # the cause is shown only where no user asked for the stop
                 status = ExitStatus(Outcome.STOPPED, f'the worker "{self._context.info.name}" handed it back')
             self._end(status)
-            log.info("Attempt %d of %s is over: %s.", claim.attempt, claim.job_id, status.outcome or "done")
-            services.scheduler.wake()
-            services.sweeper.wake()
-            services.janitor.wake()
+            log.info("Attempt %d of %s is over: %s.", ticket.attempt, ticket.job_id, status.outcome or "done")
 
     def _end(self, status: ExitStatus) -> None:
         """The worker's lease keeps the job running and its devices held until this succeeds, so it never gives up."""
         for each in itertools.chain([status], itertools.repeat(_UNRECORDED)):
             try:
                 message = each.message and storable(each.message[:MAX_MESSAGE])
-                return retry(partial(self._claim.end, each.outcome, message, each.error_kind))
+                return retry(partial(self._plane.end, self._ticket, each.outcome, message, each.error_kind))
             except SupersededError:
                 raise
             except Exception:
@@ -82,22 +70,22 @@ class Supervisor:
                 time.sleep(1)
 
     def _run_and_deliver(self, assignment: Assignment, late: bool) -> ExitStatus:
-        claim, context = self._claim, self._context
-        asked, longest = assignment.spec.get("grace_seconds", 0), context.services.settings.longest_grace
+        ticket, context = self._ticket, self._context
+        asked, longest = assignment.spec.get("grace_seconds", 0), context.settings.longest_grace
         if asked > longest:
             assignment = replace(assignment, spec=assignment.spec | {"grace_seconds": longest})
         spec = parse_job(assignment.spec)
         with (
-            context.disk.scratch(claim.job_id) as scratch,
-            closing(Outbox(claim, context.services, spec.checkpoint.keep_last, assignment)) as self._outbox,
+            context.disk.scratch(ticket.job_id) as scratch,
+            closing(Outbox(self._plane, ticket, spec.checkpoint.keep_last, assignment)) as self._outbox,
         ):
             if asked > longest and not assignment.node:
                 limit = "as PACELINE_MAX_GRACE_SECONDS allows no more"
                 message = f"It gets {longest:g} of its {asked:g} grace_seconds, {limit}."
-                self._outbox.record(AttemptWriter.event, "warning", message)
+                self._outbox.event("warning", message)
             if late:
                 message = "The broker's message did not arrive, so the worker took the job from the database."
-                self._outbox.record(AttemptWriter.event, "message_lost", message)
+                self._outbox.event("message_lost", message)
             try:
                 status = self._run_workload(assignment, spec, scratch)
             except Exception as error:
@@ -106,7 +94,7 @@ class Supervisor:
                 pass
             failure = self._outbox.error
         if self._directive is Directive.DROP or isinstance(failure, SupersededError):
-            retry(claim.abandon_objects)
+            retry(partial(self._plane.abandon, ticket))
             return ExitStatus(Outcome.STOPPED)
         return _status_of(failure) if failure else status
 
@@ -123,7 +111,7 @@ class Supervisor:
         if spec.factories() and (refusal := self._why_no_own_code()):
             return ExitStatus(Outcome.FAILED, f'the worker "{context.info.name}" {refusal}', "user_code")
         with ExitStack() as held:
-            preparation = Preparation(context, self._claim, assignment, spec, self._outbox, self._check, held)
+            preparation = Preparation(context, self._ticket, assignment, spec, self._outbox, self._check, held)
             launch = preparation.launch(scratch)
             for device in assignment.devices:
                 while not context.devices[device].acquire(timeout=TICK_SECONDS):
@@ -137,7 +125,7 @@ class Supervisor:
                 workload.start(preparation.listener)
                 if preparation.listener:
                     preparation.listener.close()
-                monitor = Monitor(workload, spec, self._outbox, context.services.settings)
+                monitor = Monitor(workload, spec, self._outbox, context.settings)
                 status = monitor.run(self._current_directive)
             speakers = itertools.cycle(workload.ranks)  # one process may speak for all of the devices
             endings = {device: monitor.endings.get(next(speakers)) for device in assignment.devices}
@@ -145,13 +133,14 @@ class Supervisor:
 
     def _await_other_workers(self, assignment: Assignment) -> None:
         """Ranks that started now would seem to stall for as long as another worker downloads or installs."""
-        self._outbox.record(_mark_ready, assignment.node)
-        while len((retry(self._claim.rendezvous, self._check) or {}).get(_READY, [])) < assignment.nodes:
+        self._outbox.record(Meeting(node=assignment.node))
+        told = partial(self._plane.rendezvous, self._ticket)
+        while len((retry(told, self._check) or {}).get(READY, [])) < assignment.nodes:
             self._check()
             time.sleep(TICK_SECONDS)
 
     def _why_no_own_code(self) -> str | None:
-        if not self._context.services.settings.allow_user_code:
+        if not self._context.settings.allow_user_code:
             return "runs own code only with PACELINE_ALLOW_USER_CODE=true or sandboxed"
         sandbox = self._context.sandbox
         return f"runs no own code, as {sandbox.fault}" if sandbox and sandbox.fault else None
@@ -160,6 +149,8 @@ class Supervisor:
 def _status_of(error: Exception) -> ExitStatus:
     if isinstance(error, EndedEarlyError):
         return error.status
+    if isinstance(error, SupersededError):
+        return ExitStatus(Outcome.STOPPED)
     if isinstance(error, OSError | PacelineError):  # this machine's fault, so another attempt may do better
         return ExitStatus(Outcome.LOST, str(error))
     log.error("An attempt failed in the worker", exc_info=error)

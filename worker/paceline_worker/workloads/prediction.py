@@ -126,14 +126,16 @@ class _Predicting:
         self._pending, self._written = [], self._row
 
     def _save(self) -> None:
-        """Each worker reports a part of the checkpoint, and rank 0's has all the files."""
+        """Each worker reports a shard of the checkpoint, and rank 0's has all the files."""
         launch, self._saves, self._saved_at = self._rank.launch, self._saves + 1, time.monotonic()
         if self._rank.number != min(launch.devices):
             return
         (folder := launch.checkpoints / f"save-{self._saves}").mkdir()
         if self._rank.number == 0:  # those of earlier attempts are stored already
             shutil.copytree(self._parts, Path(folder, FOLDER), copy_function=os.link)
-        part = messages.PartOfCheckpoint(serial=self._saves, untouched=[])
+        shard = messages.ShardOfCheckpoint(serial=self._saves, untouched=[])
         files = self._files if self._rank.number == 0 else {}
-        report = messages.CheckpointReport(folder=folder, files=files, step=self._row, seconds=self._seconds, part=part)
+        report = messages.CheckpointReport(
+            folder=folder, files=files, step=self._row, seconds=self._seconds, shard=shard
+        )
         self._rank.channel.send(report)

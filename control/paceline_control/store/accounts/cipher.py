@@ -12,10 +12,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, NotFoundError, PacelineError
+from paceline.errors import ConflictError, MissingObjectError, NotFoundError, PacelineError
 from paceline.home import Home
 from paceline.settings import MEMORY_BROKER, Settings
-from paceline_control.storage import MissingObjectError, Storage
+from paceline_control.storage import Storage
 from paceline_control.store import fingerprints
 from paceline_control.store.database import Database, one_at_a_time
 from paceline_control.store.models import Channel, Secret

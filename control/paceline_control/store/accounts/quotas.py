@@ -11,7 +11,7 @@ from paceline.spec import SpecError
 from paceline.spec.workload import WorkloadSpec
 from paceline.states import State
 from paceline_control.store.database import one_at_a_time
-from paceline_control.store.models import Checkpoint, CodeFile, Dataset, Job, Transfer, User, WarmStart
+from paceline_control.store.models import Checkpoint, CodeFile, Dataset, Input, Job, Transfer, User
 
 ADMIN = "admin"
 """The user whose token is PACELINE_TOKEN. It has a row, to own things and to take turns, but no limits."""
@@ -50,10 +50,10 @@ def _bytes_at_rest(session: Session, owner: str) -> int:
     code = select(func.sum(CodeFile.size)).where(CodeFile.owner == owner)
     jobs = select(func.sum(Job.stored_bytes)).where(Job.owner == owner)
     pins = union(
-        select(WarmStart.prefix, WarmStart.size).where(WarmStart.owner == owner),
-        select(Transfer.prefix, Transfer.size).where(Transfer.owner == owner, Transfer.job_id.is_not(None)),
+        select(Input.checkpoint_id, Input.size).where(Input.owner == owner, Input.checkpoint_id.is_not(None)),
+        select(Transfer.id, Transfer.size).where(Transfer.owner == owner, Transfer.job_id.is_not(None)),
     ).subquery()
-    dropped = select(func.sum(pins.c.size)).where(~exists().where(Checkpoint.prefix == pins.c.prefix))
+    dropped = select(func.sum(pins.c.size)).where(~exists().where(Checkpoint.id == pins.c.checkpoint_id))
     return sum(int(session.scalar(each) or 0) for each in (uploads, code, jobs, dropped))
 
 

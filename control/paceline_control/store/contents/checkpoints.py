@@ -1,39 +1,17 @@
 """The checkpoints that have been committed, and which of them are kept."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
+from paceline.plane.retention import best_of, surplus
 from paceline.spec.fields import unknown
 from paceline_control.store.contents import garbage
 from paceline_control.store.database import Database
 from paceline_control.store.models import Checkpoint, Job
 from paceline_control.store.queue.lifecycle import find_job
-
-
-class Ranked(Protocol):
-    @property
-    def improved(self) -> bool: ...
-
-    @property
-    def step(self) -> int: ...
-
-
-Kept = TypeVar("Kept", bound=Ranked)
-
-
-def best_of(checkpoints: Sequence[Kept]) -> Kept | None:
-    """Of checkpoints in the order in which they were made, the best; the latest, if none has been scored."""
-    return next((each for each in reversed(checkpoints) if each.improved), checkpoints[-1] if checkpoints else None)
-
-
-def surplus(checkpoints: Sequence[Kept], keep_last: int) -> list[Kept]:
-    """Nor is the furthest let go of, which is an earlier one if a script has started again from its beginning."""
-    best, furthest = best_of(checkpoints), max(reversed(checkpoints), key=lambda each: each.step, default=None)
-    return [each for each in checkpoints[:-keep_last] if each is not best and each is not furthest]
 
 
 def of_job(session: Session, job_id: str) -> Sequence[Checkpoint]:
@@ -66,10 +44,8 @@ def add(session: Session, job: Job, checkpoint: Checkpoint) -> None:
 
 def stored_bytes(checkpoints: Sequence[Checkpoint], beside: Sequence[Checkpoint] = ()) -> int:
     """A file that several of them share counts once, and one that they share with those `beside` them does not."""
-    objects: dict[str, int] = {}
-    for prefix, files in ((each.prefix, each.files) for each in checkpoints):
-        objects |= {garbage.key_of(prefix, name, file): file.get("pack", file["size"]) for name, file in files.items()}
-    shared = {file.get("key") for each in beside for file in each.files.values()} if objects else set()
+    objects = {file["key"]: file.get("pack", file["size"]) for each in checkpoints for file in each.files.values()}
+    shared = {file["key"] for each in beside for file in each.files.values()} if objects else set()
     return sum(size for key, size in objects.items() if key not in shared)
 
 
@@ -78,7 +54,7 @@ def remove(session: Session, job: Job, checkpoints: Sequence[Checkpoint]) -> Non
     job.stored_bytes = max(0, job.stored_bytes - stored_bytes(checkpoints, beside=kept))
     for checkpoint in checkpoints:
         session.delete(checkpoint)
-        garbage.discard_files(session, checkpoint.prefix, checkpoint.files, [each.files for each in kept])
+        garbage.discard_files(session, checkpoint.files, [each.files for each in kept])
     job.best_metrics = best.metrics if (best := best_of(kept)) else {}
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import IO, Any, TypeVar
 
-from sqlalchemy import Text, cast, delete, false, func, select
+from sqlalchemy import delete, false, func, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NoRoomError, NotFoundError
@@ -24,18 +24,16 @@ from paceline.spec import JobSpec, SpecError, validate
 from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
 from paceline.spec.workload import WorkloadSpec
-from paceline.states import LIVE
 from paceline_control.sources import open_source
 from paceline_control.storage import Storage, StorageError, UnreachableObjectError
 from paceline_control.store import counters
 from paceline_control.store.accounts import quotas
-from paceline_control.store.accounts.projects import check_member, check_owner, readers_of, seen_by, sees
-from paceline_control.store.accounts.users import ADMIN, find_user
-from paceline_control.store.contents import code_files, garbage, pretrained
+from paceline_control.store.accounts.projects import check_member, check_owner, seen_by
+from paceline_control.store.accounts.users import find_user
+from paceline_control.store.contents import code_files, garbage, inputs, pretrained
 from paceline_control.store.database import Database, now, one_at_a_time
-from paceline_control.store.models import CodeFile, Counter, Dataset, Garbage, Job, Json, Sweep, Transfer, new_id
+from paceline_control.store.models import CodeFile, Counter, Dataset, Garbage, Json, Transfer, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
-from paceline_control.store.prepared import Transactions, spec_of
 from paceline_control.store.queue.lifecycle import find_job
 
 UPLOAD_SECONDS = 86_400
@@ -140,6 +138,16 @@ class Datasets:
             return dataset.files
         return list(json.load(self._storage.open(listing_key(dataset.id))))
 
+    def objects(self, dataset: Dataset) -> Json:
+        """Its files by name, each with its object's `key`: in its source, if it is registered."""
+        files = self.listing(dataset)
+        shared = self.code_keys(dataset.owner, {file["sha256"] for file in files}) if dataset.by_hash else {}
+        keys = (shared.get(file["sha256"], file_key(dataset.id, index)) for index, file in enumerate(files))
+        return {
+            file["name"]: file | {"key": file["name"] if dataset.source else key}
+            for file, key in zip(files, keys, strict=True)
+        }
+
     def _create(
         self,
         dataset: Dataset,
@@ -213,7 +221,7 @@ class Datasets:
 
     def base_of(self, job_id: str) -> Dataset:
         with self._database.read() as session:
-            return pretrained.of_job(session, find_job(session, job_id))
+            return inputs.base_of(session, find_job(session, job_id))
 
     def page(self, caller: str, window: Window, **equal: str | None) -> Page[Dataset]:
         with self._database.read() as session:
@@ -231,26 +239,17 @@ class Datasets:
     def delete(self, caller: str, reference: str) -> None:
         check_owner(caller, dataset := self.get(caller, reference))
         code = {file["sha256"] for file in self.listing(dataset)} if dataset.by_hash else set()
-        transactions = Transactions(self._database)
-
-        def remove(session: Session) -> None:
+        with self._database.write() as session:
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
             if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update()):
                 raise NotFoundError(f'the dataset "{reference}" has just been deleted')
-            _check_unused(session, find_dataset(session, dataset.id, caller), caller)
+            inputs.check_unused(session, find_dataset(session, dataset.id, caller), caller)
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
             garbage.discard(session, garbage.dataset_prefix(dataset.id))
             counters.count(session, _DELETIONS)
             if code:
                 one_at_a_time(session, f"user {dataset.owner}")
                 code_files.release(session, dataset.owner, code)
-
-        with self._database.read() as session:
-            _check_unused(session, dataset, caller)  # which mostly refuses at the first of many jobs
-            specs = session.scalars(select(Job.spec).where(pretrained.may_need(session, dataset))).all()
-        for spec in specs:
-            transactions.parse_ahead(spec)
-        transactions.write(remove)
 
     def deletions(self) -> float:
         """How many datasets have ever been deleted."""
@@ -266,18 +265,6 @@ class Datasets:
                 for start in range(0, len(asked), 1000):
                     missing -= set(session.scalars(select(column).where(column.in_(asked[start : start + 1000]))))
         return missing
-
-
-def _check_unused(session: Session, dataset: Dataset, caller: str) -> None:
-    pretrained.check_unneeded(session, dataset)
-    for job in session.scalars(select(Job).where(Job.state.in_(LIVE), pretrained.may_need(session, dataset))):
-        if dataset.id in spec_of(session, job).uploads().values():
-            other = "the administrator" if job.owner == ADMIN else job.owner
-            known_as = f'("{job.name}")' if sees(session, caller, job) else f"of {other}"
-            raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
-    sweeps = select(Sweep.id).where(Sweep.state.in_(LIVE), cast(Sweep.spec, Text).contains(dataset.id))
-    if sweep_id := session.scalar(sweeps.where(Sweep.owner.in_(readers_of(session, dataset))).limit(1)):
-        raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")
 
 
 def find_dataset(session: Session, reference: str, caller: str, project: str | None = None) -> Dataset:

@@ -12,11 +12,11 @@ from paceline_control.store.models import (
     Allocation,
     Backup,
     Checkpoint,
-    CheckpointPart,
+    CheckpointShard,
     Garbage,
+    Input,
     Json,
     Transfer,
-    WarmStart,
 )
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,8 @@ def attempt_prefix(job_id: str, attempt: int) -> str:
     return f"{job_prefix(job_id)}/attempt-{attempt}"
 
 
-def key_of(prefix: str, name: str, file: Json) -> str:
-    """Where a file of the checkpoint at `prefix` lies."""
-    return str(file.get("key") or f"{prefix}/{name}")
+def is_of_job(key: str, job_id: str) -> bool:
+    return key.startswith(f"{job_prefix(job_id)}/") and ".." not in key
 
 
 def lone_key(prefix: str, label: object) -> str:
@@ -53,19 +52,14 @@ def folder_of(key: str) -> str:
     return key.rpartition("/")[0]
 
 
-def _folders(prefix: str, files: Json) -> set[str]:
-    return {folder_of(file["key"]) if "key" in file else prefix for file in files.values()} or {prefix}
-
-
-def discard_files(session: Session, prefix: str, files: Json, kept: Iterable[Json] = ()) -> None:
+def discard_files(session: Session, files: Json, kept: Iterable[Json] = ()) -> None:
     """Discard a checkpoint's files, but for those that it shares with the `kept` ones.
 
     The sweep also spares those that anything else still has.
     """
-    spared = {file["key"] for each in kept for file in each.values() if "key" in file}
-    doomed = _folders(prefix, {name: file for name, file in files.items() if file.get("key") not in spared})
-    for each in {folder if folder == prefix else folder_of(folder) for folder in doomed}:
-        discard(session, each)
+    spared = {file["key"] for each in kept for file in each.values()}
+    for save in {folder_of(folder_of(file["key"])) for file in files.values() if file["key"] not in spared}:
+        discard(session, save)
 
 
 def discard(session: Session, prefix: str, delay: float = 0.0) -> None:
@@ -129,24 +123,24 @@ def _end_lapsed_transfers(database: Database) -> None:
     for transfer_id in found:
         with database.write() as session:
             ending = delete(Transfer).where(Transfer.id == transfer_id, lapsed).returning(Transfer)
-            if (ended := session.scalar(ending)) and ended.prefix and ended.checkpoint:
-                discard_files(session, ended.prefix, ended.checkpoint["files"])
+            if (ended := session.scalar(ending)) and ended.checkpoint:
+                discard_files(session, ended.checkpoint["files"])
 
 
 def _in_use(database: Database, prefix: str) -> set[str]:
     """The prefixes that must stay, of the job that `prefix` belongs to."""
     job_id = prefix.split("/")[1]
-    # In this order: a part becomes a checkpoint, and a warm start or a download is committed before its checkpoint
-    # can be removed.
-    part = CheckpointPart.fields
+    # In this order: a shard becomes a checkpoint, and an input or a download is committed before its checkpoint can
+    # be removed.
     users = (
-        select(part["prefix"], part["files"]).where(CheckpointPart.job_id == job_id),
-        select(Checkpoint.prefix, Checkpoint.files).where(Checkpoint.job_id == job_id),
-        select(WarmStart.prefix, WarmStart.files).where(WarmStart.source_job_id == job_id),
-        select(Transfer.prefix, Transfer.checkpoint["files"]).where(Transfer.job_id == job_id),
+        select(CheckpointShard.fields["files"]).where(CheckpointShard.job_id == job_id),
+        select(Checkpoint.files).where(Checkpoint.job_id == job_id),
+        select(Input.files).where(Input.source_job_id == job_id),
+        select(Transfer.checkpoint["files"]).where(Transfer.job_id == job_id),
     )
     with database.read() as session:
-        return {each for query in users for row in session.execute(query) for each in _folders(*row)}
+        listings = (files for query in users for files in session.scalars(query))
+        return {folder_of(file["key"]) for files in listings for file in files.values()}
 
 
 def _sweep(storage: Storage, prefix: str, in_use: set[str], above: set[str]) -> list[str]:

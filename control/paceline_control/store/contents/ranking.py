@@ -1,8 +1,11 @@
 """Ranks a script's checkpoints. A trainer ranks its own, but a script may report a score after it has saved."""
 
+from collections.abc import Mapping
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from paceline.plane.retention import best_of
 from paceline.spec.script import is_as_good
 from paceline_control.store.contents import checkpoints
 from paceline_control.store.models import Checkpoint, Job, Json, Metrics, new_id
@@ -33,14 +36,15 @@ def _add_results(session: Session, job: Job, best: Checkpoint, final: Checkpoint
     lifecycle.add_event(session, job, "best", f"{message} `--checkpoint latest` downloads the last state.")
 
 
-def score_at(session: Session, job: Job, step: int, values: Json) -> None:
-    """Give values to the checkpoint that this attempt has saved at their step, if there is one."""
-    saved = (Checkpoint.job_id == job.id, Checkpoint.step == step, Checkpoint.attempt == job.attempt)
-    found = session.scalar(select(Checkpoint).where(*saved).order_by(Checkpoint.number.desc()).limit(1))
-    if found and "watch" in found.details and found.details["explicit"]:
-        found.metrics = found.metrics | values
-        _judge(session, job, found)
-        job.best_metrics = (checkpoints.best_of(checkpoints.of_job(session, job.id)) or found).metrics
+def score(session: Session, job: Job, values: Mapping[int, Json]) -> None:
+    """Give the values of each step to the last checkpoint that this attempt has saved there, if there is one."""
+    saved = (Checkpoint.job_id == job.id, Checkpoint.step.in_(values), Checkpoint.attempt == job.attempt)
+    latest = {each.step: each for each in session.scalars(select(Checkpoint).where(*saved).order_by(Checkpoint.number))}
+    for found in latest.values():
+        if "watch" in found.details and found.details["explicit"]:
+            found.metrics = found.metrics | values[found.step]
+            _judge(session, job, found)
+            job.best_metrics = (best_of(checkpoints.of_job(session, job.id)) or found).metrics
 
 
 def _judge(session: Session, job: Job, new: Checkpoint) -> Checkpoint | None:

@@ -65,10 +65,10 @@ class Transfers:
             job = find_job(session, job_id, lock=True)  # whoever removes a checkpoint holds this lock
             held = select(Transfer).where(Transfer.id == which, Transfer.job_id == job.id).with_for_update()
             if (earlier := session.scalar(held)) and earlier.checkpoint:
-                found = Checkpoint(id=earlier.id, job_id=job.id, prefix=earlier.prefix, **earlier.checkpoint)
+                found = Checkpoint(id=earlier.id, job_id=job.id, **earlier.checkpoint)
             else:
                 found, _ = checkpoints.find(session, job.id, which)
-            row = {"id": found.id, "owner": job.owner, "size": found.size, "job_id": job.id, "prefix": found.prefix}
+            row = {"id": found.id, "owner": job.owner, "size": found.size, "job_id": job.id}
             kept = {name: getattr(found, name) for name in ("step", "files", "created_at")}
             kept["details"] = {"links": (found.details or {}).get("links", {})}
             lease = {"expires_at": now(session) + self._seconds}

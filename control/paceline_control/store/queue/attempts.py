@@ -1,66 +1,35 @@
 """What a worker reads and writes for an attempt. Every write is fenced by the worker's allocation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-from sqlalchemy import or_, select, update
+from sqlalchemy import delete, or_, select, update
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
+from paceline.plane.interface import Assignment, ListedCheckpoint, SupersededError, Ticket
+from paceline.plane.records import Record
+from paceline.spec.training.pretrained import BASE_FIELD
 from paceline.states import Outcome
 from paceline_control.store.accounts import quotas
-from paceline_control.store.accounts.projects import seen_by
-from paceline_control.store.accounts.users import find_user
-from paceline_control.store.contents import checkpoints, garbage, warm_starts
+from paceline_control.store.accounts.users import ADMIN, find_user
+from paceline_control.store.contents import checkpoints, garbage, inputs
 from paceline_control.store.database import Database, now
-from paceline_control.store.models import Allocation, Attempt, Checkpoint, Dataset, Job, Json, WarmStart, Worker, new_id
+from paceline_control.store.models import Allocation, Attempt, Input, Job, Json, Worker
 from paceline_control.store.queue import lifecycle
 from paceline_control.store.queue.records import AttemptWriter
-
-
-class SupersededError(Exception):
-    """The worker's allocation of this attempt is gone, and so it may change nothing."""
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """All that a worker needs in order to run its allocation."""
-
-    spec: Json
-    owner: str
-    pins: Json | None
-    pause_at: Json | None
-    nodes: int
-    """The number of the attempt's workers."""
-    node: int
-    """This worker's place among them, from 0."""
-    ranks: int
-    first_rank: int
-    devices: list[int]
-    threads: int
-    checkpoints: Sequence[Checkpoint]
-    warm_start: WarmStart | None
-    room: int | None
-    """The bytes that the job's owner may yet store, if there is a limit."""
-
-
-Record = Callable[[AttemptWriter], None]
 
 
 class Claim:
     """A worker's hold on its allocation of one attempt. Each method is safe to call again after an outage."""
 
-    def __init__(self, database: Database, worker_id: str, job_id: str, attempt: int) -> None:
-        self.job_id = job_id
-        self.attempt = attempt
+    def __init__(self, database: Database, ticket: Ticket) -> None:
         self._database = database
-        self._worker_id = worker_id
-        self._token = new_id("claim")
+        self._worker_id, self.job_id, self.attempt, self._token = ticket
         self._allocation = (
-            Allocation.job_id == job_id,
-            Allocation.attempt == attempt,
-            Allocation.worker_id == worker_id,
+            Allocation.job_id == self.job_id,
+            Allocation.attempt == self.attempt,
+            Allocation.worker_id == self._worker_id,
         )
 
     def take(self) -> Assignment:
@@ -77,6 +46,7 @@ class Claim:
             return Assignment(
                 spec=job.spec,
                 owner=job.owner,
+                by_admin=job.owner == ADMIN,
                 pins=job.pins,
                 pause_at=job.pause_at,
                 nodes=len(job.workers),
@@ -85,33 +55,40 @@ class Claim:
                 first_rank=allocation.first_rank,
                 devices=allocation.devices,
                 threads=job.threads or 1,
-                checkpoints=checkpoints.of_job(session, job.id),
-                warm_start=warm_starts.of_job(session, job.id),
+                checkpoints=[
+                    ListedCheckpoint(each.id, each.step, each.seconds, each.details, each.files)
+                    for each in checkpoints.of_job(session, job.id)
+                ],
+                inputs=list(session.scalars(select(Input.field).where(Input.job_id == job.id))),
                 room=quotas.room_left(session, find_user(session, job.owner)),
             )
 
-    def dataset(self, dataset_id: str, owner: str) -> Dataset | None:
-        """None if it is no longer shared with the job's `owner`."""
+    def job(self) -> Job:
         with self._database.read() as session:
-            return session.scalar(select(Dataset).where(Dataset.id == dataset_id, seen_by(session, owner, Dataset)))
+            held = select(Job).join(Allocation).where(*self._allocation, Allocation.claim == self._token)
+            if not (job := session.scalar(held)):
+                raise SupersededError
+            return job
 
     def rendezvous(self) -> Json | None:
         with self._database.read() as session:
             attempt = session.get(Attempt, (self.job_id, self.attempt))
             return attempt.rendezvous if attempt else None
 
-    def write(self, batch: int, records: Sequence[Record]) -> bool:
-        """Apply the records of batch number `batch`, once. Batches count up from 1.
+    def use_base(self, dataset_id: str, lasting: bool) -> None:
+        with self._fenced() as (writer, _):
+            writer.session.execute(delete(Input).where(Input.job_id == self.job_id, Input.field == BASE_FIELD))
+            writer.session.add(
+                inputs.row(writer.job.owner, BASE_FIELD, dataset_id, job_id=self.job_id, lasting=lasting)
+            )
 
-        Returns whether they left the job's owner out of room.
-        """
-        with self._fenced() as (writer, allocation):
+    def write(self, batch: int, records: Sequence[Record]) -> bool:
+        with self._fenced(bulk=True) as (writer, allocation):
             before = writer.job.stored_bytes
             if batch > allocation.batches:
                 allocation.batches = batch
                 writer.job.revision += 1
-                for record in records:
-                    record(writer)
+                writer.apply(records)
             return writer.job.stored_bytes > before and writer.pause_if_over_quota()
 
     def end(self, outcome: Outcome | None, message: str | None = None, error_kind: str | None = None) -> None:
@@ -124,8 +101,8 @@ class Claim:
             garbage.discard_attempt(session, self.job_id, self.attempt)
 
     @contextmanager
-    def _fenced(self) -> Iterator[tuple[AttemptWriter, Allocation]]:
-        with self._database.write() as session:
+    def _fenced(self, bulk: bool = False) -> Iterator[tuple[AttemptWriter, Allocation]]:
+        with self._database.write(bulk) as session:
             job = self._lock_job(session)
             if not (
                 allocation := session.scalar(

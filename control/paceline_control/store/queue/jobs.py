@@ -19,9 +19,9 @@ from paceline.states import AT_REST, ENDED, State, Stop
 from paceline_control.store.accounts import quotas, secrets
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN, find_user
-from paceline_control.store.contents import checkpoints, datasets, garbage, warm_starts
+from paceline_control.store.contents import checkpoints, datasets, garbage, inputs, warm_starts
 from paceline_control.store.database import Database, now
-from paceline_control.store.models import Figure, Job, Json, Metrics, Sweep, User, WarmStart, new_id
+from paceline_control.store.models import Figure, Input, Job, Json, Metrics, Sweep, User, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.prepared import Transactions, prepared
 from paceline_control.store.queue import labels, lifecycle
@@ -60,7 +60,7 @@ class Jobs:
         """A refusal comes before anything is changed."""
         self.check_queue(session)
         user = find_user(session, owner)
-        spec, warm_start = self.as_stored(session, user, spec)
+        spec, pinned = self.as_stored(session, user, spec)
         quotas.admit_job(session, user)
         job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, **columns, **labels.columns(spec))
         job.folded_name, job.given = labels.folded(job.name), given and as_given(given, pins_of(spec))
@@ -70,9 +70,10 @@ class Jobs:
         session.flush()
         if spec.tags:
             labels.index_tags(session, Job.id == job.id, spec.tags)
-        if warm_start:
-            warm_start.job_id = job.id
-            session.add(warm_start)
+        inputs.record(session, job, spec)
+        for each in pinned:
+            each.job_id = job.id
+            session.add(each)
         add_event(session, job, "submitted", "Submitted.")
         if note := quotas.priority_note(user, spec):
             add_event(session, job, "warning", note)
@@ -195,6 +196,7 @@ class Jobs:
                 job.given, {path: value for path, value in paths.items() if path != "git" or "git" in job.given}
             )
         set_spec(job, after)
+        inputs.record(session, job, after)
         move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
         job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
         for note in notes:
@@ -222,7 +224,7 @@ class Jobs:
         if fault := secrets.missing(session, owner, spec.secrets):
             raise SpecError({"secrets": fault})
 
-    def as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, WarmStart | None]:
+    def as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, list[Input]]:
         labels.check(session, user.name, spec)
         if (start := spec.starts_from()) and (source_job := warm_starts.source_of(session, start, user.name)):
             spec = spec.given_source(source_job)
@@ -230,7 +232,7 @@ class Jobs:
         quotas.check_spec(user, spec)
         spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.default_name})
         source = spec.starts_from()
-        return spec, warm_starts.pin(session, source, user.name) if source else None
+        return spec, warm_starts.pin(session, source, user.name) if source else []
 
 
 def _resumed(

@@ -17,7 +17,7 @@ from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import garbage
 from paceline_control.store.database import now
-from paceline_control.store.models import Allocation, Attempt, Checkpoint, CheckpointPart, Event, Job
+from paceline_control.store.models import Allocation, Attempt, Checkpoint, CheckpointShard, Event, Job
 
 log = logging.getLogger(__name__)
 
@@ -136,22 +136,21 @@ def _withdraw_unclaimed(session: Session, jobs: Collection[Job], outcome: Outcom
     for job in (job for job in jobs if job.id not in live):
         attempt = session.get_one(Attempt, (job.id, job.attempt))
         attempt.outcome = attempt.outcome or outcome
-        if not _close_parts(session, job) and attempt.outcome is Outcome.FINISHED:
-            attempt.outcome, attempt.message = Outcome.LOST, "a worker could not store its part of the output"
+        if not _close_shards(session, job) and attempt.outcome is Outcome.FINISHED:
+            attempt.outcome, attempt.message = Outcome.LOST, "a worker could not store its shard of the output"
         attempt.ended_at = now(session)
         counters.count(session, "attempts", attempt.outcome)
         garbage.discard_attempt(session, job.id, job.attempt)
         _settle(session, job, attempt)
 
 
-def _close_parts(session: Session, job: Job) -> bool:
-    """Returns whether the attempt's last checkpoint in parts, if it had one, was stored by all of its workers."""
-    theirs = delete(CheckpointPart).where(CheckpointPart.job_id == job.id)
-    serials = []
-    for serial, part in session.execute(theirs.returning(CheckpointPart.serial, CheckpointPart.fields)).all():
-        garbage.discard_files(session, part["prefix"], part["files"])
-        serials.append(serial)
-    return not serials or serials.count(max(serials)) == len(job.workers)
+def _close_shards(session: Session, job: Job) -> bool:
+    """Returns whether the attempt's last checkpoint, if it had one, has all of its shards."""
+    theirs = delete(CheckpointShard).where(CheckpointShard.job_id == job.id).returning(CheckpointShard)
+    rows = sorted(session.scalars(theirs), key=lambda row: row.serial)
+    for row in rows:
+        garbage.discard_files(session, row.fields["files"])
+    return not rows or sum(row.serial == rows[-1].serial for row in rows) == rows[-1].shards
 
 
 def _settle(session: Session, job: Job, attempt: Attempt) -> None:

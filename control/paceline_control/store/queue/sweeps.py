@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from sqlalchemy import func, select, update
@@ -12,13 +11,14 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, LimitError, NotFoundError
-from paceline.spec import validate
+from paceline.spec import WorkloadSpec, validate
 from paceline.spec.labels import LABELS, LabelChanges, LabelsSpec
 from paceline.spec.sweep import parse_sweep
 from paceline.states import ENDED, LIVE, State, Stop, TrialState
 from paceline_control.store.accounts import notifications
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
+from paceline_control.store.contents import inputs
 from paceline_control.store.database import Database, now
 from paceline_control.store.models import Job, Json, Metrics, Sweep, Trial, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
@@ -53,12 +53,22 @@ class Sweeps:
 
     def dry_run(self, owner: str, document: object) -> Json:
         """The spec as it would be stored: as it was given, with ids for its datasets and the sweep's defaults."""
-        # Each check has its own transaction, as it locks the datasets and the job that the spec names.
-        job, sweep, example = parse_sweep(document, partial(self._jobs.dry_run, owner))
+        return self._checked(owner, document)[0]
+
+    def _checked(self, owner: str, document: object) -> tuple[Json, set[tuple[str, str]]]:
+        """With the datasets that its trials read."""
+        named: set[tuple[str, str]] = set()
+
+        def check(spec: WorkloadSpec) -> WorkloadSpec:
+            # Each check has its own transaction, as it locks the datasets and the job that the spec names.
+            named.update(inputs.named_in(spec := self._jobs.dry_run(owner, spec)))
+            return spec
+
+        job, sweep, example = parse_sweep(document, check)
         swept = tuple(f"{path}." for path in sweep.parameters)
         job = as_given(job, {path: each for path, each in pins_of(example).items() if not f"{path}.".startswith(swept)})
         job |= example.model_dump(mode="json", include=set(LABELS))
-        return job | {"name": example.name, "sweep": sweep.model_dump(mode="json")}
+        return job | {"name": example.name, "sweep": sweep.model_dump(mode="json")}, named
 
     def submit(self, owner: str, document: object, idempotency_key: str | None = None) -> Sweep:
         try:
@@ -75,7 +85,7 @@ class Sweeps:
                 if earlier.request_sha256 != request:
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in sweep {earlier.id}")
                 return earlier
-        spec = self.dry_run(owner, document)
+        spec, named = self._checked(owner, document)
         labelled = validate(LabelsSpec, {field: spec.pop(field) for field in LABELS & spec.keys()})
         with self._database.write() as session:
             labels.check(session, owner, labelled)
@@ -94,6 +104,8 @@ class Sweeps:
             )
             sweep.idempotency_key, sweep.request_sha256, sweep.created_at = key, request, now(session)
             session.add(sweep)
+            session.flush()
+            session.add_all(inputs.row(owner, *each, sweep_id=sweep.id) for each in sorted(named))
             return sweep
 
     def get(self, sweep_id: str, caller: str = ADMIN) -> Sweep:

@@ -9,8 +9,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from paceline.plane.records import Step
 from paceline.spec.script import value_group
-from paceline_worker.messages import MetricsReport, ProgressReport, RankChannel, Step
+from paceline_worker.messages import MetricsReport, ProgressReport, RankChannel
 
 MAX_NAMES = 500
 BURST = 10_000

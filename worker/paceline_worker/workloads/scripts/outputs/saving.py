@@ -218,7 +218,7 @@ class Saver:
         return salvage.without(back, torn) if has_failed else salvage.last_whole()
 
     def report(self, note: Note, seconds: float) -> messages.CheckpointReport | None:
-        """This worker's part of the checkpoint that the coordinator asks for, unless its folders are not whole."""
+        """This worker's shard of the checkpoint that the coordinator asks for, unless its folders are not whole."""
         with self._copying:
             if self._has_ended and note["explicit"] and not (self._is_explicit or self._has_succeeded):
                 return None  # it died during its first save, perhaps before another rank had written
@@ -241,7 +241,7 @@ class Saver:
             files=snapshot.files,
             seconds=seconds,
             details=snapshot.details | details | {"explicit": note["explicit"]},
-            part=messages.PartOfCheckpoint(serial=note["serial"], untouched=snapshot.untouched, by_hash=True),
+            shard=messages.ShardOfCheckpoint(serial=note["serial"], untouched=snapshot.untouched, by_hash=True),
             **fields,
         )
 

@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from paceline.errors import PacelineError
-from paceline_control.storage import StorageError
-from paceline_control.store.database import DatabaseDownError
+from paceline.errors import OutageError, PacelineError
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ def retry(
     while True:
         try:
             return call()
-        except (DatabaseDownError, StorageError) as error:
+        except OutageError as error:
             if not told:
                 on_outage(error)
             told = True

@@ -10,10 +10,10 @@ from functools import partial
 from urllib.parse import unquote
 
 from paceline.client import Client
-from paceline.errors import PacelineError
+from paceline.errors import MissingObjectError, PacelineError
 from paceline.settings import MEMORY_BROKER, Settings
 from paceline_control.broker import Broker
-from paceline_control.storage import MissingObjectError, Storage
+from paceline_control.storage import Storage
 from paceline_control.store.database import SCHEMA_REVISION, Database, DatabaseDownError
 from paceline_worker.doctor.checks import Check, CheckError
 

@@ -1,0 +1,169 @@
+"""The one implementation of the control plane, which runs where the database and the object store can be reached."""
+
+import re
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import IO
+
+from paceline.errors import ConflictError, MissingObjectError, NotFoundError
+from paceline.plane.interface import Assignment, ControlPlane, Json, Listing, Order, Ticket, WorkerInfo
+from paceline.plane.records import Record
+from paceline.spec import parse_job
+from paceline.states import Outcome
+from paceline_control.services import Services
+from paceline_control.storage import Storage
+from paceline_control.store.contents import garbage, inputs, pretrained
+from paceline_control.store.database import DatabaseDownError
+from paceline_control.store.models import Dataset
+from paceline_control.store.queue.attempts import Claim
+
+FENCE_SECONDS = 5.0
+"""Objects are read and written in many calls. For so long, they share one check of the ticket."""
+FORGET_SECONDS = 600.0
+
+
+@dataclass
+class _Reach:
+    checked_at: float
+    inputs: dict[str, tuple[str | None, set[str]]] = field(default_factory=dict)
+    """By their fields, each one's source and the keys of its objects."""
+
+
+class StorePlane(ControlPlane):
+    def __init__(self, services: Services) -> None:
+        self._services, self._database, self._storage = services, services.database, services.storage
+        self._reaches: dict[Ticket, _Reach] = {}
+        self._lock = threading.Lock()
+
+    def register(self, worker: WorkerInfo) -> None:
+        self._services.workers.register(worker)
+        self._services.scheduler.wake()
+
+    def heartbeat(self, worker: WorkerInfo, draining: bool) -> list[Order]:
+        return [Order(*key, each) for key, each in self._services.workers.renew(worker, draining=draining).items()]
+
+    def set_faulty(self, worker_id: str, reasons: dict[int, str]) -> None:
+        self._services.workers.set_faulty(worker_id, reasons)
+        self._services.scheduler.wake()
+
+    def retire(self, worker_id: str) -> None:
+        self._services.workers.retire(worker_id)
+
+    def deletions(self) -> float:
+        return self._services.datasets.deletions()
+
+    def gone(self, hashes: set[str]) -> set[str]:
+        return self._services.datasets.gone(hashes)
+
+    def claim(self, ticket: Ticket) -> Assignment:
+        assignment = Claim(self._database, ticket).take()
+        self._remember(ticket, _Reach(time.monotonic()))
+        return assignment
+
+    def secrets(self, ticket: Ticket) -> dict[str, str]:
+        job = Claim(self._database, ticket).job()
+        return self._services.secrets.values(job.owner, job.spec.get("secrets", []))
+
+    def input(self, ticket: Ticket, field: str) -> Listing | None:
+        reach = self._reach(ticket)
+        with self._database.read() as session:
+            if not (found := inputs.find(session, ticket.job_id, field)):
+                return None
+        row, dataset = found
+        listing = Listing(row.files)
+        if dataset:
+            files = self._services.datasets.objects(dataset)
+            listing = Listing(files, dataset.name, dataset.sha256, dataset.by_hash, dataset.source)
+        reach.inputs[field] = listing.source, {file["key"] for file in listing.files.values()}
+        return listing
+
+    def stored_models(self, ticket: Ticket, repository: str) -> list[str]:
+        known = self._models(Claim(self._database, ticket).job().owner, f"{repository}@")
+        return sorted(known, key=lambda name: known[name].number)
+
+    def use_model(self, ticket: Ticket, name: str, files: Mapping[str, IO[bytes]]) -> None:
+        job = (claim := Claim(self._database, ticket)).job()
+        if files:
+            with suppress(ConflictError):  # another job was quicker
+                self._services.datasets.add(job.owner, name, files, once=True)
+        network = parse_job(job.spec).base_model()
+        if not (network and (dataset := self._models(job.owner, name).get(name))):
+            raise NotFoundError(f"{name} has just been deleted")
+        claim.use_base(dataset.id, lasting=network.keeps_base)
+
+    def _models(self, owner: str, prefix: str) -> dict[str, Dataset]:
+        with self._database.read() as session:
+            return pretrained.stored(session, owner, prefix)
+
+    def rendezvous(self, ticket: Ticket) -> Json | None:
+        self._reach(ticket)
+        return Claim(self._database, ticket).rendezvous()
+
+    def report(self, ticket: Ticket, batch: int, records: Sequence[Record]) -> bool:
+        return Claim(self._database, ticket).write(batch, records)
+
+    def size(self, ticket: Ticket, field: str | None, key: str) -> int:
+        return self._store_of(ticket, field, key).size(key)
+
+    def read(self, ticket: Ticket, field: str | None, key: str, start: int, stop: int) -> bytes:
+        return b"".join(self._store_of(ticket, field, key).read(key, start, stop))
+
+    def has_objects(self, ticket: Ticket) -> bool:
+        self._reach(ticket)
+        return bool(self._storage.folders(garbage.job_prefix(ticket.job_id)))
+
+    def write(self, ticket: Ticket, save: str, number: int, file: IO[bytes]) -> str:
+        self._reach(ticket)
+        if not re.fullmatch(r"[a-z0-9-]+", save):
+            raise ValueError(f"{save!r} is no name for a save")
+        key = garbage.lone_key(f"{garbage.attempt_prefix(ticket.job_id, ticket.attempt)}/{save}", number)
+        self._storage.put(key, file)
+        return key
+
+    def make_room(self, ticket: Ticket) -> None:
+        self._reach(ticket)
+        garbage.collect(self._database, self._storage)
+
+    def end(self, ticket: Ticket, outcome: Outcome | None, message: str | None, error_kind: str | None) -> None:
+        with self._lock:
+            self._reaches.pop(ticket, None)
+        Claim(self._database, ticket).end(outcome, message, error_kind)
+        for work in (self._services.scheduler, self._services.sweeper, self._services.janitor):
+            work.wake()
+
+    def abandon(self, ticket: Ticket) -> None:
+        Claim(self._database, ticket).abandon_objects()
+
+    def _store_of(self, ticket: Ticket, field: str | None, key: str) -> Storage:
+        reach = self._reach(ticket)
+        if field and field not in reach.inputs:
+            self.input(ticket, field)
+        source, keys = reach.inputs.get(field or "", (None, set()))
+        if not (key in keys if field else garbage.is_of_job(key, ticket.job_id)):
+            raise MissingObjectError(f"the object store has no {key}")
+        return _registered(source) if source else self._storage
+
+    def _reach(self, ticket: Ticket) -> _Reach:
+        """While the database is down, an attempt keeps what it could reach."""
+        known = self._reaches.get(ticket)
+        if known and time.monotonic() < known.checked_at + FENCE_SECONDS:
+            return known
+        with suppress(*[DatabaseDownError] * bool(known)):
+            Claim(self._database, ticket).job()
+        return self._remember(ticket, _Reach(time.monotonic(), known.inputs if known else {}))
+
+    def _remember(self, ticket: Ticket, reach: _Reach) -> _Reach:
+        with self._lock:
+            oldest = reach.checked_at - FORGET_SECONDS
+            self._reaches = {key: each for key, each in self._reaches.items() if each.checked_at > oldest}
+            self._reaches[ticket] = reach
+        return reach
+
+
+@lru_cache(maxsize=16)
+def _registered(url: str) -> Storage:
+    return Storage(url, create=False)

@@ -1,0 +1,77 @@
+"""What each job and sweep reads, as rows. They say what a worker may fetch, and what must not be deleted."""
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from paceline.errors import ConflictError, NotFoundError
+from paceline.formats.roles import BUILTINS
+from paceline.spec import WorkloadSpec
+from paceline.spec.training.pretrained import BASE_FIELD
+from paceline.states import LIVE
+from paceline_control.store.accounts.projects import readers_of, sees
+from paceline_control.store.accounts.users import ADMIN
+from paceline_control.store.contents import pretrained
+from paceline_control.store.models import Dataset, Input, InputKind, Job, Sweep
+
+_KINDS = {"code": InputKind.CODE, BASE_FIELD: InputKind.BASE}
+
+
+def named_in(spec: WorkloadSpec) -> set[tuple[str, str]]:
+    """Each dataset's field and id, in a spec that has been pinned."""
+    return {(spec.field_of(role), each) for role, each in spec.uploads().items() if each not in BUILTINS}
+
+
+def row(owner: str, field: str, dataset_id: str, **columns: object) -> Input:
+    return Input(owner=owner, field=field, kind=_KINDS.get(field, InputKind.DATA), dataset_id=dataset_id, **columns)
+
+
+def record(session: Session, job: Job, spec: WorkloadSpec) -> None:
+    """Make the job's rows those of this spec. What it has from another job stays."""
+    session.execute(delete(Input).where(Input.job_id == job.id, Input.source_job_id.is_(None)))
+    named, network = dict(named_in(spec)), spec.base_model()
+    if network and (base := pretrained.find(session, job.owner, network)):
+        named[BASE_FIELD] = base.id
+    for field, dataset_id in named.items():
+        lasting = bool(field == BASE_FIELD and network and network.keeps_base)
+        session.add(row(job.owner, field, dataset_id, job_id=job.id, lasting=lasting))
+
+
+def find(session: Session, job_id: str, field: str) -> tuple[Input, Dataset | None] | None:
+    """None if there is none, if its dataset was deleted, or while the job's owner may not read it."""
+    if not (found := session.scalar(select(Input).where(Input.job_id == job_id, Input.field == field))):
+        return None
+    dataset = session.scalar(select(Dataset).where(Dataset.id == found.dataset_id)) if found.dataset_id else None
+    return (found, dataset) if (dataset or not found.dataset_id) and _may_read(session, found, dataset) else None
+
+
+def base_of(session: Session, job: Job) -> Dataset:
+    found, dataset = find(session, job.id, BASE_FIELD) or (None, None)
+    if not (found and dataset) or found.source_job_id:
+        raise NotFoundError(f"the job {job.id} has no stored base model, or it is no longer shared with {job.owner}")
+    return dataset
+
+
+def _may_read(session: Session, found: Input, dataset: Dataset | None) -> bool:
+    """A base model that came with a checkpoint may be read with it, whoever owns the dataset."""
+    guard = session.scalar(select(Job).where(Job.id == found.source_job_id)) if found.source_job_id else dataset
+    return not guard or sees(session, found.owner, guard)
+
+
+def check_unused(session: Session, dataset: Dataset, caller: str) -> None:
+    """Refuse to delete a dataset that is still needed. Only those who may read it can keep it."""
+    theirs = Input.owner.in_(readers_of(session, dataset))
+    needs = (Input.dataset_id == dataset.id, Job.state.in_(LIVE) | Input.lasting)
+    query = select(Input, Job).join(Job).where(*needs, theirs | Input.source_job_id.is_not(None))
+    for found, job in session.execute(query.order_by(Input.source_job_id.is_not(None)).limit(1000)).all():
+        if found.source_job_id:
+            if _may_read(session, found, dataset):
+                raise ConflictError(f"the job {job.id} predicts with this base model, and has not ended")
+        elif found.kind is InputKind.BASE:
+            raise ConflictError(f"this is the base model of the job {job.id}; delete that job first")
+        else:
+            other = "the administrator" if job.owner == ADMIN else job.owner
+            known_as = f'("{job.name}")' if sees(session, caller, job) else f"of {other}"
+            raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
+    sweeps = select(Sweep.id).join(Input).where(Input.dataset_id == dataset.id, Sweep.state.in_(LIVE), theirs)
+    if sweep_id := session.scalar(sweeps.limit(1)):
+        raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")

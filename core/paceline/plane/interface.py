@@ -1,0 +1,161 @@
+"""The calls that a worker makes.
+
+Each may be repeated, and raises OutageError while a server is down. A call with a ticket reaches only that attempt, and
+raises SupersededError once the worker has lost it.
+"""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple, Protocol, Self
+
+from paceline.plane.records import Record
+from paceline.states import Directive, Outcome
+
+Json = dict[str, Any]
+
+
+class SupersededError(Exception):
+    """The worker's allocation of this attempt is gone, and so it may change nothing."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """What a worker brings to the cluster."""
+
+    id: str
+    name: str
+    accelerator: str
+    devices: int
+    platform: str
+    threads: int
+    lease_seconds: float
+    identity: str = ""
+    """What it is known by again after a restart, if not by its name."""
+    device_platforms: list[str] = field(default_factory=list)
+    """Each device's platform, if they are not all alike."""
+
+
+class Order(NamedTuple):
+    job_id: str
+    attempt: int
+    directive: Directive
+
+
+class Ticket(NamedTuple):
+    """A worker's hold on an attempt. Of all who claim one allocation, the first token gets it."""
+
+    worker_id: str
+    job_id: str
+    attempt: int
+    token: str
+
+    @classmethod
+    def new(cls, worker_id: str, job_id: str, attempt: int) -> Self:
+        return cls(worker_id, job_id, attempt, secrets.token_hex(16))
+
+
+@dataclass(frozen=True)
+class ListedCheckpoint:
+    id: str
+    step: int
+    seconds: float
+    details: Json
+    files: Json
+    """By name: `size`, `sha256` and the object's `key`. For a file in a pack, also its `offset` and the `pack` size."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a worker needs in order to run its allocation."""
+
+    spec: Json
+    owner: str
+    by_admin: bool
+    pins: Json | None
+    pause_at: Json | None
+    nodes: int
+    """The number of the attempt's workers."""
+    node: int
+    """This worker's place among them, from 0."""
+    ranks: int
+    first_rank: int
+    devices: list[int]
+    threads: int
+    checkpoints: list[ListedCheckpoint]
+    inputs: list[str]
+    """The fields under which the job has an input."""
+    room: int | None
+    """The bytes that the job's owner may yet store, if there is a limit."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One of a job's inputs."""
+
+    files: Json
+    """As a checkpoint's."""
+    name: str = ""
+    sha256: str = ""
+    is_code_folder: bool = False
+    source: str | None = None
+    """For a registered dataset, where it lies."""
+
+
+class ControlPlane(Protocol):
+    def register(self, worker: WorkerInfo) -> None:
+        """Join. An earlier worker of the same name is retired, so its jobs move at once."""
+
+    def heartbeat(self, worker: WorkerInfo, draining: bool) -> list[Order]:
+        """Renew the lease, and get an order for each allocation. Raises ConflictError if the worker was replaced."""
+
+    def set_faulty(self, worker_id: str, reasons: dict[int, str]) -> None:
+        """These devices, and no others of the worker, are out of service."""
+
+    def retire(self, worker_id: str) -> None: ...
+
+    def deletions(self) -> float:
+        """How many datasets have ever been deleted."""
+
+    def gone(self, hashes: set[str]) -> set[str]:
+        """Those of these hashes that no dataset has, and no file of a code folder."""
+
+    def claim(self, ticket: Ticket) -> Assignment: ...
+
+    def secrets(self, ticket: Ticket) -> dict[str, str]:
+        """Those that the job's spec names. Raises NotFoundError for one that cannot be had."""
+
+    def input(self, ticket: Ticket, field: str) -> Listing | None:
+        """None if it was deleted, or is no longer shared with the job's owner."""
+
+    def stored_models(self, ticket: Ticket, repository: str) -> list[str]:
+        """The commits of a hub's model that the job's owner has stored, as ID@COMMIT, with the newest last."""
+
+    def use_model(self, ticket: Ticket, name: str, files: Mapping[str, IO[bytes]]) -> None:
+        """Make a commit the job's base model. Its `files` are needed only if it is not stored yet."""
+
+    def rendezvous(self, ticket: Ticket) -> Json | None:
+        """What the attempt's workers have told each other."""
+
+    def report(self, ticket: Ticket, batch: int, records: Sequence[Record]) -> bool:
+        """Apply a batch once. Batches count up from 1. Returns whether it left the job's owner out of room."""
+
+    def size(self, ticket: Ticket, field: str | None, key: str) -> int:
+        """Of an object of that input or, with no field, of the job's checkpoints. Any other is a MissingObjectError."""
+
+    def read(self, ticket: Ticket, field: str | None, key: str, start: int, stop: int) -> bytes: ...
+
+    def has_objects(self, ticket: Ticket) -> bool:
+        """Whether the object store has anything of the job's."""
+
+    def write(self, ticket: Ticket, save: str, number: int, file: IO[bytes]) -> str:
+        """Store one of the objects of a save, whose name is unique in the attempt. Returns its key."""
+
+    def make_room(self, ticket: Ticket) -> None:
+        """Return once the checkpoints that have been dropped are deleted."""
+
+    def end(self, ticket: Ticket, outcome: Outcome | None, message: str | None, error_kind: str | None) -> None:
+        """Free the worker's devices."""
+
+    def abandon(self, ticket: Ticket) -> None:
+        """Have whatever the attempt stored and could not list removed. It is also for a worker that has lost it."""
