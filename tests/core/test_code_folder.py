@@ -8,6 +8,7 @@ import warnings
 import pytest
 
 from paceline.formats.files.code_folder import EMPTY_MARK, LeftBehindWarning, list_code, loose_code
+from tests.core.test_replacing import download
 from tests.e2e.commands import folder_of
 from tests.harness.compose import program
 
@@ -97,3 +98,17 @@ def test_a_folder_with_nothing_to_send_is_marked_unless_it_is_ignored(tmp_path):
     for name in ("a/b", "data"):
         (folder / name).mkdir(parents=True)
     assert sent(folder)[0] == {".gitignore", f"a/b/{EMPTY_MARK}", f"logs/{EMPTY_MARK}"}
+
+
+def test_a_download_stays_behind_unless_it_was_changed_or_is_asked_for(tmp_path):
+    folder = folder_of({"train.py": "x"}, tmp_path)
+    download({"workdir/model.pt": b"1", "config.json": b"2", "empty": b""}, folder / "model")
+    download({"a.pt": b"3", "notes.txt": b"4", "train.py": b"x"}, folder)  # scripts often save their own source
+    download({"workdir/model.pt": b"5"}, folder / "model")
+    (folder / "notes.txt").write_text("mine")
+    assert sent(folder) == ({"train.py", "notes.txt"}, {"model", "a.pt"})
+    (folder / ".pacelineignore").write_text("!model")
+    assert sent(folder) == (
+        {".pacelineignore", "train.py", "notes.txt", "model/workdir/model.pt", "model/config.json", "model/empty"},
+        {"a.pt"},
+    )

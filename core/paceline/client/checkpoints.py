@@ -37,7 +37,7 @@ def receive(checkpoint: Json, archive: Iterator[bytes], folder: Path, force: boo
                 raise CheckpointError(f"{name} of {checkpoint['id']} arrived damaged: its SHA-256 does not match")
         for name, to in links.items():
             drafts[name].symlink_to(to)
-        put({target: drafts[name] for name, target in targets.items()}, coming)
+        put({target: drafts[name] for name, target in targets.items()}, coming, is_download=True)
 
 
 def _targets(folder: Path, names: list[str], links: dict[str, str]) -> dict[str, Path]:

@@ -32,6 +32,7 @@ def test_run_names_what_stays_behind_and_replaces_nothing_of_the_users(service, 
     command(*remedy[1].split())
     assert (folder / "train.py").read_text() == "from the job"
 
+    (folder / "a.txt").unlink()
     (folder / "key.json").write_text(json.dumps({"type": "service_account", "private_key": "x"}))
     with pytest.warns(LeftBehindWarning, match=r"\.env, key\.json\."):
         job = service.client.resume(remedy[2], code=folder)

@@ -19,6 +19,7 @@ from paceline.formats.files.credentials import is_credential
 from paceline.formats.files.digests import file_sha256
 from paceline.formats.files.ignoring import IGNORE_FILE, IgnoreRules, is_environment
 from paceline.formats.files.local import local_files
+from paceline.formats.files.replacing import downloads_in
 
 MAX_FILES = 10_000
 MAX_BYTES = 500 << 20
@@ -31,7 +32,7 @@ Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class LeftBehindWarning(UserWarning):
-    """Files of a code folder were not sent, as they look like credentials or lie outside it."""
+    """Files of a code folder were not sent, as they look like credentials, lie outside it, or are downloads."""
 
 
 class CodeEntry(BaseModel):
@@ -129,6 +130,8 @@ class _Walk:
         self._leading_to_wanted: set[Path] = set()
         self._credentials: list[str] = []
         self._links: list[str] = []
+        self._downloads: list[str] = []
+        self._downloaded = downloads_in(root)
 
     def files(self) -> Iterator[Path]:
         own, git = _rules_above(self.root)
@@ -141,7 +144,11 @@ class _Walk:
         return not self._holds_back(folder / file.name, False, place)
 
     def warn(self) -> None:
-        for names, what in ((self._credentials, "look like credentials"), (self._links, "are links that lead out")):
+        for names, what in (
+            (self._credentials, "look like credentials"),
+            (self._links, "are links that lead out"),
+            (self._downloads, "are downloads of earlier jobs"),
+        ):
             if names:
                 more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
                 listed = printable(", ".join(names[:_MOST_NAMED])) + more
@@ -165,10 +172,12 @@ class _Walk:
                 yield from [] if ignored else [path]
                 continue
             inside = self._below(path, place._replace(above=place.above | {real}, ignored=ignored))
-            credentials = len(self._credentials)
+            credentials, downloads = len(self._credentials), len(self._downloads)
             if first := next(inside, None):
                 yield first
                 yield from inside
+            elif self._downloads[downloads:]:
+                self._downloads[downloads:] = [self._name(path)]
             elif not ignored and credentials == len(self._credentials):
                 yield path / EMPTY_MARK
 
@@ -204,6 +213,11 @@ class _Walk:
             return True
         if not is_folder and any(is_credential(path, each) for each in {name, self._name(real)}):
             self._credentials.append(name)
+            return True
+        # A download may be large, may hold a secret, and may be taken by the script for its own checkpoint.
+        may_be_download = not is_folder and real in self._downloaded and path not in self._tracked
+        if may_be_download and place.own.ignores(path, False) is None and file_sha256(real) == self._downloaded[real]:
+            self._downloads.append(name)
             return True
         return False
 

@@ -14,6 +14,7 @@ from paceline.formats.files.digests import file_sha256
 from paceline.home import Home
 
 _MOST_NAMED = 5
+_RECORD = "written.db"
 
 
 class WouldReplaceError(ConflictError):
@@ -46,11 +47,23 @@ def check_replaceable(targets: Mapping[Path, str | None]) -> None:
         raise WouldReplaceError(sorted(foreign))
 
 
-def remember(written: Mapping[Path, str | None]) -> None:
-    """Each path comes with its SHA-256, if that is known."""
+def remember(written: Mapping[Path, str | None], downloads: Collection[Path] = ()) -> None:
+    """Each path comes with its SHA-256, if that is known. `downloads` are those that a download has created."""
     rows = [(key, found) for path, key in _keys(written).items() if (found := written[path] or _contents(path))]
     with _record() as record, record:
         record.executemany("REPLACE INTO written VALUES (?, ?)", rows)
+        record.executemany("REPLACE INTO downloaded VALUES (?)", [[key] for key in _keys(downloads).values()])
+
+
+def downloads_in(folder: Path) -> dict[Path, str]:
+    """The real paths below a real folder to which checkpoints were downloaded, with the SHA-256 that each had."""
+    start, found = os.fsencode(folder).rstrip(b"/"), {}
+    if (_home().path / _RECORD).exists():
+        with _record() as record:
+            query = "SELECT path, contents FROM written JOIN downloaded USING (path) WHERE path > ? AND path < ?"
+            rows = record.execute(query, [start + b"/", start + b"0"])
+            found = {Path(os.fsdecode(path)): contents for path, contents in rows}
+    return found
 
 
 @contextmanager
@@ -82,16 +95,16 @@ def staged(folder: Path, force: bool, outdated: Collection[Path] = ()) -> Iterat
         path.unlink()
 
 
-def put(drafts: Mapping[Path, Path], hashes: Mapping[Path, str]) -> None:
+def put(drafts: Mapping[Path, Path], hashes: Mapping[Path, str], is_download: bool = False) -> None:
     """Move each draft, which may be a link, to its target."""
-    moved = []
+    moved, new = [], {target for target in drafts if is_download and not os.path.lexists(target)}
     try:
         for target, draft in drafts.items():
             target.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(target)
             moved.append(target)
     finally:
-        remember({target: hashes.get(target) for target in moved})
+        remember({target: hashes.get(target) for target in moved}, new.intersection(moved))
 
 
 def _contents(path: Path) -> str | None:
@@ -120,16 +133,21 @@ def _listed_by_manifest(folder: Path) -> dict[Path, str]:
     return listed | {folder / MANIFEST: file_sha256(folder / MANIFEST)}
 
 
+def _home() -> Home:
+    return Home(Path(os.environ.get("PACELINE_HOME") or "~/.paceline").expanduser().absolute())
+
+
 @contextmanager
 def _record() -> Iterator[sqlite3.Connection]:
     """It lies in the home, so that a folder holds only the result. A machine with no home to write to keeps none."""
-    home = Home(Path(os.environ.get("PACELINE_HOME") or "~/.paceline").expanduser().absolute())
+    home = _home()
     with suppress(OSError):
         home.create()
     try:
-        connection = sqlite3.connect(home.path / "written.db", timeout=60)
+        connection = sqlite3.connect(home.path / _RECORD, timeout=60)
     except sqlite3.OperationalError:
         connection = sqlite3.connect(":memory:")
     with closing(connection), suppress(sqlite3.OperationalError):
         connection.execute("CREATE TABLE IF NOT EXISTS written (path BLOB PRIMARY KEY, contents TEXT) WITHOUT ROWID")
+        connection.execute("CREATE TABLE IF NOT EXISTS downloaded (path BLOB PRIMARY KEY) WITHOUT ROWID")
         yield connection
