@@ -59,6 +59,7 @@ def wheels(tmp_path, monkeypatch):
     (tmp_path / "uv.toml").write_text(f'no-index = true\nfind-links = ["{folder}"]')
     monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setattr("paceline_worker.runtime.packages.TORCH_BUILDS", str(tmp_path / "builds"))
     publish(folder, "torch", "99.0")
     publish(folder, "torchvision", "1.0", needs=[f"torch=={TORCH.partition('+')[0]}"])
     publish(folder, "torchvision", "2.0", needs=["torch==99.0"])
@@ -88,10 +89,15 @@ def test_a_package_gets_the_version_that_fits_the_workers_torch(install, package
 
 
 @pytest.mark.skipif("+" not in TORCH, reason="the index's builds fit this torch")
-def test_a_build_that_does_not_import_over_the_workers_torch_comes_with_the_remedy(install, wheels):
-    assert install(["torchvision"])[0].warning is None
+def test_a_build_that_does_not_import_over_the_workers_torch_is_replaced_in_every_attempt(install, wheels, tmp_path):
     publish(wheels, "torchvision", "1.5", source="raise RuntimeError")
-    assert f"UV_TORCH_BACKEND={TORCH.partition('+')[2]}" in install(["torchvision"])[0].warning
+    assert "--extra-index-url" in install(["torchvision"])[0].warning
+    build = TORCH.partition("+")[2]
+    (builds := tmp_path / "builds" / build / "torchvision").mkdir(parents=True)
+    publish(builds, "torchvision", f"1.5+{build}")
+    pins, found = install(["torchvision"])
+    assert (pins.warning, pins.packages, found) == (None, ["torchvision==1.5"], {"torchvision": f"1.5+{build}"})
+    assert install(["torchvision"], pins=pins)[1] == found
 
 
 def test_where_none_fits_the_refusal_says_what_to_ask_for(install):

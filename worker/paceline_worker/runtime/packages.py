@@ -30,6 +30,7 @@ from paceline_worker.runtime.sandbox import Sandbox, spawn
 from paceline_worker.status import EndedEarlyError
 
 INSTALL_SECONDS = 3600
+TORCH_BUILDS = "https://download.pytorch.org/whl"
 _PASSED = ("UV_*", "*_PROXY", "*_proxy", "SSL_CERT_*", "CC", "CXX", "CUDA_*", "HOME", "LANG", "LD_LIBRARY_PATH", "PATH")
 _FROM_PIP = {
     "PIP_CERT": "SSL_CERT_FILE",
@@ -68,7 +69,8 @@ class Installer:
         with self._disk.cached(f"uv-{self._owner_key}") as uv_cache, self._disk.scratch() as work:
             built = work / "environment"
             found = self._install(wanted, code, pins, work, uv_cache, built)
-            pins = pins or Pins(request=request, warning=self._wrong_build(code, built), **found)
+            warning = self._match_torch(partial(self._uv, code, work, uv_cache), code, built)
+            pins = pins or Pins(request=request, warning=warning, **found)
             cached = self._cached(spec, pins, held)
             if not cached.exists():  # a sandboxed job could not keep the bytecode that it compiles
                 compiling = "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2, workers=0)"
@@ -125,22 +127,25 @@ class Installer:
                 shutil.rmtree(folder)
         return _versions(distributions(path=[str(built / _SITE)]), asked)
 
-    def _wrong_build(self, code: Path, built: Path) -> str | None:
-        """A requirement gives torch's version and not its build, so only an import shows whether they fit."""
+    def _match_torch(self, uv: Callable[..., str], code: Path, built: Path) -> str | None:
+        """A requirement gives torch's version and not its build, so only an import shows whether a package fits it.
+
+        One that does not is replaced by the build of its version for that torch. Returns a warning if there is none.
+        """
         torch = _workers_own()["torch"].version
-        if not (build := torch.partition("+")[2]) or any((built / _SITE).glob("torch-*.dist-info")):
+        installed = {canonicalize_name(each.name): each.version for each in distributions(path=[str(built / _SITE)])}
+        if not (build := torch.partition("+")[2]) or "torch" in installed:
             return None
-        for name in (each for each in _BUILT_ON_TORCH if any((built / _SITE).glob(f"{each}-*.dist-info"))):
-            try:
-                importing = f"import sys; sys.path.insert(0, sys.argv[1]); import {name}"
-                self._run([sys.executable, "-I", "-c", importing, str(built / _SITE)], code, [built], [])
-            except EndedEarlyError as error:
-                if error.status.error_kind != "environment":
-                    raise
+        for name in (each for each in installed if each in _BUILT_ON_TORCH):
+            importing = f"import sys; sys.path.insert(0, sys.argv[1]); import {name}"
+            load = partial(self._run, [sys.executable, "-I", "-c", importing, str(built / _SITE)], code, [built], [])
+            words = ["--python", built, "--link-mode", "copy", "--no-deps", "--find-links"]
+            words += [f"{TORCH_BUILDS}/{build}/{name}/", f"{name}=={installed[name].partition('+')[0]}+{build}"]
+            if not (_works(load) or (_works(partial(uv, "pip", "install", *words)) and _works(load))):
                 return (
-                    f"{name} cannot be imported. The index's build of it may not fit the worker's torch {torch}. Give "
-                    f"PyTorch's index for {build} as --extra-index-url in a requirements file, or have the operator "
-                    f"set UV_TORCH_BACKEND={build} on the workers."
+                    f"{name} cannot be imported, and no build of it for the worker's torch {torch} could be fetched "
+                    f"from {TORCH_BUILDS}/{build}. Give a mirror of that index as --extra-index-url in a requirements "
+                    "file."
                 )
         return None
 
@@ -184,6 +189,16 @@ class Installer:
                 process.wait(1 / 20)
                 return
         raise EndedEarlyError(Outcome.FAILED, f"Its packages took over {INSTALL_SECONDS} s to install.", "environment")
+
+
+def _works(step: Callable[[], object]) -> bool:
+    try:
+        step()
+    except EndedEarlyError as error:
+        if error.status.error_kind != "environment":
+            raise
+        return False
+    return True
 
 
 def _locked(uv: Callable[..., str], folder: Path, with_project: bool) -> list[str]:
