@@ -73,6 +73,8 @@ def _copy_home(home: Path, out: Path, left_out: str) -> None:
         with copy:
             for table in tables & {"backups", "fingerprints"}:  # what holds only for the original
                 copy.execute(f"DELETE FROM {table}")
+            copy.execute("UPDATE attempts SET rendezvous = NULL")  # it has the token of a running job's processes
+        copy.execute("VACUUM")  # or free pages would still have it
     _copy_if_there(home / "worker.name", out / "worker.name")
     if (objects := home / "objects").exists():
         shutil.copytree(

@@ -1,5 +1,6 @@
 """Backups of an embedded service that are taken while a job runs."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -25,6 +26,10 @@ def test_a_restored_service_has_its_users_and_results_and_ends_running_jobs_with
                 prefix
                 for (prefix,) in copy.execute("SELECT prefix FROM checkpoints WHERE job_id = ?", [careless["id"]])
             ]
+        with closing(sqlite3.connect(service.home / "paceline.db")) as live:
+            (meeting,) = live.execute("SELECT rendezvous FROM attempts WHERE job_id = ?", [careful["id"]]).fetchone()
+        copied = b"".join(each.read_bytes() for each in restored.home.glob("paceline.db*"))
+        assert json.loads(meeting)["token"].encode() not in copied
         script.release()
         other_script.release()
         succeed(user, careless["id"])
