@@ -165,6 +165,11 @@ RENDERED = {
         [said("S /brief", "system"), *chat("Q", "A")],
         ["<|system|>S<|end|><|user|>Q<|end|><|assistant|>⟦A<|end|>⟧"],
     ),
+    "another token that closes earlier answers": (
+        PHI.replace("<|end|>", "{{ '</s>' if loop.last and m.role == 'assistant' else '<|end|>' }}"),
+        chat("Q", "A", "Q2", "A2"),
+        ["<|user|>Q<|end|><|assistant|>⟦A<|end|>⟧<|user|>Q2<|end|><|assistant|>⟦A2</s>⟧"],
+    ),
     "documents and variables": (
         "{{ mood }}{% for each in documents or [] %}{{ each.text }}{% endfor %}" + PHI,
         {"messages": chat("Q", "A"), "documents": [{"text": "D"}], "chat_template_kwargs": {"mood": "M"}},
@@ -205,6 +210,16 @@ def test_what_a_template_drops_is_refused(what, case):
     assert "trainer.network.chat_template" in str(caught.value)
 
 
+def test_a_tools_result_is_not_trained_as_part_of_the_answer_that_called_it():
+    source = (
+        "{% for m in messages if m.role != 'tool' %}<|{{ m.role }}|>{% for c in m.tool_calls or [] %}"
+        "{{ c.function | tojson }}{{ messages[2].content if messages[2:] }}{% endfor %}{{ m.content }}<|end|>"
+        "{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    with pytest.raises(DataError, match="does not show where message 2 is"):
+        seen(source, [ASKED, calling({"item": "rope"}, "Let me look."), said("7", "tool"), said("A")])
+
+
 def shared(*turns):
     return [{"from": role, "value": value} for role, value in turns]
 
@@ -243,6 +258,7 @@ FORMS = {
         },
         {"messages": USING_A_TOOL[:4], "tools": TOOLS},
     ),
+    "arguments that were encoded twice": ([ASKED, calling(json.dumps('{"item": "rope"}'))], USING_A_TOOL[:2]),
     "JSON that was once Parquet": (
         {"messages": [ASKED, calling({"item": "rope", "order": None})], "tools": TOOLS},
         {"messages": USING_A_TOOL[:2], "tools": TOOLS},

@@ -106,7 +106,9 @@ class MarkedChat:
                 is_whole &= all(written.has(part, first) for part in self._context(at))
                 start = _start(prompt if marked is self._marked else self._render(marked, at, True), located, min(own))
             span = (start, self._end(at, located, max(own), ending))
-            if spans and span[0] < spans[-1][1]:
+            # Gemma 4 writes the text beside a call after the call's result, which would be trained with it.
+            later = (place for mark, place in located.places.items() if mark // 2 > self._by_place[at][-1])
+            if (spans and span[0] < spans[-1][1]) or any(start < place < max(own) for place in later):
                 raise self._unclear(at)
             self._check_calls(at, text[span[0] : span[1]])
             spans.append(span)

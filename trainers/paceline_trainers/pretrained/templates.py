@@ -13,6 +13,7 @@ from paceline_trainers.pretrained.dialects import MARK, SOME_TOOL, Dialect
 from paceline_trainers.pretrained.reading import refusal
 
 _PROBE = ({"role": "user", "content": "a"}, {"role": "assistant", "content": MARK})
+_LATER = ({"role": "user", "content": "b"}, {"role": "assistant", "content": "c"})
 
 
 class Template:
@@ -36,7 +37,10 @@ class Template:
             closers += self._end_of_turn(self._with_tools.try_on(*_PROBE, tools=[SOME_TOOL]))
         self.stops = list(dict.fromkeys([*closers, tokenizer.eos_token_id, *stops]))
         self._ends = tuple(filter(None, tokenizer.convert_ids_to_tokens(self.stops)))
-        self._ending = re.compile(rf"\s*({'|'.join(map(re.escape, self._ends))})")
+        # gpt-oss and OLMo close an answer with another token once a later turn follows it. That one ends no completion.
+        earlier = self._end_of_turn(self._usual.try_on(*_PROBE, *_LATER)) if closers and base.rules > 2 else []
+        ends = (*self._ends, *tokenizer.convert_ids_to_tokens(earlier))
+        self._ending = re.compile(rf"\s*({'|'.join(map(re.escape, ends))})")
 
     def _end_of_turn(self, probe: str) -> list[int]:
         """The token that the template closes an answer with. It need not be the tokenizer's end token."""

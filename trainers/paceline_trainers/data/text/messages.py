@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -130,6 +131,9 @@ def _call(given: Any, name: str) -> dict[str, Any]:
     if not (isinstance(function.get("name"), str) and function["name"].strip()):
         raise ValueError(f'a tool call of {name} needs the "name" of its function')
     arguments = _take(function, "arguments", "parameters") or {}
+    with suppress(ValueError):
+        while isinstance(arguments, str) and arguments.lstrip().startswith('"'):  # JSON that was encoded again
+            arguments = json.loads(arguments, strict=False)
     as_text(json.dumps([function, arguments], ensure_ascii=False, default=str), f"a tool call of {name}")
     return call | {"type": "function", "function": function | {"arguments": arguments}}
 
