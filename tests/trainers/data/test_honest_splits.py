@@ -89,6 +89,15 @@ def test_rows_of_a_few_categories_are_equal_by_nature_and_every_kind_is_trained_
     assert len({(cabin[row], deck[row]) for row in set(range(240)) - held}) == 12
 
 
+def test_a_dozen_icons_that_recur_are_all_trained_on_and_the_job_says_what_its_scores_mean(split, tmp_path):
+    icons = np.arange(84) % 12
+    held, event, _ = split(
+        written({f"{'ab'[icon % 2]}/{at}.png": png(icon) for at, icon in enumerate(icons)}, tmp_path)
+    )
+    assert len({icons[row] for row in set(range(84)) - held}) == 12
+    assert "only 12 different rows, so the scores are for rows that training has seen" in event
+
+
 @pytest.mark.parametrize(
     ("name", "each", "spelling", "decides"),
     [

@@ -50,13 +50,13 @@ def table(folder, labels=None):
 )
 def test_an_array_may_be_labelled_in_part(y, tmp_path):
     recorder = job(tmp_path, "contrastive", dataset(tmp_path, x=LEFT, y=y))
-    assert '90 rows are labelled by "y", into 3 classes: 0 (30), 1 (30), 2 (30).' in recorder.events[0]
+    assert '90 rows are labelled by "y", into 3 classes: 0 (30), 1 (30), 2 (30).' in " ".join(recorder.events)
     assert recorder.epochs[-1]["val/probe_accuracy"] == 1
 
 
 def test_minus_one_and_one_are_two_classes(tmp_path):
     recorder = job(tmp_path, "contrastive", dataset(tmp_path, x=LEFT, y=np.where(CLASSES, 1, -1)))
-    assert "2 classes: -1 (40), 1 (80)" in recorder.events[0]
+    assert "2 classes: -1 (40), 1 (80)" in " ".join(recorder.events)
 
 
 @every_kind

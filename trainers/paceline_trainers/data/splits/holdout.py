@@ -19,6 +19,8 @@ from paceline_trainers.data.tables.table import Table, row_of_table
 
 ENOUGH_GROUPS = 20
 """Few groups give an uncertain score, however many rows they have. To get so many, up to a fifth is held out."""
+OFTEN = 5
+"""Fewer than `ENOUGH_GROUPS` different rows that recur so often on average are all the kinds there are, as of icons."""
 
 
 def split_column(table: Table, name: str, split: SplitSpec) -> Decoded:
@@ -151,7 +153,8 @@ class _Holder:
             return held
         distinct, groups = np.unique(ties.keys, return_inverse=True)
         by = f"group {ties.group}".casefold() if ties.group else "rows"
-        are_tied = ties.together and FEW <= len(distinct) < self.rows
+        are_kinds = not ties.group and len(distinct) < ENOUGH_GROUPS and OFTEN * len(distinct) <= self.rows
+        are_tied = ties.together and not are_kinds and FEW <= len(distinct) < self.rows
         if are_tied and (held := self._together(ties.keys, groups, by)) is not None:
             assert self.record
             self.record.groups = len(np.unique(groups[held]))
@@ -170,7 +173,8 @@ class _Holder:
         keys = ties.keys + earlier_copies.astype(np.uint64)
         if self.split.folds or (held := self._by_lot(keys, "single rows" if are_tied else "rows")) is None:
             return self.shuffled()
-        self._tell(f"{held.sum():,} rows at random")
+        seen = f" There are only {len(distinct)} different rows, so the scores are for rows that training has seen."
+        self._tell(f"{held.sum():,} rows at random", seen * (are_kinds and ties.together))
         return held
 
     def _stretch(self, times: NumpyArray) -> NumpyArray | None:
