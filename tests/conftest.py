@@ -30,10 +30,6 @@ def skipping_what_is_not_installed():
         pytest.skip(str(error))
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: left out by `make test`, and run by `make test-all`")
-
-
 def needs_a_server_or_a_browser(item):
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
     named = {each for each in parameters if isinstance(each, str)}

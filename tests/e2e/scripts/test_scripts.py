@@ -9,7 +9,9 @@ import subprocess
 import time
 import zipfile
 from contextlib import suppress
+from unittest import mock
 
+import httpx
 import psutil
 import pytest
 
@@ -89,18 +91,19 @@ def test_a_second_submit_sends_and_stores_only_what_changed_and_records_the_comm
         ["rev-parse", "HEAD"],
     ):
         commit = subprocess.run([*git, *words], cwd=code, check=True, capture_output=True, text=True).stdout.strip()
-    spec, before, sent = {"command": "sh a.sh; test ! -e secret", "code": code}, stored_bytes(service, "code"), []
+    spec, before = {"command": "sh a.sh; test ! -e secret", "code": code}, stored_bytes(service, "code")
     first = train(client, spec)
     assert first["spec"]["git"] == {"commit": commit, "branch": "work", "dirty": False}
     assert client.dry_run(spec)["code"] == first["spec"]["code"]
 
     (code / "note").write_text("two\n")
     stored, used = stored_bytes(service, "code"), client.me()["usage"]["stored_bytes"]
-    client._api._http.event_hooks["request"] = [lambda request: sent.append(request.headers.get("content-length", 0))]
-    second = train(client, spec)
-    client._api._http.event_hooks["request"] = []
+    with mock.patch.object(httpx.Client, "send", autospec=True, side_effect=httpx.Client.send) as send:
+        second = train(client, spec)
+    sent = sum(int(call.kwargs["request"].headers.get("content-length", 0)) for call in send.call_args_list)
     assert (stored_bytes(service, "code") - stored, second["spec"]["git"]["dirty"]) == (4, True)
-    assert max(sum(map(int, sent)), client.me()["usage"]["stored_bytes"] - used) < 50_000
+    assert 0 < sent < 50_000
+    assert client.me()["usage"]["stored_bytes"] - used < 50_000
 
     client.delete_dataset(first["spec"]["code"])
     until(lambda: stored_bytes(service, "code") == stored)

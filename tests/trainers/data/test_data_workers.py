@@ -38,7 +38,9 @@ def noisy(tmp_path, workers, trainer="one batch a step", **args):
     return spec | {"code": written({"noisy.py": NOISY}, tmp_path), "batch_size": 20, "chunk_size": 8, "epochs": 3}
 
 
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize(
+    "trainer", [pytest.param(name, marks=[pytest.mark.slow] * (name != "one batch a step")) for name in TRAINERS]
+)
 def test_workers_load_nearly_every_row_and_give_the_bits_of_none_after_a_move_to_two_ranks(trainer, tmp_path):
     alone = first_rank(1, train_quickly, noisy(tmp_path, 0, trainer), tmp_path)
     before = first_rank(1, train_quickly, noisy(tmp_path, 2, trainer), tmp_path, None, 2)

@@ -1,6 +1,7 @@
 """The compiled step: when it is chosen, what it refuses, and that it keeps the promise of the same bits."""
 
 import random
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -29,7 +30,8 @@ def unpacked_by_training(*arguments):
     loaded, real = [], kernels.kernel_for
     with mock.patch.object(kernels, "kernel_for", lambda *given: loaded.append(real(*given)) or loaded[-1]):
         train(*arguments)
-    return [Path(each.decode()).exists() for each in kernels._unpacked()]
+    folders = set(re.findall(r"/\S*/aotinductor_\w+", Path("/proc/self/maps").read_text()))
+    return [Path(each).exists() for each in folders]
 
 
 @pytest.mark.slow

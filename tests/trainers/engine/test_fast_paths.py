@@ -79,26 +79,30 @@ def test_an_unverified_torch_gets_its_public_optimizer_and_the_same_bits(name, t
 class Deep(Line):
     """Its middle layer takes part only in chunks that begin with an even row, which differs from rank to rank."""
 
-    def __init__(self):
+    def __init__(self, under_way):
+        self.under_way = under_way
         self.layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(4))
         self.parts = {"model": Part(self.layers)}
         self.seen = []
 
     def objective(self, chunk):
         x = self.layers[0](chunk.x)
-        x.register_hook(lambda _: self.seen.append(len(self.run._group._sums)))
+        x.register_hook(lambda _: self.seen.append(len(self.under_way)))
         for layer in self.layers[1 + int(chunk.row[0]) % 2 :]:
             x = layer(x).tanh()
         return Losses(model=(x.sum(1) - chunk.y).square().mean())
 
-    def step(self, run):
-        self.run = run
-        super().step(run)
-
 
 def fit_in_buckets(group, size, *arguments):
+    under_way, finish = [], group.finish_sums
+
+    def noting(begin):
+        return lambda *given: under_way.append(begin) or begin(*given)
+
+    group.begin_sum, group.begin_exchange = noting(group.begin_sum), noting(group.begin_exchange)
+    group.finish_sums = lambda: under_way.clear() or finish()
     with mock.patch.object(gradients, "BUCKET_BYTES", size):
-        return fit(group, Deep, *arguments)
+        return fit(group, lambda: Deep(under_way), *arguments)
 
 
 @pytest.mark.parametrize("chunk_size", [1, 4])
@@ -139,17 +143,17 @@ class Square(Line):
 
 
 def test_the_loop_never_waits_for_a_checkpoints_new_memory(tmp_path, monkeypatch):
-    empty_like, allocations = torch.empty_like, []
+    empty_like, loop, by_the_loop = torch.empty_like, threading.get_ident(), []
 
     def noting(like, **options):
         if options.get("device") == "cpu" and like.shape == (3, 3):
-            allocations.append(threading.current_thread().name)
+            by_the_loop.append(threading.get_ident() == loop)
         return empty_like(like, **options)
 
     monkeypatch.setattr(torch, "empty_like", noting)
     spec = {"batch_size": 2, "optimizer": {"name": "Adam"}, "checkpoint": {"every_steps": 2}}
     assert len(fit(None, Square, spec, tmp_path).saved) > 1
-    assert allocations == ["checkpoint_0"] * 3  # a weight and Adam's two moments
+    assert by_the_loop == [False] * 3  # a weight and Adam's two moments
 
 
 SLOW = {
@@ -184,13 +188,16 @@ def test_time_is_put_down_to_what_took_it_over_all_attempts(phase, tmp_path, mon
     assert after.last_progress.peak_memory_bytes["host"] > 50e6
 
 
-class Straggler(Line):
-    def step(self, run):
-        time.sleep(0.2 * run._group.rank)
-        super().step(run)
+def fit_with_a_straggler(group, *arguments):
+    class Straggler(Line):
+        def step(self, run):
+            time.sleep(0.2 * group.rank)
+            super().step(run)
+
+    return fit(group, Straggler, *arguments)
 
 
 def test_waiting_for_another_rank_is_communication(tmp_path):
-    first, second = on_ranks(2, fit, Straggler, {"batch_size": 4}, tmp_path)
+    first, second = on_ranks(2, fit_with_a_straggler, {"batch_size": 4}, tmp_path)
     assert first.last_progress.seconds["communication"] > 0
     assert second.last_progress.seconds["compute"] >= 0.6

@@ -18,6 +18,10 @@ def noise(*shape, dtype=torch.float32):
     return values.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else values
 
 
+def is_channels_last(images):
+    return images.is_contiguous(memory_format=torch.channels_last) and not images.is_contiguous()
+
+
 def operations_after_rewriting(function, *inputs, **tolerance):
     """It checks the outputs, and the gradients of the first."""
 
@@ -33,7 +37,7 @@ def operations_after_rewriting(function, *inputs, **tolerance):
     for found, expected in zip(rewritten(*inputs), both_passes(*inputs), strict=True):
         torch.testing.assert_close(found, expected, **(tolerance or {"rtol": 1e-4, "atol": 1e-4}))
         if expected.dim() == 4:
-            assert rewrites._is_channels_last(found) == rewrites._is_channels_last(expected)
+            assert is_channels_last(found) == is_channels_last(expected)
     return [node for node in rewritten.graph.nodes if node.op == "call_function"]
 
 
