@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -24,6 +25,7 @@ EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 6))
 ORDER = ["GET", "PATCH", "POST", "PUT", "DELETE"]
 
 
+@pytest.mark.slow
 @on_sqlite
 def test_no_answer_is_a_server_error_or_lies_outside_the_schema(http, user, backend):
     user("ada")

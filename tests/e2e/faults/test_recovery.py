@@ -157,6 +157,7 @@ def test_a_killed_fork_server_is_replaced_and_leaves_no_rank(service, tmp_path):
     assert_went_on_from_the_last_checkpoint(service.client, job["id"], script, expected)
 
 
+@pytest.mark.slow
 def test_paceline_up_goes_on_after_ctrl_c_after_a_kill_and_after_a_hung_rank(tmp_path):
     # A lease this long would outlast the test, were a restart to wait for it.
     settings = {"PYTHONPATH": HOOKS, "PACELINE_LEASE_SECONDS": 600, "PACELINE_STALL_SECONDS": 8}

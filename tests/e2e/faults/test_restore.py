@@ -5,6 +5,8 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from paceline import Client
 from tests.e2e.specs import LAST_BEFORE_HOLD, WINE, held_job, undisturbed
 from tests.harness.compose import program
@@ -13,6 +15,7 @@ from tests.harness.results import result_of, succeed, train
 from tests.harness.services import Embedded, paceline
 
 
+@pytest.mark.slow
 def test_a_restored_service_has_its_users_and_results_and_ends_running_jobs_with_the_same_bits(service, tmp_path):
     token = service.client.create_user("restored")["token"]
     restored = Embedded(tmp_path, "--devices", 2, "--accelerator", "cpu")

@@ -198,6 +198,7 @@ def test_a_swap_moves_a_whole_cell_from_another_row(tmp_path):
     assert (view[:, 2:] != rows[:, 2:]).any(1).float().mean() == pytest.approx(0.4 * 3 / 4, abs=0.03)
 
 
+@pytest.mark.slow
 @every_kind
 def test_predict_and_onnx_give_the_same_embeddings(kind, tmp_path):
     model, images = load(job(tmp_path, kind, "builtin:digits", {"network": "auto"}, epochs=0.2).latest), load_digits()
@@ -219,6 +220,7 @@ def test_a_supervised_job_starts_from_the_encoder(kind, prefix, frozen, tmp_path
     assert later.epochs[-1]["val/accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_the_estimate_of_mutual_information_rises_with_the_true_value(tmp_path):
     estimates, (one, noise) = [], RANDOM.normal(size=(2, 4000, 2))
     for correlation in (0, 0.5, 0.8, 0.95):
@@ -230,6 +232,7 @@ def test_the_estimate_of_mutual_information_rises_with_the_true_value(tmp_path):
     assert np.diff(estimates).min() > 0.05
 
 
+@pytest.mark.slow
 def test_dvib_parts_the_shared_factor_from_the_private_one(tmp_path):
     random = np.random.default_rng(1)
     shared, ours, theirs = random.normal(size=(3, 2000, 2))
