@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from paceline.formats.files.local import LocalSpec
 from paceline.formats.files.streams import DataError
-from paceline.formats.tables.headers import RULES
+from paceline.formats.rules import RULES
 from paceline.spec import DataSpec, SpecError, parse_job
 from paceline_trainers import export, load, pretrained_files
 from paceline_trainers.data.pretrained import PretrainedBase

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from paceline.formats.files.streams import DataError
+from paceline.formats.rules import Since
 from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.data.text.conversations import Conversation
 from paceline_trainers.data.text.tokens import TokenRow
@@ -28,17 +29,18 @@ class Template:
         named = tokenizer.chat_template
         named = named if isinstance(named, dict) else {"default": named}
         self._usual = self._with_tools = Dialect(tokenizer, named.get("default"), base.name)
-        if "tool_use" in named and base.rules > 2:
+        if "tool_use" in named and base.rules >= Since.CHAT_FORMATS:
             self._with_tools = Dialect(tokenizer, named["tool_use"], base.name)
         plain, whole = self._ids("a"), tokenizer("a")["input_ids"]
         self._start: list[int] = whole[: whole.index(plain[0])] if plain and plain[0] in whole else []
         closers = self._end_of_turn(self._usual.try_on(*_PROBE))
-        if base.rules > 2:
+        if base.rules >= Since.CHAT_FORMATS:
             closers += self._end_of_turn(self._with_tools.try_on(*_PROBE, tools=[SOME_TOOL]))
         self.stops = list(dict.fromkeys([*closers, tokenizer.eos_token_id, *stops]))
         self._ends = tuple(filter(None, tokenizer.convert_ids_to_tokens(self.stops)))
         # gpt-oss and OLMo close an answer with another token once a later turn follows it. That one ends no completion.
-        earlier = self._end_of_turn(self._usual.try_on(*_PROBE, *_LATER)) if closers and base.rules > 2 else []
+        may_differ = closers and base.rules >= Since.CHAT_FORMATS
+        earlier = self._end_of_turn(self._usual.try_on(*_PROBE, *_LATER)) if may_differ else []
         ends = (*self._ends, *tokenizer.convert_ids_to_tokens(earlier))
         self._ending = re.compile(rf"\s*({'|'.join(map(re.escape, ends))})")
 
@@ -62,14 +64,14 @@ class Template:
             ids, marks = self._tokenize([(row.prompt, False), (row.completion + end, True)], max_tokens)
             start = self._missing_start(ids)
             found = [(start + ids, [0] * len(start) + marks)]
-            if row.is_text and self._base.rules > 2:
+            if row.is_text and self._base.rules >= Since.LONG_TEXTS:
                 found = self._windows(*found[0], max_tokens)
         # Nothing comes before the first token to predict it.
         return [(ids[: max_tokens + 1], [0, *marks[1 : max_tokens + 1]]) for ids, marks in found]
 
     def _chat(self, row: Conversation) -> list[list[Piece]]:
         end = [(self.tokenizer.eos_token, True)]
-        if self._base.rules < 3:
+        if self._base.rules < Since.CHAT_FORMATS:
             pieces, is_closed = pieces_by_rules_2(row, self._usual, self._ending)
             return [pieces if is_closed else pieces + end]
         found = MarkedChat(row, self._dialect(row)).sequences(self._ending)
@@ -92,7 +94,7 @@ class Template:
         row = row if row.messages else Conversation(row.place, [{"role": "user", "content": row.prompt}])
         if not (count := len(row.messages) - (row.messages[-1]["role"] == "assistant")):
             raise DataError(f"{row.place}: it has no message for the model to answer")
-        if self._base.rules < 3:
+        if self._base.rules < Since.CHAT_FORMATS:
             return self._ids(self._usual.render(row, row.messages[:count], add_generation_prompt=True))
         return self._ids(MarkedChat(row, self._dialect(row)).prompt(count))
 
