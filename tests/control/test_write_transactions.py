@@ -27,8 +27,8 @@ def parsed(monkeypatch):
     write, validate, writing, found = Database.write, BaseModel.model_validate.__func__, [], []
 
     @contextmanager
-    def watched_write(database):
-        with write(database) as session:
+    def watched_write(database, *bulk):
+        with write(database, *bulk) as session:
             writing.append(session)
             try:
                 yield session

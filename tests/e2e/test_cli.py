@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import hashlib
 import json
 import os
 import pty
@@ -35,6 +36,7 @@ def write(path, spec):
     return path
 
 
+@pytest.mark.slow
 def test_fashion_mnist_as_debian_ships_it_trains_and_predict_gives_the_reported_accuracy(run, client, tmp_path):
     if not FASHION.exists():
         raise NotInstalledError("Fashion-MNIST is not installed: apt-get install dataset-fashion-mnist")
@@ -99,7 +101,9 @@ def test_watch_draws_a_bar_with_the_time_left_and_a_users_text_stays_text(servic
 
 def test_download_refuses_a_file_that_fails_its_hash_and_spares_what_was_there(service, run, tmp_path):
     job_id = service.client.wait(service.client.submit(WINE)["id"])["id"]
-    (stored,) = (service.home / "objects" / "jobs" / job_id).rglob("state.pt")
+    sha256 = service.client.checkpoints(job_id)[-1]["files"]["state.pt"]["sha256"]
+    objects = (service.home / "objects" / "jobs" / job_id).rglob("data")
+    (stored,) = (path for path in objects if hashlib.sha256(path.read_bytes()).hexdigest() == sha256)
     stored.write_bytes(stored.read_bytes()[::-1])
     (tmp_path / "model.safetensors").write_text("an earlier download")
     refused = run("download", job_id, "--out", ".", "--force", check=False)
@@ -123,6 +127,7 @@ def test_run_exits_with_one_and_a_plain_message_unless_the_job_succeeds(run, tmp
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_a_run_with_its_own_service_pauses_the_job_and_leaves_no_process(tmp_path):
     script = Script(tmp_path, action="hold", at=30)
     environment = clean_environment(PACELINE_HOME=tmp_path / "home", PYTHONPATH=HOOKS)
@@ -155,6 +160,7 @@ def test_a_server_with_a_wrong_setting_says_which(command, settings, message, tm
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_server_stops_when_a_thread_other_than_its_first_is_handed_the_signal(tmp_path):
     """Linux may choose any thread, and does so for a process that is just being continued. Here it is told which."""
     with Embedded(tmp_path) as service:

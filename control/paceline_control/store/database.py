@@ -39,6 +39,7 @@ MAX_CONNECTIONS = 16
 # A client that is cut off finds out in seconds. The URL's own parameters take precedence.
 _TIMEOUTS = {"connect_timeout": "3", "keepalives_idle": "2", "keepalives_interval": "1", "tcp_user_timeout": "4000"}
 _IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
+_IDLE_TOO_LONG = "25P03"
 YIELD_SECONDS = 1.0
 """How long a bulk write lets others go first."""
 
@@ -148,7 +149,8 @@ def noticing_outages() -> Iterator[None]:
     except exc.TimeoutError as error:
         raise DatabaseDownError("every connection to the database is busy") from error
     except exc.DBAPIError as error:
-        if not (error.connection_invalidated or isinstance(error, exc.OperationalError | exc.InterfaceError)):
+        is_cut = error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _IDLE_TOO_LONG
+        if not (is_cut or isinstance(error, exc.OperationalError | exc.InterfaceError)):
             raise
         raise DatabaseDownError(f"the database is not answering: {str(error.orig).splitlines()[0]}") from error
 
