@@ -22,7 +22,15 @@ from typing import IO, Any
 from paceline.errors import PacelineError
 from paceline.formats.checkpoint import CheckpointError
 from paceline.plane.interface import Assignment, ControlPlane, Json, SupersededError, Ticket
-from paceline.plane.records import EventReport, MetricsReport, Printed, ProgressReport, Record, StoredShard
+from paceline.plane.records import (
+    ArtifactReport,
+    EventReport,
+    MetricsReport,
+    Printed,
+    ProgressReport,
+    Record,
+    StoredShard,
+)
 from paceline.plane.retention import surplus
 from paceline.retries import retry
 from paceline_worker.attempt import packs
@@ -35,8 +43,9 @@ from paceline_worker.messages import CheckpointReport
 log = logging.getLogger(__name__)
 
 MAX_BATCH = 2000
-REST, MAX_REST_SECONDS = 4, 0.25
-"""After a batch, records gather for so many times as long as it took, which leaves the database to others."""
+REST = 4
+"""After a batch or a checkpoint, its lane rests so many times as long as it took. That leaves the servers to others."""
+MAX_RECORDS_REST, MAX_CHECKPOINTS_REST = 0.25, 1.0
 _PLACE = ("key", "offset", "pack")
 
 
@@ -64,7 +73,7 @@ class Outbox:
         self._changed = threading.Condition()
         self._records: list[Record] = []
         self._uploads: list[CheckpointReport] = []
-        self._progress: list[Record] = []
+        self._newest: dict[str | None, Record] = {}
         self._stored = self._listed = 0
         """Counts of checkpoints."""
         self._over_quota = self._flushing = False
@@ -74,15 +83,15 @@ class Outbox:
             threading.Thread(target=copy_context().run, args=[self._guarded, lane], name="outbox", daemon=True).start()
 
     def record(self, record: Record) -> None:
-        """Of the progress that waits, only the newest is kept, and that which an event takes its step from."""
+        """Between two events or checkpoints, only the newest progress is kept, and the newest of each artifact."""
         with self._changed:
-            if isinstance(record, ProgressReport):
-                self._progress = [record]
+            if isinstance(record, ProgressReport | ArtifactReport):
+                self._newest[getattr(record, "name", None)] = record
             elif isinstance(record, MetricsReport | Printed):
                 self._records.append(record)
             else:
-                self._records += [*self._progress, record]
-                self._progress = []
+                self._records += [*self._newest.values(), record]
+                self._newest = {}
             self._changed.notify_all()
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
@@ -141,7 +150,7 @@ class Outbox:
             self._flushing = True
             self._changed.notify_all()
             return self._changed.wait_for(
-                lambda: bool(self.error) or not (self._records or self._progress or self._uploads or self._busy),
+                lambda: bool(self.error) or not (self._records or self._newest or self._uploads or self._busy),
                 seconds,
             )
 
@@ -180,16 +189,19 @@ class Outbox:
     def _write_records(self) -> None:
         for number in itertools.count(1):
             with self._changed:
-                self._await(lambda: self._records or self._progress)
-                self._records, self._progress = self._records + self._progress, []
+                self._await(lambda: self._records or self._newest)
+                self._records, self._newest = [*self._records, *self._newest.values()], {}
                 batch, self._records = self._records[:MAX_BATCH], self._records[MAX_BATCH:]
             began = time.monotonic()
             self._over_quota |= retry(partial(self._plane.report, self._ticket, number, batch), self._check_open)
             self._listed += sum(isinstance(each, StoredShard) for each in batch)
             self._done()
-            with self._changed:
-                pause = min(REST * (time.monotonic() - began), MAX_REST_SECONDS)
-                self._changed.wait_for(lambda: self._flushing or len(self._records) >= MAX_BATCH, pause)
+            self._rest(began, MAX_RECORDS_REST, lambda: len(self._records) >= MAX_BATCH)
+
+    def _rest(self, began: float, longest: float, is_urgent: Callable[[], bool]) -> None:
+        with self._changed:
+            pause = min(REST * (time.monotonic() - began), longest)
+            self._changed.wait_for(lambda: self._closed or self._flushing or is_urgent(), pause)
 
     def _store_checkpoints(self) -> None:
         while True:
@@ -225,8 +237,7 @@ class Outbox:
         )
         self.record(record)
         shutil.rmtree(upload.folder, ignore_errors=True)
-        if self._room is not None:
-            self._make_room()
+        self._await_listing(began)
 
     def _store_new_files(self, upload: CheckpointReport, save: str) -> None:
         names = {file.sha256: name for name, file in upload.files.items()}
@@ -275,12 +286,20 @@ class Outbox:
             return self._finder.in_file(file)
         return None
 
-    def _make_room(self) -> None:
-        """Under a quota, the next checkpoint waits until this one is counted, and those that it replaces are gone."""
+    def _await_listing(self, began: float) -> None:
+        """A job may save faster than checkpoints can be listed. Those that wait here are dropped if they are surplus.
+
+        Under a quota, the next one also waits until those that this one replaces are gone.
+        """
+        has_quota = self._room is not None
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._listed >= self._stored)
-        with suppress(PacelineError):  # the janitor will try again
-            self._plane.make_room(self._ticket)
+            self._changed.wait_for(
+                lambda: self._closed or self._listed >= self._stored or (self._flushing and not has_quota)
+            )
+        if has_quota:
+            with suppress(PacelineError):  # the janitor will try again
+                self._plane.make_room(self._ticket)
+        self._rest(began, MAX_CHECKPOINTS_REST, lambda: self._shares_checkpoints)
 
     def _tell_of_outage(self, error: Exception) -> None:
         self.event("storage_outage", f"Checkpoints will wait on the worker's disk, because {error}")
