@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.inspection import Survey
+from paceline.spec.decisions import Decisions
 from paceline.states import ErrorKind, Outcome, State
 from paceline_control.store.accounts.quotas import Usage
 from paceline_control.store.accounts.users import ADMIN
@@ -70,6 +71,7 @@ class LabelledView(View):
 
 class JobView(LabelledView):
     kind: str
+    decided: Decisions = Field(description="The values in `spec` that were decided for it, by path, with the reasons.")
     sweep: str | None = Field(description="The id of the sweep that made it.")
     state: State
     reason: str | None

@@ -111,6 +111,8 @@ def profile(job: Json) -> dict[str, str]:
 
 
 def print_job(job: Json) -> None:
+    from paceline.spec.decisions import Decision  # the spec's schema is slow to import
+
     error = job["error"]
     rows = {
         "id": job["id"],
@@ -134,4 +136,5 @@ def print_job(job: Json) -> None:
         "created": local_time(job["created_at"]),
         "finished": local_time(job["finished_at"]),
     }
-    print_table(None, [row for row in rows.items() if row[1]])
+    decided = [f"{path}: {Decision(**each)}" for path, each in job.get("decided", {}).items()]
+    print_table(None, [row for row in (rows | {"decided": "\n".join(decided)}).items() if row[1]])

@@ -8,7 +8,7 @@ from paceline.spec import KINDS
 from tests.api.acting import WINE, on_sqlite
 
 FIELDS = (
-    "id name owner project tags spec kind sweep state reason attempt workers ranks exact progress metrics "
+    "id name owner project tags spec kind decided sweep state reason attempt workers ranks exact progress metrics "
     "best_metrics packages error created_at started_at finished_at"
 )
 

@@ -5,26 +5,26 @@ import socket
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.plane.records import SpecReport
-from paceline.spec import parse_job
+from paceline.plane.records import DecisionsReport
 from paceline.states import Outcome
 from paceline_control.store.queue.labels import folded
 from paceline_control.sweeps.driver import advance
 from tests.api.acting import TABLE, WINE, Running, on_sqlite, post, upload
 from tests.harness.processes import until
 
+FP32 = DecisionsReport(decided={"precision": {"value": "fp32", "reason": "a CPU"}})
+
 
 def found(http, **filters):
     return [each["id"] for each in http.get("/v1/jobs", params=filters).raise_for_status().json()["items"]]
 
 
-def test_a_job_is_found_by_its_tags_and_keeps_a_new_name_when_its_worker_resolves_the_spec(http, backend):
+def test_a_job_is_found_by_its_tags_and_keeps_a_new_name_when_its_worker_decides_a_value(http, backend):
     first, second = post(http, name="old", tags=["a", "50%", "a"]), post(http, tags="a")
     assert [found(http, tag=each) for each in ("a", ["a", "50%"], "5%", "A")] == [[second, first], [first], [], []]
     job, url = Running(backend), f"/v1/jobs/{first}"
-    as_it_began = parse_job(http.get(url).json()["spec"])
     assert http.patch(url, json={"name": "new", "tags": ["b"]}).json()["spec"]["tags"] == ["b"]
-    job.report(SpecReport(spec=as_it_began.replace(project="another").model_dump(mode="json")))
+    job.report(FP32)
     changed = http.get(url).json()
     assert [changed["name"], changed["spec"]["name"], changed["tags"], changed["project"]] == [
         "new",
@@ -77,13 +77,7 @@ def test_the_given_spec_has_what_its_author_wrote_and_later_changed(http, backen
     dataset = upload(http).json()["id"]
     job_id = post(http, data="table", optimizer="SGD", tags=["a"])
     job = Running(backend)
-    job.report(
-        SpecReport(
-            spec=parse_job(http.get(f"/v1/jobs/{job_id}").json()["spec"] | {"precision": "fp32"}).model_dump(
-                mode="json"
-            )
-        )
-    )
+    job.report(FP32)
     job.claim.end(Outcome.FAILED, "no", "data")
     http.post(f"/v1/jobs/{job_id}/resume", json={"epochs": 3, "devices": 1}).raise_for_status()
     spec = http.get(f"/v1/jobs/{job_id}/spec").json()

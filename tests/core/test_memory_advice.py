@@ -6,12 +6,12 @@ from paceline.spec import parse_job
 from paceline.spec.training.memory import Footprint
 
 GB = 10**9
-NETWORK = {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:digits"}, "batch_size": 64}
+NETWORK = {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:digits"}, "batch_size": 64, "ema_decay": None}
 
 
 def tuning(**network):
     trainer = {"kind": "language_model", "network": {"pretrained": "some/model", **network}}
-    return {"trainer": trainer, "data": {"train": "ds-0123456789ab"}, "batch_size": 64}
+    return {"trainer": trainer, "data": {"train": "ds-0123456789ab"}, "batch_size": 64, "chunk_size": 64}
 
 
 @pytest.mark.parametrize(

@@ -158,10 +158,10 @@ def test_a_wrong_spec_is_refused_at_submit(spec, message):
 
 
 def test_it_needs_no_permission_for_code_and_says_what_to_try_when_memory_runs_out():
-    spec = parse_job(job("language_model") | {"secrets": ["HF_TOKEN"]})
+    spec = parse_job(job("language_model") | {"secrets": ["HF_TOKEN"], "batch_size": 8, "chunk_size": 8})
     assert spec.factories() == []
     assert all(word in spec.memory_advice() for word in ("chunk_size", "LoRA", "gradient checkpointing"))
-    assert "LoRA" not in parse_job(job(lora=8)).memory_advice()
+    assert "LoRA" not in parse_job(job(lora=8) | {"batch_size": 8, "chunk_size": 8}).memory_advice()
 
 
 def test_of_a_local_folder_only_weights_in_safetensors_and_settings_are_sent(tmp_path):

@@ -125,7 +125,7 @@ def tune(spec, folder, group=None, resume=None, stop_at=None):
     locations = {role: Location(paths[0].name, out / role, local_files(paths)) for role, paths in local.paths.items()}
     model = local.paths["base"][0].parent
     locations["base"] = Location(model.name, out / "base", locations["base"].files)
-    job, recorder = local.validated(), Recorder(stop_at)
+    recorder = Recorder(stop_at, job := local.validated())
     warm = job.warm_start and Path(job.warm_start.job)
     train_job(job, locations, out, resume=resume, warm_start=warm, group=group, reporter=recorder)
     for saved in recorder.saved:

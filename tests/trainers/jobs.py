@@ -30,7 +30,7 @@ def train(group, spec, folder, resume=None, stop_at=None, limits=None):
     for role, name in spec.uploads().items():
         files = {} if name.startswith("builtin:") else local_files([Path(name)])
         locations[role] = Location(name, folder / "cache" / Path(name).name, files, limits or Limits())
-    recorder = Recorder(stop_at)
+    recorder = Recorder(stop_at, spec)
     out, warm = Path(tempfile.mkdtemp(dir=folder)), spec.warm_start and Path(spec.warm_start.job)
     options = {"resume": resume, "warm_start": warm, "group": group, "reporter": recorder}
     train_job(spec, locations, out, kernels=folder / "kernels", **options)

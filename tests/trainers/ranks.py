@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import safetensors.torch
 import torch
 
+from paceline.spec.decisions import laid_over
 from paceline_trainers.engine import Group, Reporter
 from paceline_trainers.engine.distributed import shared_memory
 from paceline_worker.runtime.server import WARM_IMPORTS
@@ -61,11 +62,12 @@ def assert_same_training(one, other):
 
 
 class Recorder(Reporter):
-    """Asks for a stop during update number `stop_at`, from 1."""
+    """Asks for a stop during update number `stop_at`, from 1. `spec` is `given`, with all that was decided."""
 
-    def __init__(self, stop_at=None):
+    def __init__(self, stop_at=None, given=None):
         self.epochs, self.saved, self.events, self.advice = [], [], [], []
-        self.spec = self.results = self.last_progress = None
+        self.spec, self.decisions = given.model_dump(mode="json") if given else {}, {}
+        self.results = self.last_progress = None
         self.figures, self.kinds = {}, []
         self._stop_at = stop_at
         self._updates = 0
@@ -87,8 +89,9 @@ class Recorder(Reporter):
     def summary(self, values):
         self.results = values
 
-    def resolved(self, spec):
-        self.spec = spec
+    def decided(self, decided):
+        self.decisions |= decided
+        self.spec = laid_over(self.spec, decided)
 
     def epoch(self, epoch, step, seconds, values):
         self.epochs.append({"epoch": epoch, "step": step, **values})

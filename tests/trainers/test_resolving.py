@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from paceline.spec import JobSpec, validate
+from paceline.spec.decisions import Deciding
 from paceline_trainers import jobs
 from paceline_trainers.resolving import resolve
 from tests.trainers.jobs import train, train_quickly, written
@@ -17,13 +18,13 @@ class Resolved(Exception):
 
 
 def arguments_of_resolve(spec, folder, monkeypatch):
-    def stop(*arguments):
-        raise Resolved(*arguments)
+    def stop(job, data, _):
+        raise Resolved(job.spec, data)
 
     monkeypatch.setattr(jobs, "resolve", stop)
     with pytest.raises(Resolved) as caught:
         train(None, spec, folder)
-    return caught.value.args[:2]
+    return caught.value.args
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -31,11 +32,14 @@ def test_resolving_touches_no_argument_and_a_second_time_changes_nothing(case, t
     spec = spec_of(case, trainer={name: value for name, value in case.trainer.items() if name != "network"})
     given, data = arguments_of_resolve(spec, tmp_path, monkeypatch)
     described, cpu = data.model_copy(deep=True), torch.device("cpu")
-    resolved = resolve(given, data, cpu)
+    resolve(job := Deciding(given), data, cpu)
+    resolved = job.spec
     assert given == validate(JobSpec, spec) != resolved
     assert data == described
     assert '"auto"' not in resolved.model_dump_json(exclude={"compile"})  # which needs the networks
-    assert resolve(resolved, data, cpu) == resolved == validate(JobSpec, resolved.model_dump(mode="json"))
+    assert given.given_decisions(job.decided) == resolved
+    resolve(again := Deciding(resolved), data, cpu)
+    assert not again.decided
 
 
 def test_a_job_with_a_warm_start_and_a_survey_leaves_the_given_spec_as_it_was(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import torch
 from paceline.formats.files.streams import DataError
 from paceline.formats.pretrained import PretrainedError
 from paceline.spec import JobSpec, SpecError, TrainingSpec
+from paceline.spec.decisions import Deciding, decided_between
 from paceline.spec.training.memory import Footprint
 from paceline.spec.training.pretrained import BASE_FIELD
 from paceline_trainers import own_code
@@ -24,7 +25,7 @@ from paceline_trainers.engine.optim.survey import survey_rates
 from paceline_trainers.engine.randomness import Seeder
 from paceline_trainers.engine.train_state import TrainState
 from paceline_trainers.families.family import family_of
-from paceline_trainers.resolving import keep_choices, resolve
+from paceline_trainers.resolving import as_it_began, resolve
 from paceline_trainers.stored import StoredModel
 from paceline_trainers.threads import threads_for, without_spinning
 from paceline_trainers.warm_start import WarmWeights
@@ -51,20 +52,26 @@ def train_job(
     group, reporter = group or Group(), reporter or Reporter()
     stored, has_own_code = StoredModel(resume, needed=()) if resume else None, bool(given.factories())
     warm = WarmWeights(warm_start) if warm_start and not resume else None
-    spec = keep_choices(given, stored.spec) if stored else warm.inherit(given) if warm else given
+    job = Deciding(given)
+    if stored:
+        job.take(as_it_began(given, stored.spec), "as in the checkpoint that it goes on from")
+    elif warm:
+        job.take(warm.inherit(given), "as in the job whose weights it starts from")
     quiet = Reporter() if stored else reporter  # a job says only once what it read
     resumed_data, warm_data = (each.data if each else None for each in (stored, warm))
-    context = DataContext(locations, quiet, reporter.alive, resumed_data, warm_data, spec.data.rules)
-    Seeder(spec.seed, group.device, has_own_code).seed("data")  # a dataset that shuffles does so alike on all ranks
+    context = DataContext(locations, quiet, reporter.alive, resumed_data, warm_data, given.data.rules)
+    Seeder(given.seed, group.device, has_own_code).seed("data")  # a dataset that shuffles does so alike on all ranks
     try:
-        code = own_code.unpack(locations["code"]) if spec.code else None
-        spec, data, splits = _prepare(spec, context, group)
+        code = own_code.unpack(locations["code"]) if given.code else None
+        spec, data, splits = _prepare(job, context, group)
     except (DataError, SpecError) as error:
         raise TrainingError("data", str(error)) from error
     except PretrainedError as error:
         raise TrainingError("data", f"{BASE_FIELD}: {error}") from error
     for path, fault in spec.unknown_metrics(validated=bool(splits.validation)).items():
         raise TrainingError("data", f"{'.'.join(path)}: with this data, {fault}")
+    if job.decided:
+        reporter.decided(job.decided)
 
     told, most_threads = False, torch.get_num_threads()
 
@@ -90,8 +97,8 @@ def train_job(
         if spec.watches() and not spec.trainer.metric_names() and not resume:
             EpochController(spec, new_state(spec), bool(splits.validation)).rehearse(splits)
         spec, suggestions = (spec, {}) if resume else survey_rates(new_state, spec, reporter)
-        if spec != given:
-            reporter.resolved(spec.model_dump(mode="json"))
+        if surveyed := decided_between(job.spec, spec, "found by the survey"):
+            reporter.decided(surveyed)
         if spec.survey and spec.survey.only:
             reporter.summary(suggestions)
             return Ending.FINISHED
@@ -121,8 +128,8 @@ def _footprint(trainer: Trainer, device: torch.device) -> Footprint:
     )
 
 
-def _prepare(given: JobSpec, context: DataContext, group: Group) -> tuple[JobSpec, Description, Splits]:
-    loader = family_of(given).loader(context)
-    data = loader.describe(given, given.trainer)
-    spec = resolve(given, data, group.device)
-    return spec, data, loader.load(spec, spec.trainer)
+def _prepare(job: Deciding[JobSpec], context: DataContext, group: Group) -> tuple[JobSpec, Description, Splits]:
+    loader = family_of(job.spec).loader(context)
+    data = loader.describe(job.spec, job.spec.trainer)
+    resolve(job, data, group.device)
+    return job.spec, data, loader.load(job.spec, job.spec.trainer)

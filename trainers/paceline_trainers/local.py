@@ -19,6 +19,7 @@ from paceline.formats.checkpoint import MANIFEST, CheckpointError, read_manifest
 from paceline.formats.figures import Figure, files_of
 from paceline.formats.files.local import LocalSpec, local_files
 from paceline.formats.roles import BUILTINS
+from paceline.spec.decisions import Decisions
 from paceline.spec.training.pretrained import BASE
 from paceline_trainers.data.cache import Location
 from paceline_trainers.engine import Group, Reporter, Saved
@@ -44,6 +45,9 @@ class _Console(Reporter):
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
         print(message)
+
+    def decided(self, decided: Decisions) -> None:
+        print(*(f"{path}: {decision}" for path, decision in decided.items()), sep="\n")
 
     def figure(self, name: str, step: int, figure: Figure) -> None:
         self._figures[name] = step, figure
@@ -116,7 +120,7 @@ def train(
         if warm and not start and (earlier := WarmWeights(warm)).data.base:
             job = earlier.inherit(job)
         elif start and warm and (resumed := StoredModel(start, needed=())).data.base:
-            job = job.replace(trainer=resumed.spec.trainer.replace(left_open=dict(job.trainer)["left_open"]))
+            job = job.replace(trainer=resumed.spec.trainer)
         if network := job.base_model():
             locations[BASE] = local_base(network, local.paths.get(BASE), start or warm, Path(cache, BASE))
             console.base = next(iter(locations[BASE].files.values())).parent if network.keeps_base else None

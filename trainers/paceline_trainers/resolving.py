@@ -1,34 +1,43 @@
-"""From the spec that was given to the one that is trained. Each function returns a new spec."""
+"""Decides what a spec leaves to the data, to the device, or to the checkpoint that the job goes on from."""
 
 import torch
 
-from paceline.spec import JobSpec
-from paceline.spec.families.supervised import SupervisedSpec
+from paceline.spec import JobSpec, TrainingSpec
+from paceline.spec.decisions import Deciding
+from paceline.spec.families.sized import SIZED
 from paceline_trainers.data.description import Description
 from paceline_trainers.engine.train_state import resolve_precision
 from paceline_trainers.families.family import family_of
 
 
-def resolve(given: JobSpec, data: Description, device: torch.device) -> JobSpec:
-    """Fill in all that the data and the device decide. Only an `auto` learning rate is left, for the survey."""
-    spec = given.replace(
-        data=given.data.replace(**data.detected),
-        precision=resolve_precision(given, device),
-        resources=given.resources.replace(accelerator="cuda" if device.type == "cuda" else "cpu"),
+def resolve(job: Deciding[JobSpec], data: Description, device: torch.device) -> None:
+    """Only `compile`, and the rates that a survey is to find, are left for later."""
+    family, accelerator = family_of(job.spec), "cuda" if device.type == "cuda" else "cpu"
+    job.take(job.spec.replace(data=job.spec.data.replace(**data.detected)), "read from the training data")
+    job.take(job.spec.replace(resources=job.spec.resources.fill(accelerator=accelerator)), "the kind of device it got")
+    job.fill(
+        f"the default on this {'GPU' if accelerator == 'cuda' else 'CPU'}",
+        precision=resolve_precision(job.spec, device),
     )
-    return family_of(spec).resolve(spec, spec.trainer, data)
+    family.defaults(job, data)
+
+    general = {name: TrainingSpec.model_fields[name].default for name in SIZED if name != "chunk_size"}
+    job.fill("the general default", **general)
+    job.fill("each device's share of a batch", chunk_size=job.spec.replace(chunk_size=None).rows_a_chunk)
+    if (optimizer := job.spec.optimizer).awaits_default:
+        job.take(job.spec.replace(optimizer=optimizer.with_rate(optimizer.peak)), f"usual for {optimizer.name}")
+    job.take(family.resolve(job.spec, job.spec.trainer, data), "the trainer's choice for this data")
 
 
-def keep_choices(spec: JobSpec, stored: JobSpec) -> JobSpec:
-    """A script resumes from its own spec, which lacks what a survey, a warm start or a table's size chose."""
+def as_it_began(spec: JobSpec, stored: JobSpec) -> JobSpec:
+    """`train` resumes from the user's own spec. What the data cannot decide a second time is the checkpoint's."""
     for path, (optimizer, _) in {"optimizer": (stored.optimizer, []), **stored.optimizers(spec.parts)}.items():
-        spec = spec.with_rate(path, optimizer.peak)
-    spec = spec.replace(compile=stored.compile) if spec.compile == "auto" else spec
-    options = stored.trainer if spec.warm_start else spec.trainer
-    if isinstance(spec.trainer, SupervisedSpec) and stored.trainer.network_name == "tabular":
-        # Whether these two have defaults depends on `epochs`, which a script may give only when it resumes.
-        kept = {name: getattr(spec, name) or getattr(stored, name) for name in ("early_stopping", "ema_decay")}
-        options = options.replace(left_open=[each for each in spec.trainer.left_open or [] if each not in kept])
-        spec = spec.replace(**kept)
-    image_size = stored.data.image_size if spec.warm_start else spec.data.image_size
-    return spec.replace(trainer=options, data=spec.data.replace(image_size=image_size))
+        spec = spec.with_rate(path, optimizer.peak) if path in spec.auto_rates() else spec
+    kept = [name for name in ("compile", "early_stopping", "ema_decay") if getattr(spec, name) == "auto"]
+    spec = spec.replace(**{name: getattr(stored, name) for name in kept})
+    if stored.trainer.network_name == "tabular" and spec.optimizer.name == stored.optimizer.name == "AdamW":
+        decay = {"weight_decay": stored.optimizer.args.get("weight_decay", 0.01)}  # torch's, as release 0.2.0 left it
+        spec = spec.replace(optimizer=spec.optimizer.replace(args=decay | spec.optimizer.args))
+    if spec.warm_start:
+        return spec.replace(trainer=stored.trainer, data=spec.data.replace(image_size=stored.data.image_size))
+    return spec

@@ -53,7 +53,7 @@ def threads_for(spec: JobSpec, trainer: Trainer, data: Description, most: int) -
 
 def _work(spec: JobSpec, network: nn.Module, data: Description) -> float:
     """About the multiply-adds of a chunk's forward pass, from the number of times that each weight is used."""
-    rows = min(spec.rows_a_chunk, spec.batch_size)
+    rows = min(spec.rows_a_chunk, spec.decided_batch_size)
     positions = _positions(spec, network, data)
     pixels = (math.prod(data.shape[1:]) if data.shape else UNKNOWN_VALUES) / 4  # most layers follow a pooling
     work = 0.0

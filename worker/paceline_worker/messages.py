@@ -10,11 +10,11 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, model_valida
 
 from paceline.formats.checkpoint import MAX_FILES, FileName, StoredFile
 from paceline.plane.records import ArtifactReport as ArtifactReport
+from paceline.plane.records import DecisionsReport as DecisionsReport
 from paceline.plane.records import EventReport as EventReport
 from paceline.plane.records import Message as Message
 from paceline.plane.records import MetricsReport as MetricsReport
 from paceline.plane.records import ProgressReport as ProgressReport
-from paceline.plane.records import SpecReport as SpecReport
 from paceline.plane.records import Started as Started
 from paceline.plane.records import Step, Values
 from paceline.plane.records import SummaryReport as SummaryReport
@@ -119,7 +119,7 @@ _ANY = TypeAdapter[Message](
         | EventReport
         | ArtifactReport
         | DatasetReport
-        | SpecReport
+        | DecisionsReport
         | CheckpointReport
         | Ended
         | Exited,

@@ -21,7 +21,7 @@ class CheckedSpec(BaseModel):
 
 class GivenSpec(BaseModel):
     given: dict[str, Any] = Field(description="As its author wrote it, with ids for its datasets, and later changes.")
-    filled: dict[str, Any] = Field(description="The same with its defaults, before the data decided any `auto`.")
+    filled: dict[str, Any] = Field(description="The same with its defaults, before anything was decided.")
 
 
 @router.post("/specs/check", openapi_extra=JOB_BODY)

@@ -189,6 +189,8 @@ class Job(Labelled):
     folded_name: Mapped[str] = mapped_column(default="")
     given: Mapped[Json | None]
     """The spec as its author wrote it, with ids for its datasets. Jobs from before migration 0006 have none."""
+    decided: Mapped[Json] = mapped_column(default=dict)
+    """By their paths, the values in `spec` that were decided for it, each with its reason."""
     # Copied from the spec, so that lists and placement need not parse it.
     kind: Mapped[str]
     priority: Mapped[int]
@@ -232,6 +234,7 @@ class Job(Labelled):
     """Its owner's turn, as it was when the job came to the front of that user's line."""
     idempotency_key: Mapped[str | None]
     request_sha256: Mapped[str | None]
+    """Of the document that came with the key. Jobs from before migration 0010 have none."""
 
     created_at: Mapped[float]
     submitted_at: Mapped[float]

@@ -65,6 +65,17 @@ def _fail(session: Session, sweep: Sweep, kind: str, message: str) -> None:
     move_sweep(session, sweep, State.STOPPING, Stop.CANCEL)
 
 
+def _as_released(spec: JobSpec, rules: int) -> JobSpec:
+    """A trial with the defaults of release 0.2.0, under which its sweep began, so that all can be compared."""
+    spec, optimizer = spec.replace(data=spec.data.replace(rules=rules)), spec.optimizer
+    if spec.epochs != "auto":
+        spec = spec.replace(**{name: None for name in ("early_stopping", "ema_decay") if getattr(spec, name) == "auto"})
+    may_be_tabular = spec.kind == "supervised" and spec.trainer.network_name in ("auto", "tabular")
+    if may_be_tabular and optimizer.name == "AdamW" and not optimizer.awaits_default:
+        spec = spec.replace(optimizer=optimizer.replace(args={"weight_decay": 0.01} | optimizer.args))
+    return spec
+
+
 class _Step:
     """Each of its methods that returns True has changed something, and the transaction then ends."""
 
@@ -160,7 +171,7 @@ class _Step:
         follows = self._session.scalar(select(Job.id).where(Job.sweep == sweep.id).limit(1))
         spec = prepared(self._session, parse_job, document | {"tags": sweep.tags})
         if sweep.rules and isinstance(spec, JobSpec) and spec.trainer.reads not in ("transitions", "instances"):
-            spec = spec.replace(data=spec.data.replace(rules=sweep.rules))  # or its trials could not be compared
+            spec = _as_released(spec, sweep.rules)
         job = self._jobs.add(self._session, sweep.owner, spec, document)
         job.sweep, job.folded, job.project = sweep.id, bool(follows), sweep.project
         return job

@@ -22,14 +22,14 @@ def best_epoch(session: Session, job_id: str, metric: str, mode: str) -> Epoch:
 
 
 def refit_document(fold: Json, best: Sequence[Epoch]) -> tuple[Json, str]:
-    """From a fold's resolved spec and each fold's best epoch: the job's spec, and what to tell its user.
+    """From a fold's spec and each fold's best epoch: the job's spec, and what to tell its user.
 
     With no validation rows, what those decided for a fold comes from the folds: when to stop, and the threshold.
     """
     spec = parse_job(fold)
     assert isinstance(spec, JobSpec)
     split = {key: value for key, value in fold["data"]["split"].items() if value and key not in ("folds", "fold")}
-    epochs = min(spec.epochs, statistics.median_high(epoch for epoch, _ in best))
+    epochs = min(float(spec.epochs), statistics.median_high(epoch for epoch, _ in best))
     changes: Json = {"data.split": None, "data.validation_fraction": 0, "epochs": epochs}
     changes |= dict.fromkeys(("best", "early_stopping", "validate_every_steps"))
     if thresholds := [values["val/threshold"] for _, values in best if values.get("val/threshold") is not None]:

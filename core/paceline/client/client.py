@@ -134,22 +134,20 @@ class Client(Administration, Teams):
 
     def dry_run(self, spec: Spec, *, overrides: Mapping[str, Any] | None = None) -> Json:
         """The spec as it would be stored. No job is made, but local data is uploaded, to be checked against."""
-        return self._post_spec(spec, overrides, "", dry_run=True)
+        return dict(self.check(spec, overrides=overrides)["spec"])
 
     def check(self, spec: Spec, *, overrides: Mapping[str, Any] | None = None) -> Json:
         """As `dry_run`, but `{spec, warnings}`. They say why the job would be refused, wait or fail as things stand."""
         return self._post_spec(spec, overrides, "", path="/specs/check")
 
-    def _post_spec(
-        self, spec: Spec, overrides: Mapping[str, Any] | None, key: str, dry_run: bool = False, path: str = ""
-    ) -> Json:
+    def _post_spec(self, spec: Spec, overrides: Mapping[str, Any] | None, key: str, path: str = "") -> Json:
         with tempfile.TemporaryDirectory() as scratch:
             given = _frames_as_files(spec, Path(scratch)) if isinstance(spec, Mapping) else Path(spec)
             local = LocalSpec(given, _frames_as_files(overrides, Path(scratch)))
             if local.paths:
                 local.check()  # a wrong spec is refused before its data is sent
             names, origin = self._send_files(local.paths, local.is_script, local.project)
-        options = json_body(local.document(names) | origin, {"Idempotency-Key": key}) | {"params": {"dry_run": dry_run}}
+        options = json_body(local.document(names) | origin, {"Idempotency-Key": key})
         path = path or ("/sweeps" if local.is_sweep else "/jobs")
         return dict(self._api.retry(partial(self._api.call, "POST", path, **options)))
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from paceline.errors import storable
+from paceline.spec.decisions import Decisions
 
 ROW_BYTES = 100
 """What a row costs its owner's quota, beside its text."""
@@ -93,11 +94,11 @@ class ArtifactReport(Message):
     data: dict[str, Any]
 
 
-class SpecReport(Message):
-    """The spec with every `auto` decided. Later attempts get this one."""
+class DecisionsReport(Message):
+    """Values for what the spec left to be decided. Later attempts get the spec with these laid over it."""
 
-    type: Literal["spec"] = "spec"
-    spec: dict[str, Any]
+    type: Literal["decisions"] = "decisions"
+    decided: Decisions
 
 
 class Printed(BaseModel):
@@ -166,7 +167,7 @@ Record = Annotated[
     | SummaryReport
     | EventReport
     | ArtifactReport
-    | SpecReport
+    | DecisionsReport
     | Printed
     | LogCut
     | Meeting

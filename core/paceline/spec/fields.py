@@ -4,7 +4,16 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 
@@ -32,6 +41,16 @@ NonNegative = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False), NOT_BO
 Fraction = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), NOT_BOOLEAN]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), NOT_BOOLEAN]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+
+
+def is_auto(value: object) -> bool:
+    return _lower(value) == "auto"
+
+
+def auto_or(other: Any) -> WrapValidator:
+    """For a field that is `auto` or of the `other` type. A plain union would report an error for each of the two."""
+    adapter = TypeAdapter(other)
+    return WrapValidator(lambda value, _: "auto" if is_auto(value) else adapter.validate_python(value))
 
 
 def optional(description: str) -> Any:

@@ -8,12 +8,15 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from paceline.errors import ConflictError
 from paceline.spec.data import DataSpec, Seed
+from paceline.spec.decisions import Decisions, laid_over
 from paceline.spec.environment import is_empty
-from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, refuse, unknown
-from paceline.spec.problems import SpecError
+from paceline.spec.families.sized import SIZED
+from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, auto_or, is_auto, refuse, unknown
+from paceline.spec.problems import SpecError, validate
+from paceline.spec.text import MAX_DEPTH
 from paceline.spec.trainers import TrainerSpec, trainer_adapter
 from paceline.spec.training.memory import Footprint, MemoryUse
-from paceline.spec.training.optimizers import FUSED, OptimizerSpec
+from paceline.spec.training.optimizers import FUSED, OptimizerSpec, as_section
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN, PretrainedSpec
 from paceline.spec.training.schedules import CosineSchedule, ScheduleSpec, SurveySpec
 from paceline.spec.training.watches import BestSpec, EarlyStoppingSpec, WatchSpec, stand_in
@@ -29,6 +32,7 @@ from paceline.spec.workload import (
 )
 
 Decay = Annotated[Fraction, Field(gt=0)]
+Auto = Literal["auto"]
 
 _CONSEQUENCES = {
     "epochs": "; the schedule is spread over the new length",
@@ -50,14 +54,15 @@ def _off_is_none(value: object) -> object:
     return None if value is False else value
 
 
+EarlyStopping = Annotated[EarlyStoppingSpec | None, BeforeValidator(_off_is_none)]
+
+
 class TrainingSpec(Section):
     """What the engine needs to know, whatever is trained."""
 
     epochs: Epochs = 10.0
-    batch_size: Count = Field(128, description="Rows in a batch, over all devices.")
-    chunk_size: Count | None = Field(
-        None, description="Rows that a device works on at once. By default batch_size / devices, rounded up."
-    )
+    batch_size: Count = 128
+    chunk_size: Count | None = None
     seed: Seed = 0
     precision: Annotated[Literal["auto", "fp32", "bf16"], ANY_CASE] = "auto"
     deterministic: bool = Field(True, description="Use only kernels that give the same bits each time.")
@@ -71,10 +76,10 @@ class TrainingSpec(Section):
     clip_norm: Positive | None = Field(None, description="Scale a gradient down to this norm.")
     skip_norm: Positive | None = Field(None, description="Skip an update whose gradient has a larger norm.")
     max_skips: Count = Field(20, description="This many skipped updates in a row fail the job as diverged.")
-    ema_decay: Decay | None = Field(None, description="Score and deliver a moving average of the weights.")
+    ema_decay: Decay | None = None
     parts: dict[str, PartSpec] = Field({})
-    best: BestSpec | None = Field(None, description="The metric that picks the best checkpoint.")
-    early_stopping: Annotated[EarlyStoppingSpec | None, BeforeValidator(_off_is_none)] = None
+    best: BestSpec | None = None
+    early_stopping: EarlyStopping = None
     validate_every_steps: Count | None = Field(None, description="Score one batch of validation rows so often.")
     resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
     checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
@@ -82,7 +87,8 @@ class TrainingSpec(Section):
 
     @model_validator(mode="after")
     def _one_chunk_a_device(self) -> Self:
-        self.chunk_size = self.rows_a_chunk
+        if not is_auto(self.batch_size):
+            self.chunk_size = self.rows_a_chunk
         return self
 
     @model_validator(mode="after")
@@ -121,9 +127,9 @@ class TrainingSpec(Section):
         return sections
 
     def auto_rates(self) -> list[str]:
-        """The paths of the optimizer sections whose rate is `auto`."""
+        """The paths of the optimizer sections whose rate a survey is to find."""
         sections = {"optimizer": (self.optimizer, []), **self.optimizers(self.parts)}
-        return [path for path, (optimizer, _) in sections.items() if optimizer.lr == "auto"]
+        return [path for path, (each, _) in sections.items() if each.lr == "auto" and not each.awaits_default]
 
     def with_rate(self, path: str, lr: float) -> Self:
         """A copy in which the optimizer section at `path` has this rate, if its own is `auto`."""
@@ -149,17 +155,43 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
 
     runner = "paceline_worker.processes:Training"
 
+    # The engine gets numbers for these: each `auto` is decided before it starts.
+    epochs: Annotated[Epochs | Auto, auto_or(Epochs)] = 10.0  # type: ignore[assignment]
+    batch_size: Annotated[Count | Auto, auto_or(Count)] = Field(  # type: ignore[assignment]
+        128, description="Rows in a batch, over all devices."
+    )
+    chunk_size: Annotated[Count | Auto | None, auto_or(Count | None)] = Field(  # type: ignore[assignment]
+        None, description="Rows that a device works on at once. By default batch_size / devices, rounded up."
+    )
+    ema_decay: Annotated[Decay | Auto | None, auto_or(Decay | None)] = Field(  # type: ignore[assignment]
+        None, description="Score and deliver a moving average of the weights."
+    )
+    best: Annotated[BestSpec | Auto | None, auto_or(BestSpec | None)] = Field(  # type: ignore[assignment]
+        None, description="The metric that picks the best checkpoint."
+    )
+    early_stopping: Annotated[EarlyStopping | Auto, auto_or(EarlyStopping)] = None  # type: ignore[assignment]
+
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_kind(cls, value: Any) -> Any:
+        """Where no data has a say in a default, `auto` gets it at once."""
         try:
-            return trainer_adapter().validate_python(value["trainer"]).with_defaults(value)
+            trainer = trainer_adapter().validate_python(value["trainer"])
         except (ValidationError, KeyError, TypeError):  # which the fields will report
             return value
+        given = {
+            key: each for key, each in value.items() if trainer.follows_data or not (key in SIZED and is_auto(each))
+        }
+        if given.get("optimizer"):
+            given["optimizer"] = as_section(given["optimizer"])
+        return trainer.with_defaults(given)
 
     @model_validator(mode="after")
     def _fits_the_trainer(self) -> Self:
-        wrong = self.trainer.misfits(self.data, self.batch_size, self.parts)
+        wrong = self.trainer.misfits(self.data, 0 if self.batch_size == "auto" else self.batch_size, self.parts)
+        for name, part in self.parts.items():
+            if part.optimizer and part.optimizer.awaits_default:
+                wrong["parts", name, "optimizer", "survey"] = "applies only to the job's own optimizer"
         wrong |= self.environment_faults(bool(self.factories()), bool(self.code))
         if self.base_model() and self.secrets:  # the worker uses the token, and no rank gets it
             wrong.pop(("secrets",), None)
@@ -204,9 +236,26 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def factories(self) -> list[str]:
         return [*self.trainer.factories(), *(["data.dataset"] if self.data.dataset else [])]
 
-    def as_requested(self) -> str:
-        released_defaults = {} if "compile" in self.model_fields_set else {"compile": False}
-        return self.model_copy(update=released_defaults).model_dump_json(exclude={"trainer": {"left_open"}})
+    @property
+    def decided_batch_size(self) -> int:
+        assert self.batch_size != "auto"
+        return self.batch_size
+
+    def given_decisions(self, decided: Decisions) -> Self:
+        if any(path.count(".") > MAX_DEPTH for path in decided):
+            return super().given_decisions(decided)
+        after = validate(type(self), laid_over(self.model_dump(mode="json"), decided))
+        accelerators = (self.resources.accelerator, after.resources.accelerator)
+        if after._grants() != self._grants() or accelerators[0] not in ("auto", accelerators[1]):
+            return super().given_decisions(decided)
+        return after
+
+    def _grants(self) -> list[object]:
+        """What was checked when the job was submitted."""
+        shared = self.model_dump(
+            include={*WorkloadSpec.model_fields, "warm_start"}, exclude={"resources": {"accelerator"}}
+        )
+        return [shared, self.kind, self.uploads(), self.factories(), (base := self.base_model()) and base.repository]
 
     @property
     def reads_own_data(self) -> bool:
@@ -230,6 +279,8 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         return self.trainer.pretrained
 
     def memory_advice(self, footprint: Footprint | None = None) -> str:
+        if self.batch_size == "auto" or self.chunk_size == "auto":  # no model has been built yet
+            return super().memory_advice()
         parts: list[JobSpec | PartSpec] = [self, *self.parts.values()]
         return MemoryUse(
             batch_size=self.batch_size,
@@ -246,10 +297,11 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         if changes.code and not self.code:
             raise SpecError({"code": "does not apply, as the job has none"})
         after, notes = self._changed(changes.replace(git=None))
-        devices, chunks = after.resources.devices, math.ceil(after.batch_size / after.rows_a_chunk)
-        if "devices" in notes and chunks < devices:  # smaller chunks would draw other noise, and give another model
-            remedy = f"to use them all, resume with a chunk_size of {math.ceil(after.batch_size / devices)}"
-            notes["devices"] += f"; only {chunks} of them will have a chunk of each batch, so {remedy}"
+        if "devices" in notes and after.batch_size != "auto" and after.chunk_size != "auto":
+            devices, chunks = after.resources.devices, math.ceil(after.batch_size / after.rows_a_chunk)
+            if chunks < devices:  # smaller chunks would draw other noise, and give another model
+                remedy = f"to use them all, resume with a chunk_size of {math.ceil(after.batch_size / devices)}"
+                notes["devices"] += f"; only {chunks} of them will have a chunk of each batch, so {remedy}"
         if latest:
             after._check_steps_left(latest, succeeded, same_epochs="epochs" not in notes)
         after._check_time_left(latest)

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator
 
 from paceline.spec.families.kind import KindSpec
-from paceline.spec.fields import tagged
+from paceline.spec.fields import is_auto, tagged
 from paceline.spec.problems import SpecError
 from paceline.spec.text import MAX_DEPTH, parse_value
 from paceline.spec.trainers import kinds
@@ -44,8 +44,8 @@ def _with_value(node: Any, types: list[Any], keys: list[str], depth: int, value:
     """`node` is what the document has at `keys[:depth]`, and `types` are what the schema allows there."""
     if depth == len(keys):
         return value
-    # `false` turns a section off, and setting one of its fields turns it on.
-    key, section = keys[depth], {} if node is None or node is False else _expanded(node, types)
+    # `false` turns a section off, and setting one of its fields turns it on. `auto` is no section yet.
+    key, section = keys[depth], {} if node is None or node is False or is_auto(node) else _expanded(node, types)
     if isinstance(section, Mapping):
         return {**section, key: _with_value(section.get(key), _types_at(key, types), keys, depth + 1, value)}
     problem = f"is {node!r}, which has no fields"

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
-from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section
+from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section, is_auto
 from paceline.spec.labels import LABELS
 from paceline.spec.overrides import overridden
 from paceline.spec.problems import SpecError, validate
-from paceline.spec.training.watches import Mode, infer_mode, missing_mode
+from paceline.spec.training.watches import BestSpec, Mode, infer_mode, missing_mode
 from paceline.spec.workload import WorkloadSpec
 from paceline.spec.workloads import parse_job, parse_new_job
 
@@ -175,7 +175,6 @@ def parse_sweep(document: object, check: Check = lambda spec: spec) -> tuple[Doc
     sweep = sweep.replace(trials=_trials(sweep), **_objective(sweep, example))
     if (
         sweep.halving
-        and "epochs" in job
         and "epochs" not in sweep.parameters
         and isinstance(epochs := getattr(example, "epochs", None), float)
     ):
@@ -271,8 +270,9 @@ def _trials(sweep: SweepSpec) -> int:
 
 
 def _objective(sweep: SweepSpec, example: WorkloadSpec) -> dict[str, Any]:
-    """What is left open here, the first trial's resolved spec decides."""
-    best, printed = getattr(example, "best", None), list(getattr(example, "metrics", ()))
+    """What is left out here, the first trial decides."""
+    best = watch if isinstance(watch := getattr(example, "best", None), BestSpec) else None
+    printed = list(getattr(example, "metrics", ()))
     metric = sweep.metric or (best.metric if best else printed[0] if len(printed) == 1 else None)
     if not metric:
         if not hasattr(example, "trainer"):
@@ -292,7 +292,8 @@ def _is_unknown(example: WorkloadSpec, metric: str) -> bool:
 
 def _keeping_the_best(job: Document, sweep: SweepSpec, first: Mapping[str, Any]) -> Document:
     """The winner's best checkpoint should be that of the epoch that it won with."""
-    if not sweep.metric or job.get("best") or any(path.partition(".")[0] == "best" for path in first):
+    has_own = job.get("best") and not is_auto(job["best"])
+    if not sweep.metric or has_own or any(path.partition(".")[0] == "best" for path in first):
         return job
     changed = job | {"best": {"metric": sweep.metric, "mode": sweep.mode}}
     try:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from paceline.errors import ConflictError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
+from paceline.spec.decisions import Decisions
 from paceline.spec.environment import EnvironmentSpec, is_empty
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section, refuse
 from paceline.spec.labels import LabelsSpec
@@ -122,10 +123,6 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
         """How long the workload may take to stop, beyond the worker's own grace."""
         return 0.0
 
-    def as_requested(self) -> str:
-        """The JSON by which a request that is sent again is known, also after an upgrade."""
-        return self.model_dump_json()
-
     @property
     def reads_own_data(self) -> bool:
         """Whether its datasets may be in any form, as the user's code reads them."""
@@ -159,6 +156,10 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
     def given_source(self, source: SourceJob) -> Self:
         """The spec with what it takes over from the job that it `starts_from`. Raises SpecError if that won't do."""
         return self
+
+    def given_decisions(self, decided: Decisions) -> Self:
+        """The spec with what its ranks have decided. Own code can send anything, so this may raise SpecError."""
+        raise SpecError({"": "a job cannot change its own data, secrets or resources"})
 
     def memory_advice(self, footprint: Footprint | None = None) -> str:
         """What to try when the job runs out of memory."""

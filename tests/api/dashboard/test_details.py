@@ -27,7 +27,7 @@ def editor(page):
     return page.get_by_label("Spec, as YAML")
 
 
-def test_a_comparison_lists_only_what_was_given_differently_and_outlives_one_of_its_jobs(tab, page, client):
+def test_a_comparison_lists_only_what_differs_and_outlives_one_of_its_jobs(tab, page, client):
     tab.refusals = {404}
     done = [train(client, WINE | {"name": name, "seed": seed})["id"] for seed, name in enumerate(("one", "two"))]
     waiting = client.submit(TOO_LARGE | {"name": "three", "tags": ["a"]})["id"]
@@ -42,6 +42,22 @@ def test_a_comparison_lists_only_what_was_given_differently_and_outlives_one_of_
         page.reload()
     tab.visit(f"jobs/{waiting}")
     expect(page.locator(".notice")).to_contain_text("The most that is available is 2. Pause it and resume it with 2")
+
+
+def test_the_preview_says_auto_and_a_job_and_a_comparison_show_what_was_decided(tab, page, client, tmp_path):
+    jobs = []
+    for rows in (40, 2000):
+        (table := tmp_path / f"{rows}.csv").write_text(
+            "x,y\n" + "".join(f"{n % 37 / 7},{n % 37 > 9}\n" for n in range(rows))
+        )
+        jobs.append(train(client, {"trainer": "supervised", "data": {"train": table, "split": "random"}}))
+    tab.visit(f"new?clone={jobs[0]['id']}")
+    expect(page.locator("pre.listing")).to_contain_text("epochs: auto")
+    tab.visit(f"compare?jobs={jobs[0]['id']},{jobs[1]['id']}")
+    expect(page.get_by_role("row", name=re.compile("^epochs")).locator("td")).to_have_text(["100", "95"])
+    tab.visit(f"jobs/{jobs[1]['id']}/spec")
+    row = page.get_by_role("table", name="What was decided").get_by_role("row", name=re.compile("^epochs"))
+    expect(row).to_contain_text("1,800 training rows")
 
 
 def test_a_legend_gives_an_older_value_its_own_step_and_a_link_keeps_the_charts_settings(tab, page, client):

@@ -12,6 +12,7 @@ from torch import distributions, nn
 from torch.nn import functional
 
 from paceline.spec import JobSpec, TrainingSpec
+from paceline.spec.decisions import Deciding
 from paceline_trainers import Batch, Losses, Part, Trainer
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.own import OwnInputs
@@ -42,7 +43,8 @@ def state_of(group, method, chunk_size, first=FIRST, second=SECOND, hidden=16):
     job = {"trainer": trainer, "data": "none", "batch_size": len(first), "chunk_size": chunk_size, "precision": "fp32"}
     spec, inputs = JobSpec(**job, optimizer={"name": "SGD", "lr": 1e-9}), OwnInputs(network_shape=(5,))
     data = Description(inputs=inputs, second=inputs, train_rows=len(first))
-    spec = resolve(spec, data, group.device)
+    resolve(job := Deciding(spec), data, group.device)
+    spec = job.spec
     splits = Splits(TensorSource({"inputs": first, "second": second}))
     return TrainState(lambda: FAMILIES[spec.kind].build(spec.trainer, data), spec, splits, group, False, Reporter())
 

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 
 import paceline_trainers
 from paceline.spec import JobSpec, SpecError, validate
+from paceline.spec.decisions import Deciding
+from paceline.spec.overrides import overridden
 from paceline_trainers import load
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.inputs import ArrayInputs
@@ -67,7 +70,8 @@ def sized(rows, **spec):
     inputs = ArrayInputs(**one, low=[0], high=[1], mean=[0], std=[1], tabular=TabularEncoding(bins=8))
     data = Description(inputs=inputs, target=Target(name="y", task="regression", mean=[0], std=[1]), train_rows=rows)
     stored = validate(JobSpec, {"trainer": "supervised", "data": "t"} | spec).model_dump(mode="json")
-    return resolve(validate(JobSpec, stored), data, torch.device("cpu"))
+    resolve(job := Deciding(validate(JobSpec, stored)), data, torch.device("cpu"))
+    return job.spec
 
 
 def test_what_a_spec_leaves_out_follows_the_tables_size_and_what_it_gives_stays():
@@ -76,9 +80,21 @@ def test_what_a_spec_leaves_out_follows_the_tables_size_and_what_it_gives_stays(
     assert small.batch_size == small.chunk_size < large.batch_size == 2 * large.chunk_size
     assert small.early_stopping.patience < small.epochs
     assert validate(JobSpec, small.model_dump(mode="json")) == small
-    given = sized(300, epochs=10, batch_size=128, optimizer={"lr": 0.002})
+    given = sized(300, epochs=10, batch_size=128, optimizer={"lr": 0.002}, early_stopping=False, ema_decay=None)
+    assert given.ema_decay is None
     assert (given.epochs, given.batch_size, given.optimizer.lr, given.early_stopping) == (10, 128, 0.002, None)
     assert sized(300, optimizer="SGD").optimizer.lr == 0.05
+
+
+@pytest.mark.parametrize("path", ["epochs", "batch_size", "optimizer.lr", "early_stopping", "ema_decay"])
+def test_giving_the_value_that_would_be_decided_changes_no_other_default(path):
+    plain = sized(2000)
+    assert sized(2000, **overridden({}, {path: attrgetter(path)(plain)})) == plain
+
+
+def test_a_table_job_that_gives_its_epochs_still_stops_early_and_averages_its_weights():
+    job = sized(2000, epochs=30)
+    assert (job.early_stopping.patience, job.ema_decay) == (10, sized(2000).ema_decay)
 
 
 @pytest.mark.parametrize(
@@ -166,10 +182,11 @@ def test_several_labels_give_one_model_as_columns_or_in_one_cell(tmp_path):
     assert load(other.latest).report(rows)["prediction"].tolist() == ["hot;wet", "hot", ""]
 
 
-def test_a_script_that_left_its_length_to_the_table_resumes_with_more_epochs(tmp_path, monkeypatch):
+def test_a_script_that_left_its_length_to_the_table_is_told_it_and_resumes_with_more(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("paceline_trainers.local._Console.write_artifacts", lambda _: None)
     spec = {"trainer": "supervised", "data": {"train": saved(mixed(30)[["size", "label"]], tmp_path)}}
     first = load(paceline_trainers.train(spec, tmp_path / "out")).spec
+    assert "epochs: 100.0 (about 600 steps for 27 training rows" in capsys.readouterr().out
     paceline_trainers.train(spec | {"epochs": 102}, tmp_path / "out", resume=True)
     later = load(tmp_path / "out" / "latest").spec
     assert (later.epochs, later.ema_decay, later.early_stopping) == (102, first.ema_decay, first.early_stopping)

@@ -13,6 +13,7 @@ import torch
 from paceline.formats.checkpoint import CODE
 from paceline.formats.figures import CURVES
 from paceline.spec import TrainingSpec
+from paceline.spec.decisions import Decision, decided_between
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Splits
 from paceline_trainers.engine.decisions import EpochController, EpochDecision, assume_modes
@@ -75,7 +76,8 @@ class Loop:
         self._reporter = reporter = reporter or Reporter()
         self.state = state = TrainState(build, spec, splits, group, own_code, reporter, self._flags, kernels)
         self._run, self._accumulator = state.run, state.accumulator
-        self._warnings = assume_modes(spec.watches())
+        given, self._warnings = spec.model_copy(deep=True), assume_modes(spec.watches())
+        self._decided = decided_between(given, spec, "assumed, as the metric's name does not tell")
         self._asked_to_compile, spec.compile = spec.compile, bool(state.compiling.scope)
         self._controller = EpochController(spec, state, validated=bool(splits.validation))
         self._evaluator = Evaluator(spec, state, splits, group, reporter)
@@ -119,8 +121,11 @@ class Loop:
         if resumes and self._asked_to_compile is True and choice.lacks_compiler:
             message = f"The job must go on compiled to give the same model, but {choice.why}. Then resume it."
             raise TrainingError("environment", message)
-        if self._warnings or self._spec.compile != self._asked_to_compile:
-            self._reporter.resolved(self._spec.model_dump(mode="json"))
+        if self._spec.compile != self._asked_to_compile:
+            gain = f"a job of this kind and length {'gains' if choice.scope else 'is not known to gain'} by it"
+            self._decided["compile"] = Decision(value=self._spec.compile, reason=choice.why or gain)
+        if self._decided:
+            self._reporter.decided(self._decided)
         if choice.why and not resumes:
             what = "Only the networks are compiled, and not the whole step" if choice.scope else "The step runs eagerly"
             self._reporter.event("compile", f"{what}, as {choice.why}.")

@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from paceline.spec import JobSpec
+from paceline.spec.decisions import Deciding
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.loading import Loader
 from paceline_trainers.data.rows import RowLoader
@@ -20,11 +21,13 @@ class Family:
     build: Callable[[Any, Description], Trainer]
     """`build(options, data)` makes the trainer, for a job or from a checkpoint. The options are resolved."""
     resolve: Callable[[JobSpec, Any, Description], JobSpec] = lambda spec, options, data: spec
-    """`resolve(spec, options, data)` returns a spec with what was left open filled in. It changes no argument."""
+    """`resolve(spec, options, data)` returns a spec with the `auto` options decided. It changes no argument."""
     loader: type[Loader] = RowLoader
     predictor: type[Predictor] = Predictor
     backbone: str | None = None
     """The prefix of its network's weights. Families that have one can warm-start from each other."""
+    defaults: Callable[[Deciding[JobSpec], Description], None] = lambda job, data: None
+    """Before `resolve`, decides the job's own `auto` fields, such as `epochs`. The rest get the general defaults."""
 
 
 def family_of(spec: JobSpec) -> Family:

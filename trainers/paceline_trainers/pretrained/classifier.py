@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from paceline.formats.tables.headers import RULES
+from paceline.formats.rules import RULES
 from paceline.spec import DataSpec, JobSpec
 from paceline.spec.families.kind import KindSpec, Labels
 from paceline_trainers.data.cache import NumpyArray
@@ -250,4 +250,6 @@ class _ClassifierPredictor(SupervisedPredictor):
         saving.save(self.trainer.tuning, reader, self.spec, self.data, folder, adapter_only)
 
 
-FAMILY = Family(PretrainedClassifier, defaults.resolve, _ClassifierLoader, _ClassifierPredictor)
+FAMILY = Family(
+    PretrainedClassifier, defaults.resolve, _ClassifierLoader, _ClassifierPredictor, defaults=defaults.size_job
+)

@@ -2,7 +2,8 @@
 
 import math
 
-from paceline.spec import JobSpec, TrainingSpec
+from paceline.spec import JobSpec
+from paceline.spec.decisions import Deciding
 from paceline.spec.families.sized import SizedSpec
 from paceline.spec.training.optimizers import OPTIMIZERS, GroupSpec, OptimizerSpec
 from paceline_trainers.data.description import Description
@@ -16,24 +17,22 @@ MOST_TOKENS = {"cpu": 2048, "cuda": 8192}
 MOST_IMAGES = {"cpu": 16, "cuda": 64}
 
 
+def size_job(job: Deciding[JobSpec], data: Description) -> None:
+    assert data.base
+    rows, usual = data.train_rows, 8 if job.spec.kind == "language_model" else 16
+    job.fill(f"suits fine-tuning on {rows:,} training rows", batch_size=usual if rows < MANY_ROWS else 2 * usual)
+    job.fill("suits the size of a row and the kind of device", chunk_size=_chunk_size(job.spec, data))
+    steps, fewest, most = _length(job.spec, data)
+    epochs = min(most, max(fewest, round(steps / math.ceil(rows / job.spec.decided_batch_size))))
+    job.fill(f"about {steps} steps, within {fewest} to {most} epochs", epochs=float(epochs))
+    optimizer = job.spec.optimizer
+    if optimizer.awaits_default and OPTIMIZERS[optimizer.name].default_lr == OPTIMIZERS["Adam"].default_lr:
+        suits = f"suits fine-tuning a model of {data.base.parameters:,} parameters"
+        job.take(job.spec.replace(optimizer=_optimizer(job.spec, data)), suits)
+
+
 def resolve(spec: JobSpec, options: SizedSpec, data: Description) -> JobSpec:
-    """A field that no longer has the general default was changed after the spec was stored, and stays."""
-    general, left_open = TrainingSpec(resources=spec.resources), options.left_open or []
-    sized = spec
-    if "batch_size" in left_open and spec.batch_size == general.batch_size:
-        usual = 8 if spec.kind == "language_model" else 16
-        sized = sized.replace(batch_size=usual if data.train_rows < MANY_ROWS else 2 * usual)
-    if "chunk_size" in left_open and spec.chunk_size == math.ceil(spec.batch_size / spec.resources.devices):
-        sized = sized.replace(chunk_size=_chunk_size(sized, data))
-    if "epochs" in left_open and spec.epochs == general.epochs:
-        steps, fewest, most = _length(spec, data)
-        epochs = round(steps / math.ceil(data.train_rows / sized.batch_size))
-        sized = sized.replace(epochs=float(min(most, max(fewest, epochs))))
-    is_adam = OPTIMIZERS[spec.optimizer.name].default_lr == general.optimizer.lr
-    if "lr" in left_open and is_adam and spec.optimizer.lr == general.optimizer.lr:
-        sized = sized.replace(optimizer=_optimizer(spec, data))
-    task = {"task": data.target.task} if data.target else {}
-    return sized.replace(trainer=options.replace(left_open=None, **task))
+    return spec.replace(trainer=options.replace(task=data.target.task)) if data.target else spec
 
 
 def keeps_features(spec: JobSpec, data: Description) -> bool:
@@ -46,14 +45,15 @@ def keeps_features(spec: JobSpec, data: Description) -> bool:
 
 def _chunk_size(spec: JobSpec, data: Description) -> int:
     assert data.base
-    share, device = math.ceil(spec.batch_size / spec.resources.devices), spec.resources.accelerator
+    batch_size = spec.decided_batch_size
+    share, device = math.ceil(batch_size / spec.resources.devices), spec.resources.accelerator
     if data.has_images:
         return share if keeps_features(spec, data) else min(share, MOST_IMAGES[device])
     if device == "cpu":  # a GPU does padding in parallel, and prefers one large chunk
-        share = min(share, max(math.ceil(spec.batch_size / 4), math.ceil(FEWEST_TOKENS / data.base.mean_tokens)))
-    chunks = math.ceil(spec.batch_size / max(1, min(share, MOST_TOKENS[device] // data.base.most_tokens)))
+        share = min(share, max(math.ceil(batch_size / 4), math.ceil(FEWEST_TOKENS / data.base.mean_tokens)))
+    chunks = math.ceil(batch_size / max(1, min(share, MOST_TOKENS[device] // data.base.most_tokens)))
     chunks = math.ceil(chunks / spec.resources.devices) * spec.resources.devices
-    return math.ceil(spec.batch_size / chunks)
+    return math.ceil(batch_size / chunks)
 
 
 def _length(spec: JobSpec, data: Description) -> tuple[int, int, int]:
@@ -76,10 +76,10 @@ def _optimizer(spec: JobSpec, data: Description) -> OptimizerSpec:
     # Through the rates that are usual for BERT's sizes: 5e-5 for its base model, and 2e-5 for its large one.
     rate = min(1e-3, max(1e-5, 5e-5 * (85e6 / max(data.base.parameters, 1)) ** (2 / 3)))
     if network.lora:
-        return spec.optimizer.replace(lr=_rounded(min(1e-3, 20 * rate)))
+        return spec.optimizer.with_rate(_rounded(min(1e-3, 20 * rate)))
     rate = _rounded(rate / 3 if data.has_images else rate)
     groups = [GroupSpec(match=name, lr_scale=HEAD_BOOST) for name in data.base.head]
-    return spec.optimizer.replace(lr=rate, groups=spec.optimizer.groups or groups)
+    return spec.optimizer.with_rate(rate).replace(groups=spec.optimizer.groups or groups)
 
 
 def _rounded(rate: float) -> float:

@@ -249,4 +249,4 @@ def _cell(value: Any) -> Any:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else value
 
 
-FAMILY = Family(LanguageModel, defaults.resolve, ExampleLoader, _Completer)
+FAMILY = Family(LanguageModel, defaults.resolve, ExampleLoader, _Completer, defaults=defaults.size_job)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from paceline.plane.records import Found
 from paceline.settings import Settings
-from paceline.spec import WorkloadSpec, parse_job
+from paceline.spec import SpecError, WorkloadSpec
+from paceline.spec.decisions import Decisions, decided_between
 from paceline.states import Directive, Outcome
 from paceline_worker import messages
 from paceline_worker.attempt.outbox import Outbox
@@ -131,24 +132,26 @@ class Monitor:
                 self._outbox.event(message.kind, self._mask(message.message), message.step)
             case messages.DatasetReport():
                 self._outbox.record(Found(field=self._spec.field_of(message.role), contents=message.contents))
-            case messages.SpecReport():
-                spec = self._resolved(parse_job(message.spec))
-                self._outbox.record(messages.SpecReport(spec=spec.model_dump(mode="json")))
+            case messages.DecisionsReport():
+                self._outbox.record(messages.DecisionsReport(decided=self._checked(message.decided)))
             case messages.CheckpointReport():
                 self._outbox.checkpoint(message, below=self._workload.launch.checkpoints)
             case _ if isinstance(message, _PASSED_ON):
                 self._outbox.record(message)
 
-    def _resolved(self, spec: WorkloadSpec) -> WorkloadSpec:
-        """Own code can send this message too, and must not get other data, secrets or devices by it."""
-        specs = (spec, self._spec)
-        grants = [
-            (each.kind, each.uploads(), each.secrets, each.resources.devices, each.resources.fewest, each.priority)
-            for each in specs
-        ]
-        if grants[0] != grants[1]:
-            raise EndedEarlyError(Outcome.FAILED, "it tried to change its data, secrets or resources", "user_code")
-        return spec
+    def _checked(self, sent: Decisions) -> Decisions:
+        """Own code can send these too. They go on as the spec's schema writes them, as the store parses nothing."""
+        try:
+            before, self._spec = self._spec, self._spec.given_decisions(sent)
+        except SpecError as error:
+            raise EndedEarlyError(
+                Outcome.FAILED, self._mask(f"its decisions are refused: {error}"), "user_code"
+            ) from None
+        checked = decided_between(before, self._spec, "follows from its other decisions")
+        for path, decision in checked.items():
+            reasons = [each.reason for other, each in sent.items() if f"{path}.".startswith(f"{other}.")]
+            decision.reason = self._mask(reasons[-1] if reasons else decision.reason)
+        return checked
 
     def _death(self, rank: int, code: int | None) -> ExitStatus:
         if code is None:

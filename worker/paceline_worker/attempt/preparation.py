@@ -17,9 +17,10 @@ from paceline.formats.files.streams import DataError
 from paceline.formats.files.unpacking import unpack
 from paceline.formats.roles import BUILTINS
 from paceline.plane.interface import Assignment, Ticket
-from paceline.plane.records import Meeting, Pinned, SpecReport
+from paceline.plane.records import DecisionsReport, Meeting, Pinned
 from paceline.retries import retry
 from paceline.spec import WorkloadSpec
+from paceline.spec.decisions import Decision
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
 from paceline.states import Outcome
 from paceline_worker.attempt.fetching import Fetcher
@@ -127,14 +128,15 @@ class Preparation:
         return rendezvous
 
     def _stock_base(self, scratch: Path) -> None:
-        """Have a hub's model stored, and write its commit into the job's spec for every later attempt."""
+        """Have a hub's model stored, and decide on its commit for every later attempt."""
         if not (network := self._spec.base_model()) or network.is_uploaded:
             return
         stocker = BaseStocker(self._context, self._ticket, self._assignment, scratch, self._check)
         commit = stocker.stock(network, lambda: self._secrets().get(TOKEN), partial(self._outbox.event, "base"))
         if network.pretrained != commit:
             network.pretrained = commit
-            self._outbox.record(SpecReport(spec=self._spec.model_dump(mode="json")))
+            decision = Decision(value=commit, reason="the commit that its name stood for at the first attempt")
+            self._outbox.record(DecisionsReport(decided={BASE_FIELD: decision}))
 
     def _follow(self, scratch: Path) -> Rendezvous:
         """Wait for rank 0's worker to say where to meet, and get the checkpoint and the packages that it chose."""

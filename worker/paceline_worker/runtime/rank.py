@@ -61,7 +61,7 @@ def _prepare_process(rank: Rank) -> None:
 
 def classify(error: BaseException, rank: Rank, spec: WorkloadSpec) -> Ended:
     """Whose fault an error is: the device's, the machine's or the job's. That decides whether the job is retried."""
-    if ended := device_error(error, rank, spec):
+    if ended := device_error(error, rank):
         return ended
     own_code, message = bool(spec.factories()), describe(error)
     if isinstance(error, OSError) and not own_code:
@@ -71,7 +71,7 @@ def classify(error: BaseException, rank: Rank, spec: WorkloadSpec) -> Ended:
     return Ended(outcome=Outcome.FAILED, error_kind="user_code" if own_code else "internal", message=message)
 
 
-def device_error(error: BaseException, rank: Rank, spec: WorkloadSpec) -> Ended | None:
+def device_error(error: BaseException, rank: Rank) -> Ended | None:
     """The ending for an error that comes down to a faulty device or to a lack of memory, however it is wrapped."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
@@ -81,7 +81,7 @@ def device_error(error: BaseException, rank: Rank, spec: WorkloadSpec) -> Ended 
             return Ended(outcome=Outcome.DEVICE_FAULT, message=next(filter(is_device_fault, text.splitlines())))
         if isinstance(cause, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text):
             first_line = text.splitlines()[0]
-            advice = spec.memory_advice(rank.footprint)
+            advice = parse_job(rank.launch.spec).memory_advice(rank.footprint)  # with what it has decided
             message = f"Rank {rank.number} ran out of memory; {advice}. The error was {first_line}"
             return Ended(outcome=Outcome.FAILED, error_kind="out_of_memory", message=message)
         cause = cause.__cause__

@@ -12,6 +12,7 @@ import torch
 from paceline.formats.checkpoint import MANIFEST, StoredFile, read_manifest
 from paceline.formats.figures import Figure, stem_of
 from paceline.spec import JobSpec
+from paceline.spec.decisions import Decisions, laid_over
 from paceline.spec.training.memory import Footprint
 from paceline.states import Outcome, reaches
 from paceline_trainers.data.cache import Location
@@ -61,8 +62,9 @@ class ChannelReporter(Reporter):
     def contents(self, role: str, contents: dict[str, Any]) -> None:
         self._send(messages.DatasetReport(role=role, contents=contents))
 
-    def resolved(self, spec: dict[str, Any]) -> None:
-        self._send(messages.SpecReport(spec=spec))
+    def decided(self, decided: Decisions) -> None:
+        self._rank.launch.spec.update(laid_over(self._rank.launch.spec, decided))
+        self._send(messages.DecisionsReport(decided=decided))
 
     def built(self, footprint: Footprint) -> None:
         self._rank.footprint = footprint
@@ -112,7 +114,7 @@ def train(rank: Rank) -> Ended:
             kernels=launch.kernels,
         )
     except (PeerLostError, DiskError, TrainingError) as error:
-        return device_error(error, rank, spec) or ending_for(error, rank.number)
+        return device_error(error, rank) or ending_for(error, rank.number)
     return Ended(outcome=Outcome(ending.value))
 
 

@@ -1,6 +1,7 @@
 """What users do with jobs. Before any call that names a job, `get` says whether the caller may see it."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
+from paceline.spec.decisions import decided_between, without
 from paceline.spec.labels import LABELS, LabelChanges
 from paceline.spec.overrides import overridden
 from paceline.spec.workload import ResourcesSpec, ResumePoint
@@ -42,11 +44,11 @@ class Jobs:
         self, owner: str, spec: WorkloadSpec, idempotency_key: str | None = None, given: Json | None = None
     ) -> Job:
         """`given` is the document that `spec` was made from."""
-        key, request = idempotency_key, hashlib.sha256(spec.as_requested().encode()).hexdigest()
+        key, request = idempotency_key, request_hash(given or spec.model_dump(mode="json"))
 
         def submit(session: Session) -> Job:
             if key and (earlier := session.scalar(select(Job).where(Job.idempotency_key == key, Job.owner == owner))):
-                if earlier.request_sha256 != request:
+                if earlier.request_sha256 not in (request, None):
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in job {earlier.id}")
                 return earlier
             return self.add(session, owner, spec, given, idempotency_key=key, request_sha256=request)
@@ -60,10 +62,13 @@ class Jobs:
         """A refusal comes before anything is changed."""
         self.check_queue(session)
         user = find_user(session, owner)
-        spec, pinned = self.as_stored(session, user, spec)
+        asked, (spec, pinned) = spec, self.as_stored(session, user, spec)
         quotas.admit_job(session, user)
         job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, **columns, **labels.columns(spec))
         job.folded_name, job.given = labels.folded(job.name), given and as_given(given, pins_of(spec))
+        if spec.starts_from():
+            inherited = decided_between(asked, spec, "as in the job whose checkpoint it starts from")
+            job.decided = to_jsonable_python(without(inherited, ["name", *pins_of(spec)]))
         job.created_at = job.submitted_at = job.queued_at = now(session)
         set_spec(job, spec)
         session.add(job)
@@ -184,6 +189,7 @@ class Jobs:
         step = latest.step if latest else 0
         if notes:  # steps past the checkpoint were trained under the old spec, and may not come again
             session.execute(delete(Metrics).where(Metrics.job_id == job.id, Metrics.step > step))
+            job.decided = without(job.decided, changes.model_dump(exclude_none=True))
         if notes and job.given:
             changed = {key: getattr(after, key, value) for key, value in changes.model_dump(exclude_none=True).items()}
             paths = {key: value for key, value in changed.items() if key not in ResourcesSpec.model_fields}
@@ -239,6 +245,11 @@ def _resumed(
     spec: Json, changes: JobChanges, latest: ResumePoint | None, succeeded: bool
 ) -> tuple[WorkloadSpec, list[str]]:
     return parse_job(spec).resumed(changes, latest, succeeded)
+
+
+def request_hash(document: object) -> str:
+    """By this, a request that is sent again is known, whatever the defaults have become."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 def pins_of(stored: WorkloadSpec) -> Json:

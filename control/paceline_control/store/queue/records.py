@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from paceline.plane import records
 from paceline.plane.records import READY, Record, row_bytes
-from paceline.spec.labels import LABELS
+from paceline.spec.decisions import joined, laid_over
 from paceline.states import State, Stop, reaches
 from paceline_control.store import counters
 from paceline_control.store.accounts import quotas
@@ -55,9 +55,11 @@ class AttemptWriter:
                 job.metrics = record.values
             case records.ArtifactReport():
                 self._figure(record)
-            case records.SpecReport():
-                job.spec = {key: each for key, each in record.spec.items() if key not in LABELS} | {"name": job.name}
-                job.accelerator = record.spec["resources"]["accelerator"]
+            case records.DecisionsReport():
+                decided = record.model_dump(mode="json")["decided"]
+                job.spec, job.decided = laid_over(job.spec, record.decided), joined(job.decided, decided)
+                job.accelerator = job.spec["resources"]["accelerator"]
+                self._charge(decided)
             case records.Meeting():
                 known = attempt.rendezvous or {}
                 attempt.rendezvous = known | (record.rendezvous or {READY: [*known.get(READY, []), record.node]})

@@ -1,7 +1,5 @@
 """What users do with sweeps. Before any call that names a sweep, `get` says whether the caller may see it."""
 
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +21,7 @@ from paceline_control.store.database import Database, now
 from paceline_control.store.models import Job, Json, Metrics, Sweep, Trial, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.queue import labels
-from paceline_control.store.queue.jobs import Jobs, as_given, pins_of, remove_job
+from paceline_control.store.queue.jobs import Jobs, as_given, pins_of, remove_job, request_hash
 from paceline_control.store.queue.lifecycle import find_job
 
 MAX_LIVE_SWEEPS = 100
@@ -77,7 +75,7 @@ class Sweeps:
             return self._submit(owner, document, idempotency_key)
 
     def _submit(self, owner: str, document: object, key: str | None) -> Sweep:
-        request = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+        request = request_hash(document)
         with self._database.read() as session:
             if key and (
                 earlier := session.scalar(select(Sweep).where(Sweep.idempotency_key == key, Sweep.owner == owner))

@@ -8,6 +8,7 @@ from pydantic import model_validator
 from paceline.spec.code import FactorySpec
 from paceline.spec.data import DataSpec
 from paceline.spec.fields import Section, refuse
+from paceline.spec.training.optimizers import as_section
 from paceline.spec.training.pretrained import PretrainedSpec
 
 Labels = Literal["needed", "optional", "partial", "unused"]
@@ -87,6 +88,11 @@ class KindSpec(Section):
     def is_validated(self, data: DataSpec) -> bool:
         return bool(data.validation or data.validation_fraction)
 
+    @property
+    def follows_data(self) -> bool:
+        """Whether the first attempt decides the job's own defaults, such as `epochs`."""
+        return False
+
     def job_defaults(self) -> dict[str, Any]:
         """Those that differ from every other job's. If there are any, one is the optimizer."""
         return {}
@@ -129,7 +135,7 @@ class KindSpec(Section):
 
 def _over(default: dict[str, Any], given: Any) -> Any:
     """An optimizer section that gives only a rate keeps the kind's betas. Another class of optimizer keeps nothing."""
-    given = {"name": given} if isinstance(given, str) else {} if given is None else given
+    given = as_section(given)
     if not isinstance(given, dict) or str(given.get("name", "adam")).strip().lower() not in ("adam", "adamw"):
         return given
     args = given.get("args", {})

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from paceline.spec.fields import (
     NOT_BOOLEAN,
@@ -11,8 +11,11 @@ from paceline.spec.fields import (
     NonNegative,
     Positive,
     Section,
+    auto_or,
     check_arguments,
+    is_auto,
     listed,
+    optional,
     refuse,
     unknown,
 )
@@ -55,15 +58,7 @@ UNSUITABLE = {
 }
 
 
-_POSITIVE = TypeAdapter[float](Positive)
-
-
-def _auto_or_positive(value: Any) -> Any:
-    # By hand, as a union would report one error for each of its members.
-    return "auto" if str(value).strip().lower() == "auto" else _POSITIVE.validate_python(value)
-
-
-Rate = Annotated[Positive | Literal["auto"], BeforeValidator(_auto_or_positive)]
+Rate = Annotated[Positive | Literal["auto"], auto_or(Positive)]
 
 
 class GroupSpec(Section):
@@ -91,6 +86,7 @@ class OptimizerSpec(Section):
 
     name: str = Field("AdamW", description="A class of torch.optim.", examples=["AdamW", "SGD"])
     lr: Rate | None = Field(None, description="The peak learning rate, or `auto`. The default suits the optimizer.")
+    survey: bool | None = optional("False makes `lr: auto` the default that suits the data, with no survey.")
     args: dict[str, Any] = Field({}, description="The optimizer's other arguments, by torch's names.")
     groups: Annotated[list[GroupSpec], BeforeValidator(listed), Field(max_length=200)] = Field([])
 
@@ -98,6 +94,14 @@ class OptimizerSpec(Section):
     def peak(self) -> float:
         """Until a survey has replaced `auto`, the default stands in."""
         return self.lr if isinstance(self.lr, float) else OPTIMIZERS[self.name].default_lr
+
+    @property
+    def awaits_default(self) -> bool:
+        """Whether the rate was left out, and the data has yet to decide it."""
+        return self.survey is False
+
+    def with_rate(self, lr: float) -> Self:
+        return self.replace(lr=lr, survey=None)
 
     @field_validator("name")
     @classmethod
@@ -113,6 +117,7 @@ class OptimizerSpec(Section):
     def _check_arguments(self) -> Self:
         optimizer = OPTIMIZERS[self.name]
         self.lr = self.lr or optimizer.default_lr
+        self.survey = False if self.lr == "auto" and self.awaits_default else None
         wrong = check_arguments(self.name, self.args, optimizer.arguments)
         if "lr" in self.args:
             wrong["args", "lr"] = 'the rate goes beside "args", as "lr"'
@@ -123,3 +128,11 @@ class OptimizerSpec(Section):
             wrong["args", "nesterov"] = "needs a momentum above 0, and no dampening"
         refuse(wrong)
         return self
+
+
+def as_section(optimizer: Any) -> Any:
+    """A document's `optimizer`, not yet validated, written out. A rate that awaits its default is left out."""
+    section = {"name": optimizer} if isinstance(optimizer, str) else {} if optimizer is None else optimizer
+    if isinstance(section, dict) and is_auto(section.get("lr")) and section.get("survey") is False:
+        return {key: value for key, value in section.items() if key not in ("lr", "survey")}
+    return section

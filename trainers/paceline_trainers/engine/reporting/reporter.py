@@ -7,6 +7,7 @@ from typing import Any
 
 from paceline.formats.figures import Figure
 from paceline.spec import BestSpec
+from paceline.spec.decisions import Decisions
 from paceline.spec.training.memory import Footprint
 
 
@@ -60,8 +61,8 @@ class Reporter:
     def contents(self, role: str, contents: dict[str, Any]) -> None:
         """What was found in the dataset that the spec's `data` names as `role`."""
 
-    def resolved(self, spec: dict[str, Any]) -> None:
-        """The spec with every `auto` decided."""
+    def decided(self, decided: Decisions) -> None:
+        """Values for fields that the spec left `auto` or unset. They join those of earlier calls."""
 
     def built(self, footprint: Footprint) -> None:
         """The model is built, and is about to move to its device."""

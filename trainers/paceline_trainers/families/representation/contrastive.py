@@ -92,7 +92,7 @@ class Contrastive(Representation):
 
 def _resolve(spec: JobSpec, options: ContrastiveSpec, data: Description) -> JobSpec:
     # A queue as long as the data would hold each row's own earlier key as a negative.
-    queue = max(spec.batch_size, min(4096, data.train_rows // 4))
+    queue = max(spec.decided_batch_size, min(4096, data.train_rows // 4))
     resolved = resolve_encoder(options, data, temperature=0.2, momentum=0.99, queue_size=queue, off_diagonal=5e-3)
     return spec.replace(trainer=resolved)
 

@@ -115,8 +115,7 @@ class SupervisedPredictor(Predictor):
 
 
 def _resolve(spec: JobSpec, options: SupervisedSpec, data: Description) -> JobSpec:
-    resolved = options.replace(network=_choose(options, data), task=data.target and data.target.task, left_open=None)
-    return (size_job(spec, options.left_open or [], data) if data.tabular else spec).replace(trainer=resolved)
+    return spec.replace(trainer=options.replace(network=_choose(options, data), task=data.target and data.target.task))
 
 
-FAMILY = Family(Supervised, _resolve, SupervisedLoader, SupervisedPredictor, backbone="model.")
+FAMILY = Family(Supervised, _resolve, SupervisedLoader, SupervisedPredictor, backbone="model.", defaults=size_job)

@@ -1,9 +1,9 @@
 """The network and the training that suit a table of a given size. `benchmarks.quality.table_quality` measures them."""
 
 import math
-from collections.abc import Collection
 
-from paceline.spec import BestSpec, JobSpec, TrainingSpec
+from paceline.spec import BestSpec, JobSpec
+from paceline.spec.decisions import Deciding
 from paceline.spec.training.networks import AutoNetwork, TabularSpec
 from paceline.spec.training.watches import EarlyStoppingSpec
 from paceline_trainers.data.description import Description
@@ -30,33 +30,27 @@ def choose_tabular(given: TabularSpec | AutoNetwork, data: Description) -> Tabul
     )
 
 
-def size_job(spec: JobSpec, left_out: Collection[str], data: Description) -> JobSpec:
-    """A field that no longer has the general default was changed after the spec was stored, and stays."""
-    general, rows = TrainingSpec(resources=spec.resources), data.train_rows
-
-    def is_open(name: str) -> bool:
-        return name in left_out and getattr(spec, name) == getattr(general, name)
-
-    sized = spec
-    if is_open("batch_size"):
-        sized = sized.replace(batch_size=max(size for least, size in BATCH_SIZES.items() if rows >= least))
-        if is_open("chunk_size"):
-            sized = sized.replace(chunk_size=math.ceil(sized.batch_size / spec.resources.devices))
-    if is_open("epochs"):
-        steps = max(600, 32 * math.sqrt(rows))
-        epochs = min(100, max(3, round(steps / math.ceil(rows / sized.batch_size))))
-        sized = sized.replace(epochs=float(epochs))
-        if is_open("ema_decay"):  # a job that stops early has had no decay of its rate to settle its weights
-            sized = sized.replace(ema_decay=round(1 - 30 / steps, 4))
-        if is_open("early_stopping") and spec.trainer.is_validated(spec.data):
-            sized = sized.replace(early_stopping=EarlyStoppingSpec(patience=max(4, round(epochs / 3))))
-    if is_open("best") and data.target and data.target.task == "classification" and data.outputs > 2:
+def size_job(job: Deciding[JobSpec], data: Description) -> None:
+    if not data.tabular:
+        return
+    rows, steps = data.train_rows, max(600, 32 * math.sqrt(data.train_rows))
+    suits = f"suits a table of {rows:,} training rows"
+    job.fill(suits, batch_size=max(size for least, size in BATCH_SIZES.items() if rows >= least))
+    epochs = min(100, max(3, round(steps / math.ceil(rows / job.spec.decided_batch_size))))
+    job.fill(f"about {steps:,.0f} steps for {rows:,} training rows, within 3 to 100 epochs", epochs=float(epochs))
+    # A job that stops early has had no decay of its rate to settle its weights.
+    job.fill(suits, ema_decay=round(1 - 30 / steps, 4))
+    if job.spec.trainer.is_validated(job.spec.data):
+        patience = max(4, round(float(job.spec.epochs) / 3))
+        job.fill("a third of the epochs, and at least 4", early_stopping=EarlyStoppingSpec(patience=patience))
+    else:
+        job.fill("there are no validation rows", early_stopping=None)
+    if data.target and data.target.task == "classification" and data.outputs > 2:
         # A few confident mistakes make the loss rise long before the predictions stop getting better.
-        sized = sized.replace(best=BestSpec(metric="val/brier"))
-    optimizer = spec.optimizer
-    if "lr" in left_out and (optimizer.name, optimizer.lr) == (general.optimizer.name, general.optimizer.lr):
-        sized = sized.replace(optimizer=optimizer.replace(lr=_rate(data), args={"weight_decay": 0.1} | optimizer.args))
-    return sized
+        job.fill("there are more than two classes", best=BestSpec(metric="val/brier"))
+    if (optimizer := job.spec.optimizer).name == "AdamW":
+        optimizer = optimizer.with_rate(_rate(data)) if optimizer.awaits_default else optimizer
+        job.take(job.spec.replace(optimizer=optimizer.replace(args={"weight_decay": 0.1} | optimizer.args)), suits)
 
 
 def _rate(data: Description) -> float:

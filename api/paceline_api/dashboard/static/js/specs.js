@@ -31,10 +31,10 @@ export function toYaml(mapping) {
     .join("");
 }
 
-/** Each field that is set, or with `unsetToo` each that is named, as `[dotted path, value as text]`. */
-export function fields(mapping, prefix = "", unsetToo = false) {
-  return Object.entries(unsetToo ? mapping : withoutUnset(mapping)).flatMap(([name, value]) =>
-    isSection(value) ? fields(value, `${prefix}${name}.`, unsetToo) : [[prefix + name, inline(value)]],
+/** Each field that is set, as `[dotted path, value as text]`. */
+export function fields(mapping, prefix = "") {
+  return Object.entries(withoutUnset(mapping)).flatMap(([name, value]) =>
+    isSection(value) ? fields(value, `${prefix}${name}.`) : [[prefix + name, inline(value)]],
   );
 }
 

@@ -12,7 +12,7 @@ import { fields } from "../specs.js";
 import { latestOnly, persist, poll } from "../timing.js";
 import * as ui from "../widgets.js";
 
-const LABELS = /^(name|project|tags|notify\..*)$/;
+const UNLISTED = /^(name|project|tags|notify\..*|optimizer\.survey)$/;
 
 export async function comparePage(root, { query, signal }) {
   const ids = [...new Set(query.get("jobs")?.match(/[\w-]+/g))].slice(0, MAX_SERIES);
@@ -65,7 +65,6 @@ async function update(run, unit, signal) {
   const version = `${job.state} ${job.attempt}`;
   const same = run.read[unit] === version;
   if (same && job.state !== "running") return false;
-  if (!same) run.spec = await request(`${path}/spec`, { signal });
   if (unit === (hasEpochs(job) ? "epoch" : "step")) {
     const kept = same ? run[unit] : [];
     // A script's last step may still gain values, so it is read again.
@@ -90,16 +89,23 @@ function panels(runs, unit) {
 
 const breakable = (path) => path.split(/(?<=[./_])/).map((piece) => [piece, h("wbr")]);
 
+const decisionOn = (job, path) =>
+  Object.entries(job.decided).findLast(([each]) => `${path}.`.startsWith(`${each}.`))?.[1];
+
+/** A value that a job has yet to decide is no difference from one that the others have all decided alike. */
+function differs(path, jobs, specs) {
+  const isOpen = (job, at) => !job.progress.total_steps && [undefined, "auto"].includes(specs[at].get(path));
+  const allDecide = jobs.every((job, at) => isOpen(job, at) || decisionOn(job, path));
+  const compared = specs.filter((_, at) => !(allDecide && isOpen(jobs[at], at)));
+  return new Set((compared.length ? compared : specs).map((spec) => spec.get(path))).size > 1;
+}
+
 /** One table with a column for each job: how it stands, its best scores, and its spec where the specs differ. */
 function sideBySide(runs) {
   const jobs = runs.map((run) => run.job);
-  const specs = runs.map((run) => new Map(fields(run.spec.filled)));
+  const specs = jobs.map((job) => new Map(fields(job.spec)));
   const paths = new Set(specs.flatMap((spec) => [...spec.keys()]));
-  // A word such as `optimizer: SGD` stands for its whole section.
-  const given = runs.flatMap((run) => fields(run.spec.given, "", true).map(([path]) => `${path}.`));
-  const differing = [...paths]
-    .filter((path) => !LABELS.test(path) && given.some((each) => `${path}.`.startsWith(each)))
-    .filter((path) => new Set(specs.map((spec) => spec.get(path))).size > 1);
+  const differing = [...paths].filter((path) => !UNLISTED.test(path) && differs(path, jobs, specs));
   const scores = byImportance(new Set(jobs.flatMap((job) => Object.keys(results(job))))).filter((name) =>
     ["val", "test"].includes(parts(name).split),
   );
@@ -119,7 +125,8 @@ function sideBySide(runs) {
     );
   const head = ({ job, colour, label }) =>
     h("th", { scope: "col" }, h(`i.swatch.series-${colour}`), ui.jobLink({ id: job.id, name: label }));
-  const setting = (spec, path) => (spec.has(path) ? h("code", spec.get(path)) : h("span.muted", NONE));
+  const setting = (job, value, path) =>
+    value ? h("code", { title: decisionOn(job, path)?.reason }, value) : h("span.muted", NONE);
 
   return h(
     "div.card.scrolls",
@@ -139,7 +146,7 @@ function sideBySide(runs) {
         differing.map((path) =>
           row(
             path,
-            specs.map((spec) => setting(spec, path)),
+            jobs.map((job, at) => setting(job, specs[at].get(path), path)),
           ),
         ),
       ),

@@ -60,7 +60,7 @@ export async function newJobPage(root, { me, query, signal }) {
       const reasons = warnings.map((each) => h("li", each));
       const said = warnings.length
         ? ui.notice("warn", h("b", "The job would not run now."), h("ul", reasons))
-        : ui.notice("good", h("b", "The spec is valid."), " Here it is with its defaults filled in.");
+        : ui.notice("good", h("b", "The spec is valid."), " Each auto below is decided when the job starts.");
       editor.ariaInvalid = null;
       patch(verdict, said);
       patch(stored, h("div.card", ui.specListing(spec)));

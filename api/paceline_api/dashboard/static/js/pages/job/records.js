@@ -3,7 +3,7 @@
 import { saveBlob } from "../../api.js";
 import { h, patch } from "../../dom.js";
 import { count, moment } from "../../format.js";
-import { toYaml } from "../../specs.js";
+import { inline, toYaml } from "../../specs.js";
 import { badge, button, specListing, table } from "../../widgets.js";
 
 const TONES = {
@@ -38,6 +38,12 @@ export function eventsTab(panel, feed) {
   };
 }
 
+const DECIDED = [
+  { title: "Field", kind: "tight", cell: ([path]) => h("code", path) },
+  { title: "Decided", cell: ([, { value }]) => h("code", value === null ? "none" : inline(value)) },
+  { title: "Why", kind: "wide", cell: ([, { reason }]) => h("span.text", reason) },
+];
+
 export function specTab(panel, feed) {
   const save = () => saveBlob(new Blob([toYaml(feed.job.spec)]), `${feed.job.id}.yaml`);
   return () =>
@@ -45,9 +51,11 @@ export function specTab(panel, feed) {
       panel,
       h(
         "div.toolbar",
-        h("p.muted", "With its defaults filled in. Fields that are not set are not shown."),
+        h("p.muted", "What the job runs. An auto is yet to be decided, and fields that are not set are not shown."),
         h("div.actions", button("Download YAML", save, "small")),
       ),
+      Object.keys(feed.job.decided).length > 0 &&
+        table("What was decided", DECIDED, Object.entries(feed.job.decided), { key: ([path]) => path }),
       h("div.card", specListing(feed.job.spec)),
     );
 }
