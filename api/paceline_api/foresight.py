@@ -22,7 +22,6 @@ from paceline_control.services import Services
 from paceline_control.storage import Storage
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import pretrained
-from paceline_control.store.contents.datasets import file_key
 from paceline_control.store.models import Dataset
 
 HUB_SECONDS = 5
@@ -87,14 +86,9 @@ def _second_look(services: Services, spec: JobSpec, role: str, dataset: Dataset,
 
 
 def _files(services: Services, dataset: Dataset) -> tuple[list[str], Opener]:
-    places = {file["name"]: index for index, file in enumerate(services.datasets.listing(dataset))}
-    if dataset.source:
-        return list(places), Storage(dataset.source, create=False).open
-
-    def open_file(name: str) -> IO[bytes]:
-        return services.storage.open(file_key(dataset.id, places[name]))
-
-    return list(places), open_file
+    files = services.datasets.objects(dataset)
+    storage = Storage(dataset.source, create=False) if dataset.source else services.storage
+    return list(files), lambda name: storage.open(files[name]["key"])
 
 
 def _of_environment(spec: JobSpec) -> Iterator[Fault]:

@@ -1,6 +1,7 @@
 """Today's service, started on a release's database and objects."""
 
 import json
+import re
 
 import pytest
 
@@ -41,6 +42,16 @@ def test_no_route_or_field_has_gone_or_become_required(upgraded, stored):
     expected = [line.replace(*NEW_DEFAULT) for line in http_names(released) if GONE not in line]
     lost = broken(expected, http_names(service.http.get("/openapi.json").json()))
     assert not lost, "\n".join(lost)
+
+
+def test_what_a_paused_job_or_an_adapter_needs_cannot_be_deleted(upgraded):
+    service, released = upgraded
+    with Client(service.url, released["token"]) as user:
+        specs = [each["spec"] for each in (*user.jobs(state="paused"), *user.sweeps(state="paused"))]
+        specs += [job["spec"]["trainer"] for job in user.jobs(name="lora")]
+    needed = set(re.findall(r"ds-[0-9a-f]{12}", json.dumps(specs)))
+    assert needed
+    assert {service.http.delete(f"/v1/datasets/{each}").status_code for each in needed} == {409}
 
 
 def test_unfinished_jobs_go_on_from_their_checkpoints_and_end_as_they_did_under_the_release(upgraded):

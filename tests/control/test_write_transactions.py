@@ -60,10 +60,12 @@ def test_no_spec_is_parsed_in_the_transaction_of_a_submit_a_resume_a_label_or_a_
     team.jobs.cancel(tuned)
     with pytest.raises(SpecError):
         team.jobs.resume(tuned, JobChanges(min_devices=5))
+    assert set(parsed) == {False}
+    parsed.clear()
     with pytest.raises(ConflictError):
         team.datasets.delete("ada", table)
     team.datasets.delete("ada", base)
-    assert (len(parsed) > 10, any(parsed)) == (True, False)
+    assert not parsed, "a deletion reads only the rows of inputs"
 
 
 def test_no_spec_is_parsed_in_a_transaction_of_a_sweep(tmp_path, parsed):

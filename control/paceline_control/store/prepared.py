@@ -36,18 +36,11 @@ class Transactions:
                     session.info["prepared"] = self._results
                     return work(session)
             except _UnpreparedError as wanted:
-                self._prepare(wanted.key, wanted.call)
+                try:
+                    self._results[wanted.key] = wanted.call()
+                except PacelineError as refusal:
+                    self._results[wanted.key] = refusal
         raise ConflictError("what this request depends on keeps changing; try again")
-
-    def parse_ahead(self, spec: object) -> None:
-        """For work that reads many jobs' specs, and would else begin again for each."""
-        self._prepare(_key(parse_job, spec), partial(parse_job, spec))
-
-    def _prepare(self, key: object, call: Callable[[], object]) -> None:
-        try:
-            self._results[key] = call()
-        except PacelineError as refusal:
-            self._results[key] = refusal
 
 
 def prepared(session: Session, function: Callable[..., Result], *arguments: object) -> Result:
@@ -57,7 +50,7 @@ def prepared(session: Session, function: Callable[..., Result], *arguments: obje
     """
     if (results := session.info.get("prepared")) is None:
         return function(*arguments)
-    if (key := _key(function, *arguments)) not in results:
+    if (key := (function, repr(arguments))) not in results:
         raise _UnpreparedError(key, partial(function, *arguments))
     result: Any = results[key]
     if isinstance(result, PacelineError):
@@ -67,7 +60,3 @@ def prepared(session: Session, function: Callable[..., Result], *arguments: obje
 
 def spec_of(session: Session, job: Job) -> WorkloadSpec:
     return prepared(session, parse_job, job.spec)
-
-
-def _key(function: Callable[..., object], *arguments: object) -> object:
-    return function, repr(arguments)
