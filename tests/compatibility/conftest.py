@@ -11,7 +11,10 @@ from tests.compatibility.service import DATABASES, restored
 RELEASES = sorted(Path(__file__).with_name("releases").iterdir())
 
 
-@pytest.fixture(scope="session", params=RELEASES, ids=lambda release: release.name)
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(each, id=each.name, marks=[pytest.mark.slow] * (each != RELEASES[-1])) for each in RELEASES],
+)
 def release(request):
     return request.param
 
