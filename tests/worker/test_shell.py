@@ -64,6 +64,10 @@ def test_a_failure_that_the_line_expects_does_not_end_it(line, tmp_path):
     assert run(line, tmp_path) == (0, ["finished"])
 
 
+def test_a_program_that_fails_in_the_background_before_the_next_command_is_never_missed(tmp_path):
+    assert {run(f"{FAIL} & sleep 0.01; wait", tmp_path)[0] for _ in range(30)} == {3}
+
+
 def test_a_pipe_that_was_cut_short_cannot_skip_the_training_and_succeed(tmp_path):
     assert run("yes | head -n 1 > log && echo trained", tmp_path) == (141, [])
 

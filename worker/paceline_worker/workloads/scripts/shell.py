@@ -11,6 +11,8 @@ _LOOKS_AT_A_STATUS = re.compile(r"\|\||(?<![\w-])(if|elif|while|until|!)\s")
 _STRICT = Path(__file__).with_name("strict.bash")
 _BEFORE_EACH = """trap '_paceline_next $? $LINENO "${!-}" "$_"' DEBUG"""
 """`$_` comes last, so that the user's next command still has it."""
+_AS_A_SCRIPT = """exec bash -s "$@" 3<&0 <<<'_paceline_program=$2; eval "$_paceline_program" <&3 3<&-'"""
+"""Under `-c`, bash forgets how a job in the background ended before `wait` can ask. For a script it remembers."""
 
 
 def words(command: str | list[str], variables: dict[str, str]) -> list[str]:
@@ -40,7 +42,8 @@ def _strictly(line: str) -> list[str]:
     if re.search(r"\bset \+e\b", line):
         return [f"set -o pipefail; {line}"]
     chains = " ".join(map(str, _chains(line)))
-    return [f'_paceline_chains=" {chains} "; . "$1"; shift; {_BEFORE_EACH}; {line}', "bash", str(_STRICT)]
+    program = f'_paceline_chains=" {chains} "; . "$1"; set --; {_BEFORE_EACH}; {line}'
+    return [_AS_A_SCRIPT, "bash", str(_STRICT), program]
 
 
 def _chains(text: str) -> Iterator[int]:

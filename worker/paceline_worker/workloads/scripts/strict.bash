@@ -15,6 +15,7 @@ _paceline_failed() {
 }
 
 _paceline_next() {
+  [[ $BASH_COMMAND == *_paceline_program* ]] && return 0 # the line has ended
   if (($1 != 0 && $1 != 141)) && [[ $_paceline_chains == *" ${_paceline_line-} "* ]]; then
     [[ $_paceline_command == @(\[|\(\(|test |grep |which |type |command -v)* ]] || exit "$1"
   fi
@@ -42,4 +43,4 @@ wait() {
 }
 
 trap '_paceline_failed "$BASH_COMMAND" "${PIPESTATUS[@]}" $?' ERR
-trap 'if (($? == 141)) && [[ $BASH_COMMAND == "${_paceline_excused-}" ]]; then exit 0; fi' EXIT
+trap 'if (($? == 141)) && [[ $_paceline_command == "${_paceline_excused-}" ]]; then exit 0; fi' EXIT
