@@ -53,6 +53,7 @@ def assert_resumes(spec, whole, folder):
     assert (largest_difference(after.weights, whole.weights), after.epochs) == (0, whole.epochs)
 
 
+@pytest.mark.slow
 def test_the_smallest_spec_learns_text_and_onnxruntime_takes_what_the_tokenizer_gives(tiny, tmp_path):
     spec = {
         "trainer": {"kind": "supervised", "network": {"pretrained": tiny("bert")}},
@@ -145,6 +146,7 @@ def test_an_image_model_resumes_bit_for_bit_and_its_own_processor_gives_its_logi
         assert not any(each.any() for key, each in whole.weights.items() if key.endswith("running_mean"))
 
 
+@pytest.mark.slow
 def test_a_frozen_model_sees_each_image_once_and_that_changes_only_rounding(tiny, tmp_path, monkeypatch):
     pixels = np.random.default_rng(0).integers(256, size=(20, 12, 12), dtype=np.uint8)
     np.savez(path := tmp_path / "grey.npz", x=pixels, y=np.arange(20) % 2)
