@@ -129,7 +129,7 @@ def _write_awkward_table(random):
 
 
 def _write_pretrained():
-    from tests.pretrained import tiny  # which imports transformers, and only recording needs it
+    from tests.trainers.pretrained import tiny  # which imports transformers, and only recording needs it
 
     tiny.build("bert", BERT)
     tiny.build("llama", LLAMA)

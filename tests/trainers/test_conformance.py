@@ -144,7 +144,7 @@ def spec_of(case, **more):
 
 
 def chat_spec_of(case, tmp_path, rows=400, **more):
-    from tests.pretrained.tiny import build, chats  # which imports transformers
+    from tests.trainers.pretrained.tiny import build, chats  # which imports transformers
 
     folder = Path(tempfile.mkdtemp(dir=tmp_path))
     network = case.trainer["network"] | {"pretrained": build("llama", folder / "llama")}
@@ -168,7 +168,7 @@ def short_spec_of(case, tmp_path, **more):
 
 
 def tune(group, spec, folder, resume=None, stop_at=None):
-    from tests.pretrained import tiny
+    from tests.trainers.pretrained import tiny
 
     return tiny.tune(spec, folder, group, resume, stop_at)
 

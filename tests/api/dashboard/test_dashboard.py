@@ -456,7 +456,7 @@ def test_a_sweep_is_one_row_of_the_list_and_its_page_plots_and_sorts_its_trials(
 
 
 def test_a_language_models_completions_are_shown_as_text_for_each_epoch(page, tab, client, tmp_path):
-    """The job waits for ever, and the test gives its artifacts. tests/pretrained has jobs that make them."""
+    """The job waits for ever, and the test gives its artifacts. tests/trainers/pretrained has jobs that make them."""
     (rows := tmp_path / "rows.jsonl").write_text('{"text": "a"}\n')
     trainer = {"kind": "language_model", "network": {"pretrained": "acme/llama"}}
     job_id = client.submit(TOO_LARGE | {"trainer": trainer, "data": rows})["id"]

@@ -12,7 +12,7 @@ from paceline_trainers import load, train
 from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.data.text.conversations import Conversation
 from paceline_trainers.pretrained.templates import Template
-from tests.pretrained.tiny import chat, texts
+from tests.trainers.pretrained.tiny import chat, texts
 
 pytestmark = pytest.mark.slow
 

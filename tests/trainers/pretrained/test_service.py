@@ -19,7 +19,7 @@ from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.scripts import Script
 from tests.harness.services import HOOKS, Embedded, http_client
-from tests.pretrained.tiny import build, chats, texts
+from tests.trainers.pretrained.tiny import build, chats, texts
 
 pytestmark = pytest.mark.slow
 

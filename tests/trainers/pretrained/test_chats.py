@@ -22,9 +22,18 @@ from paceline_trainers.data.text.conversations import Conversation, conversation
 from paceline_trainers.engine import TrainingError
 from paceline_trainers.pretrained.templates import Template
 from tests.harness.results import largest_difference
-from tests.pretrained.chat_templates import DEEPSEEK, FAMILIES, GEMMA_3, LLAMA_3, MISTRAL, PHI, QWEN_2_5, QWEN_3_5
-from tests.pretrained.test_rows import read, saved
-from tests.pretrained.tiny import build, byte_tokenizer, chat, lines, spec_of, tune
+from tests.trainers.pretrained.chat_templates import (
+    DEEPSEEK,
+    FAMILIES,
+    GEMMA_3,
+    LLAMA_3,
+    MISTRAL,
+    PHI,
+    QWEN_2_5,
+    QWEN_3_5,
+)
+from tests.trainers.pretrained.test_rows import read, saved
+from tests.trainers.pretrained.tiny import build, byte_tokenizer, chat, lines, spec_of, tune
 
 SCHEMA = {"name": "stock", "description": "Counts.", "parameters": {"properties": {"item": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": SCHEMA}]

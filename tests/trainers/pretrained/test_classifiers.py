@@ -22,8 +22,8 @@ from paceline_trainers import export, load
 from paceline_trainers.engine import TrainingError
 from paceline_trainers.pretrained import defaults
 from tests.harness.results import largest_difference
-from tests.pretrained.tiny import COLOURS, build, chats, pictures, sentences, spec_of, texts, tune
 from tests.trainers.pretend_gpu import pretend_gpu
+from tests.trainers.pretrained.tiny import COLOURS, build, chats, pictures, sentences, spec_of, texts, tune
 
 NEW = [text for text, _ in sentences(9, seed=1)]
 WAYS = {"full": {}, "frozen": {"frozen": True}, "lora": {"lora": {"rank": 4, "dropout": 0.1}}}

@@ -23,7 +23,7 @@ from paceline_trainers.data.text.conversations import Conversation
 from paceline_trainers.engine import TrainingError
 from paceline_trainers.pretrained.templates import Template
 from tests.harness.results import largest_difference
-from tests.pretrained.tiny import (
+from tests.trainers.pretrained.tiny import (
     COLOURS,
     TEMPLATE,
     byte_tokenizer,
@@ -35,7 +35,7 @@ from tests.pretrained.tiny import (
     tune,
     tune_each,
 )
-from tests.trainers.ranks import assert_same_training, first_rank
+from tests.trainers.ranks import first_rank
 
 LORA = {"lora": {"rank": 4}}
 
@@ -236,20 +236,6 @@ def test_lora_resumes_with_the_same_bits_and_gradient_checkpointing_changes_none
     for after in (tune(spec, tmp_path, resume=before.latest), tune(frugal, tmp_path)):
         assert (largest_difference(after.weights, whole.weights), after.epochs) == (0, whole.epochs)
     assert not any(torch.equal(each, whole.weights[key]) for key, each in before.weights.items())
-
-
-def tune_on(group, spec, folder, resume=None, stop_at=None):
-    return tune(spec, folder, group, resume, stop_at)
-
-
-def test_it_has_the_same_bits_on_one_to_four_ranks_and_when_it_moves_between_them(adapted, tmp_path):
-    """A batch has three chunks, of which the last is short."""
-    spec, whole = adapted
-    moved = tune(spec, tmp_path, stop_at=1)
-    for ranks, stop_at in ((3, 2), (2, None)):
-        moved = first_rank(ranks, tune_on, spec, tmp_path, moved.latest, stop_at, forked=True)
-    for other in (moved, *(first_rank(ranks, tune_on, spec, tmp_path, forked=True) for ranks in (2, 3, 4))):
-        assert_same_training(other, whole)
 
 
 def test_an_event_shows_a_row_with_its_trained_tokens_marked(adapted):

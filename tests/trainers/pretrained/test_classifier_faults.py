@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from paceline.formats.checkpoint import CheckpointError
 from paceline_trainers import export, load
 from paceline_trainers.pretrained.positions import resize_positions_deterministically
-from tests.pretrained.test_classifiers import WAYS, classifier, exported, logits_of
-from tests.pretrained.tiny import SIZES, build, byte_tokenizer, pictures, sentences, texts, tune
+from tests.trainers.pretrained.test_classifiers import WAYS, classifier, exported, logits_of
+from tests.trainers.pretrained.tiny import SIZES, build, byte_tokenizer, pictures, sentences, texts, tune
 
 NEW = [text for text, _ in sentences(30, seed=1)]
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from paceline_trainers import export, load
 from paceline_trainers.engine import TrainingError
 from tests.harness.results import largest_difference
-from tests.pretrained.tiny import SIZES, TEMPLATE, byte_tokenizer, chats, lines, sentences, spec_of, tune
+from tests.trainers.pretrained.tiny import SIZES, TEMPLATE, byte_tokenizer, chats, lines, sentences, spec_of, tune
 from tests.trainers.ranks import assert_same_training, first_rank
 
 HEADS = SIZES | {"num_key_value_heads": 2, "initializer_range": 0.2}
