@@ -32,6 +32,7 @@ def test_it_predicts_samples_or_solves_as_it_did(model):
     assert not list(differences(released, current, PREDICTED))
 
 
+@pytest.mark.slow
 def test_its_training_resumes_and_reaches_the_metrics_that_the_release_reached(model, tmp_path):
     out = shutil.copytree(model["out"], tmp_path / "out", symlinks=True)
     assert not list(differences(model["second_epoch"], second_epoch(model["spec"], out), TRAINED))

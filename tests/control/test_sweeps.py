@@ -126,6 +126,7 @@ def test_on_one_device_trials_pause_at_each_rung_and_only_the_best_go_on(bench):
         assert (job.state, one.cluster.checkpoints.all(job.id), bool(job.metrics)) == ("cancelled", [], True)
 
 
+@pytest.mark.slow
 @on_sqlite
 def test_a_trial_that_is_nan_or_fails_is_never_promoted_and_a_best_epoch_counts(bench):
     curves = {

@@ -145,6 +145,7 @@ def test_ctrl_c_on_a_run_with_its_own_service_pauses_the_job_and_leaves_no_proce
     assert "no service is running" in paceline("jobs", environment=environment, check=False).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "settings", "message"),
     [

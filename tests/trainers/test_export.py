@@ -29,6 +29,7 @@ def probabilities(report):
     return np.column_stack([values for name, values in report.items() if name.startswith("probability_")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "network", [{"name": "cnn", "dropout": 0.5}, {"name": "resnet", "channels": [8, 16], "blocks": 1}]
 )

@@ -86,6 +86,7 @@ def test_a_clusters_services_pass_beside_one_bad_gpu_and_no_object_is_left(compo
     assert obstore.list(store).collect() == []
 
 
+@pytest.mark.slow
 def test_each_fault_of_a_broken_machine_is_named_with_its_remedy(tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 550.54.14\n")
     (tmp_path / "nvidia-smi").chmod(0o755)

@@ -35,6 +35,7 @@ torch.cuda.device_count, torch.cuda.get_device_name = lambda: 2, name
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("behaviour", "cause"),
     [

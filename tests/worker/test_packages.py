@@ -143,6 +143,7 @@ def test_a_job_that_began_with_one_plain_file_keeps_its_request(install, tmp_pat
     assert pins.request == hashlib.sha256(json.dumps([["r.txt"], [b"gadget".hex()]]).encode()).hexdigest()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", ["uv.lock", "pyproject.toml", "sub/uv.lock"])
 def test_a_lock_gives_its_versions_and_spares_the_libraries_of_the_workers_torch(install, wheels, tmp_path, named):
     publish(wheels, "torch", TORCH.partition("+")[0], needs=["cuda_libraries"])

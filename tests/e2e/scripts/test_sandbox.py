@@ -178,6 +178,7 @@ def test_a_job_keeps_the_versions_that_it_began_with_until_its_requirements_chan
     assert log(client, job_id) == ["1.01.0", "1.01.0", "1.02.0"]
 
 
+@pytest.mark.slow
 def test_a_trainer_gets_packages_variables_and_secrets_and_pauses_in_the_sandbox(boxed, wheels):
     source = """
 import os, torch

@@ -129,6 +129,7 @@ def test_a_head_is_kept_only_for_the_same_classes_and_the_export_has_the_users_l
     assert exported(found.latest, tmp_path)[0].config.label2id == {"blue": 0, "green": 1, "red": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "way"), [("dinov2", "frozen"), ("dinov2", "lora"), ("resnet", "full")])
 def test_an_image_model_resumes_bit_for_bit_and_its_own_processor_gives_its_logits(model, way, tiny, tmp_path):
     folder = pictures(tmp_path / "pictures", 30)
