@@ -10,8 +10,8 @@ import torch
 from torch.utils import cpp_extension
 
 from paceline_trainers.engine import Group, TrainingError
-from paceline_trainers.engine import group as groups
 from paceline_trainers.engine.compile import compiling
+from paceline_trainers.engine.distributed import group as groups
 from paceline_trainers.engine.optim.shards import Shards
 from paceline_worker.devices import Options, describe_worker
 from paceline_worker.health import DeviceHealth
