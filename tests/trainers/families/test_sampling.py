@@ -82,6 +82,7 @@ def test_a_table_comes_back_with_its_columns_units_and_categories(trainer, tmp_p
     assert all(500 < float(price) < 5500 for price in found["price"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vae", "gan"])
 def test_a_conditional_model_draws_the_class_that_is_asked_for(kind, tmp_path):
     trainer = {"kind": kind, "conditional": True, "min_steps_per_epoch": 1200 if kind == "gan" else 300}
@@ -157,6 +158,7 @@ def test_a_seed_decides_the_samples_and_more_rows_keep_the_first(tmp_path):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vae", "vae_gan", "contrastive_divergence", "score_matching"])
 def test_predict_and_onnx_give_codes_or_energies(name, tmp_path):
     codes = {"latent": 5} if "vae" in name else {}
