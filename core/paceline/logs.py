@@ -46,5 +46,5 @@ def start_logging(as_json: bool) -> None:
     handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
-    for package in ("paceline", "paceline_api", "paceline_cli", "paceline_worker"):
+    for package in ("paceline", "paceline_api", "paceline_cli", "paceline_control", "paceline_worker"):
         logging.getLogger(package).setLevel(logging.INFO)
