@@ -302,7 +302,7 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
             if chunks < devices:  # smaller chunks would draw other noise, and give another model
                 remedy = f"to use them all, resume with a chunk_size of {math.ceil(after.batch_size / devices)}"
                 notes["devices"] += f"; only {chunks} of them will have a chunk of each batch, so {remedy}"
-        if latest:
+        if latest and after.epochs != "auto":
             after._check_steps_left(latest, succeeded, same_epochs="epochs" not in notes)
         after._check_time_left(latest)
         return after, [note + _CONSEQUENCES.get(field, "") for field, note in notes.items()]
