@@ -15,6 +15,8 @@ from tests.harness.results import result_of, train
 
 CPU = ("--accelerator", "cpu")
 SPACE = {"optimizer.lr": {"min": 1e-5, "max": 1e-1, "log": True}, "batch_size": [64, 128, 256]}
+PLAIN = {"early_stopping": False, "ema_decay": None, "optimizer": {"args": {"weight_decay": 0.01}}}
+"""A table's trial trains as one on images does, so that only halving saves epochs."""
 
 
 def finished(client, sweep_id):
@@ -39,6 +41,7 @@ def halving(arguments):
             else:
                 path, target, metric = name.split(":")
                 spec["data"] = {"train": Path(path).resolve(), "target": target}
+                spec |= PLAIN
             spec["data"]["validation_fraction"] = 0.2
             options = {"parameters": SPACE, "trials": 27, "search": "random", "metric": metric}
             for more in ({"halving": {"min_epochs": 1, "factor": 3}}, {}):

@@ -41,6 +41,7 @@ def test_a_waiting_job_leaves_to_the_data_just_what_it_did(database_url):
             needed = [each for each in old.tables[table].c if not (each.nullable or each.primary_key)]
             blank = {each.name: {} if isinstance(each.type, JSON) else each.type.python_type() for each in needed}
             row = {"id": name, "spec": spec, "owner": "admin", "state": "queued"}
+            row |= {"kind": "supervised"} if table == "jobs" else {}
             session.execute(old.tables[table].insert().values(blank | row))
     upgrade(database)
     with database.read() as session:

@@ -96,13 +96,15 @@ SAC = agent("sac", "Pendulum-v1", 256, collect_steps=1, critic_steps=1, policy_s
 DQN = agent("dqn", "CartPole-v1", 64, collect_steps=256, critic_steps=128, steps_per_epoch=5120)
 SLOW_ROWS = {"dataset": {"factory": "slow_rows:SlowRows"}, "workers": 4}
 COMPILED = {"compile": True}
+TABULAR = classifier("tabular", batch_size=128, early_stopping=False, ema_decay=None)
+"""The bare loop neither stops early nor averages its weights."""
 
 BF16_ROWS = 20_000 if "bf16" in Path("/proc/cpuinfo").read_text() else 3840
 """A processor that has no instructions for it takes over ten times as long."""
 
 ON_A_CPU = {
     "mlp": Race(classifier(MLP) | COMPILED, {"bare": 1.05, "with_lightning": 1.8}),
-    "table": Race(classifier("tabular") | COMPILED, {"bare": 1.4}, 20_000, write=Track.write_table),
+    "table": Race(TABULAR | COMPILED, {"bare": 1.4}, 20_000, write=Track.write_table),
     "cnn": Race(classifier(CNN) | COMPILED, {"bare": 1.0}, 20_000),
     "cnn-bf16": Race(classifier(CNN, precision="bf16") | COMPILED, {"bare": 1.0}, BF16_ROWS),
     "mlp-2-ranks": Race(classifier(MLP, resources=TWO) | COMPILED, {"bare": 1.1}),

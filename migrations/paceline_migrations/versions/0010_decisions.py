@@ -1,6 +1,7 @@
 """What was decided for a job. A spec says `auto` where `trainer.left_open` listed a field."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,14 +17,17 @@ _ADAM_FAMILY = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam")
 def upgrade() -> None:
     op.add_column("jobs", sa.Column("decided", sa.JSON(), nullable=False, server_default="{}"))
     op.execute("UPDATE jobs SET request_sha256 = NULL")  # it was of the spec with that release's defaults
-    for name, column in (("jobs", "spec"), ("jobs", "given"), ("sweeps", "spec")):
-        table = sa.table(name, sa.column("id"), sa.column(column, sa.JSON()))
-        is_run = (name, column) == ("jobs", "spec")
-        wanted = sa.cast(table.c[column], sa.Text()).contains('"supervised"' if is_run else '"left_open"')
-        wanted |= sa.cast(table.c[column], sa.Text()).contains('"left_open"')
-        for key, spec in op.get_bind().execute(sa.select(table).where(wanted)).all():
-            if (changed := _with_decay(_with_auto(spec)) if is_run else _with_auto(spec)) != spec:
-                op.get_bind().execute(table.update().where(table.c.id == key).values({column: changed}))
+    for table, column in (("jobs", "spec"), ("jobs", "given"), ("sweeps", "spec")):
+        _change(table, column, f"CAST({column} AS TEXT) LIKE '%left_open%'", _with_auto)
+    _change("jobs", "spec", "kind = 'supervised'", _with_decay)
+    _change("jobs", "spec", "sweep IN (SELECT id FROM sweeps WHERE rules = 2)", _with_rules)
+
+
+def _change(name: str, column: str, condition: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    table = sa.table(name, sa.column("id"), sa.column(column, sa.JSON()))
+    for key, spec in op.get_bind().execute(sa.select(table).where(sa.text(condition))).all():
+        if (changed := change(spec)) != spec:
+            op.get_bind().execute(table.update().where(table.c.id == key).values({column: changed}))
 
 
 def _with_auto(spec: dict[str, Any]) -> dict[str, Any]:
@@ -49,8 +53,14 @@ def _with_auto(spec: dict[str, Any]) -> dict[str, Any]:
 
 def _with_decay(spec: dict[str, Any]) -> dict[str, Any]:
     """A job on a table that gave its own rate had torch's weight decay, and keeps it."""
-    trainer, optimizer = spec.get("trainer", {}), spec.get("optimizer", {})
-    may_be_tabular = trainer.get("kind") == "supervised" and trainer["network"]["name"] in ("auto", "tabular")
+    optimizer, may_be_tabular = spec["optimizer"], spec["trainer"]["network"]["name"] in ("auto", "tabular")
     if not may_be_tabular or optimizer["name"] != "AdamW" or "survey" in optimizer:
         return spec
     return spec | {"optimizer": optimizer | {"args": {"weight_decay": 0.01} | optimizer["args"]}}
+
+
+def _with_rules(spec: dict[str, Any]) -> dict[str, Any]:
+    """A trial with no checkpoint yet must split its data as the others of its sweep did."""
+    if "trainer" not in spec or spec["trainer"]["kind"] in ("off_policy", "routing"):
+        return spec
+    return spec | {"data": spec["data"] | {"rules": 2}}

@@ -54,7 +54,7 @@ def test_the_preview_says_auto_and_a_job_and_a_comparison_show_what_was_decided(
     tab.visit(f"new?clone={jobs[0]['id']}")
     expect(page.locator("pre.listing")).to_contain_text("epochs: auto")
     tab.visit(f"compare?jobs={jobs[0]['id']},{jobs[1]['id']}")
-    expect(page.get_by_role("row", name=re.compile("^epochs")).locator("td")).to_have_text(["100", "95"])
+    expect(page.get_by_role("row", name=re.compile("^epochs")).locator("td")).to_have_text(["100", "91"])
     tab.visit(f"jobs/{jobs[1]['id']}/spec")
     row = page.get_by_role("table", name="What was decided").get_by_role("row", name=re.compile("^epochs"))
     expect(row).to_contain_text("1,800 training rows")

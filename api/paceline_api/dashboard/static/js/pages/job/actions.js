@@ -58,7 +58,8 @@ function askToResume({ spec, state }, order) {
     chunk_size: spec.chunk_size,
     time_limit_seconds: spec.time_limit_seconds,
   };
-  const input = (name, step) => h("input", { type: "number", name, value: now[name], min: 0, step });
+  const shown = (value) => (value === "auto" ? { placeholder: value } : { value });
+  const input = (name, step) => h("input", { type: "number", name, ...shown(now[name]), min: 0, step });
   const lead = state === "succeeded" && "epochs" in spec ? "Give it more epochs, and it goes on" : "It goes on";
   return ask({
     title: "Resume this job?",

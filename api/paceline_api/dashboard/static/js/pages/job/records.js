@@ -41,7 +41,7 @@ export function eventsTab(panel, feed) {
 const DECIDED = [
   { title: "Field", kind: "tight", cell: ([path]) => h("code", path) },
   { title: "Decided", cell: ([, { value }]) => h("code", value === null ? "none" : inline(value)) },
-  { title: "Why", kind: "wide", cell: ([, { reason }]) => h("span.text", reason) },
+  { title: "Why", cell: ([, { reason }]) => h("span.text", reason) },
 ];
 
 export function specTab(panel, feed) {
