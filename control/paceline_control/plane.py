@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import IO
 
 from paceline.errors import ConflictError, MissingObjectError, NotFoundError
-from paceline.plane.interface import Assignment, ControlPlane, Json, Listing, Order, Ticket, WorkerInfo
+from paceline.plane.interface import Assignment, ControlPlane, Json, ListedInput, Order, Ticket, WorkerInfo
 from paceline.plane.records import Record
 from paceline.spec import parse_job
 from paceline.states import Outcome
@@ -68,16 +68,16 @@ class StorePlane(ControlPlane):
         job = Claim(self._database, ticket).job()
         return self._services.secrets.values(job.owner, job.spec.get("secrets", []))
 
-    def input(self, ticket: Ticket, field: str) -> Listing | None:
+    def input(self, ticket: Ticket, field: str) -> ListedInput | None:
         reach = self._reach(ticket)
         with self._database.read() as session:
             if not (found := inputs.find(session, ticket.job_id, field)):
                 return None
         row, dataset = found
-        listing = Listing(row.files)
+        listing = ListedInput(row.files)
         if dataset:
             files = self._services.datasets.objects(dataset)
-            listing = Listing(files, dataset.name, dataset.sha256, dataset.by_hash, dataset.source)
+            listing = ListedInput(files, dataset.name, dataset.sha256, dataset.by_hash, dataset.source)
         reach.inputs[field] = listing.source, {file["key"] for file in listing.files.values()}
         return listing
 

@@ -90,7 +90,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Listing:
+class ListedInput:
     """One of a job's inputs."""
 
     files: Json
@@ -125,7 +125,7 @@ class ControlPlane(Protocol):
     def secrets(self, ticket: Ticket) -> dict[str, str]:
         """Those that the job's spec names. Raises NotFoundError for one that cannot be had."""
 
-    def input(self, ticket: Ticket, field: str) -> Listing | None:
+    def input(self, ticket: Ticket, field: str) -> ListedInput | None:
         """None if it was deleted, or is no longer shared with the job's owner."""
 
     def stored_models(self, ticket: Ticket, repository: str) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paceline.errors import MissingObjectError
 from paceline.formats.checkpoint import StoredFile
-from paceline.plane.interface import ControlPlane, Json, ListedCheckpoint, Listing, Ticket
+from paceline.plane.interface import ControlPlane, Json, ListedCheckpoint, ListedInput, Ticket
 from paceline.plane.records import Damaged
 from paceline.retries import retry
 from paceline.states import Outcome
@@ -27,13 +27,13 @@ class Fetcher:
         """`check` is called often, and raises when the attempt is no longer wanted."""
         self._plane, self._ticket, self._outbox, self._check = plane, ticket, outbox, check
 
-    def listing(self, field: str) -> Listing | None:
+    def listing(self, field: str) -> ListedInput | None:
         try:
             return retry(partial(self._plane.input, self._ticket, field), self._check)
         except MissingObjectError as error:
             raise EndedEarlyError(Outcome.LOST, f"{error}; {_SAME_STORAGE}") from None
 
-    def dataset(self, field: str, dataset: Listing, folder: Path) -> dict[str, Path]:
+    def dataset(self, field: str, dataset: ListedInput, folder: Path) -> dict[str, Path]:
         """Its files, in `folder` under their hashes."""
         paths = {name: folder / file["sha256"] for name, file in dataset.files.items()}
         fault = "has changed since it was registered" if dataset.source else "is damaged in the object store"
@@ -72,7 +72,7 @@ class Fetcher:
             message = f"a worker could not fetch the checkpoint at step {checkpoint.step}; {_SAME_STORAGE}"
             raise EndedEarlyError(Outcome.LOST, message)
 
-    def warm_start(self, field: str, source: Listing, folder: Path) -> None:
+    def warm_start(self, field: str, source: ListedInput, folder: Path) -> None:
         states = self._checkpoint(field, source.files, folder)
         if wrong := _told(states):
             if set(states.values()) == {"is missing"}:
