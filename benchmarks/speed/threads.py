@@ -47,6 +47,7 @@ def workloads(folder):
         "small compiled MLP": images(mlp, 20_000, 8, 6, compile=True),
         "784-256-128 MLP": images(mlp, 6_000, 28, 5),
         "784-512-128 MLP": images(mlp | {"hidden": [512, 128]}, 4_000, 28, 5),
+        "784-1024-128 MLP": images(mlp | {"hidden": [1024, 128]}, 2_500, 28, 5),
         "CNN": images({"name": "cnn"}, 570, 28, 5),
     }
 

@@ -19,7 +19,7 @@ from torch import nn
 class Net(nn.Module):
     def __init__(self, shape, outputs):
         super().__init__()
-        self.steps, self.head = nn.GRU(shape[-1], 64, batch_first=True), nn.Linear(64, outputs)
+        self.steps, self.head = nn.GRU(shape[-1], 128, batch_first=True), nn.Linear(128, outputs)
     def forward(self, rows):
         return self.head(self.steps(rows.flatten(1, -2))[0][:, -1])
 """
@@ -48,10 +48,10 @@ def test_a_small_table_takes_one_thread_and_says_so_and_the_caller_keeps_its_own
     assert torch.get_num_threads() == 2
 
 
-def test_weights_that_each_row_uses_many_times_take_more_threads_than_as_many_dense_ones(used, tmp_path):
-    routing = {"trainer": {"kind": "routing", "validation_instances": 2, "baseline_instances": 2}, "batch_size": 8}
+def test_weights_that_each_row_uses_many_times_take_more_threads_than_many_more_dense_ones(used, tmp_path):
+    routing = {"trainer": {"kind": "routing", "validation_instances": 2, "baseline_instances": 2}, "batch_size": 32}
     for spec in (
-        images(tmp_path, {"name": "mlp", "hidden": [32]}),
+        images(tmp_path, {"name": "mlp", "hidden": [512, 128]}),
         images(tmp_path, {"name": "cnn", "channels": [32, 64], "hidden": [2]}),
         images(tmp_path, {"factory": "sequences:Net"}, code=written({"sequences.py": SEQUENCES}, tmp_path)),
         routing,

@@ -15,7 +15,7 @@ from paceline.spec import JobSpec
 from paceline_trainers.data.description import Description
 from paceline_trainers.engine import Trainer
 
-WORK_OF_ONE_THREAD = 12_000_000
+WORK_OF_ONE_THREAD = 40_000_000
 """In multiply-adds. A chunk takes work / n on n threads, and about n times this to set them going and to gather them.
 The sum is least where n is the square root of the ratio."""
 UPDATE_WORK = 16
