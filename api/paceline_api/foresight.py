@@ -10,7 +10,7 @@ from typing import IO, Any
 from paceline.formats import second_look
 from paceline.formats.files.isolation import ReaderDiedError
 from paceline.formats.files.streams import DataError, Opener
-from paceline.formats.inspection import Survey
+from paceline.formats.inspection import Inspection
 from paceline.formats.pretrained import CONFIG, MAX_CONFIG_BYTES, PretrainedError, has_vocabulary
 from paceline.formats.roles import BUILTINS, choose_columns
 from paceline.formats.tables.headers import TableFormat
@@ -44,9 +44,9 @@ def _of_data(services: Services, owner: str, spec: WorkloadSpec) -> Iterator[Fau
         if reference in BUILTINS:
             is_flat = len(BUILTINS[reference]["x"]) == 2
         else:
-            survey = Survey(**(dataset := services.datasets.get(owner, reference)).survey)
-            form, problem = survey.form or "", survey.problem
-            is_flat = form == "table" or max((len(a.shape) for a in (survey.arrays or {}).values()), default=0) in (
+            inspection = Inspection(**(dataset := services.datasets.get(owner, reference)).inspection)
+            form, problem = inspection.form or "", inspection.problem
+            is_flat = form == "table" or max((len(a.shape) for a in (inspection.arrays or {}).values()), default=0) in (
                 1,
                 2,
             )

@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.formats.checkpoint import StoredFile
-from paceline.formats.inspection import Survey
+from paceline.formats.inspection import Inspection
 from paceline.spec.decisions import Decisions
 from paceline.states import ErrorKind, Outcome, State
 from paceline_control.store.accounts.quotas import Usage
@@ -162,7 +162,7 @@ class FileView(StoredFile):
     name: str
 
 
-class DatasetView(View, Survey):
+class DatasetView(View, Inspection):
     id: str
     name: str
     owner: str
@@ -178,7 +178,7 @@ class DatasetView(View, Survey):
 
     @classmethod
     def of(cls, row: Any) -> Self:
-        return cls.model_validate(row).model_copy(update=dict(Survey(**row.survey)))
+        return cls.model_validate(row).model_copy(update=dict(Inspection(**row.inspection)))
 
 
 class SecretView(View):

@@ -14,7 +14,7 @@ import pytest
 from paceline.formats.files import isolation
 from paceline.formats.files.isolation import Allowance, ReaderDiedError, isolated
 from paceline.formats.files.streams import ExpansionError
-from paceline.formats.inspection import survey
+from paceline.formats.inspection import inspect_files
 from paceline.formats.limits import Limits
 from tests.harness.bad_files import false_parquet, shared_string_workbook
 
@@ -66,27 +66,27 @@ def test_a_reader_that_hangs_is_killed(run, monkeypatch):
         run("hang")
 
 
-def surveyed(content):
-    return survey(["t"], lambda _: io.BytesIO(content), Limits())
+def inspected(content):
+    return inspect_files(["t"], lambda _: io.BytesIO(content), Limits())
 
 
 def test_a_workbook_may_repeat_its_strings_but_not_out_of_all_proportion():
-    assert surveyed(shared_string_workbook(2000, 2, length=1000)).columns == ["A", "B"]
+    assert inspected(shared_string_workbook(2000, 2, length=1000)).columns == ["A", "B"]
     with pytest.raises(ExpansionError, match="t cannot be read: its cells repeat more than"):
-        surveyed(shared_string_workbook(1000, 10))
+        inspected(shared_string_workbook(1000, 10))
 
 
 def test_a_bomb_that_the_check_does_not_see_meets_the_limit_on_memory():
-    assert "more than 512 MiB" in surveyed(shared_string_workbook(3000, 10, disguise="<!---->")).problem
+    assert "more than 512 MiB" in inspected(shared_string_workbook(3000, 10, disguise="<!---->")).problem
 
 
-def test_parquet_is_surveyed_by_its_footer_and_nothing_is_unpacked(tmp_path):
+def test_parquet_is_inspected_by_its_footer_and_nothing_is_unpacked(tmp_path):
     duckdb.execute(f"COPY (SELECT random() AS x, 1 AS y FROM range(100000)) TO '{tmp_path}/t' (FORMAT parquet)")
     packed, false = gzip.compress((tmp_path / "t").read_bytes(), 1), false_parquet(20)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        found, refused = surveyed(packed), surveyed(false)
+        found, refused = inspected(packed), inspected(false)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert found.columns == ["x", "y"]

@@ -140,7 +140,7 @@ class Dataset(Numbered):
     """For a registered dataset, the URL at which its files lie."""
     by_hash: Mapped[bool] = mapped_column(default=False)
     """It is a code folder, whose files are among its owner's `CodeFile`s."""
-    survey: Mapped[Json]
+    inspection: Mapped[Json] = mapped_column("survey")
     """What its headers say."""
     contents: Mapped[Json | None]
     """What the latest job to decode it found."""

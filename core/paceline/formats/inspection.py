@@ -43,7 +43,7 @@ class ArrayHeader(BaseModel):
     dtype: str
 
 
-class Survey(BaseModel):
+class Inspection(BaseModel):
     form: Form | None = None
     arrays: dict[str, ArrayHeader] | None = None
     columns: list[str] | None = None
@@ -143,18 +143,18 @@ def table_columns(
     return list(dict.fromkeys([*columns, *partition_of(name)])) if columns else None
 
 
-def survey(names: Collection[str], open_file: Opener, limits: Limits) -> Survey:
+def inspect_files(names: Collection[str], open_file: Opener, limits: Limits) -> Inspection:
     """Files are read only in a child process. Raises ExpansionError for one that no job should be given."""
     if _form_by_names(names) or len(names) > MAX_ARRAYS:  # the names tell all
-        return Survey(**_survey(names, open_file, limits.model_dump()))
+        return Inspection(**_inspect(names, open_file, limits.model_dump()))
     try:
-        return Survey(**isolated(_survey, names, open_file, ALLOWANCE, limits=limits.model_dump()))
+        return Inspection(**isolated(_inspect, names, open_file, ALLOWANCE, limits=limits.model_dump()))
     except ReaderDiedError as error:
-        return Survey(problem=f"{error}. A job may use more, and will try again")
+        return Inspection(problem=f"{error}. A job may use more, and will try again")
 
 
-def _survey(names: Collection[str], open_file: Opener, limits: dict[str, Any]) -> dict[str, Any]:
-    found, checked = Survey(), Limits(**limits)
+def _inspect(names: Collection[str], open_file: Opener, limits: dict[str, Any]) -> dict[str, Any]:
+    found, checked = Inspection(), Limits(**limits)
     with ExitStack() as stack:
         try:
             found.form = form_of(names, open_file, checked)

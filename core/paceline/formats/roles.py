@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from paceline.formats.inspection import Survey
+from paceline.formats.inspection import Inspection
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.transitions import choose_transitions
 from paceline.spec import DataSpec, JobSpec, SpecError
@@ -42,7 +42,7 @@ THE_REST = "*"
 _NEEDS_A_TARGET = "Rows can be scored only with their target. For rows without one, use `paceline predict`"
 
 
-def check_dataset(spec: JobSpec, role: str, found: Survey) -> None:
+def check_dataset(spec: JobSpec, role: str, found: Inspection) -> None:
     """Refuse a dataset that cannot serve the job as `role`, as far as its headers tell."""
     if spec.trainer.reads == "transitions":
         if found.form and not found.problem:
@@ -54,7 +54,7 @@ def check_dataset(spec: JobSpec, role: str, found: Survey) -> None:
         check_names(spec.data, role, found, spec.trainer.labels)
 
 
-def check_names(data: DataSpec, role: str, found: Survey, labels: Labels) -> None:
+def check_names(data: DataSpec, role: str, found: Inspection, labels: Labels) -> None:
     """Refuse a spec that names what the dataset lacks, or that leaves open what must be named."""
     if found.form == "code":
         raise SpecError({f"data.{role}": "holds Python files, and no data; code is named by `code`"})

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from paceline.formats.files.local import local_files
 from paceline.formats.files.streams import DataError
-from paceline.formats.inspection import survey
+from paceline.formats.inspection import inspect_files
 from paceline.formats.limits import Limits
 from paceline_trainers import UnknownValuesWarning, load
 from paceline_trainers.data.cache import Location
@@ -100,7 +100,7 @@ def test_a_partitioned_table_gets_the_column_that_stands_in_its_folders(suffix, 
     save = lines if suffix == "csv" else part
     location = location_of({f"year={2023 + n}/0.{suffix}": save(ROWS[12 * n :][:12]) for n in range(2)}, tmp_path)
     assert read_table(location, TableOptions()).values[:, 3].tolist() == [2023] * 12 + [2024] * 12
-    assert survey(location.files, location.open, Limits()).columns == ["a", "b", "label", "year"]
+    assert inspect_files(location.files, location.open, Limits()).columns == ["a", "b", "label", "year"]
 
 
 WORDS = [("red", "big", "yes"), ("blue", "big", "no"), ("red", "small", "no"), ("blue", "small", "yes")] * 3

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.formats.files.streams import DataError
-from paceline.formats.inspection import survey
+from paceline.formats.inspection import inspect_files
 from paceline.formats.limits import Limits
 from paceline_trainers import UnknownValuesWarning, load
 from paceline_trainers.data.tables.table import TableOptions, read_table
@@ -260,7 +260,7 @@ JSONS = {
 def test_json_is_the_same_table_as_csv_also_to_the_api(files, tmp_path):
     location = location_of(files, tmp_path)
     assert read_table(location, TableOptions()).values.tolist() == decoded(lines(ROWS), tmp_path).values.tolist()
-    found = survey(location.files, location.open, Limits())
+    found = inspect_files(location.files, location.open, Limits())
     assert (found.form, found.columns, found.problem) == ("table", ["a", "b", "label"], None)
 
 

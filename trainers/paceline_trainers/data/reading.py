@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from paceline.formats.files.streams import DataError
-from paceline.formats.inspection import Survey
+from paceline.formats.inspection import Inspection
 from paceline.formats.roles import TARGET_NAMES, Columns, check_names, choose_arrays, choose_columns, find_inputs
 from paceline.formats.rules import Since
 from paceline.formats.tables.columns import column_finder
@@ -66,7 +66,7 @@ class DatasetReader:
 
     def read(self) -> Reading:
         form = self.location.form()
-        check_names(self.data, self.role, Survey(form=form), self.labels)
+        check_names(self.data, self.role, Inspection(form=form), self.labels)
         _check_form(self.location, form, self.like)
         reading = self._table() if form == "table" else self._images() if form == "images" else self._arrays()
         if reading.target and self._strict and names_classes(reading.target_name):

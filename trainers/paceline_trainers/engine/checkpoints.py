@@ -21,6 +21,8 @@ from paceline_trainers.engine.parts import Part, plain_key
 from paceline_trainers.engine.reporting.metrics import diverged
 from paceline_trainers.engine.reporting.reporter import Reporter, Saved
 
+_OLD_KEYS = {"tally": "accumulator", "pace": "progress", "scoring": "evaluator"}
+
 
 class DiskError(Exception):
     """A checkpoint could not be written. Another attempt, perhaps elsewhere, may have room."""
@@ -46,7 +48,11 @@ def load_weights(parts: Mapping[str, Part], folder: Path) -> None:
 
 
 def load_state(folder: Path) -> dict[str, Any]:
-    return dict(torch.load(folder / STATE, map_location="cpu", weights_only=True))
+    """In today's form, whichever release wrote it."""
+    stored = torch.load(folder / STATE, map_location="cpu", weights_only=True)
+    state = {_OLD_KEYS.get(key, key): value for key, value in stored.items()}
+    state["evaluator"].setdefault("notices", {})
+    return state
 
 
 def check_weights(parts: Mapping[str, Part], group: Group, step: int) -> None:

@@ -99,4 +99,4 @@ class Evaluator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best_step, self._best_weights = state["best_step"], state["best_weights"]
-        self.closing_notices = state.get("notices", {})
+        self.closing_notices = state["notices"]

@@ -245,7 +245,7 @@ class Loop:
 
     def _restore(self, folder: Path) -> None:
         stored = checkpoints.load_state(folder)
-        if "threads" in stored and self._group.device.type == "cpu":  # else it began on all that it was given
+        if "threads" in stored and self._group.device.type == "cpu":  # else it keeps all that it was given
             use_threads(stored["threads"])
         self.state.restore(folder, stored)
         self._metrics = stored["metrics"]
@@ -254,7 +254,7 @@ class Loop:
 
     def _stateful(self) -> dict[str, Stateful]:
         """By their keys in state.pt."""
-        return {"pace": self._tracker, "decisions": self._controller, "scoring": self._evaluator}
+        return {"progress": self._tracker, "decisions": self._controller, "evaluator": self._evaluator}
 
 
 def _finite_or_none(values: dict[str, float]) -> dict[str, float | None]:

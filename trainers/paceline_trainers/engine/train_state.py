@@ -168,7 +168,7 @@ class TrainState:
         saved = {
             kind: {name: each.state_dict() for name, each in held.items()} for kind, held in self._stateful().items()
         }
-        return {"step": self.run.step, "draws": self.run.draws, "tally": self.accumulator.state_dict(), **saved}
+        return {"step": self.run.step, "draws": self.run.draws, "accumulator": self.accumulator.state_dict(), **saved}
 
     def send_shards(self) -> None:
         """What the other ranks do while rank 0 calls `state_dict`."""
@@ -178,7 +178,7 @@ class TrainState:
     def restore(self, folder: Path, state: Mapping[str, Any]) -> None:
         checkpoints.load_weights(self.trainer.parts, folder)
         self.run.step, self.run.draws = state["step"], state["draws"]
-        self.accumulator.load_state_dict(state["tally"])
+        self.accumulator.load_state_dict(state["accumulator"])
         for kind, held in self._stateful().items():
             for name, each in held.items():
                 each.load_state_dict(state[kind][name])

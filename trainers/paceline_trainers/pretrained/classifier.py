@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from paceline.formats.rules import RULES
+from paceline.formats.rules import RULES, Since
 from paceline.spec import DataSpec, JobSpec
 from paceline.spec.families.kind import KindSpec, Labels
 from paceline_trainers.data.cache import NumpyArray
@@ -93,7 +93,7 @@ class PretrainedClassifier(Supervised):
         self.text = TextPreprocessor(base, read_config(base), None) if self.data.inputs.form == "table" else None
         model = _build_model(self.data, self.text.tokenizer.pad_token_id if self.text else None)
         # The two backward passes round differently, so a job that began with torch's own on a CPU keeps that.
-        if getattr(self.data.inputs, "rules", RULES) > 2 or torch.cuda.is_available():
+        if getattr(self.data.inputs, "rules", RULES) >= Since.EXACT_POSITIONS or torch.cuda.is_available():
             resize_positions_deterministically(model)
         self.tuning = Tuning(model, network, base, "SEQ_CLS" if self.text else None)
         return self.tuning.part

@@ -20,6 +20,7 @@ from paceline.formats.checkpoint import CheckpointError
 from paceline.formats.figures import COMPLETIONS, Completion, Completions, Figure
 from paceline.formats.files.local import local_files
 from paceline.formats.files.streams import DataError
+from paceline.formats.rules import Since
 from paceline.formats.tables.json_rows import Placed
 from paceline.spec import JobSpec
 from paceline.spec.families.language_model import LanguageModelSpec
@@ -61,7 +62,7 @@ class LanguageModel(Trainer):
             eos_token_id=self.template.stops,
             pad_token_id=tokenizer.pad_token_id,
         )
-        self.router_weight = router_weight(self.model) if data.base.rules > 2 else 0.0
+        self.router_weight = router_weight(self.model) if data.base.rules >= Since.EXPERTS else 0.0
         self.tuning = Tuning(self.model, spec.network, data.base, "CAUSAL_LM")
         self.parts = {"model": self.tuning.part}
 
@@ -242,7 +243,7 @@ def _listed(value: Any, rules: int) -> Any:
     value = list(value) if hasattr(value, "__array__") and not np.isscalar(value) else value
     if isinstance(value, float) and math.isnan(value):
         return None
-    return without_padding(value) if rules > 2 and isinstance(value, list | dict) else value
+    return without_padding(value) if rules >= Since.CHAT_FORMATS and isinstance(value, list | dict) else value
 
 
 def _cell(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The prediction workload within a rank. A step is a row, and the checkpoint is the parts that have been written."""
+"""The prediction workload within a rank. A step is a row, and the checkpoint is the files that have been written."""
 
 import math
 import os
@@ -27,7 +27,7 @@ from paceline_worker.messages import Ended
 from paceline_worker.processes import Rank
 from paceline_worker.workloads.training import ChannelReporter, ending_for, join_group
 
-PART_ROWS, PART_BYTES = 1 << 17, 32 << 20
+FILE_ROWS, FILE_BYTES = 1 << 17, 32 << 20
 PROGRESS_SECONDS = 0.5
 FOLDER = "predictions"
 
@@ -63,7 +63,7 @@ class _Predicting:
         self._row = self._written = resumed.step
         self._pending: list[NumpyArray] = []
         self._files, self._saves = dict(resumed.files), 0
-        self._parts = rank.launch.scratch / FOLDER
+        self._folder = rank.launch.scratch / FOLDER
         self._began = self._saved_at = self._told_at = time.monotonic()
 
     @property
@@ -77,7 +77,7 @@ class _Predicting:
         stop = out_of_time = False
         while self._row < rows and not (stop or out_of_time):
             waited = time.monotonic() - self._saved_at
-            # A checkpoint lists every part, so those of a long job come further apart.
+            # A checkpoint lists every file, so those of a long job come further apart.
             flags = (
                 channel.stop_requested,
                 self._seconds >= limit,
@@ -90,7 +90,7 @@ class _Predicting:
             self._reporter.alive()
             must_save = stop or out_of_time or due or self._row == rows
             if must_save or self._is_full(outputs):
-                self._write_part()
+                self._write_file()
                 if must_save or may_save:
                     self._save()
             if must_save or time.monotonic() - self._told_at > PROGRESS_SECONDS:
@@ -107,7 +107,7 @@ class _Predicting:
 
     def _is_full(self, outputs: NumpyArray) -> bool:
         rows = self._row - self._written
-        return rows >= PART_ROWS or rows * outputs.nbytes >= PART_BYTES * len(outputs)
+        return rows >= FILE_ROWS or rows * outputs.nbytes >= FILE_BYTES * len(outputs)
 
     def _progress(self) -> messages.ProgressReport:
         rows, speed = self._prediction.rows, (self._row - self._resumed.step) / (time.monotonic() - self._began)
@@ -115,12 +115,12 @@ class _Predicting:
         peak = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
         return messages.ProgressReport(step=self._row, total_steps=rows, peak_memory_bytes=peak, **pace)
 
-    def _write_part(self) -> None:
+    def _write_file(self) -> None:
         if self._rank.number == 0:
             if len(self._files) >= MAX_FILES:
                 raise DataError(f"the predictions would take over {MAX_FILES:,} files; split the dataset")
-            self._parts.mkdir(exist_ok=True)
-            path = self._parts / f"part-{self._written:012}.parquet"
+            self._folder.mkdir(exist_ok=True)
+            path = self._folder / f"part-{self._written:012}.parquet"
             self._prediction.write(path, self._written, np.concatenate(self._pending))
             self._files[f"{FOLDER}/{path.name}"] = StoredFile.of(path)
         self._pending, self._written = [], self._row
@@ -132,7 +132,7 @@ class _Predicting:
             return
         (folder := launch.checkpoints / f"save-{self._saves}").mkdir()
         if self._rank.number == 0:  # those of earlier attempts are stored already
-            shutil.copytree(self._parts, Path(folder, FOLDER), copy_function=os.link)
+            shutil.copytree(self._folder, Path(folder, FOLDER), copy_function=os.link)
         shard = messages.ShardOfCheckpoint(serial=self._saves, untouched=[])
         files = self._files if self._rank.number == 0 else {}
         report = messages.CheckpointReport(

@@ -17,7 +17,7 @@ from paceline.errors import ConflictError, NoRoomError, NotFoundError
 from paceline.formats.files.code_folder import listing_sha256
 from paceline.formats.files.digests import dataset_sha256
 from paceline.formats.files.streams import DataError, Opener, own_position
-from paceline.formats.inspection import ArrayHeader, Survey, survey
+from paceline.formats.inspection import ArrayHeader, Inspection, inspect_files
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
 from paceline.settings import Settings
 from paceline.spec import JobSpec, SpecError, validate
@@ -117,7 +117,7 @@ class Datasets:
         parts["contents"].flush()
         streams = upload.slices(parts["contents"])
         dataset = Dataset(id=upload_id, owner=owner, project=project, name=name, source=None, by_hash=True)
-        dataset.sha256, dataset.survey = listing_sha256(upload.files), Survey(form="code").model_dump()
+        dataset.sha256, dataset.inspection = listing_sha256(upload.files), Inspection(form="code").model_dump()
 
         def admit(session: Session) -> None:
             new_bytes = code_files.use(session, owner, upload_id, upload)
@@ -157,7 +157,7 @@ class Datasets:
         once: bool = False,
     ) -> Dataset:
         with self._reading[dataset.owner], self._readers:
-            dataset.survey = survey(names, open_file, self._settings.limits).model_dump(mode="json")
+            dataset.inspection = inspect_files(names, open_file, self._settings.limits).model_dump(mode="json")
         with ThreadPoolExecutor(4) as pool:
             files = list(pool.map(lambda file: _describe(file, open_file(file)), names))
         dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
@@ -314,7 +314,7 @@ def pin(session: Session, spec: Spec, owner: str) -> Spec:
     return spec
 
 
-def _check_for_training(spec: JobSpec, role: str, dataset_id: str, size: int, found: Survey) -> None:
+def _check_for_training(spec: JobSpec, role: str, dataset_id: str, size: int, found: Inspection) -> None:
     if role == "code" and (size > MAX_CODE_BYTES or dataset_id in BUILTINS or found.form == "table"):
         raise SpecError({role: f"must be a .py file or a zip of them, of up to {MAX_CODE_BYTES >> 20} MiB"})
     # A file that cannot be read is let through, to fail the job with the error kind `data`.
@@ -322,16 +322,16 @@ def _check_for_training(spec: JobSpec, role: str, dataset_id: str, size: int, fo
         check_dataset(spec, role, found)
 
 
-def _pin_one(session: Session, reference: str, owner: str, project: str | None) -> tuple[str, int, Survey]:
+def _pin_one(session: Session, reference: str, owner: str, project: str | None) -> tuple[str, int, Inspection]:
     if (builtin := reference.lower()).startswith(BUILTIN_PREFIX):
         if builtin not in BUILTINS:
             raise NotFoundError(unknown("dataset", reference, BUILTINS))
         arrays = {name: ArrayHeader(shape=shape, dtype="") for name, shape in BUILTINS[builtin].items()}
-        return builtin, 0, Survey(form="arrays", arrays=arrays)
+        return builtin, 0, Inspection(form="arrays", arrays=arrays)
     dataset = find_dataset(session, reference, owner, project)
     if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update(read=True)):
         raise NotFoundError(f'the dataset "{reference}" has just been deleted')
-    return dataset.id, dataset.size, Survey(**dataset.survey)
+    return dataset.id, dataset.size, Inspection(**dataset.inspection)
 
 
 def _describe(name: str, stream: Any) -> Json:

@@ -16,7 +16,8 @@ def stored(session: Session, owner: str, prefix: str) -> dict[str, Dataset]:
     query = select(Dataset).where(Dataset.owner == owner, Dataset.name.startswith(prefix, autoescape=True))
     # A commit never changes, so its first copy counts. Of a folder that was uploaded again, the last does.
     order = Dataset.number.desc() if "@" in prefix else Dataset.number
-    return {each.name: each for each in session.scalars(query.order_by(order)) if each.survey.get("form") == "model"}
+    found = session.scalars(query.order_by(order))
+    return {each.name: each for each in found if each.inspection.get("form") == "model"}
 
 
 def find(session: Session, owner: str, network: PretrainedSpec) -> Dataset | None:
