@@ -13,7 +13,6 @@ from paceline_trainers.engine import Group, Losses, Part, TensorSource
 from paceline_trainers.engine.distributed import gradients
 from paceline_trainers.engine.optim.adam import DirectAdam
 from tests.harness.results import largest_difference
-from tests.trainers.engine.test_engine import PoisonedOnce
 from tests.trainers.ranks import on_ranks
 from tests.trainers.test_conformance import every_device
 from tests.trainers.toys import Line, fit
@@ -57,23 +56,6 @@ def test_a_dead_units_moment_ends_at_zero_and_its_weights_have_the_bits_of_torch
     assert not flushed[:20].any()
     assert torch.equal(flushed[20:], kept[20:])
     assert torch.equal(ours.weight, theirs.weight)
-
-
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
-def test_an_unverified_torch_gets_its_public_optimizer_and_the_same_bits(name, tmp_path, monkeypatch):
-    spec = {"batch_size": 2, "chunk_size": 1, "optimizer": {"name": name, "args": {"weight_decay": 0.1}}, "epochs": 2}
-    public = mock.Mock(wraps=getattr(torch.optim, name).step)
-    monkeypatch.setattr(getattr(torch.optim, name), "step", lambda optimizer: public(optimizer))
-    monkeypatch.setattr(torch, "__version__", "2.13.1+cu130")
-    direct = fit(None, PoisonedOnce, spec, tmp_path)
-    assert public.call_count == 1  # which made the state
-    public.reset_mock()
-    monkeypatch.setattr(torch, "__version__", "2.130.0")
-    plain = fit(None, PoisonedOnce, spec, tmp_path)
-    skipped = sum(epoch["train/skipped"] for epoch in plain.epochs)
-    assert skipped > 0
-    assert public.call_count == 10 - skipped
-    assert largest_difference(plain.weights, direct.weights) == 0
 
 
 class Deep(Line):

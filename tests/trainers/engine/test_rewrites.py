@@ -97,15 +97,6 @@ def test_products_of_any_shape(batch, rows, inner, columns, beta):
             assert not 1 < node.meta["val"].shape[-1] < 16 <= node.meta["val"].shape[-2]
 
 
-@pytest.mark.parametrize("instructions", ["AVX2", "AVX512"])
-def test_bytes_become_the_same_floats(instructions, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
-    targets_ = targets(
-        lambda pixels, scale: pixels.float() * scale, torch.arange(256).byte(), noise(256), rtol=0, atol=0
-    )
-    assert (aten._to_copy in targets_) == (instructions == "AVX512")
-
-
 def test_without_instructions_for_bf16_products_take_and_give_bf16_and_add_in_fp32(monkeypatch):
     def network(images, kernel, weight):
         return functional.linear(functional.conv2d(images, kernel).flatten(1), weight)

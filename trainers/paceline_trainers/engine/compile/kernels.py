@@ -16,7 +16,6 @@ from torch import Tensor, fx
 
 from paceline.locks import locked
 from paceline_trainers.engine.compile import rewrites
-from paceline_trainers.engine.compile.late_products import LateProducts
 from paceline_trainers.engine.compile.tracing import Trace, UntraceableError
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -41,19 +40,15 @@ def kernel_for(trace: Trace, inputs: list[Tensor], cache: Path | None, on_miss: 
     device = inputs[0].device
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
     settings = (torch.__version__, machine, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
-    late = LateProducts(trace.graph) if device.type == "cpu" and trace.layout.losses else None
-    graph = late.graph if late else trace.graph
-    # The graph's code names its device, and so each GPU has its own.
-    key = f"{trace.digest}{graph.code}{settings}{OPTIONS}{inspect.getsource(rewrites)}"
+    # The digest covers the graph's code, which names its device, and so each GPU has its own.
+    key = f"{trace.digest}{settings}{OPTIONS}{inspect.getsource(rewrites)}"
     package = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
     with locked(package.with_suffix(".lock")):
         if not _is_whole(package):
             on_miss()
-            _build(graph, inputs, package)
+            _build(trace.graph, inputs, package)
     kernel = _load(package, inputs)
-    if device.type == "cpu":
-        return late.after(kernel) if late else kernel
-    is_small = sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
+    is_small = device.type == "cuda" and sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
     return _CudaGraph(kernel, len(inputs) - len(trace.held)) if is_small else kernel
 
 

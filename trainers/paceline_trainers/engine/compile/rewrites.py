@@ -1,7 +1,7 @@
 """Other ways to write a few operations, from which Inductor makes faster code for a CPU.
 
 Each gives the values of torch's own operation, up to rounding, and in the same layout, on which later views rely. One
-that returns NotImplemented leaves its operation as it is.
+that returns NotImplemented leaves its operation as it is. A change here changes the bits of jobs that are paused.
 """
 
 import math
@@ -33,16 +33,10 @@ def rewritten(graph: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
         aten.native_group_norm.default: _group_norm,
         aten.native_group_norm_backward.default: _group_norm_backward,
     }
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        table[aten._to_copy.default] = _converted
     if not has_bf16():
         products = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten.convolution_backward)
         table |= {each.default: partial(_in_fp32, each.default, table.get(each.default)) for each in products}
-    made = make_fx(graph, table, tracing_mode="fake")(*inputs)
-    for node in made.graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        if aten._to_copy.default in table and node.args[0].meta["val"].dtype == torch.uint8:
-            node.meta["custom"] = {"fallback_to_eager": True}
-    return made
+    return make_fx(graph, table, tracing_mode="fake")(*inputs)
 
 
 def has_bf16() -> bool:
@@ -77,13 +71,6 @@ def _stored(values: Tensor) -> Tensor:
 
     stored: Tensor = force_stride_order(values, values.stride())
     return stored
-
-
-def _converted(values: Tensor, **options: Any) -> Any:
-    """Inductor's AVX2 code loads bytes slowly. A product is left to torch's kernel, but one with 1 is dropped."""
-    if values.dtype != torch.uint8 or options != {"dtype": torch.float32}:
-        return NotImplemented
-    return values * torch.full((), 2.0) / 2
 
 
 def _reshaped_copy(copy: Tensor, shape: Sequence[int]) -> Tensor:

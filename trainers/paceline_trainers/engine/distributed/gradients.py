@@ -9,7 +9,6 @@ from torch import Tensor
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.distributed.shared_memory import SharedRows
 from paceline_trainers.engine.distributed.summation import Add, finish, share_of, subtrees, subtrees_by_rank
-from paceline_trainers.engine.optim.adam import is_verified
 from paceline_trainers.engine.optim.optimizers import PartOptimizer
 
 SCALARS = 64
@@ -59,7 +58,6 @@ class GradientBuffer:
         self._is_small = whole.flat.nbytes < BUCKET_BYTES
         # A sparse gradient is added a row at a time, which rounds differently from adding its sum.
         self._has_sparse = any(getattr(each, "sparse", False) for part in parts for each in part.module.modules())
-        self._swaps = is_verified() and group.device.type == "cpu"
         self._shared = SharedRows(group) if self._is_small else None
         self._stale: set[str] = set()
         """The parts for which the sum that is being filled still holds older gradients."""
@@ -134,17 +132,10 @@ class GradientBuffer:
         """In place of `add` and `add_scalars`."""
         own = self._stack[self._filling].unpadded
         if self._is_fresh:
-            self._move(flat, own)
+            own.copy_(flat)
         else:
             own.add_(flat)
         self._stale.clear()
-
-    def _move(self, flat: Tensor, own: Tensor) -> None:
-        """`flat` is of no use afterwards. If the two trade their memory, the views of `own` follow."""
-        if self._swaps and flat.untyped_storage().nbytes() == own.untyped_storage().nbytes() == own.nbytes:
-            own.untyped_storage()._swap_data_ptr_(flat.untyped_storage())  # type: ignore[attr-defined]
-        else:
-            own.copy_(flat)
 
     def raise_flags(self, flags: Tensor) -> None:
         """After a rank's last chunk."""
@@ -177,7 +168,7 @@ class GradientBuffer:
         own, counts = [each.flat[bucket] for each in self._stack[: self._open]], self._counts()
         sent = [count or 1 for count in counts]
         if self._shared and (gathered := self._shared.gather(own, sent)) is not None:
-            self._move(self._finish(gathered, torch.add), own[0])
+            own[0].copy_(self._finish(gathered, torch.add))
         elif sum(counts) <= 2:  # two numbers have only one sum, in whichever order the backend adds them and the zeros
             self._group.begin_sum(own[0])
         else:  # each rank gets one slice of every subtree

@@ -12,7 +12,7 @@ from paceline.spec.fields import unknown
 from paceline.spec.training.optimizers import FUSED, GroupSpec
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError
-from paceline_trainers.engine.optim.adam import DirectAdam, is_verified
+from paceline_trainers.engine.optim.adam import DirectAdam
 from paceline_trainers.engine.optim.schedules import Settings
 from paceline_trainers.engine.optim.shards import Shards
 from paceline_trainers.engine.parts import Part, plain_key
@@ -74,7 +74,7 @@ class PartOptimizer:
         if self.shards:
             self.shards.optimizer = self.optimizer
         # Fused Adam can skip on the device. Fused SGD, skipping its first step, leaves its momentum unset.
-        self._adam = DirectAdam(self.optimizer) if chosen.name in ("Adam", "AdamW") and is_verified() else None
+        self._adam = DirectAdam(self.optimizer) if chosen.name in ("Adam", "AdamW") else None
         self._largest_norm = spec.skip_norm or torch.finfo(torch.float32).max
 
     def _make(self, members: list[tuple[int | None, list[nn.Parameter]]], more: dict[str, Any]) -> Any:
