@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from paceline.formats.checkpoint import MANIFEST, CheckpointError
 from paceline.formats.files.archives import is_tar, members, open_zip, tar_members, wrapper_of
@@ -19,7 +19,7 @@ def unpack(
     files: Mapping[str, Path], folder: Path, limits: Limits, alive: Callable[[], None], unwrap: bool = False
 ) -> None:
     """A lone .zip is unpacked and, if `unwrap`, its wrapping folder is left out."""
-    tree: dict[str, Callable[[], IO[bytes]]] = {name: partial(path.open, "rb") for name, path in files.items()}
+    tree: dict[str, Callable[[], IO[Any]]] = {name: partial(path.open, "rb") for name, path in files.items()}
     wrapper = ""
     with ExitStack() as stack:
         if len(tree) == 1 and (only := next(iter(tree))).lower().endswith(".zip"):

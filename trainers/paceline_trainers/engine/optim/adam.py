@@ -22,7 +22,7 @@ class DirectAdam:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         self._state: object = None
-        self._tensors: list[list[list[Tensor]]] = []
+        self._tensors: list[list[list[Any]]] = []
 
     def step(self, skip: Tensor | None) -> None:
         """If `skip` is 1, nothing changes; the host need not know which it is."""
@@ -39,11 +39,14 @@ class DirectAdam:
                 torch.hardshrink(moment, torch.finfo(torch.float32).tiny, out=moment)
 
     def _step_directly(self, skip: Tensor | None) -> None:
-        for group, (weights, *moments, steps) in zip(self._optimizer.param_groups, self._tensors, strict=True):
+        for group, tensors in zip(self._optimizer.param_groups, self._tensors, strict=True):
+            weights, means, squares, largest_squares, steps = tensors
             adam(
                 weights,
                 [weight.grad for weight in weights],
-                *moments,
+                means,
+                squares,
+                largest_squares,
                 steps,
                 lr=group["lr"],
                 beta1=group["betas"][0],
