@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from paceline.states import Outcome
+from paceline_control.store.contents import inputs
 from tests.api.acting import SECRET, TABLE, WINE, on_sqlite, post, pretrained, upload
 from tests.harness.processes import until
 from tests.harness.services import http_client
@@ -135,9 +136,14 @@ def test_a_member_builds_on_the_projects_work_until_removed_and_never_gets_its_s
     assert (clone.status_code, clone.json()["errors"][0]["field"]) == (422, "secrets")
 
     bob.post(f"/v1/jobs/{made['id']}/pause").raise_for_status()
-    assert hers["job"].claim.dataset(hers["dataset_id"], "bob")
+
+    def a_worker_gets_it():
+        with backend.database.read() as session:
+            return bool(inputs.find(session, made["id"], "data.train"))
+
+    assert a_worker_gets_it()
     bob.delete("/v1/projects/team/members/bob").raise_for_status()
-    assert hers["job"].claim.dataset(hers["dataset_id"], "bob") is None  # which is what a worker asks
+    assert not a_worker_gets_it()
     assert "no longer shared" in bob.post(f"/v1/jobs/{made['id']}/resume").json()["detail"]
     for field in ("project", "data", "warm_start"):
         (error,) = bob.post("/v1/jobs", json=WINE | {field: made["spec"][field]}).json()["errors"]

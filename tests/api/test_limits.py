@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from paceline.states import Directive, Outcome
 from paceline_control.scheduler.rounds import place
 from paceline_control.store.contents import garbage
-from tests.api.acting import CHECKPOINT_BYTES, WINE, Running, on_sqlite, post, upload
+from tests.api.acting import CHECKPOINT_BYTES, FILES, WINE, Running, on_sqlite, post, upload
 
 
 def usage(http):
@@ -72,7 +72,8 @@ def test_the_limit_of_stored_bytes_holds_against_a_race_and_a_refused_upload_sto
 
 
 def test_checkpoints_count_for_as_long_as_they_are_kept_and_at_the_limit_a_job_pauses(user, backend):
-    ada = user("ada", stored_bytes=3 * CHECKPOINT_BYTES)
+    pinned = CHECKPOINT_BYTES - len(FILES["state.pt"])  # a warm start keeps only what it reads
+    ada = user("ada", stored_bytes=pinned + 2 * CHECKPOINT_BYTES)
     first, job = post(ada, checkpoint={"keep_last": 2}), Running(backend)
     for step in (1, 2, 3):
         job.checkpoint(step)
@@ -80,7 +81,7 @@ def test_checkpoints_count_for_as_long_as_they_are_kept_and_at_the_limit_a_job_p
     job.claim.end(Outcome.FINISHED)
     second, third = post(ada, warm_start=first), post(ada, warm_start=first)
     ada.delete(f"/v1/jobs/{first}")
-    assert usage(ada)["stored_bytes"] == bytes_on_disk(backend) == CHECKPOINT_BYTES
+    assert usage(ada)["stored_bytes"] == bytes_on_disk(backend) == pinned
 
     job = Running(backend)
     for step, order in ((1, Directive.RUN), (2, Directive.STOP)):

@@ -73,7 +73,7 @@ def test_prometheus_reads_what_has_happened_and_totals_outlast_their_jobs(http, 
 
 @on_sqlite
 def test_the_log_names_job_attempt_and_user_and_holds_no_token_and_no_forged_line(http, user, backend, caplog):
-    for package in ("paceline", "paceline_api"):
+    for package in ("paceline_control", "paceline_api"):
         caplog.set_level(logging.INFO, package)
     ada = user("ada")
     token, forged = ada.headers["Authorization"].split()[1], 'boom\n{"level": "forged"}\x1b[2J'
@@ -96,7 +96,7 @@ DIE_IN_MID_SWEEP = """
 import os, shutil, sys
 from paceline_control.services import Services
 from paceline.settings import Settings
-from paceline_control.store import garbage
+from paceline_control.store.contents import garbage
 
 cluster = Services(Settings(), timers=False)
 cluster.jobs.delete(sys.argv[1])

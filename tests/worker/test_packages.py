@@ -59,7 +59,6 @@ def wheels(tmp_path, monkeypatch):
     (tmp_path / "uv.toml").write_text(f'no-index = true\nfind-links = ["{folder}"]')
     monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-    monkeypatch.setattr("paceline_worker.runtime.packages.TORCH_BUILDS", str(tmp_path / "builds"))
     publish(folder, "torch", "99.0")
     publish(folder, "torchvision", "1.0", needs=[f"torch=={TORCH.partition('+')[0]}"])
     publish(folder, "torchvision", "2.0", needs=["torch==99.0"])
@@ -88,12 +87,23 @@ def test_a_package_gets_the_version_that_fits_the_workers_torch(install, package
     assert install(packages)[1] == {"torchvision": "1.0"}
 
 
+UV_WITH_LOCAL_BUILDS = """#!/bin/bash
+case "$*" in *"--torch-backend {build} "*) set -- "$@" --find-links "{builds}";; esac
+exec "{uv}" "$@"
+"""
+
+
 @pytest.mark.skipif("+" not in TORCH, reason="the index's builds fit this torch")
-def test_a_build_that_does_not_import_over_the_workers_torch_is_replaced_in_every_attempt(install, wheels, tmp_path):
+def test_a_build_that_does_not_import_over_the_workers_torch_is_replaced_in_every_attempt(
+    install, wheels, tmp_path, monkeypatch
+):
+    build, builds, uv = TORCH.partition("+")[2], tmp_path / "builds", tmp_path / "uv.sh"
+    builds.mkdir()
+    uv.write_text(UV_WITH_LOCAL_BUILDS.format(build=build, builds=builds, uv=find_uv_bin()))
+    uv.chmod(0o755)
+    monkeypatch.setattr("paceline_worker.runtime.packages.find_uv_bin", lambda: str(uv))
     publish(wheels, "torchvision", "1.5", source="raise RuntimeError")
     assert "--extra-index-url" in install(["torchvision"])[0].warning
-    build = TORCH.partition("+")[2]
-    (builds := tmp_path / "builds" / build / "torchvision").mkdir(parents=True)
     publish(builds, "torchvision", f"1.5+{build}")
     pins, found = install(["torchvision"])
     assert (pins.warning, pins.packages, found) == (None, ["torchvision==1.5"], {"torchvision": f"1.5+{build}"})

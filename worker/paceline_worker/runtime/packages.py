@@ -30,7 +30,6 @@ from paceline_worker.runtime.sandbox import Sandbox, spawn
 from paceline_worker.status import EndedEarlyError
 
 INSTALL_SECONDS = 3600
-TORCH_BUILDS = "https://download.pytorch.org/whl"
 _PASSED = ("UV_*", "*_PROXY", "*_proxy", "SSL_CERT_*", "CC", "CXX", "CUDA_*", "HOME", "LANG", "LD_LIBRARY_PATH", "PATH")
 _FROM_PIP = {
     "PIP_CERT": "SSL_CERT_FILE",
@@ -139,13 +138,12 @@ class Installer:
         for name in (each for each in installed if each in _BUILT_ON_TORCH):
             importing = f"import sys; sys.path.insert(0, sys.argv[1]); import {name}"
             load = partial(self._run, [sys.executable, "-I", "-c", importing, str(built / _SITE)], code, [built], [])
-            words = ["--python", built, "--link-mode", "copy", "--no-deps", "--find-links"]
-            words += [f"{TORCH_BUILDS}/{build}/{name}/", f"{name}=={installed[name].partition('+')[0]}+{build}"]
+            words = ["--python", built, "--link-mode", "copy", "--no-deps", "--torch-backend", build]
+            words += [f"{name}=={installed[name].partition('+')[0]}+{build}"]
             if not (_works(load) or (_works(partial(uv, "pip", "install", *words)) and _works(load))):
                 return (
                     f"{name} cannot be imported, and no build of it for the worker's torch {torch} could be fetched "
-                    f"from {TORCH_BUILDS}/{build}. Give a mirror of that index as --extra-index-url in a requirements "
-                    "file."
+                    "from PyTorch's index. Give a mirror of that index as --extra-index-url in a requirements file."
                 )
         return None
 
