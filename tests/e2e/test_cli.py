@@ -67,7 +67,8 @@ def test_the_client_commands_follow_a_job_from_submit_to_download(run, tmp_path)
     assert job_id in run("workers").stdout
     assert json.loads(run("pause", job_id, "--json").stdout)["state"] == "paused"
     assert "step 31/204" in run("status", job_id).stdout
-    assert [job["id"] for job in json.loads(run("jobs", "--state", "paused", "--json").stdout)] == [job_id]
+    listed = json.loads(run("jobs", "--state", "paused", "--json").stdout)  # other tests share the service
+    assert (listed[0]["id"], {job["state"] for job in listed}) == (job_id, {"paused"})
     assert json.loads(run("resume", job_id, "--epochs", 2, "--json").stdout)["spec"]["epochs"] == 2
     assert "succeeded" in run("watch", job_id).stdout
     assert [row["epoch"] for row in csv.DictReader(run("metrics", job_id, "--csv").stdout.splitlines())] == ["1", "2"]
