@@ -25,10 +25,8 @@ def test_a_restored_service_has_its_users_and_results_and_ends_running_jobs_with
         (careful, script), (careless, other_script) = (held_job(user, tmp_path) for _ in range(2))
         paceline("backup", "--out", restored.home, environment=service.environment)
         with closing(sqlite3.connect(restored.home / "paceline.db")) as copy:
-            listed = [
-                prefix
-                for (prefix,) in copy.execute("SELECT prefix FROM checkpoints WHERE job_id = ?", [careless["id"]])
-            ]
+            rows = copy.execute("SELECT files FROM checkpoints WHERE job_id = ?", [careless["id"]])
+            listed = {file["key"] for (files,) in rows for file in json.loads(files).values()}
         with closing(sqlite3.connect(service.home / "paceline.db")) as live:
             (meeting,) = live.execute("SELECT rendezvous FROM attempts WHERE job_id = ?", [careful["id"]]).fetchone()
         copied = b"".join(each.read_bytes() for each in restored.home.glob("paceline.db*"))
@@ -41,8 +39,8 @@ def test_a_restored_service_has_its_users_and_results_and_ends_running_jobs_with
     shutil.copytree(
         *(home / "objects/jobs" / careless["id"] for home in (service.home, restored.home)), dirs_exist_ok=True
     )
-    for prefix in listed:
-        shutil.rmtree(restored.home / "objects" / prefix)
+    for key in listed:
+        (restored.home / "objects" / key).unlink()
     with closing(sqlite3.connect(restored.home / "paceline.db")) as copy, copy:  # other tests' jobs
         copy.execute("UPDATE jobs SET state = 'cancelled' WHERE owner != 'restored'")
 
