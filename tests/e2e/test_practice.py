@@ -93,7 +93,7 @@ def test_deleting_the_first_job_does_not_break_a_warm_start_and_deleting_both_fr
 
     waiting = client.submit(spec | {"resources": {"devices": 99}})
     client.delete(first["id"])
-    until(lambda: len(cluster.objects(f"jobs/{first['id']}")) == 3, what="all but one checkpoint to go")
+    until(lambda: len(cluster.objects(f"jobs/{first['id']}")) == 2, what="all but the weights and manifest to go")
     client.pause(waiting["id"])
     second = succeed(client, client.resume(waiting["id"], devices=3)["id"])
     again = train(client, second["spec"])
