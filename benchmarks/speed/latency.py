@@ -22,7 +22,7 @@ def beside_a_fast_job(client):
     job_id, submits = client.submit(FAST)["id"], []
     until(lambda: client.job(job_id)["progress"]["step"])
     for _ in range(10):
-        time.sleep(0.5)
+        time.sleep(2)
         # It needs more devices than there are, so it takes no core from the fast job.
         submits.append(timed(lambda: client.submit(WINE | {"resources": {"devices": 8}})))
     pause = timed(lambda: client.wait(client.pause(job_id)["id"]))
