@@ -60,18 +60,18 @@ def _may_read(session: Session, found: Input, dataset: Dataset | None) -> bool:
 def check_unused(session: Session, dataset: Dataset, caller: str) -> None:
     """Refuse to delete a dataset that is still needed. Only those who may read it can keep it."""
     theirs = Input.owner.in_(readers_of(session, dataset))
-    needs = (Input.dataset_id == dataset.id, Job.state.in_(LIVE) | Input.lasting)
-    query = select(Input, Job).join(Job).where(*needs, theirs | Input.source_job_id.is_not(None))
-    for found, job in session.execute(query.order_by(Input.source_job_id.is_not(None)).limit(1000)).all():
-        if found.source_job_id:
-            if _may_read(session, found, dataset):
-                raise ConflictError(f"the job {job.id} predicts with this base model, and has not ended")
-        elif found.kind is InputKind.BASE:
+    is_needed = Job.state.in_(LIVE) | Input.lasting
+    needs = select(Input, Job).join(Job).where(Input.dataset_id == dataset.id, is_needed)
+    if direct := session.execute(needs.where(theirs, Input.source_job_id.is_(None)).limit(1)).first():
+        found, job = direct
+        if found.kind is InputKind.BASE:
             raise ConflictError(f"this is the base model of the job {job.id}; delete that job first")
-        else:
-            other = "the administrator" if job.owner == ADMIN else job.owner
-            known_as = f'("{job.name}")' if sees(session, caller, job) else f"of {other}"
-            raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
+        other = "the administrator" if job.owner == ADMIN else job.owner
+        known_as = f'("{job.name}")' if sees(session, caller, job) else f"of {other}"
+        raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
+    for found, job in session.execute(needs.where(Input.source_job_id.is_not(None))).all():
+        if _may_read(session, found, dataset):
+            raise ConflictError(f"the job {job.id} predicts with this base model, and has not ended")
     sweeps = select(Sweep.id).join(Input).where(Input.dataset_id == dataset.id, Sweep.state.in_(LIVE), theirs)
     if sweep_id := session.scalar(sweeps.limit(1)):
         raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")
