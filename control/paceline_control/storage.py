@@ -190,11 +190,9 @@ class Storage:
     def read(self, key: str, start: int, stop: int) -> Iterator[bytes]:
         """Bytes `start` to `stop`. Each block is its own request, so a slow reader meets no timeout."""
         for offset in range(start, stop, READ_BYTES):
-            yield self._block(key, offset, stop)
-
-    def _block(self, key: str, start: int, stop: int) -> bytes:
-        with _translated(key):
-            return self._backend.read(key, start, min(stop, start + READ_BYTES))
+            with _translated(key):
+                block = self._backend.read(key, offset, min(stop, offset + READ_BYTES))
+            yield block
 
     def open(self, key: str) -> IO[bytes]:
         """An object as a file in which one can seek."""

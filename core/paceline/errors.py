@@ -2,6 +2,7 @@
 
 import errno
 import re
+from collections.abc import Sequence
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """How a file system says that it will not hold a file."""
@@ -11,6 +12,10 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 def printable(text: str) -> str:
     """With an escape in place of each lone surrogate, which UTF-8 cannot hold."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def first_few(words: Sequence[str], shown: int) -> str:
+    return ", ".join(words[:shown]) + (f" and {len(words) - shown:,} more" if len(words) > shown else "")
 
 
 def storable(text: str) -> str:

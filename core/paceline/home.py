@@ -26,6 +26,11 @@ class Home:
         self._lock = path / "service.lock"
         self._address = path / "service.url"
 
+    @classmethod
+    def of_client(cls) -> "Home":
+        """Found without `Settings`, so that a server's variable with a wrong value does not stop a download."""
+        return cls(Path(os.environ.get("PACELINE_HOME") or "~/.paceline").expanduser().absolute())
+
     def create(self, database: bool = False, objects: bool = False) -> None:
         """Only the owner can read what is kept here, whatever the folder allowed before."""
         self._refuse_half_a_database()

@@ -1,7 +1,6 @@
 """The files of a base model: which of a folder's are used, what they may not ask for, and where a client keeps them."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -156,7 +155,7 @@ class BaseFiles(BaseModel):
 
     @property
     def home(self) -> Home:
-        return Home(Path(os.environ.get("PACELINE_HOME") or "~/.paceline").expanduser().absolute())
+        return Home.of_client()
 
     @property
     def shelf(self) -> Path:

@@ -94,3 +94,8 @@ def attempts(tmp_path, monkeypatch):
     monkeypatch.undo()
     os.environ.clear()  # both libraries leave variables behind
     os.environ.update(environment)
+
+
+@pytest.fixture
+def seen():
+    return []

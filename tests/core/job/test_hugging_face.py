@@ -27,11 +27,6 @@ def callback():
 
 
 @pytest.fixture
-def seen():
-    return []
-
-
-@pytest.fixture
 def trainer_of(hf, seen):
     class Model(torch.nn.Module):
         def __init__(self):

@@ -71,11 +71,6 @@ def callback(pl):
 
 
 @pytest.fixture
-def seen():
-    return []
-
-
-@pytest.fixture
 def model(pl, seen):
     import torchmetrics
 

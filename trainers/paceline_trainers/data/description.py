@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from paceline.errors import first_few
 from paceline.formats.files.streams import DataError
 from paceline.spec.families.kind import Labels
 from paceline_trainers.data.inputs import ArrayInputs
@@ -97,4 +98,4 @@ class Description(BaseModel):
 
 
 def some(words: list[str]) -> str:
-    return ", ".join(words[:SHOWN]) + (f" and {len(words) - SHOWN:,} more" if len(words) > SHOWN else "")
+    return first_few(words, SHOWN)

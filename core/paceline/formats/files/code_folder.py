@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ByteSize, Field, TypeAdapter, ValidationError
 
-from paceline.errors import PacelineError, printable
+from paceline.errors import PacelineError, first_few, printable
 from paceline.formats.checkpoint import FileName
 from paceline.formats.files.archives import is_junk
 from paceline.formats.files.credentials import is_credential
@@ -150,8 +150,7 @@ class _Walk:
             (self._downloads, "are downloads of earlier jobs"),
         ):
             if names:
-                more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-                listed = printable(", ".join(names[:_MOST_NAMED])) + more
+                listed = printable(first_few(names, _MOST_NAMED))
                 advice = f"To send one, write ! and its name in {IGNORE_FILE}. To hear no more of it, write its name."
                 message = f"These files of the code folder stay behind, as they {what}: {listed}. {advice}"
                 warnings.warn(message, LeftBehindWarning, stacklevel=2)

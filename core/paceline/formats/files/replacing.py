@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from paceline.errors import ConflictError, printable
+from paceline.errors import ConflictError, first_few, printable
 from paceline.formats.checkpoint import MANIFEST, CheckpointError, read_manifest
 from paceline.formats.files.digests import file_sha256
 from paceline.home import Home
@@ -21,9 +21,9 @@ class WouldReplaceError(ConflictError):
     """A result would replace files that Paceline did not write, or that were changed since. Nothing was written."""
 
     def __init__(self, paths: list[Path]) -> None:
-        more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
+        listed = printable(first_few(list(map(str, paths)), _MOST_NAMED))
         super().__init__(
-            f"this would replace {printable(', '.join(map(str, paths[:_MOST_NAMED])))}{more}, which Paceline did not "
+            f"this would replace {listed}, which Paceline did not "
             "write or which changed since. Choose another place, or give --force (in Python, force=True)."
         )
 
@@ -58,7 +58,7 @@ def remember(written: Mapping[Path, str | None], downloads: Collection[Path] = (
 def downloads_in(folder: Path) -> dict[Path, str]:
     """The real paths below a real folder to which checkpoints were downloaded, with the SHA-256 that each had."""
     start, found = os.fsencode(folder).rstrip(b"/"), {}
-    if (_home().path / _RECORD).exists():
+    if (Home.of_client().path / _RECORD).exists():
         with _record() as record:
             query = "SELECT path, contents FROM written JOIN downloaded USING (path) WHERE path > ? AND path < ?"
             rows = record.execute(query, [start + b"/", start + b"0"])
@@ -133,14 +133,10 @@ def _listed_by_manifest(folder: Path) -> dict[Path, str]:
     return listed | {folder / MANIFEST: file_sha256(folder / MANIFEST)}
 
 
-def _home() -> Home:
-    return Home(Path(os.environ.get("PACELINE_HOME") or "~/.paceline").expanduser().absolute())
-
-
 @contextmanager
 def _record() -> Iterator[sqlite3.Connection]:
     """It lies in the home, so that a folder holds only the result. A machine with no home to write to keeps none."""
-    home = _home()
+    home = Home.of_client()
     with suppress(OSError):
         home.create()
     try:
