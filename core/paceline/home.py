@@ -14,8 +14,10 @@ from paceline.locks import locked
 DATABASE = "paceline.db"
 UNFINISHED = f"{DATABASE}.unfinished"
 """A backup's database, until all else has been copied."""
+WRITTEN = "written.db"
+"""The record of the results that this user's commands wrote."""
 _FOLDERS = ("objects", "bases", "cache", "scratch")
-_FILES = (f"{DATABASE}*", "token", "secret.key", "service.lock", "service.url", "worker.name")
+_FILES = (f"{DATABASE}*", f"{WRITTEN}*", "token", "secret.key", "service.lock", "service.url", "worker.name")
 
 
 class Home:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from paceline.client import WouldReplaceError
 from paceline.client.checkpoints import receive
+from paceline.formats.files import replacing
 from paceline.formats.files.replacing import staged, writing
 from tests.e2e.commands import folder_of
 
@@ -83,3 +84,14 @@ def test_a_machine_with_no_home_still_downloads_and_still_refuses(tmp_path, monk
     download({"a": b"1"}, tmp_path / "out")
     with pytest.raises(WouldReplaceError):
         download({"a": b"2"}, tmp_path / "out")
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_only_its_owner_reads_the_record_of_what_was_written(is_shared, tmp_path, monkeypatch):
+    (home := tmp_path / "old-home").mkdir()
+    (home / ("notes.txt" if is_shared else "written.db")).touch()
+    home.chmod(0o755)
+    monkeypatch.setenv("PACELINE_HOME", str(home))
+    replacing.remember({tmp_path / "model": "a hash"})
+    modes = [path.stat().st_mode & 0o777 for path in (home, home / "written.db")]
+    assert modes == [0o755 if is_shared else 0o700, 0o600]

@@ -11,10 +11,9 @@ from pathlib import Path
 from paceline.errors import ConflictError, first_few, printable
 from paceline.formats.checkpoint import MANIFEST, CheckpointError, read_manifest
 from paceline.formats.files.digests import file_sha256
-from paceline.home import Home
+from paceline.home import WRITTEN, Home
 
 _MOST_NAMED = 5
-_RECORD = "written.db"
 
 
 class WouldReplaceError(ConflictError):
@@ -58,7 +57,7 @@ def remember(written: Mapping[Path, str | None], downloads: Collection[Path] = (
 def downloads_in(folder: Path) -> dict[Path, str]:
     """The real paths below a real folder to which checkpoints were downloaded, with the SHA-256 that each had."""
     start, found = os.fsencode(folder).rstrip(b"/"), {}
-    if (Home.of_client().path / _RECORD).exists():
+    if (Home.of_client().path / WRITTEN).exists():
         with _record() as record:
             query = "SELECT path, contents FROM written JOIN downloaded USING (path) WHERE path > ? AND path < ?"
             rows = record.execute(query, [start + b"/", start + b"0"])
@@ -139,8 +138,9 @@ def _record() -> Iterator[sqlite3.Connection]:
     home = Home.of_client()
     with suppress(OSError):
         home.create()
+        (home.path / WRITTEN).touch(mode=0o600, exist_ok=False)
     try:
-        connection = sqlite3.connect(home.path / _RECORD, timeout=60)
+        connection = sqlite3.connect(home.path / WRITTEN, timeout=60)
     except sqlite3.OperationalError:
         connection = sqlite3.connect(":memory:")
     with closing(connection), suppress(sqlite3.OperationalError):
