@@ -8,11 +8,15 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from paceline_api.batching import Batched
 from paceline_control.services import Services
 from paceline_control.store.accounts.projects import check_owner
 from paceline_control.store.accounts.users import ADMIN, token_sha256
+from paceline_control.store.accounts.worker_tokens import PREFIX
+from paceline_control.store.models import WorkerToken
 
 _bearer = HTTPBearer(auto_error=False, description="A user's token, or the administrator's: PACELINE_TOKEN.")
+_worker_bearer = HTTPBearer(auto_error=False, scheme_name="WorkerToken", description="PACELINE_WORKER_TOKEN.")
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,14 @@ class Caller:
 
 
 def unknown_token() -> HTTPException:
-    detail = "the token is wrong, or was replaced, or its user is disabled"
+    return _unauthorized("the token is wrong, or was replaced, or its user is disabled")
+
+
+def unknown_worker_token() -> HTTPException:
+    return _unauthorized("the worker token is wrong, or was revoked")
+
+
+def _unauthorized(detail: str) -> HTTPException:
     return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
@@ -34,7 +45,7 @@ async def guard(request: Request, given: Annotated[HTTPAuthorizationCredentials 
     No route declares a body to FastAPI, so none of a body is read before this has passed.
     """
     if not given:
-        raise HTTPException(401, "send the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
+        raise _unauthorized("send the header Authorization: Bearer TOKEN")
     if not hmac.compare_digest(given.credentials.encode(), request.app.state.token.encode()):
         return await run_in_threadpool(_admit_user, request, token_sha256(given.credentials))
     return _admit(request, Caller(ADMIN))
@@ -55,12 +66,16 @@ def _admit_user(request: Request, digest: str) -> Caller:
 
 def _admit(request: Request, caller: Caller) -> Caller:
     request.state.user = caller.name
+    _check_address(request)
+    return caller
+
+
+def _check_address(request: Request) -> None:
     if any(
         "\0" in text
         for text in (*request.path_params.values(), *(each for _, each in request.query_params.multi_items()))
     ):
         raise HTTPException(400, "the address holds a NUL character")
-    return caller
 
 
 TheCaller = Annotated[Caller, Depends(guard)]
@@ -72,3 +87,21 @@ async def _administrator(caller: TheCaller) -> None:
 
 
 ADMIN_ONLY = [Depends(_administrator)]
+
+
+async def worker_guard(
+    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_worker_bearer)]
+) -> WorkerToken:
+    """Runs before every route for workers and pools. No token is remembered, so every replica sees a revocation."""
+    if not (given and given.credentials.startswith(PREFIX)):
+        raise _unauthorized(
+            f"this needs a worker token, which begins with {PREFIX}; `paceline worker-tokens` makes one"
+        )
+    tokens: Batched[str, WorkerToken] = request.app.state.worker_tokens
+    if not (token := await tokens.get(token_sha256(given.credentials))):
+        raise unknown_worker_token()
+    _check_address(request)
+    return token
+
+
+TheWorkerToken = Annotated[WorkerToken, Depends(worker_guard)]

@@ -7,7 +7,8 @@ from fastapi_offline import FastAPIOffline
 
 from paceline import __version__
 from paceline_api import dashboard, openapi, problems
-from paceline_api.access import guard
+from paceline_api.access import guard, worker_guard
+from paceline_api.batching import Batched
 from paceline_api.following import Followers
 from paceline_api.observing import Observed, RequestMetrics
 from paceline_api.routers import (
@@ -27,6 +28,7 @@ from paceline_api.routers import (
     streams,
     sweeps,
     users,
+    worker_tokens,
 )
 from paceline_api.streaming import Streams
 from paceline_control.services import Services
@@ -42,15 +44,18 @@ def create_app(backend: Services, token: str) -> FastAPI:
     app.state.services, app.state.token, app.state.closing = backend, token, threading.Event()
     app.state.followers = Followers(backend, app.state.closing)
     app.state.streams = Streams(backend.feed)
+    app.state.worker_tokens = Batched(backend.worker_tokens.in_force)
     app.state.requests = RequestMetrics()
     app.state.dataset_threads = {}
     app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
     of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, pretrained, sweeps)
-    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users):
+    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users, worker_tokens):
         v1.include_router(module.router)
     app.include_router(v1)
+    for_workers = APIRouter(prefix="/v1", dependencies=[Depends(worker_guard)], responses=problems.DOCUMENTED)
+    app.include_router(for_workers)
     app.include_router(health.router)
     app.include_router(monitoring.router)
     openapi.complete(app)

@@ -40,6 +40,12 @@ class NewUser(PlainName):
     limits: UserLimits = Field(default_factory=UserLimits)
 
 
+class NewWorkerToken(PlainName):
+    projects: list[Name] | None = Field(
+        None, max_length=1000, description="Its workers run only these projects' jobs. With none, they run any job."
+    )
+
+
 class ChannelUrl(Section):
     url: str = Field(min_length=1, max_length=4000, pattern=r"^[^\x00-\x1f]*$", description="An Apprise URL.")
 

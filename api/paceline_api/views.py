@@ -209,6 +209,7 @@ class ShareView(View):
 class WorkerView(View):
     id: str
     name: str
+    token: str | None = Field(description="The name of the worker token that it joined with, if it did.")
     accelerator: str
     platform: str
     devices: int
@@ -231,6 +232,17 @@ class WorkerView(View):
             set(view.faulty_devices).union(*(allocation.devices for allocation in allocations))
         )
         return view
+
+
+class WorkerTokenView(View):
+    name: str
+    projects: list[str] | None = Field(description="Its workers run only these projects' jobs. Null is any job.")
+    workers: int = Field(description="How many hold a lease with it now.")
+    created_at: datetime
+
+
+class IssuedWorkerToken(WorkerTokenView):
+    token: str = Field(description="Shown only this once.")
 
 
 class LimitsView(BaseModel):

@@ -22,6 +22,7 @@ from paceline_cli.display import say
 from paceline_cli.doctor_command import doctor
 from paceline_cli.run_command import run
 from paceline_cli.secret_commands import secrets
+from paceline_cli.worker_token_commands import worker_tokens
 
 COMMANDS: dict[str, list[Any]] = {
     "Train": [
@@ -58,6 +59,7 @@ for panel, commands in COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 app.add_typer(team.users, name="users", rich_help_panel="Share the machines")
+app.add_typer(worker_tokens, name="worker-tokens", rich_help_panel="Share the machines")
 app.add_typer(project.projects, name="projects", rich_help_panel="Share the machines")
 app.add_typer(channels, name="channels", rich_help_panel="Share the machines")
 app.add_typer(secrets, name="secrets", rich_help_panel="Train")

@@ -20,6 +20,7 @@ from paceline_control.store.accounts.cipher import Cipher
 from paceline_control.store.accounts.projects import Projects
 from paceline_control.store.accounts.secrets import Secrets
 from paceline_control.store.accounts.users import Users
+from paceline_control.store.accounts.worker_tokens import WorkerTokens
 from paceline_control.store.contents import garbage
 from paceline_control.store.contents.checkpoints import Checkpoints
 from paceline_control.store.contents.datasets import Datasets
@@ -57,6 +58,7 @@ class Services:
         self.channels = Channels(self.database, self.cipher)
         self.projects = Projects(self.database)
         self.users = Users(self.database)
+        self.worker_tokens = WorkerTokens(self.database)
         self.feed = Feed(self.database)
         self.workers = Workers(self.database)
         self.scheduler = Periodic("scheduler", self._place, ROUND_SECONDS if timers else None)

@@ -328,6 +328,18 @@ class Attempt(Base):
     ended_at: Mapped[float | None]
 
 
+class WorkerToken(Base):
+    """Revoking one deletes its row."""
+
+    __tablename__ = "worker_tokens"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(unique=True)
+    projects: Mapped[list[str] | None] = mapped_column(JSON(none_as_null=True))
+    """Its workers run only these projects' jobs or, with None, any job. A project that is deleted leaves the list."""
+    created_at: Mapped[float]
+
+
 class Worker(Base):
     """One life of a worker process. Started again, it is another row under the same name."""
 
@@ -337,6 +349,8 @@ class Worker(Base):
     name: Mapped[str] = mapped_column(index=True)
     identity: Mapped[str] = mapped_column(default="")
     """The same at each start, which a name that was made up is not."""
+    token: Mapped[str | None]
+    """The name of the token that it joined with. None for a worker that has the servers' addresses."""
     accelerator: Mapped[str]
     devices: Mapped[int]
     platform: Mapped[str]
@@ -582,3 +596,5 @@ class Round(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     ran_at: Mapped[float]
+    served_at: Mapped[float] = mapped_column(default=0)
+    """When an API last ran one. While none does, workers that have only a token cannot renew their leases."""

@@ -1,5 +1,6 @@
 """The part of the client that is for the administrator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from paceline.client.transport import Json, Transport, json_body, route
@@ -25,6 +26,19 @@ class Administration:
     def replace_token(self, name: str) -> Json:
         """The user with a new `token`, which is shown only now. The old one stops working."""
         return dict(self._api.call("POST", route("users", name, "token")))
+
+    def worker_tokens(self) -> list[Json]:
+        """Each with its `projects`, and the number of `workers` that it has now."""
+        return list(self._api.items("/worker-tokens"))
+
+    def create_worker_token(self, name: str, projects: Sequence[str] = ()) -> Json:
+        """Its `token` is shown only now. With `projects`, its workers run only those projects' jobs."""
+        named = [projects] if isinstance(projects, str) else list(projects)
+        return dict(self._api.call("POST", "/worker-tokens", **json_body({"name": name, "projects": named})))
+
+    def revoke_worker_token(self, name: str) -> None:
+        """Its workers lose their access at once, and their jobs move."""
+        self._api.call("DELETE", route("worker-tokens", name))
 
     def drain(self, worker: str) -> Json:
         """Have a worker hand its jobs back, and give it no more. This does not wait for their checkpoints."""

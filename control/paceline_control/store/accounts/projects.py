@@ -12,7 +12,7 @@ from paceline.spec import SpecError
 from paceline.spec.fields import unknown
 from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.database import Database, now, one_at_a_time
-from paceline_control.store.models import Dataset, Job, Member, Project, Sweep
+from paceline_control.store.models import Dataset, Job, Member, Project, Sweep, WorkerToken
 
 MAX_PROJECTS = 200
 """That one user owns."""
@@ -119,6 +119,9 @@ class Projects:
             for table in (Sweep, Job, Dataset):
                 session.execute(update(table).where(table.project == name).values(project=None))
             session.execute(delete(Member).where(Member.project == name))
+            # Or whoever next made a project of this name would get those workers.
+            for token in session.scalars(select(WorkerToken).with_for_update()):
+                token.projects = token.projects and [each for each in token.projects if each != name]
             session.delete(project)
 
     def memberships(self, users: Collection[str]) -> set[tuple[str, str | None]]:

@@ -1,0 +1,67 @@
+"""The tokens with which workers and pools join."""
+
+import secrets
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import func, select, update
+
+from paceline.errors import ConflictError, NotFoundError
+from paceline.spec import SpecError
+from paceline.spec.fields import unknown
+from paceline_control.store.accounts.projects import find_project
+from paceline_control.store.accounts.users import ADMIN, token_sha256
+from paceline_control.store.database import Database, now, one_at_a_time
+from paceline_control.store.models import Worker, WorkerToken
+
+PREFIX = "plw_"
+
+
+class TokenStatus(NamedTuple):
+    name: str
+    projects: list[str] | None
+    created_at: float
+    workers: int
+
+
+class WorkerTokens:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(self, name: str, projects: Sequence[str]) -> tuple[TokenStatus, str]:
+        """With no `projects`, it is for every job. The token is never shown again."""
+        token = f"{PREFIX}{secrets.token_urlsafe(32)}"
+        with self._database.write() as session:
+            one_at_a_time(session, "worker tokens")
+            if taken := session.scalar(
+                select(WorkerToken.name).where(func.lower(WorkerToken.name) == func.lower(name))
+            ):
+                raise ConflictError(f'there is already a worker token "{taken}"')
+            try:
+                names = [find_project(session, each, ADMIN).name for each in sorted(set(projects))] or None
+            except NotFoundError as error:
+                raise SpecError({"projects": str(error)}) from None
+            session.add(WorkerToken(name=name, sha256=token_sha256(token), projects=names, created_at=now(session)))
+            return TokenStatus(name, names, now(session), 0), token
+
+    def all(self) -> list[TokenStatus]:
+        with self._database.read() as session:
+            alive = (Worker.token == WorkerToken.name, ~Worker.retired, Worker.lease_until > now(session))
+            columns = WorkerToken.name, WorkerToken.projects, WorkerToken.created_at
+            query = select(*columns, select(func.count()).where(*alive).scalar_subquery()).order_by(WorkerToken.name)
+            return [TokenStatus(*row) for row in session.execute(query)]
+
+    def revoke(self, name: str) -> None:
+        """Its workers are retired, so their jobs move in the next round."""
+        with self._database.write() as session:
+            if not (token := session.get(WorkerToken, name, with_for_update=True)):
+                raise NotFoundError(unknown("worker token", name, session.scalars(select(WorkerToken.name)).all()))
+            session.delete(token)
+            theirs = select(Worker.id).where(Worker.token == name).order_by(Worker.id).with_for_update(key_share=True)
+            session.execute(update(Worker).where(Worker.id.in_(theirs)).values(retired=True))
+
+    def in_force(self, hashes: Collection[str]) -> dict[str, WorkerToken]:
+        """Those that have these hashes, by their hashes."""
+        with self._database.read() as session:
+            found = session.scalars(select(WorkerToken).where(WorkerToken.sha256.in_(hashes)))
+            return {each.sha256: each for each in found}
