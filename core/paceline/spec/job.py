@@ -13,6 +13,7 @@ from paceline.spec.environment import is_empty
 from paceline.spec.families.sized import SIZED
 from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, auto_or, is_auto, refuse, unknown
 from paceline.spec.problems import SpecError, validate
+from paceline.spec.resources import NO_DEVICE, ResourcesSpec
 from paceline.spec.text import MAX_DEPTH
 from paceline.spec.trainers import TrainerSpec, trainer_adapter
 from paceline.spec.training.memory import Footprint, MemoryUse
@@ -24,7 +25,6 @@ from paceline.spec.workload import (
     CheckpointSpec,
     Epochs,
     JobChanges,
-    ResourcesSpec,
     ResumePoint,
     TimeLimit,
     WarmStartSpec,
@@ -87,6 +87,7 @@ class TrainingSpec(Section):
 
     @model_validator(mode="after")
     def _one_chunk_a_device(self) -> Self:
+        refuse({} if self.resources.devices else NO_DEVICE)
         if not is_auto(self.batch_size):
             self.chunk_size = self.rows_a_chunk
         return self

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from paceline.spec.fields import Count, Name, Section, listed, refuse
 from paceline.spec.job import JobSpec
 from paceline.spec.problems import SpecError
+from paceline.spec.resources import NO_DEVICE
 from paceline.spec.workload import SourceJob, WarmStartSpec, WorkloadSpec
 
 
@@ -40,7 +41,7 @@ class PredictSpec(WorkloadSpec, _Predictions):
         for name in ("every_epochs", "every_steps"):
             if getattr(self.checkpoint, name):
                 wrong["checkpoint", name] = "does not apply to a prediction; set every_seconds"
-        refuse(wrong)
+        refuse(wrong if self.resources.devices else wrong | NO_DEVICE)
         return self
 
     @property

@@ -23,6 +23,8 @@ from paceline.spec.workload import GitSpec, JobChanges, ResumePoint, WorkloadSpe
 MAX_RANGE_CHARACTERS = 1_000_000
 """In all of a spec's expressions. Python compiles a range such as [a-z] by visiting each character in it."""
 _WIDE_RANGE = re.compile(r"-(?:\\[uUN]|\\?[^\0-\xff])")
+_TORCHRUN = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch))\b")
+_ONE_MACHINE = re.compile(r"\s--(standalone|nnodes[= ]1)(?![\w:-])")
 
 _WORDS = TypeAdapter[list[str]](list[Word], config=Section.model_config)
 
@@ -116,6 +118,16 @@ class ScriptSpec(WorkloadSpec, _Command):
         if isinstance(value, dict) and isinstance(output := value.get("output"), str):
             return value | {"output": output.removeprefix("./").rstrip("/")}
         return value
+
+    @model_validator(mode="after")
+    def _standalone_is_one_machine(self) -> Self:
+        for command in filter(None, (self.command, self.resume_command)):
+            line = command if isinstance(command, str) else " ".join(command)
+            if (launcher := _TORCHRUN.search(line)) and _ONE_MACHINE.search(line, launcher.end()):
+                if (self.resources.max_workers or 1) > 1:
+                    refuse({("resources", "max_workers"): "must be 1, as the command keeps torchrun to one machine"})
+                self.resources = self.resources.replace(max_workers=1)
+        return self
 
     @model_validator(mode="after")
     def _fits_a_script(self) -> Self:

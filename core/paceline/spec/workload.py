@@ -2,45 +2,23 @@
 
 from collections.abc import Mapping
 from functools import reduce
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from paceline.errors import ConflictError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
 from paceline.spec.decisions import Decisions
-from paceline.spec.environment import EnvironmentSpec, is_empty
-from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Positive, Section, refuse
+from paceline.spec.environment import EnvironmentSpec
+from paceline.spec.fields import NOT_BOOLEAN, Count, Name, Positive, Section
 from paceline.spec.labels import LabelsSpec
 from paceline.spec.problems import SpecError, validate
+from paceline.spec.resources import Devices, ResourcesSpec
 from paceline.spec.training.memory import Footprint
 from paceline.spec.training.pretrained import PretrainedSpec
 
 Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
-Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
 TimeLimit = Annotated[Positive | None, Field(description="Seconds of training, over all attempts.")]
-
-
-class ResourcesSpec(Section):
-    devices: Devices = 1
-    min_devices: Devices | None = Field(
-        None, exclude_if=is_empty, description="It runs on anything from this to `devices`, and moves by itself."
-    )
-    max_threads: Count | None = Field(
-        None, exclude_if=is_empty, description="A rank's threads, if its share of the cores has so many."
-    )
-    accelerator: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
-
-    @model_validator(mode="after")
-    def _in_order(self) -> Self:
-        if self.fewest > self.devices:
-            refuse({("min_devices",): f"is {self.min_devices}, above devices, which is {self.devices}"})
-        return self
-
-    @property
-    def fewest(self) -> int:
-        """The devices that the job needs in order to start."""
-        return self.min_devices or self.devices
 
 
 class CheckpointSpec(Section):
