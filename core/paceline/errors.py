@@ -35,6 +35,10 @@ class MissingObjectError(NotFoundError):
     """The object store answered, and has no such object."""
 
 
+class ChangedObjectError(MissingObjectError):
+    """The object is there, but it is not the version that was asked for."""
+
+
 class OutageError(PacelineError):
     """A server did not answer, or refused. Trying again later may work."""
 

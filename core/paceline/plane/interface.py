@@ -14,6 +14,8 @@ from paceline.states import Directive, Outcome
 
 Json = dict[str, Any]
 
+MAX_INDEX_BYTES = 1 << 30
+
 
 class SupersededError(Exception):
     """The worker's allocation of this attempt is gone, and so it may change nothing."""
@@ -100,6 +102,13 @@ class ListedInput:
     is_code_folder: bool = False
     source: str | None = None
     """For a registered dataset, where it lies."""
+    listing: str | None = None
+    """If its files have versions and no hashes, the key of their `Listing`, which stands in for `files`."""
+    version: int = 0
+    size: int = 0
+    is_streamed: bool = False
+    decoded_bytes: int = 0
+    """What the job will decode from it onto the disk, as far as that is known."""
 
 
 class ControlPlane(Protocol):
@@ -143,7 +152,15 @@ class ControlPlane(Protocol):
     def size(self, ticket: Ticket, field: str | None, key: str) -> int:
         """Of an object of that input or, with no field, of the job's checkpoints. Any other is a MissingObjectError."""
 
-    def read(self, ticket: Ticket, field: str | None, key: str, start: int, stop: int) -> bytes: ...
+    def read(
+        self, ticket: Ticket, field: str | None, key: str, start: int, stop: int, version: str | None = None
+    ) -> bytes:
+        """A file in a `Listing` has its name for a key. Raises ChangedObjectError if it no longer has its version."""
+
+    def read_index(self, ticket: Ticket, field: str, name: str) -> bytes:
+        """What a job of the same owner stored for that input's dataset. Raises MissingObjectError if none did."""
+
+    def write_index(self, ticket: Ticket, field: str, name: str, file: IO[bytes]) -> None: ...
 
     def has_objects(self, ticket: Ticket) -> bool:
         """Whether the object store has anything of the job's."""

@@ -117,6 +117,23 @@ class LogCut(BaseModel):
     notice: str | None
 
 
+class Preparing(BaseModel):
+    """How far a worker has come with the data, before the first step."""
+
+    type: Literal["preparing"] = "preparing"
+    activity: Literal["checking", "downloading", "indexing"]
+    field: str
+    done_bytes: Step
+    total_bytes: Step
+
+
+class Unfit(BaseModel):
+    """This worker lacks the room for the job, or its data. The job goes to another, and fails if there is none."""
+
+    type: Literal["unfit"] = "unfit"
+    why: str
+
+
 class Meeting(BaseModel):
     """What rank 0's worker tells the others or, with no `rendezvous`, that this worker is ready to start."""
 
@@ -170,6 +187,8 @@ Record = Annotated[
     | DecisionsReport
     | Printed
     | LogCut
+    | Preparing
+    | Unfit
     | Meeting
     | Pinned
     | Found

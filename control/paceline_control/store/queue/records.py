@@ -60,6 +60,9 @@ class AttemptWriter:
                 job.spec, job.decided = laid_over(job.spec, record.decided), joined(job.decided, decided)
                 job.accelerator = job.spec["resources"]["accelerator"]
                 self._charge(decided)
+            case records.Preparing():
+                is_done = record.done_bytes >= record.total_bytes
+                job.progress = job.progress | {"preparing": None if is_done else record.model_dump(exclude={"type"})}
             case records.Meeting():
                 known = attempt.rendezvous or {}
                 attempt.rendezvous = known | (record.rendezvous or {READY: [*known.get(READY, []), record.node]})

@@ -6,10 +6,13 @@ import os
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, NamedTuple, Self
 
+from paceline.errors import ChangedObjectError, MissingObjectError
+from paceline.formats.files.folders import read_version, version_of
 from paceline.formats.files.streams import DataError, seekable
 
 _PAGE_BYTES = 1 << 20
@@ -23,7 +26,7 @@ class ListedFile(NamedTuple):
 
 
 class Listing:
-    """Files in the order of their names, as lines of JSON. A million take about 60 MB, a fifth of what objects would."""
+    """Files in the order of their names, as lines of JSON. A million take about 60 MB, far less than objects."""
 
     def __init__(self, lines: bytes) -> None:
         self.lines = lines
@@ -61,36 +64,20 @@ class Listing:
         return file if index < len(self) and (file := self[index]).name == name else None
 
 
-class ChangedFileError(DataError):
-    """A file is no longer the one that its dataset lists."""
-
-    @classmethod
-    def of(cls, file: object, is_gone: bool = False) -> Self:
-        fault = "is gone" if is_gone else "has changed"
-        remedy = "put it back as it was, or register the data again and submit a new job"
-        return cls(f"{file} {fault} since its dataset was made; {remedy}")
+def changed(place: str, is_gone: bool) -> DataError:
+    fault = "is gone" if is_gone else "has changed"
+    return DataError(f"{place} {fault} since its dataset was made; register or upload it again, for a new job")
 
 
-def time_of(status: os.stat_result) -> str:
-    """The version of a file in a folder. It is in microseconds, as protocols for shared disks keep no finer times."""
-    return str(status.st_mtime_ns // 1000)
-
-
-def read_unchanged(path: Path | str, file: ListedFile, start: int, stop: int) -> bytes:
-    """A range of a file in a folder, if it is still the listed one once it has been read."""
+@contextmanager
+def as_listed(place: str) -> Iterator[None]:
+    """Turn the errors of a file that is no longer as its dataset lists it into one that names it."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except (FileNotFoundError, NotADirectoryError):
-        raise ChangedFileError.of(path, is_gone=True) from None
+        yield
+    except (MissingObjectError, FileNotFoundError, NotADirectoryError) as error:
+        raise changed(place, is_gone=not isinstance(error, ChangedObjectError)) from None
     except PermissionError:
-        raise DataError(f"permission is denied for {path}") from None
-    try:
-        data = os.pread(descriptor, max(0, min(stop, file.size) - start), start)
-        if (file.size, file.version) != ((status := os.fstat(descriptor)).st_size, time_of(status)):
-            raise ChangedFileError.of(path)
-        return data
-    finally:
-        os.close(descriptor)
+        raise DataError(f"permission is denied for {place}") from None
 
 
 class RangedFiles(ABC):
@@ -128,9 +115,11 @@ class PlainFiles(RangedFiles):
     is_local = True
 
     def __init__(self, paths: Mapping[str, Path], cache: Path, cache_bytes: int = 1 << 30) -> None:
-        self._paths, self.cache, self.cache_bytes = paths, cache, cache_bytes
+        self.cache, self.cache_bytes = cache, cache_bytes
+        self._paths = {name: os.path.realpath(path) for name, path in paths.items()}
         found = ((name, path.stat()) for name, path in paths.items())
-        self.listing = Listing.of(ListedFile(name, status.st_size, time_of(status)) for name, status in found)
+        self.listing = Listing.of(ListedFile(name, status.st_size, version_of(status)) for name, status in found)
 
     def read(self, file: ListedFile, start: int, stop: int) -> bytes:
-        return read_unchanged(self._paths[file.name], file, start, stop)
+        with as_listed(path := self._paths[file.name]):
+            return read_version(path, file.version, start, stop)
