@@ -27,6 +27,7 @@ from paceline_api.routers import (
     specs,
     streams,
     sweeps,
+    usage,
     users,
     worker_tokens,
 )
@@ -51,7 +52,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
     of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, pretrained, sweeps)
-    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users, worker_tokens):
+    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users, usage, worker_tokens):
         v1.include_router(module.router)
     app.include_router(v1)
     for_workers = APIRouter(prefix="/v1", dependencies=[Depends(worker_guard)], responses=problems.DOCUMENTED)

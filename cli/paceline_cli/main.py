@@ -22,6 +22,7 @@ from paceline_cli.display import say
 from paceline_cli.doctor_command import doctor
 from paceline_cli.run_command import run
 from paceline_cli.secret_commands import secrets
+from paceline_cli.usage_command import usage
 from paceline_cli.worker_token_commands import worker_tokens
 
 COMMANDS: dict[str, list[Any]] = {
@@ -49,7 +50,7 @@ COMMANDS: dict[str, list[Any]] = {
         client.datasets,
     ],
     "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
-    "Share the machines": [team.whoami, team.workers, team.drain, team.undrain],
+    "Share the machines": [team.whoami, usage, team.workers, team.drain, team.undrain],
     "Serve": [server.up, server.migrate, server.api, server.worker, doctor, backup],
 }
 

@@ -394,6 +394,23 @@ class Allocation(Base):
     placed_at: Mapped[float]
 
 
+class Stint(Numbered):
+    """A time for which a job held devices of one worker, in one project. It refers to no row, and is never deleted."""
+
+    __tablename__ = "stints"
+    __table_args__ = (Index(None, "ended_at", "job_id"),)
+
+    job_id: Mapped[str]
+    worker_id: Mapped[str]
+    owner: Mapped[str]
+    project: Mapped[str | None]
+    device: Mapped[str]
+    """A model of GPU, or `cpu`."""
+    devices: Mapped[int]
+    began_at: Mapped[float]
+    ended_at: Mapped[float | None]
+
+
 class Metrics(Base):
     __tablename__ = "metrics"
     __table_args__ = (Index(None, "job_id", "number"), Index(None, "job_id", "attempt", "change"))
@@ -470,6 +487,20 @@ class CheckpointShard(Base):
     shards: Mapped[int]
     """How many make the checkpoint whole."""
     fields: Mapped[Json]
+
+
+class CompiledStep(Base):
+    """Native code that one of a job's attempts ran, so that the next need not compile it."""
+
+    __tablename__ = "compiled_steps"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    maker: Mapped[str] = mapped_column(primary_key=True)
+    """The hash of the token of the worker that stored it. Empty for a worker that has the servers' addresses."""
+    platform: Mapped[str]
+    file: Mapped[Json]
+    """Its `size`, its `sha256` and its object's `key`."""
 
 
 class Input(Numbered):

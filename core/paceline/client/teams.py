@@ -1,6 +1,9 @@
-"""The part of the client that is for projects, and for the channels that notifications go to."""
+"""The part of the client that is for projects, their usage, and the channels that notifications go to."""
+
+from collections.abc import Sequence
 
 from paceline.client.transport import Json, Transport, json_body, route
+from paceline.usage import Moment, period
 
 
 class Teams:
@@ -29,6 +32,16 @@ class Teams:
     def remove_member(self, project: str, user: str) -> None:
         """End a user's access at once. Any member may leave."""
         self._api.call("DELETE", route("projects", project, "members", user))
+
+    def usage(
+        self, by: str | Sequence[str] = "user", since: Moment | None = None, until: Moment | None = None
+    ) -> list[Json]:
+        """`device_seconds` and `jobs`, by any of user, project and device.
+
+        The period runs from the start of `since` to the end of `until`. A date with no time zone is in this machine's.
+        """
+        start, end = (each and each.isoformat() for each in period(since, until))
+        return list(self._api.items("/usage", by=by if isinstance(by, str) else ",".join(by), since=start, until=end))
 
     def channels(self) -> list[Json]:
         """The channels that a spec may name in `notify`."""

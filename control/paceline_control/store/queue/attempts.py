@@ -11,7 +11,8 @@ from paceline.plane.interface import Assignment, ListedCheckpoint, SupersededErr
 from paceline.plane.records import Record
 from paceline.spec.training.pretrained import BASE_FIELD
 from paceline.states import Outcome
-from paceline_control.store.accounts import quotas
+from paceline_control.scheduler.platforms import platform_of
+from paceline_control.store.accounts import quotas, usage
 from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.contents import checkpoints, garbage, inputs
 from paceline_control.store.database import Database, now
@@ -43,6 +44,8 @@ class Claim:
             if not allocation:
                 raise SupersededError
             job.started_at = job.started_at or now(session)
+            worker = session.get_one(Worker, self._worker_id)
+            usage.begin(session, job, allocation, worker, _platform(worker, allocation))
             return Assignment(
                 spec=job.spec,
                 owner=job.owner,
@@ -50,7 +53,7 @@ class Claim:
                 pins=job.pins,
                 pause_at=job.pause_at,
                 nodes=len(job.workers),
-                node=job.workers.index(session.get_one(Worker, self._worker_id).name),
+                node=job.workers.index(worker.name),
                 ranks=job.ranks,
                 first_rank=allocation.first_rank,
                 devices=allocation.devices,
@@ -117,3 +120,7 @@ class Claim:
             return lifecycle.find_job(session, self.job_id, lock=True)
         except NotFoundError:
             raise SupersededError from None
+
+
+def _platform(worker: Worker, allocation: Allocation) -> str:
+    return platform_of(worker, allocation.devices[0]) if allocation.devices else worker.platform

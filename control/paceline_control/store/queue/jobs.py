@@ -18,7 +18,7 @@ from paceline.spec.labels import LABELS, LabelChanges
 from paceline.spec.overrides import overridden
 from paceline.spec.workload import ResourcesSpec, ResumePoint
 from paceline.states import AT_REST, ENDED, State, Stop
-from paceline_control.store.accounts import quotas, secrets
+from paceline_control.store.accounts import quotas, secrets, usage
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.contents import checkpoints, datasets, garbage, inputs, warm_starts
@@ -136,6 +136,7 @@ class Jobs:
             labels.change(session, caller, job, changes)
             job.folded_name = labels.folded(job.name)
             labels.index_tags(session, Job.id == job.id, job.tags)
+            usage.follow_projects(session, Job.id == job.id)
             return job
 
     def cancel(self, job_id: str) -> Job:

@@ -12,7 +12,7 @@ from paceline.spec import WorkloadSpec
 from paceline.spec.labels import LABELS
 from paceline.states import ENDED, MOVES, Outcome, State, Stop
 from paceline_control.store import counters
-from paceline_control.store.accounts import notifications
+from paceline_control.store.accounts import notifications, usage
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import garbage
@@ -123,6 +123,7 @@ def end_allocation(
 ) -> None:
     """Free a worker's devices. The attempt is over once every worker's are free."""
     session.execute(delete(Allocation).where(Allocation.job_id == job.id, Allocation.worker_id == worker_id))
+    usage.end(session, job.id, worker_id)
     attempt = session.get_one(Attempt, (job.id, job.attempt))
     if outcome and outcome.outranks(attempt.outcome):
         attempt.outcome, attempt.message, attempt.error_kind = outcome, message, error_kind

@@ -13,7 +13,7 @@ from paceline.spec import WorkloadSpec, validate
 from paceline.spec.labels import LABELS, LabelChanges, LabelsSpec
 from paceline.spec.sweep import parse_sweep
 from paceline.states import ENDED, LIVE, State, Stop, TrialState
-from paceline_control.store.accounts import notifications
+from paceline_control.store.accounts import notifications, usage
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import inputs
@@ -149,6 +149,7 @@ class Sweeps:
             labels.change(session, caller, sweep := find_sweep(session, sweep_id, lock=True), changes)
             passed_on = {field: getattr(sweep, field) for field in changes.model_fields_set - {"name"}}
             session.execute(update(Job).where(Job.sweep == sweep.id).values(**passed_on, revision=Job.revision + 1))
+            usage.follow_projects(session, Job.sweep == sweep.id)
             if "tags" in passed_on:
                 labels.index_tags(session, Job.sweep == sweep.id, sweep.tags)
             return sweep
