@@ -1,5 +1,6 @@
 """Tells which form a dataset has, and reads its names and shapes, without decoding it."""
 
+import math
 import re
 import zipfile
 from collections.abc import Collection
@@ -24,15 +25,22 @@ from paceline.formats.files.streams import (
 )
 from paceline.formats.limits import Limits
 from paceline.formats.pretrained import is_model
+from paceline.formats.shards import ShardLayout, is_image, is_tar_name, layout_of, shard_files
 from paceline.formats.tables.headers import TableFormat
-from paceline.formats.tables.opening import MAX_FOOTER_BYTES, partition_of, read_columns, table_files
+from paceline.formats.tables.opening import MAX_FOOTER_BYTES, MAX_TABLE_FILES, partition_of, read_columns, table_files
 from paceline.formats.tables.workbooks import is_workbook
 
 Form = Literal["arrays", "table", "images", "code", "vrplib", "model"]
 
-_IMAGE = re.compile(r"(?i)\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[bgp]m|png|tga|tiff?|webp)$")
-METADATA = ("metadata.csv", "metadata.tsv", "metadata.parquet")
-"""The names of the table that gives images their targets."""
+StreamFormat = Literal["parquet", "jsonl", "webdataset", "images"]
+
+_STREAMED: dict[StreamFormat, re.Pattern[str]] = {
+    "parquet": re.compile(r"(?i)\.(parquet|pq|parq)$"),
+    "jsonl": re.compile(r"(?i)\.(jsonl|ndjson)$"),
+    "webdataset": re.compile(r"(?i)\.tar$"),
+}
+MANY_FILES = 100
+"""Of a table in more files, only the first is looked into."""
 QUICK_CELLS = 1_000_000
 """The columns of a larger workbook are left for the worker to read."""
 ALLOWANCE = Allowance(memory_bytes=512 << 20, cpu_seconds=15, file_bytes=2 * MAX_FOOTER_BYTES)
@@ -47,21 +55,46 @@ class Inspection(BaseModel):
     form: Form | None = None
     arrays: dict[str, ArrayHeader] | None = None
     columns: list[str] | None = None
+    shards: ShardLayout | None = None
+    """Of images in WebDataset's tars or in Parquet."""
     problem: str | None = None
     """Why no built-in reader can read it. Own code still may."""
-
-
-def is_image(name: str) -> bool:
-    return bool(_IMAGE.search(name))
 
 
 def is_instance(name: str) -> bool:
     return name.lower().endswith((".vrp", ".vrp.gz"))
 
 
+def stream_format(names: Collection[str]) -> StreamFormat | None:
+    """The format of files that can be read a range at a time, as far as their names tell."""
+    form, files = _form_by_names(names), shard_files(names)
+    if form and not (form == "images" and files):
+        return "images" if form == "images" else None
+    if not any(map(is_tar_name, files)):
+        files = table_files(names, math.inf)
+    return next((each for each, pattern in _STREAMED.items() if files and all(map(pattern.search, files))), None)
+
+
+def shards_of(names: Collection[str], open_file: Opener, limits: Limits) -> ShardLayout | None:
+    """How the images lie, if the files are shards of them, or one zip of such shards."""
+    if len(names) == 1 and not is_image(name := next(iter(names))):
+        with naming(name), open_file(name) as file:
+            if peek(file).startswith(ZIP):
+                try:
+                    inside = members(archive := zipfile.ZipFile(bounded(file)), limits)
+                except TooLongError:
+                    return None
+                return layout_of(inside, lambda member: archive.open(inside[member]), limits)
+    return layout_of(names, open_file, limits)
+
+
 def form_of(names: Collection[str], open_file: Opener, limits: Limits) -> Form:
     if form := _form_by_names(names):
         return form
+    if shards_of(names, open_file, limits):
+        return "images"
+    if len(names) > MANY_FILES and (files := table_files(names, math.inf))[MANY_FILES:]:
+        return _form_by_content(files[0], open_file, limits)
     if len(names) > MAX_ARRAYS:
         raise DataError(f"none of the dataset's {len(names):,} files is an image")
     forms = {name: _form_by_content(name, open_file, limits) for name in names}
@@ -110,7 +143,7 @@ def _form_by_content(name: str, open_file: Opener, limits: Limits) -> Form:
             "arrays" if any(each.lower().endswith(".npy") for each in inside) else None
         ):
             return form
-        if table_files(inside):
+        if table_files(inside, math.inf):
             return "table"
         raise ValueError("this zip holds no images, no .npy arrays, and no table such as *.csv, *.jsonl or *.parquet")
 
@@ -130,13 +163,14 @@ def table_columns(
     names: Collection[str], open_file: Opener, limits: Limits, form: TableFormat | None = None
 ) -> list[str] | None:
     """Those of the table's first file. A tar's are left for the worker to read."""
-    name = table_files(names)[0] if len(names) > 1 else next(iter(names))
+    most = math.inf if len(names) > MAX_TABLE_FILES and stream_format(names) else MAX_TABLE_FILES
+    name = table_files(names, most)[0] if len(names) > 1 else next(iter(names))
     with naming(name), open_file(name) as file:
         if not is_archive(name, open_file, limits):
             columns = read_columns(name, file, limits, QUICK_CELLS, form)
         elif peek(file).startswith(ZIP):
             inside = members(archive := open_zip(file, limits), limits)
-            name = table_files(inside)[0]
+            name = table_files(inside, math.inf)[0]
             columns = read_columns(name, archive.open(inside[name]), limits, QUICK_CELLS, form)
         else:
             return None
@@ -145,7 +179,7 @@ def table_columns(
 
 def inspect_files(names: Collection[str], open_file: Opener, limits: Limits) -> Inspection:
     """Files are read only in a child process. Raises ExpansionError for one that no job should be given."""
-    if _form_by_names(names) or len(names) > MAX_ARRAYS:  # the names tell all
+    if (form := _form_by_names(names)) and not (form == "images" and shard_files(names)):  # the names tell all
         return Inspection(**_inspect(names, open_file, limits.model_dump()))
     try:
         return Inspection(**isolated(_inspect, names, open_file, ALLOWANCE, limits=limits.model_dump()))
@@ -164,6 +198,8 @@ def _inspect(names: Collection[str], open_file: Opener, limits: dict[str, Any]) 
                 found.arrays = {name: ArrayHeader(shape=a.shape, dtype=a.dtype.name) for name, a in arrays.items()}
             elif found.form == "table":
                 found.columns = table_columns(names, open_file, checked)
+            elif found.form == "images":
+                found.shards = shards_of(names, open_file, checked)
         except ExpansionError:
             raise
         except DataError as error:

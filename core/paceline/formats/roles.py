@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from paceline.formats.inspection import Inspection
+from paceline.formats.shards import CLASS, ShardLayout
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.transitions import choose_transitions
 from paceline.spec import DataSpec, JobSpec, SpecError
@@ -62,6 +63,11 @@ def check_names(data: DataSpec, role: str, found: Inspection, labels: Labels) ->
         raise SpecError({f"data.{role}": "holds a model, and no data; a model is named by trainer.network.pretrained"})
     if found.form == "vrplib":
         raise SpecError({f"data.{role}": "holds VRPLIB instances, which only a routing trainer reads"})
+    if found.shards and is_table_after_all(found.shards, data):
+        found = Inspection(form="table", columns=[*found.shards.columns, *found.shards.images])
+    elif found.shards and found.shards.images:
+        choose_image(found.shards, data)
+        choose_fields(found.shards, data := data.replace(features=None), role, labels)
     for view in data.by_view():
         if found.arrays:
             choose_arrays({name: array.shape for name, array in found.arrays.items()}, view, role, labels)
@@ -116,6 +122,37 @@ def choose_columns(columns: Sequence[str], data: DataSpec, role: str = "train", 
     with_the_rest = len(features) < len(data.features or [THE_REST])
     lists = {field: list(dict.fromkeys(found[field])) for field in ("features", "ignore", "categories", "text")}
     return Columns(targets, split=_only(found["split"]), with_the_rest=with_the_rest, **lists)
+
+
+def is_table_after_all(layout: ShardLayout, data: DataSpec) -> bool:
+    """Whether the spec predicts from other columns of a Parquet file than its images."""
+    features = [name for name in data.features or [] if not column_finder(layout.images)(name)]
+    ignored = set(map(column_finder(layout.images), data.ignore)) >= set(layout.images)
+    return layout.is_parquet and bool(features or ignored or data.text or data.views)
+
+
+def choose_image(layout: ShardLayout, data: DataSpec) -> str | None:
+    """The column of the images, or their ending. None leaves it to each of a tar's samples."""
+    name, *others = data.features or [""]
+    if others or (name and not column_finder(layout.images)(name)):
+        raise SpecError({"data.features": f"name one of the images {', '.join(layout.images)}"})
+    if name or not layout.is_parquet:
+        return column_finder(layout.images)(name)
+    if not (only := _only(layout.images) or _only([each for each in layout.images if each.lower() in _INPUT_WORDS])):
+        raise SpecError({"data.features": f"name the column of the images. Choose from: {', '.join(layout.images)}"})
+    return only
+
+
+def choose_fields(layout: ShardLayout, data: DataSpec, role: str, labels: Labels) -> Columns:
+    """Of the fields beside images in shards. A tar may have its classes as folders, so none is needed there."""
+    names = layout.columns
+    if not data.targets and labels != "unused":
+        usual = [name for name in names if name == CLASS] or [name for name in names if name.lower() in TARGET_NAMES]
+        data = data.replace(target=_only(usual) or _only(list(layout.labels)))
+    wanted: Labels = "optional" if labels == "needed" and not layout.is_parquet else labels
+    if wanted == "needed" and not names:
+        raise SpecError({f"data.{role}": "has only images, and no column that could be the target"})
+    return choose_columns(names, data.replace(features=None), role, wanted)
 
 
 def choose_arrays(

@@ -1,7 +1,7 @@
 """The versions of the rules by which data is read and prepared. A job and its model keep those that they began with."""
 
-RULES = 3
-"""Today's. Release 0.1.0 had version 1, and 0.2.0 had version 2."""
+RULES = 4
+"""Today's. Release 0.1.0 had version 1, 0.2.0 had version 2, and 0.3.0 had version 3."""
 
 
 class Since:
@@ -22,3 +22,5 @@ class Since:
     LONG_TEXTS = 3  # files of prose, windows over long texts, and a `max_tokens` that grows
     EXPERTS = 3  # a router has a loss, and adapters heed stacked experts and Mamba layers
     EXACT_POSITIONS = 3  # a deterministic backward pass through resized position embeddings, on a CPU too
+
+    SHARDS = 4  # one tar may be a WebDataset, and Parquet may hold images

@@ -1,14 +1,14 @@
 """Reads a dataset's headers again for one spec, which may say where a table's names are, or need labels for images."""
 
 from collections.abc import Collection
-from pathlib import PurePosixPath
 from typing import Any
 
 from paceline.formats.files.archives import ZIP, members, open_zip
 from paceline.formats.files.isolation import isolated
 from paceline.formats.files.streams import Opener, naming, peek
-from paceline.formats.inspection import ALLOWANCE, METADATA, is_image, table_columns
+from paceline.formats.inspection import ALLOWANCE, table_columns
 from paceline.formats.limits import Limits
+from paceline.formats.shards import is_image, is_metadata, shard_files
 from paceline.formats.tables.headers import TableFormat
 
 
@@ -24,8 +24,10 @@ def _columns(names: Collection[str], open_file: Opener, limits: dict[str, Any], 
 
 def lacks_metadata(names: Collection[str], open_file: Opener, limits: Limits) -> bool:
     """Whether images surely have no table beside them. A tar would have to be read to its end."""
+    if shard_files(names):
+        return False
     if any(map(is_image, names)):
-        return not any(PurePosixPath(name).name.lower() in METADATA for name in names)
+        return not any(map(is_metadata, names))
     return bool(isolated(_zip_lacks_metadata, names, open_file, ALLOWANCE, limits=limits.model_dump()))
 
 

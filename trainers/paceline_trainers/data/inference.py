@@ -83,13 +83,17 @@ def open_rows(
         elif isinstance(inputs, OwnInputs):
             raise CheckpointError("this model was trained with no dataset, so it has no way to read one")
         else:
-            reading = read_inputs(location, inputs, list(keep), alive, own.resize if own else None)
+            reading = read_inputs(location, data, inputs, list(keep), alive, own.resize if own else None)
             kept = {"file": np.array(reading.images.names)} if reading.images else {}
             kept |= dict(_kept(location, reading, each) for each in keep if each not in kept)
             yield own.source(location, reading, inputs, encode) if own else _source(inputs, reading, encode), kept
 
 
 def _kept(location: Location, reading: Reading, name: str) -> tuple[str, NumpyArray]:
+    if reading.images and (samples := reading.images.samples) and (names := samples.layout.columns):
+        if not (found := column_finder(names)(name)):
+            raise DataError(f"to keep, {location.name} has {unknown('field', name, names)}")
+        return found, np.array([_cell(".", row[found]) for row in samples.fields([found])], object)
     if reading.images:
         raise DataError(f'images have no column "{name}" to keep; each row has its image\'s name in "file"')
     if isinstance(table := reading.inputs, Table):

@@ -1,12 +1,23 @@
 """Reads a dataset of any built-in form: its inputs, its target, and what there is to say about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from paceline.formats.files.streams import DataError
-from paceline.formats.inspection import Inspection
-from paceline.formats.roles import TARGET_NAMES, Columns, check_names, choose_arrays, choose_columns, find_inputs
+from paceline.formats.inspection import Form, Inspection, shards_of
+from paceline.formats.roles import (
+    TARGET_NAMES,
+    Columns,
+    check_names,
+    choose_arrays,
+    choose_columns,
+    choose_fields,
+    find_inputs,
+    is_table_after_all,
+)
 from paceline.formats.rules import Since
+from paceline.formats.shards import ShardLayout
 from paceline.formats.tables.columns import column_finder
 from paceline.spec import DataSpec
 from paceline.spec.families.kind import Labels
@@ -14,7 +25,15 @@ from paceline.spec.fields import unknown
 from paceline_trainers.data.arrays import read_array, read_shapes
 from paceline_trainers.data.cache import Alive, Decoded, Location
 from paceline_trainers.data.images.decoding import Images, Resize, Window, read_images
-from paceline_trainers.data.images.labels import FILE_NAME, by_image, metadata_among, rows_of_images
+from paceline_trainers.data.images.labels import (
+    FILE_NAME,
+    by_image,
+    field_classes,
+    holds_classes,
+    metadata_among,
+    rows_of_images,
+)
+from paceline_trainers.data.images.shards import Samples, fields_as_table, read_samples
 from paceline_trainers.data.inputs import ArrayInputs
 from paceline_trainers.data.splits.holdout import split_column
 from paceline_trainers.data.tables.features import TableInputs
@@ -65,10 +84,13 @@ class DatasetReader:
     """These two are for a pretrained model, which has a tokenizer or an image processor of its own."""
 
     def read(self) -> Reading:
-        form = self.location.form()
-        check_names(self.data, self.role, Inspection(form=form), self.labels)
+        form, layout = form_for(self.location, self.data, self.like)
+        check_names(self.data, self.role, Inspection(form=form, shards=layout), self.labels)
         _check_form(self.location, form, self.like)
-        reading = self._table() if form == "table" else self._images() if form == "images" else self._arrays()
+        if form == "images":
+            reading = self.images(read_samples(self.location, layout, self.data, self.rules, self.alive))
+        else:
+            reading = self._table() if form == "table" else self._arrays()
         if reading.target and self._strict and names_classes(reading.target_name):
             reading.target = replace(reading.target, coded=True)
         reading.contents["rows"] = len(reading)
@@ -103,14 +125,22 @@ class DatasetReader:
             reading.split_by = split_column(table, columns.split, data.split)
         return columns
 
-    def _images(self) -> Reading:
+    def images(self, samples: Samples | None) -> Reading:
+        """Those of `samples`, or else the dataset's image files."""
         if isinstance(self.like, ArrayInputs):
-            images = _images_like(self.location, self.like, self.alive, self.resize)
+            images = _images_like(self.location, self.like, self.alive, self.resize, samples)
         else:
             size = self.data.image_size
-            images = read_images(self.location, size, None, self.alive, self.window, self.resize, self.rules)
+            images = read_images(self.location, size, None, self.alive, self.window, self.resize, self.rules, samples)
         reading, origin = Reading(images.pixels, images=images), images.pixels.origin
-        if self.rules >= Since.IMAGE_METADATA and (self.labels in ("needed", "optional") or self.data.split):
+        if samples and samples.layout.images:
+            chosen = choose_fields(samples.layout, self.data, self.role, self.labels)
+            fields = samples.fields([*chosen.targets, *filter(None, [chosen.split])])
+            reading.target, reading.split_by = self.read_fields(samples.layout, chosen, fields, images.names)
+            reading.target_names = chosen.targets
+            if reading.target and not len(reading.target.values):
+                raise DataError(f"{reading.target.origin} is the target, and no row has one")
+        elif self.rules >= Since.IMAGE_METADATA and (self.labels in ("needed", "optional") or self.data.split):
             self._read_metadata(reading, images)
         if not reading.target and self.labels != "unused":
             reading.target = images.labels(self.labels == "needed", self.labels == "partial", self.rules)
@@ -120,6 +150,29 @@ class DatasetReader:
             )
         reading.contents["not_images"] = len(images.others)
         return reading
+
+    def read_fields(
+        self, layout: ShardLayout, chosen: Columns, rows: list[dict[str, Any]], names: Sequence[str]
+    ) -> tuple[Decoded | None, Decoded | None]:
+        """The target and the column of the split, from the fields of images that have these names."""
+        target, split_by, columns, partial = None, None, chosen.targets, self.labels == "partial"
+        origin = f'{self.location.name} (field "{", ".join(columns[:5])}")'
+        values = [row.get(columns[0]) for row in rows] if columns else []
+        if not self.data.label_separator and holds_classes(layout, columns, values):
+            target, columns = field_classes(values, columns[0] in layout.labels, origin, names, partial), []
+        if not (columns or chosen.split):
+            return target, None
+        options = table_options(self.data.replace(target=columns), self.rules)
+        options.every_row = True
+        table = fields_as_table(self.location, rows, options, self.alive)
+        if columns:
+            target = read_target(
+                table, columns, self.data.label_separator, partial, self.location.limits.max_categories
+            )
+            target = replace(target, origin=origin, place=names.__getitem__)
+        if self.data.split and chosen.split:
+            split_by = replace(split_column(table, chosen.split, self.data.split), place=names.__getitem__)
+        return target, split_by
 
     def _read_metadata(self, reading: Reading, images: Images) -> None:
         if not (file := metadata_among(images.others, origin := images.pixels.origin)):
@@ -167,15 +220,28 @@ class DatasetReader:
         return reading
 
 
+def form_for(location: Location, data: DataSpec, like: Fitted | None = None) -> tuple[Form, ShardLayout | None]:
+    """The form in which a job reads a dataset and, for images in shards, how they lie."""
+    if (form := location.form()) != "images" or not (
+        layout := shards_of(location.files, location.open, location.limits)
+    ):
+        return form, None
+    is_table = layout.is_parquet and isinstance(like, TableInputs) if like else is_table_after_all(layout, data)
+    return ("table", None) if is_table else (form, layout)
+
+
 def read_inputs(
-    location: Location, like: Fitted, keep: list[str], alive: Alive, resize: Resize | None = None
+    location: Location, data: DataSpec, like: Fitted, keep: list[str], alive: Alive, resize: Resize | None = None
 ) -> Reading:
     """Read only what a trained model takes and, as they were written, the columns in `keep`."""
-    _check_form(location, form := location.form(), like)
+    form, layout = form_for(location, data, like)
+    _check_form(location, form, like)
     if isinstance(like, TableInputs):
         return Reading(read_table(location, like.reading(keep, every_row=True), alive))
     if form == "images":
-        images = _images_like(location, like, alive, resize)
+        named = data if data.image_size else data.replace(features=None)  # not an array's name
+        samples = read_samples(location, layout, named, like.rules, alive)
+        images = _images_like(location, like, alive, resize, samples)
         return Reading(images.pixels, images=images)
     shapes = read_shapes(location)
     if not (name := like.array if like.array in shapes else find_inputs(shapes)):
@@ -194,6 +260,8 @@ def _check_form(location: Location, form: str, like: Fitted | None) -> None:
         )
 
 
-def _images_like(location: Location, like: ArrayInputs, alive: Alive, resize: Resize | None) -> Images:
+def _images_like(
+    location: Location, like: ArrayInputs, alive: Alive, resize: Resize | None, samples: Samples | None
+) -> Images:
     channels, height, width = like.network_shape
-    return read_images(location, (height, width), channels, alive, like.window, resize, like.rules)
+    return read_images(location, (height, width), channels, alive, like.window, resize, like.rules, samples)

@@ -23,7 +23,7 @@ from paceline_trainers.data.inputs import ArrayInputs
 from paceline_trainers.data.labels import encode_targets
 from paceline_trainers.data.loading import DataContext
 from paceline_trainers.data.pretrained import PretrainedBase
-from paceline_trainers.data.reading import DatasetReader, Fitted, Reading
+from paceline_trainers.data.reading import DatasetReader, Fitted, Reading, form_for
 from paceline_trainers.data.rows import FileRows, Views
 from paceline_trainers.data.tables.features import TableInputs
 from paceline_trainers.data.tables.table import Table, row_of_table
@@ -117,7 +117,7 @@ class _PretrainedRows(FileRows):
         network = spec.base_model()
         assert network
         data.base = self._base = base = open_base(network, context)
-        config, is_text = read_config(base), context.locations["train"].form() == "table"
+        config, is_text = read_config(base), form_for(context.locations["train"], spec.data)[0] == "table"
         auto = _auto_class(base, config, is_text)
         self._own: TextPreprocessor | ImagePreprocessor
         if is_text:

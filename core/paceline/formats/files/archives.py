@@ -7,10 +7,10 @@ import tarfile
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from paceline.formats.files.streams import BLOCK_BYTES, DataError, bounded
 from paceline.formats.limits import Limits
@@ -77,19 +77,28 @@ def is_tar(stream: IO[bytes]) -> bool:
     return start[257:] in (b"ustar\x0000", b"ustar  \0")
 
 
-def tar_members(stream: IO[bytes], limits: Limits) -> Iterator[tuple[str, IO[bytes]]]:
-    """The files that matter, in the tar's own order. Each can be read until the next is asked for."""
+def tar_entries(stream: IO[bytes], limits: Limits) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """The files that matter, in the tar's own order."""
     size = 0
     with tarfile.open(fileobj=bounded(stream), mode="r:", errors="backslashreplace") as archive:
-        for count, entry in enumerate(archive, start=1):
+        for count, entry in enumerate(iter(archive.next, None), start=1):
+            archive.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
             if count > limits.max_files:
                 raise ValueError(f"it has more entries than PACELINE_MAX_FILES, which is {limits.max_files:,}")
             if (size := size + entry.size) > limits.max_expanded_bytes:
                 raise ValueError(f"it expands past PACELINE_MAX_EXPANDED_BYTES, which is {limits.max_expanded_bytes:,}")
             if not entry.isdir() and (name := _clean(entry.name)):
-                if not (entry.isfile() and (file := archive.extractfile(entry))):
+                if not entry.isfile():
                     raise ValueError(f'"{name}" is a link or a device; pack it with tar -h --hard-dereference')
-                yield name, file
+                yield name, entry, archive
+        stream.seek(archive.offset)
+        if stream.read(tarfile.BLOCKSIZE).strip(b"\0"):  # tarfile takes a damaged header for the end
+            raise ValueError(f"it is damaged or cut short after {archive.offset:,} bytes; copy it again")
+
+
+def tar_members(stream: IO[bytes], limits: Limits) -> Iterator[tuple[str, IO[bytes]]]:
+    """Each can be read until the next is asked for."""
+    return ((name, cast(IO[bytes], tar.extractfile(entry))) for name, entry, tar in tar_entries(stream, limits))
 
 
 def tar_to_zip(stream: IO[bytes], target: Path, limits: Limits, alive: Callable[[], None]) -> None:
@@ -105,6 +114,20 @@ def split_named(name: str) -> str | None:
     """Which split a file or a folder is named after, as `seg_train` and `testSet.csv` are."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     return next((_SPLITS[bare] for word in words if (bare := word.removesuffix("set")) in _SPLITS), None)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """With part-2 before part-10."""
+    return sorted(names, key=lambda name: [it.zfill(20) if it.isdigit() else it for it in re.split(r"(\d+)", name)])
+
+
+def refuse_several_splits(files: Collection[str], whole: str) -> None:
+    wrapper = wrapper_of(files)
+    if len(splits := {split_named(name.removeprefix(wrapper)): name for name in files}) > 1:
+        raise DataError(
+            f"{' and '.join(splits.values())} are not parts of one {whole}; make each a dataset, "
+            "for data.train and data.validation or data.test"
+        )
 
 
 def wrapper_of(names: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Which files a user means by some paths, on the command line or in a spec."""
 
 import glob
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,9 @@ from paceline.spec.workloads import check_modes, parse_new_job
 
 NOT_YET_UPLOADED = "ds-000000000000"
 """Stands for a model's folder in a spec that is only checked, or that is trained with no service."""
+
+_RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
+"""As in WebDataset's `shard-{000..123}.tar`."""
 
 
 def local_files(paths: Iterable[Path]) -> dict[str, Path]:
@@ -41,6 +45,13 @@ def _matches(path: Path) -> dict[str, Path]:
     if path.is_dir():
         below = glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207
         return {name: path / name for name in sorted(below) if not is_junk(name) and (path / name).is_file()}
+    if numbers := _RANGE.search(path.name):
+        (first, last), files = numbers.groups(), dict[str, Path]()
+        for number in range(int(first), int(last) + 1):
+            if not (file := path.with_name(_RANGE.sub(str(number).zfill(len(first)), path.name, 1))).is_file():
+                raise NotFoundError(f"no file at {file}")
+            files[file.name] = file
+        return files
     return {file.name: file for file in sorted(map(Path, glob.glob(str(path)))) if file.is_file()}  # noqa: PTH207
 
 

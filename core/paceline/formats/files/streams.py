@@ -53,13 +53,13 @@ class TooLongError(ValueError):
 
 
 @contextmanager
-def naming(file: str, *more: type[Exception]) -> Iterator[None]:
+def naming(file: str, *more: type[Exception], remedy: str = "") -> Iterator[None]:
     """Turn the errors of a damaged file into one that names it."""
     damage: tuple[type[Exception], ...] = (*_DAMAGE, *more)
     try:
         yield
     except damage as error:
-        raise DataError(f"{file} cannot be read: {error}") from None
+        raise DataError(f"{file} cannot be read: {error}" + f". {remedy}" * bool(remedy)) from None
     except OSError as error:
         if error.args != ("Invalid data stream",):  # bz2 has no error of its own
             raise

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from urllib.parse import unquote
 
-from paceline.formats.files.archives import ZIP, split_named, wrapper_of
+from paceline.formats.files.archives import ZIP, in_order, refuse_several_splits
 from paceline.formats.files.streams import BLOCK_BYTES, DataError, bounded, gunzipped, naming, peek
 from paceline.formats.limits import Limits
 from paceline.formats.tables.headers import Layout, TableFormat, column_names, text_layout
@@ -33,20 +33,14 @@ _TABLE_NAMES = [
 _NOTES = re.compile(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$")
 
 
-def table_files(names: Collection[str]) -> list[str]:
+def table_files(names: Collection[str], most: float = MAX_TABLE_FILES) -> list[str]:
     """Which of several files hold the table, in order. Notes and markers such as `_SUCCESS` are passed over."""
     candidates = [name for name in names if not _NOTES.search(name)]
     files = next(filter(None, (list(filter(pattern.search, candidates)) for pattern in _TABLE_NAMES)), [])
-    files.sort(key=lambda name: [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)])
-    if len(files) > MAX_TABLE_FILES:
-        raise DataError(f"the table is in {len(files):,} files, and may be in up to {MAX_TABLE_FILES:,}; join some")
-    wrapper = wrapper_of(files)
-    if len(splits := {split_named(name.removeprefix(wrapper)): name for name in files}) > 1:
-        raise DataError(
-            f"{' and '.join(splits.values())} are not parts of one table; make each a dataset, "
-            "for data.train and data.validation or data.test"
-        )
-    return files
+    if len(files) > most:
+        raise DataError(f"the table is in {len(files):,} files, and may be in up to {most:,}; join some, or stream it")
+    refuse_several_splits(files, "table")
+    return in_order(files)
 
 
 def partition_of(name: str) -> dict[str, str]:

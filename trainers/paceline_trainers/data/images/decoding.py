@@ -1,13 +1,13 @@
-"""Decodes image files, in the order of their names, into one uint8 array of the same size for all."""
+"""Decodes image files into one uint8 array of the same size for all."""
 
 import json
 import math
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Literal, Protocol
@@ -16,12 +16,13 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from paceline.formats.files.streams import DataError, naming
-from paceline.formats.inspection import is_image
 from paceline.formats.rules import RULES, Since
+from paceline.formats.shards import is_image
 from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray, mapped, npy_writer
-from paceline_trainers.data.images.labels import folder_labels
+from paceline_trainers.data.images.labels import folder_labels, shard_labels
 from paceline_trainers.data.images.pixels import Window as Window
 from paceline_trainers.data.images.pixels import as_seen, deep_colours, is_deep_grey, lower_tiles, white_of, window_for
+from paceline_trainers.data.images.shards import Samples
 
 SAMPLE = 100
 KEPT_SIDE = 128
@@ -58,9 +59,15 @@ class Images:
     """The files that are not images."""
     window: Window | None
     """If the images have more than 8 bits and use their range oddly, the values that became black and white."""
+    samples: Samples | None = None
+    """If the images lie in shards."""
 
     def labels(self, required: bool, partial: bool, rules: int = RULES) -> Decoded | None:
-        return folder_labels(self.names, self.pixels.origin, required, partial, rules)
+        if not self.samples:
+            return folder_labels(self.names, self.pixels.origin, required, partial, rules)
+        paths, origin = self.samples.listed["paths"], self.pixels.origin
+        found = shard_labels(paths, self.samples.layout, origin, required, partial)
+        return found and replace(found, place=self.names.__getitem__)
 
 
 class _ColourError(Exception):
@@ -75,92 +82,83 @@ def read_images(
     window: Window | Literal["auto"] | None = "auto",
     resize: Resize | None = None,
     rules: int = RULES,
+    samples: Samples | None = None,
 ) -> Images:
-    keeps_faint = rules >= Since.FAINT_IMAGES
+    """Those of `samples`, or else the dataset's image files in the order of their names."""
+    decoder = ImageDecoder(location.limits.max_image_pixels, keeps_faint=rules >= Since.FAINT_IMAGES)
     if resize:
         size, channels = resize.shape[:2], resize.shape[2]
-    zipped = not any(map(is_image, location.files))
+    zipped = not (samples or any(map(is_image, location.files)))
     origin = next(iter(location.files)) if zipped else location.name
 
     @contextmanager
     def reader() -> Iterator[_Reader]:
+        if samples:
+            with samples.openers() as openers:
+                yield _Reader(openers, samples.listed["others"], origin, "")
+            return
         with location.tree(zipped, alive) as tree:
-            yield _Reader(tree, origin, location.limits.max_image_pixels, keeps_faint)
+            images = [(name, tree[name]) for name in sorted(tree) if is_image(name)]
+            yield _Reader(images, sorted(name for name in tree if not is_image(name)), origin, f"{origin}: ")
 
     def look(folder: Path) -> None:
         with reader() as images:
-            (folder / "usual.json").write_text(json.dumps(images.usual()))
+            (folder / "usual.json").write_text(json.dumps(images.usual(decoder)))
 
     def decode(folder: Path) -> None:
+        fitted = replace(decoder, size=shape, channels=channels or usual_channels, window=chosen, resize=resize)
         with reader() as images:
-            images.window, images.resize = chosen, resize
             try:
-                images.write(folder, shape, channels or usual_channels, not channels, alive)
+                images.write(folder, replace(fitted, guessed=not channels), alive)
             except _ColourError:
-                images.write(folder, shape, 3, False, alive)
+                images.write(folder, replace(fitted, channels=3), alive)
 
     # Cached apart from the pixels, so that a spec into which the usual size has been written finds the same ones.
-    key = ["images", zipped or sorted(location.files), *["faint"] * keeps_faint]
+    files = samples.folder.name if samples else zipped or sorted(location.files)
+    key = ["images", files, *["faint"] * decoder.keeps_faint]
     usual_size, usual_channels, usual_window = json.loads((location.decoded(key, look) / "usual.json").read_text())
     shape = size or (usual_size[0], usual_size[1])
     chosen = usual_window and (usual_window[0], usual_window[1]) if window == "auto" else window
     folder = location.decoded([*key, shape, channels, chosen, *([resize.key] if resize else [])], decode)
     names, others = json.loads((folder / "names.json").read_text())
-    return Images(Decoded(mapped(folder / "pixels.npy"), origin), names, others, chosen)
+    return Images(Decoded(mapped(folder / "pixels.npy"), origin), names, others, chosen, samples)
 
 
-class _Reader:
-    def __init__(self, files: Mapping[str, Opener], origin: str, max_pixels: int, keeps_faint: bool) -> None:
-        """With `keeps_faint`, dark 16-bit colours and white shapes on a transparent ground are not erased."""
-        self._files = {name: files[name] for name in sorted(files) if is_image(name)}
-        self._others = sorted(set(files) - set(self._files))
-        if not self._files:
-            raise DataError(f"{origin} holds no images")
-        self._origin = origin
-        self._max_pixels, self._keeps_faint = max_pixels, keeps_faint
-        self.window: Window | None = None
-        self.resize: Resize | None = None
+@dataclass(frozen=True)
+class ImageDecoder:
+    """Turns one image file into pixels. A `place` is how the user would find that file."""
 
-    def usual(self) -> tuple[Size, int, Window | None]:
-        """The size, the number of channels and the window that suit a sample of the images."""
-        names = list(self._files)
-        sizes, grey, ranges, whites = set(), True, [], set()
-        for name in (sample := names[:: math.ceil(len(names) / SAMPLE)]):
-            image, deep = self._load(name, None, self._keeps_faint)
-            if deep is not None and (values := deep[np.isfinite(deep)]).size:
-                ranges.append(np.quantile(values, [0, 0.001, 0.999, 1]))
-                whites.add(white_of(image, ranges[-1][-1]))
-            image = as_seen(image, deep, None, self._keeps_faint)
-            sizes.add((image.height, image.width))
-            grey &= image.mode == "L"
-        keep = len(sizes) == 1 and max(next(iter(sizes))) <= KEPT_SIDE
-        window = window_for(np.array(ranges), whites, len(ranges) == len(sample)) if ranges else None
-        return sizes.pop() if keep else (DEFAULT_SIDE, DEFAULT_SIDE), 1 if grey else 3, window
+    max_pixels: int
+    keeps_faint: bool
+    """Whether dark 16-bit colours, and white shapes on a transparent ground, are not erased."""
+    size: Size = (DEFAULT_SIDE, DEFAULT_SIDE)
+    channels: int = 3
+    guessed: bool = False
+    """Whether `channels` comes from a sample, so that an image in colour overturns it."""
+    window: Window | None = None
+    resize: Resize | None = None
 
-    def write(self, folder: Path, size: Size, channels: int, guessed: bool, alive: Alive) -> None:
-        names = list(self._files)
-        tasks = [names[start : start + IMAGES_A_TASK] for start in range(0, len(names), IMAGES_A_TASK)]
-        decode = partial(_pixels, size, channels, guessed)
-        # Processes, as most of the time for a small image is Python's. They inherit the open zip with its index.
-        count = min(len(tasks), MAX_PROCESSES, os.cpu_count() or 1)
-        with (
-            ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _inherited.append, (self,)) as pool,
-            npy_writer(folder / "pixels.npy", (len(names), *size, channels), np.uint8, self._origin) as file,
-        ):
-            for start in range(0, len(tasks), step := 8 * count):  # a few at a time, to keep memory bounded
-                for block in pool.map(decode, tasks[start : start + step]):
-                    file.write(block)
-                    alive()
-        (folder / "names.json").write_text(json.dumps([names, self._others]))
+    def pixels(self, place: str, open_file: Opener) -> bytes:
+        """(height, width, channels) of uint8, as a viewer shows the image."""
+        image, deep = self.load(place, open_file, self.size, self.keeps_faint and self.window is not None)
+        image = as_seen(image, deep, self.window, self.keeps_faint)
+        if self.resize:
+            return self.resize(image).tobytes()
+        if image.size != self.size[::-1]:
+            image = image.resize(self.size[::-1], Image.Resampling.BILINEAR)
+        mode = "L" if self.channels == 1 else "RGB"
+        if self.guessed and (image.mode, mode) == ("RGB", "L"):
+            raise _ColourError
+        return (image if image.mode == mode else image.convert(mode)).tobytes()
 
-    def read(self, name: str, size: Size | None) -> Image.Image:
-        """The image as a viewer shows it, in mode L or RGB. With `size`, a JPEG may come smaller, which is quicker."""
-        image, deep = self._load(name, size, self._keeps_faint and self.window is not None)
-        return as_seen(image, deep, self.window, self._keeps_faint)
+    def load(
+        self, place: str, open_file: Opener, size: Size | None, all_bits: bool
+    ) -> tuple[Image.Image, NumpyArray | None]:
+        """The image and, if they have more than 8 bits, its values. Without `all_bits`, colours have only 8.
 
-    def _load(self, name: str, size: Size | None, all_bits: bool) -> tuple[Image.Image, NumpyArray | None]:
-        """The image and, if they have more than 8 bits, its values. Without `all_bits`, colours have only 8."""
-        with naming(f"{self._origin}: {name}", OSError), self._files[name]() as file:
+        With `size`, a JPEG may come smaller, which is quicker.
+        """
+        with naming(place, OSError, remedy="Replace that image, or remove it"), open_file() as file:
             image = self._open(file)
             tiles = all_bits and lower_tiles(image)
             side = 2 * max(size or (KEPT_SIDE + 1,))
@@ -180,9 +178,50 @@ class _Reader:
             image = Image.open(file, formats=_FORMATS)
         except UnidentifiedImageError:
             raise ValueError(f"it is not an image in any of {', '.join(_FORMATS)}") from None
-        if (pixels := image.width * image.height) > self._max_pixels:
-            raise ValueError(f"it has {pixels:,} pixels, and PACELINE_MAX_IMAGE_PIXELS is {self._max_pixels:,}")
+        if (pixels := image.width * image.height) > self.max_pixels:
+            raise ValueError(f"it has {pixels:,} pixels, and PACELINE_MAX_IMAGE_PIXELS is {self.max_pixels:,}")
         return image
+
+
+class _Reader:
+    def __init__(self, images: list[tuple[str, Opener]], others: list[str], origin: str, prefix: str) -> None:
+        """In a message, `prefix` stands before an image's name."""
+        if not images:
+            raise DataError(f"{origin} holds no images")
+        self._images, self._others, self._origin, self._prefix = images, others, origin, prefix
+
+    def usual(self, decoder: ImageDecoder) -> tuple[Size, int, Window | None]:
+        """The size, the number of channels and the window that suit a sample of the images."""
+        sizes, grey, ranges, whites = set(), True, [], set()
+        for name, open_file in (sample := self._images[:: math.ceil(len(self._images) / SAMPLE)]):
+            image, deep = decoder.load(self._prefix + name, open_file, None, decoder.keeps_faint)
+            if deep is not None and (values := deep[np.isfinite(deep)]).size:
+                ranges.append(np.quantile(values, [0, 0.001, 0.999, 1]))
+                whites.add(white_of(image, ranges[-1][-1]))
+            image = as_seen(image, deep, None, decoder.keeps_faint)
+            sizes.add((image.height, image.width))
+            grey &= image.mode == "L"
+        keep = len(sizes) == 1 and max(next(iter(sizes))) <= KEPT_SIDE
+        window = window_for(np.array(ranges), whites, len(ranges) == len(sample)) if ranges else None
+        return sizes.pop() if keep else (DEFAULT_SIDE, DEFAULT_SIDE), 1 if grey else 3, window
+
+    def write(self, folder: Path, decoder: ImageDecoder, alive: Alive) -> None:
+        tasks, shape = range(0, len(self._images), IMAGES_A_TASK), (len(self._images), *decoder.size, decoder.channels)
+        # Processes, as most of the time for a small image is Python's. They inherit the open zip with its index.
+        count, work = min(len(tasks), MAX_PROCESSES, os.cpu_count() or 1), partial(self._pixels, decoder)
+        with (
+            ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _inherited.append, (work,)) as pool,
+            npy_writer(folder / "pixels.npy", shape, np.uint8, self._origin) as file,
+        ):
+            for start in range(0, len(tasks), step := 8 * count):  # a few at a time, to keep memory bounded
+                for block in pool.map(_work, tasks[start : start + step]):
+                    file.write(block)
+                    alive()
+        (folder / "names.json").write_text(json.dumps([[name for name, _ in self._images], self._others]))
+
+    def _pixels(self, decoder: ImageDecoder, first: int) -> bytes:
+        images = self._images[first : first + IMAGES_A_TASK]
+        return b"".join(decoder.pixels(self._prefix + name, open_file) for name, open_file in images)
 
 
 def _load_upright(image: Image.Image) -> None:
@@ -190,18 +229,8 @@ def _load_upright(image: Image.Image) -> None:
     ImageOps.exif_transpose(image, in_place=True)
 
 
-_inherited: list[_Reader] = []
+_inherited: list[Callable[[int], bytes]] = []
 
 
-def _pixels(size: Size, channels: int, guessed: bool, names: list[str]) -> bytes:
-    if resize := _inherited[0].resize:
-        return b"".join(resize(_inherited[0].read(name, size)).tobytes() for name in names)
-    images = (_inherited[0].read(name, size).resize(size[::-1], Image.Resampling.BILINEAR) for name in names)
-    return b"".join(_in_channels(image, channels, guessed).tobytes() for image in images)
-
-
-def _in_channels(image: Image.Image, channels: int, guessed: bool) -> Image.Image:
-    mode = "L" if channels == 1 else "RGB"
-    if guessed and (image.mode, mode) == ("RGB", "L"):
-        raise _ColourError
-    return image if image.mode == mode else image.convert(mode)
+def _work(first: int) -> bytes:
+    return _inherited[0](first)

@@ -1,16 +1,18 @@
-"""Where images get their targets from: the folders that they are in, or the table metadata.csv beside them."""
+"""Where images get their targets from: their folders, the table metadata.csv beside them, or their own fields."""
 
+import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 
 from paceline.formats.files.archives import split_named, wrapper_of
 from paceline.formats.files.streams import DataError
-from paceline.formats.inspection import METADATA
-from paceline.formats.rules import Since
+from paceline.formats.rules import RULES, Since
+from paceline.formats.shards import CLASS, ShardLayout, is_metadata
 from paceline.formats.tables.columns import column_finder
 from paceline_trainers.data.cache import Decoded, NumpyArray
 from paceline_trainers.data.description import some
@@ -52,6 +54,34 @@ def folder_labels(names: list[str], origin: str, required: bool, partial: bool, 
     return Decoded(np.array([path[0] if path[1:] else "" for path in paths]), origin, place=names.__getitem__)
 
 
+def shard_labels(paths: list[str], layout: ShardLayout, origin: str, required: bool, partial: bool) -> Decoded | None:
+    """For images in tars whose fields give no target, the classes that their folders give."""
+    folders = {path.rpartition("/")[0] for path in paths}
+    if not any(folders) or (layout.images and len(folders) == 1):
+        if not required:
+            return None
+        named = f"name one of the fields {some(layout.columns)} in data.target; or " * bool(layout.columns)
+        raise DataError(f"{origin} has no classes; {named}give each sample a .cls file with its class")
+    return folder_labels(paths, origin, required, partial, RULES)
+
+
+def holds_classes(layout: ShardLayout, columns: list[str], values: Sequence[Any]) -> bool:
+    """Whether the format itself says that the one column has a class in each row."""
+    named = len(columns) == 1 and (columns[0] in layout.labels or (columns[0] == CLASS and not layout.is_parquet))
+    return named and not any(isinstance(each, list | dict) for each in values)
+
+
+def field_classes(values: Sequence[Any], are_names: bool, origin: str, names: Sequence[str], partial: bool) -> Decoded:
+    """Unless they are `partial`, the rows with no class are left out."""
+    words = np.array(["" if each is None else str(each) for each in values], str)
+    found = Decoded(words, origin, place=names.__getitem__, coded=True)
+    if not partial:
+        found = found.only((words != "") & (are_names | (words != "-1")))
+    distinct = np.unique(found.values).tolist()
+    are_numbers = not are_names and all(re.fullmatch(r"-1|0|[1-9][0-9]{0,17}", each) for each in distinct)
+    return replace(found, values=found.values.astype(np.int64)) if are_numbers else found
+
+
 def _are_no_classes(paths: list[list[str]]) -> bool:
     """Whether the top folders are named after splits, or have the same folders of images below them."""
     inner: dict[str, set[str]] = defaultdict(set)
@@ -70,7 +100,7 @@ def _are_no_classes(paths: list[list[str]]) -> bool:
 
 
 def metadata_among(others: list[str], origin: str) -> str | None:
-    found = [name for name in others if PurePosixPath(name).name.lower() in METADATA]
+    found = list(filter(is_metadata, others))
     if len(found) > 1:
         raise DataError(f"{origin} has {some(found)}; make each one's folder a dataset, or join them into one")
     return found[0] if found else None
