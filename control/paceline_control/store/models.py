@@ -197,6 +197,12 @@ class Job(Labelled):
     devices: Mapped[int]
     min_devices: Mapped[int | None]
     accelerator: Mapped[str]
+    needs: Mapped[Json | None]
+    """What else it asks of its workers, as fields of the scheduler's `Needs`."""
+    disk_bytes: Mapped[int] = mapped_column(default=0)
+    """The room that its inputs take on a worker."""
+    unfit: Mapped[Json] = mapped_column(default=dict)
+    """By their names, the workers that have turned it down, each with its reason."""
 
     state: Mapped[State]
     reason: Mapped[str | None]
@@ -357,6 +363,15 @@ class Worker(Base):
     device_platforms: Mapped[list[str]] = mapped_column(default=list)
     """Each device's platform, if they are not all alike."""
     threads: Mapped[int]
+    labels: Mapped[Json] = mapped_column(default=dict)
+    cpus: Mapped[int] = mapped_column(default=0)
+    memory: Mapped[int] = mapped_column(default=0)
+    gpu_memory: Mapped[list[int]] = mapped_column(default=list)
+    disk_bytes: Mapped[int | None]
+    runs_own_code: Mapped[bool] = mapped_column(default=True)
+    pool: Mapped[str | None]
+    pilot: Mapped[str | None]
+    """It is cleared when its pilot is requeued, and so is to have another worker."""
     draining: Mapped[bool] = mapped_column(default=False)
     faulty_devices: Mapped[Json] = mapped_column(default=dict)
     """Why each device that is out of service is so, by its index."""
@@ -366,6 +381,30 @@ class Worker(Base):
     seen_at: Mapped[float]
     lost_allocations: Mapped[list[Json]] = mapped_column(default=list)
     """Those that it held when its lease last lapsed, each with its `seen_at` of then."""
+
+
+class Pool(Base):
+    """A process that starts workers, as it last reported. It is changed only under the lock of the `Round`."""
+
+    __tablename__ = "pools"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    token: Mapped[str]
+    info: Mapped[Json]
+    """Its `PoolInfo`."""
+    replaced: Mapped[list[str]] = mapped_column(default=list)
+    """The ids of its last few processes."""
+    sample: Mapped[Json | None]
+    """The `WorkerInfo` of its latest worker, which the next are taken to be like."""
+    pilots: Mapped[list[Json]] = mapped_column(default=list)
+    """Each `Pilot`, with the time `since` which it has had its state."""
+    wanted: Mapped[int] = mapped_column(default=0)
+    """How many workers should be on their way."""
+    surplus_since: Mapped[float | None]
+    """Since when more have been."""
+    fault: Mapped[str | None]
+    failing_since: Mapped[float | None]
+    seen_at: Mapped[float]
 
 
 class Drain(Base):
@@ -629,3 +668,5 @@ class Round(Base):
     ran_at: Mapped[float]
     served_at: Mapped[float] = mapped_column(default=0)
     """When an API last ran one. While none does, workers that have only a token cannot renew their leases."""
+    awaited: Mapped[list[str]] = mapped_column(default=list)
+    """The ids of the workers that may not leave for idleness, as a job is about to use them."""
