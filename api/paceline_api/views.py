@@ -36,7 +36,15 @@ class Listing(BaseModel, Generic[Item]):
     next: str | None = None
 
 
+class PreparingView(BaseModel):
+    activity: Literal["checking", "downloading", "indexing"]
+    field: str = Field(description="Where the spec names the dataset.")
+    done_bytes: int
+    total_bytes: int
+
+
 class ProgressView(BaseModel):
+    preparing: PreparingView | None = Field(None, description="What a worker does with the data before the first step.")
     epoch: int = 0
     step: int = 0
     total_steps: int | None = None
@@ -158,8 +166,11 @@ class CheckpointView(View):
         return view
 
 
-class FileView(StoredFile):
+class FileView(BaseModel):
     name: str
+    size: int
+    sha256: str | None = Field(None, description="Registering reads no file, and so gives a `version` instead.")
+    version: str | None = Field(None, description="Its ETag, or its size and time of change.")
 
 
 class DatasetView(View, Inspection):

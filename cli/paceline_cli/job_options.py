@@ -1,5 +1,6 @@
 """How `run` and `submit` make a spec: from a file, or from the command after `--`."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,7 +22,13 @@ Assignments = Annotated[
 ]
 Devices = Annotated[int | None, typer.Option(help="How many devices the job gets.", show_default="1")]
 Inputs = Annotated[
-    list[str] | None, _repeated("--input", "NAME=PATH", "Data for the command, as the folder $PACELINE_INPUT_NAME.")
+    list[str] | None,
+    _repeated(
+        "--input",
+        "NAME=PATH",
+        "Data for the command, as the folder $PACELINE_INPUT_NAME. Add ,at=PATH to have it in the working folder too, "
+        "or ,copy=false to get the address of a dataset in S3.",
+    ),
 ]
 Packages = Annotated[list[str] | None, _repeated("--package", "P", "A package to install, or a requirements file.")]
 Variables = Annotated[list[str] | None, _repeated("--env", "NAME=VALUE", "An environment variable.")]
@@ -40,7 +47,9 @@ def spec_and_overrides(
     from paceline.spec.overrides import parse_overrides
 
     overrides: dict[str, Any] = {} if devices is None else {"resources.devices": devices}
-    overrides |= {f"inputs.{name}": value for name, value in _pairs("--input", "NAME=PATH", inputs)}
+    for name, value in _pairs("--input", "NAME=PATH", inputs):
+        overrides[f"inputs.{name}"], *options = re.split(r",(at|copy)=", value)
+        overrides |= {f"inputs.{name}.{key}": each for key, each in zip(options[::2], options[1::2], strict=True)}
     overrides |= {f"env.{name}": value for name, value in _pairs("--env", "NAME=VALUE", variables)}
     overrides |= {field: value for field, value in (("packages", packages), ("secrets", secrets)) if value}
     overrides |= parse_overrides(assignments or [])

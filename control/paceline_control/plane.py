@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import IO
+from typing import IO, NamedTuple
 
 from paceline.errors import ConflictError, MissingObjectError, NotFoundError
 from paceline.plane.interface import Assignment, ControlPlane, Json, ListedInput, Order, Ticket, WorkerInfo
@@ -16,7 +16,8 @@ from paceline.spec import parse_job
 from paceline.states import Outcome
 from paceline_control.services import Services
 from paceline_control.storage import Storage
-from paceline_control.store.contents import garbage, inputs, pretrained
+from paceline_control.store.contents import garbage, indexes, inputs, pretrained
+from paceline_control.store.contents.datasets import is_versioned, listing_key
 from paceline_control.store.database import DatabaseDownError
 from paceline_control.store.models import Dataset
 from paceline_control.store.queue.attempts import Claim
@@ -26,11 +27,19 @@ FENCE_SECONDS = 5.0
 FORGET_SECONDS = 600.0
 
 
+class _Readable(NamedTuple):
+    """An input, with the keys of its objects. Those of a dataset that `is_versioned` are in its listing instead."""
+
+    owner: str
+    dataset: Dataset | None
+    keys: set[str]
+
+
 @dataclass
 class _Reach:
     checked_at: float
-    inputs: dict[str, tuple[str | None, set[str]]] = field(default_factory=dict)
-    """By their fields, each one's source and the keys of its objects."""
+    inputs: dict[str, _Readable] = field(default_factory=dict)
+    """By their fields."""
 
 
 class StorePlane(ControlPlane):
@@ -74,11 +83,14 @@ class StorePlane(ControlPlane):
             if not (found := inputs.find(session, ticket.job_id, field)):
                 return None
         row, dataset = found
-        listing = ListedInput(row.files)
+        listing = ListedInput(row.files, size=row.size)
         if dataset:
-            files = self._services.datasets.objects(dataset)
-            listing = ListedInput(files, dataset.name, dataset.sha256, dataset.by_hash, dataset.source)
-        reach.inputs[field] = listing.source, {file["key"] for file in listing.files.values()}
+            key = listing_key(dataset.id) if is_versioned(dataset) else None
+            files = {} if key else self._services.datasets.objects(dataset)
+            listing = ListedInput(
+                files, dataset.name, dataset.sha256, dataset.by_hash, dataset.source, key, dataset.version, dataset.size
+            )
+        reach.inputs[field] = _Readable(row.owner, dataset, {file["key"] for file in listing.files.values()})
         return listing
 
     def stored_models(self, ticket: Ticket, repository: str) -> list[str]:
@@ -109,8 +121,23 @@ class StorePlane(ControlPlane):
     def size(self, ticket: Ticket, field: str | None, key: str) -> int:
         return self._store_of(ticket, field, key).size(key)
 
-    def read(self, ticket: Ticket, field: str | None, key: str, start: int, stop: int) -> bytes:
-        return b"".join(self._store_of(ticket, field, key).read(key, start, stop))
+    def read(
+        self, ticket: Ticket, field: str | None, key: str, start: int, stop: int, version: str | None = None
+    ) -> bytes:
+        return b"".join(self._store_of(ticket, field, key, version).read(key, start, stop, version))
+
+    def read_index(self, ticket: Ticket, field: str, name: str) -> bytes:
+        key = indexes.key_of(*self._indexed(ticket, field), name)
+        return b"".join(self._storage.read(key, 0, self._storage.size(key)))
+
+    def write_index(self, ticket: Ticket, field: str, name: str, file: IO[bytes]) -> None:
+        indexes.put(self._storage, *self._indexed(ticket, field), name, file)
+
+    def _indexed(self, ticket: Ticket, field: str) -> tuple[str, str]:
+        """The dataset's id, and the job's owner."""
+        if not ((found := self._readable(ticket, field)) and found.dataset):
+            raise MissingObjectError(f"the job has no dataset as {field}")
+        return found.dataset.id, found.owner
 
     def has_objects(self, ticket: Ticket) -> bool:
         self._reach(ticket)
@@ -138,14 +165,24 @@ class StorePlane(ControlPlane):
     def abandon(self, ticket: Ticket) -> None:
         Claim(self._database, ticket).abandon_objects()
 
-    def _store_of(self, ticket: Ticket, field: str | None, key: str) -> Storage:
+    def _readable(self, ticket: Ticket, field: str | None) -> _Readable | None:
         reach = self._reach(ticket)
         if field and field not in reach.inputs:
             self.input(ticket, field)
-        source, keys = reach.inputs.get(field or "", (None, set()))
-        if not (key in keys if field else garbage.is_of_job(key, ticket.job_id)):
+        return reach.inputs.get(field or "")
+
+    def _store_of(self, ticket: Ticket, field: str | None, key: str, version: str | None = None) -> Storage:
+        """A listed file is reached only by its version, as its name may have come to be a link to anything."""
+        _, dataset, keys = self._readable(ticket, field) or ("", None, set())
+        if dataset and is_versioned(dataset):
+            if not version and key == listing_key(dataset.id):
+                return self._storage
+            is_its = (file := self._services.datasets.versions(dataset.id).find(key)) and file.version == version
+        else:
+            is_its = not version and (key in keys if field else garbage.is_of_job(key, ticket.job_id))
+        if not is_its:
             raise MissingObjectError(f"the object store has no {key}")
-        return _registered(source) if source else self._storage
+        return _registered(dataset.source) if dataset and dataset.source else self._storage
 
     def _reach(self, ticket: Ticket) -> _Reach:
         """While the database is down, an attempt keeps what it could reach."""

@@ -7,13 +7,15 @@ from urllib.parse import unquote, urlsplit
 
 from paceline.errors import MissingObjectError
 from paceline.formats.files.archives import check_name, is_junk
+from paceline.formats.files.folders import target_of
+from paceline.formats.files.ranged import Listing
 from paceline.settings import Settings
 from paceline.spec import SpecError
 from paceline_control.storage import Storage
 
 
-def open_source(location: str, settings: Settings) -> tuple[str, Storage, list[str]]:
-    """The location's URL, its store, and the names of its files. It is not looked at unless it is allowed."""
+def open_source(location: str, settings: Settings) -> tuple[str, Storage, Listing]:
+    """The location's URL, its store, and its files, none of which is read. It is not looked at unless it is allowed."""
     roots = [root for root in map(_parts, settings.data_roots) if root]
     if not (parts := _parts(location)) or not _within(parts, roots):
         allowed = ", ".join(settings.data_roots) or "nothing"
@@ -24,18 +26,21 @@ def open_source(location: str, settings: Settings) -> tuple[str, Storage, list[s
     url = Path(*parts).as_uri() if parts[0] == "/" else f"s3://{'/'.join(parts[1:])}"
     try:
         source = Storage(url, create=False)
-        names = sorted(itertools.islice(source.keys(skip=is_junk), settings.max_files + 1))
+        files = list(itertools.islice(source.files(skip=is_junk), settings.max_files + 1))
     except MissingObjectError:
-        names = []
-    if not 1 <= len(names) <= settings.max_files:
+        files = []
+    if not 1 <= len(files) <= settings.max_files:
         raise SpecError({"source": f"must be a folder or a prefix with 1 to {settings.max_files:,} files"})
-    for name in names if parts[0] == "/" else []:
+    for name, _, version in files if parts[0] == "/" else []:
         check_name(name)
-        if not _within(target := Path(*parts, name).resolve().parts, roots):
+        if not (target := target_of(version)):
+            continue
+        if not _within(steps := Path(target).parts, roots):
             raise SpecError({"source": f"{name} is a link that leads out of PACELINE_DATA_ROOTS"})
-        if _within(target, private):
-            raise SpecError({"source": f"{name} is a link to the service's own files"})
-    return url, source, names
+        # A job that reads the file where it lies sees the folder that it is in.
+        if _within(steps, private) or any(_within(place, [steps[:-1]]) for place in private):
+            raise SpecError({"source": f"{name} is a link to the service's own files, or to a folder that has them"})
+    return url, source, Listing.of(files)
 
 
 def _private(settings: Settings) -> list[tuple[str, ...]]:

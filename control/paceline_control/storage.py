@@ -13,10 +13,12 @@ from typing import IO
 from urllib.parse import unquote, urlsplit
 
 import obstore
-from obstore.exceptions import BaseError, InvalidPathError, PermissionDeniedError
+from obstore.exceptions import BaseError, InvalidPathError, PermissionDeniedError, PreconditionError
 from obstore.store import S3Store
 
-from paceline.errors import NO_ROOM, MissingObjectError, OutageError, PacelineError
+from paceline.errors import NO_ROOM, ChangedObjectError, MissingObjectError, OutageError, PacelineError
+from paceline.formats.files.folders import read_version, walk
+from paceline.formats.files.ranged import ListedFile
 from paceline.formats.files.streams import BLOCK_BYTES, seekable
 
 MAX_PARTS = 10_000  # S3's limit for one object
@@ -88,24 +90,14 @@ class _Folder:
     def size(self, key: str) -> int:
         return (self._path / key).stat().st_size
 
-    def read(self, key: str, start: int, stop: int) -> bytes:
+    def read(self, key: str, start: int, stop: int, version: str | None) -> bytes:
+        if version:
+            return read_version(str(self._path / key), version, start, stop)
         with (self._path / key).open("rb") as file:
             return os.pread(file.fileno(), stop - start, start)
 
-    def keys(self, skip: Callable[[str], bool]) -> Iterator[str]:
-        pending = [("", {self._path.stat().st_ino})]
-        while pending:
-            prefix, above = pending.pop()
-            with os.scandir(self._path / prefix) as entries:
-                for entry in entries:
-                    if skip(key := prefix + entry.name):
-                        continue
-                    if os.path.isfile(entry):  # noqa: PTH113 - Path's raises for some broken links
-                        yield key
-                    elif os.path.isdir(entry):  # noqa: PTH112
-                        if entry.is_symlink() and entry.stat().st_ino in above:
-                            raise UnreachableObjectError(f"{key} is a link to a folder that it is in")
-                        pending.append((f"{key}/", above | {entry.stat().st_ino}))
+    def files(self, skip: Callable[[str], bool]) -> Iterator[ListedFile]:
+        return map(ListedFile._make, walk(self._path, skip))
 
     def folders(self, prefix: str) -> list[str]:
         if not (self._path / prefix).is_dir():
@@ -115,6 +107,11 @@ class _Folder:
     def delete(self, prefix: str) -> None:
         shutil.rmtree(self._path / prefix, ignore_errors=True)  # all that can go, before what cannot is reported
         shutil.rmtree(self._path / prefix)
+
+
+def _tag(e_tag: str | None) -> str:
+    """As `If-Match` takes it. Some stores list it without its quotes."""
+    return '"{}"'.format((e_tag or "").strip('"'))
 
 
 class _Bucket:
@@ -134,14 +131,20 @@ class _Bucket:
     def size(self, key: str) -> int:
         return obstore.head(self._store, key)["size"]
 
-    def read(self, key: str, start: int, stop: int) -> bytes:
-        return bytes(obstore.get_range(self._store, key, start=start, end=stop))
+    def read(self, key: str, start: int, stop: int, version: str | None) -> bytes:
+        if not version:
+            return bytes(obstore.get_range(self._store, key, start=start, end=stop))
+        with suppress(PreconditionError):
+            answer = obstore.get(self._store, key, options={"range": (start, stop), "if_match": version})
+            if _tag(answer.meta["e_tag"]) == version:  # a store may ignore the condition
+                return bytes(answer.bytes())
+        raise ChangedObjectError(f"{key} has changed")
 
-    def keys(self, skip: Callable[[str], bool]) -> Iterator[str]:
-        for batch in obstore.list(self._store):
+    def files(self, skip: Callable[[str], bool]) -> Iterator[ListedFile]:
+        for batch in obstore.list(self._store, chunk_size=1000):
             for each in batch:
                 if each["path"] and not skip(each["path"]) and self._is_file(each["path"], each["size"]):
-                    yield each["path"]
+                    yield ListedFile(each["path"], each["size"], _tag(each["e_tag"]))
 
     def _is_file(self, key: str, size: int) -> bool:
         """A folder's marker is an empty object. It is listed without its closing slash, and no object has that key."""
@@ -187,21 +190,24 @@ class Storage:
         with _translated(key):
             return self._backend.size(key)
 
-    def read(self, key: str, start: int, stop: int) -> Iterator[bytes]:
-        """Bytes `start` to `stop`. Each block is its own request, so a slow reader meets no timeout."""
+    def read(self, key: str, start: int, stop: int, version: str | None = None) -> Iterator[bytes]:
+        """Bytes `start` to `stop`. Each block is its own request, so a slow reader meets no timeout.
+
+        Raises ChangedObjectError if the object no longer has the `version` that `files` gave.
+        """
         for offset in range(start, stop, READ_BYTES):
             with _translated(key):
-                block = self._backend.read(key, offset, min(stop, offset + READ_BYTES))
+                block = self._backend.read(key, offset, min(stop, offset + READ_BYTES), version)
             yield block
 
     def open(self, key: str) -> IO[bytes]:
         """An object as a file in which one can seek."""
         return seekable(lambda start, stop: next(self.read(key, start, stop)), self.size(key), buffer=1 << 20)
 
-    def keys(self, skip: Callable[[str], bool] = lambda _: False) -> Iterator[str]:
-        """Every object's key, in no order, but for the files and folders that `skip` picks."""
+    def files(self, skip: Callable[[str], bool] = lambda _: False) -> Iterator[ListedFile]:
+        """Every object, in no order, but for the files and folders that `skip` picks."""
         with _translated(""):
-            yield from self._backend.keys(skip)
+            yield from self._backend.files(skip)
 
     def folders(self, prefix: str) -> list[str]:
         """The prefixes directly below `prefix`."""

@@ -59,6 +59,8 @@ class Settings(BaseSettings, Limits):
     transfer_seconds: float = Field(60, ge=1, le=86_400)
     """How long a request's body may stall, and how long a checkpoint is kept after a download of it."""
     cache_bytes: ByteSize = ByteSize(50 << 30)
+    stream_cache_bytes: ByteSize = ByteSize(10 << 30)
+    """The most that a job keeps of streamed data, on each worker."""
 
     @field_validator("home")
     @classmethod

@@ -66,6 +66,8 @@ class Outcome(StrEnum):
     FINISHED = "finished"
     FAILED = "failed"
     """A fault that would repeat."""
+    UNFIT = "unfit"
+    """A fault that would repeat on this worker, which lacks the room or the data. The job tries another, if any."""
     STOPPED = "stopped"
     """It was asked to stop, or its worker is shutting down."""
     DEVICE_FAULT = "device_fault"

@@ -76,7 +76,7 @@ def test_only_what_lies_within_the_operators_roots_can_be_registered(http, tmp_p
         assert "PACELINE_DATA_ROOTS" in register(source).json()["detail"], source
     assert register("allowed/absent").status_code == 422
     dataset = register("allowed/fine").json()
-    assert (dataset["sha256"], list(dataset["arrays"])) == (hashlib.sha256(TABLE).hexdigest(), ["x", "label"])
+    assert (dataset["size"], list(dataset["arrays"])) == (len(TABLE), ["x", "label"])
     assert http.delete(f"/v1/datasets/{dataset['id']}").status_code == 204
 
 

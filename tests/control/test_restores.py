@@ -93,7 +93,7 @@ def test_a_backup_of_a_home_that_is_not_upgraded_yet_leaves_its_stored_key_out(l
 
 def test_a_backup_that_is_stopped_at_any_file_is_refused_at_every_start(live, tmp_path, monkeypatch):
     copy = shutil.copy2
-    for files in range(len(list(live.storage.keys()))):
+    for files in range(len(list(live.storage.files()))):
         left = iter(range(files))
 
         def dying(source, target, left=left):
@@ -125,7 +125,7 @@ def copy_as_released(live, out):
 def test_a_released_backup_restores_only_with_every_object_whole(live, tmp_path, monkeypatch, harm):
     monkeypatch.setattr(restores, "BATCH", 1)
     add_dataset(live)
-    for number, key in enumerate(live.storage.keys()):
+    for number, (key, *_) in enumerate(live.storage.files()):
         harm((out := copy_as_released(live, tmp_path / str(number))) / "objects" / key)
         for _ in range(2):
             with pytest.raises(PacelineError, match=f"incomplete backup.*{key}"):

@@ -64,7 +64,7 @@ def test_an_embedded_service_moves_a_stored_key_to_its_home_and_the_old_key_open
     old_key = store_as_released(before)
     service = embedded(tmp_path)
     assert (service.secrets.values("admin", ["OLD"]), service.channels.url("chat")) == ({"OLD": "old"}, HOOK)
-    assert list(service.storage.keys()) == []
+    assert list(service.storage.files()) == []
     sealed = bytes.fromhex(service.secrets.all("admin")[0].ciphertext)
     with pytest.raises(InvalidTag):
         AESGCM(old_key).decrypt(sealed[:12], sealed[12:], b"admin\0OLD")
@@ -76,14 +76,14 @@ def test_a_cluster_keeps_its_stored_key_until_it_is_given_one_and_then_every_pro
         keyless.take_over()
     with pytest.raises(PacelineError, match="run `paceline migrate`"):
         keyless.check_taken_over()
-    assert list(keyless.storage.keys()) == ["keys/secrets.key"]
+    assert [file.name for file in keyless.storage.files()] == ["keys/secrets.key"]
 
     process("ours").take_over()
     api, worker = process("ours"), process("ours")
     api.check_taken_over()
     api.secrets.put("admin", "NEW", "new")
     assert worker.secrets.values("admin", ["OLD", "NEW"]) == {"OLD": "old", "NEW": "new"}
-    assert (list(api.storage.keys()), api.cipher.fault()) == ([], None)
+    assert (list(api.storage.files()), api.cipher.fault()) == ([], None)
 
 
 def test_a_stored_key_outlasts_a_migration_that_fails_before_the_new_key_is_kept(tmp_path):

@@ -59,7 +59,7 @@ def test_any_relative_path_names_an_object(storage):
     for name in names:
         storage.put(f"job/{name}", io.BytesIO(name.encode()))
     assert [storage.open(f"job/{name}").read().decode() for name in names] == names
-    assert set(storage.keys(skip=lambda key: key == "ready")) == {f"job/{name}" for name in names}
+    assert {file.name for file in storage.files(skip=lambda key: key == "ready")} == {f"job/{name}" for name in names}
     with pytest.raises(UnreachableObjectError, match=r"\.\./outside"):
         storage.put("../outside", io.BytesIO())
 

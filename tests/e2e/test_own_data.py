@@ -107,7 +107,7 @@ def test_a_registered_folder_trains_where_it_lies_and_a_later_change_is_noticed(
     service.client.register(str(folder), "changing")
     (folder / "t.csv").write_text(CLEAN)
     error = service.client.wait(service.client.submit(WINE | {"data": "changing"})["id"], 60)["error"]
-    assert error == {"kind": "data", "message": "t.csv has changed since it was registered"}
+    assert (error["kind"], f"{folder}/t.csv has changed since" in error["message"]) == ("data", True)
 
 
 def test_a_registered_s3_prefix_trains_and_no_other_prefix_can_be_named(cluster):

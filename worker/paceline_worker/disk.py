@@ -72,6 +72,8 @@ class Disk:
         """By each folder and the time of its last use. An environment of packages has too many files to count often."""
         for folder in (home, self._scratch, self._cache):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.room = 0
+        """What one job could have, if it were alone and the cache were emptied for it. `tidy` keeps it up to date."""
 
     @contextmanager
     def scratch(self, name: str | None = None) -> Iterator[Path]:
@@ -135,10 +137,35 @@ class Disk:
         for lock in self._scratch.glob("*.lock"):
             if _remove_if_unused(lock.with_suffix("")):
                 lock.unlink(missing_ok=True)
+        sizes = self._oldest_first()
+        excess = sum(sizes.values()) - self._cache_bytes
+        for folder in list(sizes):
+            if excess > 0 and _remove_if_unused(folder):
+                excess -= sizes.pop(folder)
+        found = shutil.disk_usage(self._cache).free + sum(sizes.values())
+        self.room = max(found, self.room) if self.is_shared() else found  # what attempts hold is not counted
+
+    def make_room(self, size: int, own: tuple[str, ...]) -> int:
+        """Evict until so many bytes are free, or in the folders whose keys begin as `own`. Returns how many are."""
+        if (free := shutil.disk_usage(self._cache).free) >= size:
+            return free
+        sizes = self._oldest_first()
+        held = sum(_size(folder) for folder in sizes if folder.name.startswith(own))
+        others = {folder: each for folder, each in sizes.items() if not folder.name.startswith(own)}
+        if (most := free + held + sum(others.values())) < size:
+            return most
+        for folder in others:
+            if shutil.disk_usage(self._cache).free + held < size:
+                _remove_if_unused(folder)
+        return shutil.disk_usage(self._cache).free + held
+
+    def is_shared(self, own: Path | None = None) -> bool:
+        """Whether any attempt has scratch space, other than that with the folder `own`."""
+        return any(lock.with_suffix("") != own for lock in self._scratch.glob("*.lock"))
+
+    def _oldest_first(self) -> dict[Path, int]:
+        """The cached folders, with their sizes."""
         folders = [path for path in self._cache.iterdir() if path.is_dir() and _lock_of(path).exists()]
         uses = sorted(((folder, _lock_of(folder).stat().st_mtime_ns) for folder in folders), key=lambda use: use[1])
-        self._sizes = {use: self._sizes.get(use) or _size(use[0]) for use in uses}
-        excess = sum(self._sizes.values()) - self._cache_bytes
-        for (folder, _), size in self._sizes.items():
-            if excess > 0 and _remove_if_unused(folder):
-                excess -= size
+        self._sizes = sizes = {use: self._sizes.get(use) or _size(use[0]) for use in uses}
+        return {folder: size for (folder, _), size in sizes.items()}

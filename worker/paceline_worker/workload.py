@@ -9,9 +9,24 @@ from typing import Any
 from pydantic import BaseModel
 
 from paceline.formats.checkpoint import StoredFile
+from paceline.formats.files.ranged import ListedFile
 from paceline.formats.limits import Limits
 from paceline_worker.messages import Message
 from paceline_worker.runtime.forkserver import ForkServer
+
+
+class Streamed(BaseModel):
+    """How ranks reach a dataset that is not copied."""
+
+    field: str
+    listing: Path
+    socket: Path
+    folder: Path | None
+    """Where its files lie, if this worker sees them."""
+    zip: ListedFile | None
+    """The dataset's one file, if the listed files lie within that."""
+    cache: Path
+    cache_bytes: int
 
 
 class LocalDataset(BaseModel):
@@ -19,7 +34,12 @@ class LocalDataset(BaseModel):
     cache: Path
     files: dict[str, Path] = {}
     folder: Path | None = None
-    """Its files under their own names, with a zip unpacked, for a spec that `unpacks_uploads`."""
+    """Its files under their own names, with a zip unpacked, for a spec that `unpacks_uploads`; or where they lie."""
+    address: str | None = None
+    """In S3, for a script that reads it from there."""
+    streamed: Streamed | None = None
+    mounts: list[Path] = []
+    """What a sandbox must show of it."""
 
 
 class Rendezvous(BaseModel):

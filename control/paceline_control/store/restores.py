@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from paceline.errors import MissingObjectError, PacelineError
 from paceline_control.storage import Storage
 from paceline_control.store import fingerprints
-from paceline_control.store.contents.datasets import file_key, listing_key
+from paceline_control.store.contents.datasets import file_key, is_versioned, listing_key
 from paceline_control.store.database import Database
 from paceline_control.store.models import Allocation, Backup, Checkpoint, CodeFile, Dataset, Input
 
@@ -70,7 +70,9 @@ def _place(session: Session) -> str:
 def _objects(database: Database, storage: Storage, excused: set[str]) -> Iterator[_Listed]:
     for dataset in _rows(database, Dataset):
         files = dataset.files
-        if dataset.file_count > len(files):
+        if is_versioned(dataset):
+            yield _Listed(listing_key(dataset.id), 1)
+        elif dataset.file_count > len(files):
             try:
                 files = json.load(storage.open(listing_key(dataset.id)))
             except (MissingObjectError, ValueError):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Field,
     TypeAdapter,
     ValidatorFunctionWrapHandler,
@@ -78,6 +79,43 @@ def _input_name(name: str) -> str:
     return name
 
 
+def _tidy(path: Any) -> Any:
+    return path.removeprefix("./").rstrip("/") if isinstance(path, str) else path
+
+
+class InputSpec(Section):
+    shorthand = "dataset"
+
+    dataset: Name
+    at: Annotated[FileName | None, BeforeValidator(_tidy)] = Field(
+        None, exclude_if=is_empty, description="A path in the working folder at which it also appears."
+    )
+    copied: bool = Field(
+        True, alias="copy", description="With false, the variable has the address of data that is registered in S3."
+    )
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    @model_validator(mode="after")
+    def _has_files_to_show(self) -> Self:
+        if self.at and not self.copied:
+            refuse({("at",): "give this or `copy: false`, not both, as an address in S3 is no folder"})
+        return self
+
+
+_NAME = TypeAdapter[str](Name, config=Section.model_config)
+
+
+def _name_or_section(value: Any, _: ValidatorFunctionWrapHandler) -> str | InputSpec:
+    # By hand, as a union would report one error for each of its members.
+    return InputSpec.model_validate(value) if isinstance(value, dict | InputSpec) else _NAME.validate_python(value)
+
+
+def _overlap(path: str, other: str) -> bool:
+    return f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/")
+
+
+Input = Annotated[str | InputSpec, WrapValidator(_name_or_section)]
 Command = Annotated[str | list[str], WrapValidator(_line_or_words)]
 Expression = Annotated[Word, Field(max_length=1000), AfterValidator(_has_a_value)]
 
@@ -91,10 +129,12 @@ class _Command(Section):
     )
     code: Name | None = Field(None, description="The working folder.")
     git: GitSpec | None = Field(None, exclude_if=is_empty, description="Where the code came from.")
-    inputs: Annotated[dict[Annotated[str, AfterValidator(_input_name)], Name], OR_EMPTY] = Field(
+    inputs: Annotated[dict[Annotated[str, AfterValidator(_input_name)], Input], OR_EMPTY] = Field(
         {}, max_length=100, description="Datasets. Each becomes a folder, named by PACELINE_INPUT_NAME."
     )
-    output: FileName | None = Field(None, description="A path in the working folder to use as the output folder.")
+    output: Annotated[FileName | None, BeforeValidator(_tidy)] = Field(
+        None, description="A path in the working folder to use as the output folder."
+    )
     metrics: Annotated[dict[Name, Expression], BeforeValidator(_quick_to_compile), OR_EMPTY] = Field(
         {}, max_length=50, description="For each metric, a regular expression that finds it in the output."
     )
@@ -111,23 +151,6 @@ class ScriptSpec(WorkloadSpec, _Command):
 
     runner = "paceline_worker.workloads.scripts.workload:Script"
     unpacks_uploads = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tidy_output(cls, value: Any) -> Any:
-        if isinstance(value, dict) and isinstance(output := value.get("output"), str):
-            return value | {"output": output.removeprefix("./").rstrip("/")}
-        return value
-
-    @model_validator(mode="after")
-    def _standalone_is_one_machine(self) -> Self:
-        for command in filter(None, (self.command, self.resume_command)):
-            line = command if isinstance(command, str) else " ".join(command)
-            if (launcher := _TORCHRUN.search(line)) and _ONE_MACHINE.search(line, launcher.end()):
-                if (self.resources.max_workers or 1) > 1:
-                    refuse({("resources", "max_workers"): "must be 1, as the command keeps torchrun to one machine"})
-                self.resources = self.resources.replace(max_workers=1)
-        return self
 
     @model_validator(mode="after")
     def _fits_a_script(self) -> Self:
@@ -146,8 +169,33 @@ class ScriptSpec(WorkloadSpec, _Command):
         for name in self.inputs:
             if (other := names.setdefault(input_variable(name), name)) != name:
                 wrong["inputs", name] = f'would have the same variable as "{other}"'
+        taken = {self.output: "output"} if self.output else {}
+        for name, path in self.places.items():
+            if clashes := [field for other, field in taken.items() if _overlap(path, other)]:
+                wrong["inputs", name, "at"] = f"overlaps {clashes[0]}; neither may lie within the other"
+            taken[path] = f"inputs.{name}.at"
         refuse(wrong)
         return self
+
+    @property
+    def places(self) -> dict[str, str]:
+        """By their names, the paths in the working folder at which inputs appear."""
+        return {name: each.at for name, each in self.inputs.items() if isinstance(each, InputSpec) and each.at}
+
+    def may_copy(self, role: str) -> bool:
+        return not isinstance(each := self._input(role), InputSpec) or each.copied
+
+    def _input(self, role: str) -> str | InputSpec | None:
+        return self.inputs.get(role.partition(".")[2])
+
+    def field_of(self, role: str) -> str:
+        return f"{role}.dataset" if isinstance(self._input(role), InputSpec) else role
+
+    def set_upload(self, role: str, dataset: str) -> None:
+        if isinstance(each := self._input(role), InputSpec):
+            each.dataset = dataset
+        else:
+            super().set_upload(role, dataset)
 
     @property
     def kind(self) -> str:
@@ -168,7 +216,9 @@ class ScriptSpec(WorkloadSpec, _Command):
         return self.grace_seconds
 
     def uploads(self) -> dict[str, str]:
-        inputs = {f"inputs.{name}": dataset for name, dataset in self.inputs.items()}
+        inputs = {
+            f"inputs.{name}": each if isinstance(each, str) else each.dataset for name, each in self.inputs.items()
+        }
         return inputs | ({"code": self.code} if self.code else {})
 
     def factories(self) -> list[str]:

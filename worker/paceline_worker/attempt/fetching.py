@@ -1,4 +1,4 @@
-"""Brings an attempt's datasets and its checkpoint to the local disk, and checks their hashes."""
+"""Brings an attempt's checkpoints to the local disk, and checks their hashes."""
 
 import hashlib
 import secrets
@@ -19,7 +19,7 @@ from paceline_worker.attempt.ranges import in_ranges
 from paceline_worker.status import EndedEarlyError
 
 _MOST_NAMED = 5
-_SAME_STORAGE = "do all processes have the same PACELINE_STORAGE_URL?"
+SAME_STORAGE = "do all processes have the same PACELINE_STORAGE_URL?"
 
 
 class Fetcher:
@@ -31,22 +31,7 @@ class Fetcher:
         try:
             return retry(partial(self._plane.input, self._ticket, field), self._check)
         except MissingObjectError as error:
-            raise EndedEarlyError(Outcome.LOST, f"{error}; {_SAME_STORAGE}") from None
-
-    def dataset(self, field: str, dataset: ListedInput, folder: Path) -> dict[str, Path]:
-        """Its files, in `folder` under their hashes."""
-        paths = {name: folder / file["sha256"] for name, file in dataset.files.items()}
-        fault = "has changed since it was registered" if dataset.source else "is damaged in the object store"
-        try:
-            for name, file in dataset.files.items():
-                if not (paths[name].exists() or self._fetch(field, file, paths[name])):
-                    raise EndedEarlyError(Outcome.FAILED, f"{name} {fault}", "data")
-        except MissingObjectError as error:
-            if dataset.source:
-                message = f"a file registered from {dataset.source} is gone, or this worker cannot see it: {error}"
-                raise EndedEarlyError(Outcome.FAILED, message, "data") from None
-            raise EndedEarlyError(Outcome.LOST, f"{error}; {_SAME_STORAGE}") from None
-        return paths
+            raise EndedEarlyError(Outcome.LOST, f"{error}; {SAME_STORAGE}") from None
 
     def newest_whole(self, checkpoints: Sequence[ListedCheckpoint], folder: Path) -> ListedCheckpoint | None:
         """Fetch the latest checkpoint that matches its hashes. The later ones are struck off."""
@@ -62,21 +47,21 @@ class Fetcher:
         # It has other objects after a restore, when those were copied later than the database that lists them.
         if checkpoints and not (seen_any or retry(partial(self._plane.has_objects, self._ticket), self._check)):
             # Likelier a worker that looks in the wrong place, so strike off nothing.
-            raise EndedEarlyError(Outcome.LOST, f"its checkpoints are not in the object store; {_SAME_STORAGE}")
+            raise EndedEarlyError(Outcome.LOST, f"its checkpoints are not in the object store; {SAME_STORAGE}")
         for checkpoint_id, fault in faults.items():
             self._outbox.record(Damaged(checkpoint=checkpoint_id, cause=fault))
         return found
 
     def exactly(self, checkpoint: ListedCheckpoint, folder: Path) -> None:
         if any(self._checkpoint(None, checkpoint.files, folder).values()):
-            message = f"a worker could not fetch the checkpoint at step {checkpoint.step}; {_SAME_STORAGE}"
+            message = f"a worker could not fetch the checkpoint at step {checkpoint.step}; {SAME_STORAGE}"
             raise EndedEarlyError(Outcome.LOST, message)
 
     def warm_start(self, field: str, source: ListedInput, folder: Path) -> None:
         states = self._checkpoint(field, source.files, folder)
         if wrong := _told(states):
             if set(states.values()) == {"is missing"}:
-                raise EndedEarlyError(Outcome.LOST, f"for its warm start, {wrong}; {_SAME_STORAGE}")
+                raise EndedEarlyError(Outcome.LOST, f"for its warm start, {wrong}; {SAME_STORAGE}")
             raise EndedEarlyError(Outcome.FAILED, f"warm_start: {wrong}", "data")
 
     def _checkpoint(self, field: str | None, files: Json, folder: Path) -> dict[str, str]:
@@ -120,7 +105,6 @@ class Fetcher:
         return whole
 
     def _fetch(self, field: str | None, file: Json, path: Path) -> bool:
-        # A draft of its own, as another attempt may be fetching the same file into the cache.
         draft = path.with_name(f"draft-{secrets.token_hex(6)}")
         try:
             found = retry(partial(self._download, field, file["key"], draft), self._check, self._tell_of_outage)

@@ -12,6 +12,7 @@ from paceline.spec.decisions import Decisions, decided_between
 from paceline.states import Directive, Outcome
 from paceline_worker import messages
 from paceline_worker.attempt.outbox import Outbox
+from paceline_worker.inputs.serving import DataServer
 from paceline_worker.lines import MAX_LINE_CHARACTERS, Masker
 from paceline_worker.status import EndedEarlyError, ExitStatus
 from paceline_worker.workload import Workload
@@ -31,13 +32,16 @@ _PASSED_ON = (
 
 
 class Monitor:
-    def __init__(self, workload: Workload, spec: WorkloadSpec, outbox: Outbox, settings: Settings) -> None:
+    def __init__(
+        self, workload: Workload, spec: WorkloadSpec, outbox: Outbox, settings: Settings, data: DataServer
+    ) -> None:
         self.endings: dict[int, messages.Ended] = {}
         """Each rank's own account of how it ended."""
         self._workload = workload
         self._spec = spec
         self._outbox = outbox
         self._settings = settings
+        self._data = data
         self._seconds_left = (spec.time_limit_seconds or math.inf) - workload.launch.resumed.seconds
         self._grace = settings.grace_seconds + spec.stop_seconds
         self._mask = Masker(workload.launch.user.secrets.values())
@@ -46,7 +50,7 @@ class Monitor:
         self._compiling: dict[int, bool] = {}
         self._started = self._killed = False
         self._asked_at = self._limit_at = self._kill_at = math.inf
-        self._heard_at = time.monotonic()
+        self._heard_at = self._waited_at = time.monotonic()
 
     def run(self, directive: Callable[[], Directive]) -> ExitStatus:
         while self._living:
@@ -81,8 +85,15 @@ class Monitor:
             message = f"It was killed, as it did not stop within its grace of {grace:g} s. Its last checkpoint stands."
             self._outbox.event("killed", message)
             self._conclude(ExitStatus(Outcome.STOPPED), 0)
-        elif time.monotonic() - self._heard_at > stall:
+        elif self._has_stalled(stall):
             self._conclude(ExitStatus(Outcome.LOST, f"its ranks made no progress for {stall:g} s"), 0)
+
+    def _has_stalled(self, seconds: float) -> bool:
+        """To wait for streamed data is not to hang."""
+        is_quiet = time.monotonic() - max(self._heard_at, self._waited_at) > seconds
+        if self._data.is_awaited(seconds) or (is_quiet and self._data.was_awaited_elsewhere()):
+            self._waited_at, is_quiet = time.monotonic(), False
+        return is_quiet
 
     def _overstayed(self, since: float) -> bool:
         grace, clock = self._grace, time.monotonic()
@@ -113,6 +124,8 @@ class Monitor:
             case messages.Compiling():
                 self._compiling[rank] = message.is_busy
             case messages.Ended(outcome=outcome):
+                if outcome is Outcome.UNFIT and self._started:  # its data did fit, and room may be made for its files
+                    outcome = Outcome.LOST
                 self.endings[rank] = message
                 if outcome is not Outcome.FINISHED or rank == 0:  # only rank 0 knows that the results are written
                     orderly = outcome in (None, Outcome.FINISHED, Outcome.STOPPED)

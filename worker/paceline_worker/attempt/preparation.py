@@ -1,6 +1,5 @@
 """Gets all that a workload needs onto this worker: its datasets, its checkpoint, its packages and its secrets."""
 
-import hashlib
 import os
 import secrets
 import socket
@@ -12,9 +11,6 @@ from functools import partial
 from pathlib import Path
 
 from paceline.errors import NotFoundError
-from paceline.formats.files import code_folder
-from paceline.formats.files.streams import DataError
-from paceline.formats.files.unpacking import unpack
 from paceline.formats.roles import BUILTINS
 from paceline.plane.interface import Assignment, Ticket
 from paceline.plane.records import DecisionsReport, Meeting, Pinned
@@ -29,9 +25,13 @@ from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.pretrained import BaseStocker
 from paceline_worker.context import WorkerContext
 from paceline_worker.devices import LOOPBACK, find_interface
+from paceline_worker.inputs.gathering import Inputs
 from paceline_worker.runtime.packages import Installer, Pins
 from paceline_worker.status import EndedEarlyError
 from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Resumed, UserEnvironment
+
+OUTAGE_SECONDS = 86_400
+"""How long ranks wait for one that waits for its data."""
 
 
 class Preparation:
@@ -44,6 +44,7 @@ class Preparation:
         outbox: Outbox,
         check: Callable[[], None],
         held: ExitStack,
+        scratch: Path,
     ) -> None:
         """`check` raises when the attempt is no longer wanted. What is fetched stays on the disk while `held`."""
         self.listener: socket.socket | None = None
@@ -53,9 +54,9 @@ class Preparation:
         self._settings = context.settings
         self._fetcher = Fetcher(context.plane, ticket, outbox, check)
         self._sandbox = context.sandbox if spec.factories() else None
-        self._owner_key = hashlib.sha256(assignment.owner.encode()).hexdigest()[:16]
+        self.inputs = Inputs(context, ticket, assignment, spec, outbox, check, held, scratch)
         self._packages: Path | None = None
-        self._kernels = self._decoding_cache("kernels") if getattr(spec, "compile", False) else None
+        self._kernels = self.inputs.decoding_cache("kernels") if getattr(spec, "compile", False) else None
 
     def launch(self, scratch: Path) -> Launch:
         assignment, settings = self._assignment, self._settings
@@ -64,7 +65,7 @@ class Preparation:
         values = self._secrets() if self._spec.factories() else {}
         address, interface = find_interface(LOOPBACK if assignment.nodes == 1 else self._context.advertise)
         spec, source = self._spec, self._spec.starts_from()
-        datasets = {role: self._dataset(role, name, scratch) for role, name in spec.uploads().items()}
+        datasets = self._datasets()
         rendezvous = self._follow(scratch) if assignment.first_rank else self._lead(address, scratch)
         start = next((each for each in assignment.checkpoints if each.id == rendezvous.checkpoint), None)
         if start:
@@ -77,7 +78,8 @@ class Preparation:
                 raise EndedEarlyError(Outcome.FAILED, fault, "data")
             self._fetcher.warm_start(source.field, pinned, warm_start := scratch / "warm-start")
         if BASE not in datasets and (spec.base_model() or BASE_FIELD in assignment.inputs):
-            datasets[BASE] = self._dataset(BASE, "the base model", scratch, BASE_FIELD)
+            datasets |= self.inputs.gather({BASE: "the base model"}, {})
+        streams = any(each.streamed for each in datasets.values())
         return Launch(
             job_id=self._ticket.job_id,
             attempt=self._ticket.attempt,
@@ -90,15 +92,18 @@ class Preparation:
             resumed=Resumed.model_validate(start, from_attributes=True) if start else Resumed(),
             warm_start=warm_start,
             pause_at=assignment.pause_at,
-            devices=dict(enumerate(map(self._context.health.name, assignment.devices), assignment.first_rank)),
-            world_size=assignment.ranks,
+            devices=dict(
+                enumerate([*map(self._context.health.name, assignment.devices)] or ["cpu"], assignment.first_rank)
+            ),
+            world_size=max(1, assignment.ranks),
             node=assignment.node,
             nodes=assignment.nodes,
             threads=min(assignment.threads, self._spec.resources.max_threads or assignment.threads),
-            whole_machine=len(assignment.devices) == self._context.info.devices,
+            whole_machine=len(assignment.devices) == self._context.info.devices and not spec.resources.cpus,
             rendezvous=rendezvous,
             interface=interface,
-            timeout_seconds=settings.stall_seconds + 5,  # so that the monitor, which knows more, speaks first
+            # So that the monitor, which knows more, speaks first.
+            timeout_seconds=settings.stall_seconds + (OUTAGE_SECONDS if streams else 5),
             limits=settings.limits,
             max_output_bytes=settings.max_output_bytes,
             user=self._user_environment(values, datasets, scratch),
@@ -150,43 +155,17 @@ class Preparation:
         self._install(rendezvous.pins, scratch)
         return rendezvous
 
-    def _dataset(self, role: str, reference: str, scratch: Path, field: str | None = None) -> LocalDataset:
-        if reference in BUILTINS:
-            return LocalDataset(name=reference, cache=self._decoding_cache(reference.replace(":", "-")))
-        if not (dataset := self._fetcher.listing(field := field or self._spec.field_of(role))):
-            fault = f"{field}: {reference} was deleted, or is no longer shared with {self._assignment.owner}"
-            raise EndedEarlyError(Outcome.FAILED, fault, "data")
-        # With the count, as one file can be written to have the hash of several, and of another user's.
-        key = f"{dataset.sha256}-{'code' if dataset.is_code_folder else len(dataset.files)}"
-        store = self._cached(f"code-{self._owner_key}" if dataset.is_code_folder else key)
-        files = self._fetcher.dataset(field, dataset, store)
-        local = LocalDataset(name=dataset.name, cache=self._decoding_cache(key), files=files)
-        try:
-            if role == "code" and (self._spec.unpacks_uploads or self._spec.packages):
-                limits = {"max_files": code_folder.MAX_FILES, "max_expanded_bytes": code_folder.MAX_BYTES}
-                local.folder = scratch / "work"
-                unpack(files, local.folder, self._settings.limits.model_copy(update=limits), self._check)
-                for file in (each for each in dataset.files.values() if each.get("executable")):
-                    (local.folder / file["name"]).chmod(0o755)
-                for name in (each for each in files if Path(each).name == code_folder.EMPTY_MARK):
-                    (local.folder / name).unlink()
-            elif self._spec.unpacks_uploads:
-                local.folder = self._input(key, files)
-        except DataError as error:
-            raise EndedEarlyError(Outcome.FAILED, f"{field}: {error}", "data") from None
-        return local
-
-    def _input(self, key: str, files: dict[str, Path]) -> Path:
-        names = hashlib.sha256(os.fsencode("\0".join(sorted(files)))).hexdigest()[:16]
-        fill = partial(unpack, files, limits=self._settings.limits, alive=self._check)
-        return self._held.enter_context(self._context.disk.unaltered(f"{key}-{names}", fill))
-
-    def _cached(self, key: str) -> Path:
-        return self._held.enter_context(self._context.disk.cached(key))
-
-    def _decoding_cache(self, key: str) -> Path:
-        """Sandboxed code may write anything there, so nothing but its owner's sandboxed code reads that cache."""
-        return self._cached(f"{key}-sandboxed-{self._owner_key}" if self._sandbox else key)
+    def _datasets(self) -> dict[str, LocalDataset]:
+        """Those that the spec names. The disk must also take the checkpoint that the job resumes from, and the next."""
+        named, stored = self._spec.uploads(), self._assignment.checkpoints
+        builtin = {
+            role: LocalDataset(name=name, cache=self.inputs.decoding_cache(name.replace(":", "-")))
+            for role, name in named.items()
+            if name in BUILTINS
+        }
+        latest = sum(file["size"] for checkpoint in stored[-1:] for file in checkpoint.files.values())
+        others = {role: name for role, name in named.items() if role not in builtin}
+        return builtin | self.inputs.gather(others, {"checkpoints": 2 * latest})
 
     def _secrets(self) -> dict[str, str]:
         try:
@@ -197,7 +176,7 @@ class Preparation:
     def _install(self, pins: dict[str, object] | None, scratch: Path) -> dict[str, object] | None:
         if not self._spec.packages:
             return None
-        installer = Installer(self._context.disk, self._sandbox, self._owner_key, self._check)
+        installer = Installer(self._context.disk, self._sandbox, self.inputs.owner_key, self._check)
         wanted = Pins.model_validate(pins) if pins else None
         self._packages, found = installer.environment(self._spec, scratch / "work", wanted, self._held)
         if found != wanted:
@@ -229,10 +208,10 @@ class Preparation:
 
     def _mounts(self, datasets: dict[str, LocalDataset], scratch: Path) -> tuple[set[Path], set[Path]]:
         """What the job may read and write. A folder that is a mount of its own cannot be swapped for a link."""
+        stores = {path for each in datasets.values() for path in each.mounts}
         if self._spec.unpacks_uploads:
-            inputs = {each.folder for role, each in datasets.items() if each.folder and role != "code"}
-            return inputs, {scratch / name for name in ("work", "home", "tmpdir")}
-        stores = {path.parent for each in datasets.values() for path in each.files.values()}
+            code = datasets["code"].mounts if "code" in datasets else []
+            return stores - set(code), {scratch / name for name in ("work", "home", "tmpdir")}
         caches = {each.cache for each in datasets.values()} | ({self._kernels} if self._kernels else set())
         return stores, {scratch, scratch / "checkpoints", *caches}
 

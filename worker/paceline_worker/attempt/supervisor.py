@@ -9,10 +9,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from paceline.errors import PacelineError, storable
+from paceline.errors import NO_ROOM, PacelineError, storable
 from paceline.logs import subject
 from paceline.plane.interface import Assignment, SupersededError, Ticket
 from paceline.plane.records import READY, Meeting
+from paceline.plane.room import remedy
 from paceline.retries import retry
 from paceline.spec import WorkloadSpec, parse_job
 from paceline.states import Directive, Outcome
@@ -111,8 +112,13 @@ class Supervisor:
         if spec.factories() and (refusal := self._why_no_own_code()):
             return ExitStatus(Outcome.FAILED, f'the worker "{context.info.name}" {refusal}', "user_code")
         with ExitStack() as held:
-            preparation = Preparation(context, self._ticket, assignment, spec, self._outbox, self._check, held)
-            launch = preparation.launch(scratch)
+            preparation = Preparation(context, self._ticket, assignment, spec, self._outbox, self._check, held, scratch)
+            try:
+                launch = preparation.launch(scratch)
+            except OSError as error:
+                if error.errno not in NO_ROOM:
+                    raise
+                return self._out_of_room(spec, scratch, str(error))
             for device in assignment.devices:
                 while not context.devices[device].acquire(timeout=TICK_SECONDS):
                     self._check()
@@ -122,14 +128,26 @@ class Supervisor:
             self._check()
             workload: Workload = pkgutil.resolve_name(spec.runner)(launch, context.server)
             with closing(workload):
+                preparation.inputs.server.is_in_use = True
                 workload.start(preparation.listener)
                 if preparation.listener:
                     preparation.listener.close()
-                monitor = Monitor(workload, spec, self._outbox, context.settings)
+                monitor = Monitor(workload, spec, self._outbox, context.settings, preparation.inputs.server)
                 status = monitor.run(self._current_directive)
+            if status.outcome is Outcome.UNFIT:
+                return self._out_of_room(spec, scratch, status.message)
+            if status.outcome is Outcome.FINISHED:
+                preparation.inputs.warn_of_changes()
             speakers = itertools.cycle(workload.ranks)  # one process may speak for all of the devices
             endings = {device: monitor.endings.get(next(speakers)) for device in assignment.devices}
             return context.health.review(status, endings)
+
+    def _out_of_room(self, spec: WorkloadSpec, scratch: Path, cause: str | None) -> ExitStatus:
+        """The disk filled before the first step. It would again, unless another job has a part of it."""
+        full = f'the disk of the worker "{self._context.info.name}" is too small for its data ({cause})'
+        if self._context.disk.is_shared(scratch):
+            return ExitStatus(Outcome.LOST, f"{full}, while other jobs use it")
+        return ExitStatus(Outcome.UNFIT, f"{full}. {remedy(spec)}")
 
     def _await_other_workers(self, assignment: Assignment) -> None:
         """Ranks that started now would seem to stall for as long as another worker downloads or installs."""

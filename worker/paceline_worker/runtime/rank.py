@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from paceline.errors import NO_ROOM
 from paceline.spec import WorkloadSpec, parse_job
 from paceline.states import Outcome
 from paceline_worker.health import is_device_fault
@@ -65,7 +66,7 @@ def classify(error: BaseException, rank: Rank, spec: WorkloadSpec) -> Ended:
         return ended
     own_code, message = bool(spec.factories()), describe(error)
     if isinstance(error, OSError) and not own_code:
-        return Ended(outcome=Outcome.LOST, message=str(error))
+        return Ended(outcome=Outcome.UNFIT if error.errno in NO_ROOM else Outcome.LOST, message=str(error))
     if isinstance(error, ModuleNotFoundError):
         message += ". It is not in the job's code, and no package on the worker has it."
     return Ended(outcome=Outcome.FAILED, error_kind="user_code" if own_code else "internal", message=message)

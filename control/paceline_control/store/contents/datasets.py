@@ -2,12 +2,13 @@
 
 import hashlib
 import io
+import itertools
 import json
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import IO, Any, TypeVar
 
 from sqlalchemy import delete, false, func, select
@@ -16,6 +17,7 @@ from sqlalchemy.orm import Session
 from paceline.errors import ConflictError, NoRoomError, NotFoundError
 from paceline.formats.files.code_folder import listing_sha256
 from paceline.formats.files.digests import dataset_sha256
+from paceline.formats.files.ranged import Listing
 from paceline.formats.files.streams import DataError, Opener, own_position
 from paceline.formats.inspection import ArrayHeader, Inspection, inspect_files
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
@@ -57,6 +59,11 @@ def listing_key(dataset_id: str) -> str:
     return f"{garbage.dataset_prefix(dataset_id)}/files.json"
 
 
+def is_versioned(dataset: Dataset) -> bool:
+    """Whether its files are known by their versions. Uploads, and what older releases registered, have hashes."""
+    return "version" in dataset.files[0]
+
+
 class Datasets:
     def __init__(self, database: Database, storage: Storage, settings: Settings) -> None:
         self._database = database
@@ -64,6 +71,7 @@ class Datasets:
         self._settings = settings
         self._readers = threading.Semaphore(MAX_READERS)
         self._reading: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self.versions = lru_cache(maxsize=8)(self._versions)
 
     def add(
         self,
@@ -94,11 +102,16 @@ class Datasets:
         return self._create(dataset, files, open_file, store, once)
 
     def register(self, owner: str, name: str, location: str, project: str | None = None) -> Dataset:
-        """Pin files where they lie, by their hashes. Nothing is copied."""
+        """Pin files where they lie, by their sizes and times or ETags. Only headers are read."""
         try:
-            url, source, names = open_source(location, self._settings)
+            url, source, listing = open_source(location, self._settings)
             dataset = Dataset(id=new_id("ds"), owner=owner, project=project, name=name, source=url)
-            return self._create(dataset, names, source.open, lambda _: None)
+            sizes = {file.name: file.size for file in listing}
+            self._inspect(dataset, sizes, source.open)
+            dataset.sha256 = hashlib.sha256(f"{url} {listing.sha256}".encode()).hexdigest()
+            dataset.size, dataset.file_count = sum(sizes.values()), len(sizes)
+            dataset.files = [file._asdict() for file in itertools.islice(listing, FILES_IN_ROW)]
+            return self._store(dataset, lambda to: self._storage.put(listing_key(to), io.BytesIO(listing.lines)))
         except (UnreachableObjectError, DataError) as error:
             raise SpecError({"source": str(error)}) from None
 
@@ -125,7 +138,7 @@ class Datasets:
                 quotas.admit_upload(session, find_user(session, owner), new_bytes)
 
         listing = [entry.model_dump() for entry in upload.files]
-        return self._store(dataset, listing, partial(code_files.put, self._storage, streams=streams), admit)
+        return self._store_hashed(dataset, listing, partial(code_files.put, self._storage, streams=streams), admit)
 
     def code_keys(self, owner: str, hashes: Collection[str]) -> dict[str, str]:
         """Where those of these files of code lie that the user has stored."""
@@ -134,15 +147,22 @@ class Datasets:
 
     def listing(self, dataset: Dataset) -> list[Json]:
         """All of its files."""
+        if is_versioned(dataset):
+            return [file._asdict() for file in self.versions(dataset.id)]
         if dataset.file_count <= len(dataset.files):
             return dataset.files
         return list(json.load(self._storage.open(listing_key(dataset.id))))
+
+    def _versions(self, dataset_id: str) -> Listing:
+        """The files of a dataset that `is_versioned`."""
+        key = listing_key(dataset_id)
+        return Listing(b"".join(self._storage.read(key, 0, self._storage.size(key))))
 
     def objects(self, dataset: Dataset) -> Json:
         """Its files by name, each with its object's `key`: in its source, if it is registered."""
         files = self.listing(dataset)
         shared = self.code_keys(dataset.owner, {file["sha256"] for file in files}) if dataset.by_hash else {}
-        keys = (shared.get(file["sha256"], file_key(dataset.id, index)) for index, file in enumerate(files))
+        keys = (shared.get(file.get("sha256", ""), file_key(dataset.id, index)) for index, file in enumerate(files))
         return {
             file["name"]: file | {"key": file["name"] if dataset.source else key}
             for file, key in zip(files, keys, strict=True)
@@ -156,8 +176,7 @@ class Datasets:
         store: Callable[[str], None],
         once: bool = False,
     ) -> Dataset:
-        with self._reading[dataset.owner], self._readers:
-            dataset.inspection = inspect_files(names, open_file, self._settings.limits).model_dump(mode="json")
+        self._inspect(dataset, names, open_file)
         with ThreadPoolExecutor(4) as pool:
             files = list(pool.map(lambda file: _describe(file, open_file(file)), names))
         dataset.sha256 = dataset_sha256({file["name"]: file["sha256"] for file in files})
@@ -165,19 +184,33 @@ class Datasets:
         def admit(session: Session) -> None:
             if once and dataset.name in pretrained.stored(session, dataset.owner, dataset.name):
                 raise ConflictError(f"{dataset.name} is stored already")
-            if not dataset.source:
-                quotas.admit_upload(session, find_user(session, dataset.owner), sum(file["size"] for file in files))
+            quotas.admit_upload(session, find_user(session, dataset.owner), sum(file["size"] for file in files))
 
         with self._database.read() as session:
             admit(session)
-        return self._store(dataset, files, store, admit)
+        return self._store_hashed(dataset, files, store, admit)
 
-    def _store(
+    def _inspect(self, dataset: Dataset, names: Collection[str], open_file: Opener) -> None:
+        with self._reading[dataset.owner], self._readers:
+            dataset.inspection = inspect_files(names, open_file, self._settings.limits).model_dump(mode="json")
+
+    def _store_hashed(
         self, dataset: Dataset, files: list[Json], store: Callable[[str], None], admit: Callable[[Session], None]
     ) -> Dataset:
-        """`admit` runs in the transaction that lists the dataset, under its owner's lock."""
-        dataset.files, dataset.contents = files[:FILES_IN_ROW], None
+        def store_with_listing(dataset_id: str) -> None:
+            store(dataset_id)
+            if len(files) > FILES_IN_ROW:
+                self._storage.put(listing_key(dataset_id), io.BytesIO(json.dumps(files).encode()))
+
+        dataset.files = files[:FILES_IN_ROW]
         dataset.size, dataset.file_count = sum(file["size"] for file in files), len(files)
+        return self._store(dataset, store_with_listing, admit)
+
+    def _store(
+        self, dataset: Dataset, store: Callable[[str], None], admit: Callable[[Session], None] = lambda _: None
+    ) -> Dataset:
+        """`admit` runs in the transaction that lists the dataset, under its owner's lock."""
+        dataset.contents = None
         prefixes = [
             garbage.dataset_prefix(dataset.id),
             *([code_files.prefix_of(dataset.id)] if dataset.by_hash else []),
@@ -188,8 +221,6 @@ class Datasets:
                 garbage.discard(session, prefix, delay=UPLOAD_SECONDS)
         try:
             store(dataset.id)
-            if len(files) > FILES_IN_ROW:
-                self._storage.put(listing_key(dataset.id), io.BytesIO(json.dumps(files).encode()))
             self._list(dataset, prefixes, admit)
         except (
             ConflictError,

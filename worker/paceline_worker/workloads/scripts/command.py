@@ -69,7 +69,8 @@ def _variables(spec: ScriptSpec, launch: Launch, library: Path) -> tuple[dict[st
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": math.ceil(spec.grace_seconds) + 1,
     }
     ours |= {"PACELINE_RESUMED": 1} if has_checkpoint(launch) else {}
-    ours |= {input_variable(name): launch.datasets[f"inputs.{name}"].folder for name in spec.inputs}
+    for name in spec.inputs:
+        ours[input_variable(name)] = (dataset := launch.datasets[f"inputs.{name}"]).address or dataset.folder
     # Not RANK, which many scripts take to mean that they must start a process group.
     for name, value in {
         "NODE_RANK": launch.node,

@@ -1,6 +1,7 @@
 """Copies of what a script has written: puts a checkpoint back, takes new copies, and hands them to the worker."""
 
 import hashlib
+import itertools
 import os
 import shutil
 import time
@@ -73,8 +74,20 @@ class Copies:
             shutil.rmtree(places.output, ignore_errors=True)  # the code may have brought a folder of that name
         for folder in (self._copies, places.output):
             folder.mkdir(parents=True, exist_ok=True)
+        for path, files in places.inputs.items():
+            self._show_input(path, Path(str(files)))
         self._scanner.note_code()
         return self._put_back(source) if source else []
+
+    def _show_input(self, path: str, folder: Path) -> None:
+        """It takes the place of what the code has there. A path such as `data/train.csv` stands for a lone file."""
+        if not self._make_folder(path.rpartition("/")[0]):
+            raise OutputError(f"No input can be put at {self._places.shown(path)}, as a file or a link is in the way.")
+        shutil.rmtree(path, ignore_errors=True)
+        Path(path).unlink(missing_ok=True)
+        files = list(itertools.islice(folder.iterdir(), 2))
+        is_file = len(files) == 1 and files[0].is_file() and Path(path).suffix.lower() == files[0].suffix.lower() != ""
+        Path(path).symlink_to(files[0] if is_file else folder)
 
     def _put_back(self, source: Path) -> list[str]:
         """With the files' times too, as scripts often take the newest file for their latest checkpoint."""

@@ -24,6 +24,10 @@ class Places:
         """The job's own, so that a script may write to `../models`, and up to two folders higher."""
         self.work = self.tree / "above" / "above" / "work"
         self.output = self.work / spec.output if spec.output else launch.scratch / "output"
+        self.inputs = {
+            str(self.work / at): launch.datasets[f"inputs.{name}"].folder for name, at in spec.places.items()
+        }
+        """The paths at which inputs appear, each with its folder. Nothing there is ever stored."""
 
     def arrange(self) -> None:
         """A link stays where the code was unpacked, for the paths that its packages or its checkpoint have kept."""

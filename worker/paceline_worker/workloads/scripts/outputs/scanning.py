@@ -139,7 +139,9 @@ class Scanner:
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(pending.pop()) as entries:
                 for entry in entries:
                     path, is_folder = entry.path, entry.is_dir(follow_symlinks=False)
-                    if path == output or (obey and self._rules and self._is_ignored(path, is_folder)):
+                    if path == output or path in self._places.inputs:
+                        continue
+                    if obey and self._rules and self._is_ignored(path, is_folder):
                         continue
                     if is_folder and is_working and self._is_disposable(path):
                         continue
