@@ -97,7 +97,7 @@ async def worker_guard(
         raise _unauthorized(
             f"this needs a worker token, which begins with {PREFIX}; `paceline worker-tokens` makes one"
         )
-    tokens: Batched[str, WorkerToken] = request.app.state.worker_tokens
+    tokens: Batched[str, WorkerToken] = request.app.state.switchboard.tokens
     if not (token := await tokens.get(token_sha256(given.credentials))):
         raise unknown_worker_token()
     _check_address(request)

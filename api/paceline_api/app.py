@@ -8,7 +8,6 @@ from fastapi_offline import FastAPIOffline
 from paceline import __version__
 from paceline_api import dashboard, openapi, problems
 from paceline_api.access import guard, worker_guard
-from paceline_api.batching import Batched
 from paceline_api.following import Followers
 from paceline_api.observing import Observed, RequestMetrics
 from paceline_api.routers import (
@@ -21,6 +20,7 @@ from paceline_api.routers import (
     history,
     jobs,
     monitoring,
+    plane,
     pretrained,
     projects,
     secrets,
@@ -45,7 +45,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
     app.state.services, app.state.token, app.state.closing = backend, token, threading.Event()
     app.state.followers = Followers(backend, app.state.closing)
     app.state.streams = Streams(backend.feed)
-    app.state.worker_tokens = Batched(backend.worker_tokens.in_force)
+    app.state.switchboard = plane.Switchboard(backend)
     app.state.requests = RequestMetrics()
     app.state.dataset_threads = {}
     app.add_middleware(Observed, metrics=app.state.requests)
@@ -56,6 +56,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
         v1.include_router(module.router)
     app.include_router(v1)
     for_workers = APIRouter(prefix="/v1", dependencies=[Depends(worker_guard)], responses=problems.DOCUMENTED)
+    for_workers.include_router(plane.router)
     app.include_router(for_workers)
     app.include_router(health.router)
     app.include_router(monitoring.router)

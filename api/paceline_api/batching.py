@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Executor
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -11,8 +12,8 @@ Answer = TypeVar("Answer")
 class Batched(Generic[Key, Answer]):
     """An answer is never older than its question: one that is asked during a query waits for the next."""
 
-    def __init__(self, query: Callable[[list[Key]], Mapping[Key, Answer]]) -> None:
-        self._query = query
+    def __init__(self, query: Callable[[list[Key]], Mapping[Key, Answer]], thread: Executor) -> None:
+        self._query, self._thread = query, thread
         self._waiting: dict[Key, list[asyncio.Future[Answer | None]]] = {}
         self._running: asyncio.Task[None] | None = None
 
@@ -29,7 +30,7 @@ class Batched(Generic[Key, Answer]):
             answers: Mapping[Key, Answer] = {}
             failure = None
             try:
-                answers = await asyncio.to_thread(self._query, list(batch))
+                answers = await asyncio.get_running_loop().run_in_executor(self._thread, self._query, list(batch))
             except Exception as error:
                 failure = error
             for key, future in ((key, each) for key, futures in batch.items() for each in futures if not each.done()):

@@ -59,6 +59,10 @@ def problem(
 
 
 async def _answer(_: Request, error: Exception) -> JSONResponse:
+    return of(error)
+
+
+def of(error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         error = SpecError({".".join(map(str, each["loc"][1:])): each["msg"] for each in error.errors()})
     match error:

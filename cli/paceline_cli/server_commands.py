@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 import threading
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -119,19 +120,30 @@ def worker(
         str | None, typer.Option(help="This machine's address, as other workers reach it.", show_default="its name's")
     ] = None,
 ) -> None:
-    """Run one of a cluster's workers. On SIGTERM it checkpoints its jobs and hands them back."""
+    """Run a worker, which joins by PACELINE_URL and PACELINE_WORKER_TOKEN, or else by the servers' addresses.
+
+    On SIGTERM it checkpoints its jobs and hands them back.
+    """
     from paceline.settings import Settings
+    from paceline_worker.joining import hide_token, join
     from paceline_worker.runtime.forkserver import ForkServer
 
     stop = _begin(settings := Settings.load())
-    with ForkServer(settings.rank_env) as server, _join(settings, stop, timers=False) as services:
-        from paceline_control.plane import StorePlane
+    if settings.worker_token:
+        hide_token()
+    with ForkServer(settings.rank_env) as server, ExitStack() as stack:
         from paceline_worker.devices import Options
         from paceline_worker.worker import WorkerProcess
 
         options = Options(name, devices, accelerator, advertise)
-        this = WorkerProcess(StorePlane(services), settings, server, options, stop)
-        services.broker.consume(this.info.id, this.take)
+        if settings.worker_token or not (settings.database_url or "broker_url" in settings.model_fields_set):
+            this = WorkerProcess(*join(settings), server, options, stop, polls=True)
+        else:
+            from paceline_control.plane import StorePlane
+
+            services = stack.enter_context(_join(settings, stop, timers=False))
+            this = WorkerProcess(StorePlane(services), settings, server, options, stop)
+            services.broker.consume(this.info.id, this.take)
         with this.running():
             _serve_until(stop)
     if this.replaced:

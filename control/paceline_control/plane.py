@@ -144,12 +144,14 @@ class StorePlane(ControlPlane):
         return bool(self._storage.folders(garbage.job_prefix(ticket.job_id)))
 
     def write(self, ticket: Ticket, save: str, number: int, file: IO[bytes]) -> str:
+        self._storage.put(key := self._key_for(ticket, save, number), file)
+        return key
+
+    def _key_for(self, ticket: Ticket, save: str, number: int) -> str:
         self._reach(ticket)
         if not re.fullmatch(r"[a-z0-9-]+", save):
             raise ValueError(f"{save!r} is no name for a save")
-        key = garbage.lone_key(f"{garbage.attempt_prefix(ticket.job_id, ticket.attempt)}/{save}", number)
-        self._storage.put(key, file)
-        return key
+        return garbage.lone_key(f"{garbage.attempt_prefix(ticket.job_id, ticket.attempt)}/{save}", number)
 
     def make_room(self, ticket: Ticket) -> None:
         self._reach(ticket)

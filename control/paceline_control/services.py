@@ -1,7 +1,7 @@
 """The database, the broker and the object store, as one process sees them."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Self
@@ -70,6 +70,8 @@ class Services:
         # Its own thread, so that a broker that hangs does not hold up the rounds that watch the leases.
         self._courier = Periodic("courier", self._deliver, None)
         self._outgoing: deque[Delivery] = deque()
+        self.after_round: list[Callable[[], None]] = []
+        self._is_api = timers
         self._running = ExitStack()
 
     def __enter__(self) -> Self:
@@ -106,9 +108,11 @@ class Services:
             work()
 
     def _place(self) -> None:
-        if deliveries := place(self.database, again=self.scheduler.wake):
+        if deliveries := place(self.database, self.scheduler.wake, self._is_api):
             self._outgoing.extend(deliveries)
             self._courier.wake()
+        for tell in self.after_round:
+            tell()
 
     def _advance(self) -> None:
         if advance(self.database, self.jobs):

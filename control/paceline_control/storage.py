@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 from urllib.parse import unquote, urlsplit
 
 import obstore
@@ -20,6 +20,7 @@ from paceline.errors import NO_ROOM, ChangedObjectError, MissingObjectError, Out
 from paceline.formats.files.folders import read_version, walk
 from paceline.formats.files.ranged import ListedFile
 from paceline.formats.files.streams import BLOCK_BYTES, seekable
+from paceline.plane import pieces
 
 MAX_PARTS = 10_000  # S3's limit for one object
 READ_BYTES = 1 << 22
@@ -90,6 +91,9 @@ class _Folder:
     def size(self, key: str) -> int:
         return (self._path / key).stat().st_size
 
+    def sizes(self, prefix: str) -> dict[str, int]:
+        return {f"{prefix}/{path.name}": path.stat().st_size for path in (self._path / prefix).glob("[!.]*")}
+
     def read(self, key: str, start: int, stop: int, version: str | None) -> bytes:
         if version:
             return read_version(str(self._path / key), version, start, stop)
@@ -131,6 +135,12 @@ class _Bucket:
     def size(self, key: str) -> int:
         return obstore.head(self._store, key)["size"]
 
+    def sizes(self, prefix: str) -> dict[str, int]:
+        return {each["path"]: each["size"] for batch in obstore.list(self._store, prefix) for each in batch}
+
+    def link(self, method: Literal["GET", "PUT"], key: str, seconds: float) -> str:
+        return obstore.sign(self._store, method, key, timedelta(seconds=seconds))
+
     def read(self, key: str, start: int, stop: int, version: str | None) -> bytes:
         if not version:
             return bytes(obstore.get_range(self._store, key, start=start, end=stop))
@@ -163,7 +173,8 @@ class _Bucket:
 
 class Storage:
     def __init__(self, url: str, *, create: bool = True) -> None:
-        parts = urlsplit(url)
+        """Without `create` it is a user's, where no key has a special meaning."""
+        parts, self._is_ours = urlsplit(url), create
         self._backend: _Folder | _Bucket
         if parts.scheme == "file" and parts.netloc in ("", "localhost"):
             folder = Path(unquote(parts.path, errors="surrogateescape"))
@@ -188,17 +199,28 @@ class Storage:
 
     def size(self, key: str) -> int:
         with _translated(key):
-            return self._backend.size(key)
+            if not (self._is_ours and pieces.is_cut(key)):
+                return self._backend.size(key)
+            stored = self._backend.sizes(key.rpartition("/")[0])
+            if not (sizes := [size for each, size in stored.items() if each.startswith(f"{key}.")]):
+                raise FileNotFoundError
+            return sum(sizes)
+
+    def link(self, method: Literal["GET", "PUT"], key: str, seconds: float) -> str | None:
+        """A presigned URL. A folder has none."""
+        with _translated(key):
+            return self._backend.link(method, key, seconds) if isinstance(self._backend, _Bucket) else None
 
     def read(self, key: str, start: int, stop: int, version: str | None = None) -> Iterator[bytes]:
         """Bytes `start` to `stop`. Each block is its own request, so a slow reader meets no timeout.
 
         Raises ChangedObjectError if the object no longer has the `version` that `files` gave.
         """
-        for offset in range(start, stop, READ_BYTES):
-            with _translated(key):
-                block = self._backend.read(key, offset, min(stop, offset + READ_BYTES), version)
-            yield block
+        for stored, first, last in pieces.spans(key, start, stop) if self._is_ours else [(key, start, stop)]:
+            for offset in range(first, last, READ_BYTES):
+                with _translated(stored):
+                    block = self._backend.read(stored, offset, min(last, offset + READ_BYTES), version)
+                yield block
 
     def open(self, key: str) -> IO[bytes]:
         """An object as a file in which one can seek."""

@@ -1,7 +1,7 @@
 """Settings, read from PACELINE_* environment variables."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -11,6 +11,10 @@ from paceline.formats.limits import Limits
 from paceline.spec.fields import ANY_CASE
 
 MEMORY_BROKER = "memory://"
+_SERVICE_WIDE = (
+    *("allow_user_code", "lease_seconds", "stall_seconds", "grace_seconds", "max_grace_seconds"),
+    *("max_output_bytes", "max_upload_bytes"),
+)
 
 
 def _split(value: object) -> object:
@@ -25,6 +29,7 @@ class Settings(BaseSettings, Limits):
 
     url: str | None = None
     token: SecretStr | None = None
+    worker_token: SecretStr | None = None
     public_url: str | None = None
     """The address at which users reach the dashboard, for the links in notifications."""
     home: Path = Path("~/.paceline")
@@ -74,6 +79,15 @@ class Settings(BaseSettings, Limits):
         except ValidationError as error:
             lines = [f"PACELINE_{str(each['loc'][0]).upper()}: {each['msg']}" for each in error.errors()]
             raise PacelineError("\n".join(lines)) from None
+
+    def for_workers(self) -> dict[str, Any]:
+        """What a service tells the workers that join it with a token."""
+        return self.model_dump(mode="json", include={*_SERVICE_WIDE, *Limits.model_fields})
+
+    def following(self, service: dict[str, Any]) -> Self:
+        """A token worker's. What its own machine sets wins, except for the lease, which the scheduler judges."""
+        own = self.model_fields_set - {"lease_seconds"}
+        return self.model_copy(update={name: service[name] for name in self.for_workers().keys() - own})
 
     @property
     def limits(self) -> Limits:

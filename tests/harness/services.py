@@ -34,6 +34,19 @@ def ranks_of(worker):
     return [each for each in worker.descendants() if each.pid not in servers and is_alive(each)]
 
 
+def token_worker(url, token, folder, name, *options, prefix=(), **settings):
+    """Start a worker that has only an address and a token. It has one CPU device, unless `options` say otherwise."""
+    given = {"PACELINE_URL": url, "PACELINE_WORKER_TOKEN": token, "PACELINE_HOME": folder / name}
+    usual = ["--name", name, "--devices", 1, "--accelerator", "cpu", "--advertise", "127.0.0.1"]
+    command = [*prefix, program("paceline"), "worker", *usual, *options]
+    return Process(command, clean_environment(**given | settings), folder / f"{name}.log").start()
+
+
+def joined(client, worker, name):
+    """Wait until a worker that has been started is listed."""
+    return worker.await_(lambda: next((each for each in client.workers() if each["name"] == name), None))
+
+
 class Embedded:
     def __init__(self, folder, *arguments, **settings):
         self.home = folder / "home"
@@ -98,6 +111,14 @@ class Cluster:
         environment = self._environment("worker", PACELINE_HOME=self.folder / name)
         command = [*prefix, *self.compose.command("worker"), *options]
         self.workers[name] = Process(command, environment, self.folder / f"{name}.log").start()
+
+    def add_token_worker(self, name, devices, *options, url=None, **settings):
+        """With a token of its own, which has its name. Of the cluster's settings it gets only the tests' hooks."""
+        token = self.client.create_worker_token(name)["token"]
+        settings = {key: value for key, value in self.settings.items() if key == "PYTHONPATH"} | settings
+        arguments = (url or self.apis[0].url, token, self.folder, name, "--devices", devices, *options)
+        self.workers[name] = worker = token_worker(*arguments, **settings)
+        return worker
 
     def await_workers(self):
         """Start again the workers that have ended, and wait until all of them hold a lease."""

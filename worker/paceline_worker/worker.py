@@ -35,9 +35,18 @@ DRAIN_SECONDS = 120.0
 
 class WorkerProcess:
     def __init__(
-        self, plane: ControlPlane, settings: Settings, server: ForkServer, options: Options, stop: threading.Event
+        self,
+        plane: ControlPlane,
+        settings: Settings,
+        server: ForkServer,
+        options: Options,
+        stop: threading.Event,
+        polls: bool = False,
     ) -> None:
-        """The worker sets `stop` itself if another one takes its name."""
+        """The worker sets `stop` itself if another one takes its name, or its token is revoked.
+
+        With `polls` there is no broker: each heartbeat waits for news, and the next follows at once.
+        """
         if options.advertise:
             find_interface(options.advertise)
         self.info = describe_worker(options, server.hardware(), settings.lease_seconds)
@@ -57,10 +66,11 @@ class WorkerProcess:
         )
         self._plane = plane
         self._stop = stop
+        self._polls = polls
         self._draining = False
         self._lock = threading.Lock()
         self._attempts: dict[tuple[str, int], Supervisor] = {}
-        self._heartbeat = Periodic("heartbeat", self._beat, HEARTBEAT_SECONDS)
+        self._heartbeat = Periodic("heartbeat", self._beat, 0 if polls else HEARTBEAT_SECONDS)
         self._tidying = Periodic("disk tidier", self._tidy, TIDY_SECONDS)
         self._deletions = 0.0
         self._watching = Periodic("watch on deleted datasets", self._watch_deletions, DELETIONS_SECONDS)
@@ -78,7 +88,7 @@ class WorkerProcess:
                     yield
                 finally:
                     self._drain()
-            with suppress(OutageError):
+            with suppress(OutageError, ConflictError):
                 self._plane.retire(info.id)
 
     def _tidy(self) -> None:
@@ -122,12 +132,19 @@ class WorkerProcess:
         except ConflictError as error:
             self.replaced, orders = error, []
             self._stop.set()
+            self._pause()
+        except Exception:
+            self._pause()
+            raise
         directives = {(order.job_id, order.attempt): order.directive for order in orders}
         for key, supervisor in attempts.items():
             supervisor.tell(directives.get(key, Directive.DROP))
         for key, directive in directives.items():
             if directive is Directive.CLAIM:
-                self.take(*key, late=True)
+                self.take(*key, late=not self._polls)
+
+    def _pause(self) -> None:
+        time.sleep(HEARTBEAT_SECONDS if self._polls else 0)
 
     def _drain(self) -> None:
         with self._lock:

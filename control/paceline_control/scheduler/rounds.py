@@ -6,11 +6,11 @@ from dataclasses import fields, replace
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
-from sqlalchemy import bindparam, case, func, select, update
+from sqlalchemy import ColumnElement, bindparam, func, select, true, update
 from sqlalchemy.orm import Session, defer
 
 from paceline.states import Outcome, State, Stop
-from paceline_control.scheduler import elastic, platforms
+from paceline_control.scheduler import elastic, platforms, silence
 from paceline_control.scheduler.fair_share import QueuedJob
 from paceline_control.scheduler.plan import Account, Gang, Node, Placement, plan
 from paceline_control.scheduler.resource_pool import RunningJob
@@ -18,7 +18,7 @@ from paceline_control.store import counters
 from paceline_control.store.accounts import quotas
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.database import Database, now
-from paceline_control.store.models import Allocation, Attempt, Checkpoint, Job, Round, User, Worker
+from paceline_control.store.models import Allocation, Attempt, Checkpoint, Job, Round, User, Worker, WorkerToken
 from paceline_control.store.queue.lifecycle import add_event, ask_each_to_stop, end_allocation, find_job, move
 from paceline_control.store.workers import remember_loss
 
@@ -48,48 +48,48 @@ class Delivery(NamedTuple):
     attempt: int
 
 
-def place(database: Database, again: Callable[[], None] = lambda: None) -> list[Delivery]:
+def place(database: Database, again: Callable[[], None] = lambda: None, in_api: bool = True) -> list[Delivery]:
     """Run one round, and return the messages to send. Any number of processes may call this at once.
 
-    A round that leaves work for the next calls `again`.
+    A round that leaves work for the next calls `again`. Only an API's round judges the leases of token workers.
     """
     asked_at = None
     while True:
         with database.write() as session:
             asked_at = asked_at or session.scalars(select(database.clock)).one()
             last = session.scalars(select(Round).with_for_update()).one()
-            if asked_at < last.ran_at <= now(session):
+            if asked_at < (last.served_at if in_api else last.ran_at) <= now(session):
                 return []  # a round began while this one waited for the lock, and has seen all that this one would
             gap, last.ran_at = now(session) - last.ran_at, now(session)
-            if gap <= GAP_SECONDS:
+            unserved = now(session) - last.served_at if in_api else 0.0
+            last.served_at = now(session) if in_api else last.served_at
+            if max(gap, unserved) <= GAP_SECONDS:
                 # Nothing starts until every job that has lost its worker is back in its place in the queue.
-                deliveries, cut_short = _place_queued_jobs(session) if _end_lapsed_shares(session) else ([], True)
+                all_ended = _end_lapsed_shares(session, in_api)
+                deliveries, cut_short = _place_queued_jobs(session) if all_ended else ([], True)
                 break
             # Committed by itself, as it locks every worker's row and so holds up all heartbeats.
-            _forgive_outage(session, gap)
+            _forgive_outage(session, silence.HAS_TOKEN, unserved)
+            _forgive_outage(session, ~silence.HAS_TOKEN, gap)
             asked_at = now(session)
     if cut_short:
         again()
     return deliveries
 
 
-def _forgive_outage(session: Session, gap: float) -> None:
-    """While no round ran, the database may have been down, and then no worker could renew its lease."""
-    time = now(session)
-    held = select(Worker.id).where(~Worker.retired, Worker.lease_until > time - gap)
-    extended, whole = Worker.lease_until + (gap - GAP_SECONDS), Worker.lease_seconds + time
-    session.execute(
-        update(Worker)
-        .where(Worker.id.in_(held.order_by(Worker.id).with_for_update(key_share=True)))
-        .values(lease_until=case((extended < whole, extended), else_=whole))
-        .execution_options(synchronize_session=False)
-    )
+def _forgive_outage(session: Session, whose: ColumnElement[bool], gap: float) -> None:
+    """While no round ran, the database or every API may have been down, and then no lease could be renewed."""
+    if gap > GAP_SECONDS:
+        held = whose & (Worker.lease_until > now(session) - gap)
+        silence.extend_leases(session, held, Worker.lease_until + (gap - GAP_SECONDS))
 
 
-def _end_lapsed_shares(session: Session) -> bool:
+def _end_lapsed_shares(session: Session, in_api: bool) -> bool:
     """Say whether that was all of them."""
     time = now(session)
-    gone = Worker.retired | (Worker.lease_until <= time)
+    if in_api:
+        silence.wait_out(session)
+    gone = Worker.retired | ((Worker.lease_until <= time) & (true() if in_api else ~silence.HAS_TOKEN))
     unclaimed = Allocation.claim.is_(None) & (Allocation.placed_at <= time - CLAIM_SECONDS)
     lapsed = session.execute(
         select(Allocation.job_id, Worker).join(Worker).where(gone | unclaimed).limit(MAX_LAPSES + 1)
@@ -105,6 +105,8 @@ def _end_lapsed_shares(session: Session) -> bool:
         else:
             remember_loss(worker, allocation)
             fate = "was restarted" if worker.retired else "stopped answering"
+            if worker.token and not session.get(WorkerToken, worker.token):
+                fate = "had its token revoked"
             end_allocation(session, job, worker.id, Outcome.VANISHED, f'the worker "{worker.name}" {fate}')
     return len(lapsed) <= MAX_LAPSES
 
@@ -260,4 +262,4 @@ def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Wor
     if not resuming:
         job.threads = workers[0].threads
     platforms.note_platform(session, job, platforms.platform_of(workers[0], gang[workers[0].id][0]), resuming)
-    return [Delivery(worker.id, job.id, job.attempt) for worker in workers]
+    return [Delivery(worker.id, job.id, job.attempt) for worker in workers if not worker.token]

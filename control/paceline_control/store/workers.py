@@ -1,21 +1,21 @@
 """Workers, their leases, and what each heartbeat tells them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy import bindparam, delete, select, tuple_, update
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, NotFoundError
-from paceline.plane.interface import WorkerInfo
+from paceline.errors import ConflictError, NotFoundError, PacelineError
+from paceline.plane.interface import Order, WorkerInfo
 from paceline.spec.fields import unknown
 from paceline.states import Directive, Outcome, Stop
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
-from paceline_control.store.database import Database, now, upsert
-from paceline_control.store.models import Allocation, Attempt, Drain, Job, Json, Worker
+from paceline_control.store.database import Database, now, one_at_a_time, upsert
+from paceline_control.store.models import Allocation, Attempt, Drain, Job, Json, Worker, WorkerToken
 
 OVERDUE_SECONDS = 2.0
 """A worker takes an attempt from its heartbeat's reply if the broker has not delivered it by now."""
@@ -31,11 +31,23 @@ class WorkerStatus(NamedTuple):
     """The ids of those of their jobs that the caller may not see."""
 
 
-_ALLOCATIONS = (
+class Heartbeat(NamedTuple):
+    worker: WorkerInfo
+    token: str
+    draining: bool
+
+
+_ATTEMPTS = (
     select(Allocation.job_id, Allocation.attempt, Allocation.claim, Allocation.placed_at, Job.stop, Attempt.outcome)
     .join(Job, Job.id == Allocation.job_id)
     .join(Attempt, (Attempt.job_id == Allocation.job_id) & (Attempt.number == Allocation.attempt))
-    .where(Allocation.worker_id == bindparam("worker"))
+)
+_ALLOCATIONS = _ATTEMPTS.where(Allocation.worker_id == bindparam("worker"))
+_OF_MANY = (
+    _ATTEMPTS.add_columns(Worker.id, Worker.draining)
+    .join(Worker, Worker.id == Allocation.worker_id)
+    .where(Worker.id.in_(bindparam("workers", expanding=True)), ~Worker.retired)
+    .order_by(Allocation.job_id)
 )
 
 
@@ -54,12 +66,12 @@ class Workers:
             .returning(Worker.seen_at, Worker.draining)
         )
 
-    def register(self, info: WorkerInfo) -> None:
+    def register(self, info: WorkerInfo, token: str | None = None) -> None:
         """Join the cluster. An earlier worker of the same name is retired, so its jobs move at once."""
         with self._database.write() as session:
-            earlier = update(Worker).where(Worker.name == info.name, Worker.id != info.id)
+            _enrol(session, info, token)
+            earlier = update(Worker).where(Worker.name == info.name, Worker.id != info.id, ~Worker.retired)
             session.execute(earlier.values(retired=True))
-            _enrol(session, info)
             long_gone = Worker.lease_until < now(session) - FORGET_SECONDS
             session.execute(delete(Worker).where(long_gone, Worker.id.not_in(select(Allocation.worker_id))))
 
@@ -77,10 +89,51 @@ class Workers:
             for job_id, attempt, claim, placed_at, stop, outcome in allocations
         }
 
-    def _come_back(self, info: WorkerInfo, draining: bool) -> None:
+    def renew_all(self, heartbeats: Sequence[Heartbeat]) -> list[PacelineError | None]:
+        """Extend token workers' leases in one statement. Returns why each was refused, if it was."""
+        if not heartbeats:
+            return []
+        pairs = [(each.worker.id, each.token) for each in heartbeats]
+        own = select(Worker.id).where(tuple_(Worker.id, Worker.token).in_(pairs), ~Worker.retired)
+        leaving = [pair for pair, each in zip(pairs, heartbeats, strict=True) if each.draining]
+        clock = self._database.clock
+        renewal = (
+            update(Worker)
+            .where(Worker.id.in_(own.order_by(Worker.id).with_for_update(key_share=True)))
+            .values(seen_at=clock, lease_until=clock + Worker.lease_seconds)
+            .values(
+                draining=Worker.draining | tuple_(Worker.id, Worker.token).in_(leaving) if leaving else Worker.draining
+            )
+        )
+        with self._database.one_by_one() as connection:
+            renewed = set(connection.execute(renewal.returning(Worker.id, Worker.token)).tuples())
+        refusals: list[PacelineError | None] = [None] * len(pairs)
+        for place, each in ((place, each) for place, each in enumerate(heartbeats) if pairs[place] not in renewed):
+            try:
+                self._come_back(each.worker, each.draining, each.token)
+            except (ConflictError, NotFoundError) as error:
+                refusals[place] = error
+        return refusals
+
+    def orders(self, worker_ids: Collection[str]) -> dict[str, list[Order]]:
+        """For token workers. No broker brings them their attempts, so each is offered at once."""
+        with self._database.read() as session:
+            rows = session.connection().execute(_OF_MANY, {"workers": list(worker_ids)}).all()
+        found = defaultdict(list)
+        for job_id, attempt, claim, _, stop, outcome, worker_id, draining in rows:
+            directive = _directive(stop, outcome, draining) if claim else Directive.CLAIM
+            found[worker_id].append(Order(job_id, attempt, directive))
+        return found
+
+    def check_joined_with(self, token: str, worker_id: str) -> None:
+        with self._database.read() as session:
+            if session.scalar(select(Worker.token).where(Worker.id == worker_id)) != token:
+                raise _no_such(worker_id)
+
+    def _come_back(self, info: WorkerInfo, draining: bool, token: str | None = None) -> None:
         """For a worker that has been retired, or was away so long that its row is gone."""
         with self._database.write() as session:
-            worker = _enrol(session, info)
+            worker = _enrol(session, info, token)
             if worker.retired:
                 raise ConflictError(f'another worker has registered as "{info.name}"')
             worker.draining |= draining
@@ -135,10 +188,24 @@ def _of_last_lapse(worker: Worker) -> list[Json]:
     return [each for each in worker.lost_allocations if each["seen_at"] == worker.seen_at]
 
 
-def _enrol(session: Session, info: WorkerInfo) -> Worker:
+def _no_such(worker_id: str) -> NotFoundError:
+    return NotFoundError(f'this token has no worker "{worker_id}"')
+
+
+def _enrol(session: Session, info: WorkerInfo, token: str | None) -> Worker:
+    one_at_a_time(session, f"worker {info.name}")
+    if token:
+        # The lock holds a revocation up until it can see this worker.
+        if not session.scalar(select(WorkerToken.name).where(WorkerToken.name == token).with_for_update(read=True)):
+            raise ConflictError("the worker token was revoked")
+        if (known := session.get(Worker, info.id)) and known.token != token:
+            raise _no_such(info.id)
+        namesakes = select(Worker.token).where(Worker.name == info.name, ~Worker.retired)
+        if set(session.scalars(namesakes)) - {token}:
+            raise ConflictError(f'a worker without this token is called "{info.name}"; choose another --name')
     lease = {"seen_at": now(session), "lease_until": now(session) + info.lease_seconds}
     drained = session.get(Drain, info.identity or info.name) is not None
-    return session.merge(Worker(**asdict(info), **lease, draining=drained))
+    return session.merge(Worker(**asdict(info), **lease, token=token, draining=drained))
 
 
 def _offer(unclaimed_seconds: float) -> Directive:

@@ -23,10 +23,14 @@ MAX_STALLS = 5
 class ApiError(PacelineError):
     """The API refused. `errors` maps the dotted path of each wrong field to a message."""
 
-    def __init__(self, status: int, message: str, errors: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, errors: dict[str, str] | None = None, problem: Json | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.errors = errors or {}
+        self.problem = problem or {}
+        """The whole answer. It is empty if that was not the API's own."""
 
 
 class UnreachableError(PacelineError):
@@ -44,7 +48,7 @@ def json_body(document: Json, headers: Json | None = None) -> Json:
 
 
 class Transport:
-    def __init__(self, url: str, token: str | None, patience: float) -> None:
+    def __init__(self, url: str, token: str | None, patience: float, headers: Json | None = None) -> None:
         self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
         self._patience = patience
         self._answered = False
@@ -53,7 +57,8 @@ class Transport:
         try:
             self._http = httpx.Client(
                 base_url=f"{self.url}/v1",
-                headers={"Authorization": f"Bearer {token}"} if token else {},
+                headers=({"Authorization": f"Bearer {token}"} if token else {}) | (headers or {}),
+                limits=httpx.Limits(max_connections=100, keepalive_expiry=4),  # the API hangs up after 5 s
                 timeout=httpx.Timeout(90, connect=10),
                 # A proxy cannot reach this machine's loopback.
                 trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "::1", "localhost"),
@@ -162,6 +167,5 @@ class Transport:
         if response.status_code == 401:
             message = f"{self.url} did not accept the token: it is missing, wrong or replaced, or its user is disabled"
             message += "; set PACELINE_TOKEN"
-        return ApiError(
-            response.status_code, message, {each["field"]: each["message"] for each in problem.get("errors", [])}
-        )
+        errors = {each["field"]: each["message"] for each in problem.get("errors", [])}
+        return ApiError(response.status_code, message, errors, problem)

@@ -1,0 +1,45 @@
+"""A token worker renews its lease through an API. Its silence is not held against it while none can hear it."""
+
+from sqlalchemy import ColumnElement, case, exists, func, select, update
+from sqlalchemy.orm import Session
+
+from paceline.plane.wire import MAX_HOLD_SECONDS
+from paceline_control.store.database import now
+from paceline_control.store.models import Worker
+
+CUT_OFF_SECONDS = 180.0
+"""For so long, a silence of all token workers at once is taken for the network's fault."""
+RECONNECT_SECONDS = 6.0
+"""Once the first of them is heard again, the others have so long."""
+QUIET_SECONDS = MAX_HOLD_SECONDS + 1
+
+HAS_TOKEN = Worker.token.is_not(None)
+
+
+def extend_leases(session: Session, whose: ColumnElement[bool], until: ColumnElement[float] | float) -> None:
+    """No lease gets longer than a renewal would make it."""
+    held = select(Worker.id).where(~Worker.retired, whose).order_by(Worker.id).with_for_update(key_share=True)
+    whole = Worker.lease_seconds + now(session)
+    session.execute(
+        update(Worker)
+        .where(Worker.id.in_(held))
+        .values(lease_until=case((whole > until, until), else_=whole))
+        .execution_options(synchronize_session=False)
+    )
+
+
+def wait_out(session: Session) -> None:
+    """Keep the token workers' leases if the API seems cut off from them all.
+
+    One worker that is cut off looks just like one that has died. So its lease lapses if another can do its work.
+    """
+    time = now(session)
+    alive = ~Worker.retired & (Worker.lease_until > time)
+    query = select(func.count().filter(alive), func.max(Worker.seen_at), func.min(Worker.lease_seconds).filter(alive))
+    count, heard_at, lease = session.execute(query.where(HAS_TOKEN)).one()
+    if not (count and min(QUIET_SECONDS, lease / 2) < time - heard_at < CUT_OFF_SECONDS):
+        return
+    if count == 1 and session.scalar(select(exists().where(~HAS_TOKEN, alive, ~Worker.draining))):
+        return
+    soon = time + RECONNECT_SECONDS
+    extend_leases(session, HAS_TOKEN & alive & (Worker.lease_until < soon), soon + 1)
