@@ -14,7 +14,18 @@ from paceline.names import is_sweep_id
 from paceline.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli import job_options as options
-from paceline_cli.display import AsJson, Force, Json, local_time, plain, print_job, print_json, print_table, say
+from paceline_cli.display import (
+    AsJson,
+    Force,
+    Json,
+    TransferLine,
+    local_time,
+    plain,
+    print_job,
+    print_json,
+    print_table,
+    say,
+)
 from paceline_cli.sweep_display import follow_sweep, print_sweep, progress
 from paceline_cli.tensorboard import write_run
 
@@ -44,7 +55,7 @@ def submit(
 ) -> None:
     """Queue a job or a sweep, and print its id. Local data and code are uploaded first."""
     spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
-    client = paceline.Client()
+    client = paceline.Client(progress=TransferLine())
     with display.saying_warnings():
         job = (client.dry_run if dry_run else client.submit)(spec, overrides=overrides)
     print_json(job) if as_json or dry_run else print(job["id"])
@@ -59,7 +70,7 @@ def check(
     from paceline.spec.overrides import parse_overrides
 
     with display.saying_warnings():
-        checked = paceline.Client().check(spec, overrides=parse_overrides(assignments or []))
+        checked = paceline.Client(progress=TransferLine()).check(spec, overrides=parse_overrides(assignments or []))
     print_json(checked) if as_json else print(*map(plain, checked["warnings"] or ["It is ready to run."]), sep="\n")
     raise typer.Exit(int(bool(checked["warnings"])))
 
@@ -71,11 +82,14 @@ def upload(
     as_json: AsJson = False,
 ) -> None:
     """Store files as a dataset."""
-    show_dataset(paceline.Client().upload(files, name, project=project), as_json)
+    show_dataset(paceline.Client(progress=TransferLine()).upload(files, name, project=project), as_json)
 
 
 def register(
-    source: Annotated[str, typer.Argument(help="A folder on the servers, or an s3:// prefix.")],
+    source: Annotated[
+        str,
+        typer.Argument(help="A folder on the servers, or an s3:// prefix. It may end in a pattern, such as train-*."),
+    ],
     name: Annotated[str, typer.Option(help="What specs call it.")],
     project: Project = None,
     as_json: AsJson = False,
@@ -91,7 +105,10 @@ def show_dataset(dataset: Json, as_json: bool) -> None:
         print_json(dataset)
         return
     arrays = [f"{key} {tuple(each['shape'])} {each['dtype']}" for key, each in (dataset["arrays"] or {}).items()]
-    fields = [(key, dataset.get(key)) for key in ("id", "name", "version", "project", "size", "sha256", "form")]
+    fields = [
+        (key, dataset.get(key))
+        for key in ("id", "name", "version", "project", "source", "file_count", "size", "sha256", "form")
+    ]
     fields += [("arrays", ", ".join(arrays)), ("columns", ", ".join(dataset["columns"] or []))]
     print_table(None, [field for field in fields if field[1]])
 
@@ -247,7 +264,7 @@ def resume(
 ) -> None:
     """Take up a paused or ended job from its latest checkpoint."""
     with display.saying_warnings():
-        job = paceline.Client().resume(
+        job = paceline.Client(progress=TransferLine()).resume(
             job_id,
             devices=devices,
             epochs=epochs,
@@ -278,7 +295,7 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Fetch a checkpoint, and check each file's SHA-256."""
-    fetched = fetch_checkpoint(paceline.Client(), job_id, out, checkpoint, force, base)
+    fetched = fetch_checkpoint(paceline.Client(progress=TransferLine()), job_id, out, checkpoint, force, base)
     print_json(fetched) if as_json else print(fetched["folder"])
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from typing import Annotated, Any
 import typer
 from rich import filesize
 from rich.console import Console
+from rich.control import Control
+from rich.segment import ControlType
 from rich.table import Table
 
 Json = dict[str, Any]
@@ -73,6 +76,30 @@ def byte_size(count: int) -> str:
     return filesize.decimal(count)
 
 
+def share_done(what: str, done: int, total: int) -> str:
+    return f"{what}: {byte_size(done)} of {byte_size(total)} ({done * 100 // max(total, 1)}%)"
+
+
+class TransferLine:
+    """A client's `progress`. In a terminal it is one line that changes; elsewhere, a line every few seconds."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.2 if notes.is_terminal else 2.0
+        self._due_at: float | None = None
+        self._is_shown = False
+
+    def __call__(self, what: str, done: int, total: int) -> None:
+        clock, is_over = time.monotonic(), done >= total
+        self._due_at = self._due_at or clock + self._seconds
+        if self._is_shown if is_over else clock >= self._due_at:
+            if self._is_shown and notes.is_terminal:
+                notes.control(Control.move(y=-1), Control((ControlType.ERASE_IN_LINE, 2)))
+            notes.print(plain(share_done(what, done, total)), style="dim", no_wrap=True, overflow="ellipsis")
+            self._due_at, self._is_shown = clock + self._seconds, True
+        if is_over:
+            self._due_at, self._is_shown = None, False
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
@@ -83,8 +110,15 @@ def scores(values: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {plain(value) or 'nan'}" for name, value in values.items() if not name.endswith(_MINOR))
 
 
+def preparing(job: Json) -> Json | None:
+    """What a worker is doing with the job's data before the first step, if anything."""
+    return job["progress"].get("preparing") if job["state"] == "running" else None
+
+
 def position(job: Json) -> str:
     progress = job["progress"]
+    if work := preparing(job):
+        return share_done(f"{work['activity']} {work['field']}", work["done_bytes"], work["total_bytes"])
     if not progress["total_steps"]:
         return f"step {progress['step']}" if progress["step"] else ""
     epoch = f"epoch {progress['epoch']}/{job['spec']['epochs']:g}, " if "epochs" in job["spec"] else ""

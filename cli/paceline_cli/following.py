@@ -4,7 +4,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 import paceline
 from paceline.states import AT_REST
-from paceline_cli.display import Json, notes, pace, plain, position, say, scores
+from paceline_cli.display import Json, TransferLine, notes, pace, plain, position, preparing, say, scores
 
 REFRESH_SECONDS = 0.4
 _QUIET = ("submitted", "started", "succeeded")
@@ -21,6 +21,7 @@ def follow(client: "paceline.Client", job_id: str) -> Json:
         TextColumn("{task.fields[detail]}", markup=False),
     )
     last_event = last_line = cursor = 0
+    line = TransferLine()
     with Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal) as bar:
         task = bar.add_task("", total=None, detail="")
         while True:
@@ -38,9 +39,12 @@ def follow(client: "paceline.Client", job_id: str) -> Json:
                 return job
             progress = job["progress"]
             detail = plain(job["reason"] or ", ".join(filter(None, [position(job), pace(job)])))
-            bar.update(
-                task, description=job["state"], total=progress["total_steps"], completed=progress["step"], detail=detail
-            )
+            done, total = progress["step"], progress["total_steps"]
+            if work := preparing(job):
+                done, total = work["done_bytes"], work["total_bytes"]
+                if not notes.is_terminal:
+                    line(f"{work['activity'].capitalize()} {work['field']}", done, total)
+            bar.update(task, description=job["state"], total=total, completed=done, detail=detail)
 
 
 def _print_in_order(events: list[Json], metrics: list[Json]) -> None:

@@ -21,7 +21,7 @@ from paceline.names import is_sweep_id
 from paceline.states import State
 from paceline_cli import job_options as options
 from paceline_cli.client_commands import Out, fetch_artifacts, fetch_checkpoint
-from paceline_cli.display import AsJson, Force, Json, print_json, say, saying_warnings
+from paceline_cli.display import AsJson, Force, Json, TransferLine, print_json, say, saying_warnings
 from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow
 from paceline_cli.sweep_display import follow_sweep, say_result
@@ -148,4 +148,5 @@ def _service(settings: "Settings", spec: "WorkloadSpec", is_sweep: bool) -> Iter
                 embedded = True
             except ConflictError:  # another service is starting, or stopping
                 time.sleep(0.1)
-        yield stack.enter_context(paceline.Client() if settings.url else paceline.Client(patience=5)), embedded
+        client = paceline.Client(patience=120 if settings.url else 5, progress=TransferLine())
+        yield stack.enter_context(client), embedded

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -14,7 +15,13 @@ from paceline.spec import SpecError
 from paceline_control.storage import Storage
 
 
-def open_source(location: str, settings: Settings) -> tuple[str, Storage, Listing]:
+def split_pattern(location: str) -> tuple[str, str | None]:
+    """The folder or the prefix, and the pattern with which the location ends, if its last step has a `*`."""
+    parent, _, last = location.rpartition("/")
+    return (parent, last) if "*" in last else (location, None)
+
+
+def open_source(location: str, pattern: str | None, settings: Settings) -> tuple[str, Storage, Listing]:
     """The location's URL, its store, and its files, none of which is read. It is not looked at unless it is allowed."""
     roots = [root for root in map(_parts, settings.data_roots) if root]
     if not (parts := _parts(location)) or not _within(parts, roots):
@@ -26,11 +33,14 @@ def open_source(location: str, settings: Settings) -> tuple[str, Storage, Listin
     url = Path(*parts).as_uri() if parts[0] == "/" else f"s3://{'/'.join(parts[1:])}"
     try:
         source = Storage(url, create=False)
-        files = list(itertools.islice(source.files(skip=is_junk), settings.max_files + 1))
+        found = source.files(skip=is_junk)
+        wanted = (file for file in found if fnmatchcase(file.name.partition("/")[0], pattern)) if pattern else found
+        files = list(itertools.islice(wanted, settings.max_files + 1))
     except MissingObjectError:
         files = []
     if not 1 <= len(files) <= settings.max_files:
-        raise SpecError({"source": f"must be a folder or a prefix with 1 to {settings.max_files:,} files"})
+        matching = f' that match "{pattern}"' if pattern else ""
+        raise SpecError({"source": f"must be a folder or a prefix with 1 to {settings.max_files:,} files{matching}"})
     for name, _, version in files if parts[0] == "/" else []:
         check_name(name)
         if not (target := target_of(version)):

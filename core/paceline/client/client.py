@@ -15,6 +15,7 @@ from typing import Any, Literal, Self
 from paceline.client.administration import Administration
 from paceline.client.checkpoints import receive
 from paceline.client.frames import DataFrame, write_frame
+from paceline.client.metering import ByteCount, OnProgress
 from paceline.client.teams import Teams
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.client.uploads import code_of, dataset_of, packed, upload
@@ -44,10 +45,18 @@ def _job(job_id: str, *rest: str) -> str:
 class Client(Administration, Teams):
     """A connection to the service. A refusal raises `ApiError`, and no answer raises `UnreachableError`."""
 
-    def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120.0) -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        patience: float = 120.0,
+        progress: OnProgress | None = None,
+    ) -> None:
         """By default, PACELINE_URL and PACELINE_TOKEN; without those, the service that runs in PACELINE_HOME.
 
         Once the service has answered, reads and submits wait up to `patience` seconds for it to come back.
+        `progress` is called with a description, the bytes done and their total, as uploads and downloads go on.
         """
         settings = Settings.load()
         home = Home(settings.home)
@@ -58,6 +67,7 @@ class Client(Administration, Teams):
         if not token and url.rstrip("/") == local:  # the home's token goes to no other address
             token = home.token()
         self._api = Transport(url, token and token.strip(), patience)
+        self._progress = progress
         self.url = self._api.url
         """The service's address."""
 
@@ -85,17 +95,18 @@ class Client(Administration, Teams):
         """
         with tempfile.TemporaryDirectory() as scratch:
             given: Any = write_frame(files, Path(scratch)) if is_frame(files) else files
-            with packed([Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]) as found:
-                return upload(self._api, found, name, project)
+            paths = [Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+            with packed(paths, self._progress) as found:
+                return upload(self._api, found, name, project, self._progress)
 
     def upload_code(self, folder: PathLike, *, project: str | None = None) -> Json:
         """Make a dataset of a script's code folder, for a spec's `code`. Only the files that are new are sent."""
-        if not (dataset := code_of(self._api, Path(folder), project)):
+        if not (dataset := code_of(self._api, Path(folder), project, self._progress)):
             raise PacelineError(f"{folder} has no files, or all of them are ignored")
         return dataset
 
     def register(self, source: str, name: str, *, project: str | None = None) -> Json:
-        """Make a dataset of a folder on the servers, or of an s3:// prefix, without copying it."""
+        """Make a dataset of a folder on the servers, or of an s3:// prefix, with no copy. It may end in a pattern."""
         body = json_body({"name": name, "source": source} | ({"project": project} if project else {}))
         return dict(self._api.call("POST", "/datasets/register", timeout=None, **body))
 
@@ -160,10 +171,12 @@ class Client(Administration, Teams):
         names: dict[str, str | None] = {}
         for role, each in others.items():
             name, find = each[0].parent.name if role == BASE else None, loose_code if role == "code" else local_files
-            names[role] = dataset_of(self._api, each, project, name, find)
+            names[role] = dataset_of(self._api, each, project, self._progress, name, find)
         if not folder or "code" in names:
             return names, {}
-        code = code_of(self._api, folder, project, left_out=[path for each in others.values() for path in each])
+        code = code_of(
+            self._api, folder, project, self._progress, left_out=[path for each in others.values() for path in each]
+        )
         return names | {"code": code["id"] if code else None}, {"git": git_state(folder)}
 
     def jobs(
@@ -329,7 +342,8 @@ class Client(Administration, Teams):
             # By its id, as `best` and `latest` move; and in one request, for which the service keeps all its files.
             with closing(self._api.blocks(_job(job_id, "checkpoints", found["id"], "archive"))) as archive:
                 try:
-                    receive(found, archive, Path(folder), force)
+                    count = ByteCount(self._progress, "Downloading the checkpoint", found["size"])
+                    receive(found, count.blocks(archive), Path(folder), force)
                     break
                 except ApiError as error:
                     if error.status != 404 or not tries_left:  # with 404, a running job has replaced it meanwhile
@@ -352,7 +366,10 @@ class Client(Administration, Teams):
         if not base.find():
             base.home.create()
             with closing(self._api.blocks(_job(job_id, "base"))) as archive:
-                receive({"id": base.name} | base.model_dump(), archive, base.shelf, force=True)
+                count = ByteCount(
+                    self._progress, f"Downloading {base.name}", sum(each.size for each in base.files.values())
+                )
+                receive({"id": base.name} | base.model_dump(), count.blocks(archive), base.shelf, force=True)
         link(Path(checkpoint), base.shelf)
         return base.shelf
 

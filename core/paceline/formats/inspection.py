@@ -23,6 +23,7 @@ from paceline.formats.files.streams import (
     naming,
     peek,
 )
+from paceline.formats.files.zipped import has_ranges, is_lone_zip
 from paceline.formats.limits import Limits
 from paceline.formats.pretrained import is_model
 from paceline.formats.shards import ShardLayout, is_image, is_tar_name, layout_of, shard_files
@@ -57,6 +58,8 @@ class Inspection(BaseModel):
     columns: list[str] | None = None
     shards: ShardLayout | None = None
     """Of images in WebDataset's tars or in Parquet."""
+    stream_format: StreamFormat | None = None
+    """If it can be streamed."""
     problem: str | None = None
     """Why no built-in reader can read it. Own code still may."""
 
@@ -177,6 +180,17 @@ def table_columns(
     return list(dict.fromkeys([*columns, *partition_of(name)])) if columns else None
 
 
+def _streamed_as(found: Inspection, names: Collection[str], open_file: Opener, limits: Limits) -> StreamFormat | None:
+    if is_lone_zip(names):
+        if found.form == "images" and not found.shards:  # its index may be too long to read here
+            return "images"
+        with naming(name := next(iter(names))), open_file(name) as file:
+            inside = members(open_zip(file, limits), limits) if peek(file).startswith(ZIP) else {}
+        names = inside if all(map(has_ranges, inside.values())) else ()
+    form = stream_format(names)
+    return None if form == "webdataset" and not found.shards else form  # a tar may just hold a table, or folders
+
+
 def inspect_files(names: Collection[str], open_file: Opener, limits: Limits) -> Inspection:
     """Files are read only in a child process. Raises ExpansionError for one that no job should be given."""
     if (form := _form_by_names(names)) and not (form == "images" and shard_files(names)):  # the names tell all
@@ -200,6 +214,8 @@ def _inspect(names: Collection[str], open_file: Opener, limits: dict[str, Any]) 
                 found.columns = table_columns(names, open_file, checked)
             elif found.form == "images":
                 found.shards = shards_of(names, open_file, checked)
+            if found.form in ("table", "images"):
+                found.stream_format = _streamed_as(found, names, open_file, checked)
         except ExpansionError:
             raise
         except DataError as error:

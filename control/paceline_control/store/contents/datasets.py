@@ -26,7 +26,7 @@ from paceline.spec import JobSpec, SpecError, validate
 from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
 from paceline.spec.workload import WorkloadSpec
-from paceline_control.sources import open_source
+from paceline_control.sources import open_source, split_pattern
 from paceline_control.storage import Storage, StorageError, UnreachableObjectError
 from paceline_control.store import counters
 from paceline_control.store.accounts import quotas
@@ -45,6 +45,8 @@ MAX_READERS = 4
 """Processes that read headers for one API at a time. No user has more than one of them."""
 MAX_CODE_BYTES = 32 << 20
 """Every checkpoint of a job carries its code."""
+PATTERN = "pattern"
+"""In the inspection of a dataset that has only some of its source's files."""
 _DELETIONS = "datasets_deleted"
 
 Spec = TypeVar("Spec", bound=WorkloadSpec)
@@ -104,10 +106,12 @@ class Datasets:
     def register(self, owner: str, name: str, location: str, project: str | None = None) -> Dataset:
         """Pin files where they lie, by their sizes and times or ETags. Only headers are read."""
         try:
-            url, source, listing = open_source(location, self._settings)
+            location, pattern = split_pattern(location)
+            url, source, listing = open_source(location, pattern, self._settings)
             dataset = Dataset(id=new_id("ds"), owner=owner, project=project, name=name, source=url)
             sizes = {file.name: file.size for file in listing}
             self._inspect(dataset, sizes, source.open)
+            dataset.inspection |= {PATTERN: pattern} if pattern else {}
             dataset.sha256 = hashlib.sha256(f"{url} {listing.sha256}".encode()).hexdigest()
             dataset.size, dataset.file_count = sum(sizes.values()), len(sizes)
             dataset.files = [file._asdict() for file in itertools.islice(listing, FILES_IN_ROW)]

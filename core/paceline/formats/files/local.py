@@ -4,6 +4,7 @@ import glob
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ class LocalSpec:
         self.is_sweep = "sweep" in self._document
         if self.is_script:
             inputs = self._document.get("inputs")
-            named = {f"inputs.{name}": each for name, each in inputs.items()} if isinstance(inputs, Mapping) else {}
+            named = dict(starmap(_input, inputs.items())) if isinstance(inputs, Mapping) else {}
             named["code"] = self._document.get("code")
         if isinstance(predict := self._document.get("predict"), Mapping):
             named = {"predict.data": predict.get("data")}
@@ -106,8 +107,15 @@ class LocalSpec:
         return self.document(names | ({BASE: NOT_YET_UPLOADED} if BASE in names else {}))
 
 
+def _input(name: object, given: Any) -> tuple[str, Any]:
+    """The field that names the dataset of a script's input, and its value."""
+    if "." in str(name):  # which the spec's check refuses
+        return "", None
+    return (f"inputs.{name}.dataset", given.get("dataset")) if isinstance(given, Mapping) else (f"inputs.{name}", given)
+
+
 def _place(role: str) -> list[str]:
-    return ["data", role] if role in ROLES else BASE_FIELD.split(".") if role == BASE else role.split(".", 1)
+    return ["data", role] if role in ROLES else BASE_FIELD.split(".") if role == BASE else role.split(".")
 
 
 def _replaced(section: Mapping[str, Any], keys: list[str], value: object) -> dict[str, Any]:

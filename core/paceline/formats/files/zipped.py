@@ -23,6 +23,12 @@ def is_lone_zip(names: Collection[str]) -> bool:
     return len(names) == 1 and next(iter(names)).lower().endswith(".zip")
 
 
+def has_ranges(entry: zipfile.ZipInfo) -> bool:
+    is_small = entry.compress_type == zipfile.ZIP_DEFLATED and entry.file_size <= MAX_COMPRESSED_BYTES
+    is_encrypted = entry.flag_bits & 1
+    return (is_small or entry.compress_type == zipfile.ZIP_STORED) and not is_encrypted
+
+
 def list_members(name: str, stream: IO[bytes], limits: Limits) -> Listing:
     """Each file's version says where it lies in the zip."""
     with naming(name):
@@ -30,8 +36,7 @@ def list_members(name: str, stream: IO[bytes], limits: Limits) -> Listing:
     starts = sorted(entry.header_offset for entry in archive.infolist())
     ends = dict(zip(starts, [*starts[1:], archive.start_dir], strict=True))
     for file, entry in entries.items():
-        is_small = entry.compress_type == zipfile.ZIP_DEFLATED and entry.file_size <= MAX_COMPRESSED_BYTES
-        if entry.flag_bits & 1 or not (is_small or entry.compress_type == zipfile.ZIP_STORED):
+        if not has_ranges(entry):
             raise DataError(f"{file} cannot be streamed as {name} has packed it; upload the folder, and not a zip")
     return Listing.of(
         ListedFile(file, e.file_size, f"{e.header_offset} {ends[e.header_offset]} {e.compress_type} {e.CRC}")
