@@ -54,8 +54,6 @@ class WorkerProcess:
         self.replaced: ConflictError | None = None
         Home(settings.home).create()
         disk = Disk(settings.home, settings.cache_bytes)
-        disk.tidy()
-        self.info = replace(self.info, disk_bytes=disk.room)
         locks = [threading.Lock() for _ in range(self.info.devices)]
         retest_seconds = settings.device_check_seconds
         shared = self.info.devices > len(server.hardware().gpus)
@@ -95,7 +93,6 @@ class WorkerProcess:
 
     def _tidy(self) -> None:
         self._context.disk.tidy()
-        self.info = replace(self.info, disk_bytes=self._context.disk.room)
         purge(self._context.disk, self._plane)
 
     def _watch_deletions(self) -> None:
