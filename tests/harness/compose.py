@@ -33,6 +33,10 @@ _INSTALL = {
     "redis-server": "apt-get install redis-server",
     "redis-cli": "apt-get install redis-server",
     "bwrap": "apt-get install bubblewrap",
+    **dict.fromkeys(("sbatch", "scancel", "scontrol", "sinfo", "squeue"), "apt-get install slurm-client"),
+    "munged": "apt-get install munge",
+    "etcd": _FROM_CONDA,
+    "kube-apiserver": _FROM_CONDA,
     "weed": _FROM_CONDA,
     "docker-compose": _FROM_CONDA,
 }
