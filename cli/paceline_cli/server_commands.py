@@ -54,7 +54,7 @@ def up(
     """Run the API and a worker, on SQLite and a local folder."""
     from paceline.settings import Settings
 
-    stop = _begin(settings := Settings.load(home))
+    stop = begin(settings := Settings.load(home))
     with embedded_service(settings, host, port, stop, devices, accelerator) as url:
         _welcome(url, Home(settings.home))
         _serve_until(stop)
@@ -98,7 +98,7 @@ def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
     from paceline_api.app import create_app
     from paceline_api.server import listen, serving
 
-    stop = _begin(settings := Settings.load())
+    stop = begin(settings := Settings.load())
     if not settings.token or not (token := settings.token.get_secret_value().strip()):
         raise PacelineError("set PACELINE_TOKEN to a long random secret; there is no default")
     listener, url = listen(host, port)
@@ -113,12 +113,21 @@ def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
 
 
 def worker(
+    context: typer.Context,
     name: Annotated[str | None, typer.Option(help="Unique in the cluster.", show_default="host and a suffix")] = None,
     devices: Devices = None,
     accelerator: Kind = Accelerator.AUTO,
     advertise: Annotated[
-        str | None, typer.Option(help="This machine's address, as other workers reach it.", show_default="its name's")
+        str | None,
+        typer.Option(
+            envvar="PACELINE_ADVERTISE",
+            help="This machine's address, as other workers reach it.",
+            show_default="its name's",
+        ),
     ] = None,
+    temporary: Annotated[
+        bool, typer.Option("--temporary-home", help="Work in a new folder in TMPDIR, and remove it at the end.")
+    ] = False,
 ) -> None:
     """Run a worker, which joins by PACELINE_URL and PACELINE_WORKER_TOKEN, or else by the servers' addresses.
 
@@ -127,8 +136,9 @@ def worker(
     from paceline.settings import Settings
     from paceline_worker.joining import hide_token, join
     from paceline_worker.runtime.forkserver import ForkServer
+    from paceline_worker.temporary_home import temporary_home
 
-    stop = _begin(settings := Settings.load())
+    stop = begin(settings := Settings.load(context.with_resource(temporary_home()) if temporary else None))
     if settings.worker_token:
         hide_token()
     with ForkServer(settings.rank_env) as server, ExitStack() as stack:
@@ -164,7 +174,7 @@ def _join(settings: "Settings", stop: threading.Event, timers: bool) -> "Service
     return services
 
 
-def _begin(settings: "Settings") -> threading.Event:
+def begin(settings: "Settings") -> threading.Event:
     """Start the log. The first SIGINT or SIGTERM sets the event, and a second SIGINT ends the process."""
     start_logging(as_json=settings.log_format == "json" or (settings.log_format == "auto" and not sys.stderr.isatty()))
     # Each open stream is a file, and the usual soft limit is 1,024.
