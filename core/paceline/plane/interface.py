@@ -89,6 +89,8 @@ class Assignment:
     """The fields under which the job has an input."""
     room: int | None
     """The bytes that the job's owner may yet store, if there is a limit."""
+    compiled: Json = field(default_factory=dict)
+    """The job's compiled steps that are for this worker, as a checkpoint's files."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,10 @@ ROW_BYTES = 100
 """What a row costs its owner's quota, beside its text."""
 READY = "ready"
 """In an attempt's rendezvous, the places of the workers that have all that they need in order to start."""
+MAX_STEPS, MAX_STEP_BYTES = 256, 1 << 28
+"""How many compiled steps are stored with one job, and their size in all."""
 
+StepName = Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.pt2$")]
 Step = Annotated[int, Field(ge=0, lt=2**62)]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
 Values = dict[str, float | None]
@@ -171,6 +174,16 @@ class StoredShard(BaseModel):
     upload_seconds: float = 0.0
 
 
+class StoredStep(BaseModel):
+    """A compiled step is stored, in a save whose name begins with `compiled-`."""
+
+    type: Literal["compiled"] = "compiled"
+    name: StepName
+    size: Step
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    key: Annotated[str, Field(pattern=r"^[\w/-]{1,200}$")]
+
+
 class Damaged(BaseModel):
     type: Literal["damaged"] = "damaged"
     checkpoint: str
@@ -193,6 +206,7 @@ Record = Annotated[
     | Pinned
     | Found
     | StoredShard
+    | StoredStep
     | Damaged,
     Field(discriminator="type"),
 ]

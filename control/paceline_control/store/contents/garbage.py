@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import chain
 
 from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
@@ -13,6 +14,7 @@ from paceline_control.store.models import (
     Backup,
     Checkpoint,
     CheckpointShard,
+    CompiledStep,
     Garbage,
     Input,
     Json,
@@ -140,7 +142,8 @@ def _in_use(database: Database, prefix: str) -> set[str]:
     )
     with database.read() as session:
         listings = (files for query in users for files in session.scalars(query))
-        return {folder_of(file["key"]) for files in listings for file in files.values()}
+        steps = session.scalars(select(CompiledStep.file).where(CompiledStep.job_id == job_id)).all()
+        return {folder_of(file["key"]) for files in chain(map(dict.values, listings), [steps]) for file in files}
 
 
 def _sweep(storage: Storage, prefix: str, in_use: set[str], above: set[str]) -> list[str]:

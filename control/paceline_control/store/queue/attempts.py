@@ -11,14 +11,13 @@ from paceline.plane.interface import Assignment, ListedCheckpoint, SupersededErr
 from paceline.plane.records import Record
 from paceline.spec.training.pretrained import BASE_FIELD
 from paceline.states import Outcome
-from paceline_control.scheduler.platforms import platform_of
 from paceline_control.store.accounts import quotas, usage
 from paceline_control.store.accounts.users import ADMIN, find_user
-from paceline_control.store.contents import checkpoints, garbage, inputs
+from paceline_control.store.contents import checkpoints, compiled_steps, garbage, inputs
 from paceline_control.store.database import Database, now
 from paceline_control.store.models import Allocation, Attempt, Input, Job, Json, Worker
 from paceline_control.store.queue import lifecycle
-from paceline_control.store.queue.records import AttemptWriter
+from paceline_control.store.queue.records import AttemptWriter, allocated_platform
 
 
 class Claim:
@@ -45,7 +44,7 @@ class Claim:
                 raise SupersededError
             job.started_at = job.started_at or now(session)
             worker = session.get_one(Worker, self._worker_id)
-            usage.begin(session, job, allocation, worker, _platform(worker, allocation))
+            usage.begin(session, job, allocation, worker, platform := allocated_platform(worker, allocation))
             return Assignment(
                 spec=job.spec,
                 owner=job.owner,
@@ -64,6 +63,7 @@ class Claim:
                 ],
                 inputs=list(session.scalars(select(Input.field).where(Input.job_id == job.id))),
                 room=quotas.room_left(session, find_user(session, job.owner)),
+                compiled=compiled_steps.for_worker(session, job, worker, platform),
             )
 
     def job(self) -> Job:
@@ -79,23 +79,23 @@ class Claim:
             return attempt.rendezvous if attempt else None
 
     def use_base(self, dataset_id: str, lasting: bool) -> None:
-        with self._fenced() as (writer, _):
+        with self._fenced() as writer:
             writer.session.execute(delete(Input).where(Input.job_id == self.job_id, Input.field == BASE_FIELD))
             writer.session.add(
                 inputs.row(writer.job.owner, BASE_FIELD, dataset_id, job_id=self.job_id, lasting=lasting)
             )
 
     def write(self, batch: int, records: Sequence[Record]) -> bool:
-        with self._fenced(bulk=True) as (writer, allocation):
+        with self._fenced(bulk=True) as writer:
             before = writer.job.stored_bytes
-            if batch > allocation.batches:
-                allocation.batches = batch
+            if batch > writer.allocation.batches:
+                writer.allocation.batches = batch
                 writer.job.revision += 1
                 writer.apply(records)
             return writer.job.stored_bytes > before and writer.pause_if_over_quota()
 
     def end(self, outcome: Outcome | None, message: str | None = None, error_kind: str | None = None) -> None:
-        with self._fenced() as (writer, _):
+        with self._fenced() as writer:
             lifecycle.end_allocation(writer.session, writer.job, self._worker_id, outcome, message, error_kind)
 
     def abandon_objects(self) -> None:
@@ -104,7 +104,7 @@ class Claim:
             garbage.discard_attempt(session, self.job_id, self.attempt)
 
     @contextmanager
-    def _fenced(self, bulk: bool = False) -> Iterator[tuple[AttemptWriter, Allocation]]:
+    def _fenced(self, bulk: bool = False) -> Iterator[AttemptWriter]:
         with self._database.write(bulk) as session:
             job = self._lock_job(session)
             if not (
@@ -113,14 +113,10 @@ class Claim:
                 )
             ):
                 raise SupersededError
-            yield AttemptWriter(session, job, session.get_one(Attempt, (self.job_id, self.attempt))), allocation
+            yield AttemptWriter(session, job, session.get_one(Attempt, (self.job_id, self.attempt)), allocation)
 
     def _lock_job(self, session: Session) -> Job:
         try:
             return lifecycle.find_job(session, self.job_id, lock=True)
         except NotFoundError:
             raise SupersededError from None
-
-
-def _platform(worker: Worker, allocation: Allocation) -> str:
-    return platform_of(worker, allocation.devices[0]) if allocation.devices else worker.platform

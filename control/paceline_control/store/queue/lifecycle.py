@@ -15,7 +15,7 @@ from paceline_control.store import counters
 from paceline_control.store.accounts import notifications, usage
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
-from paceline_control.store.contents import garbage
+from paceline_control.store.contents import compiled_steps, garbage
 from paceline_control.store.database import now
 from paceline_control.store.models import Allocation, Attempt, Checkpoint, CheckpointShard, Event, Job
 
@@ -79,6 +79,7 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
         job.queued_at = now(session)
     if state in ENDED:
         counters.count(session, "jobs_ended", state)
+        compiled_steps.remove_all(session, job)
     if state is not State.STOPPING:
         job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None}
     add_event(session, job, kind, message)

@@ -10,20 +10,37 @@ from paceline.plane import records
 from paceline.plane.records import READY, Record, row_bytes
 from paceline.spec.decisions import joined, laid_over
 from paceline.states import State, Stop, reaches
+from paceline_control.scheduler.platforms import platform_of
 from paceline_control.store import counters
 from paceline_control.store.accounts import quotas
 from paceline_control.store.accounts.users import find_user
-from paceline_control.store.contents import checkpoints, ranking, shards
+from paceline_control.store.contents import checkpoints, compiled_steps, ranking, shards
 from paceline_control.store.database import now
-from paceline_control.store.models import Attempt, Checkpoint, Dataset, Figure, Input, Job, Json, LogLine, new_id
+from paceline_control.store.models import (
+    Allocation,
+    Attempt,
+    Checkpoint,
+    Dataset,
+    Figure,
+    Input,
+    Job,
+    Json,
+    LogLine,
+    Worker,
+    new_id,
+)
 from paceline_control.store.queue import lifecycle, metrics
+
+
+def allocated_platform(worker: Worker, allocation: Allocation) -> str:
+    return platform_of(worker, allocation.devices[0]) if allocation.devices else worker.platform
 
 
 class AttemptWriter:
     """One fenced transaction. All that it stores counts toward the quota of the job's owner."""
 
-    def __init__(self, session: Session, job: Job, attempt: Attempt) -> None:
-        self.session, self.job, self.attempt = session, job, attempt
+    def __init__(self, session: Session, job: Job, attempt: Attempt, allocation: Allocation) -> None:
+        self.session, self.job, self.attempt, self.allocation = session, job, attempt, allocation
         self._metrics: list[records.MetricsReport] = []
         self._lines: list[tuple[int, str]] = []
 
@@ -75,6 +92,9 @@ class AttemptWriter:
             case records.StoredShard():
                 if whole := shards.add(self.session, job, record):
                     self._list_checkpoint(whole, record.upload_seconds)
+            case records.StoredStep():
+                worker = self.session.get_one(Worker, self.allocation.worker_id)
+                compiled_steps.add(self.session, job, worker, allocated_platform(worker, self.allocation), record)
             case records.Damaged():
                 self._pass_over(record)
 
