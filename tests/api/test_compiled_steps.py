@@ -13,6 +13,7 @@ from paceline_control.plane import StorePlane
 from paceline_control.scheduler.rounds import place
 from paceline_control.store.contents import garbage
 from paceline_control.store.models import Worker, new_id
+from paceline_worker.attempt.fetching import Fetcher
 from tests.api.acting import post
 
 NAME = f"{'a' * 32}.pt2"
@@ -86,6 +87,23 @@ def test_code_that_came_with_a_token_goes_only_to_workers_with_that_token(backen
     (trusted := Attempting(backend)).store(b"ours")
     trusted.end()
     assert Attempting(backend, token="cloud").end() == [b"ours"]
+
+
+def test_a_worker_leaves_out_one_that_is_damaged_or_missing(backend, http, tmp_path):
+    post(http)
+    key = (first := Attempting(backend)).store(b"code")
+    first.end()
+    second = Attempting(backend)
+
+    def fetched():
+        folder = Fetcher(second.plane, second.ticket, None, lambda: None).compiled_steps(second.given, tmp_path / "to")
+        return {each.name: each.read_bytes() for each in folder.iterdir()}
+
+    assert fetched() == {NAME: b"code"}
+    backend.storage.put(key, io.BytesIO(b"c0de"))
+    assert fetched() == {}
+    backend.storage.delete(garbage.folder_of(key))
+    assert fetched() == {}
 
 
 def test_one_that_would_pass_its_owners_limit_is_dropped_and_the_job_goes_on(backend, user):

@@ -33,7 +33,7 @@ def train(group, spec, folder, resume=None, stop_at=None, limits=None):
     recorder = Recorder(stop_at, spec)
     out, warm = Path(tempfile.mkdtemp(dir=folder)), spec.warm_start and Path(spec.warm_start.job)
     options = {"resume": resume, "warm_start": warm, "group": group, "reporter": recorder}
-    train_job(spec, locations, out, kernels=folder / "kernels", **options)
+    train_job(spec, locations, out, kernels=kernels.KernelFolders(folder / "kernels", folder / "stored"), **options)
     return recorder
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils import cpp_extension
 
 from paceline_trainers.engine import Group, TrainingError
-from paceline_trainers.engine.compile import compiling
+from paceline_trainers.engine.compile import compilers
 from paceline_trainers.engine.distributed import group as groups
 from paceline_trainers.engine.optim.shards import Shards
 from paceline_worker.devices import Options, describe_worker
@@ -105,9 +105,9 @@ def test_a_toolkit_passes_only_with_its_headers_and_the_drivers_library(tmp_path
         (tmp_path / name).mkdir(parents=True)
     for name in ("cuda", "cuda_runtime", "cuda_bf16", "cuda_fp16", "cuda_fp8"):
         (tmp_path / "include" / f"{name}.h").write_text('#include "crt/host_config.h"\n')
-    assert "crt/host_config.h" in compiling.missing_toolkit()  # as in the packages that torch itself installs
+    assert "crt/host_config.h" in compilers.missing_toolkit()  # as in the packages that torch itself installs
     (tmp_path / "include" / "crt" / "host_config.h").touch()
     if not torch.cuda.device_count():
-        assert "libcuda.so" in compiling.missing_toolkit()
+        assert "libcuda.so" in compilers.missing_toolkit()
     subprocess.run(["gcc", "-shared", "-x", "c", "/dev/null", "-o", tmp_path / "lib" / "libcuda.so"], check=True)
-    assert compiling.missing_toolkit() is None
+    assert compilers.missing_toolkit() is None

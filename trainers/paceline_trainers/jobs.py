@@ -18,6 +18,7 @@ from paceline_trainers.data.cache import Location
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.loading import DataContext
 from paceline_trainers.engine import Ending, Group, Loop, Reporter, Splits, Trainer, TrainingError
+from paceline_trainers.engine.compile.kernels import KernelFolders
 from paceline_trainers.engine.decisions import EpochController
 from paceline_trainers.engine.errors import advising_on_determinism
 from paceline_trainers.engine.loop import restoring_threads, use_threads
@@ -42,7 +43,7 @@ def train_job(
     warm_start: Path | None = None,
     group: Group | None = None,
     reporter: Reporter | None = None,
-    kernels: Path | None = None,
+    kernels: KernelFolders | None = None,
 ) -> Ending:
     """`locations` is keyed like the spec's `uploads()`. Checkpoints go below `folder`, and compiled steps in `kernels`.
 

@@ -16,7 +16,7 @@ from paceline.plane.records import Message as Message
 from paceline.plane.records import MetricsReport as MetricsReport
 from paceline.plane.records import ProgressReport as ProgressReport
 from paceline.plane.records import Started as Started
-from paceline.plane.records import Step, Values
+from paceline.plane.records import Step, StepName, Values
 from paceline.plane.records import SummaryReport as SummaryReport
 from paceline.states import ErrorKind, Outcome
 from paceline_worker.status import MAX_MESSAGE
@@ -41,6 +41,13 @@ class Compiling(Message):
 
     type: Literal["compiling"] = "compiling"
     is_busy: bool
+
+
+class StepReport(Message):
+    """The rank runs this file of the attempt's `kernels`, which the job has not stored."""
+
+    type: Literal["step"] = "step"
+    name: StepName
 
 
 class DatasetReport(Message):
@@ -114,6 +121,7 @@ _ANY = TypeAdapter[Message](
         | ProgressReport
         | Started
         | Compiling
+        | StepReport
         | MetricsReport
         | SummaryReport
         | EventReport

@@ -86,7 +86,9 @@ class Launch(BaseModel):
     checkpoints: Path
     """The folder below which to write checkpoints."""
     kernels: Path | None = None
-    """The folder in which compiled steps are kept."""
+    """The worker's cache of compiled steps."""
+    stored_steps: Path | None = None
+    """Those that the job's earlier attempts ran."""
     resume: Path | None
     resumed: Resumed
     warm_start: Path | None

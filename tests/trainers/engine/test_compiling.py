@@ -2,6 +2,7 @@
 
 import random
 import re
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torch import nn
 from paceline_trainers import load
 from paceline_trainers.engine import Losses, Part, TrainingError
 from paceline_trainers.engine.checkpoints import load_state
-from paceline_trainers.engine.compile import compiling, kernels
+from paceline_trainers.engine.compile import compilers, compiling, kernels
 from tests.harness.results import largest_difference
 from tests.trainers.families.test_off_policy import agent
 from tests.trainers.jobs import dataset, replaying_traces, train, written
@@ -54,6 +55,9 @@ def test_a_compiled_job_follows_the_eager_one_and_has_its_own_bits_on_any_ranks_
     trial = first_rank(1, train, spec | {"optimizer": {"lr": 0.01}, "seed": 1}, tmp_path, device=device)
     assert any(each.startswith("`objective` was loaded from") for each in trial.events)
     assert sorted(each.suffix for each in (tmp_path / "kernels").iterdir()) == [".lock", ".pt2"]
+    (tmp_path / "stored").mkdir()
+    with zipfile.ZipFile(tmp_path / "stored" / next(tmp_path.glob("kernels/*.pt2")).name, "w") as unloadable:
+        unloadable.writestr("step/data/aotinductor/model/step.wrapper.so", "built for another system")
     assert first_rank(1, unpacked_by_training, spec, tmp_path, device=device) == [False]
 
 
@@ -113,8 +117,12 @@ def test_with_no_compiler_a_job_begins_eagerly_and_one_that_was_compiled_does_no
     assert any(each.startswith('The step runs eagerly, as the worker has no compiler "/opt/') for each in eager.events)
     with pytest.raises(TrainingError, match=r"must go on compiled .* Install g\+\+"):
         train(None, paused.spec, tmp_path, paused.latest)
+    (tmp_path / "stored").mkdir()
+    (tmp_path / "stored" / "of-another-shape.pt2").touch()
+    with pytest.raises(TrainingError, match=r"must go on compiled .* Install g\+\+"):
+        train(None, paused.spec, tmp_path, paused.latest)
     monkeypatch.setenv("CXX", "/bin/false")
-    assert "does not take C++20" in compiling.missing_compiler(torch.device("cpu"))
+    assert "does not take C++20" in compilers.missing_compiler(torch.device("cpu"))
 
 
 class TracedGame(Game):

@@ -16,6 +16,8 @@ from paceline.spec import TrainingSpec
 from paceline.spec.decisions import Decision, decided_between
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Splits
+from paceline_trainers.engine.compile.compilers import cannot_go_on
+from paceline_trainers.engine.compile.kernels import KernelFolders
 from paceline_trainers.engine.decisions import EpochController, EpochDecision, assume_modes
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError
@@ -68,7 +70,7 @@ class Loop:
         code: Path | None = None,
         copies: Mapping[str, Path] | None = None,
         own_code: bool = True,
-        kernels: Path | None = None,
+        kernels: KernelFolders | None = None,
     ) -> None:
         self._folder = folder
         self._group = group = group or Group()
@@ -119,8 +121,7 @@ class Loop:
     def _record_choices(self, resumes: bool) -> None:
         choice = self.state.compiling
         if resumes and self._asked_to_compile is True and choice.lacks_compiler:
-            message = f"The job must go on compiled to give the same model, but {choice.why}. Then resume it."
-            raise TrainingError("environment", message)
+            raise cannot_go_on(choice.why)
         if self._spec.compile != self._asked_to_compile:
             gain = f"a job of this kind and length {'gains' if choice.scope else 'is not known to gain'} by it"
             self._decided["compile"] = Decision(value=self._spec.compile, reason=choice.why or gain)

@@ -18,6 +18,7 @@ from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
 from paceline_trainers.engine.buffers import RunningBuffers
 from paceline_trainers.engine.compile.compiled_steps import CompiledSteps
 from paceline_trainers.engine.compile.compiling import choose, compile_networks
+from paceline_trainers.engine.compile.kernels import KernelFolders
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.optim.ema import WeightEMA
@@ -47,9 +48,9 @@ class TrainState:
         own_code: bool,
         reporter: Reporter,
         flags: Callable[[], tuple[bool, ...]] = lambda: (False,) * len(FLAGS),
-        kernels: Path | None = None,
+        kernels: KernelFolders | None = None,
     ) -> None:
-        """`kernels` is the folder in which compiled steps are kept."""
+        kernels = kernels or KernelFolders()
         self._group, self._reporter, self._has_stepped = group, reporter, False
         spec = spec.replace(precision=resolve_precision(spec, group.device))
         torch.use_deterministic_algorithms(spec.deterministic)
@@ -86,7 +87,7 @@ class TrainState:
         )
         self.steps_per_epoch = trainer.steps_per_epoch(run)
         run.total_steps = spec.total_steps(self.steps_per_epoch)
-        self.compiling = choose(spec, trainer, self.modules, run, group, own_code)
+        self.compiling = choose(spec, trainer, self.modules, run, group, own_code, kernels.has_stored)
         if self.compiling.scope == "networks":
             compile_networks(self.modules, spec.deterministic)
         elif self.compiling.scope == "step":

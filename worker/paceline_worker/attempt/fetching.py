@@ -64,6 +64,11 @@ class Fetcher:
                 raise EndedEarlyError(Outcome.LOST, f"for its warm start, {wrong}; {SAME_STORAGE}")
             raise EndedEarlyError(Outcome.FAILED, f"warm_start: {wrong}", "data")
 
+    def compiled_steps(self, files: Json, folder: Path) -> Path:
+        """Those that are whole. The job compiles the others again."""
+        self._checkpoint(None, files, folder)
+        return folder
+
     def _checkpoint(self, field: str | None, files: Json, folder: Path) -> dict[str, str]:
         """What is wrong with each file; an empty string if nothing is."""
         shutil.rmtree(folder, ignore_errors=True)  # a later, damaged checkpoint may have had other files

@@ -123,6 +123,8 @@ class Monitor:
                 self._started, self._limit_at = True, self._heard_at + self._seconds_left
             case messages.Compiling():
                 self._compiling[rank] = message.is_busy
+            case messages.StepReport() if self._workload.launch.kernels:
+                self._outbox.compiled_step(message.name, self._workload.launch.kernels)
             case messages.Ended(outcome=outcome):
                 if outcome is Outcome.UNFIT and self._started:  # its data did fit, and room may be made for its files
                     outcome = Outcome.LOST

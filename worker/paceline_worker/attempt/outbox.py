@@ -4,6 +4,7 @@ Records are written in order. A checkpoint's row joins them once its last byte i
 listed before its files, or before the metrics that it covers. Through an outage both queues just wait.
 """
 
+import hashlib
 import io
 import itertools
 import logging
@@ -23,6 +24,8 @@ from paceline.errors import PacelineError
 from paceline.formats.checkpoint import CheckpointError
 from paceline.plane.interface import Assignment, ControlPlane, Json, SupersededError, Ticket
 from paceline.plane.records import (
+    MAX_STEP_BYTES,
+    MAX_STEPS,
     ArtifactReport,
     EventReport,
     MetricsReport,
@@ -30,6 +33,7 @@ from paceline.plane.records import (
     ProgressReport,
     Record,
     StoredShard,
+    StoredStep,
 )
 from paceline.plane.retention import surplus
 from paceline.retries import retry
@@ -73,13 +77,16 @@ class Outbox:
         self._changed = threading.Condition()
         self._records: list[Record] = []
         self._uploads: list[CheckpointReport] = []
+        self._steps: list[tuple[str, bytes]] = []
+        self._step_sizes: dict[str, int] = {}
+        """Of the compiled steps that have been queued."""
         self._newest: dict[str | None, Record] = {}
         self._stored = self._listed = 0
         """Counts of checkpoints."""
         self._over_quota = self._flushing = False
         self._busy = 0
         self._closed = False
-        for lane in (self._write_records, self._store_checkpoints):
+        for lane in (self._write_records, self._store_checkpoints, self._store_steps):
             threading.Thread(target=copy_context().run, args=[self._guarded, lane], name="outbox", daemon=True).start()
 
     def record(self, record: Record) -> None:
@@ -132,6 +139,20 @@ class Outbox:
         for upload in dropped:
             shutil.rmtree(upload.folder, ignore_errors=True)
 
+    def compiled_step(self, name: str, folder: Path) -> None:
+        """Queue one for the job's later attempts, if it fits. Several ranks may name the same."""
+        if name in self._step_sizes or len(self._step_sizes) >= MAX_STEPS:
+            return
+        most = MAX_STEP_BYTES if self._room is None else min(MAX_STEP_BYTES, self._room)
+        room = most - sum(self._step_sizes.values())
+        self._step_sizes[name] = 0
+        with suppress(OSError), open_within(folder, name) as file:
+            if (size := os.fstat(file.fileno()).st_size) <= room:
+                self._step_sizes[name], code = size, file.read(size)
+                with self._changed:
+                    self._steps.append((name, code))
+                    self._changed.notify_all()
+
     def _surplus(self, keep_last: int) -> list[CheckpointReport]:
         return [] if self._shares_checkpoints else surplus(self._uploads, keep_last)
 
@@ -150,7 +171,10 @@ class Outbox:
             self._flushing = True
             self._changed.notify_all()
             return self._changed.wait_for(
-                lambda: bool(self.error) or not (self._records or self._newest or self._uploads or self._busy),
+                lambda: (
+                    bool(self.error)
+                    or not (self._records or self._newest or self._uploads or self._steps or self._busy)
+                ),
                 seconds,
             )
 
@@ -202,6 +226,17 @@ class Outbox:
         with self._changed:
             pause = min(REST * (time.monotonic() - began), longest)
             self._changed.wait_for(lambda: self._closed or self._flushing or is_urgent(), pause)
+
+    def _store_steps(self) -> None:
+        for number in itertools.count():
+            with self._changed:
+                self._await(lambda: self._steps)
+                name, code = self._steps.pop(0)
+            save = f"compiled-{self._assignment.node}-{number}"
+            with suppress(PacelineError):  # the job can do without
+                key = retry(partial(self._plane.write, self._ticket, save, 0, io.BytesIO(code)), self._check_open)
+                self.record(StoredStep(name=name, size=len(code), sha256=hashlib.sha256(code).hexdigest(), key=key))
+            self._done()
 
     def _store_checkpoints(self) -> None:
         while True:

@@ -88,6 +88,7 @@ class Preparation:
             scratch=scratch,
             checkpoints=scratch / "checkpoints",
             kernels=self._kernels,
+            stored_steps=self._fetcher.compiled_steps(assignment.compiled, scratch / "compiled"),
             resume=scratch / "resume" if start else None,
             resumed=Resumed.model_validate(start, from_attributes=True) if start else Resumed(),
             warm_start=warm_start,

@@ -11,7 +11,7 @@ import torch
 
 from paceline.errors import PacelineError
 from paceline_trainers.engine import Group
-from paceline_trainers.engine.compile.compiling import missing_compiler, missing_toolkit
+from paceline_trainers.engine.compile.compilers import missing_compiler, missing_toolkit
 from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.doctor.checks import SECONDS, Check, CheckError, Finding, as_completed, run_checks
 from paceline_worker.runtime.probe import diagnose, probe

@@ -18,6 +18,7 @@ from paceline.states import Outcome, reaches
 from paceline_trainers.data.cache import Location
 from paceline_trainers.engine import Group, Progress, Reporter, Saved, TrainingError
 from paceline_trainers.engine.checkpoints import DiskError
+from paceline_trainers.engine.compile.kernels import KernelFolders
 from paceline_trainers.engine.errors import PeerLostError
 from paceline_trainers.engine.reporting.reporter import describe_epoch
 from paceline_trainers.jobs import train_job
@@ -76,6 +77,9 @@ class ChannelReporter(Reporter):
     def compiling(self, is_busy: bool) -> None:
         self._channel.send(messages.Compiling(is_busy=is_busy))
 
+    def keep_step(self, name: str) -> None:
+        self._channel.send(messages.StepReport(name=name))
+
     def progress(self, progress: Progress) -> None:
         self._send(messages.ProgressReport(**asdict(progress)))
 
@@ -102,6 +106,7 @@ def train(rank: Rank) -> Ended:
     locations = {
         role: Location(each.name, each.cache, each.files, launch.limits) for role, each in launch.datasets.items()
     }
+    reporter = ChannelReporter(rank)
     try:
         ending = train_job(
             spec,
@@ -110,8 +115,8 @@ def train(rank: Rank) -> Ended:
             resume=launch.resume,
             warm_start=launch.warm_start,
             group=join_group(rank),
-            reporter=ChannelReporter(rank),
-            kernels=launch.kernels,
+            reporter=reporter,
+            kernels=KernelFolders(launch.kernels, launch.stored_steps, reporter.keep_step),
         )
     except (PeerLostError, DiskError, TrainingError) as error:
         return device_error(error, rank) or ending_for(error, rank.number)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -39,13 +38,13 @@ class CompiledSteps:
         trainer: object,
         modules: nn.Module,
         parts: Mapping[str, PartOptimizer],
-        cache: Path | None,
+        folders: kernels.KernelFolders,
         event: Callable[[str], None],
         busy: Callable[[bool], None],
         is_checked: bool,
     ) -> None:
         self._trainer, self._modules, self._parts = trainer, modules, parts
-        self._cache, self._event, self._busy, self._is_checked = cache, event, busy, is_checked
+        self._folders, self._event, self._busy, self._is_checked = folders, event, busy, is_checked
         self._known: dict[Hashable, _Compiled | None] = {}
 
     def run(
@@ -85,23 +84,23 @@ class CompiledSteps:
         return compiled
 
     def _compile(self, name: str, record: Callable[[], Trace], inputs: list[Tensor]) -> _Compiled | None:
-        began, missed = time.monotonic(), []
+        began, how = time.monotonic(), kernels.Origin.CACHE
 
-        def on_miss() -> None:
-            print(f"compiling {name}", flush=True)
-            missed.append(True)
+        def tell(origin: kernels.Origin) -> None:
+            nonlocal how
+            if (how := origin) is kernels.Origin.COMPILER:
+                print(f"compiling {name}", flush=True)
 
         states = GeneratorStates(inputs[-1].device)
         try:
             traced = self._trace(record, inputs)
-            kernel = kernels.kernel_for(traced, [*inputs, *traced.held], self._cache, on_miss)
+            kernel = kernels.kernel_for(traced, [*inputs, *traced.held], self._folders, tell)
         except UntraceableError as error:
             self._event(f"`{name}` runs eagerly, as {error}.")
             return None
         finally:
             states.restore()
-        how = "compiled" if missed else "loaded from the worker's cache of compiled steps"
-        self._event(f"`{name}` was {how} in {time.monotonic() - began:.1f} s.")
+        self._event(f"`{name}` was {how.value} in {time.monotonic() - began:.1f} s.")
         return _Compiled(traced, kernel)
 
     def _trace(self, record: Callable[[], Trace], inputs: list[Tensor]) -> Trace:

@@ -1,13 +1,7 @@
 """Decides whether a job is compiled, and how. Nothing here depends on a clock, or on what is cached."""
 
-import os
-import shutil
-import subprocess
-import sysconfig
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -15,6 +9,7 @@ from torch import nn
 
 from paceline.spec import JobSpec, TrainingSpec
 from paceline_trainers.engine.batches import TensorSource
+from paceline_trainers.engine.compile.compilers import missing_compiler, missing_for_step
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.run import Run
 from paceline_trainers.engine.trainer import Trainer
@@ -27,8 +22,6 @@ MOST_PARAMETERS = 5_000_000
 """A larger network spends its time in matrix products, which compiling does not speed up."""
 SHAPES = 256
 """The most input shapes to compile a network for. Past its own limit, torch would go on uncompiled, with other bits."""
-_CUDA_HEADERS = ("cuda.h", "cuda_runtime.h", "cuda_bf16.h", "cuda_fp16.h", "cuda_fp8.h")
-"""Those that AOTInductor's code includes."""
 _KNOWN = ("torch.nn.", "paceline_trainers.")
 
 
@@ -41,8 +34,9 @@ class CompileChoice:
 
 
 def choose(
-    spec: TrainingSpec, trainer: Trainer, modules: nn.Module, run: Run, group: Group, own_code: bool
+    spec: TrainingSpec, trainer: Trainer, modules: nn.Module, run: Run, group: Group, own_code: bool, has_stored: bool
 ) -> CompileChoice:
+    """A job that `has_stored` steps is already a compiled one, and may need no compiler."""
     if not spec.compile or (spec.compile == "auto" and not _pays(trainer, modules, run, own_code)):
         return CompileChoice()
     choice = CompileChoice("step")
@@ -51,9 +45,10 @@ def choose(
         if obstacle or spec.compile == "auto":
             return CompileChoice(why=obstacle or why)
         choice = CompileChoice("networks", why)
-    missing = missing_compiler(group.device)
-    if group.device.type == "cuda" and choice.scope == "step":
-        missing = missing or missing_toolkit()
+    if choice.scope == "step":
+        missing = None if has_stored else missing_for_step(group.device)
+    else:
+        missing = missing_compiler(group.device)
     group.sum(lacking := torch.tensor(float(bool(missing)), device=group.device))
     if lacking:
         elsewhere = "another of the job's workers cannot compile. Run `paceline doctor` there"
@@ -87,43 +82,6 @@ def _untraceable(trainer: Trainer, modules: nn.Module) -> str | None:
         for added in filter(None, [vars(module).get("forward"), *(hook for each in hooks for hook in each.values())]):
             if not added.__module__.startswith(_KNOWN):
                 return f"a {type(module).__name__} has a hook"
-    return None
-
-
-def missing_compiler(device: torch.device) -> str | None:
-    """What to install, if torch would find no compiler that works. Triton needs one for C, beside that for C++."""
-    for variable, usual in [("CXX", "g++"), *([("CC", "gcc")] if device.type == "cuda" else [])]:
-        if not shutil.which(sought := os.environ.get(variable, usual)):
-            remedy = (
-                f"Install {usual} there (on Debian, apt-get install {usual}), or set {variable} to a compiler's path"
-            )
-            return f'the worker has no compiler "{sought}". {remedy}'
-    command = [compiler := os.environ.get("CXX", "g++"), "-std=c++20", "-fopenmp", "-fsyntax-only", "-x", "c++", "-"]
-    if subprocess.run(command, input=b"#include <omp.h>", capture_output=True).returncode:
-        return f'the worker\'s compiler "{compiler}" does not take C++20 with OpenMP. Set CXX to a newer one'
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "the worker lacks Python's headers. On Debian, apt-get install python3-dev"
-    return None
-
-
-def missing_toolkit() -> str | None:
-    """What to install, if the code that launches a step's CUDA kernels would not build. Triton makes the kernels."""
-    from torch._inductor.cpp_builder import get_cpp_torch_device_options
-
-    remedy = "Install the CUDA toolkit or paceline[cuda] there, and set CUDA_HOME to its folder"
-    try:
-        _, headers, _, _, libraries, *_ = get_cpp_torch_device_options("cuda", aot_mode=True)
-    except OSError:
-        return f"the worker has no CUDA toolkit. {remedy}"
-    folders = [*(f"-I{each}" for each in headers), *(f"-L{each}" for each in libraries)]
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [os.environ.get("CXX", "g++"), "-x", "c++", "-", "-shared", "-fPIC", *folders, "-o", f"{scratch}/a"]
-        source = "".join(f"#include <{name}>\n" for name in _CUDA_HEADERS)
-        if (done := subprocess.run(command, input=source, capture_output=True, text=True)).returncode:
-            cause = next((line.partition("error: ")[2] for line in done.stderr.splitlines() if "error: " in line), "")
-            return f"the headers of the worker's CUDA toolkit do not compile ({cause}). {remedy}"
-        if subprocess.run([*command, "-lcuda"], input=b"", capture_output=True).returncode:
-            return "the worker's linker finds no libcuda.so. Link that name to libcuda.so.1 in a folder on LIBRARY_PATH"
     return None
 
 

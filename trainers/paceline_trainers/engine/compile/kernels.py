@@ -8,6 +8,9 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from torch import Tensor, fx
 
 from paceline.locks import locked
 from paceline_trainers.engine.compile import rewrites
+from paceline_trainers.engine.compile.compilers import cannot_go_on, missing_for_step
 from paceline_trainers.engine.compile.tracing import Trace, UntraceableError
 
 Kernel = Callable[[list[Tensor]], list[Tensor]]
@@ -31,25 +35,67 @@ LARGEST_GRAPHED = 10_000_000
 """With more numbers than this in a step's inputs, a GPU is not kept waiting by the launches of its kernels."""
 
 
-def kernel_for(trace: Trace, inputs: list[Tensor], cache: Path | None, on_miss: Callable[[], None]) -> Kernel:
-    """Of the processes that want the same kernel, one compiles it while the others wait."""
-    if cache is None:
-        with tempfile.TemporaryDirectory() as folder:
-            return kernel_for(trace, inputs, Path(folder), on_miss)
-    cache.mkdir(parents=True, exist_ok=True)
+class Origin(Enum):
+    JOB = "loaded from the job's stored steps"
+    CACHE = "loaded from the worker's cache of compiled steps"
+    COMPILER = "compiled"
+
+
+@dataclass(frozen=True)
+class KernelFolders:
+    cache: Path | None = None
+    """The worker's, which other jobs load from too."""
+    stored: Path | None = None
+    """What earlier attempts of this job ran. None of that is ever put in the cache."""
+    keep: Callable[[str], None] = lambda name: None
+    """Is told of each file in the cache that the job runs."""
+
+    @property
+    def has_stored(self) -> bool:
+        return bool(self.stored and any(self.stored.glob("*.pt2")))
+
+
+def kernel_for(trace: Trace, inputs: list[Tensor], folders: KernelFolders, tell: Callable[[Origin], None]) -> Kernel:
     device = inputs[0].device
-    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else dict(torch.cpu.get_capabilities())
+    name = _name(trace, device)
+    kernel = _stored(folders.stored / name, inputs) if folders.stored else None
+    tell(Origin.JOB if kernel else Origin.CACHE)
+    if not kernel:
+        with nullcontext(folders.cache) if folders.cache else tempfile.TemporaryDirectory() as cache:
+            kernel = _cached(Path(cache, name), trace, inputs, tell)
+        folders.keep(name)
+    is_small = device.type == "cuda" and sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
+    return _CudaGraph(kernel, len(inputs) - len(trace.held)) if is_small else kernel
+
+
+def _name(trace: Trace, device: torch.device) -> str:
+    """Of all that the code depends on. A machine's numbers of cores and sockets are not among that."""
+    cpu = sorted(each for each in torch.cpu.get_capabilities().items() if not each[0].startswith("num_"))
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else None, cpu
     settings = (torch.__version__, machine, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
     # The digest covers the graph's code, which names its device, and so each GPU has its own.
     key = f"{trace.digest}{settings}{OPTIONS}{inspect.getsource(rewrites)}"
-    package = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
+    return f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt2"
+
+
+def _stored(package: Path, inputs: list[Tensor]) -> Kernel | None:
+    try:
+        return _load(package, inputs) if _is_whole(package) else None
+    except RuntimeError as error:  # such as that it needs a newer C++ library than this machine has
+        print(f"the job's stored step does not load here: {str(error).partition(chr(10))[0]}", flush=True)
+        return None
+
+
+def _cached(package: Path, trace: Trace, inputs: list[Tensor], tell: Callable[[Origin], None]) -> Kernel:
+    """Of the processes that want the same kernel, one compiles it while the others wait."""
+    package.parent.mkdir(parents=True, exist_ok=True)
     with locked(package.with_suffix(".lock")):
         if not _is_whole(package):
-            on_miss()
+            if missing := missing_for_step(inputs[0].device):
+                raise cannot_go_on(missing)
+            tell(Origin.COMPILER)
             _build(trace.graph, inputs, package)
-    kernel = _load(package, inputs)
-    is_small = device.type == "cuda" and sum(each.numel() for each in inputs) <= LARGEST_GRAPHED
-    return _CudaGraph(kernel, len(inputs) - len(trace.held)) if is_small else kernel
+    return _load(package, inputs)
 
 
 def _load(package: Path, inputs: list[Tensor]) -> Kernel:
