@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from tempfile import TemporaryFile
@@ -9,10 +10,12 @@ from typing import IO
 
 from paceline.errors import MissingObjectError, NotFoundError, PacelineError
 from paceline.plane import pieces
-from paceline.plane.interface import SupersededError, Ticket, WorkerInfo
+from paceline.plane.interface import ListedInput, SupersededError, Ticket, WorkerInfo
+from paceline.plane.records import Record
 from paceline.plane.wire import LINK_SECONDS, STAGED, Link, RemoteCalls
 from paceline.settings import Settings
 from paceline.spec import SpecError
+from paceline_control import vetting
 from paceline_control.plane import StorePlane
 from paceline_control.services import Services
 from paceline_control.storage import READ_BYTES
@@ -20,6 +23,8 @@ from paceline_control.store.contents import garbage
 
 MAX_RANGE_BYTES = 1 << 26
 _WITHOUT_A_CLAIM = ("claim", "abandon")
+_TIED_BELOW = ("register", "gone")
+"""The calls that name no worker that is known, and see to the token themselves."""
 
 
 def as_joined(worker: WorkerInfo, token: str, settings: Settings) -> WorkerInfo:
@@ -43,7 +48,7 @@ class TokenPlane(StorePlane, RemoteCalls):
                     raise SupersededError from None
                 if call not in _WITHOUT_A_CLAIM:
                     self._reach(subject)
-            case WorkerInfo() if call == "register":
+            case _ if call in _TIED_BELOW:
                 pass
             case WorkerInfo(id=worker_id) | str(worker_id):
                 self._check_own(worker_id)
@@ -56,6 +61,27 @@ class TokenPlane(StorePlane, RemoteCalls):
     def register(self, worker: WorkerInfo) -> None:
         self._services.workers.register(as_joined(worker, self._token, self._services.settings), self._token)
         self._services.scheduler.wake()
+
+    def gone(self, hashes: set[str]) -> set[str]:
+        """Of data that the token's workers were never given, they learn nothing: it counts as gone."""
+        known = self._services.worker_tokens.handed_out(self._token, hashes)
+        self._services.worker_tokens.forget(deleted := super().gone(known))
+        return (hashes - known) | deleted
+
+    def input(self, ticket: Ticket, field: str) -> ListedInput | None:
+        if (listed := super().input(ticket, field)) and listed.sha256:
+            code = [file["sha256"] for file in listed.files.values()] if listed.is_code_folder else []
+            self._services.worker_tokens.hand_out(self._token, {listed.sha256, *code})
+        return listed
+
+    def report(self, ticket: Ticket, batch: int, records: Sequence[Record]) -> bool:
+        vetting.check_shapes(records)
+        return super().report(ticket, batch, records)
+
+    def abandon(self, ticket: Ticket) -> None:
+        if not self._services.workers.was_placed(ticket):
+            raise SupersededError
+        super().abandon(ticket)
 
     def read(
         self, ticket: Ticket, field: str | None, key: str, start: int, stop: int, version: str | None = None

@@ -346,6 +346,15 @@ class WorkerToken(Base):
     created_at: Mapped[float]
 
 
+class Handout(Base):
+    """A token's workers have been given the dataset or the file of code with this hash, and so may ask after it."""
+
+    __tablename__ = "handouts"
+
+    token: Mapped[str] = mapped_column(ForeignKey("worker_tokens.name", ondelete="CASCADE"), primary_key=True)
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+
+
 class Worker(Base):
     """One life of a worker process. Started again, it is another row under the same name."""
 

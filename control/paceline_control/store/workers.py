@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, delete, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError, PacelineError
-from paceline.plane.interface import Order, WorkerInfo
+from paceline.plane.interface import Order, Ticket, WorkerInfo
 from paceline.spec.fields import unknown
 from paceline.states import Directive, Outcome, Stop
 from paceline_control.store.accounts.projects import seen_by
@@ -130,6 +130,15 @@ class Workers:
             if session.scalar(select(Worker.token).where(Worker.id == worker_id)) != token:
                 raise _no_such(worker_id)
 
+    def was_placed(self, ticket: Ticket) -> bool:
+        """Whether that attempt is or was on that worker."""
+        with self._database.read() as session:
+            attempt, worker = (
+                session.get(Attempt, (ticket.job_id, ticket.attempt)),
+                session.get(Worker, ticket.worker_id),
+            )
+            return bool(attempt and worker and worker.name in attempt.workers)
+
     def _come_back(self, info: WorkerInfo, draining: bool, token: str | None = None) -> None:
         """For a worker that has been retired, or was away so long that its row is gone."""
         with self._database.write() as session:
@@ -200,6 +209,8 @@ def _enrol(session: Session, info: WorkerInfo, token: str | None) -> Worker:
             raise ConflictError("the worker token was revoked")
         if (known := session.get(Worker, info.id)) and known.token != token:
             raise _no_such(info.id)
+        if known:  # it may not become another machine under its allocations
+            return known
         namesakes = select(Worker.token).where(Worker.name == info.name, ~Worker.retired)
         if set(session.scalars(namesakes)) - {token}:
             raise ConflictError(f'a worker without this token is called "{info.name}"; choose another --name')

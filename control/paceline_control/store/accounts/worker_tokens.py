@@ -4,7 +4,8 @@ import secrets
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import func, select, update
+from sqlalchemy import delete, func, insert, select, update
+from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError
 from paceline.spec import SpecError
@@ -12,7 +13,7 @@ from paceline.spec.fields import unknown
 from paceline_control.store.accounts.projects import find_project
 from paceline_control.store.accounts.users import ADMIN, token_sha256
 from paceline_control.store.database import Database, now, one_at_a_time
-from paceline_control.store.models import Worker, WorkerToken
+from paceline_control.store.models import Handout, Worker, WorkerToken
 
 PREFIX = "plw_"
 
@@ -65,3 +66,32 @@ class WorkerTokens:
         with self._database.read() as session:
             found = session.scalars(select(WorkerToken).where(WorkerToken.sha256.in_(hashes)))
             return {each.sha256: each for each in found}
+
+    def hand_out(self, name: str, hashes: set[str]) -> None:
+        if new := hashes - self.handed_out(name, hashes):
+            with self._database.write() as session:
+                # Its lock keeps two workers from adding the same row.
+                exists = session.get(WorkerToken, name, with_for_update={"key_share": True})
+                if exists and (new := new - _handed_out(session, name, new)):
+                    session.execute(insert(Handout), [{"token": name, "sha256": each} for each in new])
+
+    def handed_out(self, name: str, hashes: set[str]) -> set[str]:
+        """Those of these hashes whose data the token's workers have been given."""
+        with self._database.read() as session:
+            return _handed_out(session, name, hashes)
+
+    def forget(self, hashes: set[str]) -> None:
+        """Their data has been deleted."""
+        for some in _in_thousands(hashes):
+            with self._database.write() as session:
+                session.execute(delete(Handout).where(Handout.sha256.in_(some)))
+
+
+def _handed_out(session: Session, name: str, hashes: set[str]) -> set[str]:
+    its = select(Handout.sha256).where(Handout.token == name)
+    return {each for some in _in_thousands(hashes) for each in session.scalars(its.where(Handout.sha256.in_(some)))}
+
+
+def _in_thousands(hashes: set[str]) -> list[list[str]]:
+    listed = list(hashes)
+    return [listed[start : start + 1000] for start in range(0, len(listed), 1000)]
