@@ -20,7 +20,7 @@ from paceline.errors import NO_ROOM, NotFoundError, OutageError, PacelineError, 
 from paceline.plane import wire
 from paceline.plane.interface import SupersededError
 from paceline.plane.pieces import MAX_PIECE_BYTES
-from paceline.plane.records import _plain as plain
+from paceline.plane.records import plain
 from paceline.spec import SpecError
 from paceline_api import problems
 from paceline_api.access import TheWorkerToken

@@ -26,14 +26,14 @@ def row_bytes(content: str | dict[str, Any]) -> int:
     return ROW_BYTES + len((content if isinstance(content, str) else json.dumps(content)).encode())
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, str):
         return storable(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {_plain(key): _plain(each) for key, each in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+        return {plain(key): plain(each) for key, each in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
 class Message(BaseModel):
@@ -42,7 +42,7 @@ class Message(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _storable(cls, fields: Any) -> Any:
-        return _plain(fields)
+        return plain(fields)
 
 
 class ProgressReport(Message):

@@ -66,6 +66,11 @@ class Claim:
                 compiled=compiled_steps.for_worker(session, job, worker, platform),
             )
 
+    def check(self) -> None:
+        with self._database.read() as session:
+            if not session.scalar(select(Allocation.job_id).where(*self._allocation, Allocation.claim == self._token)):
+                raise SupersededError
+
     def job(self) -> Job:
         with self._database.read() as session:
             held = select(Job).join(Allocation).where(*self._allocation, Allocation.claim == self._token)
