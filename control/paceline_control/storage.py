@@ -96,7 +96,10 @@ class _Folder:
 
     def read(self, key: str, start: int, stop: int, version: str | None) -> bytes:
         if version:
-            return read_version(str(self._path / key), version, start, stop)
+            try:
+                return read_version(str(self._path / key), version, start, stop)
+            except (NotADirectoryError, PermissionError):  # no outage, which would be waited out
+                raise FileNotFoundError from None
         with (self._path / key).open("rb") as file:
             return os.pread(file.fileno(), stop - start, start)
 
@@ -148,6 +151,7 @@ class _Bucket:
             answer = obstore.get(self._store, key, options={"range": (start, stop), "if_match": version})
             if _tag(answer.meta["e_tag"]) == version:  # a store may ignore the condition
                 return bytes(answer.bytes())
+        self.size(key)  # some stores fail the condition also for an object that is gone
         raise ChangedObjectError(f"{key} has changed")
 
     def files(self, skip: Callable[[str], bool]) -> Iterator[ListedFile]:

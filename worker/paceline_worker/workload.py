@@ -39,7 +39,8 @@ class LocalDataset(BaseModel):
     """In S3, for a script that reads it from there."""
     streamed: Streamed | None = None
     mounts: list[Path] = []
-    """What a sandbox must show of it."""
+    hidden: list[Path] = []
+    """What a sandbox must show of it, and what it must cover within that."""
 
 
 class Rendezvous(BaseModel):

@@ -130,13 +130,6 @@ class Preparing(BaseModel):
     total_bytes: Step
 
 
-class Unfit(BaseModel):
-    """This worker lacks the room for the job, or its data. The job goes to another, and fails if there is none."""
-
-    type: Literal["unfit"] = "unfit"
-    why: str
-
-
 class Meeting(BaseModel):
     """What rank 0's worker tells the others or, with no `rendezvous`, that this worker is ready to start."""
 
@@ -201,7 +194,6 @@ Record = Annotated[
     | Printed
     | LogCut
     | Preparing
-    | Unfit
     | Meeting
     | Pinned
     | Found

@@ -27,6 +27,7 @@ from paceline_worker.context import WorkerContext
 from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.inputs.gathering import Inputs
 from paceline_worker.runtime.packages import Installer, Pins
+from paceline_worker.runtime.sandbox import covering
 from paceline_worker.status import EndedEarlyError
 from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Resumed, UserEnvironment
 
@@ -204,6 +205,7 @@ class Preparation:
             uuids = [self._context.server.hardware().uuids[index] for index in gpus]
             readable, writable = self._mounts(datasets, scratch)
             sandbox = self._sandbox.arguments([*readable, *filter(None, [packages])], writable, uuids)
+            sandbox += covering({path for each in datasets.values() for path in each.hidden})
         python = str(packages / "bin" / "python") if packages else sys.executable
         return UserEnvironment(python=python, variables=variables | self._spec.env, secrets=values, sandbox=sandbox)
 

@@ -67,6 +67,7 @@ class Inputs:
         self._outbox, self._check, self._held, self._scratch = outbox, check, held, scratch
         self._fetcher = Fetcher(context.plane, ticket, outbox, check)
         self._limits = context.settings.limits
+        self._is_sandboxed = bool(context.sandbox and spec.factories())
         self._wanted: list[_Wanted] = []
         self._spare_bytes = 0
         held.callback(self.server.close)
@@ -95,8 +96,7 @@ class Inputs:
 
     def decoding_cache(self, key: str) -> Path:
         """Sandboxed code may write anything there, so nothing but its owner's sandboxed code reads that cache."""
-        is_sandboxed = self._context.sandbox and self._spec.factories()
-        return self._cached(f"{key}-sandboxed-{self.owner_key}" if is_sandboxed else key)
+        return self._cached(f"{key}-sandboxed-{self.owner_key}" if self._is_sandboxed else key)
 
     def _cached(self, key: str) -> Path:
         return self._held.enter_context(self._context.disk.cached(key))
@@ -113,7 +113,8 @@ class Inputs:
         wanted = _Wanted(role, remote, f"{listed.sha256}-{kind}", is_address, None)
         with self._blaming(wanted):
             if folder and listed.listing and (in_place := FolderInPlace(folder, remote.listing)).is_here():
-                wanted.in_place = in_place
+                is_usable = not self._is_sandboxed or in_place.suits_a_sandbox(self._context.settings.home)
+                wanted.in_place = in_place if is_usable else None
         return wanted
 
     def _check_reads(self) -> None:
@@ -165,14 +166,19 @@ class Inputs:
             facts = f"{len(wanted.remote.listing):,} files, {shown_bytes(listed.size)}, hash {listed.sha256[:12]}"
             what = f'version {listed.version} of "{listed.name}" ({facts})'
             where = f", from {place or listed.source}" if listed.source else ""
-            why = f', which the worker "{self._context.info.name}" does not see' if is_away and listed.listing else ""
+            why = (
+                f', which the worker "{self._context.info.name}" cannot read in place'
+                if is_away and listed.listing
+                else ""
+            )
             message = f"{'streams' if listed.is_streamed else how} {what}{where}{why}"
             self._outbox.event("input", f"As {wanted.remote.field}, it {message}.")
 
     def _get(self, wanted: _Wanted) -> LocalDataset:
         remote, in_place, listed = wanted.remote, wanted.in_place, wanted.remote.listed
         local = LocalDataset(name=listed.name, cache=self.decoding_cache(wanted.key))
-        local.mounts = in_place.mounts if in_place else []
+        if in_place and self._is_sandboxed:
+            local.mounts, local.hidden = in_place.mounts, in_place.hidden
         wants_folder = wanted.role not in ("code", BASE) and self._spec.reads_own_data
         if wanted.is_address:
             remote.check(spread(remote.listing, CHECKED_OBJECTS))

@@ -1,7 +1,9 @@
 """A registered folder that this worker sees, and so does not copy."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -12,7 +14,8 @@ from paceline.formats.files.ranged import ListedFile, Listing, as_listed, change
 
 PROBES = 16
 MAX_MOUNTS = 1000
-"""Each takes three of the 9,000 arguments that bubblewrap allows."""
+"""And as many hidden entries. Each takes three of the 9,000 arguments that bubblewrap allows."""
+_HARMLESS = ("._", ".DS_Store", ".ipynb_checkpoints")
 
 
 def folder_of(source: str | None) -> Path | None:
@@ -38,8 +41,22 @@ class FolderInPlace:
 
     def is_here(self) -> bool:
         """Whether the folder at that path is the registered one, or a copy with its times. Some files may differ."""
-        is_real = len(self.mounts) <= MAX_MOUNTS and all(os.path.realpath(each) == str(each) for each in self.mounts)
+        is_real = all(os.path.realpath(each) == str(each) for each in self.mounts)
         return is_real and any(map(self._has, spread(self._listing, PROBES)))
+
+    @cached_property
+    def hidden(self) -> list[Path]:
+        """What begins with a dot, as .git and .ssh do. It is in no dataset, and so a sandbox must cover it."""
+        found: list[Path] = []
+        for parent, folders, files in itertools.chain.from_iterable(map(os.walk, self.mounts)):
+            names = (each for each in (*folders, *files) if each.startswith(".") and not each.startswith(_HARMLESS))
+            found += [path for name in names if not (path := Path(parent, name)).is_symlink()]
+            folders[:] = [each for each in folders if not each.startswith(".")]
+        return found
+
+    def suits_a_sandbox(self, home: Path) -> bool:
+        has_home = any(home.resolve().is_relative_to(each) for each in self.mounts)
+        return not has_home and max(len(self.mounts), len(self.hidden)) <= MAX_MOUNTS
 
     def _has(self, file: ListedFile) -> bool:
         try:

@@ -71,8 +71,7 @@ class Sandbox:
         for secret in _outermost(self._service_paths()):
             for path in shown:  # the service may lie within one of these, or be reached through one that is a link
                 if secret.exists() and secret.is_relative_to(path.resolve()):
-                    inside = str(path / secret.relative_to(path.resolve()))
-                    words += ["--tmpfs", inside] if secret.is_dir() else ["--ro-bind", "/dev/null", inside]
+                    words += covering([path / secret.relative_to(path.resolve())])
         words += _binds("--dev-bind-try", map(Path, [*_SHARED_GPU_NODES, *map(gpu_node, gpus)] if gpus else []))
         return [*words, *_binds("--bind", sorted(writable)), *_binds("--ro-bind", sorted(readable))]
 
@@ -91,6 +90,12 @@ class Sandbox:
         if database := re.match(r"sqlite[^:]*:///([^?]+)", settings.database):
             paths += [Path(f"{database[1]}{suffix}") for suffix in ("", "-wal", "-shm")]
         return [path.resolve() for path in paths]
+
+
+def covering(paths: Iterable[Path]) -> list[str]:
+    """Arguments that put something empty over each of these files and folders."""
+    covers = (["--tmpfs", str(path)] if path.is_dir() else ["--ro-bind", "/dev/null", str(path)] for path in paths)
+    return [word for cover in covers for word in cover]
 
 
 def gpu_node(uuid: str) -> str:
