@@ -21,6 +21,7 @@ from paceline_api.routers import (
     jobs,
     monitoring,
     plane,
+    pools,
     pretrained,
     projects,
     secrets,
@@ -52,11 +53,12 @@ def create_app(backend: Services, token: str) -> FastAPI:
     problems.install(app)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
     of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, pretrained, sweeps)
-    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, users, usage, worker_tokens):
+    for module in (*of_jobs, datasets, secrets, projects, channels, cluster, pools, users, usage, worker_tokens):
         v1.include_router(module.router)
     app.include_router(v1)
     for_workers = APIRouter(prefix="/v1", dependencies=[Depends(worker_guard)], responses=problems.DOCUMENTED)
     for_workers.include_router(plane.router)
+    for_workers.include_router(pools.for_workers)
     app.include_router(for_workers)
     app.include_router(health.router)
     app.include_router(monitoring.router)

@@ -226,6 +226,12 @@ class WorkerView(View):
     devices: int
     free_devices: int = 0
     threads: int
+    labels: dict[str, str]
+    cpus: int
+    memory: int = Field(description="In bytes. This and `cpus` are its allocation's, and not its host's.")
+    gpu_memory: list[int] = Field(description="Each GPU's.")
+    pool: str | None = Field(description="The pool that started it, if one did.")
+    pilot: str | None
     draining: bool
     faulty_devices: dict[int, str] = Field(description="Why each device that is out of service is so, by its index.")
     jobs: list[ShareView] = Field([], description="For a lost worker, those that it held.")

@@ -24,6 +24,7 @@ def embedded_service(
     accelerator: str = "auto",
     cpu_slots: int | None = None,
     gpu_slots: int = 1,
+    labels: dict[str, str] | None = None,
 ) -> Iterator[str]:
     """Yields the URL once a job could start."""
     from paceline_worker.runtime.forkserver import ForkServer
@@ -50,7 +51,9 @@ def embedded_service(
             log.warning("Some secrets cannot be used: %s.", fault)
         app = create_app(services, home.keep_token(settings.token.get_secret_value() if settings.token else None))
         # The same name at each start retires a predecessor that was killed, so its jobs need not await its lease.
-        options = Options(home.worker_name(), devices, accelerator, cpu_slots=cpu_slots, gpu_slots=gpu_slots)
+        options = Options(
+            home.worker_name(), devices, accelerator, cpu_slots=cpu_slots, gpu_slots=gpu_slots, labels=labels or {}
+        )
         worker = WorkerProcess(StorePlane(services), settings, server, options, stop)
         services.broker.consume(worker.info.id, worker.take)
         stack.enter_context(services.notifying(url))

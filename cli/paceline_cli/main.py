@@ -50,7 +50,7 @@ COMMANDS: dict[str, list[Any]] = {
         client.datasets,
     ],
     "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
-    "Share the machines": [team.whoami, usage, team.workers, team.drain, team.undrain],
+    "Share the machines": [team.whoami, usage, team.workers, team.pools, team.drain, team.undrain],
     "Serve": [server.up, server.migrate, server.api, server.worker, doctor, backup],
 }
 

@@ -9,7 +9,7 @@ import threading
 from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
 import typer
@@ -42,6 +42,12 @@ Devices = Annotated[
     typer.Option(min=1, max=1024, help="How many devices to offer.", show_default="the GPUs, or 2 CPU slots"),
 ]
 Kind = Annotated[Accelerator, typer.Option(help="Which kind of device to offer.", case_sensitive=False)]
+Label = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label that jobs can require.")]
+MAX_SECONDS = 10**9
+
+
+def _seconds(name: str, help: str) -> Any:
+    return typer.Option(name, min=1, max=MAX_SECONDS, metavar="SECONDS", help=help)
 
 
 def up(
@@ -50,12 +56,14 @@ def up(
     port: Port = DEFAULT_PORT,
     devices: Devices = None,
     accelerator: Kind = Accelerator.AUTO,
+    label: Label = None,
 ) -> None:
     """Run the API and a worker, on SQLite and a local folder."""
     from paceline.settings import Settings
+    from paceline.spec.resources import parse_labels
 
     stop = begin(settings := Settings.load(home))
-    with embedded_service(settings, host, port, stop, devices, accelerator) as url:
+    with embedded_service(settings, host, port, stop, devices, accelerator, labels=parse_labels(label)) as url:
         _welcome(url, Home(settings.home))
         _serve_until(stop)
 
@@ -128,16 +136,27 @@ def worker(
     temporary: Annotated[
         bool, typer.Option("--temporary-home", help="Work in a new folder in TMPDIR, and remove it at the end.")
     ] = False,
+    label: Label = None,
+    idle: Annotated[float | None, _seconds("--exit-when-idle", "Exit after so long with no job.")] = None,
+    retire: Annotated[float | None, _seconds("--retire-after", "Hand the jobs back and exit after so long.")] = None,
+    drain: Annotated[float, _seconds("--drain-seconds", "How long jobs then get to store a checkpoint.")] = 120,
+    pool: Annotated[str | None, typer.Option(help="Set by the pool that starts the worker.")] = None,
+    pilot: Annotated[str | None, typer.Option(help="That pool's id for it.")] = None,
 ) -> None:
     """Run a worker, which joins by PACELINE_URL and PACELINE_WORKER_TOKEN, or else by the servers' addresses.
 
     On SIGTERM it checkpoints its jobs and hands them back.
     """
     from paceline.settings import Settings
+    from paceline.spec.resources import parse_labels
     from paceline_worker.joining import hide_token, join
+    from paceline_worker.lifetime import Lifetime
     from paceline_worker.runtime.forkserver import ForkServer
     from paceline_worker.temporary_home import temporary_home
 
+    if bool(pool) != bool(pilot):
+        raise PacelineError("--pool and --pilot go together")
+    labels, lifetime = parse_labels(label), Lifetime(idle, retire, drain)
     stop = begin(settings := Settings.load(context.with_resource(temporary_home()) if temporary else None))
     if settings.worker_token:
         hide_token()
@@ -145,7 +164,9 @@ def worker(
         from paceline_worker.devices import Options
         from paceline_worker.worker import WorkerProcess
 
-        options = Options(name, devices, accelerator, advertise)
+        options = Options(
+            name, devices, accelerator, advertise, labels=labels, pool=pool, pilot=pilot, lifetime=lifetime
+        )
         if settings.worker_token or not (settings.database_url or "broker_url" in settings.model_fields_set):
             this = WorkerProcess(*join(settings), server, options, stop, polls=True)
         else:

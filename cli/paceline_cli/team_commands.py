@@ -1,4 +1,4 @@
-"""The commands for users and workers. All but `whoami` and `workers` are the administrator's."""
+"""The commands for users and workers. All but `whoami`, `workers` and `pools` are the administrator's."""
 
 import time
 from typing import Annotated
@@ -122,6 +122,34 @@ def workers(
     print_json(found) if as_json else _print_workers(found)
 
 
+def pools(as_json: AsJson = False) -> None:
+    """List the pools that start workers, what they have and wait for, and why any of them fails."""
+    found = paceline.Client().pools()
+    if as_json:
+        return print_json(found)
+    rows = [
+        (
+            p["name"],
+            p["backend"],
+            f"silent since {local_time(p['seen_at'])}" if p["state"] == "silent" else p["state"],
+            f"{p['workers']} of {p['max_workers']}",
+            p["pending"],
+            p["devices"],
+            _labels(p),
+        )
+        for p in found
+    ]
+    print_table(("name", "backend", "state", "workers", "pending", "devices each", "labels"), rows)
+    for pool in (each for each in found if each["state"] != "silent"):
+        notes = [f"{each['id']} is {each['state']} ({each['detail']})" for each in pool["pilots"] if each["detail"]]
+        for line in (*notes, *(pool["fault"] or "").splitlines()):
+            print(plain(f"{pool['name']}: {line}"))
+
+
+def _labels(described: Json) -> str:
+    return ", ".join(f"{name}={value}" for name, value in described.get("labels", {}).items())
+
+
 def drain(worker: WorkerName, as_json: AsJson = False) -> None:
     """Move a worker's jobs away and give it no more. Waits until its devices are free."""
     client = paceline.Client()
@@ -155,11 +183,12 @@ def _print_workers(found: list[Json]) -> None:
             state(w),
             f"{w['devices']} {w['accelerator']}",
             None if w.get("state") == "lost" else w["free_devices"],
+            _labels(w),
             " ".join(j["job_id"] for j in w["jobs"]),
         )
         for w in found
     ]
-    print_table(("name", "state", "devices", "free", "jobs"), rows)
+    print_table(("name", "state", "devices", "free", "labels", "jobs"), rows)
     for worker in found:
         for index, why in worker.get("faulty_devices", {}).items():
             print(plain(f"{worker['name']}: {worker['accelerator']} device {index} is out of service. {why}"))

@@ -62,6 +62,9 @@ class StorePlane(ControlPlane):
     def retire(self, worker_id: str) -> None:
         self._services.workers.retire(worker_id)
 
+    def leave_if_idle(self, worker_id: str) -> bool:
+        return self._services.pools.let_go_if_idle(worker_id)
+
     def deletions(self) -> float:
         return self._services.datasets.deletions()
 

@@ -26,6 +26,7 @@ from paceline_control.store.contents.checkpoints import Checkpoints
 from paceline_control.store.contents.datasets import Datasets
 from paceline_control.store.contents.transfers import Transfers
 from paceline_control.store.database import Database
+from paceline_control.store.pools import Pools
 from paceline_control.store.queue.feed import Feed
 from paceline_control.store.queue.jobs import Jobs
 from paceline_control.store.queue.sweeps import Sweeps
@@ -61,6 +62,7 @@ class Services:
         self.worker_tokens = WorkerTokens(self.database)
         self.feed = Feed(self.database)
         self.workers = Workers(self.database)
+        self.pools = Pools(self.database)
         self.scheduler = Periodic("scheduler", self._place, ROUND_SECONDS if timers else None)
         self.janitor = Periodic("janitor", self._collect, SWEEP_SECONDS if timers else None)
         self.sweeper = Periodic(

@@ -76,6 +76,8 @@ class Outcome(StrEnum):
     """A rank got a SIGKILL that its worker did not send, which is what the kernel does for memory."""
     VANISHED = "vanished"
     """A worker's lease lapsed, or it was restarted."""
+    RECLAIMED = "reclaimed"
+    """The same, of a worker that was not meant to last: a pool's, or one that was leaving."""
     LOST = "lost"
     """A rank crashed or hung, or its worker could not run it."""
     UNCLAIMED = "unclaimed"

@@ -18,7 +18,7 @@ ROUTES = {
     "own": [  # names nothing of another's, so it shows and changes only what the caller may
         *(f"{method} /v1/{name}" for method in ("get", "post") for name in ("jobs", "sweeps", "datasets", "projects")),
         *(f"post /v1/datasets/{name}" for name in ("code", "code/missing", "register")),
-        *(f"get /v1/{name}" for name in ("me", "secrets", "channels", "workers", "trainers", "usage")),
+        *(f"get /v1/{name}" for name in ("me", "secrets", "channels", "workers", "pools", "trainers", "usage")),
         *(f"{method} /v1/secrets/{{name}}" for method in ("put", "delete")),
         *("post /v1/specs/check", "get /metrics"),
     ],

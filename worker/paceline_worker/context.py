@@ -24,3 +24,5 @@ class WorkerContext:
     advertise: str | None
     devices: Sequence[threading.Lock]
     """Held while ranks live. After a freeze, the database may give away a device whose old rank still does."""
+    leaving: threading.Event
+    """Set once the worker is told to shut down."""

@@ -2,15 +2,16 @@
 
 import ipaddress
 import logging
-import os
 import secrets
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
 from paceline.errors import PacelineError
+from paceline.machine import usable_cores, usable_memory
 from paceline.plane.interface import WorkerInfo
+from paceline_worker.lifetime import Lifetime
 from paceline_worker.runtime.forkserver import Hardware
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,15 @@ class Options:
     """The devices to offer if `devices` is not given and there is no GPU."""
     gpu_slots: int = 1
     """The devices to offer if `devices` is not given and there is one GPU. They share it."""
+    labels: dict[str, str] = field(default_factory=dict)
+    pool: str | None = None
+    pilot: str | None = None
+    lifetime: Lifetime = field(default_factory=Lifetime)
 
 
 def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) -> WorkerInfo:
     """Its GPUs or, having none, two CPU slots. Each device gets an equal share of the cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     if options.accelerator == "cuda" or (options.accelerator == "auto" and hardware.gpus):
         accelerator, devices = "cuda", options.devices or len(hardware.gpus) or 1
         if devices > len(hardware.gpus):
@@ -56,6 +61,12 @@ def describe_worker(options: Options, hardware: Hardware, lease_seconds: float) 
         threads=max(1, cores // devices),
         lease_seconds=lease_seconds,
         device_platforms=[f"{each} with torch {hardware.torch}" for each in gpus] if len(set(gpus)) > 1 else [],
+        labels=({"gpu": model} if gpus else {}) | options.labels,
+        cpus=cores,
+        memory=usable_memory(),
+        gpu_memory=(hardware.gpu_memory * devices)[:devices] if gpus else [],  # slots may share one
+        pool=options.pool,
+        pilot=options.pilot,
     )
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from paceline.errors import ConflictError, OutageError
 from paceline.home import Home
@@ -29,8 +30,6 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 0.5
 TIDY_SECONDS = 60.0
 DELETIONS_SECONDS = 3.0
-DRAIN_SECONDS = 120.0
-"""How long a worker that is shutting down waits for its checkpoints to be stored."""
 
 
 class WorkerProcess:
@@ -50,7 +49,8 @@ class WorkerProcess:
         if options.advertise:
             find_interface(options.advertise)
         self.info = describe_worker(options, server.hardware(), settings.lease_seconds)
-        self.info = replace(self.info, identity=options.name or f"{socket.gethostname()}:{settings.home}")
+        # A pilot never comes back, and the next one on its machine must not inherit its drain.
+        identity = self.info.id if options.pool else options.name or f"{socket.gethostname()}:{settings.home}"
         self.replaced: ConflictError | None = None
         Home(settings.home).create()
         disk = Disk(settings.home, settings.cache_bytes)
@@ -61,12 +61,17 @@ class WorkerProcess:
         sandbox = Sandbox(settings) if settings.allow_user_code == "sandboxed" else None
         if sandbox and sandbox.fault:
             log.error("This worker will run no user code, as %s.", sandbox.fault)
+        # One that has the servers' addresses fails such a job instead, as its administrator is to mend the setting.
+        runs_own_code = not polls or bool(settings.allow_user_code and not (sandbox and sandbox.fault))
+        self.info = replace(self.info, identity=identity, runs_own_code=runs_own_code)
         self._context = WorkerContext(
-            plane, settings, self.info, server, disk, health, sandbox, options.advertise, locks
+            plane, settings, self.info, server, disk, health, sandbox, options.advertise, locks, stop
         )
         self._plane = plane
         self._stop = stop
         self._polls = polls
+        self._lifetime = options.lifetime
+        self._busy_at = time.monotonic()
         self._draining = False
         self._lock = threading.Lock()
         self._attempts: dict[tuple[str, int], Supervisor] = {}
@@ -80,16 +85,21 @@ class WorkerProcess:
     def running(self) -> Iterator[None]:
         """Work for the length of the block. On leaving it, jobs checkpoint and go back to the queue."""
         retry(lambda: self._plane.register(self.info), unless_set(self._stop))
-        info = self.info
+        info, self._busy_at = self.info, time.monotonic()
         log.info('The worker "%s" offers %d %s devices: %s.', info.name, info.devices, info.accelerator, info.platform)
         with self._tidying, self._watching, self._retesting:
-            with self._heartbeat:
+            may_leave = partial(self._plane.leave_if_idle, info.id)
+            with self._heartbeat, self._lifetime.watched(self._idle_seconds, may_leave, self._stop):
                 try:
                     yield
                 finally:
                     self._drain()
             with suppress(OutageError, ConflictError):
                 self._plane.retire(info.id)
+
+    def _idle_seconds(self) -> float:
+        with self._lock:
+            return 0.0 if self._attempts else time.monotonic() - self._busy_at
 
     def _tidy(self) -> None:
         self._context.disk.tidy()
@@ -119,6 +129,7 @@ class WorkerProcess:
             finally:
                 with self._lock:
                     del self._attempts[key]
+                    self._busy_at = time.monotonic()
                 self._tidying.wake()
 
         threading.Thread(target=supervise, name=f"{job_id}-{attempt}", daemon=True).start()
@@ -147,6 +158,7 @@ class WorkerProcess:
         time.sleep(HEARTBEAT_SECONDS if self._polls else 0)
 
     def _drain(self) -> None:
+        deadline = time.monotonic() + self._lifetime.drain_seconds
         with self._lock:
             self._draining = True
             attempts = list(self._attempts.values())
@@ -157,6 +169,8 @@ class WorkerProcess:
             log.info("Saving %d running jobs, to hand them back.", len(attempts))
         for supervisor in attempts:
             supervisor.tell(Directive.STOP)
-        deadline = time.monotonic() + DRAIN_SECONDS
         while self._attempts and time.monotonic() < deadline:
             time.sleep(0.02)
+        if self._attempts:
+            late = ", ".join(job_id for job_id, _ in self._attempts.copy())
+            log.warning("Gave up on %s, which will go on from an earlier checkpoint. Raise --drain-seconds.", late)

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
+from paceline_control.scheduler.fit import ANY, Needs
+
 
 @dataclass(frozen=True, slots=True)
 class QueuedJob:
@@ -25,13 +27,14 @@ class QueuedJob:
     owner: str = ""
     turn: int | None = None
     min_devices: int | None = None
+    needs: Needs = ANY
 
 
 class FairShareQueue:
     def __init__(self, waiting: Iterable[QueuedJob], turns: Mapping[str, int]) -> None:
         """`turns` has each user's latest placement."""
         self.latest = max(turns.values(), default=0)
-        self._turns = defaultdict(int, turns)
+        self.turns = defaultdict(int, turns)
         self._by_priority: dict[int, dict[str, deque[QueuedJob]]] = defaultdict(lambda: defaultdict(deque))
         for job in sorted(waiting, key=attrgetter("submitted_at")):
             self._by_priority[job.priority][job.owner].append(job)
@@ -49,8 +52,8 @@ class FairShareQueue:
     def serve(self, job: QueuedJob) -> int:
         """The number of this placement."""
         self.latest += 1
-        self._turns[job.owner] = self.latest
+        self.turns[job.owner] = self.latest
         return self.latest
 
     def _place(self, job: QueuedJob) -> tuple[int, float, str]:
-        return self._turns[job.owner] if job.turn is None else job.turn, job.submitted_at, job.owner
+        return self.turns[job.owner] if job.turn is None else job.turn, job.submitted_at, job.owner

@@ -1,12 +1,12 @@
 """A platform is a model of device with a version of torch. A job keeps its bits only while it stays on one."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from sqlalchemy import ColumnElement, case, exists, select
 from sqlalchemy.orm import Session
 
 from paceline_control.store.models import Checkpoint, Drain, Job, Worker
-from paceline_control.store.queue.lifecycle import add_event
 
 RETURN_SECONDS = 30.0
 """For so long after a worker has left or its lease has lapsed, it may only be restarting."""
@@ -17,15 +17,16 @@ OWN_PLATFORM: ColumnElement[str | None] = case(
 """None for a job that has nothing to lose by a move."""
 
 
-def platform_of(worker: Worker, device: int) -> str:
-    return worker.device_platforms[device] if worker.device_platforms else worker.platform
+def platform_of(worker: Worker, devices: Sequence[int]) -> str:
+    """Of a job's devices. One that has none goes by the worker's first."""
+    return worker.device_platforms[min(devices, default=0)] if worker.device_platforms else worker.platform
 
 
 def sound_devices(worker: Worker) -> dict[str, list[int]]:
     """Those that are in service, by platform."""
     found: dict[str, list[int]] = {}
     for device in (each for each in range(worker.devices) if str(each) not in worker.faulty_devices):
-        found.setdefault(platform_of(worker, device), []).append(device)
+        found.setdefault(platform_of(worker, [device]), []).append(device)
     return found
 
 
@@ -43,12 +44,3 @@ def expected_back(session: Session, time: float, usable: dict[str, Worker]) -> C
     for identity in last_lives.keys() - settled:
         devices.update({platform: len(each) for platform, each in sound_devices(last_lives[identity]).items()})
     return devices
-
-
-def note_platform(session: Session, job: Job, platform: str, resuming: bool) -> None:
-    if not resuming:
-        job.platform, job.exact = platform, True
-    elif platform != job.platform:
-        job.exact = False
-        message = f"The job began on {job.platform}, and now uses {platform}: its bits may differ."
-        add_event(session, job, "platform_changed", f"{message} It is no longer exact.")

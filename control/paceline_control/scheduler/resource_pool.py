@@ -2,21 +2,31 @@
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from paceline_control.scheduler.fair_share import QueuedJob
+from paceline_control.scheduler.fit import ANY, Needs
 
 SURPLUS = -(2**31)
 """A priority below that of any job."""
 
 
+class Hold(NamedTuple):
+    """A job's devices on one node."""
+
+    node: str
+    devices: int
+    is_first: bool = True
+    """If not, another piece of the job has the cores and the memory that it named."""
+
+
 @dataclass(frozen=True, eq=False)
 class RunningJob:
-    """A job's devices in one pool."""
+    """A job's devices in one zone."""
 
     id: str
     priority: int
@@ -24,7 +34,7 @@ class RunningJob:
     placed_at: float
     devices: int
     accelerator: str
-    """Of no pool, if its worker is leaving."""
+    """Of no zone, if its worker is leaving."""
     stopping: bool = False
     owner: str = ""
     turn: int = 0
@@ -36,13 +46,24 @@ class RunningJob:
     """It is stopping only to go on with another number of devices."""
     platform: str | None = None
     """Of its devices. It may be left out where an accelerator has only one."""
+    site: str | None = None
+    needs: Needs = ANY
+    on: tuple[Hold, ...] = ()
 
     def pieces(self) -> tuple["RunningJob", ...]:
         """What it needs, and apart from that its surplus, which any job may take before it preempts another."""
         if not (self.surplus or self.resizing):
             return (self,)
-        needed = replace(self, devices=self.devices - self.surplus, stopping=self.stopping and not self.resizing)
-        return (needed, replace(self, devices=self.surplus, priority=SURPLUS)) if self.surplus else (needed,)
+        fewest = left = self.devices - self.surplus
+        kept, spare = [], []
+        for node, devices, _ in self.on:
+            left -= (here := min(devices, left))
+            kept += [Hold(node, here)] if here else []
+            spare += [Hold(node, devices - here, is_first=not here)] if devices > here else []
+        needed = replace(self, devices=fewest, on=tuple(kept), stopping=self.stopping and not self.resizing)
+        if not self.surplus:
+            return (needed,)
+        return needed, replace(self, devices=self.surplus, on=tuple(spare), priority=SURPLUS)
 
 
 class _PreemptionBound(NamedTuple):
@@ -54,7 +75,7 @@ class _PreemptionBound(NamedTuple):
 
 
 class ResourcePool:
-    """A pool's devices, or a user's quota of them. It must be asked about each user's jobs of one priority by age."""
+    """A zone's devices, or a user's quota of them. It must be asked about each user's jobs of one priority by age."""
 
     def __init__(self, spare: int, holders: Sequence[RunningJob]) -> None:
         # Devices that are free now, and that soon will be, less those promised to jobs ahead.
@@ -82,15 +103,14 @@ class ResourcePool:
         ahead = self._bounds.get((job.owner, job.priority))
         if ahead and ahead.devices < short and ahead.turn <= turn and ahead.queued_at <= job.queued_at:
             return None
-        lower = sorted(priority for priority in self._held if priority < job.priority)
-        borrowers = self._borrowers(job, turn)
-        reach = sum(self._held[priority] for priority in lower) + sum(other.devices for other in borrowers)
+        reach = sum(devices for priority, devices in self._held.items() if priority < job.priority)
+        reach += sum(other.devices for other in self._borrowers(job, turn))
         self._bounds[job.owner, job.priority] = _PreemptionBound(turn, job.queued_at, reach)
         if reach < short:
             return None
         candidates: list[RunningJob] = []
-        for level in (*(self._by_priority[priority] for priority in lower), borrowers):
-            candidates += [other for other in level if other in self._running and other not in gone]
+        for level in self._levels(job, turn):
+            candidates += [other for other in level if other not in gone]
             if sum(other.devices for other in candidates) >= short:
                 return _smallest_cover(candidates, short)
         return None
@@ -105,6 +125,16 @@ class ResourcePool:
         later = min(self._coming, job.devices)
         self._coming -= later
         self.spare -= job.devices - later
+
+    def forget(self) -> None:
+        """It may now be asked about the queue from its front again."""
+        self._bounds.clear()
+
+    def _levels(self, job: QueuedJob, turn: int) -> Iterator[list[RunningJob]]:
+        """The jobs that it may preempt, in the order in which it turns to them."""
+        for priority in sorted(priority for priority in self._held if priority < job.priority):
+            yield [other for other in self._by_priority[priority] if other in self._running]
+        yield self._borrowers(job, turn)
 
     def _borrowers(self, job: QueuedJob, turn: int) -> list[RunningJob]:
         """The jobs of its priority that stood behind it, and started while it waited."""

@@ -2,23 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import islice
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, bindparam, func, select, true, update
 from sqlalchemy.orm import Session, defer
 
 from paceline.states import Outcome, State, Stop
 from paceline_control.scheduler import elastic, platforms, silence
+from paceline_control.scheduler.demand import demand
 from paceline_control.scheduler.fair_share import QueuedJob
-from paceline_control.scheduler.plan import Account, Gang, Node, Placement, plan
-from paceline_control.scheduler.resource_pool import RunningJob
-from paceline_control.store import counters
+from paceline_control.scheduler.fleet import NEEDS, Fleet
+from paceline_control.scheduler.plan import Account, Placement, plan
+from paceline_control.scheduler.zones import Gang
+from paceline_control.store import counters, pools
 from paceline_control.store.accounts import quotas
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.database import Database, now
-from paceline_control.store.models import Allocation, Attempt, Checkpoint, Job, Round, User, Worker, WorkerToken
+from paceline_control.store.models import Allocation, Attempt, Checkpoint, Job, User, Worker, WorkerToken
 from paceline_control.store.queue.lifecycle import add_event, ask_each_to_stop, end_allocation, find_job, move
 from paceline_control.store.workers import remember_loss
 
@@ -38,8 +40,9 @@ MAX_UNCLAIMED = 100
 BACKING_OFF = "waiting a moment before the next attempt"
 
 _DERIVED = {"priority": quotas.PRIORITY, "platform": platforms.OWN_PLATFORM}
-_COLUMNS = [_DERIVED.get(each.name, getattr(Job, each.name)) for each in fields(QueuedJob)]
-_QUEUE = select(Job.reason, *_COLUMNS).where(Job.state == State.QUEUED)
+_COLUMNS = [_DERIVED.get(each.name, getattr(Job, each.name)) for each in fields(QueuedJob) if each.name != "needs"]
+_QUEUE = select(Job.reason, *_COLUMNS, *NEEDS).where(Job.state == State.QUEUED)
+_ASKED = -len(NEEDS)
 
 
 class Delivery(NamedTuple):
@@ -57,7 +60,7 @@ def place(database: Database, again: Callable[[], None] = lambda: None, in_api: 
     while True:
         with database.write() as session:
             asked_at = asked_at or session.scalars(select(database.clock)).one()
-            last = session.scalars(select(Round).with_for_update()).one()
+            last = pools.lock_placement(session)
             if asked_at < (last.served_at if in_api else last.ran_at) <= now(session):
                 return []  # a round began while this one waited for the lock, and has seen all that this one would
             gap, last.ran_at = now(session) - last.ran_at, now(session)
@@ -71,6 +74,7 @@ def place(database: Database, again: Callable[[], None] = lambda: None, in_api: 
             # Committed by itself, as it locks every worker's row and so holds up all heartbeats.
             _forgive_outage(session, silence.HAS_TOKEN, unserved)
             _forgive_outage(session, ~silence.HAS_TOKEN, gap)
+            pools.forgive_outage(session, unserved)
             asked_at = now(session)
     if cut_short:
         again()
@@ -105,9 +109,12 @@ def _end_lapsed_shares(session: Session, in_api: bool) -> bool:
         else:
             remember_loss(worker, allocation)
             fate = "was restarted" if worker.retired else "stopped answering"
+            if worker.retired and worker.draining:
+                fate = "left before the job had stopped"
             if worker.token and not session.get(WorkerToken, worker.token):
                 fate = "had its token revoked"
-            end_allocation(session, job, worker.id, Outcome.VANISHED, f'the worker "{worker.name}" {fate}')
+            outcome = Outcome.RECLAIMED if worker.pool or worker.draining else Outcome.VANISHED
+            end_allocation(session, job, worker.id, outcome, f'the worker "{worker.name}" {fate}')
     return len(lapsed) <= MAX_LAPSES
 
 
@@ -116,30 +123,31 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     time = now(session)
     if session.scalars(select(func.count()).where(Allocation.claim.is_(None))).one() >= MAX_UNCLAIMED:
         return [], False
-    waiting: dict[str, QueuedJob] = {}
-    told: dict[str, str | None] = {}
-    reasons: dict[str, str] = {}
-    for reason, *row in session.connection().execute(_QUEUE).yield_per(500):
-        told[(queued := QueuedJob(*row)).id] = reason
-        if queued.queued_at <= time:
-            waiting[queued.id] = queued
-        else:
-            reasons[queued.id] = BACKING_OFF
-    if not (growing := elastic.could_grow(session)) and not told:
+    rows: Sequence[Any] = session.connection().execute(_QUEUE).all()
+    if not (growing := elastic.could_grow(session)) and not rows:
+        pools.note_demand(session, {}, ())
         return [], False
-    answering = ~Worker.retired & (Worker.lease_until > time) & (Worker.seen_at > time - CLAIM_SECONDS)
-    alive = session.scalars(select(Worker).where(answering).order_by(Worker.name)).all()
-    workers = {worker.id: worker for worker in alive if not worker.draining}
-    owners = _owners(session, {job.owner for job in waiting.values()} | {owner for owner, _ in growing.values()})
-    drained = sum(worker.devices for worker in alive if worker.draining)
-    away = platforms.expected_back(session, time, workers) if any(job.platform for job in waiting.values()) else {}
-    decided = plan(*_nodes_and_jobs(session, workers), list(waiting.values()), owners, drained, MAX_MOVES, away)
+    workers = (fleet := Fleet(session, CLAIM_SECONDS)).workers
+    told = {row[1]: row[0] for row in rows}
+    queue = [QueuedJob(*[*row[1:_ASKED], fleet.needs(*row[_ASKED:])]) for row in rows]
+    waiting = {job.id: job for job in queue if job.queued_at <= time}
+    owners = _owners(session, {job.owner for job in queue} | {owner for owner, _ in growing.values()})
+    away = platforms.expected_back(session, time, workers) if any(job.platform for job in queue) else {}
+    nodes, running = fleet.nodes_and_jobs()
+    decided = plan(nodes, running, list(waiting.values()), owners, fleet.drained, MAX_MOVES, away, fleet.supplies)
 
     _preempt(session, {victim: waiting[heir] for victim, heir in decided.preempted_for.items()}, decided.shrunk)
     elastic.grow(session, growing, decided.growth)
     faulty = sum(len(worker.faulty_devices) for worker in workers.values())
     out_of_service = f" ({faulty} out of service)" if faulty else ""
-    reasons |= {job_id: reason + out_of_service for job_id, reason in decided.reasons.items()}
+    reasons = {job_id: reason + out_of_service for job_id, reason in decided.reasons.items()}
+    if fleet.supplies and decided.cut_short:
+        reasons = {}  # the next round has them, with what the pools do
+    elif fleet.supplies:
+        asked = demand(nodes, running, queue, fleet.supplies, owners, away)
+        pools.note_demand(session, asked.wanted, asked.awaited)
+        reasons |= {job_id: reason for job_id, reason in asked.reasons.items() if job_id in reasons}
+    reasons = {job.id: BACKING_OFF for job in queue if job.id not in waiting} | reasons
     changed = list(islice((job_id for job_id, reason in reasons.items() if reason != told[job_id]), MAX_REASONS))
     turns = {job_id: turn for job_id, turn in decided.turns.items() if turn != waiting[job_id].turn}
     jobs = _lock_those(session, State.QUEUED, {*decided.gangs, *changed, *turns})
@@ -204,40 +212,6 @@ def _owners(session: Session, names: set[str]) -> dict[str, Account]:
     return owners
 
 
-def _nodes_and_jobs(session: Session, workers: dict[str, Worker]) -> tuple[list[Node], list[RunningJob]]:
-    """The usable workers' free devices, and the jobs that hold devices."""
-    held: dict[str, set[int]] = defaultdict(set)
-    running: dict[tuple[str, str, str | None], RunningJob] = {}
-    about = (Job.id, quotas.PRIORITY, Job.submitted_at, Job.state, Job.owner, Job.turn)
-    sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"))
-    allocations = session.execute(
-        select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about, *sizes).join(Job)
-    ).all()
-    for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn, *more in allocations:
-        held[worker_id].update(devices)
-        # Devices on a worker that is leaving belong to no pool, but they count toward their user's limit.
-        worker = workers.get(worker_id)
-        accelerator, platform = (
-            (worker.accelerator, platforms.platform_of(worker, devices[0])) if worker else ("", None)
-        )
-        key = job_id, accelerator, platform
-        count = len(devices) + (running[key].devices if key in running else 0)
-        stopping = state is State.STOPPING
-        running[key] = RunningJob(
-            job_id, priority, submitted_at, placed_at, count, accelerator, stopping, owner, turn or 0, platform=platform
-        )
-        stop, ranks, fewest, most = cast(list[Any], more)
-        if fewest and (count == ranks or stop is Stop.RESIZE):  # else it is leaving a worker, and will be placed anew
-            room = {"surplus": max(0, count - fewest), "wanted": most - ranks}
-            running[key] = replace(running[key], **room, resizing=stop is Stop.RESIZE)
-    machines = []
-    for worker in workers.values():
-        for platform, sound in platforms.sound_devices(worker).items():
-            free = tuple(each for each in sound if each not in held[worker.id])
-            machines.append(Node(worker.id, worker.accelerator, platform, len(sound), free))
-    return machines, list(running.values())
-
-
 def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Worker], resuming: bool) -> list[Delivery]:
     time = now(session)
     counters.observe(session, "queue_wait", time - job.queued_at)
@@ -260,6 +234,23 @@ def _start_attempt(session: Session, job: Job, gang: Gang, workers: Sequence[Wor
         add_event(session, job, "resized", f"Its number of devices is now {job.ranks}, where it was {before}.")
 
     if not resuming:
-        job.threads = workers[0].threads
-    platforms.note_platform(session, job, platforms.platform_of(workers[0], gang[workers[0].id][0]), resuming)
+        job.threads = _threads(job, gang, workers[0])
+    _note_platform(session, job, platforms.platform_of(workers[0], gang[workers[0].id]), resuming)
     return [Delivery(worker.id, job.id, job.attempt) for worker in workers if not worker.token]
+
+
+def _threads(job: Job, gang: Gang, first: Worker) -> int:
+    """Each rank's. An elastic job's ranks leave cores for those that it may add."""
+    if not (cpus := (job.needs or {}).get("cpus")):
+        return first.threads if job.devices else 1
+    ranks = min(job.devices, first.devices) if job.min_devices else max(map(len, gang.values()))
+    return max(1, int(cpus) // max(1, ranks))
+
+
+def _note_platform(session: Session, job: Job, platform: str, resuming: bool) -> None:
+    if not resuming:
+        job.platform, job.exact = platform, True
+    elif platform != job.platform:
+        job.exact = False
+        message = f"The job began on {job.platform}, and now uses {platform}: its bits may differ."
+        add_event(session, job, "platform_changed", f"{message} It is no longer exact.")

@@ -4,6 +4,7 @@ from sqlalchemy import ColumnElement, case, exists, func, select, update
 from sqlalchemy.orm import Session
 
 from paceline.plane.wire import MAX_HOLD_SECONDS
+from paceline_control.store import pools
 from paceline_control.store.database import now
 from paceline_control.store.models import Worker
 
@@ -40,6 +41,8 @@ def wait_out(session: Session) -> None:
     if not (count and min(QUIET_SECONDS, lease / 2) < time - heard_at < CUT_OFF_SECONDS):
         return
     if count == 1 and session.scalar(select(exists().where(~HAS_TOKEN, alive, ~Worker.draining))):
+        return
+    if pools.is_any_heard(session, heard_at + QUIET_SECONDS):  # so the API can be reached
         return
     soon = time + RECONNECT_SECONDS
     extend_leases(session, HAS_TOKEN & alive & (Worker.lease_until < soon), soon + 1)

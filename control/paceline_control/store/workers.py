@@ -12,6 +12,7 @@ from paceline.errors import ConflictError, NotFoundError, PacelineError
 from paceline.plane.interface import Order, Ticket, WorkerInfo
 from paceline.spec.fields import unknown
 from paceline.states import Directive, Outcome, Stop
+from paceline_control.store import pools
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.database import Database, now, one_at_a_time, upsert
@@ -69,6 +70,7 @@ class Workers:
     def register(self, info: WorkerInfo, token: str | None = None) -> None:
         """Join the cluster. An earlier worker of the same name is retired, so its jobs move at once."""
         with self._database.write() as session:
+            pools.welcome(session, info, token)
             _enrol(session, info, token)
             earlier = update(Worker).where(Worker.name == info.name, Worker.id != info.id, ~Worker.retired)
             session.execute(earlier.values(retired=True))

@@ -40,6 +40,10 @@ class Administration:
         """Its workers lose their access at once, and their jobs move."""
         self._api.call("DELETE", route("worker-tokens", name))
 
+    def pools(self) -> list[Json]:
+        """The pools that start workers, each with its `state`, its `pilots` and any `fault`."""
+        return list(self._api.items("/pools"))
+
     def drain(self, worker: str) -> Json:
         """Have a worker hand its jobs back, and give it no more. This does not wait for their checkpoints."""
         return dict(self._api.call("POST", route("workers", worker, "drain")))

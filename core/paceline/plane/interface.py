@@ -7,12 +7,17 @@ raises SupersededError once the worker has lost it.
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, NamedTuple, Protocol, Self
+from typing import IO, Annotated, Any, NamedTuple, Protocol, Self
+
+from pydantic import Field
 
 from paceline.plane.records import Record
+from paceline.spec.fields import Name
+from paceline.spec.resources import Labels
 from paceline.states import Directive, Outcome
 
 Json = dict[str, Any]
+Amount = Annotated[int, Field(ge=0, le=2**62)]
 
 MAX_INDEX_BYTES = 1 << 30
 
@@ -36,6 +41,23 @@ class WorkerInfo:
     """What it is known by again after a restart, if not by its name."""
     device_platforms: list[str] = field(default_factory=list)
     """Each device's platform, if they are not all alike."""
+    labels: Labels = field(default_factory=dict)
+    cpus: Amount = 0
+    memory: Amount = 0
+    """These two are its allocation's, and not its host's."""
+    gpu_memory: Annotated[list[Amount], Field(max_length=1024)] = field(default_factory=list)
+    """Each device's, if they are GPUs."""
+    disk_bytes: Amount | None = None
+    """The room that it has for a job's inputs."""
+    runs_own_code: bool = True
+    """If not, it is given no job that has a script or code of a user's own."""
+    pool: Name | None = None
+    pilot: Name | None = None
+    """The pool that started it, and that pool's id for it."""
+
+
+def model_of(platform: str) -> str:
+    return platform.partition(" with torch ")[0]
 
 
 class Order(NamedTuple):
@@ -124,6 +146,9 @@ class ControlPlane(Protocol):
         """These devices, and no others of the worker, are out of service."""
 
     def retire(self, worker_id: str) -> None: ...
+
+    def leave_if_idle(self, worker_id: str) -> bool:
+        """Drain the worker, unless it has a job or one is about to use it. Returns whether it may now leave."""
 
     def deletions(self) -> float:
         """How many datasets have ever been deleted."""

@@ -56,4 +56,4 @@ class PoolOrders(BaseModel):
     stop: list[str] = []
     """Pilots that are pending and no longer wanted, and those whose workers have left or never came."""
     joined: list[str] = []
-    """The pilots, in this report or the one before, that have had a worker."""
+    """The pilots that have had a worker. One that has ended stays among them for a few minutes."""

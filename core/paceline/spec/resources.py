@@ -1,9 +1,23 @@
 """What a job asks of the workers that run it."""
 
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
+from paceline.errors import PacelineError
 from paceline.spec.environment import OR_EMPTY, is_empty
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Section, listed, optional, refuse
 
@@ -11,15 +25,19 @@ MAX_LABELS = 50
 NO_DEVICE: dict[tuple[str, ...], str] = {("resources", "devices"): "must be 1 or more; only a script can take none"}
 
 
-def _with_unit(value: Any) -> Any:
-    """Kubernetes writes 64Gi."""
-    return f"{value.strip()}B" if isinstance(value, str) and value.strip().lower().endswith("i") else value
+def _size(value: Any, parse: ValidatorFunctionWrapHandler) -> int:
+    """Kubernetes writes 64Gi. A small number is likelier to lack its unit than to mean bytes."""
+    with suppress(ValidationError):
+        size = parse(re.sub(r"(?i)i\s*$", "iB", value) if isinstance(value, str) else value)
+        if 10**6 <= size <= 2**62:
+            return int(size)
+    raise ValueError("must be a size of 1MB or more, with its unit, such as 64GB or 64GiB")
 
 
-def _no_mere_number(size: ByteSize) -> int:
-    if size < 10**6:
-        raise ValueError("must be 1MB or more; give its unit, as in 64GB")
-    return int(size)
+def _label_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_./-]{0,99}", name):
+        raise ValueError("is no name for a label, which has up to 100 letters, digits and any of _ . / -")
+    return name
 
 
 def _as_words(value: Any) -> Any:
@@ -29,8 +47,8 @@ def _as_words(value: Any) -> Any:
 
 
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
-Size = Annotated[ByteSize, Field(le=2**62), BeforeValidator(_with_unit), NOT_BOOLEAN, AfterValidator(_no_mere_number)]
-LabelName = Annotated[str, ANY_CASE, Field(pattern=r"^[a-z0-9][a-z0-9_./-]{0,99}$")]
+Size = Annotated[ByteSize, WrapValidator(_size)]
+LabelName = Annotated[str, ANY_CASE, AfterValidator(_label_name)]
 Labels = Annotated[dict[LabelName, Name], Field(max_length=MAX_LABELS)]
 AnyOf = Annotated[list[Name], Field(min_length=1, max_length=50), BeforeValidator(_as_words)]
 
@@ -63,3 +81,18 @@ class ResourcesSpec(Section):
     def fewest(self) -> int:
         """The devices that the job needs in order to start."""
         return self.min_devices or self.devices
+
+
+def parse_labels(words: Iterable[str] | None) -> dict[str, str]:
+    """Of the options `--label KEY=VALUE`."""
+    labels: dict[str, str] = {}
+    for word in words or ():
+        name, _, value = map(str.strip, word.partition("="))
+        try:
+            labels = TypeAdapter(Labels).validate_python({name: value} | labels)
+        except ValidationError:
+            rule = f"give up to {MAX_LABELS}, each as KEY=VALUE, whose key has only letters, digits and _ . / -"
+            raise PacelineError(f"--label {word[:200]!r}: {rule}") from None
+        if labels[name.lower()] != value:
+            raise PacelineError(f"--label {name} is given twice, and a worker has one value for each label")
+    return dict(sorted(labels.items()))

@@ -132,7 +132,7 @@ class SweepSection(Section):
 def trial_document(job: Document, sweep: SweepSpec, parameters: Mapping[str, Any], fold: int = 0) -> Document:
     changes, resources = dict(parameters), job.get("resources")
     # Rounding depends on the threads, and one is the only number that every worker has for each device.
-    if "command" not in job and not (isinstance(resources, Mapping) and "max_threads" in resources):
+    if "command" not in job and not (isinstance(resources, Mapping) and resources.keys() & {"max_threads", "cpus"}):
         changes.setdefault("resources.max_threads", 1)
     if sweep.folds:
         names = ("env.FOLDS", "env.FOLD") if "command" in job else ("data.split.folds", "data.split.fold")

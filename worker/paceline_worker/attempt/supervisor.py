@@ -138,6 +138,8 @@ class Supervisor:
                 return self._out_of_room(spec, scratch, status.message)
             if status.outcome is Outcome.FINISHED:
                 preparation.inputs.warn_of_changes()
+            if context.leaving.is_set() and _could_be_sigterm(status):
+                return ExitStatus(Outcome.STOPPED)
             speakers = itertools.cycle(workload.ranks)  # one process may speak for all of the devices
             endings = {device: monitor.endings.get(next(speakers)) for device in assignment.devices}
             return context.health.review(status, endings)
@@ -162,6 +164,11 @@ class Supervisor:
             return "runs own code only with PACELINE_ALLOW_USER_CODE=true or sandboxed"
         sandbox = self._context.sandbox
         return f"runs no own code, as {sandbox.fault}" if sandbox and sandbox.fault else None
+
+
+def _could_be_sigterm(status: ExitStatus) -> bool:
+    """Slurm and systemd signal all of a worker's processes at once. A fault of the job's own will show again."""
+    return status.outcome in (Outcome.LOST, Outcome.CUT_OFF) or status.error_kind == "user_code"
 
 
 def _status_of(error: Exception) -> ExitStatus:

@@ -48,6 +48,7 @@ class Hardware(BaseModel):
     cpu: str
     gpus: list[str]
     uuids: list[str] = []
+    gpu_memory: list[int] = []
     torch: str
     cuda_fault: str | None = None
     """Why GPUs that are there cannot be used."""

@@ -48,10 +48,10 @@ def _fork(work: Callable[[], None]) -> int:
 def _describe_hardware(worker: socket.socket, fault: str | None) -> None:
     """In a child, so that a driver that is too old, crashes or hangs costs the worker only its GPUs."""
     signal.alarm(CUDA_SECONDS)
-    gpus, uuids = [], []
+    gpus, details = [], []
     try:
         gpus = [] if fault else [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-        uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(len(gpus))]
+        details = [torch.cuda.get_device_properties(index) for index in range(len(gpus))]
     except Exception as error:
         fault = diagnose(error)
     info = Path("/proc/cpuinfo")
@@ -59,7 +59,8 @@ def _describe_hardware(worker: socket.socket, fault: str | None) -> None:
     hardware = Hardware(
         cpu=f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})",
         gpus=gpus,
-        uuids=uuids,
+        uuids=[str(each.uuid) for each in details],
+        gpu_memory=[each.total_memory for each in details],
         cuda_fault=fault,
         torch=str(torch.__version__),
     )

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, case, func, or_, select, true, update
 from sqlalchemy.orm import Session
 
+from paceline.plane.interface import model_of
 from paceline_control.store.accounts.quotas import ADMIN
 from paceline_control.store.database import Database, now
 from paceline_control.store.models import Allocation, Job, Member, Project, Stint, Worker
@@ -19,7 +20,7 @@ def begin(session: Session, job: Job, allocation: Allocation, worker: Worker, pl
     if session.scalar(select(Stint.number).where(Stint.job_id == job.id, Stint.worker_id == worker.id, _OPEN)):
         return
     on_gpus = allocation.devices and worker.accelerator == "cuda"
-    device = platform.partition(" with torch ")[0] if on_gpus else "cpu"
+    device = model_of(platform) if on_gpus else "cpu"
     held = {"devices": len(allocation.devices), "device": device, "began_at": allocation.placed_at}
     session.add(Stint(job_id=job.id, worker_id=worker.id, owner=job.owner, project=job.project, **held))
 

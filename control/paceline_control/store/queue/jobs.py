@@ -16,7 +16,8 @@ from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
 from paceline.spec.decisions import decided_between, without
 from paceline.spec.labels import LABELS, LabelChanges
 from paceline.spec.overrides import overridden
-from paceline.spec.workload import ResourcesSpec, ResumePoint
+from paceline.spec.resources import ResourcesSpec
+from paceline.spec.workload import ResumePoint
 from paceline.states import AT_REST, ENDED, State, Stop
 from paceline_control.store.accounts import quotas, secrets, usage
 from paceline_control.store.accounts.projects import seen_by

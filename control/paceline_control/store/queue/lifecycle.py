@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 MAX_FAILURES = 3
 BACKOFF_SECONDS = 3.0
 """The wait before the next attempt, for each failure in a row after the first."""
-_MACHINES_FAULT = (Outcome.VANISHED, Outcome.CUT_OFF)
-"""These count half. They do count, because a job can take its machine down."""
+_WEIGHTS: dict[Outcome | None, float] = {Outcome.VANISHED: 1 / 2, Outcome.CUT_OFF: 1 / 2, Outcome.RECLAIMED: 1 / 16}
+"""A machine's fault counts for less than a failure. It does count, because a job can take its machine down."""
 
 _STOPPING = {
     Stop.PREEMPT: "saving a checkpoint, to make room for another job",
@@ -52,6 +52,8 @@ def set_spec(job: Job, spec: WorkloadSpec) -> None:
     job.priority = spec.priority
     job.devices, job.min_devices = spec.resources.devices, spec.resources.min_devices
     job.accelerator = spec.resources.accelerator
+    needs = spec.resources.model_dump(mode="json", include={"require", "gpu_memory", "memory", "cpus", "max_workers"})
+    job.needs = (needs | {"own_code": True} if spec.factories() else needs) or None
 
 
 def add_event(session: Session, job: Job, kind: str, message: str, step: int | None = None) -> None:
@@ -178,7 +180,7 @@ def _settle(session: Session, job: Job, attempt: Attempt) -> None:
 
 def _retry(session: Session, job: Job, attempt: Attempt, cause: str) -> None:
     if not attempt.checkpointed:
-        job.failures += 0.5 if attempt.outcome in _MACHINES_FAULT else 1
+        job.failures += _WEIGHTS.get(attempt.outcome, 1)
     tries = "Too many attempts in a row made no new checkpoint"
     if job.failures < MAX_FAILURES:
         delay = BACKOFF_SECONDS * max(0, job.failures - 1)

@@ -33,7 +33,7 @@ from paceline_control.store.queue import lifecycle, metrics
 
 
 def allocated_platform(worker: Worker, allocation: Allocation) -> str:
-    return platform_of(worker, allocation.devices[0]) if allocation.devices else worker.platform
+    return platform_of(worker, allocation.devices)
 
 
 class AttemptWriter:

@@ -1,0 +1,147 @@
+"""The workers, the pools and the jobs that hold devices, read from the database as the planner's plain data."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, cast
+
+from sqlalchemy import Text, select
+from sqlalchemy.orm import Session
+
+from paceline.plane.interface import model_of
+from paceline.states import State, Stop
+from paceline_control.scheduler import platforms
+from paceline_control.scheduler.choices import Choice, Supply, choose
+from paceline_control.scheduler.fair_share import QueuedJob
+from paceline_control.scheduler.fit import Needs, Offer
+from paceline_control.scheduler.plan import zones_of
+from paceline_control.scheduler.resource_pool import Hold, RunningJob
+from paceline_control.scheduler.zones import Node
+from paceline_control.store import pools
+from paceline_control.store.accounts import quotas
+from paceline_control.store.database import now
+from paceline_control.store.models import Allocation, Job, Json, Worker, WorkerToken
+
+GIVE_UP_SECONDS = 600.0
+"""For a pool that has failed for so long, no worker stays idle and no job stays on its platform."""
+
+NEEDS = (Job.needs.cast(Text).label("needs"), Job.project, Job.disk_bytes, Job.unfit.cast(Text).label("unfit"))
+"""What `Fleet.needs` takes. As text, each of the few values in a long queue is parsed once."""
+
+
+class Fleet:
+    def __init__(self, session: Session, silent_seconds: float = math.inf) -> None:
+        """It leaves out the workers that have been silent for so long, although they hold a lease."""
+        self._session, time = session, now(session)
+        answering = ~Worker.retired & (Worker.lease_until > time) & (Worker.seen_at > max(0, time - silent_seconds))
+        alive = session.scalars(select(Worker).where(answering).order_by(Worker.name)).all()
+        self.workers = {worker.id: worker for worker in alive if not worker.draining}
+        """Those that take jobs."""
+        self.drained = sum(worker.devices for worker in alive if worker.draining)
+        self._projects: dict[str | None, Collection[str] | None] = {None: None}
+        self._projects |= {token.name: token.projects for token in session.scalars(select(WorkerToken))}
+        self._nodes = [node for worker in self.workers.values() for node in self._nodes_of(worker)]
+        self.pools = pools.statuses(session)
+        joined = Counter((worker.pool, worker.token) for worker in self.workers.values())
+        self.supplies = [self._supply(each, joined[each.pool.name, each.pool.token], time) for each in self.pools]
+        offers = [node.offer for node in self._nodes] + [pool.offer for pool in self.supplies]
+        self._named_projects = {project for offer in offers for project in offer.projects or ()}
+        self._least_disk = min((offer.disk for offer in offers if offer.disk is not None), default=2**63)
+        self._all_run_own_code = all(offer.runs_own_code for offer in offers)
+        self._needs: dict[tuple[object, ...], Needs] = {}
+
+    def needs(self, asked: str | None, project: str | None, disk: int, unfit: str) -> Needs:
+        """Without what makes no difference among these workers, so that the planner sees many jobs as alike."""
+        project, disk = project if project in self._named_projects else None, disk if disk > self._least_disk else 0
+        if (key := (asked, project, disk, unfit)) not in self._needs:
+            given = json.loads(asked or "{}")
+            given["require"] = tuple((label, tuple(each)) for label, each in given.get("require", {}).items())
+            given["own_code"] = given.get("own_code", False) and not self._all_run_own_code
+            self._needs[key] = Needs(**given, project=project, disk=disk, unfit=frozenset(json.loads(unfit)))
+        return self._needs[key]
+
+    def hindrance(self, job: Job) -> Choice | None:
+        """Why no worker and no pool could run the job, even if all were idle. It need not be stored yet."""
+        needs = self.needs(json.dumps(job.needs or {}), job.project, job.disk_bytes or 0, json.dumps(job.unfit or {}))
+        queued = QueuedJob("", 0, 0, 0, job.min_devices or job.devices, job.accelerator, needs=needs)
+        choice = choose(queued, zones_of(self._nodes, [], [], self.supplies), self.supplies, {}, self.drained)
+        return None if choice.zones or choice.pools else choice
+
+    def nodes_and_jobs(self) -> tuple[list[Node], list[RunningJob]]:
+        """The usable workers' free devices, and the jobs that hold devices."""
+        held: dict[str, set[int]] = defaultdict(set)
+        running: dict[tuple[object, ...], RunningJob] = {}
+        zones = {node.id: node.zone for node in self._nodes}
+        about = (Job.id, quotas.PRIORITY, Job.submitted_at, Job.state, Job.owner, Job.turn)
+        sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"))
+        query = select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about, *sizes, *NEEDS).join(Job)
+        allocations = self._session.execute(query.order_by(Allocation.first_rank)).all()
+        for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn, *more in allocations:
+            stop, ranks, fewest, most, *needs = cast(list[Any], more)
+            held[worker_id].update(devices)
+            # Devices on a worker that is leaving belong to no zone, but they count toward their user's limit.
+            accelerator, platform, site = zones.get(worker_id, ("", None, None))
+            if devices and platform:
+                platform = platforms.platform_of(self.workers[worker_id], devices)
+            before = running.get(key := (job_id, accelerator, platform, site))
+            count = len(devices) + (before.devices if before else 0)
+            on = (*(before.on if before else ()), Hold(worker_id, len(devices)))
+            standing = job_id, priority, submitted_at, placed_at, count, accelerator, state is State.STOPPING, owner
+            running[key] = RunningJob(
+                *standing, turn or 0, platform=platform, site=site, needs=self.needs(*needs), on=on
+            )
+            if fewest and (count == ranks or stop is Stop.RESIZE):  # else it is leaving a worker, to be placed anew
+                room = {"surplus": max(0, count - fewest), "wanted": most - ranks}
+                running[key] = replace(running[key], **room, resizing=stop is Stop.RESIZE)
+        nodes = [replace(node, free=tuple(i for i in node.free if i not in held[node.id])) for node in self._nodes]
+        return nodes, list(running.values())
+
+    def _nodes_of(self, worker: Worker) -> list[Node]:
+        """As if it were idle."""
+        return [
+            Node(
+                worker.id, worker.accelerator, platform, len(sound), tuple(sound), self._offer(worker, platform, sound)
+            )
+            for platform, sound in platforms.sound_devices(worker).items()
+        ]
+
+    def _offer(self, worker: Worker, platform: str, devices: list[int]) -> Offer:
+        labels: Json = worker.labels
+        if worker.device_platforms and labels.get("gpu") == model_of(worker.platform):
+            labels = labels | {"gpu": model_of(platform)}
+        return Offer(
+            name=worker.name,
+            devices=worker.devices,
+            labels=labels,
+            gpu_memory=min((worker.gpu_memory[each] for each in devices if each < len(worker.gpu_memory)), default=0),
+            memory=worker.memory or None,
+            cpus=worker.cpus or None,
+            disk=worker.disk_bytes,
+            runs_own_code=worker.runs_own_code,
+            projects=self._projects.get(worker.token, ()),
+        )
+
+    def _supply(self, status: pools.PoolStatus, joined: int, time: float) -> Supply:
+        pool, info = status.pool, status.info
+        if pool.sample:
+            sample = Worker(**pool.sample | {"token": pool.token, "faulty_devices": {}})
+            node = max(self._nodes_of(sample), key=lambda node: node.devices)
+            offer, accelerator, platform = replace(node.offer, devices=node.devices), node.accelerator, node.platform
+        else:
+            has_gpus = info.accelerator == "auto" and (info.gpu_memory or "gpu" in info.labels)
+            accelerator, platform = "cuda" if has_gpus else info.accelerator, None
+            amounts = 0 if accelerator == "cpu" else info.gpu_memory, info.memory, info.cpus
+            offer = Offer("", info.devices, info.labels, *amounts, projects=self._projects.get(pool.token, ()))
+        return Supply(
+            name=pool.name,
+            offer=offer,
+            room=max(0, info.max_workers - joined),
+            coming=len(status.coming),
+            accelerator=accelerator,
+            platform=platform,
+            fault=pool.fault,
+            given_up=time - (pool.failing_since or time) > GIVE_UP_SECONDS,
+            silent=status.silent,
+        )
