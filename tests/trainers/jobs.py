@@ -5,6 +5,7 @@ import tarfile
 import tempfile
 import zipfile
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from paceline.formats.files.local import local_files
+from paceline.formats.files.ranged import PlainFiles
 from paceline.formats.limits import Limits
 from paceline.spec import JobSpec, validate
 from paceline_trainers.data.cache import Location
@@ -23,13 +25,15 @@ from paceline_trainers.jobs import train_job
 from tests.trainers.ranks import Recorder
 
 
-def train(group, spec, folder, resume=None, stop_at=None, limits=None):
-    """A path in the spec's data or code is a file, or a folder of them."""
+def train(group, spec, folder, resume=None, stop_at=None, limits=None, ranged=PlainFiles):
+    """A path in the spec's data or code is a file, or a folder of them. `ranged` reads those that are streamed."""
     spec = validate(JobSpec, {"trainer": {"kind": "supervised"}} | spec)
     locations = {}
     for role, name in spec.uploads().items():
         files = {} if name.startswith("builtin:") else local_files([Path(name)])
         locations[role] = Location(name, folder / "cache" / Path(name).name, files, limits or Limits())
+        if role == "train" and spec.data.stream is True and not spec.data.dataset:
+            locations[role] = replace(locations[role], files={}, ranged=ranged(files, folder / "cache" / "blocks"))
     recorder = Recorder(stop_at, spec)
     out, warm = Path(tempfile.mkdtemp(dir=folder)), spec.warm_start and Path(spec.warm_start.job)
     options = {"resume": resume, "warm_start": warm, "group": group, "reporter": recorder}

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from paceline.formats.artifacts.rendering import render
 from paceline.formats.checkpoint import MANIFEST, CheckpointError, read_manifest
 from paceline.formats.figures import Figure, files_of
 from paceline.formats.files.local import LocalSpec, local_files
+from paceline.formats.files.ranged import PlainFiles
 from paceline.formats.roles import BUILTINS
 from paceline.spec.decisions import Decisions
 from paceline.spec.training.pretrained import BASE
@@ -114,6 +116,9 @@ def train(
             if role not in local.paths and name not in BUILTINS:
                 raise NotFoundError(f"no file at {name}")
             locations[role] = Location(name, Path(cache, role), local_files(local.paths.get(role, [])))
+            if role == "train" and job.data.stream is True and not job.data.dataset:
+                ranged = PlainFiles(locations[role].files, Path(cache, "blocks"))
+                locations[role] = replace(locations[role], files={}, ranged=ranged)
         group = Group(torch.device("cuda" if cuda else "cpu"))
         console, start = _Console(out), latest if latest.exists() else None
         warm = Path(job.warm_start.job) if job.warm_start else None

@@ -20,6 +20,7 @@ def _square(value: Any) -> Any:
 Names = Annotated[list[Name], BeforeValidator(listed)]
 Side = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
 Seed = Annotated[int, Field(ge=0, le=2**63 - 1), NOT_BOOLEAN]
+Streaming = bool | Annotated[Literal["auto"], ANY_CASE]
 
 _NAMES = TypeAdapter[list[str]](Annotated[Names, Field(min_length=1)], config=Section.model_config)
 
@@ -131,6 +132,11 @@ class DataSpec(Section):
     )
     image_size: Annotated[tuple[Side, Side], BeforeValidator(_square)] | None = Field(
         None, description="The height and width to which image files are resized."
+    )
+    stream: Streaming = Field(
+        "auto",
+        exclude_if=lambda way: way == "auto",
+        description="Read the data where it lies, a block at a time. `auto` does so for a large dataset.",
     )
     rules: Literal[2] | None = optional("Read and split the data as release 0.2.0 did.")
     augment: AugmentSpec | None = None

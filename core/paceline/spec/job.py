@@ -217,8 +217,17 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
             wrong["validate_every_steps",] = "needs validation data"
         if self.trainer.needs_train(self.data) and not self.data.train:
             wrong["data", "train"] = "is required"
+        if self.data.stream is True and (obstacle := self.why_not_streamed()):
+            wrong["data", "stream"] = f"cannot be true, as {obstacle}"
         refuse(wrong)
         return self
+
+    def why_not_streamed(self) -> str | None:
+        if self.trainer.reads in ("transitions", "instances"):
+            return f"{self.kind} draws from all its {self.trainer.reads} at once"
+        if self.data.rules:
+            return "data.rules asks for a release that did not stream"
+        return None if self.data.train or self.data.dataset else "there is no data.train"
 
     def unknown_metrics(self, validated: bool) -> dict[tuple[str, ...], str]:
         """What is wrong with each field that names a metric, as far as the trainer's kind and task tell."""

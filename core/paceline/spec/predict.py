@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from paceline.spec.data import Streaming
 from paceline.spec.fields import Count, Name, Section, listed, refuse
 from paceline.spec.job import JobSpec
 from paceline.spec.problems import SpecError
@@ -21,6 +22,7 @@ class PredictionsSpec(WarmStartSpec):
         [], max_length=1000, description="Columns to copy to the output."
     )
     max_new_tokens: Count | None = Field(None, description="For a language model. By default 256.")
+    stream: Streaming = Field("auto", exclude_if=lambda way: way == "auto", description="As `data.stream`.")
     trust_code: bool = Field(False, description="Run the model's own code. For a job of your own this is implied.")
 
 
@@ -50,6 +52,9 @@ class PredictSpec(WorkloadSpec, _Predictions):
 
     def uploads(self) -> dict[str, str]:
         return {"data": self.predict.data}
+
+    def why_not_streamed(self) -> str | None:
+        return None
 
     def field_of(self, role: str) -> str:
         return f"predict.{role}"

@@ -110,6 +110,10 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
         """The datasets that the worker fetches for the job, by their roles."""
         return {}
 
+    def why_not_streamed(self) -> str | None:
+        """What keeps it from streaming its data, whatever the data's format."""
+        return f"a {self.kind} job reads its files itself"
+
     def field_of(self, role: str) -> str:
         """The dotted path of the field that names one of `uploads`."""
         return role

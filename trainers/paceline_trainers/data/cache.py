@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from paceline.formats.files.archives import ZIP, is_tar, members, open_zip, tar_to_zip
+from paceline.formats.files.ranged import RangedFiles
 from paceline.formats.files.streams import gunzipped, naming, own_position, peek
 from paceline.formats.files.unpacking import unpack
 from paceline.formats.inspection import Form, form_of, is_archive
@@ -68,6 +69,14 @@ class Location:
     limits: Limits = field(default_factory=Limits)
     frugal: bool = False
     """Whether to decode a table in less memory, and more slowly."""
+    ranged: RangedFiles | None = None
+    """If it is streamed, this reads it, and `files` is empty."""
+    folder: Path | None = None
+    """The folder in which all its files lie under their own names, if there is one."""
+    place: Callable[[int], str] | None = None
+    """If it is a part of a streamed dataset: where each of its rows stands in the whole."""
+    whole_rows: int | None = None
+    """If it is a sample: the rows of the whole."""
 
     def open(self, name: str) -> IO[bytes]:
         return self.files[name].open("rb")
@@ -117,6 +126,8 @@ class Location:
 
     def raw_folder(self, alive: Alive, unwrap: bool = True) -> Path:
         """The files under their own names, with a .zip unpacked and, if `unwrap`, its wrapping folder left out."""
+        if self.folder:
+            return self.folder
         key = ["raw", unwrap, sorted(self.files)]
         return self.decoded(key, lambda folder: unpack(self.files, folder, self.limits, alive, unwrap))
 

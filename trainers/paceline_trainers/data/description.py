@@ -35,6 +35,13 @@ class HeldOut(BaseModel):
     """By class, from the rarest, the lot below which a row or a group is held out."""
 
 
+class Streamed(BaseModel):
+    lanes: int
+    """The most blocks that are shuffled together."""
+    sample: str
+    """It stands for the rows from which all the rest was fitted."""
+
+
 class Description(BaseModel):
     inputs: Inputs = OwnInputs()
     second: Inputs | None = None
@@ -46,6 +53,7 @@ class Description(BaseModel):
     """The pretrained model that the network begins as."""
     held_out: HeldOut | None = Field(None, exclude_if=lambda way: way is None)
     """None for a plain shuffle, and in a job from before rules 3."""
+    streamed: Streamed | None = Field(None, exclude_if=lambda way: way is None)
     train_rows: int = 0
     validation_rows: int = 0
     detected: dict[str, Any] = Field({}, exclude=True)
@@ -76,6 +84,7 @@ class Description(BaseModel):
 
     def summary(self, labels: Labels) -> str:
         rows = f"Read {self.train_rows:,} training and {self.validation_rows:,} validation"
+        rows = rows.replace("Read", "There are") if self.streamed else rows
         if isinstance(self.inputs, TableInputs):
             kinds = Counter(feature.kind for feature in self.inputs.features)
             names = {kind: [each.name for each in self.inputs.features if each.kind == kind] for kind in kinds}

@@ -9,6 +9,7 @@ from torch import nn
 
 from paceline.formats.files.streams import DataError
 from paceline.spec import DataSpec, JobSpec
+from paceline.spec.data import SplitSpec
 from paceline.spec.families.kind import KindSpec, Labels
 from paceline_trainers.data.cache import Decoded, NumpyArray
 from paceline_trainers.data.description import Description, some
@@ -21,6 +22,11 @@ from paceline_trainers.data.own import DatasetSource, OwnInputs, open_dataset, t
 from paceline_trainers.data.reading import DatasetReader, Fitted, Reading
 from paceline_trainers.data.splits.holdout import picks_split
 from paceline_trainers.data.splits.ties import Ties, ties_of_array, ties_of_table
+from paceline_trainers.data.streaming import census
+from paceline_trainers.data.streaming.rows import Decoding, Sampled, StreamedRows, with_samples
+from paceline_trainers.data.streaming.stream import Stream
+from paceline_trainers.data.streaming.tables import VIEWS, TableBlocks
+from paceline_trainers.data.streaming.withholding import Sides
 from paceline_trainers.data.tables.features import TableInputs
 from paceline_trainers.data.tables.matching import Picker
 from paceline_trainers.data.tables.selection import choose_features
@@ -45,9 +51,18 @@ class RowLoader(Loader):
     def describe(self, spec: JobSpec, options: KindSpec) -> Description:
         self._data = data = super().describe(spec, options)
         if spec.data.dataset or spec.data.train:
-            self._rows = _OwnRows(spec, self.context, data) if spec.data.dataset else self.open_files(spec, data)
+            self._rows = self._open(spec, data)
             data.train_rows = len(self._rows.training)
         return data
+
+    def _open(self, spec: JobSpec, data: Description) -> "FileRows | StreamedRows | _OwnRows":
+        if spec.data.dataset:
+            return _OwnRows(spec, self.context, data)
+        self.context = with_samples(spec, self.context)
+        if not self.context.locations["train"].ranged:
+            return self.open_files(spec, data)
+        self.context = (sampled := Sampled(spec, self.context, data)).context
+        return StreamedRows(spec, sampled, self.open_files(spec, data), data)
 
     def load(self, spec: JobSpec, options: KindSpec) -> Splits:
         if not (spec.data.dataset or spec.data.train):
@@ -70,16 +85,11 @@ class FileRows:
             section = section.fill(image_size=earlier.network_shape[1:]) if has_images else section
         first, *others = section.by_view()
         reading = self._read("train", first, spec.trainer.labels, None)
+        ties = self._ties(spec, reading)
         self.training, self._held_out, data.target = split_and_fit(
-            spec,
-            len(reading),
-            reading.target,
-            reading.target_name,
-            context,
-            data,
-            self._ties(spec, reading),
-            reading.split_by,
+            spec, len(reading), reading.target, reading.target_name, context, data, ties, reading.split_by
         )
+        self._sides = Sides(self.training, self._held_out, spec.data.split or SplitSpec(), ties, data.held_out)
         if not isinstance(inputs := data.inputs, Fitted):
             data.inputs = inputs = self._fit(spec, reading)
         self._record(spec, "train", reading)
@@ -112,6 +122,22 @@ class FileRows:
         target = views[0][0].target
         return self._source(spec, role, views, target.rows if target else None)
 
+    def fit_to_stream(self, spec: JobSpec, stream: Stream) -> None:
+        (reading, fitted), target, sample = self._views[0], self._data.target, self._context.locations["train"]
+        has_classes = (
+            target and spec.trainer.labels != "partial" and (target.task == "classification" or target.separator)
+        )
+        if target and has_classes and isinstance(fitted, TableInputs) and len(reading) < stream.index.rows:
+            census.complete(target, stream, sample, fitted.reading(reading.target_names), self._context.alive)
+
+    def decoding(self, spec: JobSpec, stream: Stream) -> Decoding:
+        blocks = TableBlocks(
+            spec, stream, self._context.locations["train"], self._views, self._data.target, self._sides
+        )
+        return Decoding(
+            blocks, blocks.key, {name: each.encoder() for name, (_, each) in zip(VIEWS, self._views, strict=False)}
+        )
+
     def _ties(self, spec: JobSpec, reading: Reading) -> Ties | None:
         context, location = self._context, self._context.locations["train"]
         if not (location.files and picks_split(spec, context)):  # a built-in set has no copies, and never grows
@@ -120,7 +146,9 @@ class FileRows:
             assert reading.columns
             features = choose_features(inputs, reading.columns, grouped=False)[0]
             target = None if spec.trainer.labels == "partial" else reading.target
-            return ties_of_table(inputs, reading.columns, features, target, context.alive)
+            return ties_of_table(
+                inputs, reading.columns, features, target, context.alive, (location.whole_rows or 0) > len(reading)
+            )
         return ties_of_array(inputs, location, context.alive)
 
     def _fit(self, spec: JobSpec, reading: Reading) -> Fitted:
@@ -144,6 +172,10 @@ class FileRows:
             reading.contents["classes"] = dict(zip(map(str, labels[:CLASSES_RECORDED]), counts.tolist(), strict=False))
         if reading.images and reading.images.others:
             self._context.event(f"Left out, as they are not images: {some(reading.images.others)}.")
+        if (whole := self._context.locations[role].whole_rows) and whole > len(reading):
+            reading.contents = {name: each for name, each in reading.contents.items() if name != "classes"} | {
+                "rows": whole
+            }
         self._context.reporter.contents(role, reading.contents)
 
     def _source(
@@ -160,8 +192,8 @@ class FileRows:
                 {"inputs": tensor} | ({} if targets is None else {"targets": targets}),
                 subset=None if rows is None or len(rows) == len(tensor) else torch.from_numpy(rows),
                 encoder=encoder if isinstance(picker, nn.Identity) else nn.Sequential(picker, encoder),
+                place=reading.inputs.place if isinstance(reading.inputs, Table) else None,
                 names=reading.images.names if reading.images else (),
-                first_row=int(isinstance(reading.inputs, Table)),
             )
             sources.append(source)
         return reduce(PairedSource, sources)

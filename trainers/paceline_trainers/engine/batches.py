@@ -1,10 +1,11 @@
 """Where rows come from. A batch is a list of row numbers until a rank fetches its own chunks of it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import psutil
 import torch
@@ -51,6 +52,39 @@ class Source(Protocol):
         """From now on, deliver batches on `device`."""
 
 
+class Sampler(NamedTuple):
+    batches_per_pass: int
+    batch: Callable[[int], Tensor]
+    """The rows of the n-th batch ever drawn."""
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How a run draws its batches. The last two may be called from any thread, and must change no batch."""
+
+    seed: int
+    batch_size: int
+    own_chunks: Callable[[Tensor], list[Tensor]]
+    """Those of a batch that this rank will fetch."""
+    expected: Callable[[], int]
+    """About how many batches the job will have drawn at its end."""
+
+
+class OrderedSource(ABC):
+    """A source that decides the order of its own rows, as it cannot read them in just any."""
+
+    sample: Source
+    """Some of its rows, which can be read in any order."""
+
+    @abstractmethod
+    def sampler(self, drawing: Drawing) -> Sampler: ...
+
+
+def at_random(source: Source) -> Source:
+    """For whatever wants rows from anywhere in `source`."""
+    return source.sample if isinstance(source, OrderedSource) else source
+
+
 @dataclass(frozen=True)
 class Rows:
     """A batch that has not been fetched."""
@@ -67,7 +101,7 @@ class Rows:
         return self.indices.shape[0]
 
     def chunk(self, start: int, stop: int, compact: bool = False) -> Batch:
-        """Only a `TensorSource` has a `compact` form."""
+        """Only a `CompactSource` has a `compact` form."""
         indices = self.indices if not start and stop >= self.rows else self.indices[start:stop]
         return self.source.fetch_compact(indices) if compact else self.source.fetch(indices)  # type: ignore[attr-defined]
 
@@ -79,13 +113,40 @@ class Splits:
     test: Source | None = None
 
     def close(self) -> None:
-        """End the processes that load rows ahead."""
+        """End the threads and processes that load rows ahead."""
         for source in (self.train, self.validation, self.test):
-            if prefetcher := getattr(source, "prefetcher", None):
-                prefetcher.close()
+            if close := getattr(getattr(source, "prefetcher", source), "close", None):
+                close()
 
 
-class TensorSource:
+class CompactSource(ABC):
+    """Its rows stay compact until the `encoders` get a chunk, each the tensor of its name."""
+
+    def __init__(self, encoders: Mapping[str, nn.Module]) -> None:
+        self._encoders, self._device = encoders, torch.device("cpu")
+
+    @property
+    @abstractmethod
+    def widest(self) -> int:
+        """The most numbers that a row has in any one tensor, such as an image's pixels."""
+
+    @abstractmethod
+    def fetch_compact(self, indices: Tensor) -> Batch: ...
+
+    def to(self, device: torch.device) -> None:
+        self._device = device
+        for encoder in self._encoders.values():
+            encoder.to(device)
+
+    def fetch(self, indices: Tensor) -> Batch:
+        return self.encode(self.fetch_compact(indices))
+
+    def encode(self, batch: Batch) -> Batch:
+        """A compiled step does this itself."""
+        return Batch(batch, **{name: encoder(batch[name]) for name, encoder in self._encoders.items()})
+
+
+class TensorSource(CompactSource):
     """Rows of tensors, which may be memory-mapped. `inputs` stay compact until `encoder` gets a chunk."""
 
     def __init__(
@@ -94,13 +155,13 @@ class TensorSource:
         subset: Tensor | None = None,
         encoder: nn.Module | None = None,
         names: Sequence[str] = (),
-        first_row: int = 0,
+        place: Callable[[int], str] | None = None,
     ) -> None:
+        super().__init__({} if encoder is None else {"inputs": encoder})
         self._tensors = Batch(tensors)
         self._subset = subset
-        self._encoder = encoder
-        self._names, self._first_row = names, first_row
-        self._home = self._device = torch.device("cpu")
+        self._place = names.__getitem__ if names else place or "row {}".format
+        self._home = torch.device("cpu")
         self.is_far = False
         """Whether the rows do not fit the device, so that it pays to `expect` them."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
@@ -111,17 +172,13 @@ class TensorSource:
 
     @property
     def widest(self) -> int:
-        """The most numbers that a row has in any one tensor, such as an image's pixels."""
         return max(math.prod(each.shape[1:]) for each in self._tensors.values())
 
     def name_of(self, index: int) -> str:
-        row = index if self._subset is None else int(self._subset[index])
-        return self._names[row] if self._names else f"row {row + self._first_row}"
+        return self._place(index if self._subset is None else int(self._subset[index]))
 
     def to(self, device: torch.device) -> None:
-        self._device = device
-        if self._encoder is not None:
-            self._encoder.to(device)
+        super().to(device)
         size = sum(tensor.nbytes for tensor in self._tensors.values())
         if device.type != "cuda":
             self.is_far = size > HOST_MEMORY_SHARE * psutil.virtual_memory().total
@@ -134,13 +191,6 @@ class TensorSource:
         """Have a thread gather the next batch's chunks. Encoding is random, and so waits for `fetch`."""
         coming = {each.numpy().tobytes(): self._thread.submit(self._gather, each) for each in chunks}
         self._expected = [*self._expected[-1:], coming]
-
-    def fetch(self, indices: Tensor) -> Batch:
-        return self.encode(self.fetch_compact(indices))
-
-    def encode(self, batch: Batch) -> Batch:
-        """A compiled step does this itself."""
-        return batch if self._encoder is None else Batch(batch, inputs=self._encoder(batch["inputs"]))
 
     def fetch_compact(self, indices: Tensor) -> Batch:
         ready = self._expected[0].pop(indices.cpu().numpy().tobytes(), None) if self._expected else None

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.spec import TrainingSpec
-from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
+from paceline_trainers.engine.batches import Batch, Rows, Source, Splits, at_random
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.randomness import BatchSampler
 from paceline_trainers.engine.reporting.reporter import Reporter
@@ -43,7 +43,7 @@ class Evaluator:
         with state.averaged():
             if validation:
                 scores, self._outputs = state.score("val", Rows.of(validation))
-            more, figures = state.review("val" if validation else "train", source)
+            more, figures = state.review("val" if validation else "train", at_random(source))
         # Figures are kept for every epoch up to 100, for every tenth up to 1,000, and so on.
         kept = [f"-epoch-{epoch:03}"] if epoch % 10 ** max(0, len(str(epoch)) - 2) == 0 else []
         for name, figure in figures.items() if self._draws_figures else ():

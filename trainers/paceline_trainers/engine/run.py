@@ -14,7 +14,16 @@ import torch
 from torch import Tensor
 
 from paceline.spec import TrainingSpec
-from paceline_trainers.engine.batches import Batch, Rows, Source, TensorSource
+from paceline_trainers.engine.batches import (
+    Batch,
+    CompactSource,
+    Drawing,
+    OrderedSource,
+    Rows,
+    Sampler,
+    Source,
+    TensorSource,
+)
 from paceline_trainers.engine.buffers import RunningBuffers
 from paceline_trainers.engine.compile.compiled_steps import CompiledSteps
 from paceline_trainers.engine.distributed.gradients import GradientBuffer
@@ -72,9 +81,13 @@ class Run:
         """The engine sets this if the step is compiled."""
         self._spec, self._group, self._reporter, self._flags = spec, group, reporter, flags
         self._optimizers, self._accumulator, self._seeder = optimizers, accumulator, seeder
-        self._sampler = BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
-        self._lookahead = Lookahead(self._sampler)
-        self._compact = source if isinstance(source, TensorSource) else None
+        self._sampler: Sampler | BatchSampler = (
+            source.sampler(Drawing(spec.seed, spec.batch_size, self._own_chunks, self._expected_draws))
+            if isinstance(source, OrderedSource)
+            else BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)
+        )
+        self._lookahead = Lookahead(self._sampler.batch)
+        self._compact = source if isinstance(source, CompactSource) else None
         self._drawn: Rows | None = None
         self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
         self._running = buffers or None
@@ -98,7 +111,7 @@ class Run:
             raise TrainingError("user_code", "draw() needs training data")
         self.draws += 1
         self._drawn = rows = Rows(self.source, self._sampler.batch(self.draws - 1))
-        if self._compact is not None and self._compact.is_far:
+        if isinstance(self._compact, TensorSource) and self._compact.is_far:
             following, size = self._sampler.batch(self.draws), self.chunk_size
             self._compact.expect([following[start : start + size] for start in self._starts(len(following))])
         return rows
@@ -242,6 +255,12 @@ class Run:
             starts = self._starts(len(indices)) or range(1)
             for start in starts[starts.index(first) :] if indices is batch.indices else starts:
                 yield derive_seed(self.seed, *place, start // size), indices[start : start + size]
+
+    def _own_chunks(self, indices: Tensor) -> list[Tensor]:
+        return [indices[start : start + self.chunk_size] for start in self._starts(len(indices)) or [0]]
+
+    def _expected_draws(self) -> int:
+        return self.total_steps * math.ceil(self.draws / (self.step + 1))
 
     def _starts(self, rows: int) -> range:
         """The first row of each of this rank's chunks."""

@@ -42,22 +42,27 @@ def first_keys(name: str, text: IO[str], limits: Limits) -> list[str]:
     return list(keys)
 
 
+def keys_of(name: str, text: IO[str], limits: Limits, lines_before: int = 0) -> list[str]:
+    """The keys of all the rows."""
+    _gather_keys(json_records(name, text, limits, lines_before), keys := dict[str, None](), limits)
+    return list(keys)
+
+
 def write_rows(name: str, text: IO[str], target: Path, limits: Limits) -> list[str]:
     """Write the rows with tabs between their cells, and give the columns' names. A key that a row lacks is a gap."""
-    _gather_keys(json_records(name, text, limits), keys := dict[str, None](), limits)
-    if not keys:
+    if not (keys := keys_of(name, text, limits)):
         raise ValueError("it is empty")
     text.seek(0)
     with target.open("w", encoding="utf-8", newline="") as file:
         writer, size = csv.writer(file, delimiter="\t"), 0
         for place, row in json_records(name, text, limits):
             try:
-                size += writer.writerow([_cell(row.get(key)) for key in keys])
+                size += writer.writerow([cell_of(row.get(key)) for key in keys])
             except UnicodeError:
                 raise DataError(f"{place}: it is not valid Unicode; save the file as UTF-8") from None
             if size > (most := limits.max_expanded_bytes):
                 raise ValueError(f"it expands past PACELINE_MAX_EXPANDED_BYTES, which is {most:,}")
-    return list(keys)
+    return keys
 
 
 def _gather_keys(rows: Iterator[Placed], keys: dict[str, None], limits: Limits) -> None:
@@ -69,13 +74,13 @@ def _gather_keys(rows: Iterator[Placed], keys: dict[str, None], limits: Limits) 
             raise ValueError(f"its rows have more keys than PACELINE_MAX_COLUMNS, which is {limits.max_columns:,}")
 
 
-def _cell(value: Any) -> str:
+def cell_of(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def json_records(name: str, text: IO[str], limits: Limits) -> Iterator[Placed]:
-    size, is_first = 0, True
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), start=1):
+def json_records(name: str, text: IO[str], limits: Limits, lines_before: int = 0) -> Iterator[Placed]:
+    size, is_first = 0, not lines_before
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), start=lines_before + 1):
         if (size := size + len(line)) > limits.max_expanded_bytes:
             raise ValueError(f"it expands past PACELINE_MAX_EXPANDED_BYTES, which is {limits.max_expanded_bytes:,}")
         if not (row := line.strip(" \t\r\n\x1a\ufeff")):  # files that were joined each bring their byte order mark

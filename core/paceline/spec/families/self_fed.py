@@ -27,4 +27,4 @@ class SelfFedSpec(KindSpec):
 
     def misfits(self, data: DataSpec, batch_size: int, parts: Collection[str]) -> Faults:
         why = f"does not apply to {self.kind}, {self.data_advice}"
-        return {("data", name): why for name, value in data if value and name not in self.roles}
+        return {("data", name): why for name, value in data if value and name not in (*self.roles, "stream")}

@@ -48,6 +48,11 @@ def of_array(values: NumpyArray, location: Location, alive: Alive) -> NumpyArray
 def of_table(table: Table, names: Iterable[str], alive: Alive) -> NumpyArray:
     """Over these columns, in whatever order the file has them."""
     places = sorted((each for name in names for each in table.columns[name].members or [name]), key=str.casefold)
+    return of_places(table, places, alive)
+
+
+def of_places(table: Table, places: list[str], alive: Alive) -> NumpyArray:
+    """Over these columns of the matrix, in this order."""
     worded = {at: known for at, name in enumerate(places) if (known := _of_distinct(table, name)) is not None}
     positions, found = [table.positions[name] for name in places], np.empty(len(table.values), np.uint64)
     for start in range(0, len(found), step := rows_in_block(table.values)):

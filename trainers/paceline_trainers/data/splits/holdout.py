@@ -9,13 +9,13 @@ from paceline.formats.files.streams import DataError
 from paceline.spec import JobSpec
 from paceline.spec.data import DEFAULT_VALIDATION_FRACTION, SplitSpec
 from paceline_trainers.data.cache import Decoded, NumpyArray
-from paceline_trainers.data.description import Description, HeldOut
+from paceline_trainers.data.description import Description, HeldOut, Streamed
 from paceline_trainers.data.loading import DataContext
 from paceline_trainers.data.splits import fingerprints, methods
 from paceline_trainers.data.splits.ties import FEW, Ties
 from paceline_trainers.data.tables.categories import code
 from paceline_trainers.data.tables.cells import TEXT_GAPS, spelling
-from paceline_trainers.data.tables.table import Table, row_of_table
+from paceline_trainers.data.tables.table import Table
 
 ENOUGH_GROUPS = 20
 """Few groups give an uncertain score, however many rows they have. To get so many, up to a fifth is held out."""
@@ -39,7 +39,7 @@ def split_column(table: Table, name: str, split: SplitSpec) -> Decoded:
     values = np.array(table.values[:, position])
     if column.kind == "date":
         values = (values * 1e6).round().astype("datetime64[us]")
-    return Decoded(values, table.origin(name), place=row_of_table)
+    return Decoded(values, table.origin(name), place=table.place)
 
 
 def picks_split(spec: JobSpec, context: DataContext) -> bool:
@@ -77,7 +77,7 @@ def hold_out(
         held = holder.latest(by) if split.time else holder.groups(by)
     else:
         held = holder.picked(ties) if ties and not holder.follows_a_shuffle else holder.shuffled()
-    holder.check_warm_start()
+    holder.check_warm_start(data.streamed if data else None)
     if data:
         data.held_out = holder.record
     return np.flatnonzero(~held), np.flatnonzero(held)
@@ -148,7 +148,7 @@ class _Holder:
         """The first way that the rows allow: by time, by what ties them, or each row by itself."""
         if ties.times and (held := self._stretch(ties.times.values)) is not None:
             which = "a stretch of" if self.split.folds else "the latest"
-            why = f'The rows are a series in the order of "{ties.time}". If the model is not for later times'
+            why = f'The rows are a series in the order of "{ties.time_columns[0]}". If the model is not for later times'
             self._tell(f"{which} {held.sum():,} rows", f" {why}, set data.split: random.")
             return held
         distinct, groups = np.unique(ties.keys, return_inverse=True)
@@ -225,11 +225,13 @@ class _Holder:
                 return held
         return None
 
-    def check_warm_start(self) -> None:
+    def check_warm_start(self, streamed: Streamed | None) -> None:
         if not (warm := self.context.warm) or not warm.train_rows or (self.follows_a_shuffle and not self.record):
             return
         before, now = warm.held_out, self.record
-        if self.keeps_lots or (before and now and before.by == now.by == "time"):
+        # A streamed job holds out rows of its sample alone, and trains on the others whatever their lots.
+        same_rows = not warm.streamed or warm.streamed == streamed
+        if same_rows and (self.keeps_lots or (before and now and before.by == now.by == "time")):
             self.context.event("The split goes on from the earlier job's, so its training rows are not held out.")
         else:
             self.context.event(

@@ -2,14 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from paceline.formats.files.streams import DataError
 from paceline.formats.roles import Columns
+from paceline.formats.tables.columns import column_finder
 from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray, rows_in_block
 from paceline_trainers.data.splits import fingerprints
 from paceline_trainers.data.tables.table import Table
@@ -41,8 +43,8 @@ class Ties:
     """Whether rows with one key stay on one side."""
     group: str | None = None
     """The column of ids that the keys come from."""
-    time: str | None = None
-    """The column by which the rows are a series."""
+    time_columns: Sequence[str] = ()
+    """The column by which the rows are a series, and after a year any finer ones."""
     times: Decoded | None = None
 
     def only(self, rows: NumpyArray) -> "Ties":
@@ -57,7 +59,9 @@ def ties_of_array(inputs: Decoded, location: Location, alive: Alive) -> Ties | N
     return Ties(keys, together=inputs.values.ndim > 2 or not _repeat_by_chance(inputs.values, slice(None), keys))
 
 
-def ties_of_table(table: Table, chosen: Columns, features: list[str], target: Decoded | None, alive: Alive) -> Ties:
+def ties_of_table(
+    table: Table, chosen: Columns, features: list[str], target: Decoded | None, alive: Alive, sampled: bool = False
+) -> Ties:
     """`target` is None if it must not decide the split."""
     keys = fingerprints.of_table(table, features, alive)
     is_rich = any(table.columns[name].kind in ("ngrams", "list") for name in features)
@@ -67,9 +71,9 @@ def ties_of_table(table: Table, chosen: Columns, features: list[str], target: De
     others = [
         name for name, each in table.columns.items() if not (name in chosen.targets or each.within or each.problem)
     ]
-    ids = sorted(_ids(table, [name for name in others if name not in chosen.categories], target))
+    ids = sorted(_ids(table, [name for name in others if name not in chosen.categories], target, sampled))
     if (not ids or ids[0].in_doubt) and (series := next(_series(table, others), None)):
-        ties = replace(ties, time=series[0], times=series[1])
+        ties = replace(ties, time_columns=series[0], times=series[1])
     if ids:
         name = ids[0].name
         groups = np.where(
@@ -106,7 +110,7 @@ class _Id:
     name: str
 
 
-def _ids(table: Table, names: list[str], target: Decoded | None) -> Iterator[_Id]:
+def _ids(table: Table, names: list[str], target: Decoded | None, sampled: bool) -> Iterator[_Id]:
     """A column is an id by its name and by how it repeats, or because it holds codes that each have one target."""
     answers = None
     for name in names:
@@ -119,7 +123,8 @@ def _ids(table: Table, names: list[str], target: Decoded | None) -> Iterator[_Id
             continue
         values = np.array(table.values[:, table.positions[name]])
         distinct = len(np.unique(known := values[~np.isnan(values)]))
-        if not FEW <= distinct <= 0.99 * len(known) or (known % 1).any():
+        # In a sample, someone who has many rows in the whole table may have only one.
+        if not FEW <= distinct <= (1 if sampled and someone else 0.99) * len(known) or (known % 1).any():
             continue
         if target and answers is None:
             answers = np.unique(target.values, axis=0 if target.values.ndim > 1 else None, return_inverse=True)[1]
@@ -128,7 +133,8 @@ def _ids(table: Table, names: list[str], target: Decoded | None) -> Iterator[_Id
         small = len(known) <= SMALL_GROUP * distinct
         someone &= named or coded or small or column.kind != "category"  # a `subject` may be History
         if disagreement < 0.1 or someone or (named and small):
-            yield _Id(not (someone or disagreement < 0.01), round(disagreement, 1), distinct, name)
+            is_sure = (someone and distinct <= 0.99 * len(known)) or disagreement < 0.01
+            yield _Id(not is_sure, round(disagreement, 1), distinct, name)
 
 
 def _disagreement(groups: NumpyArray, answers: NumpyArray) -> float:
@@ -150,26 +156,33 @@ def _merged(groups: NumpyArray, keys: NumpyArray) -> NumpyArray:
     return np.asarray(names[np.unique(part, return_index=True)[1]][part[group]])
 
 
-def _series(table: Table, names: list[str]) -> Iterator[tuple[str, Decoded]]:
+def _series(table: Table, names: list[str]) -> Iterator[tuple[list[str], Decoded]]:
     """The columns of times that the rows follow: forwards or backwards, in one run or in one for each shop."""
     by_words = {_words(name): name for name in names if not table.columns[name].notation}
-
-    def column(words: str) -> NumpyArray:
-        return np.array(table.values[:, table.positions[by_words[words]]])
 
     numbers = [words for words, name in by_words.items() if table.columns[name].kind == "number"]
     for words, name in ((_words(name), name) for name in names if table.columns[name].kind == "date"):
         values = np.array(table.values[:, table.positions[name]])
         if not _BIRTH.search(words) and _is_ordered(values, 0.75):
-            yield name, Decoded((_early_gaps(values) * 1e6).round().astype("datetime64[us]"), table.origin(name))
+            yield [name], Decoded((_early_gaps(values) * 1e6).round().astype("datetime64[us]"), table.origin(name))
     for words in numbers:
         if not (_TIME.fullmatch(words) or _CYCLIC_TIME.fullmatch(words)):
             continue
-        values = column(words)
-        for finer in ("quarter", "month", "week", "day") if words == "year" else ():
-            values = 1000 * values + column(finer) if finer in numbers else values
+        finer = [each for each in ("quarter", "month", "week", "day") if words == "year" and each in numbers]
+        values = times_in(table, columns := [by_words[each] for each in (words, *finer)])
         if _is_ordered(values, 0.75 if _TIME.fullmatch(words) else 1):
-            yield by_words[words], Decoded(_early_gaps(values), table.origin(by_words[words]))
+            yield columns, Decoded(_early_gaps(values), table.origin(columns[0]))
+
+
+def times_in(table: Table, columns: Sequence[str]) -> NumpyArray:
+    """One number for each row, from columns that are each finer than the one before."""
+    times, find = np.zeros(len(table.values)), column_finder(table.columns)
+    for name in columns:
+        position, column = table.usable(find(name) or name)
+        if column.kind not in ("date", "number", "empty"):
+            raise DataError(f"{table.origin(name)} orders the rows for data.split, and must hold dates or numbers")
+        times = 1000 * times + table.values[:, position]
+    return times
 
 
 def _is_ordered(values: NumpyArray, share: float) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 from zlib import crc32
@@ -84,10 +84,15 @@ class TextColumn:
     """One column of the table `cells`, read through its distinct values. What it finds is written into `column`."""
 
     def __init__(
-        self, connection: duckdb.DuckDBPyConnection, field: str, column: Column, options: TableOptions
+        self,
+        connection: duckdb.DuckDBPyConnection,
+        field: str,
+        column: Column,
+        options: TableOptions,
+        place: Callable[[int], str],
     ) -> None:
         self._connection, self._column, missing = connection, column, options.missing
-        self._rules, self._strict = options.rules, options.strict
+        self._rules, self._strict, self._place_of_row = options.rules, options.strict, place
         self.codes = distinct_words(connection, field)
         found = connection.execute(f"SELECT *, {cells.is_gap('word')} AS gap FROM words").fetchnumpy()
         self._words, self._rows, self._first = (np.asarray(found[name]) for name in ("word", "rows", "first"))
@@ -289,7 +294,7 @@ class TextColumn:
 
     def _place(self, words: NumpyArray) -> str:
         first = words.argmax()
-        return f'"{self._words[first][:80]}" in row {self._first[first] + 1}'
+        return f'"{self._words[first][:80]}" in {self._place_of_row(int(self._first[first]))}'
 
     def _hardly_repeats(self, gaps: NumpyArray) -> bool:
         distinct, rows = (~gaps).sum(), self._rows[~gaps].sum()

@@ -1,7 +1,7 @@
 """Decodes a table into one matrix: numbers, dates as seconds, categories as positions, and NaN for gaps."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import duckdb
@@ -38,9 +38,10 @@ class TableDecoder:
         limits: Limits,
         options: TableOptions,
         alive: Alive,
+        place: Callable[[int], str],
     ) -> None:
         self._connection, self._source, self._limits, self._options = connection, source, limits, options
-        self._alive = alive
+        self._alive, self._place = alive, place
         unnamed, self._find = set(source.layout.unnamed), column_finder(source.names.values())
         self._columns = {field: Column(name=name, unnamed=name in unnamed) for field, name in source.names.items()}
         self._fields = {name: field for field, name in source.names.items()}
@@ -140,7 +141,7 @@ class TableDecoder:
     def _look_closer(self, field: str) -> NumpyArray:
         self._alive()
         column, options = self._columns[field], self._options
-        text = TextColumn(self._connection, field, column, options)
+        text = TextColumn(self._connection, field, column, options, self._place)
         if field in self._text:
             column.kind = "ngrams"
             if not options.whole_text:

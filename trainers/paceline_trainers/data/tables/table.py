@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,10 @@ _ONLY_GAPS = ("", "?", "#N/A", "<NA>", "NaN", "nan", "NaT")
 """Programs write these for a missing value, and no one names a class so."""
 
 
+def row_of_table(index: int) -> str:
+    return f"row {index + 1}"
+
+
 @dataclass(frozen=True)
 class Table:
     file: str
@@ -33,6 +38,8 @@ class Table:
     options: TableOptions
     marks: dict[str, str]
     folder: Path
+    place: Callable[[int], str] = row_of_table
+    """How the user would find one of its rows."""
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -53,8 +60,11 @@ class Table:
         """Of a column that was read as text. The matrix holds each row's place among them."""
         return Ngrams.load(self.folder / f"c{self.positions[name]}")
 
-    def target(self, name: str, partial: bool) -> Decoded:
-        """If it is `partial`, a gap is NaN or an empty word. If not, the rows with gaps are left out."""
+    def target(self, name: str, partial: bool, numbers: bool = False) -> Decoded:
+        """If it is `partial`, a gap is NaN or an empty word. If not, the rows with gaps are left out.
+
+        If it is known to hold `numbers`, and not classes, it does not matter how they are written.
+        """
         position, column = self.usable(name)
         if column.kind in ("date", "text"):
             what = "dates" if column.kind == "date" else "text that hardly ever repeats"
@@ -71,9 +81,9 @@ class Table:
             if apart := self.kept_apart(name):
                 codes, words = self.words(name)
                 values = np.where(np.isin(words, list(apart))[codes], np.array(words)[codes], values)
-        elif self.options.rules >= Since.LITERAL_CODES:
+        elif self.options.rules >= Since.LITERAL_CODES and not numbers:
             written = as_written(values, *self.words(name), numeric=not column.notation)
-        whole = Decoded(values, self.origin(name), written=written, place=row_of_table)
+        whole = Decoded(values, self.origin(name), written=written, place=self.place)
         return whole if partial else whole.only(~gaps)
 
     def kept_apart(self, name: str) -> set[str]:
@@ -91,22 +101,21 @@ class Table:
         for at in np.flatnonzero((counts := np.bincount(codes[gaps])) > 1):
             if (word := words[at]) not in _ONLY_GAPS and word.lower() not in missing:
                 raise DataError(
-                    f'{self.origin(name)} is the target, and its "{word}" in {counts[at]:,} rows, from row '
-                    f"{(codes == at).argmax() + 1} on, may be a class or a missing value. For a class, list the column "
-                    f'in data.categories; to leave those rows out, list "{word}" in data.missing'
+                    f'{self.origin(name)} is the target, and its "{word}" in {counts[at]:,} rows, from '
+                    f"{self.place(int((codes == at).argmax()))} on, may be a class or a missing value. For a class, "
+                    f'list the column in data.categories; to leave those rows out, list "{word}" in data.missing'
                 )
 
     def origin(self, name: str) -> str:
         return f'{self.file} (column "{name}")'
 
 
-def row_of_table(index: int) -> str:
-    return f"row {index + 1}"
-
-
 def read_table(location: Location, options: TableOptions, alive: Alive = lambda: None, only: str = "") -> Table:
     """The table that a dataset's files hold, or else the one in its file `only`."""
-    file = only or (next(iter(location.files)) if len(location.files) == 1 else location.name)
+    file = only or (next(iter(location.files)) if len(location.files) == 1 and not location.place else location.name)
+    place = location.place or row_of_table
+    # The rows of a streamed dataset's part must keep their numbers.
+    asked = options.model_copy(update={"every_row": True}) if location.place else options
 
     def decode(folder: Path) -> None:
         with (
@@ -115,14 +124,14 @@ def read_table(location: Location, options: TableOptions, alive: Alive = lambda:
             connect(Path(scratch), **(FRUGAL if location.frugal else {})) as connection,
             naming(file),
         ):
-            source = TableSource(Path(scratch), location.limits, options, alive)
+            source = TableSource(Path(scratch), location.limits, asked, alive)
             source.copy({name: tree[name] for name in ([only] if only else _files(list(tree)))})
-            TableDecoder(connection, source, location.limits, options, alive).write(file, Path(scratch), folder)
+            TableDecoder(connection, source, location.limits, asked, alive, place).write(file, Path(scratch), folder)
 
     folder = location.decoded(["table", only, sorted(location.files)[1:], options.model_dump()], decode)
     contents = Contents.model_validate_json((folder / "contents.json").read_bytes())
     columns = {column.name: column for column in contents.columns}
-    return Table(file, columns, mapped(folder / "values.npy"), options, contents.marks, folder)
+    return Table(file, columns, mapped(folder / "values.npy"), options, contents.marks, folder, place)
 
 
 def _files(names: list[str]) -> list[str]:

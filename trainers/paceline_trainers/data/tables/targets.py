@@ -8,24 +8,30 @@ from paceline.formats.files.streams import DataError
 from paceline_trainers.data.cache import Decoded, NumpyArray
 from paceline_trainers.data.tables.categories import classes_by_case, code
 from paceline_trainers.data.tables.cells import TEXT_GAPS, spelling
-from paceline_trainers.data.tables.table import Table, row_of_table
+from paceline_trainers.data.tables.table import Table
 
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1"), 1.0) | dict.fromkeys(("false", "no", "n", "f", "0"), 0.0)
 
 
-def read_target(table: Table, names: list[str], separator: str | None, partial: bool, most: int) -> Decoded:
+class NoTargetError(DataError):
+    """No row has a target, which in one block of a streamed table is no fault."""
+
+
+def read_target(
+    table: Table, names: list[str], separator: str | None, partial: bool, most: int, numbers: bool = False
+) -> Decoded:
     """Unless it is `partial`, the rows that lack any of it are left out. `most` is the limit on labels."""
     if separator:
         target = _several_labels(table, names[0], separator, most)
     elif len(columns := [each for name in names for each in table.columns[name].members or [name]]) > 1:
         values = np.column_stack([_number_or_truth(table, name) for name in columns])
         origin = table.origin(names[0]) if len(names) == 1 else f"{table.file} (columns {', '.join(names[:5])})"
-        target = Decoded(values, origin, names=columns, place=row_of_table)
+        target = Decoded(values, origin, names=columns, place=table.place)
         target = target if partial else target.only(~np.isnan(values).any(1))
     else:
-        target = table.target(names[0], partial)
+        target = table.target(names[0], partial, numbers)
     if not len(target.values):
-        raise DataError(f"{target.origin} is the target, and no row has one")
+        raise NoTargetError(f"{target.origin} is the target, and no row has one")
     return target
 
 
@@ -66,11 +72,11 @@ def _several_labels(table: Table, name: str, separator: str, most: int) -> Decod
                 f"{table.origin(name)} has more labels than PACELINE_MAX_CATEGORIES, which is {most:,}; {advice}"
             )
     if not labels:
-        raise DataError(f"{table.origin(name)} is the target, and no row has a label")
+        raise NoTargetError(f"{table.origin(name)} is the target, and no row has a label")
     hot = np.zeros((len(words), len(labels)), bool)
     hot[tuple(np.transpose(places))] = True
     order = sorted(range(len(labels)), key=lambda at: labels[at].casefold())
-    return Decoded(hot[:, order][codes], table.origin(name), names=[labels[at] for at in order], place=row_of_table)
+    return Decoded(hot[:, order][codes], table.origin(name), names=[labels[at] for at in order], place=table.place)
 
 
 def _labels_in(word: str, separator: str, literal: bool) -> list[str]:

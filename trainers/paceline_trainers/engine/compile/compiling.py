@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from paceline.spec import JobSpec, TrainingSpec
-from paceline_trainers.engine.batches import TensorSource
+from paceline_trainers.engine.batches import CompactSource
 from paceline_trainers.engine.compile.compilers import missing_compiler, missing_for_step
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.run import Run
@@ -63,7 +63,7 @@ def _pays(trainer: Trainer, modules: nn.Module, run: Run, own_code: bool) -> boo
     updates = run.total_steps * trainer.updates_per_step
     if not any(isinstance(each, nn.modules.conv._ConvNd) for each in modules.modules()):
         return updates >= LEAST_UPDATES
-    if own_code or not isinstance(run.source, TensorSource):
+    if own_code or not isinstance(run.source, CompactSource):
         return False
     return updates * min(run.batch_size, len(run.source)) * run.source.widest >= LEAST_PIXELS
 

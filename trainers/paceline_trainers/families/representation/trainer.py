@@ -14,6 +14,7 @@ from paceline.spec.families.representation import RepresentationSpec, ViewSpec
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.targets import UNLABELLED
 from paceline_trainers.engine import Batch, Losses, Rows, Run, Source, Stateful, Trainer, TrainingError
+from paceline_trainers.engine.batches import at_random
 from paceline_trainers.families import pictures
 from paceline_trainers.families.predictor import Predictor
 from paceline_trainers.families.representation import probe
@@ -94,13 +95,13 @@ class Representation(Trainer):
 
     def _probe(self, run: Run, source: Source) -> dict[str, float]:
         assert run.source
-        classes = len(self.classes)
-        taught = probe.labelled_rows(run, run.source, classes, self._common.probe_labels)
+        classes, training = len(self.classes), at_random(run.source)
+        taught = probe.labelled_rows(run, training, classes, self._common.probe_labels)
         asked = probe.labelled_rows(run, source, classes, self._common.probe_labels + ASKED // classes)
-        asked = asked[~torch.isin(asked, taught)] if source is run.source else asked
+        asked = asked[~torch.isin(asked, taught)] if source is training else asked
         if not (len(taught) and len(asked)):
             return {}
-        known, new = run.map(self._seen, Rows(run.source, taught)), run.map(self._seen, Rows(source, asked))
+        known, new = run.map(self._seen, Rows(training, taught)), run.map(self._seen, Rows(source, asked))
         return {"probe_accuracy": probe.probe_accuracy(known, new)} if len(known.targets.unique()) > 1 else {}
 
     def _plot(self, seen: Batch) -> Figure:

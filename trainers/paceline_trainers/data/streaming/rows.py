@@ -1,0 +1,125 @@
+"""The rows of a streamed dataset. Its sample is split and fitted as any dataset is, and the rest follows the sample."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+from torch import nn
+
+from paceline.formats.files.streams import DataError
+from paceline.formats.inspection import stream_format
+from paceline.spec import JobSpec
+from paceline_trainers.data.cache import Location, NumpyArray
+from paceline_trainers.data.description import Description, Streamed
+from paceline_trainers.data.loading import DataContext
+from paceline_trainers.data.streaming.blocks import Decode
+from paceline_trainers.data.streaming.lines import JSON_LINES
+from paceline_trainers.data.streaming.parquet import PARQUET
+from paceline_trainers.data.streaming.records import Records
+from paceline_trainers.data.streaming.source import StreamSource
+from paceline_trainers.data.streaming.stream import Stream, StreamFormat
+from paceline_trainers.data.streaming.tables import is_clustered
+from paceline_trainers.engine import Batch, Source
+
+FORMATS: dict[str | None, StreamFormat] = {"parquet": PARQUET, "jsonl": JSON_LINES}
+WIDER = 3
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How blocks become batches. See `DecodedBlocks` and `StreamSource`."""
+
+    decode: Decode
+    key: object
+    encoders: Mapping[str, nn.Module] = field(default_factory=dict)
+    collate: Callable[[Records], Batch] | None = None
+    processes: int = 0
+
+
+class SampleRows(Protocol):
+    """What a loader has made of the sample."""
+
+    training: NumpyArray
+
+    def training_sources(self, spec: JobSpec) -> dict[str, Source]: ...
+
+    def source(self, spec: JobSpec, role: str) -> Source: ...
+
+    def fit_to_stream(self, spec: JobSpec, stream: Stream) -> None:
+        """Complete the description with what the sample cannot show."""
+
+    def decoding(self, spec: JobSpec, stream: Stream) -> Decoding: ...
+
+
+def format_of(location: Location) -> StreamFormat:
+    assert location.ranged
+    if not (form := FORMATS.get(stream_format([file.name for file in location.ranged.listing]))):
+        raise DataError(f"{location.name} is not in a format that can be streamed; set data.stream to false")
+    return form
+
+
+def with_samples(spec: JobSpec, context: DataContext) -> DataContext:
+    """A streamed validation or test set is scored on its sample."""
+    locations = dict(context.locations)
+    for role in ("validation", "test"):
+        if (location := locations.get(role)) and location.ranged:
+            stream = Stream(location, format_of(location), 0, context.alive)
+            locations[role], rows = stream.sample(share=1)
+            if len(rows) < stream.index.rows:
+                context.event(f"data.{role} is scored on a sample of {len(rows):,} of its {stream.index.rows:,} rows.")
+    return replace(context, locations=locations)
+
+
+class Sampled:
+    """A streamed training set. In `context`, its sample stands for it."""
+
+    def __init__(self, spec: JobSpec, context: DataContext, data: Description) -> None:
+        location, split, began = context.locations["train"], spec.data.split, data.streamed
+        form, seed = format_of(location), spec.seed if not split or split.seed is None else split.seed
+        self.stream = stream = Stream(location, form, seed, context.alive, began.lanes if began else None)
+        sample, self._rows = stream.sample()
+        while (
+            not began
+            and stream.lanes < stream.most_lanes
+            and sample.form() == "table"
+            and spec.trainer.reads == "rows"
+            and is_clustered(spec, sample, stream.index.locate(self._rows)[0], context)
+        ):
+            stream.widen(WIDER)
+            sample, self._rows = stream.sample()
+        index, self._data = stream.index, data
+        data.streamed = Streamed(lanes=stream.lanes, sample=sample.cache.name)
+        context.event(
+            f"Streaming {index.rows:,} rows in {len(index):,} blocks, shuffled {stream.windows.lanes:,} blocks at a "
+            f"time. What is fitted or held out comes from a sample of {len(self._rows):,} rows."
+        )
+        self.context = replace(context, locations={**context.locations, "train": sample})
+
+    def left_out(self, training: NumpyArray) -> NumpyArray:
+        """The dataset's rows that are in the sample, and not among its `training` rows."""
+        return np.delete(self._rows, training)
+
+    def source(self, decoding: Decoding, sample: Source, training: NumpyArray) -> StreamSource:
+        """`sample` gives the sample's `training` rows."""
+        blocks, left_out = (
+            self.stream.decoded(decoding.decode, decoding.key, decoding.processes),
+            self.left_out(training),
+        )
+        return StreamSource(
+            self.stream, blocks, sample, left_out, self.context.alive, decoding.encoders, decoding.collate
+        )
+
+
+class StreamedRows:
+    def __init__(self, spec: JobSpec, sampled: Sampled, rows: SampleRows, data: Description) -> None:
+        self._sampled, self._rows, self.source = sampled, rows, rows.source
+        self.training = range(sampled.stream.index.rows - len(sampled.left_out(rows.training)))
+        if not sampled.context.resumed:
+            if (target := data.target) and spec.trainer.labels != "partial":
+                target.counts = [round(each * len(self.training) / len(rows.training)) for each in target.counts]
+            rows.fit_to_stream(spec, sampled.stream)
+
+    def training_sources(self, spec: JobSpec) -> dict[str, Source]:
+        sources, decoding = self._rows.training_sources(spec), self._rows.decoding(spec, self._sampled.stream)
+        return sources | {"train": self._sampled.source(decoding, sources["train"], self._rows.training)}
