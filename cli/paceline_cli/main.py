@@ -20,6 +20,7 @@ from paceline_cli.backup_command import backup
 from paceline_cli.channel_commands import channels
 from paceline_cli.display import say
 from paceline_cli.doctor_command import doctor
+from paceline_cli.pool_commands import pool
 from paceline_cli.run_command import run
 from paceline_cli.secret_commands import secrets
 from paceline_cli.usage_command import usage
@@ -63,6 +64,7 @@ app.add_typer(team.users, name="users", rich_help_panel="Share the machines")
 app.add_typer(worker_tokens, name="worker-tokens", rich_help_panel="Share the machines")
 app.add_typer(project.projects, name="projects", rich_help_panel="Share the machines")
 app.add_typer(channels, name="channels", rich_help_panel="Share the machines")
+app.add_typer(pool, name="pool", rich_help_panel="Serve")
 app.add_typer(secrets, name="secrets", rich_help_panel="Train")
 
 

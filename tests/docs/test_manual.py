@@ -58,7 +58,7 @@ def test_the_index_leads_to_every_page(index):
         pytest.param(text, id=f"{page.stem}-{number}")
         for page in PAGES
         for number, text in enumerate(code_blocks(page, "yaml"), start=1)
-        if not text.startswith("scrape_configs:")  # Prometheus's configuration is the only other YAML.
+        if not text.startswith(("scrape_configs:", "apiVersion:"))  # Prometheus's and Kubernetes' files
     ],
 )
 def test_every_job_spec_that_is_shown_is_valid(text):
