@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from paceline_control.scheduler.fair_share import QueuedJob
 from paceline_control.scheduler.fit import Needs, Offer
-from paceline_control.scheduler.plan import plan
+from paceline_control.scheduler.plan import Account, plan
 from paceline_control.scheduler.resource_pool import Hold, RunningJob
 from paceline_control.scheduler.zones import Node
 
@@ -45,6 +45,7 @@ class Simulation:
     gangs: dict = field(default_factory=dict)
     placed_at: dict = field(default_factory=dict)
     stopping: dict = field(default_factory=dict)
+    turns: dict = field(default_factory=dict)
     clock: int = 0
 
     def submit(self, new):
@@ -60,7 +61,9 @@ class Simulation:
             first, count = nodes[next(iter(gang))], sum(map(len, gang.values()))
             held = RunningJob(each.id, each.priority, each.submitted_at, self.placed_at[each.id], count, "cpu")
             room = {"surplus": count - each.min_devices, "wanted": each.devices - count} if each.min_devices else {}
-            held = replace(held, owner=each.owner, needs=each.needs, platform=first.platform, site=first.offer.site)
+            held = replace(
+                held, owner=each.owner, turn=each.turn, needs=each.needs, platform=first.platform, site=first.offer.site
+            )
             held = replace(held, stopping=each.id in self.stopping, resizing=self.stopping.get(each.id, False), **room)
             running.append(replace(held, on=tuple(Hold(name, len(devices)) for name, devices in gang.items())))
             for name, devices in gang.items():
@@ -69,7 +72,10 @@ class Simulation:
 
     def step(self):
         self.clock += 1
-        decided = plan(*self.state(), self.owners)
+        accounts = {name: replace(self.owners.get(name, Account()), turn=turn) for name, turn in self.turns.items()}
+        decided = plan(*self.state(), self.owners | accounts)
+        self.turns |= decided.served
+        self.jobs = [replace(each, turn=decided.turns.get(each.id, each.turn)) for each in self.jobs]
         self.gangs |= decided.gangs
         self.placed_at |= dict.fromkeys(decided.gangs, self.clock)
         self.check()

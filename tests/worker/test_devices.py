@@ -3,6 +3,7 @@ import os
 import pytest
 
 from paceline.errors import PacelineError
+from paceline_worker.attempt.preparation import visible_devices
 from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.runtime.forkserver import Hardware
 
@@ -36,3 +37,19 @@ def test_gpus_or_an_address_that_the_machine_lacks_are_refused():
 @pytest.mark.parametrize(("gpus", "expected"), [(["A", "A"], []), (["A", "B"], ["A with torch 2", "B with torch 2"])])
 def test_a_worker_with_unlike_gpus_says_which_is_which(gpus, expected):
     assert describe_worker(Options(), Hardware(cpu="C", gpus=gpus, torch="2"), 15).device_platforms == expected
+
+
+def test_a_worker_labels_its_own_gpu_unless_it_is_told_otherwise():
+    hardware = Hardware(cpu="C", gpus=["NVIDIA L4"] * 2, gpu_memory=[24, 23], torch="2")
+    offer = describe_worker(Options(labels={"site": "lab"}), hardware, 15)
+    assert (offer.labels, offer.gpu_memory) == ({"gpu": "NVIDIA L4", "site": "lab"}, [24, 23])
+    assert describe_worker(Options(labels={"gpu": "mine"}), hardware, 15).labels == {"gpu": "mine"}
+    assert describe_worker(Options(accelerator="cpu"), hardware, 15).labels == {}
+
+
+@pytest.mark.parametrize(
+    ("inherited", "given"), [(None, "0,2"), ("4,5,7", "4,7"), ("GPU-a, GPU-b, GPU-c", "GPU-a,GPU-c")]
+)
+def test_devices_are_indices_into_the_gpus_that_the_allocation_was_given(inherited, given):
+    environment = {"CUDA_VISIBLE_DEVICES": inherited} if inherited else {}
+    assert (visible_devices([0, 2], environment), visible_devices([], environment)) == (given, "")

@@ -14,12 +14,21 @@ LEAST_WAIT_SECONDS = 2.0
 RESTARTS_OF_WAIT = 5
 """Devices must have been idle for so many times as long as the job takes to start, and it must have as long left."""
 MAX_BOUNCES = 8
+RESTLESS = 3
 SOON = 10
 """To give devices back within so many waits is a bounce, and each bounce in a row doubles the wait."""
 
 
 def wait_seconds(starting_seconds: float, bounces: int) -> float:
     return float(max(LEAST_WAIT_SECONDS, RESTARTS_OF_WAIT * starting_seconds) * 2**bounces)
+
+
+def is_resting(bounces: int, held_seconds: float) -> bool:
+    """Whether a job that has been shrunk again and again keeps its devices for now, among jobs with requirements.
+
+    Such a job may fit beside it as it lies, and then not as it is placed anew. They would take turns and never train.
+    """
+    return bounces >= RESTLESS and held_seconds < wait_seconds(0, bounces)
 
 
 def bounces_after(bounces: int, held_seconds: float, starting_seconds: float) -> int:

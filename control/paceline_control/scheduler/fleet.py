@@ -12,10 +12,10 @@ from sqlalchemy.orm import Session
 
 from paceline.plane.interface import model_of
 from paceline.states import State, Stop
-from paceline_control.scheduler import platforms
+from paceline_control.scheduler import elastic, platforms
 from paceline_control.scheduler.choices import Choice, Supply, choose
 from paceline_control.scheduler.fair_share import QueuedJob
-from paceline_control.scheduler.fit import Needs, Offer
+from paceline_control.scheduler.fit import ANY, Needs, Offer
 from paceline_control.scheduler.plan import zones_of
 from paceline_control.scheduler.resource_pool import Hold, RunningJob
 from paceline_control.scheduler.zones import Node
@@ -70,16 +70,17 @@ class Fleet:
         return None if choice.zones or choice.pools else choice
 
     def nodes_and_jobs(self) -> tuple[list[Node], list[RunningJob]]:
-        """The usable workers' free devices, and the jobs that hold devices."""
+        """The usable workers' free devices, and the jobs that hold devices. Ask for the queue's `needs` first."""
+        time, is_picky = now(self._session), any(each != ANY for each in self._needs.values())
         held: dict[str, set[int]] = defaultdict(set)
         running: dict[tuple[object, ...], RunningJob] = {}
         zones = {node.id: node.zone for node in self._nodes}
         about = (Job.id, quotas.PRIORITY, Job.submitted_at, Job.state, Job.owner, Job.turn)
-        sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"))
+        sizes = (Job.stop, Job.ranks, Job.min_devices, Job.devices.label("most"), Job.bounces)
         query = select(Allocation.worker_id, Allocation.devices, Allocation.placed_at, *about, *sizes, *NEEDS).join(Job)
         allocations = self._session.execute(query.order_by(Allocation.first_rank)).all()
         for worker_id, devices, placed_at, job_id, priority, submitted_at, state, owner, turn, *more in allocations:
-            stop, ranks, fewest, most, *needs = cast(list[Any], more)
+            stop, ranks, fewest, most, bounces, *needs = cast(list[Any], more)
             held[worker_id].update(devices)
             # Devices on a worker that is leaving belong to no zone, but they count toward their user's limit.
             accelerator, platform, site = zones.get(worker_id, ("", None, None))
@@ -93,7 +94,8 @@ class Fleet:
                 *standing, turn or 0, platform=platform, site=site, needs=self.needs(*needs), on=on
             )
             if fewest and (count == ranks or stop is Stop.RESIZE):  # else it is leaving a worker, to be placed anew
-                room = {"surplus": max(0, count - fewest), "wanted": most - ranks}
+                rests = is_picky and not stop and elastic.is_resting(bounces, time - placed_at)
+                room = {"surplus": 0 if rests else max(0, count - fewest), "wanted": most - ranks}
                 running[key] = replace(running[key], **room, resizing=stop is Stop.RESIZE)
         nodes = [replace(node, free=tuple(i for i in node.free if i not in held[node.id])) for node in self._nodes]
         return nodes, list(running.values())

@@ -92,7 +92,8 @@ class Zone(ResourcePool):
         super().__init__(sum(map(len, self._free.values())), holders)
         self._soon = self._loads(job for job in holders if job.stopping)
         self._suitable: dict[Needs, dict[str, Node]] = {}
-        self._full: set[tuple[Needs, int]] = set()
+        self._short: set[tuple[Needs, int, frozenset[RunningJob] | None]] = set()
+        """What was found not to fit: now, or once the stopping jobs and these others are gone."""
         self._refused: dict[tuple[Needs, int, str, int], tuple[int, float]] = {}
 
     def holds(self, job: RunningJob) -> bool:
@@ -115,7 +116,7 @@ class Zone(ResourcePool):
 
     def forget(self) -> None:
         super().forget()
-        self._full.clear()
+        self._short.clear()
         self._refused.clear()
 
     def suitable(self, needs: Needs) -> dict[str, Node]:
@@ -135,11 +136,7 @@ class Zone(ResourcePool):
     def is_ready_for(self, job: QueuedJob) -> bool:
         if job.devices and self.spare < job.devices:
             return False
-        if self.is_plain(job.needs, job.devices):
-            return True
-        if (job.needs, job.devices) not in self._full and not self._fits(job, {}):
-            self._full.add((job.needs, job.devices))
-        return (job.needs, job.devices) not in self._full
+        return self.is_plain(job.needs, job.devices) or self._fits(job, None)
 
     def idle_for(self, needs: Needs, held: Sequence[Hold] = ()) -> int:
         """The devices that a job could add to those that it has `held`, if it were placed anew."""
@@ -171,7 +168,7 @@ class Zone(ResourcePool):
             self._free[hold.node] = tuple(sorted(self._free[hold.node] + gang[hold.node]))
             self._left[hold.node] = self._left[hold.node].plus(self._load(needs, hold))
             self.spare += hold.devices
-        self._full.clear()
+        self._short.clear()
 
     def victims_for(self, job: QueuedJob, turn: int, leaving: Sequence[RunningJob] = ()) -> list[RunningJob] | None:
         if self.is_plain(job.needs, job.devices):
@@ -181,7 +178,7 @@ class Zone(ResourcePool):
             return None
         gone = list(self._running.intersection(leaving))
         victims = super().victims_for(job, turn, gone) if job.devices else []
-        if victims is not None and not self._fits(job, self._loads([*gone, *victims], self._soon)):
+        if victims is not None and not self._fits(job, [*gone, *victims]):
             victims = self._clear_nodes(job, turn, gone)
             if victims and job.devices:
                 # Jobs ahead may have been promised a number of devices, whichever they are.
@@ -193,14 +190,13 @@ class Zone(ResourcePool):
 
     def _clear_nodes(self, job: QueuedJob, turn: int, gone: list[RunningJob]) -> list[RunningJob] | None:
         """Victims of the lowest priorities on the fewest nodes, of which none could be spared."""
-        suitable, freed = self.suitable(job.needs), self._loads(gone, self._soon)
-        if self._fits(job, freed):
+        if self._fits(job, gone):
             return []
-        candidates: list[RunningJob] = []
+        suitable, candidates = self.suitable(job.needs), list[RunningJob]()
         for level in self._levels(job, turn):
             there = [other for other in level if other not in gone and any(hold.node in suitable for hold in other.on)]
             candidates += there
-            if there and self._fits(job, self._loads(candidates, freed)):
+            if there and self._fits(job, [*gone, *candidates]):
                 break
         else:
             return None
@@ -208,6 +204,7 @@ class Zone(ResourcePool):
         for other in candidates:
             for hold in other.on:
                 largest[hold.node] = max(largest[hold.node], other.devices)
+        freed = self._loads(gone, self._soon)
         idle = self._rooms(job.needs, job.devices, freed)
         rooms = self._rooms(job.needs, job.devices, self._loads(candidates, freed))
         chosen: set[str] = set()
@@ -217,12 +214,14 @@ class Zone(ResourcePool):
         victims = [other for other in candidates if any(hold.node in chosen for hold in other.on)]
         for other in sorted(victims, key=lambda other: (-other.priority, -other.devices, other.submitted_at)):
             rest = [each for each in victims if each is not other]
-            victims = rest if self._fits(job, self._loads(rest, freed), chosen) else victims
+            left = self._rooms(job.needs, job.devices, self._loads(rest, freed), chosen)
+            victims = rest if sum(left.values()) >= wanted else victims
         return victims
 
     def expect(self, victims: Iterable[RunningJob]) -> None:
         if ours := self._running.intersection(victims):
             self._soon = self._loads(ours, self._soon)
+            self._short.clear()
             super().expect(ours)
 
     def promise(self, job: QueuedJob) -> None:
@@ -251,8 +250,14 @@ class Zone(ResourcePool):
                 loads[hold.node] = load.plus(loads[hold.node]) if hold.node in loads else load
         return loads
 
-    def _fits(self, job: QueuedJob, freed: Mapping[str, Load], among: Iterable[str] | None = None) -> bool:
-        return most_of(self._rooms(job.needs, job.devices, freed, among).values(), job.needs) >= max(1, job.devices)
+    def _fits(self, job: QueuedJob, without: Sequence[RunningJob] | None) -> bool:
+        """Now or, `without` these jobs, once those that are stopping have gone too."""
+        if (key := (job.needs, job.devices, None if without is None else frozenset(without))) not in self._short:
+            freed = {} if without is None else self._loads(without, self._soon)
+            if most_of(self._rooms(job.needs, job.devices, freed).values(), job.needs) >= max(1, job.devices):
+                return True
+            self._short.add(key)
+        return False
 
     def _rooms(
         self, needs: Needs, devices: int, freed: Mapping[str, Load], among: Iterable[str] | None = None

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
+from paceline.errors import storable
 from paceline.spec.fields import Name
 from paceline.spec.resources import Labels
 
@@ -13,6 +14,8 @@ SILENT_SECONDS = 30.0
 """A pool that has not reported for so long is not counted on."""
 
 Amount = Annotated[int, Field(ge=1, le=2**62)]
+Fault = Annotated[str, AfterValidator(lambda text: storable(text)[:MAX_FAULT_CHARACTERS])]
+"""A dead pilot's last lines may hold anything."""
 
 
 class PoolInfo(BaseModel):
@@ -46,7 +49,7 @@ class PoolReport(BaseModel):
     pool: PoolInfo
     pilots: list[Pilot] | None = Field(max_length=MAX_PILOTS)
     """All that have not ended, with those that were started just now. None if the backend cannot list them."""
-    fault: str | None = Field(None, max_length=MAX_FAULT_CHARACTERS)
+    fault: Fault | None = None
     """Why it gets no workers, with a dead pilot's last lines. While there is one, other pools are asked first."""
 
 

@@ -43,7 +43,11 @@ def _label_name(name: str) -> str:
 def _as_words(value: Any) -> Any:
     """YAML reads `spot: true` as a boolean, and `--label spot=true` is a word."""
     values = listed(value)
-    return [str(each).lower() if isinstance(each, bool) else each for each in values] if values else values
+    return (
+        [str(each).lower() if isinstance(each, bool) else each for each in values]
+        if isinstance(values, list)
+        else values
+    )
 
 
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]

@@ -153,6 +153,16 @@ class ScriptSpec(WorkloadSpec, _Command):
     unpacks_uploads = True
 
     @model_validator(mode="after")
+    def _standalone_is_one_machine(self) -> Self:
+        for command in filter(None, (self.command, self.resume_command)):
+            line = command if isinstance(command, str) else " ".join(command)
+            if (launcher := _TORCHRUN.search(line)) and _ONE_MACHINE.search(line, launcher.end()):
+                if (self.resources.max_workers or 1) > 1:
+                    refuse({("resources", "max_workers"): "must be 1, as the command keeps torchrun to one machine"})
+                self.resources = self.resources.replace(max_workers=1)
+        return self
+
+    @model_validator(mode="after")
     def _fits_a_script(self) -> Self:
         wrong = self.environment_faults(has_own_code=True, has_code=bool(self.code))
         for name in ("every_epochs", "every_steps"):
