@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-import psutil
 import torch
 
 from paceline.formats.files.streams import DataError
 from paceline.formats.pretrained import PretrainedError
+from paceline.machine import usable_memory
 from paceline.spec import JobSpec, SpecError, TrainingSpec
 from paceline.spec.decisions import Deciding, decided_between
 from paceline.spec.training.memory import Footprint
@@ -123,7 +123,7 @@ def train_job(
 def _footprint(trainer: Trainer, device: torch.device) -> Footprint:
     weights = [each for part in trainer.parts.values() for each in part.module.parameters()]
     sized = [each for each in weights if not torch.nn.parameter.is_lazy(each)]
-    capacity = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    capacity = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else usable_memory()
     return Footprint(
         sum(each.nbytes for each in sized), sum(each.nbytes for each in sized if each.requires_grad), capacity
     )

@@ -7,9 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import psutil
 import torch
 from torch import Tensor, nn
+
+from paceline.machine import usable_memory
 
 DEVICE_MEMORY_SHARE = 0.25
 """Data that takes no more than this share of a GPU's free memory lives on it."""
@@ -181,7 +182,7 @@ class TensorSource(CompactSource):
         super().to(device)
         size = sum(tensor.nbytes for tensor in self._tensors.values())
         if device.type != "cuda":
-            self.is_far = size > HOST_MEMORY_SHARE * psutil.virtual_memory().total
+            self.is_far = size > HOST_MEMORY_SHARE * usable_memory()
         elif size <= DEVICE_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]:
             self._tensors = Batch({name: tensor.to(device) for name, tensor in self._tensors.items()})
             self._home = device

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-import psutil
 import torch
 
 from paceline.formats.files.streams import DataError
+from paceline.machine import usable_memory
 from paceline.spec import JobSpec, SpecError
 from paceline.spec.families.off_policy import OffPolicySpec
 from paceline.spec.training.networks import AutoNetwork, MlpSpec
@@ -66,7 +66,7 @@ class _ExperienceLoader(Loader):
 
     def load(self, spec: JobSpec, options: OffPolicySpec) -> Splits:
         context, world, train, read = self.context, self._world, None, ""
-        size, memory = 4 * options.buffer_size * RowLayout(world).width, psutil.virtual_memory().total
+        size, memory = 4 * options.buffer_size * RowLayout(world).width, usable_memory()
         if options.collectors and 2 * size > memory:  # a checkpoint takes a copy
             fault = f"the buffer takes {size / 1e9:,.1f} GB, over half of this worker's memory"
             raise DataError(f"trainer.buffer_size: {fault}")
