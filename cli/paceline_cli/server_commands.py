@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -149,7 +150,7 @@ def worker(
     """
     from paceline.settings import Settings
     from paceline.spec.resources import parse_labels
-    from paceline_worker.joining import hide_token, join
+    from paceline_worker.joining import hide_token, join, own_address
     from paceline_worker.lifetime import Lifetime
     from paceline_worker.runtime.forkserver import ForkServer
     from paceline_worker.temporary_home import temporary_home
@@ -168,7 +169,9 @@ def worker(
             name, devices, accelerator, advertise, labels=labels, pool=pool, pilot=pilot, lifetime=lifetime
         )
         if settings.worker_token or not (settings.database_url or "broker_url" in settings.model_fields_set):
-            this = WorkerProcess(*join(settings), server, options, stop, polls=True)
+            plane, settings = join(settings)
+            options = replace(options, advertise=advertise or own_address(str(settings.url)))
+            this = WorkerProcess(plane, settings, server, options, stop, polls=True)
         else:
             from paceline_control.plane import StorePlane
 

@@ -11,9 +11,10 @@ from typing import IO, NamedTuple
 
 from paceline.errors import ConflictError, MissingObjectError, NotFoundError
 from paceline.plane.interface import Assignment, ControlPlane, Json, ListedInput, Order, Ticket, WorkerInfo
-from paceline.plane.records import Record
+from paceline.plane.records import DecisionsReport, Record
 from paceline.spec import parse_job
 from paceline.states import Outcome
+from paceline_control import vetting
 from paceline_control.services import Services
 from paceline_control.storage import Storage
 from paceline_control.store.contents import garbage, indexes, inputs, pretrained
@@ -97,16 +98,18 @@ class StorePlane(ControlPlane):
         return listing
 
     def stored_models(self, ticket: Ticket, repository: str) -> list[str]:
-        known = self._models(Claim(self._database, ticket).job().owner, f"{repository}@")
+        job = Claim(self._database, ticket).job()
+        known = self._models(job.owner, f"{vetting.hub_model(parse_job(job.spec), repository).repository}@")
         return sorted(known, key=lambda name: known[name].number)
 
     def use_model(self, ticket: Ticket, name: str, files: Mapping[str, IO[bytes]]) -> None:
         job = (claim := Claim(self._database, ticket)).job()
+        network = vetting.hub_model(parse_job(job.spec), name.partition("@")[0])
+        vetting.check_commit(network, name, files)
         if files:
             with suppress(ConflictError):  # another job was quicker
                 self._services.datasets.add(job.owner, name, files, once=True)
-        network = parse_job(job.spec).base_model()
-        if not (network and (dataset := self._models(job.owner, name).get(name))):
+        if not (dataset := self._models(job.owner, name).get(name)):
             raise NotFoundError(f"{name} has just been deleted")
         claim.use_base(dataset.id, lasting=network.keeps_base)
 
@@ -119,7 +122,10 @@ class StorePlane(ControlPlane):
         return Claim(self._database, ticket).rendezvous()
 
     def report(self, ticket: Ticket, batch: int, records: Sequence[Record]) -> bool:
-        return Claim(self._database, ticket).write(batch, records)
+        claim = Claim(self._database, ticket)
+        if any(isinstance(each, DecisionsReport) for each in records):
+            records = vetting.with_decisions_checked(parse_job(claim.job().spec), records)
+        return claim.write(batch, records)
 
     def size(self, ticket: Ticket, field: str | None, key: str) -> int:
         return self._store_of(ticket, field, key).size(key)
@@ -195,7 +201,7 @@ class StorePlane(ControlPlane):
         if known and time.monotonic() < known.checked_at + FENCE_SECONDS:
             return known
         with suppress(*[DatabaseDownError] * bool(known)):
-            Claim(self._database, ticket).job()
+            Claim(self._database, ticket).check()
         return self._remember(ticket, _Reach(time.monotonic(), known.inputs if known else {}))
 
     def _remember(self, ticket: Ticket, reach: _Reach) -> _Reach:

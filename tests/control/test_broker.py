@@ -1,6 +1,5 @@
 """Redis over TLS, and Celery beside another program's settings."""
 
-import subprocess
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -13,12 +12,7 @@ from paceline.errors import PacelineError
 from paceline_control.broker import Broker
 from tests.harness.compose import program
 from tests.harness.processes import Process, clean_environment, free_port
-
-
-def certify(folder, name, *options):
-    command = [program("openssl"), "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-    command += ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem", *options]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+from tests.harness.proxy import certify
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,15 @@
 """How a worker that has only an address and a token joins its service."""
 
 import ctypes
+import ipaddress
 import logging
 import os
+import socket
 import sys
+from contextlib import suppress
 from typing import cast
+
+import httpx
 
 from paceline.plane.interface import ControlPlane
 from paceline.plane.remote import RemotePlane, greet
@@ -40,3 +45,14 @@ def join(own: Settings) -> tuple[ControlPlane, Settings]:
         *(api.url, welcome.token, code.get(settings.allow_user_code, "runs no code of users'"), decider),
     )
     return cast(ControlPlane, RemotePlane(api)), settings
+
+
+def own_address(url: str) -> str | None:
+    """Debian gives a machine's name a loopback address. Other workers then reach it where the service does."""
+    with suppress(OSError):
+        if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
+            return None
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((httpx.URL(url if "://" in url else f"http://{url}").host, 9))  # this sends nothing
+        return str(probe.getsockname()[0])
+    return None

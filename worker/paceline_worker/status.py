@@ -3,7 +3,7 @@
 import traceback
 from dataclasses import dataclass
 
-from paceline.states import Outcome
+from paceline.states import ErrorKind, Outcome
 
 MAX_MESSAGE = 2000
 
@@ -18,7 +18,7 @@ class ExitStatus:
     outcome: Outcome | None = None
     """None where this worker has nothing to add to what the others will say."""
     message: str | None = None
-    error_kind: str | None = None
+    error_kind: ErrorKind | None = None
 
     def worse(self, other: "ExitStatus") -> "ExitStatus":
         return other if other.outcome and other.outcome.outranks(self.outcome) else self
@@ -27,6 +27,8 @@ class ExitStatus:
 class EndedEarlyError(Exception):
     """The attempt is over for this worker before its workload has started."""
 
-    def __init__(self, outcome: Outcome | None, message: str | None = None, error_kind: str | None = None) -> None:
+    def __init__(
+        self, outcome: Outcome | None, message: str | None = None, error_kind: ErrorKind | None = None
+    ) -> None:
         super().__init__(message)
         self.status = ExitStatus(outcome, message, error_kind)

@@ -1,12 +1,13 @@
 """A token worker renews its lease through an API. Its silence is not held against it while none can hear it."""
 
-from sqlalchemy import ColumnElement, case, exists, func, select, update
+from sqlalchemy import ColumnElement, case, func, select, update
 from sqlalchemy.orm import Session
 
 from paceline.plane.wire import MAX_HOLD_SECONDS
+from paceline_control.scheduler.fleet import Fleet
 from paceline_control.store import pools
 from paceline_control.store.database import now
-from paceline_control.store.models import Worker
+from paceline_control.store.models import Allocation, Job, Worker
 
 CUT_OFF_SECONDS = 180.0
 """For so long, a silence of all token workers at once is taken for the network's fault."""
@@ -32,16 +33,19 @@ def extend_leases(session: Session, whose: ColumnElement[bool], until: ColumnEle
 def wait_out(session: Session) -> None:
     """Keep the token workers' leases if the API seems cut off from them all.
 
-    One worker that is cut off looks just like one that has died. So its lease lapses if another can do its work.
+    One worker that is cut off looks just like one that has died. So its lease lapses if others can run all of its jobs.
     """
     time = now(session)
     alive = ~Worker.retired & (Worker.lease_until > time)
     query = select(func.count().filter(alive), func.max(Worker.seen_at), func.min(Worker.lease_seconds).filter(alive))
     count, heard_at, lease = session.execute(query.where(HAS_TOKEN)).one()
-    if not (count and min(QUIET_SECONDS, lease / 2) < time - heard_at < CUT_OFF_SECONDS):
+    if not (count and (quiet := min(QUIET_SECONDS, lease / 2)) < time - heard_at < CUT_OFF_SECONDS):
         return
-    if count == 1 and session.scalar(select(exists().where(~HAS_TOKEN, alive, ~Worker.draining))):
-        return
+    if count == 1:
+        others = Fleet(session, quiet)
+        held = session.scalars(select(Job).join(Allocation).join(Worker).where(HAS_TOKEN, alive))
+        if not any(map(others.hindrance, held)):
+            return
     if pools.is_any_heard(session, heard_at + QUIET_SECONDS):  # so the API can be reached
         return
     soon = time + RECONNECT_SECONDS

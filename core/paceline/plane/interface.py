@@ -2,6 +2,9 @@
 
 Each may be repeated, and raises OutageError while a server is down. A call with a ticket reaches only that attempt, and
 raises SupersededError once the worker has lost it.
+
+A worker with a token makes the same calls over HTTP, where these annotations check them. So a call's first parameter
+is the `ticket`, the `worker` or the `worker_id` that must be that token's.
 """
 
 import secrets
@@ -14,10 +17,12 @@ from pydantic import Field
 from paceline.plane.records import Record
 from paceline.spec.fields import Name
 from paceline.spec.resources import Labels
-from paceline.states import Directive, Outcome
+from paceline.states import Directive, ErrorKind, Outcome
 
 Json = dict[str, Any]
 Amount = Annotated[int, Field(ge=0, le=2**62)]
+Text = Annotated[str, Field(max_length=2000)]
+LongText = Annotated[str, Field(max_length=100_000)]
 
 MAX_INDEX_BYTES = 1 << 30
 
@@ -30,16 +35,16 @@ class SupersededError(Exception):
 class WorkerInfo:
     """What a worker brings to the cluster."""
 
-    id: str
-    name: str
-    accelerator: str
-    devices: int
-    platform: str
-    threads: int
+    id: Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,64}$")]
+    name: Name
+    accelerator: Annotated[str, Field(pattern="^(cpu|cuda)$")]
+    devices: Annotated[int, Field(ge=1, le=1024)]
+    platform: Text
+    threads: Annotated[int, Field(ge=1, le=65_536)]
     lease_seconds: float
-    identity: str = ""
+    identity: Text = ""
     """What it is known by again after a restart, if not by its name."""
-    device_platforms: list[str] = field(default_factory=list)
+    device_platforms: list[Text] = field(default_factory=list)
     """Each device's platform, if they are not all alike."""
     labels: Labels = field(default_factory=dict)
     cpus: Amount = 0
@@ -54,6 +59,10 @@ class WorkerInfo:
     pool: Name | None = None
     pilot: Name | None = None
     """The pool that started it, and that pool's id for it."""
+
+    def __post_init__(self) -> None:
+        if len(self.device_platforms) not in (0, self.devices):
+            raise ValueError("device_platforms must have one entry for each device")
 
 
 def model_of(platform: str) -> str:
@@ -142,7 +151,7 @@ class ControlPlane(Protocol):
     def heartbeat(self, worker: WorkerInfo, draining: bool) -> list[Order]:
         """Renew the lease, and get an order for each allocation. Raises ConflictError if the worker was replaced."""
 
-    def set_faulty(self, worker_id: str, reasons: dict[int, str]) -> None:
+    def set_faulty(self, worker_id: str, reasons: dict[Annotated[int, Field(ge=0, lt=1024)], LongText]) -> None:
         """These devices, and no others of the worker, are out of service."""
 
     def retire(self, worker_id: str) -> None: ...
@@ -198,7 +207,9 @@ class ControlPlane(Protocol):
     def make_room(self, ticket: Ticket) -> None:
         """Return once the checkpoints that have been dropped are deleted."""
 
-    def end(self, ticket: Ticket, outcome: Outcome | None, message: str | None, error_kind: str | None) -> None:
+    def end(
+        self, ticket: Ticket, outcome: Outcome | None, message: LongText | None, error_kind: ErrorKind | None
+    ) -> None:
         """Free the worker's devices."""
 
     def abandon(self, ticket: Ticket) -> None:

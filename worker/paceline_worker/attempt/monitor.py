@@ -8,7 +8,7 @@ from collections.abc import Callable
 from paceline.plane.records import Found
 from paceline.settings import Settings
 from paceline.spec import SpecError, WorkloadSpec
-from paceline.spec.decisions import Decisions, decided_between
+from paceline.spec.decisions import Decisions
 from paceline.states import Directive, Outcome
 from paceline_worker import messages
 from paceline_worker.attempt.outbox import Outbox
@@ -148,25 +148,21 @@ class Monitor:
             case messages.DatasetReport():
                 self._outbox.record(Found(field=self._spec.field_of(message.role), contents=message.contents))
             case messages.DecisionsReport():
-                self._outbox.record(messages.DecisionsReport(decided=self._checked(message.decided)))
+                self._outbox.record(messages.DecisionsReport(decided=self._taken_up(message.decided)))
             case messages.CheckpointReport():
                 self._outbox.checkpoint(message, below=self._workload.launch.checkpoints)
             case _ if isinstance(message, _PASSED_ON):
                 self._outbox.record(message)
 
-    def _checked(self, sent: Decisions) -> Decisions:
-        """Own code can send these too. They go on as the spec's schema writes them, as the store parses nothing."""
+    def _taken_up(self, sent: Decisions) -> Decisions:
+        """Own code can send these too. The control plane would refuse them as well, but could not mask the reason."""
         try:
-            before, self._spec = self._spec, self._spec.given_decisions(sent)
+            self._spec = self._spec.given_decisions(sent)
         except SpecError as error:
             raise EndedEarlyError(
                 Outcome.FAILED, self._mask(f"its decisions are refused: {error}"), "user_code"
             ) from None
-        checked = decided_between(before, self._spec, "follows from its other decisions")
-        for path, decision in checked.items():
-            reasons = [each.reason for other, each in sent.items() if f"{path}.".startswith(f"{other}.")]
-            decision.reason = self._mask(reasons[-1] if reasons else decision.reason)
-        return checked
+        return {path: each.model_copy(update={"reason": self._mask(each.reason)}) for path, each in sent.items()}
 
     def _death(self, rank: int, code: int | None) -> ExitStatus:
         if code is None:

@@ -1,0 +1,1 @@
+"""Workers that join with a token."""
