@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
-from typing import IO, cast
+from functools import cache, partial
+from typing import IO, Any, cast
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import urllib3
+from urllib3.exceptions import HTTPError, ProtocolError
 
 from paceline.errors import MissingObjectError, OutageError, PacelineError
 from paceline.plane.interface import Ticket
@@ -42,7 +44,7 @@ class Objects:
         self._api = api
         # Whoever reaches the API by TLS does not expect the data to travel in the clear.
         self._schemes = ("https",) if url.startswith("https:") else ("http", "https")
-        self._http = httpx.Client(timeout=httpx.Timeout(60, connect=2), limits=httpx.Limits(max_connections=None))
+        self._pools = cache(_way_to)
         self._links: dict[object, tuple[float, str | None]] = {}
         self._shunned: dict[object, float] = {}
         """Until when, by a store's address, or by an attempt's input."""
@@ -74,15 +76,15 @@ class Objects:
         return url
 
     def _get(self, url: str, start: int, stop: int, version: str | None) -> bytes | None:
-        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        headers = {"Range": f"bytes={start}-{stop - 1}"} | ({"If-Match": version} if version else {})
         try:
-            with self._http.stream("GET", url, headers=headers | ({"If-Match": version} if version else {})) as answer:
+            with self._request("GET", url, headers=headers, preload_content=False) as answer:
                 tag = answer.headers.get("etag", "").strip('"')
-                if answer.status_code == 206 and (not version or tag == version.strip('"')):
-                    block = b"".join(answer.iter_raw())
-                    return block if len(block) == stop - start else None
-                self._refused(url, answer.status_code)
-        except httpx.TransportError as error:
+                is_range = answer.status == 206 and answer.length_remaining == stop - start
+                if is_range and (not version or tag == version.strip('"')):
+                    return answer.read(decode_content=False)
+                self._refused(url, answer.status)
+        except HTTPError as error:
             self._failed(url, error)
         return None
 
@@ -131,22 +133,26 @@ class Objects:
             raise OutageError("the object store lacks an object that it took")
 
     def _put(self, url: str, piece: Piece, blocks: Iterator[bytes]) -> bool:
+        headers = {"Content-Length": str(piece.length)}
         try:
-            answer = self._http.put(url, content=blocks, headers={"Content-Length": str(piece.length)})
-        except httpx.TransportError as error:
+            status = self._request("PUT", url, body=blocks, headers=headers).status
+        except HTTPError as error:
             self._failed(url, error)
             return False
-        if not answer.is_success:
-            self._refused(url, answer.status_code)
-        return answer.is_success
+        if status != 200:
+            self._refused(url, status)
+        return status == 200
+
+    def _request(self, method: str, url: str, **options: Any) -> urllib3.BaseHTTPResponse:
+        return self._pools(*urlsplit(url)[:2]).request(method, url, redirect=False, **options)
 
     def _refused(self, url: str, status: int) -> None:
         if status not in (206, 404, 412, 416, 429, 500, 503):  # these concern one object, or one moment
             self._shun_store(url, f"it answers {status}")
 
-    def _failed(self, url: str, error: httpx.TransportError) -> None:
-        if isinstance(error, httpx.ConnectError | httpx.TimeoutException | httpx.ProxyError):
-            self._shun_store(url, str(error))
+    def _failed(self, url: str, error: HTTPError) -> None:
+        if not isinstance(error, ProtocolError):  # only one connection broke
+            self._shun_store(url, type(error).__name__)  # its message may quote the link
 
     def _may_use(self, url: str) -> bool:
         return (parts := urlsplit(url)).scheme in self._schemes and not self._shuns(parts.netloc)
@@ -163,3 +169,11 @@ class Objects:
 
     def _shuns(self, key: object) -> bool:
         return self._shunned.get(key, 0.0) > time.monotonic()
+
+
+def _way_to(scheme: str, host: str) -> urllib3.PoolManager:
+    """httpx takes twice the processor's time to read a byte, which made it the limit of a download."""
+    options: dict[str, Any] = {"maxsize": 32, "retries": False, "timeout": urllib3.Timeout(connect=2, read=60)}
+    if (proxy := getproxies().get(scheme)) and not proxy_bypass(host):
+        return urllib3.ProxyManager(proxy, **options)
+    return urllib3.PoolManager(**options)
