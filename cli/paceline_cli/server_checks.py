@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from paceline.client import Client
 from paceline.errors import MissingObjectError, PacelineError
+from paceline.plane.remote import greet
 from paceline.settings import MEMORY_BROKER, Settings
 from paceline_control.broker import Broker
 from paceline_control.storage import Storage
@@ -24,11 +25,13 @@ def checks(settings: Settings) -> list[Check]:
     """With nothing set there are none, as `paceline up` makes its own database and object store."""
     clustered = not settings.broker_url.get_secret_value().startswith(MEMORY_BROKER)
     keys = "AWS_ENDPOINT_URL, AWS_REGION and the keys, which must allow writing, reading, listing and deleting"
+    is_client = settings.url and (settings.token or not settings.worker_token)
     candidates = [
         (clustered or settings.database_url, "database", _database, f"Check PACELINE_DATABASE_URL, {REACHABLE}."),
         (clustered, "broker", _broker, f"Check PACELINE_BROKER_URL, {REACHABLE}."),
         (clustered or settings.storage_url, "object store", _storage, f"Check PACELINE_STORAGE_URL; for S3, {keys}."),
-        (settings.url, "API", _api, f"Check PACELINE_URL and PACELINE_TOKEN, {REACHABLE}."),
+        (is_client, "API", _api, f"Check PACELINE_URL and PACELINE_TOKEN, {REACHABLE}."),
+        (settings.worker_token, "worker token", _worker_token, "`paceline worker` would stop with the same message."),
     ]
     return [Check(name, partial(_redacted, run, settings), remedy) for used, name, run, remedy in candidates if used]
 
@@ -69,6 +72,12 @@ def _api(settings: Settings) -> str:
         return f"It answers, and the token is {client.me()['name']}'s."
 
 
+def _worker_token(settings: Settings) -> str:
+    api, welcome = greet(settings)
+    api.close()
+    return f'The API answers, and knows it as "{welcome.token}".'
+
+
 def _redacted(check: Callable[[Settings], str], settings: Settings) -> str:
     try:
         return check(settings)
@@ -83,7 +92,7 @@ def _redacted(check: Callable[[Settings], str], settings: Settings) -> str:
 
 def _secrets(settings: Settings) -> list[str]:
     secrets = [os.environ.get(name, "") for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "PGPASSWORD")]
-    secrets += [settings.token.get_secret_value()] if settings.token else []
+    secrets += [each.get_secret_value() for each in (settings.token, settings.worker_token) if each]
     urls = [settings.database, settings.broker_url.get_secret_value(), settings.storage, settings.url or ""]
     for url in [*urls, os.environ.get("AWS_ENDPOINT_URL", "")]:
         for password in re.findall(r"^(?:\w[\w+]*://)?[^:]*:(?!//)(.*)@", url) + re.findall(r"password=([^&]*)", url):

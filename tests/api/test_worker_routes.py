@@ -26,6 +26,7 @@ from paceline.states import Directive, Outcome
 from paceline_api.app import create_app
 from paceline_api.routers import plane as routes
 from paceline_api.server import listen, serving
+from paceline_cli import server_checks
 from paceline_cli.main import app as commands
 from paceline_control.scheduler.rounds import place
 from paceline_control.services import Services
@@ -320,6 +321,8 @@ def test_a_wrong_address_token_or_version_is_named(http, monkeypatch):
     assert "refuses PACELINE_WORKER_TOKEN: the worker token is wrong" in refusal(worker_token=token[:-1])
     assert "this needs a worker token" in refusal(worker_token="the-token")
     connect(Settings(url=f"{url}/", worker_token=f" {token}\n")).close()
+    (check,) = server_checks.checks(Settings(url=url, worker_token=token))
+    assert check.run() == 'The API answers, and knows it as "lab".'
     monkeypatch.setattr(remote, "__version__", "0.1.7")
     assert re.search(r"the API is Paceline 0\.\d+\.\d+, and this machine has 0\.1\.7", refusal())
 
