@@ -1,0 +1,2 @@
+#!/bin/sh
+exec sky down --yes "$PACELINE_PILOT"
