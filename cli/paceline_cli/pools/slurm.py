@@ -44,7 +44,7 @@ _MISLEADING = re.compile(
     r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SQUEUE_|SCANCEL_|SBATCH_(ARRAY_INX|WAIT|ERROR)$|CUDA_VISIBLE_DEVICES$"
 )
 _UNANSWERED = re.compile(r"timed out|Zero Bytes|receive|Unexpected missing socket|Connection reset", re.IGNORECASE)
-_FOR_NOW = re.compile(r"MaxSubmit|GrpSubmit|Required node not available")
+_QUEUE_IS_FULL = re.compile(r"MaxSubmit|GrpSubmit")
 _NEVER_STARTS = re.compile(r"PartitionTimeLimit|BadConstraints|Invalid|PerJob|launch.failed")
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT"}
@@ -68,12 +68,9 @@ class SlurmBackend:
         except PacelineError as error:
             raise PacelineError(f"--setup is not a shell command: {error}") from None
         try:
-            self._submit(self._recipe.new_pilot(), "--test-only")
-            # After the name of a script, sbatch would take this for the script's argument.
-            if not self._run("sbatch", "--test-only", *self._options, "--version").startswith("slurm"):
-                raise PacelineError("one of them is a script, but the pool writes that; put your commands in --setup")
+            self._try_options()
         except PacelineError as error:
-            if not _FOR_NOW.search(str(error)):
+            if not _QUEUE_IS_FULL.search(str(error)):
                 raise PacelineError(f"cannot submit with the options [{shlex.join(self._options)}]: {error}") from None
         (draft := self._token_file.with_suffix(".draft")).touch(mode=0o600)
         draft.write_text(self._recipe.token)
@@ -111,6 +108,18 @@ class SlurmBackend:
     def output(self, pilot: str) -> str:
         advice = "If it ran, set the pool's PACELINE_HOME to a folder that the nodes share."
         return self._files.output(pilot) or f"It wrote nothing to {self._files.log(pilot)}. {advice}"
+
+    def _try_options(self) -> None:
+        # After the name of a script, sbatch would take this for the script's argument.
+        if not self._run("sbatch", "--test-only", *self._options, "--version").startswith("slurm"):
+            raise PacelineError("one of them is a script, but the pool writes that; put your commands in --setup")
+        try:
+            self._submit(self._recipe.new_pilot(), "--test-only")
+        except PacelineError as error:
+            if "not available" not in str(error):
+                raise
+            # It says so too when the nodes are only down for now. A submit that is held tells the two apart.
+            self._run("scancel", self._submit(self._recipe.new_pilot(), "--hold").strip().partition(";")[0])
 
     def _submit(self, pilot: str, *first: str) -> str:
         script = _SCRIPT.format(
