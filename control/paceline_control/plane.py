@@ -47,6 +47,7 @@ class StorePlane(ControlPlane):
     def __init__(self, services: Services) -> None:
         self._services, self._database, self._storage = services, services.database, services.storage
         self._reaches: dict[Ticket, _Reach] = {}
+        self._forgot_until = time.monotonic() - FORGET_SECONDS
         self._lock = threading.Lock()
 
     def register(self, worker: WorkerInfo) -> None:
@@ -206,8 +207,9 @@ class StorePlane(ControlPlane):
 
     def _remember(self, ticket: Ticket, reach: _Reach) -> _Reach:
         with self._lock:
-            oldest = reach.checked_at - FORGET_SECONDS
-            self._reaches = {key: each for key, each in self._reaches.items() if each.checked_at > oldest}
+            if (oldest := reach.checked_at - FORGET_SECONDS) > self._forgot_until + FENCE_SECONDS:
+                self._reaches = {key: each for key, each in self._reaches.items() if each.checked_at > oldest}
+                self._forgot_until = oldest
             self._reaches[ticket] = reach
         return reach
 

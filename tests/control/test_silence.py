@@ -4,12 +4,13 @@ import pytest
 from sqlalchemy import select, update
 
 from paceline.plane.interface import Ticket, WorkerInfo
+from paceline.plane.pools import PoolInfo, PoolReport
 from paceline.settings import Settings
 from paceline.spec import parse_job
 from paceline_control.scheduler import rounds
 from paceline_control.scheduler.rounds import place
 from paceline_control.services import Services
-from paceline_control.store.models import Allocation, Round, Worker
+from paceline_control.store.models import Allocation, Pool, Round, Worker
 from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.workers import Heartbeat
 from tests.api.acting import WINE
@@ -41,6 +42,7 @@ class Site:
         for _ in range(seconds // TICK):
             with database.write() as session:
                 session.execute(update(Round).values(ran_at=Round.ran_at - TICK, served_at=Round.served_at - TICK))
+                session.execute(update(Pool).values(seen_at=Pool.seen_at - TICK))
                 earlier = {"seen_at": Worker.seen_at - TICK, "lease_until": Worker.lease_until - TICK}
                 session.execute(update(Worker).values(earlier))
             self.services.workers.renew_all([Heartbeat(self.infos[name], "lab", False) for name in heard])
@@ -79,3 +81,9 @@ class TestOnSqlite:
     def test_a_lone_worker_is_waited_for_only_if_no_other_can_do_its_job_and_not_for_ever(self, site):
         site.busy("a", resources={"require": {"name": "a"}}), site.direct()
         assert (site.live(120), site.live(72)) == ({"a"}, set())
+
+    def test_a_pool_that_has_fallen_silent_with_its_only_worker_is_no_reason_to_give_that_up(self, site):
+        site.busy("a")
+        pool = PoolInfo(id="1", name="pool", backend="command", max_workers=2, devices=1, accelerator="cpu")
+        site.services.pools.report(PoolReport(pool=pool, pilots=[]), "lab")
+        assert site.live(24) == {"a"}

@@ -43,6 +43,7 @@ def wait_out(session: Session) -> None:
         return
     if count == 1:
         others = Fleet(session, quiet)
+        others.supplies = []  # a pool may be cut off too
         held = session.scalars(select(Job).join(Allocation).join(Worker).where(HAS_TOKEN, alive))
         if not any(map(others.hindrance, held)):
             return

@@ -48,6 +48,7 @@ def test_a_second_machine_behind_a_proxy_gets_the_same_bits_through_a_cut_a_rest
             client.download(script["id"], tmp_path / "snooped")
             seen = (tmp_path / "snooped" / "workdir" / "seen").read_text()
             assert ("PATH=" in seen, token in seen, client.logs(script["id"])[-1]["line"]) == (True, False, "7")
+            assert ("PACELINE_WORKER_TOKEN=***" in seen) == (os.getuid() == 0)  # only root may look at all
 
             job, script = held_job(client, tmp_path, **FAR)
             nginx.process.signal_all(signal.SIGSTOP)
