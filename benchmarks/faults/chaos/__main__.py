@@ -11,12 +11,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import obstore
 
 from benchmarks.faults.chaos import script
 from benchmarks.faults.chaos.faults import catalogue
-from benchmarks.faults.chaos.network import SERVERS, Host, enter_private_network
+from benchmarks.faults.chaos.network import SERVERS, Host, balancer, enter_private_network
 from tests.e2e.commands import output_of, points
 from tests.e2e.specs import digits, story
 from tests.harness.compose import Compose
@@ -27,9 +28,21 @@ from tests.harness.services import HOOKS, Cluster
 
 SETTINGS = {"PYTHONPATH": HOOKS, "PACELINE_LEASE_SECONDS": 6, "PACELINE_STALL_SECONDS": 15}
 SETTINGS |= {"PACELINE_ALLOW_USER_CODE": True}
+WORKERS = ("celery", "token", "token-no-s3")
+"""One has the servers' addresses. Two have only a token, and the last of them cannot reach S3."""
 GANGS = (1, 3, 2, 1)
 SCRIPT = {"command": "python script.py", "code": script.__file__}
 FAULTS_AT_ONCE = 2
+
+
+def add_workers(cluster, hosts, url):
+    hosts["token-no-s3"].block(urlsplit(cluster.settings["AWS_ENDPOINT_URL"]).port)
+    for name, host in hosts.items():
+        if name == "celery":
+            cluster.add_worker(name, 2, host.enter, host.address)
+        else:
+            cluster.add_token_worker(name, 2, "--advertise", host.address, url=url, prefix=host.enter)
+    cluster.await_workers()
 
 
 def job_spec(devices, **more):
@@ -138,13 +151,13 @@ def main():
     parser.add_argument("--logs", help="a folder to copy the processes' logs to")
     arguments = parser.parse_args()
     enter_private_network()
-    hosts = {f"worker-{number}": Host(number) for number in range(3)}
-    with Compose(SERVERS) as compose, Cluster(compose, compose.folder, **SETTINGS) as cluster:
-        for name, host in hosts.items():
-            cluster.add_worker(name, 2, host.enter, host.address)
-        for _ in range(2):
-            cluster.add_api()
-        cluster.await_workers()
+    hosts, front = {name: Host(number) for number, name in enumerate(WORKERS)}, Host(len(WORKERS))
+    with (
+        Compose(SERVERS) as compose,
+        Cluster(compose, compose.folder, **SETTINGS) as cluster,
+        balancer(front, [cluster.add_api() for _ in range(2)], compose.folder) as url,
+    ):
+        add_workers(cluster, hosts, url)
         client = cluster.client
         expected = result_of(client, train(client, job_spec(1))["id"])
 
@@ -153,7 +166,7 @@ def main():
             with ThreadPoolExecutor(1) as pool:
                 feeding = pool.submit(keep_busy, cluster, arguments, jobs, done)
                 try:
-                    landed = inflict(catalogue(cluster, hosts), arguments.faults, arguments.seed)
+                    landed = inflict(catalogue(cluster, hosts, front), arguments.faults, arguments.seed)
                 finally:
                     done.set()
                 feeding.result()

@@ -27,10 +27,10 @@ def end_worker(cluster, name, number, seconds):
     return True
 
 
-def freeze_worker(worker, seconds):
-    worker.signal_all(signal.SIGSTOP)
+def freeze(process, seconds):
+    process.signal_all(signal.SIGSTOP)
     time.sleep(seconds)
-    worker.signal_all(signal.SIGCONT)
+    process.signal_all(signal.SIGCONT)
     return True
 
 
@@ -90,17 +90,19 @@ def resize_job(client, seconds):
     return True
 
 
-def catalogue(cluster, hosts):
-    """For each kind of fault, the fault for each of its targets."""
-    workers = cluster.workers
+def catalogue(cluster, hosts, front):
+    """For each kind of fault, the fault for each of its targets. `front` is the host of the APIs' balancer."""
+    workers, apis = cluster.workers, {f"api-{index}": api for index, api in enumerate(cluster.apis)}
     return {
         "kill a worker": {name: partial(end_worker, cluster, name, signal.SIGKILL) for name in workers},
         "SIGTERM a worker": {name: partial(end_worker, cluster, name, signal.SIGTERM) for name in workers},
-        "freeze a worker": {name: partial(freeze_worker, worker) for name, worker in workers.items()},
+        "freeze a worker": {name: partial(freeze, worker) for name, worker in workers.items()},
         "kill a rank": {name: partial(kill_rank, worker) for name, worker in workers.items()},
         "cut a worker off": {name: partial(unplug, host) for name, host in hosts.items()},
         "cut the workers off from each other": {"network": partial(split_workers, hosts.values())},
-        "kill an API": {f"api-{index}": partial(kill_api, api) for index, api in enumerate(cluster.apis)},
+        "kill an API": {name: partial(kill_api, api) for name, api in apis.items()},
+        "freeze an API": {name: partial(freeze, api) for name, api in apis.items()},
+        "cut the APIs off from the workers": {"balancer": lambda seconds: unplug(front, 2 * seconds)},
         "resize a job": {"a job": partial(resize_job, cluster.client)},
         "restart PostgreSQL": {"postgres": partial(restart_server, cluster.compose, "postgres")},
         "restart Redis": {"redis": partial(restart_server, cluster.compose, "redis")},

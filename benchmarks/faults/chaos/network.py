@@ -1,16 +1,29 @@
-"""A private network: the servers on a bridge, and each worker in a namespace at the end of a cable."""
+"""A private network: the servers on a bridge, and each worker and the APIs' balancer at the end of a cable."""
 
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 
-from tests.harness.processes import is_alive, until
+from tests.harness.compose import program
+from tests.harness.processes import Process, clean_environment, is_alive, until
 
 SERVERS = "10.77.0.1"
 _INSIDE = "PACELINE_CHAOS_INSIDE"
+_BALANCER = """
+daemon off; master_process off; pid nginx.pid;
+events {{}}
+http {{
+  access_log off; client_max_body_size 0;
+  client_body_temp_path body; proxy_temp_path proxy; fastcgi_temp_path body; uwsgi_temp_path body; scgi_temp_path body;
+  upstream apis {{ {servers} }}
+  server {{ listen {address}:80; location / {{ proxy_pass http://apis; }} }}
+}}
+"""
 
 
 def run(*words):
@@ -35,7 +48,7 @@ def _namespace_of(pid):
 
 
 class Host:
-    """A worker's namespace. It lasts while its keeper's input is open, and so no longer than this program."""
+    """A machine's namespace. It lasts while its keeper's input is open, and so no longer than this program."""
 
     def __init__(self, number):
         self.address = f"10.77.0.{number + 10}"
@@ -56,8 +69,25 @@ class Host:
         """Isolated hosts reach the servers, but not each other."""
         run("bridge", "link", "set", "dev", self.cable, "isolated", "on" if isolated else "off")
 
+    def block(self, port):
+        run(*self.enter, "ip", "rule", "add", "ipproto", "tcp", "dport", port, "prohibit")
+
     def processes(self):
         """All that lives in this namespace, whoever its parent is by now."""
         here = _namespace_of(self.keeper.pid)
         found = [each for each in psutil.process_iter() if _namespace_of(each.pid) == here]
         return [each for each in found if each.pid != self.keeper.pid and is_alive(each)]
+
+
+@contextmanager
+def balancer(host, apis, folder):
+    """nginx on `host`, in front of the APIs. Gives its URL."""
+    servers = " ".join(f"server {urlsplit(api.url).netloc} fail_timeout=1s;" for api in apis)
+    (folder / "nginx.conf").write_text(_BALANCER.format(servers=servers, address=host.address))
+    command = [*host.enter, program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+    nginx = Process(command, clean_environment(), folder / "nginx.log").start()
+    try:
+        nginx.await_((folder / "nginx.pid").exists)
+        yield f"http://{host.address}"
+    finally:
+        nginx.kill()

@@ -1,0 +1,141 @@
+"""5 and then 500 simulated token workers on one API, with PostgreSQL.
+
+No lease may lapse, and the 500 may take no more of the database's connections than the 5. A worker is two threads that
+call the API through the product's own `RemotePlane`. It always holds a job and trains nothing. It reports progress as
+often as a trainer does, unless the API is slower to take it.
+"""
+
+import argparse
+import multiprocessing
+import random
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+from sqlalchemy import func, select, text
+
+from benchmarks.setting import cluster, memory
+from paceline.errors import OutageError
+from paceline.plane.interface import SupersededError, Ticket, WorkerInfo
+from paceline.plane.records import ProgressReport, Started
+from paceline.plane.remote import RemotePlane, connect
+from paceline.retries import retry
+from paceline.settings import Settings
+from paceline.states import Directive, Outcome
+from paceline_control.store import counters
+from paceline_control.store.database import Database
+from paceline_control.store.models import Allocation, new_id
+from paceline_trainers.engine.reporting.progress import REPORT_SECONDS
+from tests.e2e.specs import WINE
+from tests.harness.processes import until
+
+DEVICES = 8
+JOB_SECONDS = (30, 90)
+CONNECTIONS = text(
+    "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
+)
+
+
+class Simulated:
+    def __init__(self, settings, number, over):
+        self.plane, self.over = RemotePlane(connect(settings)), over
+        self.info = WorkerInfo(new_id("worker"), f"w{number}", "cuda", DEVICES, "simulated", 1, settings.lease_seconds)
+        self.random, self.jobs = random.Random(number), {}
+        self.silence, self.reports = 0.0, 0
+
+    def work(self):
+        self.plane.register(self.info)
+        heard = time.monotonic()
+        with ThreadPoolExecutor(2) as supervisors:
+            while not self.over.is_set():
+                with suppress(OutageError):
+                    for job, attempt, directive in self.plane.heartbeat(self.info, False):
+                        if directive is Directive.CLAIM and (job, attempt) not in self.jobs:
+                            self.jobs[job, attempt] = supervisors.submit(
+                                self.hold, Ticket.new(self.info.id, job, attempt)
+                            )
+                    self.silence, heard = max(self.silence, time.monotonic() - heard), time.monotonic()
+        for job in self.jobs.values():
+            job.result()
+
+    def hold(self, ticket):
+        with suppress(SupersededError):
+            retry(lambda: self.plane.claim(ticket))
+            ends, batch, record = time.monotonic() + self.random.uniform(*JOB_SECONDS), 1, Started(progress={"step": 0})
+            while time.monotonic() < ends:
+                retry(lambda batch=batch, record=record: self.plane.report(ticket, batch, [record]))
+                self.reports, batch, record = self.reports + 1, batch + 1, ProgressReport(step=batch)
+                if self.over.wait(REPORT_SECONDS):
+                    return
+            retry(lambda: self.plane.end(ticket, Outcome.FINISHED, None, None))
+
+
+def simulate(url, token, count, pipe):
+    settings, over = Settings(url=url, worker_token=token), threading.Event()
+    workers = [Simulated(settings, number, over) for number in range(count)]
+    with ThreadPoolExecutor(count) as threads:
+        working = [threads.submit(worker.work) for worker in workers]
+        pipe.recv()
+        before = sum(worker.reports for worker in workers)
+        pipe.recv()
+        pipe.send((max(worker.silence for worker in workers), sum(worker.reports for worker in workers) - before))
+        over.set()
+    for each in working:
+        each.result()
+
+
+def measure(count, arguments):
+    """Gives the most connections, and the attempts that were lost."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    with cluster(workers=0) as service:
+        client, api = service.client, psutil.Process(service.apis[0].popen.pid)
+        database = Database(service.settings["PACELINE_DATABASE_URL"], idle_connections=1)
+        token = client.create_worker_token("fleet")["token"]
+        for _ in range(count * (2 + arguments.seconds // JOB_SECONDS[0]) // 2 + 5):
+            client.submit(WINE | {"resources": {"devices": DEVICES}})
+        fleet = context.Process(target=simulate, args=[service.apis[0].url, token, count, theirs], daemon=True)
+        fleet.start()
+        peak = 0
+
+        def look():
+            nonlocal peak
+            with database.read() as session:
+                peak = max(peak, session.scalar(CONNECTIONS))
+                return session.scalar(select(func.count()).where(Allocation.claim != ""))
+
+        until(lambda: look() >= 0.95 * count, 180, "every worker to hold a job", pause=0.2)
+        ours.send("measure")
+        began, spent = time.monotonic(), sum(api.cpu_times()[:2])
+        until(lambda: look() >= 0 and time.monotonic() > began + arguments.seconds, 2 * arguments.seconds, pause=0.1)
+        cores = (sum(api.cpu_times()[:2]) - spent) / arguments.seconds
+        with database.read() as session:
+            ended = Counter({outcome: int(n) for outcome, n in counters.totals(session)["attempts"].items()})
+        ours.send("over")
+        silence, reports = ours.recv()
+        fleet.join()
+        assert fleet.exitcode == 0
+        print(f"{count} workers: at most {peak} connections; the API took {cores:.2f} cores", end=" ")
+        print(f"and {memory(api.pid, 'VmHWM'):.0f} MB; {reports / arguments.seconds:.0f} reports a second")
+        print(
+            f"  the longest wait for a heartbeat's reply: {silence:.1f} s; attempts that ended: {dict(ended)}",
+            flush=True,
+        )
+        return peak, ended[Outcome.VANISHED] + ended[Outcome.UNCLAIMED]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=500)
+    parser.add_argument("--seconds", type=int, default=60)
+    arguments = parser.parse_args()
+    (few, _), (many, lost) = (measure(count, arguments) for count in (5, arguments.workers))
+    return bool(lost or many > few)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
