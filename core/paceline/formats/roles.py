@@ -146,9 +146,11 @@ def choose_image(layout: ShardLayout, data: DataSpec) -> str | None:
 def choose_fields(layout: ShardLayout, data: DataSpec, role: str, labels: Labels) -> Columns:
     """Of the fields beside images in shards. A tar may have its classes as folders, so none is needed there."""
     names = layout.columns
-    if not data.targets and labels != "unused":
+    is_usual = role != "train" and str(data.target).lower() in (CLASS, *TARGET_NAMES)
+    is_named = data.targets and (not is_usual or column_finder(names)(data.targets[0]))
+    if not is_named and labels != "unused":  # a validation set may be in the other format, with its name for classes
         usual = [name for name in names if name == CLASS] or [name for name in names if name.lower() in TARGET_NAMES]
-        data = data.replace(target=_only(usual) or _only(list(layout.labels)))
+        data = data.replace(target=_only(usual) or _only(list(layout.labels)) or data.target)
     wanted: Labels = "optional" if labels == "needed" and not layout.is_parquet else labels
     if wanted == "needed" and not names:
         raise SpecError({f"data.{role}": "has only images, and no column that could be the target"})

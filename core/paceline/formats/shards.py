@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
@@ -74,6 +74,11 @@ def shard_files(names: Collection[str]) -> list[str]:
 
 def is_tar_name(name: str) -> bool:
     return bool(_TAR.search(name))
+
+
+def compressed_tar(name: str) -> str:
+    """Why it cannot be streamed."""
+    return f"{name} is compressed, and so cannot be read by range; unpack each shard to a .tar, as `gunzip` does"
 
 
 def layout_of(names: Collection[str], open_file: Opener, limits: Limits) -> ShardLayout | None:
@@ -220,26 +225,22 @@ class TarSamples:
 
 
 def parquet_samples(
-    file: str, batches: Iterable["pa.RecordBatch"], layout: ShardLayout, image: str, first_row: int = 0
+    batches: Iterable["pa.RecordBatch"], layout: ShardLayout, image: str, place: Callable[[int], str]
 ) -> Iterator[Sample]:
     """`batches` have the column `image`, and those of the fields that are wanted. Classes get their names."""
-    number = first_row
-    for batch in batches:
-        if image not in batch.schema.names:
-            raise DataError(f'{file} has no column "{image}"; make each set of images a dataset of its own')
-        for row in batch.to_pylist():
-            name, picture = f"{file}, row {(number := number + 1)}", row.pop(image)
-            if not isinstance(content := picture.get("bytes") if isinstance(picture, dict) else None, bytes):
-                remedy = "Remove the row; or, if it has only a path, save the dataset with its images embedded"
-                raise DataError(f'{name} has no image in "{image}". {remedy}')
-            for column in layout.labels.keys() & row.keys():
-                row[column] = _named(name, column, row[column], layout.labels[column])
-            yield Sample(name, content, row)
+    for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+        name, picture = place(number), row.pop(image, None)
+        if not isinstance(content := picture.get("bytes") if isinstance(picture, dict) else None, bytes):
+            remedy = "Remove the row; or, if it has only a path, save the dataset with its images embedded"
+            raise DataError(f'{name} has no image in "{image}". {remedy}')
+        for column in layout.labels.keys() & row.keys():
+            row[column] = class_name(name, column, row[column], layout.labels[column])
+        yield Sample(name, content, row)
 
 
-def _named(place: str, column: str, number: Any, names: list[str]) -> Any:
+def class_name(place: str, column: str, number: Any, names: list[str]) -> Any:
     if isinstance(number, list):
-        return [_named(place, column, each, names) for each in number]
+        return [class_name(place, column, each, names) for each in number]
     if number is None or number == -1:  # as in a test set whose labels are withheld
         return None
     if not (isinstance(number, int) and 0 <= number < len(names)):

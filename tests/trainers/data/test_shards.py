@@ -53,11 +53,11 @@ def test_classes_have_their_names_and_predictions_keep_the_order_and_the_fields(
     files = hub_files(IMAGES, 2, NAMES, label=labels, id=[f"00{row}" for row in range(24)])
     recorder = train_on(files, tmp_path, {"epochs": 15})
     assert "Left out 1 of 24 rows" in (events := " ".join(recorder.events))
-    assert "the first is train-00000-of-00002.parquet, row 6" in events
+    assert "the first is row 6 of train-00000-of-00002.parquet" in events
     model = load(recorder.latest)
     report = model.report(written(files, tmp_path), keep="id")
     assert report["prediction"].tolist() == [NAMES[each] for each in LABELS]
-    assert (report["file"][13], report["id"][13]) == ("train-00001-of-00002.parquet, row 2", "0013")
+    assert (report["file"][13], report["id"][13]) == ("row 2 of train-00001-of-00002.parquet", "0013")
     report = model.report(written(tars(SAMPLES, 12), tmp_path))
     assert report["file"].tolist() == [f"shard-{row // 2}.tar: {row:05}.png" for row in range(24)]
 
@@ -93,8 +93,11 @@ BAD = {
     "unsorted": ({"a.tar": tarred(UNSORTED, "w")}, "a.tar: 0.cls has no image beside it.*--sort=name"),
     "only captions": (tars([{"png": each, "txt": "a"} for each in IMAGES], 2), "name one of the fields txt in data.t"),
     "two sets": ({"train.tar": WHOLE["shard-0.tar"], "test.tar": WHOLE["shard-1.tar"]}, "make each a dataset"),
-    "no bytes": (hub_files([*IMAGES[1:], None], 1, label=LABELS), "parquet, row 24 has no image .* Remove the row"),
-    "no such class": (hub_files(IMAGES, 1, NAMES[:2], label=LABELS), "row 17 has the class 2 .* classes 0 to 1"),
+    "no bytes": (
+        hub_files([*IMAGES[1:], None], 1, label=LABELS),
+        "row 24 of train-.*parquet has no image .* Remove the row",
+    ),
+    "no such class": (hub_files(IMAGES, 1, NAMES[:2], label=LABELS), "row 17 of .* has the class 2 .* classes 0 to 1"),
 }
 
 

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from paceline.formats import pretrained
 from paceline.formats.files.local import LocalSpec, local_files
+from paceline.formats.files.ranged import PlainFiles
 from paceline_trainers.data.cache import Location
 from paceline_trainers.jobs import train_job
 from tests.trainers.ranks import Recorder
@@ -126,6 +127,9 @@ def tune(spec, folder, group=None, resume=None, stop_at=None):
     model = local.paths["base"][0].parent
     locations["base"] = Location(model.name, out / "base", locations["base"].files)
     recorder = Recorder(stop_at, job := local.validated())
+    if job.data.stream is True:
+        ranged = PlainFiles(locations["train"].files, folder / "blocks")
+        locations["train"] = Location("train", folder / "streamed", ranged=ranged)
     warm = job.warm_start and Path(job.warm_start.job)
     train_job(job, locations, out, resume=resume, warm_start=warm, group=group, reporter=recorder)
     for saved in recorder.saved:

@@ -1,5 +1,6 @@
 """A dataset on this machine, and the cache into which it is decoded once."""
 
+import errno
 import hashlib
 import json
 import shutil
@@ -17,6 +18,7 @@ from paceline.formats.files.streams import gunzipped, naming, own_position, peek
 from paceline.formats.files.unpacking import unpack
 from paceline.formats.inspection import Form, form_of, is_archive
 from paceline.formats.limits import Limits
+from paceline.formats.shards import ShardLayout
 from paceline.locks import locked
 
 DECODER_VERSION = 2
@@ -46,6 +48,8 @@ class Decoded:
     """How the user would find one of the dataset's rows."""
     coded: bool = False
     """Whether its name says that its numbers stand for classes."""
+    are_classes: bool = False
+    """Whether its format says so, which leaves no doubt."""
 
     def only(self, kept: NumpyArray) -> "Decoded":
         """The rows for which `kept` is true."""
@@ -77,11 +81,15 @@ class Location:
     """If it is a part of a streamed dataset: where each of its rows stands in the whole."""
     whole_rows: int | None = None
     """If it is a sample: the rows of the whole."""
+    shards: ShardLayout | None = None
+    """If it is a part of streamed shards: how the images lie in the whole."""
 
     def open(self, name: str) -> IO[bytes]:
         return self.files[name].open("rb")
 
     def form(self) -> Form:
+        if self.shards:
+            return "images"
         return form_of(self.files, self.open, self.limits) if self.files else "arrays"
 
     def is_archive(self) -> bool:
@@ -143,7 +151,7 @@ def npy_writer(
     """A .npy file, open after its header. Unlike a memory map, it fails cleanly when the disk is full."""
     dtype = np.dtype(dtype)
     if (size := int(np.prod(shape, dtype=object)) * dtype.itemsize) > shutil.disk_usage(path.parent).free:
-        raise OSError(f"{origin} decodes to {size:,} bytes, and the worker's disk has no room for them")
+        raise OSError(errno.ENOSPC, f"{origin} decodes to {size:,} bytes, and the worker's disk has no room for them")
     with path.open("wb") as file:
         np.lib.format.write_array_header_2_0(file, {"descr": dtype.str, "fortran_order": by_column, "shape": shape})
         yield file

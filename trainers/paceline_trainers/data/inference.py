@@ -22,6 +22,7 @@ from paceline.formats.files.streams import DataError
 from paceline.formats.roles import BUILTINS
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.frames import frame_columns, is_frame
+from paceline.formats.tables.json_rows import cell_of
 from paceline.spec import DataSpec
 from paceline.spec.fields import unknown
 from paceline_trainers.data.arrays import read_array, read_shapes
@@ -93,7 +94,7 @@ def _kept(location: Location, reading: Reading, name: str) -> tuple[str, NumpyAr
     if reading.images and (samples := reading.images.samples) and (names := samples.layout.columns):
         if not (found := column_finder(names)(name)):
             raise DataError(f"to keep, {location.name} has {unknown('field', name, names)}")
-        return found, np.array([_cell(".", row[found]) for row in samples.fields([found])], object)
+        return found, np.array([cell_of(row[found]) for row in samples.fields([found])], object)
     if reading.images:
         raise DataError(f'images have no column "{name}" to keep; each row has its image\'s name in "file"')
     if isinstance(table := reading.inputs, Table):

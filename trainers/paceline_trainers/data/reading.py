@@ -88,7 +88,7 @@ class DatasetReader:
         check_names(self.data, self.role, Inspection(form=form, shards=layout), self.labels)
         _check_form(self.location, form, self.like)
         if form == "images":
-            reading = self.images(read_samples(self.location, layout, self.data, self.rules, self.alive))
+            reading = self._images(read_samples(self.location, layout, self.data, self.rules, self.alive))
         else:
             reading = self._table() if form == "table" else self._arrays()
         if reading.target and self._strict and names_classes(reading.target_name):
@@ -125,14 +125,18 @@ class DatasetReader:
             reading.split_by = split_column(table, columns.split, data.split)
         return columns
 
-    def images(self, samples: Samples | None) -> Reading:
+    def _images(self, samples: Samples | None) -> Reading:
         """Those of `samples`, or else the dataset's image files."""
         if isinstance(self.like, ArrayInputs):
             images = _images_like(self.location, self.like, self.alive, self.resize, samples)
         else:
             size = self.data.image_size
             images = read_images(self.location, size, None, self.alive, self.window, self.resize, self.rules, samples)
-        reading, origin = Reading(images.pixels, images=images), images.pixels.origin
+        return self.labelled(images)
+
+    def labelled(self, images: Images) -> Reading:
+        """With their target, and the column of the split."""
+        reading, origin, samples = Reading(images.pixels, images=images), images.pixels.origin, images.samples
         if samples and samples.layout.images:
             chosen = choose_fields(samples.layout, self.data, self.role, self.labels)
             fields = samples.fields([*chosen.targets, *filter(None, [chosen.split])])
@@ -179,7 +183,8 @@ class DatasetReader:
             return
         options = table_options(self.data, self.rules)
         options.verbatim.append(FILE_NAME)
-        table = read_table(self.location, options, self.alive, only=file)
+        whole = replace(self.location, place=None)  # a stream's sample has all of the table
+        table = read_table(whole, options, self.alive, only=file)
         if not (names := column_finder(table.columns)(FILE_NAME)):
             if self.data.targets:
                 raise DataError(f"{file} must name each image, and has {unknown('column', FILE_NAME, table.columns)}")
@@ -189,12 +194,12 @@ class DatasetReader:
         split = data.split and data.split.column
         if len(others) == 1 and not (data.targets or split or in_folders or others[0].lower() in TARGET_NAMES):
             data, options.verbatim = data.replace(target=others[0]), [names, *others]
-            table = read_table(self.location, options, self.alive, only=file)
+            table = read_table(whole, options, self.alive, only=file)
         wanted: Labels = "optional" if in_folders else self.labels
         self._read_roles(reading, table, data, "unused" if self.labels in ("unused", "partial") else wanted)
         if not (reading.target or reading.split_by):
             return
-        rows = rows_of_images(table, images.names, origin)
+        rows = rows_of_images(table, images.names, origin, are_all=not self.location.place)
         reading.target, reading.split_by = (
             each and by_image(each, rows, len(table.values), images.names)
             for each in (reading.target, reading.split_by)
@@ -222,12 +227,20 @@ class DatasetReader:
 
 def form_for(location: Location, data: DataSpec, like: Fitted | None = None) -> tuple[Form, ShardLayout | None]:
     """The form in which a job reads a dataset and, for images in shards, how they lie."""
-    if (form := location.form()) != "images" or not (
-        layout := shards_of(location.files, location.open, location.limits)
-    ):
+    if (form := location.form()) != "images":
         return form, None
-    is_table = layout.is_parquet and isinstance(like, TableInputs) if like else is_table_after_all(layout, data)
-    return ("table", None) if is_table else (form, layout)
+    layout = location.shards or shards_of(location.files, location.open, location.limits)
+    return ("table", None) if layout and not takes_images(layout, data, like) else (form, layout)
+
+
+def takes_images(layout: ShardLayout, data: DataSpec, like: Fitted | None) -> bool:
+    """Whether the inputs are the shards' images, and not Parquet's other columns."""
+    return not (layout.is_parquet and isinstance(like, TableInputs) if like else is_table_after_all(layout, data))
+
+
+def naming_images(data: DataSpec) -> DataSpec:
+    """A trained model's section, whose `features` are left out unless they name images."""
+    return data if data.image_size else data.replace(features=None)
 
 
 def read_inputs(
@@ -239,8 +252,7 @@ def read_inputs(
     if isinstance(like, TableInputs):
         return Reading(read_table(location, like.reading(keep, every_row=True), alive))
     if form == "images":
-        named = data if data.image_size else data.replace(features=None)  # not an array's name
-        samples = read_samples(location, layout, named, like.rules, alive)
+        samples = read_samples(location, layout, naming_images(data), like.rules, alive)
         images = _images_like(location, like, alive, resize, samples)
         return Reading(images.pixels, images=images)
     shapes = read_shapes(location)
@@ -252,9 +264,9 @@ def read_inputs(
 def _check_form(location: Location, form: str, like: Fitted | None) -> None:
     if like is None:
         return
-    takes_images = isinstance(like, ArrayInputs) and like.layout in ("hw", "hwc") and like.dtype == "uint8"
-    if form != like.form and not (form == "images" and takes_images):
-        trained_on = "a table" if like.form == "table" else "images" if takes_images else "arrays"
+    is_image = isinstance(like, ArrayInputs) and like.layout in ("hw", "hwc") and like.dtype == "uint8"
+    if form != like.form and not (form == "images" and is_image):
+        trained_on = "a table" if like.form == "table" else "images" if is_image else "arrays"
         raise DataError(
             f"{location.name} holds {'a table' if form == 'table' else form}, but training was on {trained_on}"
         )

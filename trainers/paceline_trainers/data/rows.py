@@ -23,6 +23,7 @@ from paceline_trainers.data.reading import DatasetReader, Fitted, Reading
 from paceline_trainers.data.splits.holdout import picks_split
 from paceline_trainers.data.splits.ties import Ties, ties_of_array, ties_of_table
 from paceline_trainers.data.streaming import census
+from paceline_trainers.data.streaming.images import ImageBlocks
 from paceline_trainers.data.streaming.rows import Decoding, Sampled, StreamedRows, with_samples
 from paceline_trainers.data.streaming.stream import Stream
 from paceline_trainers.data.streaming.tables import VIEWS, TableBlocks
@@ -79,6 +80,7 @@ class FileRows:
 
     def __init__(self, spec: JobSpec, context: DataContext, data: Description) -> None:
         self._context, self._data = context, data
+        self._blocks: ImageBlocks | None = None
         section, earlier = spec.data, context.warm and context.warm.inputs
         if isinstance(earlier, ArrayInputs) and earlier.layout != "flat":
             has_images = context.locations["train"].form() == "images"
@@ -124,13 +126,25 @@ class FileRows:
 
     def fit_to_stream(self, spec: JobSpec, stream: Stream) -> None:
         (reading, fitted), target, sample = self._views[0], self._data.target, self._context.locations["train"]
+        if reading.images and len(reading) < stream.index.rows:
+            self._image_blocks(spec, stream).complete()
         has_classes = (
             target and spec.trainer.labels != "partial" and (target.task == "classification" or target.separator)
         )
         if target and has_classes and isinstance(fitted, TableInputs) and len(reading) < stream.index.rows:
             census.complete(target, stream, sample, fitted.reading(reading.target_names), self._context.alive)
 
+    def _image_blocks(self, spec: JobSpec, stream: Stream) -> ImageBlocks:
+        reader = self._reader("train", spec.data, spec.trainer.labels, None)
+        self._blocks = self._blocks or ImageBlocks(
+            spec, stream, reader, self._views[0][0], self._data.target, self._sides
+        )
+        return self._blocks
+
     def decoding(self, spec: JobSpec, stream: Stream) -> Decoding:
+        if isinstance(fitted := self._views[0][1], ArrayInputs):
+            encoder = fitted.encoder(Augment(spec.data.augment) if spec.data.augment else None)
+            return self._image_blocks(spec, stream).decoding(encoder)
         blocks = TableBlocks(
             spec, stream, self._context.locations["train"], self._views, self._data.target, self._sides
         )

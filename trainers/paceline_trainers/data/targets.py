@@ -75,6 +75,8 @@ def labelled(array: Decoded) -> tuple[NumpyArray, Decoded]:
 def guess_task(array: Decoded) -> Task:
     """Words are classes. So are whole numbers that take few values, that count up from 0 or 1, that are written
     with leading zeros, or that are named as codes. Several columns of 0 and 1 are labels, unless they are one-hot."""
+    if array.are_classes:
+        return "classification"
     if (values := _flat(array)).ndim != 1 and (array.names or not _one_hot(values)):
         return "multilabel" if _multi_hot(values) else "regression"
     if array.written is not None and not (values % 1).any():

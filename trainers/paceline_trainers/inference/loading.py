@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
@@ -157,13 +157,12 @@ class Model(StoredModel):
         columns = beside(kept, self._predictor.columns(outputs))
         return frame_like(dataset, columns) if is_frame(dataset) else columns
 
-    @contextmanager
     def batch_prediction(
         self, dataset: Fetched, keep: Sequence[str], group: Group, max_new_tokens: int | None = None
-    ) -> Iterator[BatchPrediction]:
+    ) -> AbstractContextManager[BatchPrediction]:
         """What a prediction job works with. It moves the model to the group's device."""
-        with self._open(dataset, encode=True, keep=keep) as (source, kept):
-            yield BatchPrediction(self._predictor, source, kept, group, max_new_tokens)
+        self.check_takes_rows()
+        return closing(BatchPrediction(self._predictor, dataset, keep, group, max_new_tokens))
 
     def inputs(self, dataset: Any) -> Any:
         """Rows as the exported model takes them. `dataset` is a path or, for a table, as for `predict`.

@@ -2,45 +2,98 @@
 
 import io
 from collections.abc import Sequence
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.opening import connect
 from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.inference import Fetched
+from paceline_trainers.data.streaming.index import awaited
 from paceline_trainers.data.tables import cells
 from paceline_trainers.engine import Group, Source
 from paceline_trainers.families.predictor import Predictor, beside
+from paceline_trainers.inference.pieces import Pieces, number_type
 
-TYPING_ROWS = 65_536
+
+class _Piece(NamedTuple):
+    source: Source
+    kept: dict[str, NumpyArray]
+    resources: ExitStack
 
 
 class BatchPrediction:
-    """The blocks are those of `paceline predict`, so the values depend neither on the ranks nor on any restart."""
+    """The blocks are those of `paceline predict`, so the values depend neither on the ranks nor on any restart.
+
+    A streamed dataset comes in pieces, and a thread reads the next one meanwhile. Any other is one piece.
+    """
 
     def __init__(
-        self,
-        predictor: Predictor,
-        source: Source,
-        kept: dict[str, NumpyArray],
-        group: Group,
-        max_new_tokens: int | None,
+        self, predictor: Predictor, dataset: Fetched, keep: Sequence[str], group: Group, max_new_tokens: int | None
     ) -> None:
-        self._max_new_tokens = max_new_tokens
-        self.rows = len(source)
-        self._predictor, self._source, self._group = predictor, source, group
-        self._kept = {name: _typed(column) for name, column in kept.items()} if group.rank == 0 else {}
+        self._predictor, self._dataset, self._keep, self._group = predictor, dataset, keep, group
+        self._max_new_tokens, self._thread = max_new_tokens, ThreadPoolExecutor(1, "pieces")
+        self._opened: dict[int, Future[_Piece]] = {}
+        self._unwritten: list[dict[str, NumpyArray]] = []
+        self._pieces = None
+        if dataset.location.ranged:
+            self._pieces = Pieces(dataset, predictor.spec, predictor.data, predictor.block_rows)
+            self.rows, self._size = self._pieces.rows, self._pieces.size
+            self._types = dict(zip(keep, self._pieces.number_types(keep), strict=True))
+        else:
+            self._opened[0] = Future()
+            self._opened[0].set_result(whole := self._read(dataset))
+            self.rows = self._size = len(whole.source)
         predictor.modules.to(group.device)
-        source.to(group.device)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        for number in list(self._opened):
+            self._drop(number)
+
+    def _read(self, dataset: Fetched, rows: int | None = None) -> _Piece:
+        source, kept = (stack := ExitStack()).enter_context(self._predictor.open(dataset, True, self._keep))
+        source.to(self._group.device)
+        find = column_finder(self._keep)
+        for name, column in kept.items() if self._group.rank == 0 else ():
+            dtype = self._types.get(find(name) or "") if self._pieces else number_type(column)
+            kept[name] = column[:rows].astype(dtype) if dtype else column
+        return _Piece(source, kept, stack)
+
+    def _piece(self, number: int) -> _Piece:
+        for each in (number, number + 1):
+            if (pieces := self._pieces) and each not in self._opened and each * self._size < self.rows:
+                self._opened[each] = self._thread.submit(self._open_piece, pieces, each)
+        return awaited(self._opened[number], self._dataset.alive)
+
+    def _open_piece(self, pieces: Pieces, number: int) -> _Piece:
+        return self._read(Fetched(pieces.open(number), lambda: None), min(self._size, self.rows - number * self._size))
+
+    def _drop(self, number: int) -> None:
+        if (future := self._opened.pop(number, None)) and not (future.cancelled() or future.exception()):
+            future.result().resources.close()
 
     def outputs(self, start: int, flags: Sequence[bool]) -> tuple[NumpyArray, list[bool]]:
         """The outputs of one block for each rank, from the row `start`, and which of the flags any rank has set."""
-        group, size = self._group, self._predictor.block_rows
-        first = start + group.rank * size
-        rows = range(first, min(first + size, self.rows))
-        own = self._predictor.outputs(self._source, rows, self._max_new_tokens) if rows else np.empty(0)
+        (number, at), size = divmod(start, self._size), self._predictor.block_rows
+        piece, first = self._piece(number), at + self._group.rank * size
+        rows = range(first, min(first + size, self._size, self.rows - number * self._size))
+        own = self._predictor.outputs(piece.source, rows, self._max_new_tokens) if rows else np.empty(0)
+        outputs, raised = self._gather(own, flags)
+        if self._group.rank == 0:
+            self._unwritten.append({name: each[at : at + len(outputs)].copy() for name, each in piece.kept.items()})
+        if self._pieces and number - 1 in self._opened:  # only now is every rank past it
+            self._drop(number - 1)
+            self._pieces.drop(number - 1)
+        return outputs, raised
+
+    def _gather(self, own: NumpyArray, flags: Sequence[bool]) -> tuple[NumpyArray, list[bool]]:
+        group = self._group
         if group.size == 1:
             return own, list(flags)
         np.save(packed := io.BytesIO(), own)
@@ -50,8 +103,10 @@ class BatchPrediction:
         blocks = [np.load(io.BytesIO(each)) for each in everyone]
         return np.concatenate([each for each in blocks if len(each)]), news[:, 1:].any(0).tolist()
 
-    def write(self, path: Path, start: int, outputs: NumpyArray) -> None:
-        kept = {name: column[start : start + len(outputs)] for name, column in self._kept.items()}
+    def write(self, path: Path, outputs: NumpyArray) -> None:
+        """`outputs` are all those since the last file."""
+        kept = {name: np.concatenate([each[name] for each in self._unwritten]) for name in self._unwritten[0]}
+        self._unwritten = []
         columns = beside(kept, self._predictor.columns(outputs))
         # DuckDB reads text from arrays of objects. With one thread it keeps the rows' order and gives the same bytes.
         arrays = (
@@ -61,13 +116,3 @@ class BatchPrediction:
         with connect(path.parent, threads=1) as connection:
             connection.register("block", {f"c{number}": each for number, each in enumerate(arrays)})
             connection.execute(f"COPY (SELECT {', '.join(picks)} FROM block) TO {cells.literal(path)} (FORMAT parquet)")
-
-
-def _typed(column: NumpyArray) -> NumpyArray:
-    """A kept column as numbers, if each of them is written just as its cell was. So 7 is a number, and 007 is text."""
-    for dtype in (np.int64, np.float64) if column.dtype.kind in "OU" else ():
-        with suppress(ValueError, OverflowError):
-            blocks = np.split(numbers := column.astype(dtype), ends := range(TYPING_ROWS, len(column), TYPING_ROWS))
-            if all((each.astype(str) == text).all() for each, text in zip(blocks, np.split(column, ends), strict=True)):
-                return numbers
-    return column

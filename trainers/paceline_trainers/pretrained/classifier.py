@@ -25,10 +25,13 @@ from paceline_trainers.data.loading import DataContext
 from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.data.reading import DatasetReader, Fitted, Reading, form_for
 from paceline_trainers.data.rows import FileRows, Views
+from paceline_trainers.data.streaming.rows import Decoding
+from paceline_trainers.data.streaming.stream import Stream
+from paceline_trainers.data.streaming.tables import TableBlocks
 from paceline_trainers.data.tables.features import TableInputs
 from paceline_trainers.data.tables.table import Table, row_of_table
 from paceline_trainers.data.targets import Target
-from paceline_trainers.data.text.tokens import TokenSource, by_length, draw_by_length
+from paceline_trainers.data.text.tokens import Padding, TokenSource, by_length, draw_by_length, token_columns
 from paceline_trainers.engine import Batch, Part, Run, Source, Splits, TensorSource, TrainingError
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.supervised.family import Supervised, SupervisedLoader, SupervisedPredictor
@@ -165,6 +168,17 @@ class _PretrainedRows(FileRows):
             return self._own.fit(reading, self._context.rules)
         return fit_inputs(spec, reading, self.training, "pretrained", self._context)
 
+    def decoding(self, spec: JobSpec, stream: Stream) -> Decoding:
+        if not isinstance(text := self._own, TextPreprocessor):
+            return super().decoding(spec, stream)
+
+        class TextBlocks(TableBlocks):
+            def inputs(self, name: str, fitted: TableInputs, table: Table) -> dict[str, Any]:
+                return token_columns([[each] for each in text.of_block(table, fitted)])
+
+        blocks = TextBlocks(spec, stream, self._context.locations["train"], self._views, self._data.target, self._sides)
+        return Decoding(blocks, [blocks.key, text.key()], collate=Padding(text.tokenizer.pad_token_id))
+
     def _reader(self, role: str, view: DataSpec, labels: Labels, like: Fitted | None) -> DatasetReader:
         return replace(super()._reader(role, view, labels, like), whole_text=True, resize=self._own.resize)
 
@@ -179,7 +193,7 @@ class _PretrainedRows(FileRows):
             if role != "train" and (cut := self._own.news_of_cuts(reading, fitted, tokens)):
                 self._context.event(f"In data.{role}, {cut}")
             rows = rows if rows is self.training else by_length(tokens, rows)
-            return TokenSource(tokens, rows, self._own.tokenizer.pad_token_id, row_of_table, targets)
+            return TokenSource(tokens, rows, self._own.tokenizer.pad_token_id, location.place or row_of_table, targets)
         assert isinstance(fitted, ArrayInputs)
         assert targets is not None
         tensors = {"inputs": torch.from_numpy(self._own.pixels(location, reading)), "targets": targets}

@@ -40,7 +40,7 @@ def keeps_features(spec: JobSpec, data: Description) -> bool:
     network = spec.base_model()
     assert data.base
     assert network
-    return network.frozen and data.has_images and not spec.data.augment and len(data.base.head) == 1
+    return network.frozen and data.has_images and not (spec.data.augment or data.streamed) and len(data.base.head) == 1
 
 
 def _chunk_size(spec: JobSpec, data: Description) -> int:

@@ -1,9 +1,11 @@
-"""Loads a language model's rows. They are tokenised once, into the worker's cache."""
+"""Loads a language model's rows. They are tokenised once, into the worker's cache, or block by block as they stream."""
 
 import itertools
 import json
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +13,31 @@ import numpy as np
 import transformers
 from pydantic import BaseModel
 
+from paceline.formats.files.ranged import RangedFiles
 from paceline.formats.files.streams import DataError
 from paceline.formats.pretrained import TEMPLATE, TOOL_TEMPLATE
 from paceline.formats.rules import Since
 from paceline.spec import JobSpec
+from paceline.spec.data import SplitSpec
 from paceline.spec.families.language_model import LanguageModelSpec
 from paceline.spec.training.pretrained import BASE
-from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.cache import Alive, Location, NumpyArray
 from paceline_trainers.data.description import Description, some
+from paceline_trainers.data.forked import share_of_cores
 from paceline_trainers.data.loading import Loader
 from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.data.splits import fingerprints
 from paceline_trainers.data.splits.holdout import hold_out, picks_split
 from paceline_trainers.data.splits.ties import Ties
+from paceline_trainers.data.streaming.index import Block
+from paceline_trainers.data.streaming.records import KEPT, Records, records_of
+from paceline_trainers.data.streaming.rows import Decoding, Sampled, with_samples
+from paceline_trainers.data.streaming.stream import Stream
+from paceline_trainers.data.streaming.withholding import Sides, among
 from paceline_trainers.data.text.conversations import OTHER_NAMES, conversations, field_names, known_columns
 from paceline_trainers.data.text.records import read_records
-from paceline_trainers.data.text.tokens import TokenRow, Tokens, TokenSource, by_length
-from paceline_trainers.engine import Splits
+from paceline_trainers.data.text.tokens import Padding, TokenRow, Tokens, TokenSource, by_length, token_columns
+from paceline_trainers.engine import Source, Splits
 from paceline_trainers.pretrained.networks import outline
 from paceline_trainers.pretrained.reading import (
     check_vocabulary,
@@ -104,6 +114,9 @@ class _Examples:
 class ExampleLoader(Loader):
     def describe(self, spec: JobSpec, options: LanguageModelSpec) -> Description:
         self._data = data = super().describe(spec, options)
+        self.context = with_samples(spec, self.context)
+        self._sampled = Sampled(spec, self.context, data) if self.context.locations["train"].ranged else None
+        self.context = self._sampled.context if self._sampled else self.context
         data.base = self._base = base = open_base(options.network, self.context)
         self._config, self._template = read_template(base, options.network.chat_template)
         if source := options.network.chat_template:
@@ -132,15 +145,20 @@ class ExampleLoader(Loader):
             exclude_embeddings=True
         )
         data.train_rows, data.detected = len(self._training), {"max_tokens": self._max_tokens}
+        if self._sampled:
+            data.train_rows = self._sampled.stream.index.rows - len(self._sampled.left_out(self._training_rows))
         return data
 
     def _split(self, spec: JobSpec, train: _Examples) -> tuple[NumpyArray, NumpyArray]:
         """The training sequences and the validation ones. Those of a row stay on one side, and so do equal rows."""
-        _, firsts, row_of = np.unique(train.found.row_of, return_index=True, return_inverse=True)
+        rows, firsts, row_of = np.unique(train.found.row_of, return_index=True, return_inverse=True)
         ties = None
         if picks_split(spec, self.context):
             ties = Ties(fingerprints.of_bytes(train.tokens.row(each).tobytes() for each in firsts))
         training, held_out = hold_out(spec, len(firsts), None, None, self.context, ties, self._data)
+        sides = Sides(training, held_out, spec.data.split or SplitSpec(), ties, self._data.held_out)
+        self._training_rows = rows[training]
+        self._held_keys = sides.held_keys(ties.keys) if ties else np.zeros(0, np.uint64)
         return np.flatnonzero(np.isin(row_of, training)), np.flatnonzero(np.isin(row_of, held_out))
 
     def load(self, spec: JobSpec, options: LanguageModelSpec) -> Splits:
@@ -156,7 +174,30 @@ class ExampleLoader(Loader):
             f"{base.mean_tokens:.1f} tokens on average, and {base.most_tokens:,} at most."
         )
         self.context.reporter.event("example", self._shown(train))
-        return Splits(train, sources["validation"] or None, sources.get("test"))
+        return Splits(self._streamed(spec, train), sources["validation"] or None, sources.get("test"))
+
+    def _streamed(self, spec: JobSpec, sample: TokenSource) -> Source:
+        """A place in a stream's order is a row of the files, which brings all its sequences into the batch."""
+        if not self._sampled:
+            return sample
+        key = [self._key(spec), self._held_keys.tolist()]
+        decode, padding = (
+            partial(self._decode, spec, self._sampled.stream),
+            Padding(self._template.tokenizer.pad_token_id),
+        )
+        decoding = Decoding(decode, key, collate=padding, processes=share_of_cores())
+        return self._sampled.source(decoding, sample, self._training_rows)
+
+    def _decode(self, spec: JobSpec, stream: Stream, files: RangedFiles, block: Block) -> Records:
+        found, rows = _Tokenized(), [list[TokenRow]() for _ in range(block.rows)]
+        with tempfile.TemporaryDirectory(dir=self.context.locations["train"].cache) as folder:
+            stream.write_part(files, picks := [(block, np.arange(block.rows))], Path(folder))
+            for sequence in self._tokenize(spec, stream.part(picks, Path(folder)), found, lambda: None):
+                rows[found.row_of[-1]].append(sequence)
+        check_vocabulary(self._base, self._config, max((max(ids) for row in rows for ids, _ in row), default=0))
+        keys = fingerprints.of_bytes(np.array(row[:1], np.int32).T.tobytes() for row in rows)
+        kept = np.array([bool(row) for row in rows]) & ~among(keys, self._held_keys)
+        return records_of(token_columns(rows) | {KEPT: kept})
 
     def _source(self, examples: _Examples, rows: NumpyArray) -> TokenSource:
         pad = self._template.tokenizer.pad_token_id
@@ -180,24 +221,28 @@ class ExampleLoader(Loader):
         return "".join(stretches if len(stretches) <= 8 else [*stretches[:4], " […] ", *stretches[-4:]])
 
     def _read(self, spec: JobSpec, role: str) -> _Examples:
-        location, section = self.context.locations[role], spec.data
+        location = self.context.locations[role]
 
         def write(folder: Path) -> None:
             found = _Tokenized()
-            Tokens.write(folder, self._tokenize(spec, role, found))
+            Tokens.write(folder, self._tokenize(spec, location, found, self.context.alive))
             (folder / "found.json").write_text(found.model_dump_json(), "utf-8")
 
-        reading = [sorted(location.files), field_names(section), section.columns, section.sheet, section.ignore]
-        model = [self._base.sha256, self._base.rules, self._template.tokenizer.chat_template]
-        folder = location.decoded(["sequences", reading, model, self._max_tokens, transformers.__version__], write)
+        folder = location.decoded([sorted(location.files), self._key(spec)], write)
         examples = _Examples(Tokens.load(folder), _Tokenized.model_validate_json((folder / "found.json").read_bytes()))
         highest = max(int(examples.tokens.pairs[:, 0].max()), self._template.tokenizer.pad_token_id)
         check_vocabulary(self._base, self._config, highest)
         return examples
 
-    def _tokenize(self, spec: JobSpec, role: str, found: _Tokenized) -> Iterator[TokenRow]:
+    def _key(self, spec: JobSpec) -> object:
+        """All that decides a row's sequences."""
+        reading = [field_names(spec.data), spec.data.columns, spec.data.sheet, spec.data.ignore]
+        model = [self._base.sha256, self._base.rules, self._template.tokenizer.chat_template]
+        return ["sequences", reading, model, self._max_tokens, transformers.__version__]
+
+    def _tokenize(self, spec: JobSpec, location: Location, found: _Tokenized, alive: Alive) -> Iterator[TokenRow]:
         rules, limit = self._base.rules, self._max_tokens
-        records = read_records(self.context.locations[role], spec.data, known_columns(spec.data, rules), rules)
+        records = read_records(location, spec.data, known_columns(spec.data, rules), rules)
         for number, row in enumerate(conversations(records, spec.data, rules=rules)):
             found.places.append(row.place)
             found.chats += bool(row.messages)
@@ -212,12 +257,14 @@ class ExampleLoader(Loader):
                 (found.lost if is_long else found.empty).append(number)
             elif is_long:
                 found.cut.append(number)
-            self.context.alive()
+            alive()
 
     def _report(self, role: str, examples: _Examples, is_given: bool) -> None:
         """`is_given` is whether the user chose the length at which rows are cut."""
         found, limit = examples.found, f"data.max_tokens, which is {self._max_tokens:,}"
-        rows = f"of the {len(found.places):,} rows of data.{role}"
+        whole = self.context.locations[role].whole_rows or len(found.places)
+        source = f"data.{role}" + "'s sample" * (whole > len(found.places))
+        rows = f"of the {len(found.places):,} rows of {source}"
         long = sorted(found.lost + found.cut)
         if role == "train" and not is_given and len(long) > MOST_LOST * len(found.places):
             longer = "raise" if self._max_tokens < self._limit else "choose a model that takes more; or set"
@@ -241,13 +288,15 @@ class ExampleLoader(Loader):
             if numbers:
                 self.context.reporter.event("warning", f"{account}. The first is {found.places[numbers[0]]}.")
         if (kept := len(found.places) - len(found.lost) - len(found.empty)) < len(found.row_of):
+            streamed = role == "train" and self._sampled
+            use = "a batch takes all those of its rows" if streamed else "each counts as a row from here on"
             self.context.event(
-                f"The {kept:,} rows of data.{role} give {len(found.row_of):,} sequences, and each counts as a row from "
-                "here on. Long text goes on in further ones, and some chat templates need one for each answer."
+                f"The {kept:,} rows of {source} give {len(found.row_of):,} sequences, and {use}. Long text goes on in "
+                "further ones, and some chat templates need one for each answer."
             )
         if found.unread:
             self.context.event(f"The model does not see these columns of data.{role}: {some(found.unread)}.")
-        self.context.reporter.contents(role, {"rows": len(found.places)})
+        self.context.reporter.contents(role, {"rows": whole})
 
 
 def _write(file: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """A classifier's columns of text, through its own tokenizer."""
 
 import inspect
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,14 +54,11 @@ class TextPreprocessor:
     resize = None
 
     def __init__(self, base: PretrainedBase, config: Any, max_tokens: int | None, alive: Alive = lambda: None) -> None:
-        self._base, self._config, self._alive = base, config, alive
+        self._base, self._config, self._alive, self._lock = base, config, alive, threading.Lock()
         self.tokenizer = tokenizer = read_tokenizer(base)
         self.max_tokens = choose_max_tokens(max_tokens, base, context_length(config, tokenizer), USUAL_MAX_TOKENS)
 
-    def tokens(self, location: Location, reading: Reading, fitted: Fitted) -> Tokens:
-        table = reading.inputs
-        assert isinstance(table, Table)
-        assert isinstance(fitted, TableInputs)
+    def _columns(self, table: Table, fitted: TableInputs) -> list[str]:
         find = column_finder(table.columns)
         for name in fitted.columns:
             if not find(name):
@@ -68,16 +66,33 @@ class TextPreprocessor:
         columns = [find(name) or name for name in fitted.columns]
         if self.max_tokens < self.tokenizer.num_special_tokens_to_add(len(columns) > 1) + len(columns):
             raise TrainingError("data", f"data.max_tokens: {self.max_tokens} leaves no room beside the special tokens")
+        return columns
+
+    def of_block(self, table: Table, fitted: TableInputs) -> list[TokenRow]:
+        """For a block of a streamed table. Any thread may call it."""
+        with self._lock:  # each call sets the tokenizer's truncation, which it refuses while another runs
+            rows = list(self._rows(table, self._columns(table, fitted), lambda: None))
+        check_vocabulary(self._base, self._config, max(max(ids) for ids, _ in rows))
+        return rows
+
+    def key(self) -> list[Any]:
+        """All that decides a text's tokens."""
+        return [self._base.sha256, self.max_tokens, transformers.__version__]
+
+    def tokens(self, location: Location, reading: Reading, fitted: Fitted) -> Tokens:
+        table = reading.inputs
+        assert isinstance(table, Table)
+        assert isinstance(fitted, TableInputs)
+        columns = self._columns(table, fitted)
 
         def write(folder: Path) -> None:
-            Tokens.write(folder, self._rows(table, columns))
+            Tokens.write(folder, self._rows(table, columns, self._alive))
 
-        key = ["tokens", table.folder.name, columns, self._base.sha256, self.max_tokens, transformers.__version__]
-        tokens = Tokens.load(location.decoded(key, write))
+        tokens = Tokens.load(location.decoded(["tokens", table.folder.name, columns, *self.key()], write))
         check_vocabulary(self._base, self._config, max(int(tokens.pairs[:, 0].max()), self.tokenizer.pad_token_id))
         return tokens
 
-    def _rows(self, table: Table, columns: list[str]) -> Iterator[TokenRow]:
+    def _rows(self, table: Table, columns: list[str], alive: Alive) -> Iterator[TokenRow]:
         cells = [table.words(name) for name in columns]
         for start in range(0, len(table.values), BLOCK_ROWS):
             texts = [[words[code] for code in codes[start : start + BLOCK_ROWS]] for codes, words in cells]
@@ -85,7 +100,7 @@ class TextPreprocessor:
             for at, ids in enumerate(block["input_ids"]):
                 types = block["token_type_ids"][at] if "token_type_ids" in block else [0] * len(ids)
                 yield (ids, types) if ids else ([self.tokenizer.pad_token_id], [0])  # GPT-2 adds no token of its own
-            self._alive()
+            alive()
 
     def news_of_cuts(self, reading: Reading, fitted: Fitted, tokens: Tokens) -> str | None:
         table = reading.inputs
@@ -104,14 +119,14 @@ class TextPreprocessor:
             return None
         return (
             f"{len(cut):,} of {len(reading):,} texts are cut at {self.max_tokens:,} tokens, and the model does not see "
-            f"the rest; the first is in {row_of_table(cut[0])}. Shorten them, or train with a larger data.max_tokens."
+            f"the rest; the first is in {table.place(cut[0])}. Shorten them, or train with a larger data.max_tokens."
         )
 
     def source(self, location: Location, reading: Reading, fitted: Fitted, encode: bool) -> TokenSource:
         tokens = self.tokens(location, reading, fitted)
         if cut := self.news_of_cuts(reading, fitted, tokens):
             warnings.warn(cut, CutTextsWarning, stacklevel=2)
-        return TokenSource(tokens, np.arange(len(reading)), self.tokenizer.pad_token_id, row_of_table)
+        return TokenSource(tokens, np.arange(len(reading)), self.tokenizer.pad_token_id, location.place or row_of_table)
 
     def arguments(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """What the tokenizer would give the model for these rows."""

@@ -1,12 +1,13 @@
 """The prediction workload within a rank. A step is a row, and the checkpoint is the files that have been written."""
 
+import itertools
 import math
 import os
 import resource
 import shutil
 import time
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -23,37 +24,47 @@ from paceline_trainers.data.inference import Fetched
 from paceline_trainers.engine.errors import PeerLostError
 from paceline_trainers.inference.predicting import BatchPrediction
 from paceline_worker import messages
+from paceline_worker.inputs.served import ServedFiles
 from paceline_worker.messages import Ended
 from paceline_worker.processes import Rank
 from paceline_worker.workloads.training import ChannelReporter, ending_for, join_group
 
 FILE_ROWS, FILE_BYTES = 1 << 17, 32 << 20
 PROGRESS_SECONDS = 0.5
+MOST_WARNINGS = 50
 FOLDER = "predictions"
 
 
 def predict(rank: Rank) -> Ended:
     launch, spec = rank.launch, PredictSpec.model_validate(rank.launch.spec)
     data, wanted, reporter = launch.datasets["data"], spec.predict, ChannelReporter(rank)
-    dataset = Fetched(Location(data.name, data.cache, data.files, launch.limits, frugal=True), reporter.alive)
+    ranged = ServedFiles(data.streamed) if data.streamed else None
+    dataset = Fetched(Location(data.name, data.cache, data.files, launch.limits, True, ranged), reporter.alive)
     assert launch.warm_start
     try:
         group = join_group(rank)
         base = launch.datasets[BASE].files if BASE in launch.datasets else None
         model = load(launch.warm_start, trust_code=wanted.trust_code, base=base)
-        with ExitStack() as stack:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UnknownValuesWarning)
-                opening = model.batch_prediction(dataset, wanted.keep, group, wanted.max_new_tokens)
-                prediction = stack.enter_context(opening)
-            ours = () if launch.resume else (UnknownValuesWarning, CutTextsWarning)
-            for warning in (each for each in caught if each.category in ours):
-                reporter.event("warning", str(warning.message))
-            return _Predicting(rank, spec, prediction, reporter).run()
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", UnknownValuesWarning)
+            warnings.showwarning = _teller(reporter, 0 if launch.resume else MOST_WARNINGS)
+            with model.batch_prediction(dataset, wanted.keep, group, wanted.max_new_tokens) as prediction:
+                return _Predicting(rank, spec, prediction, reporter).run()
     except (DataError, CheckpointError, SpecError) as error:
         return Ended(outcome=Outcome.FAILED, error_kind="data", message=str(error))
     except PeerLostError as error:
         return ending_for(error, rank.number)
+
+
+def _teller(reporter: ChannelReporter, most: int) -> Callable[..., None]:
+    """Makes events of the first warnings about the data. Each piece of a streamed dataset may bring more."""
+    told = itertools.count()
+
+    def tell(message: Warning | str, category: type[Warning], *_: object) -> None:
+        if category in (UnknownValuesWarning, CutTextsWarning) and next(told) < most:
+            reporter.event("warning", str(message))
+
+    return tell
 
 
 class _Predicting:
@@ -61,6 +72,7 @@ class _Predicting:
         self._rank, self._spec, self._prediction, self._reporter = rank, spec, prediction, reporter
         self._resumed = resumed = rank.launch.resumed
         self._row = self._written = resumed.step
+        self._last_saved: list[Path] = []
         self._pending: list[NumpyArray] = []
         self._files, self._saves = dict(resumed.files), 0
         self._folder = rank.launch.scratch / FOLDER
@@ -121,7 +133,7 @@ class _Predicting:
                 raise DataError(f"the predictions would take over {MAX_FILES:,} files; split the dataset")
             self._folder.mkdir(exist_ok=True)
             path = self._folder / f"part-{self._written:012}.parquet"
-            self._prediction.write(path, self._written, np.concatenate(self._pending))
+            self._prediction.write(path, np.concatenate(self._pending))
             self._files[f"{FOLDER}/{path.name}"] = StoredFile.of(path)
         self._pending, self._written = [], self._row
 
@@ -132,6 +144,10 @@ class _Predicting:
             return
         (folder := launch.checkpoints / f"save-{self._saves}").mkdir()
         if self._rank.number == 0:  # those of earlier attempts are stored already
+            # The worker deletes the latest save only once it has stored it, and its files then need no more room.
+            for path in () if (launch.checkpoints / f"save-{self._saves - 1}").exists() else self._last_saved:
+                path.unlink()
+            self._last_saved = list(self._folder.iterdir())
             shutil.copytree(self._folder, Path(folder, FOLDER), copy_function=os.link)
         shard = messages.ShardOfCheckpoint(serial=self._saves, untouched=[])
         files = self._files if self._rank.number == 0 else {}

@@ -2,11 +2,9 @@
 
 import json
 import math
-import multiprocessing
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +17,7 @@ from paceline.formats.files.streams import DataError, naming
 from paceline.formats.rules import RULES, Since
 from paceline.formats.shards import is_image
 from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray, mapped, npy_writer
+from paceline_trainers.data.forked import MAX_PROCESSES, Forked
 from paceline_trainers.data.images.labels import folder_labels, shard_labels
 from paceline_trainers.data.images.pixels import Window as Window
 from paceline_trainers.data.images.pixels import as_seen, deep_colours, is_deep_grey, lower_tiles, white_of, window_for
@@ -29,7 +28,6 @@ KEPT_SIDE = 128
 """Images that are all of one size, and no larger than this, keep it."""
 DEFAULT_SIDE = 64
 IMAGES_A_TASK = 32
-MAX_PROCESSES = 16
 
 # Not all that Pillow has: some of the others start another program to read a file.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
@@ -57,10 +55,15 @@ class Images:
     names: list[str]
     others: list[str]
     """The files that are not images."""
-    window: Window | None
-    """If the images have more than 8 bits and use their range oddly, the values that became black and white."""
+    decoder: "ImageDecoder"
+    """It decodes further images as these were."""
     samples: Samples | None = None
     """If the images lie in shards."""
+
+    @property
+    def window(self) -> Window | None:
+        """If the images have more than 8 bits and use their range oddly, the values that became black and white."""
+        return self.decoder.window
 
     def labels(self, required: bool, partial: bool, rules: int = RULES) -> Decoded | None:
         if not self.samples:
@@ -106,7 +109,6 @@ def read_images(
             (folder / "usual.json").write_text(json.dumps(images.usual(decoder)))
 
     def decode(folder: Path) -> None:
-        fitted = replace(decoder, size=shape, channels=channels or usual_channels, window=chosen, resize=resize)
         with reader() as images:
             try:
                 images.write(folder, replace(fitted, guessed=not channels), alive)
@@ -119,9 +121,11 @@ def read_images(
     usual_size, usual_channels, usual_window = json.loads((location.decoded(key, look) / "usual.json").read_text())
     shape = size or (usual_size[0], usual_size[1])
     chosen = usual_window and (usual_window[0], usual_window[1]) if window == "auto" else window
+    fitted = replace(decoder, size=shape, channels=channels or usual_channels, window=chosen, resize=resize)
     folder = location.decoded([*key, shape, channels, chosen, *([resize.key] if resize else [])], decode)
     names, others = json.loads((folder / "names.json").read_text())
-    return Images(Decoded(mapped(folder / "pixels.npy"), origin), names, others, chosen, samples)
+    pixels = mapped(folder / "pixels.npy")
+    return Images(Decoded(pixels, origin), names, others, replace(fitted, channels=pixels.shape[3]), samples)
 
 
 @dataclass(frozen=True)
@@ -208,13 +212,13 @@ class _Reader:
     def write(self, folder: Path, decoder: ImageDecoder, alive: Alive) -> None:
         tasks, shape = range(0, len(self._images), IMAGES_A_TASK), (len(self._images), *decoder.size, decoder.channels)
         # Processes, as most of the time for a small image is Python's. They inherit the open zip with its index.
-        count, work = min(len(tasks), MAX_PROCESSES, os.cpu_count() or 1), partial(self._pixels, decoder)
+        count = min(len(tasks), MAX_PROCESSES, os.cpu_count() or 1)
         with (
-            ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _inherited.append, (work,)) as pool,
+            closing(Forked(partial(self._pixels, decoder), count)) as pool,
             npy_writer(folder / "pixels.npy", shape, np.uint8, self._origin) as file,
         ):
             for start in range(0, len(tasks), step := 8 * count):  # a few at a time, to keep memory bounded
-                for block in pool.map(_work, tasks[start : start + step]):
+                for block in pool.map(tasks[start : start + step]):
                     file.write(block)
                     alive()
         (folder / "names.json").write_text(json.dumps([[name for name, _ in self._images], self._others]))
@@ -227,10 +231,3 @@ class _Reader:
 def _load_upright(image: Image.Image) -> None:
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
-
-
-_inherited: list[Callable[[int], bytes]] = []
-
-
-def _work(first: int) -> bytes:
-    return _inherited[0](first)

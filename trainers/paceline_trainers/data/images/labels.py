@@ -71,12 +71,14 @@ def holds_classes(layout: ShardLayout, columns: list[str], values: Sequence[Any]
     return named and not any(isinstance(each, list | dict) for each in values)
 
 
-def field_classes(values: Sequence[Any], are_names: bool, origin: str, names: Sequence[str], partial: bool) -> Decoded:
+def field_classes(
+    values: Sequence[Any], are_names: bool, origin: str, names: Sequence[str], partial: bool, unlabelled: str = "-1"
+) -> Decoded:
     """Unless they are `partial`, the rows with no class are left out."""
     words = np.array(["" if each is None else str(each) for each in values], str)
-    found = Decoded(words, origin, place=names.__getitem__, coded=True)
+    found = Decoded(words, origin, place=names.__getitem__, are_classes=True)
     if not partial:
-        found = found.only((words != "") & (are_names | (words != "-1")))
+        found = found.only((words != "") & (are_names | (words != unlabelled)))
     distinct = np.unique(found.values).tolist()
     are_numbers = not are_names and all(re.fullmatch(r"-1|0|[1-9][0-9]{0,17}", each) for each in distinct)
     return replace(found, values=found.values.astype(np.int64)) if are_numbers else found
@@ -106,8 +108,8 @@ def metadata_among(others: list[str], origin: str) -> str | None:
     return found[0] if found else None
 
 
-def rows_of_images(table: Table, names: list[str], origin: str) -> NumpyArray:
-    """For each image, its row of the metadata, or -1."""
+def rows_of_images(table: Table, names: list[str], origin: str, are_all: bool) -> NumpyArray:
+    """For each image, its row of the metadata, or -1. Unless they `are_all`, it may name others too."""
     column = column_finder(table.columns)(FILE_NAME)
     assert column
     folder, places = table.file[: table.file.rfind("/") + 1], {name: at for at, name in enumerate(names)}
@@ -119,6 +121,8 @@ def rows_of_images(table: Table, names: list[str], origin: str) -> NumpyArray:
     for row, word in enumerate(words[each] for each in codes):
         path = unicodedata.normalize("NFC", word).replace("\\", "/").removeprefix("./")
         if (image := places.get(folder + path, by_ending.get(path))) is None:
+            if not are_all:
+                continue
             advice = f"correct its {FILE_NAME}, which is relative to {table.file}, or remove the row"
             raise DataError(
                 f'{table.file}: row {row + 1} names "{word[:200]}", and {origin} has no such image; {advice}'

@@ -74,13 +74,14 @@ def read_samples(
     if not layout:
         return None
     image = choose_image(layout, data) if layout.images else None
-    is_one_tar = len(location.files) == 1 and not layout.is_parquet and bool(shard_files(location.files))
+    is_zip = not (location.shards or shard_files(location.files))
+    is_one_tar = len(location.files) == 1 and not (is_zip or layout.is_parquet or location.shards)
     if is_one_tar and rules < Since.SHARDS:
         return None
 
     def write(folder: Path) -> None:
         others: list[str] = []
-        with location.tree(location.is_archive() and not is_one_tar, alive) as tree:
+        with location.tree(is_zip, alive) as tree:
             Samples.write(folder, _all_samples(location, tree, layout, image, others), others, alive)
 
     samples = Samples(location.decoded(["samples", sorted(location.files), image], write), layout)
@@ -97,17 +98,24 @@ def _all_samples(
     image: str | None,
     others: list[str],
 ) -> Iterator[Sample]:
-    for name in shard_files(tree):
+    before = 0
+    for name in tree if location.shards else shard_files(tree):
         with naming(name, pa.ArrowException), tree[name]() as file:
             if layout.is_parquet:
                 assert image
                 shard = parquet.ParquetFile(file)
                 columns = [each for each in shard.schema_arrow.names if each == image or each in layout.columns]
-                yield from parquet_samples(name, shard.iter_batches(ROWS_AT_ONCE, columns=columns), layout, image)
+                place = partial(_place, location, name, before)
+                yield from parquet_samples(shard.iter_batches(ROWS_AT_ONCE, columns=columns), layout, image, place)
+                before += shard.metadata.num_rows
             else:
                 tar = TarSamples(name, layout, image, location.limits)
                 yield from tar.read(gunzipped(file))
                 others += tar.others
+
+
+def _place(location: Location, file: str, before: int, row: int) -> str:
+    return location.place(before + row) if location.place else f"row {row + 1} of {file}"
 
 
 def fields_as_table(location: Location, rows: list[dict[str, Any]], options: TableOptions, alive: Alive) -> Table:

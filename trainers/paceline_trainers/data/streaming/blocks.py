@@ -1,17 +1,17 @@
 """Decodes blocks ahead of their use, once for all of a worker's ranks."""
 
-import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from paceline.formats.files.ranged import RangedFiles
 from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.forked import Forked
 from paceline_trainers.data.streaming.block_cache import HandedOn, key_of
 from paceline_trainers.data.streaming.index import Block, Index
 from paceline_trainers.data.streaming.records import KEPT, Records, array_of, deserialized, serialized
@@ -21,19 +21,6 @@ Decode = Callable[[RangedFiles, Block], Records]
 THREADS = 4
 MAPPED_WINDOWS = 3
 """With a cache of fewer windows, a rank holds its blocks in its own memory."""
-
-_inherited: tuple[Decode, RangedFiles]
-
-
-def _begin(decode: Decode, files: RangedFiles) -> None:
-    global _inherited
-    _inherited = decode, files
-    torch.set_num_threads(1)  # a pool of threads does not survive a fork
-
-
-def _work(block: Block) -> Records:
-    decode, files = _inherited
-    return decode(files, block)
 
 
 class DecodedBlocks:
@@ -45,11 +32,7 @@ class DecodedBlocks:
         """`key` is JSON that stands for all that decides what `decode` gives. `processes` suit Python-bound work."""
         self.index, self._files, self._decode = index, HandedOn(files, keeps=False), decode
         self._key, self._mapped = key_of(files.listing.sha256, key), files.cache_bytes // (MAPPED_WINDOWS * lanes)
-        self._processes = None
-        if processes:
-            context = multiprocessing.get_context("fork")
-            self._processes = ProcessPoolExecutor(processes, context, _begin, (decode, self._files))
-            self._processes.submit(int).result()  # they are forked now, as later they would inherit the threads' locks
+        self._processes = Forked(partial(decode, self._files), processes) if processes else None
         self._threads = ThreadPoolExecutor(max(THREADS, processes), "blocks")
         self._held: dict[int, Future[tuple[Records, NumpyArray | None]]] = {}
         self._lock = threading.Lock()
@@ -89,7 +72,7 @@ class DecodedBlocks:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         if self._processes:
-            self._processes.shutdown()
+            self._processes.close()
         self._held = {}
 
     def _get(self, number: int) -> tuple[Records, NumpyArray | None]:
@@ -100,8 +83,7 @@ class DecodedBlocks:
         block, cache = self.index[number], self._files.blocks
         with cache.making(key := key_of(self._key, block)):
             if (stored := cache.get(key, self._mapped)) is None:
-                pool = self._processes
-                made = pool.submit(_work, block).result() if pool else self._decode(self._files, block)
+                made = self._processes(block) if self._processes else self._decode(self._files, block)
                 assert made.num_rows == block.rows
                 cache.put(key, stored := serialized(made))
                 stored = (len(stored) <= self._mapped and cache.get(key, self._mapped)) or stored

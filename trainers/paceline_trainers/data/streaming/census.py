@@ -15,7 +15,7 @@ import pyarrow as pa
 from paceline.formats.files.streams import DataError
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.opening import partition_of
-from paceline_trainers.data.cache import Alive, Location
+from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray
 from paceline_trainers.data.streaming import lines, parquet
 from paceline_trainers.data.streaming.block_cache import key_of
 from paceline_trainers.data.streaming.index import READERS, stored_once
@@ -31,8 +31,7 @@ from paceline_trainers.data.targets import MAX_CLASSES, Target, labels_of
 def complete(target: Target, stream: Stream, sample: Location, options: TableOptions, alive: Alive) -> None:
     """Add the classes that the sample lacks. `options` are those that a block is read with."""
     name = target.name
-    found = stored_once(stream.location, f"classes-{key_of(name)}", lambda: _cells(stream, name), alive)
-    if not (cells := json.loads(found)):
+    if not (cells := cells_of(stream, name, alive)):
         return
     # A cell that cannot be a class is refused when training meets it, as its row is known then.
     with tempfile.TemporaryDirectory(dir=sample.cache) as folder, suppress(DataError):
@@ -40,26 +39,35 @@ def complete(target: Target, stream: Stream, sample: Location, options: TableOpt
         lines.write_lines(rows, [name], path := Path(folder, "cells"))
         table = read_table(replace(sample, cache=Path(folder), files={lines.PIECE: path}), options)
         read = read_target(table, [name], target.separator, False, sample.limits.max_categories)
-        counts = np.array([count for _, count in cells])[
-            np.arange(len(read.values)) if read.rows is None else read.rows
-        ]
-        labels: list[Any] = list(read.names) if target.separator else labels_of(read).tolist()
-        find, known = (
-            label_finder(list(map(str, target.classes))),
-            dict(zip(target.classes, target.counts, strict=True)),
-        )
-        new, spelled = Counter[Any](), dict[str, Any]()
-        for label, count in zip(labels, (counts @ read.values if target.separator else counts).tolist(), strict=True):
-            if find(str(label)) is None:
-                new[spelled.setdefault(spelling(str(label)), label)] += count
-        if new:
-            are_words = any(isinstance(label, str) for label in (*known, *new))
-            whole = {str(label) if are_words else label: count for label, count in (known | new).items()}
-            target.classes, target.counts = sorted(whole), [whole[label] for label in sorted(whole)]
+        add_classes(target, read, np.array([count for _, count in cells]))
+
+
+def add_classes(target: Target, read: Decoded, counts: NumpyArray, exact: bool = False) -> None:
+    """`counts` has the rows that each of those that were `read` stands for. `exact` keeps spellings apart."""
+    counts = counts[np.arange(len(read.values)) if read.rows is None else read.rows]
+    labels: list[Any] = list(read.names) if target.separator else labels_of(read).tolist()
+    known, found = dict(zip(target.classes, target.counts, strict=True)), Counter[Any]()
+    find = {str(each): 0 for each in known}.get if exact else label_finder(list(map(str, known)))
+    for label, count in zip(labels, (counts @ read.values if target.separator else counts).tolist(), strict=True):
+        found[label] += count
+    new, spelled = Counter[Any](), dict[str, Any]()
+    for label, count in found.items():
+        if find(str(label)) is None:
+            new[label if exact else spelled.setdefault(spelling(str(label)), label)] += count
+    if new:
+        are_words = any(isinstance(label, str) for label in (*known, *new))
+        whole = {str(label) if are_words else label: count for label, count in (known | new).items()}
+        target.classes, target.counts = sorted(whole), [whole[label] for label in sorted(whole)]
+
+
+def cells_of(stream: Stream, name: str, alive: Alive) -> list[tuple[str, int]]:
+    """The column's distinct cells in JSON, each with its number of rows. There are none if there are too many."""
+    return list(
+        json.loads(stored_once(stream.location, f"classes-{key_of(name)}", lambda: _cells(stream, name), alive))
+    )
 
 
 def _cells(stream: Stream, name: str) -> bytes:
-    """The column's distinct cells in JSON, each with its number of rows. There are none if there are too many."""
     found, index, done = Counter[str](), stream.index, 0
     with ThreadPoolExecutor(READERS, "census") as pool:
         for at in range(0, len(index), 16 * READERS):

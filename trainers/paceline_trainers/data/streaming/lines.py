@@ -3,18 +3,22 @@
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from paceline.formats.files.ranged import ListedFile, RangedFiles
 from paceline.formats.files.streams import BLOCK_BYTES, DataError, gunzipped, naming
 from paceline.formats.limits import Limits
 from paceline.formats.tables.json_rows import MAX_LINE_CHARACTERS, keys_of
 from paceline.formats.tables.opening import partition_of
+from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.streaming.blocks import THREADS
-from paceline_trainers.data.streaming.index import Block, scan_files
+from paceline_trainers.data.streaming.index import Block, Index, scan_files
 from paceline_trainers.data.streaming.parquet import table_numbers
 from paceline_trainers.data.streaming.stream import Picks, StreamFormat
 
@@ -23,10 +27,12 @@ MAX_UNPACKED_BYTES = 1 << 30
 PIECE = "rows.jsonl"
 _SPACE = b" \t\r\n\x1a\xef\xbb\xbf"
 _EMPTY = re.compile(rb"(?m)^[ \t\r\x1a\xef\xbb\xbf]*(\{\s*\})?[ \t\r]*$")
+_BLANK = re.compile(rb"\n[ \t\r\x1a\xef\xbb\xbf]*(?=\n)")
 
 
 def scan(files: RangedFiles, block_bytes: int, extra: dict[str, Any]) -> Iterator[Block]:
-    """It reads each file once, to count its lines."""
+    """It reads each file once, to count its lines, and those that are blank in each block."""
+    blank = extra["blank"] = Counter[str]()
 
     def blocks(number: int, file: ListedFile) -> Iterator[Block]:
         with naming(file.name), files.open(file, BLOCK_BYTES) as stored:
@@ -38,6 +44,9 @@ def scan(files: RangedFiles, block_bytes: int, extra: dict[str, Any]) -> Iterato
                     raise ValueError("to be streamed, it must be in UTF-8, with one object on each line")
                 if not text.endswith(b"\n") and stream.read(1):
                     raise ValueError(f"it has a line of over {MAX_LINE_CHARACTERS:,} characters")
+                lines = b"\n" + (text.removesuffix(b"\n") if is_packed else text.rstrip(_SPACE)) + b"\n"
+                if count := len(_BLANK.findall(lines)):
+                    blank[f"{number} {0 if is_packed else start}"] += count
                 if not is_packed and text.strip(_SPACE):
                     yield Block(number, start, start + len(text), first, text.rstrip(_SPACE).count(b"\n") + 1)
                 start, first = start + len(text), first + text.count(b"\n") + (not text.endswith(b"\n"))
@@ -47,6 +56,16 @@ def scan(files: RangedFiles, block_bytes: int, extra: dict[str, Any]) -> Iterato
                 yield Block(number, 0, file.size, 0, first)
 
     return scan_files(files, table_numbers(files), blocks)
+
+
+def blank_lines(index: Index) -> NumpyArray:
+    """How many each block has."""
+    blank, blocks = index.extra.get("blank"), map(index.__getitem__, range(len(index)))
+    return np.array([blank.get(f"{each.file} {each.start}", 0) for each in blocks] if blank else [0] * len(index))
+
+
+def is_blank(line: bytes) -> bool:
+    return not line.strip(_SPACE)
 
 
 def read_block(files: RangedFiles, block: Block) -> list[bytes]:
@@ -64,9 +83,9 @@ def keys_in(name: str, lines: Sequence[bytes], first: int, limits: Limits) -> li
 
 
 def write_lines(lines: Sequence[bytes], keys: Sequence[str], path: Path) -> None:
-    """Each line becomes a row. A last one of gaps, which the reader leaves out, gives the table all these columns."""
+    """An empty line becomes a row with a gap for each key. The reader of tables leaves out those at the end."""
     gaps = json.dumps(dict.fromkeys(keys)).encode()
-    path.write_bytes(_EMPTY.sub(lambda _: gaps, b"\n".join([*lines, b""])))
+    path.write_bytes(_EMPTY.sub(lambda _: gaps, b"\n".join(lines)))
 
 
 def with_folders(name: str, lines: list[bytes]) -> list[bytes]:

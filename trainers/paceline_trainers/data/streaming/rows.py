@@ -9,11 +9,16 @@ from torch import nn
 
 from paceline.formats.files.streams import DataError
 from paceline.formats.inspection import stream_format
+from paceline.formats.roles import choose_image
+from paceline.formats.shards import ShardLayout, compressed_tar, is_tar_name, layout_of
 from paceline.spec import JobSpec
 from paceline_trainers.data.cache import Location, NumpyArray
 from paceline_trainers.data.description import Description, Streamed
 from paceline_trainers.data.loading import DataContext
+from paceline_trainers.data.reading import Fitted, takes_images
 from paceline_trainers.data.streaming.blocks import Decode
+from paceline_trainers.data.streaming.image_formats import FOLDER, shard_format
+from paceline_trainers.data.streaming.index import patiently
 from paceline_trainers.data.streaming.lines import JSON_LINES
 from paceline_trainers.data.streaming.parquet import PARQUET
 from paceline_trainers.data.streaming.records import Records
@@ -24,6 +29,8 @@ from paceline_trainers.engine import Batch, Source
 
 FORMATS: dict[str | None, StreamFormat] = {"parquet": PARQUET, "jsonl": JSON_LINES}
 WIDER = 3
+SAMPLED_TEXTS = 10_000
+"""Of a language model's rows, which take long to tokenise and to score."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +59,25 @@ class SampleRows(Protocol):
     def decoding(self, spec: JobSpec, stream: Stream) -> Decoding: ...
 
 
-def format_of(location: Location) -> StreamFormat:
-    assert location.ranged
-    if not (form := FORMATS.get(stream_format([file.name for file in location.ranged.listing]))):
-        raise DataError(f"{location.name} is not in a format that can be streamed; set data.stream to false")
-    return form
+def format_of(location: Location, spec: JobSpec, like: Fitted | None = None) -> StreamFormat:
+    """As the job reads it, or a model that was trained `like` that."""
+    files = location.ranged
+    assert files
+    kind = stream_format(names := [file.name for file in files.listing])
+    if spec.trainer.reads != "rows" and kind in FORMATS:
+        return replace(FORMATS[kind], sample_rows=min(FORMATS[kind].sample_rows, SAMPLED_TEXTS))
+    if spec.trainer.reads == "rows" and kind == "images":
+        return FOLDER
+    if spec.trainer.reads == "rows" and kind in ("parquet", "webdataset"):
+        layout = layout_of(names, lambda name: files.open(files.listing[names.index(name)]), location.limits)
+        layout = layout or (ShardLayout() if kind == "webdataset" else None)
+        if layout and takes_images(layout, spec.data, like):
+            return shard_format(layout, choose_image(layout, spec.data) if layout.images else None, location.limits)
+    if kind in FORMATS:
+        return FORMATS[kind]
+    if not kind and (packed := next((name for name in names if is_tar_name(name) and name[-4:] != ".tar"), None)):
+        raise DataError(compressed_tar(packed))
+    raise DataError(f"{location.name} is not in a format that this job can stream; set `stream` to false")
 
 
 def with_samples(spec: JobSpec, context: DataContext) -> DataContext:
@@ -64,7 +85,7 @@ def with_samples(spec: JobSpec, context: DataContext) -> DataContext:
     locations = dict(context.locations)
     for role in ("validation", "test"):
         if (location := locations.get(role)) and location.ranged:
-            stream = Stream(location, format_of(location), 0, context.alive)
+            stream = Stream(location, format_of(location, spec), 0, context.alive)
             locations[role], rows = stream.sample(share=1)
             if len(rows) < stream.index.rows:
                 context.event(f"data.{role} is scored on a sample of {len(rows):,} of its {stream.index.rows:,} rows.")
@@ -76,7 +97,8 @@ class Sampled:
 
     def __init__(self, spec: JobSpec, context: DataContext, data: Description) -> None:
         location, split, began = context.locations["train"], spec.data.split, data.streamed
-        form, seed = format_of(location), spec.seed if not split or split.seed is None else split.seed
+        seed = spec.seed if not split or split.seed is None else split.seed
+        form = patiently(lambda: format_of(location, spec), context.alive)
         self.stream = stream = Stream(location, form, seed, context.alive, began.lanes if began else None)
         sample, self._rows = stream.sample()
         while (

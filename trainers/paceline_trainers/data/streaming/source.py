@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ class StreamSource(CompactSource, OrderedSource):
     ) -> None:
         """`left_out` are rows of the dataset, in order. `collate` runs in threads, on this rank's chunks alone."""
         super().__init__(encoders or {})
-        self.sample, self._stream, self._blocks, self._alive, self._collate = sample, stream, blocks, alive, collate
+        self.sample, self._stream, self._blocks, self._alive, self.collate = sample, stream, blocks, alive, collate
         index = stream.index
         self._counts = index.counts - np.bincount(index.locate(left_out)[0], minlength=len(index))
         self._skips = left_out - np.arange(len(left_out))
@@ -55,7 +55,7 @@ class StreamSource(CompactSource, OrderedSource):
     def __len__(self) -> int:
         return self._stream.index.rows - len(self._skips)
 
-    @property
+    @cached_property
     def widest(self) -> int:
         return int(getattr(self.sample, "widest", 0))
 
@@ -78,7 +78,7 @@ class StreamSource(CompactSource, OrderedSource):
         key = indices.cpu().numpy().tobytes()
         ready = next((each[key] for each in self._ready if key in each), None)
         try:
-            batch = ready() if ready else (self._collate or batch_of)(self.records(indices))
+            batch = ready() if ready else (self.collate or batch_of)(self.records(indices))
         except DataError as error:
             raise TrainingError("data", str(error)) from error
         return Batch({name: send(each.clone(), self._device) for name, each in batch.items()})
@@ -88,13 +88,15 @@ class StreamSource(CompactSource, OrderedSource):
         self._blocks.close()
         self._ahead.shutdown()
         self._collating.shutdown(cancel_futures=True)
+        getattr(self.collate, "close", lambda: None)()
 
     def _rows(self, indices: NumpyArray) -> NumpyArray:
         return np.asarray(indices + np.searchsorted(self._skips, indices, "right"))
 
     def _draw(self, order: Order, drawing: Drawing, number: int) -> Tensor:
         index = self._stream.index
-        length = max(1, min(STRETCH_BATCHES, STRETCH_BYTES * index.rows // max(1, index.bytes * drawing.batch_size)))
+        row_bytes = max(1, index.bytes // index.rows, self.widest)  # an image may decode to far more than it takes
+        length = max(1, min(STRETCH_BATCHES, STRETCH_BYTES // (row_bytes * drawing.batch_size)))
         stretch, at = divmod(number, length)
         if not at or (order, stretch) not in self._stretches:
             end, earlier = max(drawing.expected(), number + 1), self._stretches
@@ -128,10 +130,10 @@ class StreamSource(CompactSource, OrderedSource):
         }
         chunks = [chunk.numpy() for batch in batches.values() for chunk in drawing.own_chunks(batch)]
         records = self._blocks.gather(self._rows(np.concatenate(chunks)))
-        whole, ready = None if self._collate else batch_of(records), Ready()
+        whole, ready = None if self.collate else batch_of(records), Ready()
         for chunk, start in zip(chunks, [0, *_cuts(chunks)], strict=True):
-            if self._collate:
-                ready[chunk.tobytes()] = self._collating.submit(self._collate, records.slice(start, len(chunk))).result
+            if self.collate:
+                ready[chunk.tobytes()] = self._collating.submit(self.collate, records.slice(start, len(chunk))).result
             elif whole is not None:
                 ready[chunk.tobytes()] = partial(whole.chunk, start, start + len(chunk))
         return batches, ready

@@ -1,15 +1,19 @@
 """A streamed dataset with its index, its windows, and the seeded sample that is read before training."""
 
+import itertools
 import json
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from paceline.formats.files.ranged import RangedFiles
 from paceline.formats.limits import Limits
+from paceline.formats.shards import ShardLayout
 from paceline_trainers.data.cache import Alive, Location, NumpyArray
 from paceline_trainers.data.streaming.block_cache import HandedOn
 from paceline_trainers.data.streaming.blocks import Decode, DecodedBlocks
@@ -39,6 +43,10 @@ class StreamFormat:
     sample_rows: int = 100_000
     unit: str = "row"
     """What a message calls a row's place in its file."""
+    place: Callable[[RangedFiles, Block, int], str] | None = None
+    """Names a row of a block, if it is no place in a file."""
+    shards: ShardLayout | None = None
+    """How the images lie, in shards of them."""
 
 
 class Stream:
@@ -63,6 +71,8 @@ class Stream:
         return self.place_in(self.index[number], int(place))
 
     def place_in(self, block: Block, row: int) -> str:
+        if self.form.place:
+            return self.form.place(self.files, block, row)
         return f"{self.form.unit} {block.first + row + 1} of {self.files.listing[block.file].name}"
 
     def decoded(self, decode: Decode, key: object, processes: int = 0) -> DecodedBlocks:
@@ -82,20 +92,27 @@ class Stream:
         numbers.sort()
         picks = [(index[each], self._runs(each, wanted / seen)) for each in numbers]
         rows = np.concatenate([index.starts[each] + places for each, (_, places) in zip(numbers, picks, strict=True)])
-
-        def write(folder: Path) -> None:
-            (folder / "files").mkdir()
-            files = self.files if self.files.is_local else HandedOn(self.files, keeps=True)
-            names = self.form.write(files, picks, folder / "files", self.location.limits)
-            (folder / "names.json").write_text(json.dumps(list(names)))
-
-        key = ["sample", self.form.name, self.files.listing.sha256, self._seed, numbers, wanted]
-        folder = patiently(lambda: self.location.decoded(key, write), self._alive)
-        files = {name: folder / "files" / name for name in json.loads((folder / "names.json").read_text())}
-        place = lambda row: self.name_of(int(rows[row]))  # noqa: E731
+        files = self.files if self.files.is_local else HandedOn(self.files, keeps=True)
+        key = ["sample", self.form.name, self.files.listing.sha256, self._seed, numbers, wanted, bool(self.form.shards)]
+        folder = patiently(lambda: self.location.decoded(key, partial(self.write_part, files, picks)), self._alive)
         name = self.name if len(rows) == index.rows else f"the sample of {self.name}"
-        sample = replace(self.location, name=name, cache=folder, files=files, ranged=None, place=place)
-        return replace(sample, whole_rows=index.rows), rows
+        return replace(self.part(picks, folder), name=name, whole_rows=index.rows), rows
+
+    def write_part(self, files: RangedFiles, picks: Picks, folder: Path) -> None:
+        (folder / "files").mkdir()
+        names = self.form.write(files, picks, folder / "files", self.location.limits)
+        (folder / "names.json").write_text(json.dumps(list(names)))
+
+    def part(self, picks: Picks, folder: Path) -> Location:
+        """The ordinary dataset that `write_part` has made of these rows."""
+        files = {name: folder / "files" / name for name in json.loads((folder / "names.json").read_text())}
+        starts = list(itertools.accumulate((len(rows) for _, rows in picks), initial=0))
+
+        def place(row: int) -> str:
+            block, rows = picks[at := min(bisect_right(starts, row), len(picks)) - 1]
+            return self.place_in(block, int(rows[min(row - starts[at], len(rows) - 1)]))
+
+        return replace(self.location, cache=folder, files=files, ranged=None, place=place, shards=self.form.shards)
 
     def _runs(self, number: int, share: float) -> NumpyArray:
         """This share of a block's rows, in runs at even distances."""

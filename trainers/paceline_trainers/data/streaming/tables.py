@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,9 @@ def is_clustered(spec: JobSpec, sample: Location, blocks: NumpyArray, context: D
     names, used, targets = [name for name, each in table.columns.items() if not each.within], list[str](), list[str]()
     for view in spec.data.by_view():
         chosen = choose_columns(names, view, "train", spec.trainer.labels)
-        features = choose_features(table, chosen, grouped=bool(view.split and view.split.group))[0]
-        used += [name for name in features if table.columns[name].kind == "category"]
+        with suppress(DataError):  # its only feature may be prose, which is found later
+            features = choose_features(table, chosen, grouped=bool(view.split and view.split.group))[0]
+            used += [name for name in features if table.columns[name].kind == "category"]
         targets = chosen.targets if spec.trainer.labels != "partial" else []
     for name in (*targets, *used):
         values = np.array(table.values[:, table.positions[name]])
@@ -89,7 +91,7 @@ class TableBlocks:
             [str(sample.cache), sides.held_out.tolist(), sides.split.model_dump()],
         ]
 
-    def inputs(self, name: str, fitted: TableInputs, table: Table, location: Location) -> dict[str, Any]:
+    def inputs(self, name: str, fitted: TableInputs, table: Table) -> dict[str, Any]:
         """A view's columns of the records."""
         values, picker = fitted.conform(table)
         return {name: picker(values).numpy()}
@@ -106,7 +108,7 @@ class TableBlocks:
                 return self._records(replace(location, files={parquet.piece_name(files, block): path}), block.rows)
             found = lines.with_folders(name, lines.read_block(files, block))
             keys = [name for name, each in self._table.columns.items() if not each.within]
-            lines.write_lines(found, keys, path := Path(folder, "rows"))
+            lines.write_lines([*found, b""], keys, path := Path(folder, "rows"))
             try:
                 return self._records(replace(location, files={lines.PIECE: path}), block.rows)
             except DataError:
@@ -126,7 +128,7 @@ class TableBlocks:
         tables = [read_table(location, self._options(view, self._ties)) for view in range(len(self._fitted))]
         columns: dict[str, Any] = {}
         for name, fitted, table in zip(VIEWS, self._fitted, tables, strict=False):
-            columns |= self.inputs(name, fitted, table, location)
+            columns |= self.inputs(name, fitted, table)
         table = tables[0]
         kept = ~self._ties.withheld(table)
         if self._target:

@@ -40,6 +40,12 @@ class _TextTable(TableFormat):
 
 def read_records(location: Location, data: DataSpec, columns: Collection[str], rules: int = RULES) -> Iterator[Placed]:
     """Each row with its place, such as "chats.jsonl, line 3". A table has some of `columns`."""
+    records = _records(location, data, columns, rules)
+    place = location.place
+    return ((place(at), row) for at, (_, row) in enumerate(records)) if place else records
+
+
+def _records(location: Location, data: DataSpec, columns: Collection[str], rules: int) -> Iterator[Placed]:
     if not location.files:
         raise DataError(f"{location.name} holds arrays, and a language model reads text")
     form = _TextTable(columns=data.columns, sheet=data.sheet, known=list(columns), rules=rules)

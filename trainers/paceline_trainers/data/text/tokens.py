@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.streaming.records import Records, array_of
+from paceline_trainers.data.streaming.source import StreamSource
 from paceline_trainers.engine import Batch, Rows, Run
 from paceline_trainers.engine.batches import send
 
@@ -80,6 +83,32 @@ class TokenSource:
         return Batch({name: send(each, self._device) for name, each in batch.items()})
 
 
+def token_columns(rows: Sequence[Sequence[TokenRow]]) -> dict[str, Any]:
+    """For the records of a streamed block, each of which gives any number of sequences."""
+    sequences = [np.array(each, np.int32).T.ravel() for row in rows for each in row]
+    ends = np.cumsum([0, *map(len, sequences)])
+    flat = pa.LargeListArray.from_arrays(ends, np.concatenate([np.zeros(0, np.int32), *sequences]))
+    return {"tokens": pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, rows)]), flat)}
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Collates streamed records that have `token_columns`, with a row for each of their sequences."""
+
+    pad: int
+
+    def source(self, records: Records, place: Callable[[int], str]) -> TokenSource:
+        sequences, owners = records["tokens"].flatten(), records["tokens"].value_parent_indices().to_numpy()
+        starts = np.cumsum([0, *sequences.value_lengths().to_numpy() // 2])
+        tokens = Tokens(sequences.flatten().to_numpy().reshape(-1, 2), starts)
+        targets = torch.tensor(array_of(records["targets"])) if "targets" in records.schema.names else None
+        return TokenSource(tokens, np.arange(len(sequences)), self.pad, lambda at: place(owners[at]), targets)
+
+    def __call__(self, records: Records) -> Batch:
+        source = self.source(records, str)
+        return source.fetch(torch.arange(len(source)))
+
+
 def by_length(tokens: Tokens, rows: NumpyArray) -> NumpyArray:
     """Rows that are only scored go longest first, so that their chunks need little padding."""
     return rows[np.argsort(-tokens.lengths[rows], kind="stable")]
@@ -88,6 +117,11 @@ def by_length(tokens: Tokens, rows: NumpyArray) -> NumpyArray:
 def draw_by_length(run: Run) -> Rows:
     """The next batch, with rows of like length in each chunk. That changes the padding, and not the gradient."""
     drawn = run.draw()
+    if isinstance(stream := drawn.source, StreamSource) and isinstance(stream.collate, Padding):
+        rows = drawn.indices
+        source = stream.collate.source(stream.records(rows), lambda at: stream.name_of(int(rows[at])))
+        source.to(run.device)
+        drawn = Rows.of(source)
     if not isinstance(drawn.source, TokenSource):
         return drawn
     lengths = drawn.source.lengths[drawn.indices]
