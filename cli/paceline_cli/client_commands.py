@@ -59,6 +59,9 @@ def submit(
     with display.saying_warnings():
         job = (client.dry_run if dry_run else client.submit)(spec, overrides=overrides)
     print_json(job) if as_json or dry_run else print(job["id"])
+    if not dry_run and job["state"] == State.FAILED:
+        say(f"Failed ({job['error']['kind']}): {job['error']['message']}", style="red")
+        raise typer.Exit(1)
 
 
 def check(

@@ -144,6 +144,13 @@ def profile(job: Json) -> dict[str, str]:
     }
 
 
+def _datasets_of(spec: Json) -> dict[str, str]:
+    """Each id stands for one version."""
+    data = {role: spec.get("data", {}).get(role) for role in ("train", "validation", "test")}
+    named = data | {"input": spec.get("predict", {}).get("data")} | spec.get("inputs", {})
+    return {name: each if isinstance(each, str) else each["dataset"] for name, each in named.items() if each}
+
+
 def print_job(job: Json) -> None:
     from paceline.spec.decisions import Decision  # the spec's schema is slow to import
 
@@ -155,6 +162,7 @@ def print_job(job: Json) -> None:
         "sweep": job.get("sweep"),
         "command": command if isinstance(command := job["spec"].get("command", ""), str) else shlex.join(command),
         "commit": (git := job["spec"].get("git")) and git["commit"] + (", with changes" if git["dirty"] else ""),
+        "data": ", ".join(f"{name} {dataset}" for name, dataset in _datasets_of(job["spec"]).items()),
         "packages": " ".join(job.get("packages", ())),
         "owner": job["owner"],
         "project": job.get("project"),

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import IO, NamedTuple
 
@@ -17,11 +17,12 @@ from paceline.states import Outcome
 from paceline_control import vetting
 from paceline_control.services import Services
 from paceline_control.storage import Storage
-from paceline_control.store.contents import garbage, indexes, inputs, pretrained
+from paceline_control.store.contents import garbage, indexes, inputs, pretrained, reading
 from paceline_control.store.contents.datasets import is_versioned, listing_key
 from paceline_control.store.database import DatabaseDownError
 from paceline_control.store.models import Dataset
 from paceline_control.store.queue.attempts import Claim
+from paceline_control.store.queue.lifecycle import find_job
 
 FENCE_SECONDS = 5.0
 """Objects are read and written in many calls. For so long, they share one check of the ticket."""
@@ -61,6 +62,10 @@ class StorePlane(ControlPlane):
         self._services.workers.set_faulty(worker_id, reasons)
         self._services.scheduler.wake()
 
+    def set_room(self, worker_id: str, disk_bytes: int) -> None:
+        self._services.workers.set_room(worker_id, disk_bytes)
+        self._services.scheduler.wake()
+
     def retire(self, worker_id: str) -> None:
         self._services.workers.retire(worker_id)
 
@@ -87,6 +92,7 @@ class StorePlane(ControlPlane):
         with self._database.read() as session:
             if not (found := inputs.find(session, ticket.job_id, field)):
                 return None
+            document = find_job(session, ticket.job_id).spec
         row, dataset = found
         listing = ListedInput(row.files, size=row.size)
         if dataset:
@@ -95,6 +101,13 @@ class StorePlane(ControlPlane):
             listing = ListedInput(
                 files, dataset.name, dataset.sha256, dataset.by_hash, dataset.source, key, dataset.version, dataset.size
             )
+            spec = parse_job(document)
+            for role in (each for each in spec.uploads() if spec.field_of(each) == field):
+                listing = replace(
+                    listing,
+                    is_streamed=reading.is_streamed(spec, role, dataset),
+                    decoded_bytes=reading.decoded_bytes(spec, role, dataset),
+                )
         reach.inputs[field] = _Readable(row.owner, dataset, {file["key"] for file in listing.files.values()})
         return listing
 

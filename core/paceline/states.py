@@ -24,7 +24,7 @@ LIVE = frozenset(State) - ENDED
 AT_REST = ENDED | {State.PAUSED}
 
 MOVES: dict[State, frozenset[State]] = {
-    State.QUEUED: frozenset({State.RUNNING, State.PAUSED, State.CANCELLED}),
+    State.QUEUED: frozenset({State.RUNNING, State.PAUSED, State.CANCELLED, State.FAILED}),
     State.RUNNING: frozenset({State.STOPPING, State.QUEUED, State.SUCCEEDED, State.FAILED}),
     State.STOPPING: AT_REST | {State.STOPPING, State.QUEUED},
     State.PAUSED: frozenset({State.QUEUED, State.CANCELLED}),

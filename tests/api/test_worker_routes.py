@@ -98,6 +98,7 @@ def calls_on(ticket, key, info):
         "end": at | {"outcome": "failed", "message": "forged", "error_kind": "data"},
         "register": {"worker": asdict(info)},
         "heartbeat": {"worker": asdict(info), "draining": True, "known": [], "seconds": 0},
+        "set_room": {"worker_id": info.id, "disk_bytes": 0},
         "set_faulty": {"worker_id": info.id, "reasons": {0: "forged"}},
     }
 

@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 from paceline_worker.disk import Disk
 
@@ -21,3 +22,20 @@ def test_tidying_spares_the_scratch_of_a_live_attempt(tmp_path):
         Disk(tmp_path, cache_bytes=0).tidy()
         assert folder.exists()
     assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_room_is_made_by_evicting_the_oldest_unused_folders_and_never_in_vain(tmp_path, monkeypatch):
+    def used():
+        return sum(path.stat().st_size for path in tmp_path.rglob("file"))
+
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=500 - used()))
+    disk = Disk(tmp_path, cache_bytes=1000)
+    for age, key in enumerate(("newer", "older", "own", "held")):
+        with disk.cached(key) as folder:
+            (folder / "file").write_bytes(bytes(100))
+        os.utime(f"{folder}.lock", (9 - age, 9 - age))
+    disk.tidy()
+    with disk.cached("held"):
+        assert (disk.room, disk.make_room(501, ("own",)), len(disk.keys())) == (500, 500, 4)
+        assert (disk.make_room(250, ("own",)), set(disk.keys())) == (300, {"newer", "own", "held"})
+        assert (disk.make_room(450, ("own",)), set(disk.keys())) == (400, {"own", "held"})

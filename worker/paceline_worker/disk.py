@@ -16,6 +16,9 @@ from typing import IO
 
 from paceline.locks import locked
 
+WAITING = "waiting"
+"""A file in the scratch folder of an attempt that waits for room. Two such must not wait for each other."""
+
 
 def open_within(folder: Path, name: str) -> IO[bytes]:
     """Open a plain file in a folder that a job can write to, and so could swap for a link at any moment."""
@@ -160,8 +163,9 @@ class Disk:
         return shutil.disk_usage(self._cache).free + held
 
     def is_shared(self, own: Path | None = None) -> bool:
-        """Whether any attempt has scratch space, other than that with the folder `own`."""
-        return any(lock.with_suffix("") != own for lock in self._scratch.glob("*.lock"))
+        """Whether an attempt holds space that will come free, other than that with the scratch folder `own`."""
+        folders = (lock.with_suffix("") for lock in self._scratch.glob("*.lock"))
+        return any(folder != own and not (folder / WAITING).exists() for folder in folders)
 
     def _oldest_first(self) -> dict[Path, int]:
         """The cached folders, with their sizes."""

@@ -1,6 +1,7 @@
 """A worker: it holds a lease, takes the attempts that it is offered, and hands them back when it is told to stop."""
 
 import logging
+import math
 import socket
 import threading
 import time
@@ -54,6 +55,7 @@ class WorkerProcess:
         self.replaced: ConflictError | None = None
         Home(settings.home).create()
         disk = Disk(settings.home, settings.cache_bytes)
+        disk.tidy()
         locks = [threading.Lock() for _ in range(self.info.devices)]
         retest_seconds = settings.device_check_seconds
         shared = self.info.devices > len(server.hardware().gpus)
@@ -63,7 +65,7 @@ class WorkerProcess:
             log.error("This worker will run no user code, as %s.", sandbox.fault)
         # One that has the servers' addresses fails such a job instead, as its administrator is to mend the setting.
         runs_own_code = not polls or bool(settings.allow_user_code and not (sandbox and sandbox.fault))
-        self.info = replace(self.info, identity=identity, runs_own_code=runs_own_code)
+        self.info = replace(self.info, identity=identity, runs_own_code=runs_own_code, disk_bytes=disk.room)
         self._context = WorkerContext(
             plane, settings, self.info, server, disk, health, sandbox, options.advertise, locks, stop
         )
@@ -102,8 +104,11 @@ class WorkerProcess:
             return 0.0 if self._attempts else time.monotonic() - self._busy_at
 
     def _tidy(self) -> None:
-        self._context.disk.tidy()
-        purge(self._context.disk, self._plane)
+        (disk := self._context.disk).tidy()
+        purge(disk, self._plane)
+        if not math.isclose(disk.room, self.info.disk_bytes or 0, rel_tol=0.01):
+            self._plane.set_room(self.info.id, disk.room)
+            self.info = replace(self.info, disk_bytes=disk.room)
 
     def _watch_deletions(self) -> None:
         if (deletions := self._plane.deletions()) != self._deletions:

@@ -108,7 +108,7 @@ class Workers:
             )
         )
         with self._database.one_by_one() as connection:
-            renewed = set(connection.execute(renewal.returning(Worker.id, Worker.token)).tuples())
+            renewed = set(map(tuple, connection.execute(renewal.returning(Worker.id, Worker.token))))
         refusals: list[PacelineError | None] = [None] * len(pairs)
         for place, each in ((place, each) for place, each in enumerate(heartbeats) if pairs[place] not in renewed):
             try:
@@ -168,6 +168,10 @@ class Workers:
         """These devices, and no others of the worker, are out of service."""
         with self._database.write() as session:
             session.execute(update(Worker).where(Worker.id == worker_id).values(faulty_devices=reasons))
+
+    def set_room(self, worker_id: str, disk_bytes: int) -> None:
+        with self._database.write() as session:
+            session.execute(update(Worker).where(Worker.id == worker_id).values(disk_bytes=disk_bytes))
 
     def retire(self, worker_id: str) -> None:
         with self._database.write() as session:

@@ -154,6 +154,9 @@ class ControlPlane(Protocol):
     def set_faulty(self, worker_id: str, reasons: dict[Annotated[int, Field(ge=0, lt=1024)], LongText]) -> None:
         """These devices, and no others of the worker, are out of service."""
 
+    def set_room(self, worker_id: str, disk_bytes: int) -> None:
+        """Its `disk_bytes` have changed."""
+
     def retire(self, worker_id: str) -> None: ...
 
     def leave_if_idle(self, worker_id: str) -> bool:

@@ -35,6 +35,6 @@ def remedy(spec: WorkloadSpec) -> str:
     if isinstance(spec, ScriptSpec):
         return f"Register the data in a folder that workers see, give an input in S3 `copy: false`, or add {larger}."
     section = "predict" if spec.kind == "predict" else "data"
-    if getattr(getattr(spec, section, None), "stream", True) is True:
+    if spec.why_not_streamed() or spec.reads_own_data or getattr(spec, section).stream is True:
         return f"Add {larger}."
     return f"Set `{section}.stream: true`, for Parquet, JSON Lines, tars or images, or add {larger}."

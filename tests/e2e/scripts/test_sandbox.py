@@ -31,6 +31,7 @@ def boxed(tmp_path_factory, wheels):
     folder = tmp_path_factory.mktemp("sandboxed")
     settings = {"PACELINE_ALLOW_USER_CODE": "sandboxed", "PACELINE_SANDBOX_PATHS": f"{wheels},{folder}"}
     settings |= {"UV_FIND_LINKS": wheels, "UV_OFFLINE": 1, "PACELINE_TOKEN": "the-services-token"}
+    settings |= {"PACELINE_DATA_ROOTS": tmp_path_factory.getbasetemp()}
     with Embedded(folder, "--devices", 2, "--accelerator", "cpu", **settings) as service:
         yield service
 
@@ -121,6 +122,18 @@ def test_the_worker_follows_no_link_for_a_script_and_inputs_are_read_only(boxed,
     """
     spec = {"command": line, "inputs": {"d": folder_of({"a": "1"}, tmp_path)}, "env": {"LD_PRELOAD": "libm.so.6"}}
     assert output_of(boxed.client, train(boxed.client, spec)["id"]) == {"kept": b"libm.so.6\n"}
+
+
+def test_a_registered_folder_is_read_only_and_shows_neither_its_neighbours_nor_its_hidden_files(boxed, tmp_path):
+    files = {"data/a": "1", "data/.env": "key", "data/.git/config": "key", "blobs/b": "2", "other": "3"}
+    root = folder_of(files, tmp_path)
+    tries = ["touch d/new", "chmod 600 d/a", f"chmod 600 {root}/blobs/b", f"cat {root}/other", f"grep -r key {root}"]
+    line = "; ".join(["cat d/*", *(f"if {each} 2> /dev/null; then echo could {each}; fi" for each in tries)])
+    for expected in ("1", "12"):
+        inputs = {"d": {"dataset": boxed.client.register(f"{root}/data", "boxed")["id"], "at": "d"}}
+        assert log(boxed.client, train(boxed.client, {"command": line, "inputs": inputs})["id"]) == [expected]
+        (root / "data" / "b").unlink(missing_ok=True)
+        (root / "data" / "b").symlink_to("../blobs/b")
 
 
 def test_a_sandboxed_script_keeps_what_it_writes_around_its_code_and_no_link_there_leads_to_the_service(boxed):

@@ -211,10 +211,10 @@ class Preparation:
 
     def _mounts(self, datasets: dict[str, LocalDataset], scratch: Path) -> tuple[set[Path], set[Path]]:
         """What the job may read and write. A folder that is a mount of its own cannot be swapped for a link."""
-        stores = {path for each in datasets.values() for path in each.mounts}
-        if self._spec.unpacks_uploads:
-            code = datasets["code"].mounts if "code" in datasets else []
-            return stores - set(code), {scratch / name for name in ("work", "home", "tmpdir")}
+        is_script = self._spec.unpacks_uploads
+        stores = {path for role, each in datasets.items() for path in each.mounts if not is_script or role != "code"}
+        if is_script:
+            return stores, {scratch / name for name in ("work", "home", "tmpdir")}
         caches = {each.cache for each in datasets.values()} | ({self._kernels} if self._kernels else set())
         return stores, {scratch, scratch / "checkpoints", *caches}
 

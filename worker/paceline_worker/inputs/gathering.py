@@ -24,6 +24,7 @@ from paceline.states import Outcome
 from paceline_worker.attempt.fetching import SAME_STORAGE, Fetcher
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.context import WorkerContext
+from paceline_worker.disk import WAITING
 from paceline_worker.inputs.in_place import FolderInPlace, folder_of, spread
 from paceline_worker.inputs.remote import Meter, RemoteDataset
 from paceline_worker.inputs.serving import DataServer
@@ -131,17 +132,18 @@ class Inputs:
 
     def _await_room(self, needs: dict[str, int]) -> None:
         """What other attempts hold will come free. So the job waits for them, if that would be enough."""
-        disk, total, is_told = self._context.disk, sum(needs.values()), False
+        disk, total, mark = self._context.disk, sum(needs.values()), self._scratch / WAITING
         own = tuple(each.key for each in self._wanted)
         while (found := disk.make_room(total, own)) < total:
             if not disk.is_shared(self._scratch) or total > disk.room:
                 has = f'and the worker "{self._context.info.name}" has room for {shown_bytes(found)}'
                 raise EndedEarlyError(Outcome.UNFIT, f"{room.needed(needs)}, {has}. {room.remedy(self._spec)}")
-            if not is_told:
+            if not mark.exists():
                 self._outbox.event("waiting", f"Waiting for other jobs to free the disk, as {room.needed(needs)}.")
-            is_told = True
+                mark.touch()
             self._check()
             time.sleep(ROOM_SECONDS)
+        mark.unlink(missing_ok=True)
         self._spare_bytes = found - total
 
     @contextmanager

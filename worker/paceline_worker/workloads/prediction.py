@@ -8,6 +8,7 @@ import shutil
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +20,14 @@ from paceline.spec.training.pretrained import BASE
 from paceline.states import Outcome
 from paceline_trainers import UnknownValuesWarning, load
 from paceline_trainers.data.advice import CutTextsWarning
-from paceline_trainers.data.cache import Location, NumpyArray
+from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.inference import Fetched
 from paceline_trainers.engine.errors import PeerLostError
 from paceline_trainers.inference.predicting import BatchPrediction
 from paceline_worker import messages
-from paceline_worker.inputs.served import ServedFiles
 from paceline_worker.messages import Ended
 from paceline_worker.processes import Rank
-from paceline_worker.workloads.training import ChannelReporter, ending_for, join_group
+from paceline_worker.workloads.training import ChannelReporter, ending_for, join_group, location_of
 
 FILE_ROWS, FILE_BYTES = 1 << 17, 32 << 20
 PROGRESS_SECONDS = 0.5
@@ -37,9 +37,8 @@ FOLDER = "predictions"
 
 def predict(rank: Rank) -> Ended:
     launch, spec = rank.launch, PredictSpec.model_validate(rank.launch.spec)
-    data, wanted, reporter = launch.datasets["data"], spec.predict, ChannelReporter(rank)
-    ranged = ServedFiles(data.streamed) if data.streamed else None
-    dataset = Fetched(Location(data.name, data.cache, data.files, launch.limits, True, ranged), reporter.alive)
+    wanted, reporter = spec.predict, ChannelReporter(rank)
+    dataset = Fetched(replace(location_of(launch, "data"), frugal=True), reporter.alive)
     assert launch.warm_start
     try:
         group = join_group(rank)

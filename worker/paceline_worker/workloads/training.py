@@ -23,9 +23,11 @@ from paceline_trainers.engine.errors import PeerLostError
 from paceline_trainers.engine.reporting.reporter import describe_epoch
 from paceline_trainers.jobs import train_job
 from paceline_worker import messages
+from paceline_worker.inputs.served import ServedFiles
 from paceline_worker.messages import Ended
 from paceline_worker.processes import Rank
 from paceline_worker.runtime.rank import device_error
+from paceline_worker.workload import Launch
 
 ALIVE_SECONDS = 0.25
 SHARED_FAULTS = ("diverged", "time_limit")
@@ -100,12 +102,17 @@ class ChannelReporter(Reporter):
         self._send(messages.CheckpointReport(**fields, files=files, details=details))
 
 
+def location_of(launch: Launch, role: str) -> Location:
+    dataset = launch.datasets[role]
+    ranged = ServedFiles(dataset.streamed) if dataset.streamed else None
+    folder = None if role == "code" else dataset.folder
+    return Location(dataset.name, dataset.cache, dataset.files, launch.limits, ranged=ranged, folder=folder)
+
+
 def train(rank: Rank) -> Ended:
     launch, spec = rank.launch, JobSpec.model_validate(rank.launch.spec)
     print(f"rank {rank.number} of {launch.world_size}: {rank.device}")
-    locations = {
-        role: Location(each.name, each.cache, each.files, launch.limits) for role, each in launch.datasets.items()
-    }
+    locations = {role: location_of(launch, role) for role in launch.datasets}
     reporter = ChannelReporter(rank)
     try:
         ending = train_job(

@@ -16,7 +16,7 @@ from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.contents import checkpoints, compiled_steps, garbage, inputs
 from paceline_control.store.database import Database, now
 from paceline_control.store.models import Allocation, Attempt, Input, Job, Json, Worker
-from paceline_control.store.queue import lifecycle
+from paceline_control.store.queue import disk_fit, lifecycle
 from paceline_control.store.queue.records import AttemptWriter, allocated_platform
 
 
@@ -101,6 +101,8 @@ class Claim:
 
     def end(self, outcome: Outcome | None, message: str | None = None, error_kind: str | None = None) -> None:
         with self._fenced() as writer:
+            if outcome is Outcome.UNFIT:
+                outcome, error_kind = disk_fit.turn_down(writer.session, writer.job, self._worker_id, message), "data"
             lifecycle.end_allocation(writer.session, writer.job, self._worker_id, outcome, message, error_kind)
 
     def abandon_objects(self) -> None:

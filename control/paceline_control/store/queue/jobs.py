@@ -13,7 +13,7 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
-from paceline.spec.decisions import decided_between, without
+from paceline.spec.decisions import Decisions, decided_between, without
 from paceline.spec.labels import LABELS, LabelChanges
 from paceline.spec.overrides import overridden
 from paceline.spec.resources import ResourcesSpec
@@ -22,12 +22,12 @@ from paceline.states import AT_REST, ENDED, State, Stop
 from paceline_control.store.accounts import quotas, secrets, usage
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN, find_user
-from paceline_control.store.contents import checkpoints, datasets, garbage, inputs, warm_starts
+from paceline_control.store.contents import checkpoints, datasets, garbage, inputs, reading, warm_starts
 from paceline_control.store.database import Database, now
 from paceline_control.store.models import Figure, Input, Job, Json, Metrics, Sweep, User, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.prepared import Transactions, prepared
-from paceline_control.store.queue import labels, lifecycle
+from paceline_control.store.queue import disk_fit, labels, lifecycle
 from paceline_control.store.queue.lifecycle import add_event, find_job, move, set_spec
 
 
@@ -63,13 +63,14 @@ class Jobs:
         """A refusal comes before anything is changed."""
         self.check_queue(session)
         user = find_user(session, owner)
-        asked, (spec, pinned) = spec, self.as_stored(session, user, spec)
+        asked, (spec, pinned, decided) = spec, self.as_stored(session, user, spec)
         quotas.admit_job(session, user)
         job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, **columns, **labels.columns(spec))
         job.folded_name, job.given = labels.folded(job.name), given and as_given(given, pins_of(spec))
         if spec.starts_from():
             inherited = decided_between(asked, spec, "as in the job whose checkpoint it starts from")
-            job.decided = to_jsonable_python(without(inherited, ["name", *pins_of(spec)]))
+            decided = without(inherited, ["name", *pins_of(spec)]) | decided
+        job.decided = to_jsonable_python(decided)
         job.created_at = job.submitted_at = job.queued_at = now(session)
         set_spec(job, spec)
         session.add(job)
@@ -83,6 +84,8 @@ class Jobs:
         add_event(session, job, "submitted", "Submitted.")
         if note := quotas.priority_note(user, spec):
             add_event(session, job, "warning", note)
+        if shortage := disk_fit.measure(session, job, spec, sum(each.size or 0 for each in pinned)):
+            lifecycle.fail(session, job, "data", shortage)
         return job
 
     def check_queue(self, session: Session) -> None:
@@ -209,6 +212,8 @@ class Jobs:
         job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
         for note in notes:
             add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
+        if shortage := disk_fit.measure(session, job, after, 2 * stored[-1].size if stored else 0):
+            lifecycle.fail(session, job, "data", shortage)
 
     def delete(self, job_id: str) -> None:
         with self._database.write() as session:
@@ -232,7 +237,9 @@ class Jobs:
         if fault := secrets.missing(session, owner, spec.secrets):
             raise SpecError({"secrets": fault})
 
-    def as_stored(self, session: Session, user: User, spec: WorkloadSpec) -> tuple[WorkloadSpec, list[Input]]:
+    def as_stored(
+        self, session: Session, user: User, spec: WorkloadSpec
+    ) -> tuple[WorkloadSpec, list[Input], Decisions]:
         labels.check(session, user.name, spec)
         if (start := spec.starts_from()) and (source_job := warm_starts.source_of(session, start, user.name)):
             spec = spec.given_source(source_job)
@@ -240,7 +247,7 @@ class Jobs:
         quotas.check_spec(user, spec)
         spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.default_name})
         source = spec.starts_from()
-        return spec, warm_starts.pin(session, source, user.name) if source else []
+        return spec, warm_starts.pin(session, source, user.name) if source else [], reading.settle(session, spec)
 
 
 def _resumed(

@@ -83,7 +83,7 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
         counters.count(session, "jobs_ended", state)
         compiled_steps.remove_all(session, job)
     if state is not State.STOPPING:
-        job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None}
+        job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None, "preparing": None}
     add_event(session, job, kind, message)
     notifications.announce(session, job)
 
@@ -166,13 +166,13 @@ def _settle(session: Session, job: Job, attempt: Attempt) -> None:
     elif attempt.outcome is Outcome.FINISHED:
         move(session, job, State.SUCCEEDED, "succeeded", "Finished; its results are stored.")
     elif attempt.outcome is Outcome.FAILED:
-        _fail(session, job, attempt.error_kind or "internal", cause)
+        fail(session, job, attempt.error_kind or "internal", cause)
     elif job.stop is Stop.PAUSE:
         move(session, job, State.PAUSED, "paused", f"Paused. It will go on {_restart_point(session, job)}.")
     elif job.stop in (Stop.PREEMPT, Stop.RESIZE):
         move(session, job, State.QUEUED, "requeued", f"Back in the queue, {_restart_point(session, job, 'at')}.")
-    elif attempt.outcome in (Outcome.STOPPED, Outcome.UNCLAIMED, Outcome.DEVICE_FAULT):
-        message = f"Back in the queue, {_restart_point(session, job, 'at')}: {cause}."
+    elif attempt.outcome in (Outcome.STOPPED, Outcome.UNCLAIMED, Outcome.DEVICE_FAULT, Outcome.UNFIT):
+        message = f"Back in the queue, {_restart_point(session, job, 'at')}: {cause.removesuffix('.')}."
         move(session, job, State.QUEUED, "handed_back", message)
     else:
         _retry(session, job, attempt, cause)
@@ -189,12 +189,12 @@ def _retry(session: Session, job: Job, attempt: Attempt, cause: str) -> None:
         move(session, job, State.QUEUED, "retrying", message)
         job.queued_at += delay
     elif attempt.outcome is Outcome.KILLED:
-        _fail(session, job, "out_of_memory", f"{tries}; in the last, {cause}.")
+        fail(session, job, "out_of_memory", f"{tries}; in the last, {cause}.")
     else:
-        _fail(session, job, "retries_exhausted", f"{tries}; in the last, {cause}.")
+        fail(session, job, "retries_exhausted", f"{tries}; in the last, {cause}.")
 
 
-def _fail(session: Session, job: Job, kind: str, message: str) -> None:
+def fail(session: Session, job: Job, kind: str, message: str) -> None:
     job.error = {"kind": kind, "message": message}
     move(session, job, State.FAILED, "failed", f"Failed ({kind}): {message}")
 

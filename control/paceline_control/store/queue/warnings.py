@@ -9,6 +9,7 @@ from paceline_control.store.accounts import quotas
 from paceline_control.store.accounts.users import find_user
 from paceline_control.store.database import Database
 from paceline_control.store.models import Job
+from paceline_control.store.queue import disk_fit
 from paceline_control.store.queue.jobs import Jobs
 from paceline_control.store.queue.lifecycle import set_spec
 
@@ -26,6 +27,8 @@ def warnings_for(database: Database, jobs: Jobs, owner: str, stored: WorkloadSpe
 
 def _why_it_would_wait(session: Session, spec: WorkloadSpec) -> list[str]:
     set_spec(job := Job(project=spec.project), spec)
+    if shortage := disk_fit.measure(session, job, spec):
+        return [f"It would fail, as {shortage}"]
     if not (found := Fleet(session).hindrance(job)):
         return []
     if (most := found.most) is None:

@@ -1,6 +1,7 @@
 """A dataset whose files are read where they lie, a range of bytes at a time."""
 
 import hashlib
+import io
 import json
 import os
 from abc import ABC, abstractmethod
@@ -33,7 +34,11 @@ class Listing:
 
     @classmethod
     def of(cls, files: Iterable[ListedFile]) -> Self:
-        return cls(b"".join(json.dumps(file, separators=(",", ":")).encode() + b"\n" for file in sorted(files)))
+        quoted, lines = json.JSONEncoder().encode, io.BytesIO()
+        lines.writelines(
+            f"[{quoted(name)},{size},{quoted(version)}]\n".encode() for name, size, version in sorted(files)
+        )
+        return cls(lines.getvalue())
 
     @cached_property
     def _ends(self) -> memoryview:

@@ -1,7 +1,7 @@
 // Small pieces that several pages share.
 
 import { h } from "./dom.js";
-import { ago, count, duration, moment, sentence } from "./format.js";
+import { ago, bytes, count, duration, moment, sentence } from "./format.js";
 import { hasEpochs } from "./metrics.js";
 import { withoutUnset, yamlLines } from "./specs.js";
 
@@ -109,12 +109,15 @@ export const unseen = (text) => h("span.unseen", text);
 
 export function progressBar({ state, progress }) {
   // A job that stopped early has succeeded short of its last step.
-  const value = state === "succeeded" ? 1 : progress.step / (progress.total_steps || Infinity);
+  const { preparing, step, total_steps: total } = progress;
+  const share = preparing ? preparing.done_bytes / preparing.total_bytes : step / (total || Infinity);
+  const value = state === "succeeded" ? 1 : share;
   return h(`progress.${state}`, { value, max: 1, "aria-label": "Progress" });
 }
 
 export function position(job) {
-  const { epoch, step, total_steps: total } = job.progress;
+  const { epoch, step, total_steps: total, preparing } = job.progress;
+  if (preparing) return `${preparing.activity} ${bytes(preparing.done_bytes)} of ${bytes(preparing.total_bytes)}`;
   if (hasEpochs(job)) return total ? `epoch ${count(epoch)} of ${count(job.spec.epochs)}` : "not started";
   if (total) return `${job.kind === "predict" ? "row" : "step"} ${count(step)} of ${count(total)}`;
   return job.started_at ? `step ${count(step)}` : "not started";

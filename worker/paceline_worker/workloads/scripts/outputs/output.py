@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterable
@@ -120,13 +121,13 @@ class Copies:
         return outdated
 
     def _code_version(self, path: str) -> str | None:
-        """The hash of the file that the job's code has there, or of the zip that it came in."""
+        """The hash of the file that the job's code has there, or of the zip or the registered dataset that it is in."""
         code = self._launch.datasets.get("code")
         if not (code and self._scanner.code.get(path)):
             return None
         (first, *others), name = code.files, self._places.in_working(path) or ""
         cached = code.files.get(first if not others and first.lower().endswith(".zip") else name)
-        return cached.name if cached else None
+        return cached and (cached.name if re.fullmatch("[0-9a-f]{64}", cached.name) else code.cache.name[:64])
 
     def _make_folder(self, path: str) -> bool:
         """Never through a link, which a package's build may have left in order to have us write elsewhere."""

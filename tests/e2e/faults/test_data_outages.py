@@ -1,0 +1,112 @@
+"""A job that streams from S3, while S3 throttles and while its objects change."""
+
+import http.client
+import io
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import numpy as np
+import obstore
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from obstore.store import S3Store
+
+from tests.e2e.specs import kinds
+from tests.harness.processes import until
+from tests.harness.results import result_of, succeed, train
+from tests.harness.services import Embedded
+
+STALL_SECONDS = 8
+
+
+class Throttle(ThreadingHTTPServer):
+    """Stands before S3. Once it has passed on `allowed` more requests, it answers as Amazon does to too many."""
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), Forwarder)
+        self.upstream, self.allowed, self.refused_since, self.requests = upstream, float("inf"), None, 0
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+
+class Forwarder(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.allowed -= 1
+        if self.server.allowed < 0:
+            self.server.refused_since = self.server.refused_since or time.monotonic()
+            return self.send_error(503, "Slow Down")
+        self.server.requests += 1
+        upstream = http.client.HTTPConnection(self.server.upstream)
+        upstream.request(self.command, self.path, headers=self.headers)
+        answer = upstream.getresponse()
+        self.send_response_only(answer.status)
+        for name, value in answer.getheaders():
+            if name.lower() != "transfer-encoding":
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(answer.read())
+        return upstream.close()
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def shard(seed):
+    values = np.random.default_rng(seed).normal(size=(4, 1000))
+    table = pa.table({f"x{at}": column for at, column in enumerate(values)} | {"label": values[0] > 0})
+    pq.write_table(table, file := io.BytesIO(), row_group_size=250)
+    return file.getvalue()
+
+
+@pytest.fixture(scope="module")
+def lake(compose, tmp_path_factory):
+    """A service with its own objects on a disk, which reaches the data in S3 through `throttle`."""
+    keys = compose.new_storage()
+    root, endpoint = keys.pop("PACELINE_STORAGE_URL"), keys.pop("AWS_ENDPOINT_URL")
+    options = {name.lower(): value for name, value in keys.items()}
+    with Throttle(urlsplit(endpoint).netloc) as throttle:
+        settings = keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{throttle.server_port}"}
+        settings |= {"PACELINE_DATA_ROOTS": root, "PACELINE_STALL_SECONDS": STALL_SECONDS}
+        with Embedded(tmp_path_factory.mktemp("lake"), "--devices", 2, "--accelerator", "cpu", **settings) as service:
+            service.root, service.throttle = root, throttle
+            service.store = S3Store.from_url(root, endpoint=endpoint, client_options={"allow_http": True}, **options)
+            yield service
+        throttle.shutdown()
+
+
+def streaming(lake, name):
+    for number in range(4):
+        obstore.put(lake.store, f"{name}/{number}.parquet", shard(number))
+    data = {"train": lake.client.register(f"{lake.root}/{name}", name)["id"], "stream": True}
+    return {"trainer": "supervised", "data": data, "epochs": 1, "chunk_size": 64, "resources": {"devices": 2}}
+
+
+def test_a_job_waits_for_s3_for_longer_than_a_hang_takes_and_a_later_job_finds_its_index(lake):
+    client, throttle, spec = lake.client, lake.throttle, streaming(lake, "throttled")
+    throttle.allowed, throttle.requests = 3, 0
+    job_id = client.submit(spec)["id"]
+    until(lambda: "storage_outage" in kinds(client, job_id))
+    until(lambda: time.monotonic() > throttle.refused_since + STALL_SECONDS + 6)  # past the ranks' usual timeout too
+    throttle.allowed = float("inf")
+    assert succeed(client, job_id)["attempt"] == 1
+    (index,) = (lake.home / "objects" / "datasets" / spec["data"]["train"]).glob("indexes/*/*/index")
+
+    stored_at = index.stat().st_mtime_ns
+    for folder in (lake.home / "cache").glob("*-listed/*"):
+        folder.rename(folder.with_name(f"forgotten-{folder.name}"))
+    assert result_of(client, train(client, spec)["id"]) == result_of(client, job_id)
+    assert index.stat().st_mtime_ns == stored_at
+
+
+@pytest.mark.parametrize("fault", ["has changed", "is gone"])
+def test_a_job_fails_at_once_and_names_an_object_that_is_not_as_it_was_registered(lake, fault):
+    name = fault.split()[1]
+    spec, key = streaming(lake, name), f"{name}/2.parquet"
+    obstore.put(lake.store, key, shard(9)) if fault == "has changed" else obstore.delete(lake.store, key)
+    job = lake.client.wait(lake.client.submit(spec)["id"], 90)
+    assert (job["attempt"], job["error"]["kind"]) == (1, "data")
+    assert f"{lake.root}/{key} {fault}" in job["error"]["message"]
