@@ -19,6 +19,12 @@ def confirm(page, name):
     expect(page.get_by_role("dialog")).to_have_count(0)
 
 
+def fill_in(page, confirmation, **fields):
+    for label, text in fields.items():
+        page.get_by_role("dialog").get_by_label(label).fill(text)
+    confirm(page, confirmation)
+
+
 def open_view(page, name):
     page.get_by_role("tab", name=name).click()
     return page.get_by_role("tabpanel", name=name)

@@ -5,14 +5,8 @@ from urllib.parse import quote
 from playwright.sync_api import expect
 
 from paceline import Client
-from tests.api.dashboard.pages import MARKUP, TOO_LARGE, confirm, expect_heading, press
+from tests.api.dashboard.pages import MARKUP, TOO_LARGE, confirm, expect_heading, fill_in, press
 from tests.harness.webhook import Webhook
-
-
-def fill_in(page, confirmation, **fields):
-    for label, text in fields.items():
-        page.get_by_role("dialog").get_by_label(label).fill(text)
-    confirm(page, confirmation)
 
 
 def test_a_job_is_renamed_tagged_and_shared_and_a_member_can_only_build_on_it(site, tab, page, user, client):

@@ -9,8 +9,8 @@ import { signOut } from "./session.js";
 import { THEMES, setTheme, theme } from "./theme.js";
 import { button, facts, logo, segments } from "./widgets.js";
 
-const SECTIONS = ["jobs", "datasets", "projects", "workers"];
-export const ADMIN_SECTIONS = ["users", "channels"];
+const SECTIONS = ["jobs", "datasets", "projects", "workers", "usage"];
+const ADMIN_SECTIONS = ["users", "channels"];
 
 const bar = document.getElementById("bar");
 

@@ -8,6 +8,8 @@ export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "
 
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
+export const shellWord = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+
 export function number(value, digits = 4) {
   if (value == null) return NONE;
   const size = Math.abs(value);
@@ -19,6 +21,13 @@ export function bytes(size) {
   const units = ["B", "kB", "MB", "GB", "TB", "PB"];
   const power = Math.min(units.length - 1, Math.floor(Math.log10(Math.max(1, Number(size))) / 3));
   return `${number(Number(size) / 1000 ** power, 3)} ${units[power]}`;
+}
+
+/** Those that are known of a worker's, or that a job asks for. A worker has a `gpu_memory` for each device. */
+export function sizes({ cpus, memory, gpu_memory: ofGpus }) {
+  const each = [...new Set([ofGpus].flat().filter(Boolean).map(bytes))].join(" or ");
+  const parts = [cpus && plural(cpus, "core"), memory && `${bytes(memory)} of memory`, each && `${each} a GPU`];
+  return parts.filter(Boolean);
 }
 
 export function duration(seconds) {

@@ -2,7 +2,7 @@
 
 import { addressPath, addressQuery } from "./address.js";
 import { request } from "./api.js";
-import { ADMIN_SECTIONS, drawBar } from "./bar.js";
+import { drawBar } from "./bar.js";
 import { ask, closeDialogs, explain, toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { channelsPage } from "./pages/channels.js";
@@ -14,7 +14,9 @@ import { newJobPage } from "./pages/new-job.js";
 import { projectsPage } from "./pages/projects.js";
 import { signInPage, whoIs } from "./pages/sign-in.js";
 import { sweepPage } from "./pages/sweep/page.js";
+import { usagePage } from "./pages/usage.js";
 import { usersPage } from "./pages/users.js";
+import { workerTokensPage } from "./pages/worker-tokens.js";
 import { workersPage } from "./pages/workers.js";
 import { signIn, takeLinkedToken, token, watchSession } from "./session.js";
 import { latestOnly, persist } from "./timing.js";
@@ -28,11 +30,14 @@ const ROUTES = [
   [/^\/compare$/, "jobs", comparePage],
   [/^\/datasets$/, "datasets", datasetsPage],
   [/^\/workers$/, "workers", workersPage],
+  [/^\/workers\/tokens$/, "workers", workerTokensPage],
+  [/^\/usage$/, "usage", usagePage],
   [/^\/projects$/, "projects", projectsPage],
   [/^\/users$/, "users", usersPage],
   [/^\/channels$/, "channels", channelsPage],
   [/^\/new$/, "new", newJobPage],
 ];
+const ADMIN_PAGES = [usersPage, channelsPage, workerTokensPage];
 
 const main = document.getElementById("page");
 let me = null;
@@ -75,7 +80,7 @@ async function showPage(signal) {
   scrollTo(0, 0);
   if (!me) return signInPage(root, whySignedOut, sessionChanged);
   if (!page) return deadEnd("No such page", "The address may be mistyped.");
-  if (ADMIN_SECTIONS.includes(section) && !me.admin) return deadEnd("Not for you", "This page is the administrator's.");
+  if (ADMIN_PAGES.includes(page) && !me.admin) return deadEnd("Not for you", "This page is the administrator's.");
   await page(root, { me, path: address.match(pattern).slice(1), query: addressQuery(), signal });
 }
 

@@ -53,7 +53,7 @@ export function why({ state, reason, error }) {
 
 /** For a job that asks for more devices than there are. */
 export function remedy(reason) {
-  const most = reason?.match(/^needs .*the cluster has (\d+)/)?.[1];
+  const most = reason?.match(/^needs .*(?:the cluster has|a pool could make that) (\d+)/)?.[1];
   if (!most) return null;
   const workers = reason.includes("drained") ? "undrain or connect" : "connect";
   if (most === "0") return ` It starts once you ${workers} a worker of that kind, or change resources.accelerator.`;

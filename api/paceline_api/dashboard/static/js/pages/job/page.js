@@ -2,7 +2,7 @@
 
 import { remember } from "../../address.js";
 import { h, patch } from "../../dom.js";
-import { NONE, bytes, count, duration, number, plural, sentence } from "../../format.js";
+import { NONE, bytes, count, duration, number, plural, sentence, shellWord, sizes } from "../../format.js";
 import { hasBest, hasEpochs, headline, results } from "../../metrics.js";
 import { labels } from "../../sharing.js";
 import { throttled } from "../../timing.js";
@@ -118,8 +118,7 @@ function endings({ job, events }) {
 
 /** As one would type it in a shell. */
 function command({ spec, packages }) {
-  const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
-  const line = Array.isArray(spec.command) ? spec.command.map(quoted).join(" ") : spec.command;
+  const line = Array.isArray(spec.command) ? spec.command.map(shellWord).join(" ") : spec.command;
   const versions = packages.length > 0 && h("span.muted", `\n# with ${packages.join(", ")}`);
   return line && h("div.card", h("pre.listing.command", { "aria-label": "Command", tabindex: 0 }, line, versions));
 }
@@ -132,6 +131,16 @@ function phases(seconds) {
     .sort(([, one], [, other]) => other - one)
     .map(([phase, each]) => `${phase}\u00a0${Math.round((100 * each) / total)}%`)
     .join(", ");
+}
+
+/** What it asks of its workers, beside devices. */
+function needs({ require = {}, max_workers: most, ...amounts }) {
+  const asked = [
+    ...Object.entries(require).map(([name, values]) => `${name}=${values.join(" or ")}`),
+    ...sizes(amounts),
+    most && `at most ${plural(most, "worker")}`,
+  ].filter(Boolean);
+  return asked.length > 0 && h("small", `needs ${asked.join(", ")}`);
 }
 
 function standing({ job, metrics }) {
@@ -169,6 +178,13 @@ function standing({ job, metrics }) {
       score && h("small", score),
       latest && h("small", latest),
     ],
-    ["Devices", count((fewest && job.ranks) || most), fewest && h("small", `elastic, from ${fewest} to ${most}`), placed && h("small", placed), memory],
+    [
+      "Devices",
+      count((fewest && job.ranks) || most),
+      fewest && h("small", `elastic, from ${fewest} to ${most}`),
+      needs(job.spec.resources),
+      placed && h("small", placed),
+      memory,
+    ],
   ]);
 }
