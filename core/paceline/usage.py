@@ -15,7 +15,6 @@ Moment = str | date
 
 _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
 _AGO = re.compile(r"(\d{1,4}) ?(h|hours?|d|days?|w|weeks?)(?: ago)?")
-_DAYS_BACK = {"today": 0, "yesterday": 1}
 _MONTHS = ("%m", "%b", "%B")
 _SPELLINGS = {
     "day": [each.format(month) for each in ("%Y {} %d", "%d {} %Y", "{} %d %Y") for month in _MONTHS],
@@ -72,8 +71,9 @@ def _span(field: str, moment: Moment, zone: tzinfo | None) -> list[datetime]:
 def _readings(text: str, now: datetime) -> set[tuple[datetime, datetime]]:
     """The start and the end of each thing that it may mean."""
     words = re.sub(r"[\s,./-]+", " ", text.lower())
-    if words in _DAYS_BACK:
-        words = f"{now - timedelta(_DAYS_BACK[words]):%Y %m %d}"
+    days = {"today": f"{now:%Y %m %d}", "yesterday": f"{now - timedelta(1):%Y %m %d}"}
+    months = {"this month": f"{now:%Y %m}", "last month": f"{now - timedelta(now.day):%Y %m}"}
+    words = (days | months).get(words, words)
     if ago := _AGO.fullmatch("0d" if words == "now" else text.lower()):
         then = now.astimezone(UTC) - timedelta(**{_UNITS[ago[2][0]]: int(ago[1])})
         return {(then, then)}

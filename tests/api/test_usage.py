@@ -216,6 +216,9 @@ def test_words_count_from_now():
     assert (end - start).days == 14
     start, end = period("Yesterday", "today", UTC)
     assert (start.hour, start.minute, (end - start).days) == (0, 0, 2)
+    start, end = period("last month", "last-month", UTC)
+    assert (start.day, end.day, start.month % 12 + 1) == (1, 1, end.month)
+    assert end == period("this month", None, UTC)[0]
 
 
 @pytest.mark.parametrize(

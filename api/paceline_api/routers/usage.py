@@ -55,7 +55,8 @@ def get_usage(
         start, end = period(since, until, UTC)
     except PeriodError as error:
         raise SpecError({error.field: error.fault}) from None
-    rows = usage.totals(services.database, caller.name, groups, *(each and each.timestamp() for each in (start, end)))
+    seconds = [each.timestamp() if each else None for each in (start, end)]
+    rows = usage.totals(services.database, caller.name, groups, *seconds)
     if format == "csv":
         return Response(usage_csv(groups, rows), media_type="text/csv")
     return {"items": rows, "next": None, "since": start, "until": end}
