@@ -89,12 +89,13 @@ def _stored(package: Path, inputs: list[Tensor]) -> Kernel | None:
 def _cached(package: Path, trace: Trace, inputs: list[Tensor], tell: Callable[[Origin], None]) -> Kernel:
     """Of the processes that want the same kernel, one compiles it while the others wait."""
     package.parent.mkdir(parents=True, exist_ok=True)
-    with locked(package.with_suffix(".lock")):
-        if not _is_whole(package):
-            if missing := missing_for_step(inputs[0].device):
-                raise cannot_go_on(missing)
-            tell(Origin.COMPILER)
-            _build(trace.graph, inputs, package)
+    if not _is_whole(package):
+        if missing := missing_for_step(inputs[0].device):
+            raise cannot_go_on(missing)
+        tell(Origin.COMPILER)
+        with locked(package.with_suffix(".lock")):
+            if not _is_whole(package):
+                _build(trace.graph, inputs, package)
     return _load(package, inputs)
 
 
