@@ -241,3 +241,9 @@ def test_at_the_limit_a_user_makes_room_only_among_its_own_lower_priorities():
 
     assert (decide(1).reasons, decide(1).preempted_for) == ({"j": "waiting within ada's devices limit of 1"}, {})
     assert (decide(2).gangs, decide(2).preempted_for) == ({}, {"own": "j"})
+
+
+def test_a_job_does_not_preempt_one_that_would_then_start_before_it():
+    borrower = replace(running("borrower", 1, at=50), owner="ada", turn=1)
+    queue = [replace(waiting("too large", 2, at=1), turn=3), replace(waiting("behind it", 1, at=2), turn=0)]
+    assert not plan([node("a", 1, free=0)], [borrower], queue).preempted_for

@@ -6,7 +6,7 @@ would start. So a worker is asked for only if placement would use it.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -35,14 +35,16 @@ def demand(
     pools: Sequence[Supply],
     owners: Mapping[str, Account] = MappingProxyType({}),
     away: Mapping[str, int] = MappingProxyType({}),
+    stuck: Container[str] = (),
 ) -> Demand:
-    found = _Forecast(nodes, running, waiting, owners, away, pools).foresee()
+    """`stuck` has jobs for which a plan has just found no room, so that it need not be looked for again."""
+    found = _Forecast(nodes, running, waiting, owners, away, pools).foresee(stuck)
     found.awaited &= {node.id for node in nodes}
     return found
 
 
 class _Forecast(Planner):
-    def foresee(self) -> Demand:
+    def foresee(self, stuck: Container[str]) -> Demand:
         self._demand = Demand()
         self._imagined: Counter[str] = Counter()
         self._probed: set[str] = set()
@@ -50,7 +52,7 @@ class _Forecast(Planner):
         for job, turn in self._queue:
             zones, pools, *_ = self._choice(job)
             if (zones or pools) and (own := self._within_limit(job, turn)) is not None:
-                if zone := self._serve(job, turn, zones, own):
+                if job.id not in stuck and (zone := self._serve(job, turn, zones, own)):
                     self._hold_for(job, zone)
                 elif pools:
                     unserved.append(job)
@@ -73,7 +75,11 @@ class _Forecast(Planner):
         for job, turn in self._queue:
             wish = job.accelerator, job.devices, job.platform, job.needs, job.owner, job.priority
             if wish not in refused and (own := self._within_limit(job, turn)) is not None:
-                pools = [pool for pool in self._choice(job).pools if bool(pool.fault) is failing and pool.room]
+                pools = [
+                    pool
+                    for pool in self._choice(job).pools
+                    if bool(pool.fault) is failing and self._has_more(pool, job)
+                ]
                 if pool := self._find_pool(job, turn, own, pools):
                     self._demand.reasons[job.id] = _reason(pool)
                     continue
@@ -124,6 +130,9 @@ class _Forecast(Planner):
     def _hold_for(self, job: QueuedJob, zone: Zone, pool: Supply | None = None) -> None:
         if not (pool and pool.given_up):
             self._demand.awaited.update(self._plan.gangs.get(job.id) or zone.suitable(job.needs))
+
+    def _has_more(self, pool: Supply, job: QueuedJob) -> bool:
+        return bool(self._room(pool) or (pool.room and self._zones[pool.zone].spare >= job.devices))
 
     def _room(self, pool: Supply) -> int:
         return pool.room - self._imagined[pool.name]

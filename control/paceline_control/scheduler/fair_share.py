@@ -47,7 +47,7 @@ class FairShareQueue:
                 turn, _, owner = heapq.heappop(fronts)
                 yield queues[owner].popleft(), turn
                 if queues[owner]:
-                    heapq.heappush(fronts, self._place(queues[owner][0]))
+                    heapq.heappush(fronts, self._place(queues[owner][0], turn))
 
     def serve(self, job: QueuedJob) -> int:
         """The number of this placement."""
@@ -55,5 +55,6 @@ class FairShareQueue:
         self.turns[job.owner] = self.latest
         return self.latest
 
-    def _place(self, job: QueuedJob) -> tuple[int, float, str]:
-        return self.turns[job.owner] if job.turn is None else job.turn, job.submitted_at, job.owner
+    def _place(self, job: QueuedJob, ahead: int = 0) -> tuple[int, float, str]:
+        """With an earlier turn than its owner's job `ahead` of it, it would preempt jobs that then start first."""
+        return max(ahead, self.turns[job.owner] if job.turn is None else job.turn), job.submitted_at, job.owner

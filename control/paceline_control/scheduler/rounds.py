@@ -14,7 +14,7 @@ from paceline_control.scheduler import elastic, platforms, silence
 from paceline_control.scheduler.demand import demand
 from paceline_control.scheduler.fair_share import QueuedJob
 from paceline_control.scheduler.fleet import NEEDS, Fleet
-from paceline_control.scheduler.plan import Account, Placement, plan
+from paceline_control.scheduler.plan import MAKING_ROOM, Account, Placement, plan
 from paceline_control.scheduler.zones import Gang
 from paceline_control.store import counters, pools
 from paceline_control.store.accounts import quotas
@@ -144,7 +144,8 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     if fleet.supplies and decided.cut_short:
         reasons = {}  # the next round has them, with what the pools do
     elif fleet.supplies:
-        asked = demand(nodes, running, queue, fleet.supplies, owners, away)
+        stuck = {job_id for job_id, reason in decided.reasons.items() if reason != MAKING_ROOM}
+        asked = demand(nodes, running, queue, fleet.supplies, owners, away, stuck)
         pools.note_demand(session, asked.wanted, asked.awaited)
         reasons |= {job_id: reason for job_id, reason in asked.reasons.items() if job_id in reasons}
     reasons = {job.id: BACKING_OFF for job in queue if job.id not in waiting} | reasons
