@@ -38,7 +38,7 @@ class Site(World):
         self.report()
 
     def report(self, fault=None, token="lab", **changes):
-        pilots = self.pilots and [Pilot(id=name, state=state) for name, state in self.pilots.items()]
+        pilots = self.pilots and [Pilot(id=name, state=state, detail="Priority") for name, state in self.pilots.items()]
         listed = None if self.pilots is None else list(pilots)
         return self.pools.report(
             PoolReport(pool=self.info.model_copy(update=changes), pilots=listed, fault=fault), token
@@ -92,6 +92,7 @@ def test_a_pending_pilot_counts_as_capacity_and_is_cancelled_with_its_job(site):
     assert site.jobs.get(job_id).reason == 'waiting for the pool "lab", which is starting a worker for it'
     site.pilots["1"] = "pending"
     assert site.orders() == (0, [])
+    assert site.jobs.get(job_id).reason.endswith("for it: Priority")
     site.jobs.pause(job_id)
     assert site.orders() == (0, [])
     site.wait(pools.SURPLUS_SECONDS)

@@ -19,6 +19,8 @@ class Supply:
     """How many more it may have than those that take jobs now."""
     coming: int = 0
     """Its pilots whose workers have yet to join."""
+    detail: str = ""
+    """Why the oldest of them is pending."""
     accelerator: str = "auto"
     platform: str | None = None
     """Known once one of its workers has joined."""

@@ -161,4 +161,5 @@ def _is_doubtful(pool: Supply, job: QueuedJob | RunningJob) -> bool:
 def _reason(pool: Supply) -> str:
     if pool.fault:
         return f'waiting for the pool "{pool.name}", which cannot start a worker: {pool.fault}'
-    return f'waiting for the pool "{pool.name}", which is starting a worker for it'
+    detail = f": {pool.detail}" if pool.detail else ""
+    return f'waiting for the pool "{pool.name}", which is starting a worker for it{detail}'

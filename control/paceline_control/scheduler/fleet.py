@@ -141,6 +141,9 @@ class Fleet:
             offer=offer,
             room=max(0, info.max_workers - joined),
             coming=len(status.coming),
+            detail=next(
+                (each.detail for each in sorted(status.coming, key=lambda each: each.since) if each.detail), ""
+            ),
             accelerator=accelerator,
             platform=platform,
             fault=pool.fault,
