@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from paceline.formats.files.streams import DataError, naming
 from paceline.formats.rules import RULES, Since
 from paceline.formats.shards import is_image
+from paceline.machine import usable_cores
 from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray, mapped, npy_writer
 from paceline_trainers.data.forked import MAX_PROCESSES, Forked
 from paceline_trainers.data.images.labels import folder_labels, shard_labels
@@ -212,7 +212,7 @@ class _Reader:
     def write(self, folder: Path, decoder: ImageDecoder, alive: Alive) -> None:
         tasks, shape = range(0, len(self._images), IMAGES_A_TASK), (len(self._images), *decoder.size, decoder.channels)
         # Processes, as most of the time for a small image is Python's. They inherit the open zip with its index.
-        count = min(len(tasks), MAX_PROCESSES, os.cpu_count() or 1)
+        count = min(len(tasks), MAX_PROCESSES, usable_cores())
         with (
             closing(Forked(partial(self._pixels, decoder), count)) as pool,
             npy_writer(folder / "pixels.npy", shape, np.uint8, self._origin) as file,
