@@ -3,12 +3,8 @@
 No round may take a second, no lease may lapse, and no share may go unclaimed. The rounds, heartbeats, claims and
 endings are the product's own. The workers are threads of a second process: they share one pool of connections, train
 nothing, and get their messages through a pipe.
-
-With --mixed, a third of the workers have a label, over half of the jobs name that, memory, cores or one machine, and a
-pool reports, whose pilots never come.
 """
 
-import itertools
 import logging
 import multiprocessing
 import random
@@ -25,7 +21,6 @@ from sqlalchemy import func, insert, select
 from benchmarks.setting import spread
 from paceline.periodic import Periodic
 from paceline.plane.interface import SupersededError, Ticket, WorkerInfo
-from paceline.plane.pools import PoolInfo, PoolReport
 from paceline.settings import Settings
 from paceline.spec import JobSpec
 from paceline.states import Directive, Outcome, State
@@ -33,10 +28,8 @@ from paceline_control.scheduler.rounds import place
 from paceline_control.services import ROUND_SECONDS
 from paceline_control.store import counters
 from paceline_control.store.accounts.users import Users
-from paceline_control.store.accounts.worker_tokens import WorkerTokens
 from paceline_control.store.database import Database
 from paceline_control.store.models import Allocation, Job, new_id
-from paceline_control.store.pools import Pools
 from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.queue.jobs import Jobs
 from paceline_control.store.workers import Workers
@@ -57,15 +50,6 @@ URGENT = [8, 1, 64, 2, 16, 512, 4, 32]
 URGENT_SECONDS = 2
 HEARTBEAT_THREADS, SUPERVISOR_THREADS = 4, 4
 TARGET_SECONDS = 1.0
-MIXED = "--mixed" in sys.argv
-MACHINE = {"cpus": 64, "memory": 512 * 10**9}
-REQUIREMENTS = {
-    "require": [{"disk": ["ssd"]}],
-    "memory": [16 * 10**9, 200 * 10**9],
-    "cpus": [4, 16],
-    "max_workers": [1],
-}
-POOL = PoolInfo(id="1", name="p", backend="command", max_workers=64, devices=DEVICES, accelerator="cuda", **MACHINE)
 
 
 class Fleet:
@@ -76,8 +60,7 @@ class Fleet:
         self.workers = Workers(self.database)
         lease = Settings().lease_seconds
         self.offers = [
-            WorkerInfo(new_id("worker"), f"w{n}", "cuda", DEVICES, "simulated", 1, lease, labels=labels, **MACHINE)
-            for n, labels in zip(range(WORKERS), itertools.cycle([{"disk": "ssd"}, {}, {}]))
+            WorkerInfo(new_id("worker"), f"w{n}", "cuda", DEVICES, "simulated", 1, lease) for n in range(WORKERS)
         ]
         self.supervisors = ThreadPoolExecutor(SUPERVISOR_THREADS)
         self.tasks, self.beats = [], []
@@ -188,14 +171,6 @@ class Service:
     def draw(self, weights):
         return self.random.choices(list(weights), list(weights.values()))[0]
 
-    def needs(self):
-        drawn = {
-            name: self.random.choice(each)
-            for name, each in REQUIREMENTS.items()
-            if MIXED and self.random.random() < 0.2
-        }
-        return drawn or None
-
     def submit(self, owner, devices, priority):
         self.jobs.submit(owner, JobSpec(**WINE, resources={"devices": devices}, priority=priority))
         self.scheduler.wake()
@@ -204,7 +179,6 @@ class Service:
         """Copies of a submitted job: enough to fill the cluster, and to leave the queue its length."""
         for name in USERS:
             Users(self.database).create(name, {"devices": LIMITED[name]} if name in LIMITED else {})
-        WorkerTokens(self.database).create("pool", [])
         self.submit(USERS[0], 1, 0)
         with self.database.write() as session:
             posted = dict(session.execute(select(Job.__table__)).one()._mapping)
@@ -212,7 +186,7 @@ class Service:
             rows = []
             for age in range(QUEUED + WORKERS * DEVICES // 3):
                 times = dict.fromkeys(("submitted_at", "queued_at"), posted["queued_at"] - age)
-                wish = {"devices": self.draw(SIZES), "priority": self.draw(PRIORITIES), "needs": self.needs()}
+                wish = {"devices": self.draw(SIZES), "priority": self.draw(PRIORITIES)}
                 rows.append(posted | times | wish | {"id": new_id("job"), "owner": self.random.choice(USERS)})
             session.execute(insert(Job), rows)
         with self.database.engine.begin() as connection:  # as autovacuum would, within a minute
@@ -235,8 +209,6 @@ class Service:
             self.send("finish a job")
             self.submit(self.random.choice(USERS), self.draw(SIZES), self.draw(PRIORITIES))
             turn, rest = divmod(tick, URGENT_SECONDS * ENDINGS_A_SECOND)
-            if MIXED and not rest:
-                Pools(self.database).report(PoolReport(pool=POOL, pilots=[]), "pool")
             if not rest:
                 self.submit(USERS[-1], URGENT[turn % len(URGENT)], 2)
 
@@ -265,8 +237,7 @@ def main():
         print(f"load average at the start: {psutil.getloadavg()[0]:.1f}, on {psutil.cpu_count()} cores")
         with service.scheduler:
             began = time.monotonic()
-            full = WORKERS * DEVICES * (0.9 if MIXED else 1)  # a job that takes much memory leaves devices idle
-            until(lambda: service.devices_in_use() >= full, FILL_SECONDS, "a full cluster", pause=0.25)
+            until(lambda: service.devices_in_use() == WORKERS * DEVICES, FILL_SECONDS, "a full cluster", pause=0.25)
             longest = service.report(f"filling, which took {time.monotonic() - began:.1f} s")
             service.keep_busy()
         longest = max(longest, service.report(f"{BUSY_SECONDS} s of endings and urgent jobs"))
