@@ -24,6 +24,7 @@ from tests.harness.compose import ROOT
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import dataset, replaying_traces, train, train_quickly, written
 from tests.trainers.ranks import assert_same_training, first_rank, on_ranks
+from tests.trainers.streaming.shards import narrow, sharded
 from tests.trainers.worlds import Homing
 
 
@@ -244,6 +245,40 @@ def test_it_resumes_in_mid_epoch_bit_for_bit_on_a_gpu(case, tmp_path):
 @pytest.mark.gpu(count=2)
 def test_it_has_the_same_bits_on_one_gpu_and_on_two(case, tmp_path):
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=2.25, chunk_size=11), tmp_path, (2,), "cuda")
+
+
+def train_in_windows(*arguments):
+    with narrow():
+        return train_quickly(*arguments)
+
+
+def streamed_spec_of(case, tmp_path):
+    """A table of 400 rows in two windows. Convolutions and pretrained models stream in tests/trainers/streaming."""
+    x, y = load_digits(return_X_y=True)
+    table = {f"x{at}": x[:400, at] for at in range(18, 30)} | {"label": y[:400] % 2}
+    trainer = case.trainer | ({"network": {"hidden": [16]}} if "network" in case.trainer else {})
+    data = {"train": sharded(tmp_path, table, 8), "stream": True}
+    return spec_of(case, trainer=trainer, data=data, epochs=1.25, chunk_size=17)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=kind) for kind, case in {c.trainer["kind"]: c for c in CASES.values() if c.data}.items()],
+)
+def test_streamed_it_has_the_same_bits_on_one_rank_and_when_it_moves_from_two_to_three(case, tmp_path):
+    attempt = partial(run, spec=streamed_spec_of(case, tmp_path), folder=tmp_path, how=train_in_windows)
+    whole, paused = attempt(1), attempt(2, stop_at=3)
+    assert any(each.startswith("Streaming 400 rows in 8 blocks") for each in whole.events)
+    assert not paused.epochs
+    assert_same_training(attempt(3, after=paused), whole)
+
+
+def test_streamed_a_traced_step_has_the_bits_of_the_eager_one(tmp_path):
+    spec = streamed_spec_of(CASES["tabular classification"], tmp_path)
+    with replaying_traces() as calls:
+        traced = train_in_windows(None, spec | {"compile": True}, tmp_path)
+    assert len(calls) > 8
+    assert_same_training(traced, train_in_windows(None, spec | {"compile": False}, tmp_path))
 
 
 NORMALISED = """

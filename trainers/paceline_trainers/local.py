@@ -20,10 +20,13 @@ from paceline.formats.checkpoint import MANIFEST, CheckpointError, read_manifest
 from paceline.formats.figures import Figure, files_of
 from paceline.formats.files.local import LocalSpec, local_files
 from paceline.formats.files.ranged import PlainFiles
+from paceline.formats.inspection import stream_format
+from paceline.formats.limits import AUTO_STREAM_BYTES, SCORED_STREAM_BYTES
 from paceline.formats.roles import BUILTINS
 from paceline.spec.decisions import Decisions
 from paceline.spec.training.pretrained import BASE
 from paceline_trainers.data.cache import Location
+from paceline_trainers.data.streaming.block_cache import key_of
 from paceline_trainers.engine import Group, Reporter, Saved
 from paceline_trainers.engine.reporting.reporter import describe_epoch
 from paceline_trainers.jobs import train_job
@@ -34,6 +37,29 @@ from paceline_trainers.warm_start import WarmWeights
 _LINKS = ("best", "latest")
 _UNFINISHED = ".paceline-unfinished"
 """The engine writes here, where no folder of the user's can have a checkpoint's name."""
+_INDEXES = ".paceline-indexes"
+
+
+class _IndexedFiles(PlainFiles):
+    """Keeps its indexes beside the checkpoints, so that a run that resumes need not make them again."""
+
+    def __init__(self, paths: Mapping[str, Path], cache: Path, indexes: Path) -> None:
+        super().__init__(paths, cache)
+        self._indexes = indexes / self.listing.sha256
+
+    def stored_index(self, key: str) -> bytes | None:
+        return path.read_bytes() if (path := self._indexes / key_of(key)).exists() else None
+
+    def store_index(self, key: str, index: bytes) -> None:
+        self._indexes.mkdir(parents=True, exist_ok=True)
+        (draft := self._indexes / "draft").write_bytes(index)
+        draft.replace(self._indexes / key_of(key))
+
+
+def _is_large(location: Location, most_bytes: int) -> bool:
+    """Whether it can be streamed, and is over this size."""
+    size = sum(path.stat().st_size for path in location.files.values())
+    return size > most_bytes and bool(stream_format(location.files))
 
 
 class _Console(Reporter):
@@ -116,11 +142,16 @@ def train(
             if role not in local.paths and name not in BUILTINS:
                 raise NotFoundError(f"no file at {name}")
             locations[role] = Location(name, Path(cache, role), local_files(local.paths.get(role, [])))
-            if role == "train" and job.data.stream is True and not job.data.dataset:
-                ranged = PlainFiles(locations[role].files, Path(cache, "blocks"))
-                locations[role] = replace(locations[role], files={}, ranged=ranged)
         group = Group(torch.device("cuda" if cuda else "cpu"))
         console, start = _Console(out), latest if latest.exists() else None
+        if job.data.stream == "auto" and not (job.data.dataset or job.why_not_streamed()):
+            began = StoredModel(start, needed=()).data if start else None
+            if began.streamed if began else _is_large(locations["train"], AUTO_STREAM_BYTES):
+                job = job.replace(data=job.data.replace(stream=True))
+        for role in job.data.datasets() if job.data.stream is True and not job.data.dataset else ():
+            if role == "train" or _is_large(locations[role], SCORED_STREAM_BYTES):
+                ranged = _IndexedFiles(locations[role].files, Path(cache, "blocks"), out / _INDEXES)
+                locations[role] = replace(locations[role], files={}, ranged=ranged)
         warm = Path(job.warm_start.job) if job.warm_start else None
         if warm and not start and (earlier := WarmWeights(warm)).data.base:
             job = earlier.inherit(job)

@@ -2,6 +2,11 @@
 
 from pydantic import BaseModel, ByteSize, Field
 
+AUTO_STREAM_BYTES = 2 * 10**9
+"""`stream: auto` streams a larger dataset."""
+SCORED_STREAM_BYTES = 250 * 10**6
+"""A job that streams does so with a larger validation or test set too."""
+
 
 class Limits(BaseModel):
     max_expanded_bytes: ByteSize = ByteSize(500 << 30)

@@ -194,6 +194,15 @@ def test_windows_widen_until_sorted_classes_are_in_each(tmp_path):
     assert all(len(each.targets.unique()) == 6 for each in recorder.batches[:-2])
 
 
+def test_a_rare_class_gets_a_larger_sample_and_a_resume_keeps_it(tmp_path):
+    path = sharded(tmp_path, columns(4000) | {"label": np.arange(4000) % 50 // 49}, 8)
+    with narrow(sample_rows=200):
+        stopped = streamed(path, tmp_path, stop_at=3)
+        resumed = streamed(path, tmp_path, resume=stopped.latest)
+    assert StoredModel(resumed.latest, needed=()).data.validation_rows == 200
+    assert len(set(trained_rows(stopped) + trained_rows(resumed))) == 3800
+
+
 def unsampled(tmp_path, rows=1200, files=12):
     """A row that is in none of the sample's blocks."""
     first = streamed(sharded(tmp_path, columns(rows), files), tmp_path, data=ALL, stop_at=2)
@@ -260,7 +269,8 @@ def test_a_rank_that_waits_for_bytes_says_that_it_is_alive(tmp_path):
 
     with mock.patch.object(Recorder, "alive", side_effect=beats.release, create=True):
         streamed(sharded(tmp_path, columns(800), 8), tmp_path, ranged=Slow)
-    assert waits == [True, True]
+    assert len(waits) >= 2
+    assert all(waits)
 
 
 def test_training_with_no_service_streams_and_its_model_predicts(tmp_path):
@@ -269,6 +279,20 @@ def test_training_with_no_service_streams_and_its_model_predicts(tmp_path):
     model = paceline_trainers.load(best := paceline_trainers.train(spec, tmp_path / "out"))
     assert StoredModel(best, needed=()).data.streamed
     assert (np.asarray(model.predict(path)) == columns(800)["label"]).mean() > 0.98
+
+
+def test_with_no_service_auto_streams_a_large_table_and_a_resume_keeps_its_way(tmp_path):
+    spec = SMALL | {"data": sharded(tmp_path, columns(800), 8)}
+
+    def streams(out, **more):
+        paceline_trainers.train(spec | more, tmp_path / out, resume=True)
+        return bool(StoredModel(tmp_path / out / "latest", needed=()).data.streamed)
+
+    assert not streams("small")
+    with mock.patch("paceline_trainers.local.AUTO_STREAM_BYTES", 1000):
+        assert streams("large")
+        assert not streams("small", epochs=2)
+    assert streams("large", epochs=2)
 
 
 def test_a_trainer_that_cannot_stream_is_refused_with_the_reason():

@@ -38,6 +38,8 @@ class HeldOut(BaseModel):
 class Streamed(BaseModel):
     lanes: int
     """The most blocks that are shuffled together."""
+    sample_rows: int
+    """The most that the sample has."""
     sample: str
     """It stands for the rows from which all the rest was fitted."""
 

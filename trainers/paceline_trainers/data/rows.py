@@ -24,6 +24,7 @@ from paceline_trainers.data.splits.holdout import picks_split
 from paceline_trainers.data.splits.ties import Ties, ties_of_array, ties_of_table
 from paceline_trainers.data.streaming import census
 from paceline_trainers.data.streaming.images import ImageBlocks
+from paceline_trainers.data.streaming.own import OrderedDatasetSource, OwnBlocks
 from paceline_trainers.data.streaming.rows import Decoding, Sampled, StreamedRows, with_samples
 from paceline_trainers.data.streaming.stream import Stream
 from paceline_trainers.data.streaming.tables import VIEWS, TableBlocks
@@ -231,9 +232,13 @@ class _OwnRows:
             spec, len(dataset), targets, "targets", context, data, None
         )
         encoded = encode_targets(spec, data.target, targets, len(dataset))
-        self._train, self._validation = (
-            DatasetSource(dataset, rows, encoded, spec.data.workers or 0) for rows in (self.training, held_out)
-        )
+        workers = spec.data.workers or 0
+        if spec.data.stream is True:
+            self.training, held_out = (blocks := OwnBlocks(dataset, spec.seed)).bounded(self.training, held_out)
+            self._train: DatasetSource = OrderedDatasetSource(dataset, self.training, encoded, workers, blocks)
+        else:
+            self._train = DatasetSource(dataset, self.training, encoded, workers)
+        self._validation = DatasetSource(dataset, held_out, encoded, workers)
         seen = min(len(self._train), ROWS_FOR_RANGE if spec.trainer.unsupervised else 1)
         if (inputs := self._train.fetch(torch.arange(seen)).get("inputs")) is not None and not context.resumed:
             data.inputs = OwnInputs.like(inputs)

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from paceline.formats.files.zipped import is_lone_zip
 from paceline.formats.inspection import Inspection
+from paceline.formats.limits import AUTO_STREAM_BYTES, SCORED_STREAM_BYTES
 from paceline.formats.tables.opening import MAX_TABLE_FILES
 from paceline.plane.room import needs_of, shown_bytes
 from paceline.spec import JobSpec, PredictSpec, ScriptSpec, SpecError, WorkloadSpec
@@ -16,11 +17,6 @@ from paceline.spec.data import ROLES
 from paceline.spec.decisions import Decision, Decisions
 from paceline_control.store.contents.datasets import PATTERN, is_versioned
 from paceline_control.store.models import Dataset
-
-AUTO_BYTES = 2 * 10**9
-"""`auto` streams a larger dataset."""
-SCORED_BYTES = 250 * 10**6
-"""A job that streams does so with a larger validation or test set too."""
 
 
 def settle(session: Session, spec: WorkloadSpec) -> Decisions:
@@ -41,9 +37,9 @@ def settle(session: Session, spec: WorkloadSpec) -> Decisions:
         raise SpecError({f"{path}.stream": f"cannot be true for {spec.field_of(role)}, as {hindrance}"})
     if section.stream != "auto" or not dataset:
         return {}
-    need = _need_to_stream(dataset, AUTO_BYTES)
+    need = _need_to_stream(dataset, AUTO_STREAM_BYTES)
     section.stream = bool(need and not hindrance)
-    reason = (need and hindrance) or need or f"the dataset has no more than {shown_bytes(AUTO_BYTES)}"
+    reason = (need and hindrance) or need or f"the dataset has no more than {shown_bytes(AUTO_STREAM_BYTES)}"
     return {f"{path}.stream": Decision(value=section.stream, reason=reason)}
 
 
@@ -52,7 +48,7 @@ def is_streamed(spec: WorkloadSpec, role: str, dataset: Dataset) -> bool:
         return spec.predict.stream is True and role == "data"
     if not (isinstance(spec, JobSpec) and spec.data.stream is True and role in ROLES) or _has_own_dataset(spec):
         return False
-    return role == "train" or bool(_need_to_stream(dataset, SCORED_BYTES) and not _hindrance(dataset))
+    return role == "train" or bool(_need_to_stream(dataset, SCORED_STREAM_BYTES) and not _hindrance(dataset))
 
 
 def decoded_bytes(spec: WorkloadSpec, role: str, dataset: Dataset) -> int:

@@ -4,7 +4,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -84,12 +84,19 @@ def read_columns(
 
 
 @contextmanager
-def open_table(file: str, packed: IO[bytes], scratch: Path, limits: Limits, form: TableFormat) -> Iterator[Layout]:
+def open_table(
+    file: str,
+    packed: IO[bytes],
+    scratch: Path,
+    limits: Limits,
+    form: TableFormat,
+    connection: "duckdb.DuckDBPyConnection | None" = None,
+) -> Iterator[Layout]:
     """`scratch` is the name for a file of its own, which must last as long as the layout is used."""
     with naming(file), ExitStack() as stack:
         stream = gunzipped(packed)
         if peek(stream).startswith(_PARQUET):
-            layout = Layout(*_parquet_names(stream, limits), parquet=scratch)
+            layout = Layout(*_parquet_names(stream, limits, connection), parquet=scratch)
             stream.seek(0)
             with scratch.open("wb") as copy:
                 pump(stream.read, copy.write, limits)
@@ -105,7 +112,9 @@ def open_table(file: str, packed: IO[bytes], scratch: Path, limits: Limits, form
         yield layout
 
 
-def _parquet_names(stream: IO[bytes], limits: Limits) -> tuple[list[str], list[str]]:
+def _parquet_names(
+    stream: IO[bytes], limits: Limits, lent: "duckdb.DuckDBPyConnection | None" = None
+) -> tuple[list[str], list[str]]:
     """From the footer alone, so that a file that only begins like Parquet is never unpacked to a disk."""
     import duckdb
 
@@ -115,7 +124,10 @@ def _parquet_names(stream: IO[bytes], limits: Limits) -> tuple[list[str], list[s
     if magic != _PARQUET or length > end - 12:
         raise ValueError("it begins as a Parquet file does, but does not end as one; it may be cut short")
     stream.seek(end - 8 - length)
-    with os.fdopen(os.memfd_create("footer"), "wb") as footer, connect(None, threads=1) as connection:
+    with (
+        os.fdopen(os.memfd_create("footer"), "wb") as footer,
+        nullcontext(lent) if lent else connect(None, threads=1) as connection,
+    ):
         footer.writelines([_PARQUET, bounded(stream, MAX_FOOTER_BYTES).read(length + 8)])
         footer.flush()
         try:

@@ -129,7 +129,7 @@ def write_table(table: pa.Table, path: Path, compression: str = "none") -> None:
     pq.write_table(table, path, compression=compression, use_dictionary=False, write_statistics=False)
 
 
-def piece_name(files: RangedFiles, block: Block, number: int = 0) -> str:
+def piece_name(files: RangedFiles, block: Block, number: int) -> str:
     """A name for a copy of the block. It keeps the folders that are columns, as in `year=2024`."""
     folders = (each for each in files.listing[block.file].name.split("/")[:-1] if "=" in each)
     return "/".join([f"{number:06}", *folders, "rows.parquet"])

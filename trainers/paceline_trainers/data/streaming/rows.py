@@ -24,11 +24,14 @@ from paceline_trainers.data.streaming.parquet import PARQUET
 from paceline_trainers.data.streaming.records import Records
 from paceline_trainers.data.streaming.source import StreamSource
 from paceline_trainers.data.streaming.stream import Stream, StreamFormat
-from paceline_trainers.data.streaming.tables import is_clustered
+from paceline_trainers.data.streaming.tables import has_rare_class, is_clustered
 from paceline_trainers.engine import Batch, Source
 
 FORMATS: dict[str | None, StreamFormat] = {"parquet": PARQUET, "jsonl": JSON_LINES}
-WIDER = 3
+SMALL_SAMPLE = 20_000
+"""Past so many rows, the sample is at most a tenth of them, since it must fit a disk that the data may not."""
+WIDER, LARGER = 3, 10
+"""How many times a window grows if the files are sorted, and the sample if a class is rare."""
 SAMPLED_TEXTS = 10_000
 """Of a language model's rows, which take long to tokenise and to score."""
 
@@ -100,18 +103,20 @@ class Sampled:
         seed = spec.seed if not split or split.seed is None else split.seed
         form = patiently(lambda: format_of(location, spec), context.alive)
         self.stream = stream = Stream(location, form, seed, context.alive, began.lanes if began else None)
+        fitting = min(form.sample_rows, max(SMALL_SAMPLE, stream.index.rows // 10))
+        stream.sample_rows = began.sample_rows if began else fitting
         sample, self._rows = stream.sample()
-        while (
-            not began
-            and stream.lanes < stream.most_lanes
-            and sample.form() == "table"
-            and spec.trainer.reads == "rows"
-            and is_clustered(spec, sample, stream.index.locate(self._rows)[0], context)
-        ):
-            stream.widen(WIDER)
-            sample, self._rows = stream.sample()
-        index, self._data = stream.index, data
-        data.streamed = Streamed(lanes=stream.lanes, sample=sample.cache.name)
+        if not began and spec.trainer.reads == "rows" and not form.shards and sample.form() == "table":
+            while stream.lanes < stream.most_lanes and is_clustered(
+                spec, sample, stream.index.locate(self._rows)[0], context
+            ):
+                stream.widen(WIDER)
+                sample, self._rows = stream.sample()
+            if len(self._rows) < stream.index.rows and has_rare_class(spec, sample, context):
+                stream.sample_rows *= LARGER
+                sample, self._rows = stream.sample()
+        index = stream.index
+        data.streamed = Streamed(lanes=stream.lanes, sample_rows=stream.sample_rows, sample=sample.cache.name)
         context.event(
             f"Streaming {index.rows:,} rows in {len(index):,} blocks, shuffled {stream.windows.lanes:,} blocks at a "
             f"time. What is fitted or held out comes from a sample of {len(self._rows):,} rows."

@@ -51,6 +51,7 @@ class StreamSource(CompactSource, OrderedSource):
         self._ahead, self._collating = ThreadPoolExecutor(1, "batches"), ThreadPoolExecutor(THREADS, "collate")
         self._stretches: dict[tuple[Order, int], Future[tuple[dict[int, Tensor], Ready]]] = {}
         self._ready: list[Ready] = []
+        self._in_use: list[tuple[int, int]] = []
 
     def __len__(self) -> int:
         return self._stream.index.rows - len(self._skips)
@@ -96,7 +97,8 @@ class StreamSource(CompactSource, OrderedSource):
     def _draw(self, order: Order, drawing: Drawing, number: int) -> Tensor:
         index = self._stream.index
         row_bytes = max(1, index.bytes // index.rows, self.widest)  # an image may decode to far more than it takes
-        length = max(1, min(STRETCH_BATCHES, STRETCH_BYTES // (row_bytes * drawing.batch_size)))
+        most = STRETCH_BYTES * (8 if self.collate else 1)  # images lie in many more blocks
+        length = max(1, min(STRETCH_BATCHES, most // (row_bytes * drawing.batch_size)))
         stretch, at = divmod(number, length)
         if not at or (order, stretch) not in self._stretches:
             end, earlier = max(drawing.expected(), number + 1), self._stretches
@@ -120,7 +122,9 @@ class StreamSource(CompactSource, OrderedSource):
     def _prepare(self, order: Order, drawing: Drawing, numbers: range, end: int) -> tuple[dict[int, Tensor], Ready]:
         windows = list(dict.fromkeys(each for number in numbers for each in order.windows_of(number)))
         following, first_use = order.following(*windows[-1])
-        windows += [following] * (first_use < end)
+        # The stretch before is still being trained on, and `records` may be asked for its rows.
+        behind, self._in_use = [each for each in self._in_use if each not in windows], list(windows)
+        windows += behind or [following] * (first_use < end)
         self._blocks.hold(*(order.windows.blocks(*each).tolist() for each in windows))
         drawn = [order.rows(number) for number in numbers]
         kept = np.split(self._blocks.kept(self._rows(np.concatenate(drawn))), _cuts(drawn))

@@ -60,7 +60,7 @@ class Stream:
         self.index = index = index_of(location, form.name, form.scan, form.block_bytes, alive)
         self.most_lanes = min(len(index), max(LEAST_LANES, WINDOW_BYTES * len(index) // max(1, index.bytes)))
         self.lanes = lanes or min(form.lanes, self.most_lanes)
-        self.windows = Windows(len(index), self.lanes, seed)
+        self.windows, self.sample_rows = Windows(len(index), self.lanes, seed), form.sample_rows
 
     def widen(self, times: int) -> None:
         self.lanes = min(times * self.lanes, self.most_lanes)
@@ -84,7 +84,7 @@ class Stream:
         It comes from the first epoch's first windows, which are at most this share of all. So training needs the same
         bytes next, and finds them in the cache.
         """
-        index, wanted, numbers = self.index, self.form.sample_rows, list[int]()
+        index, wanted, numbers = self.index, self.sample_rows, list[int]()
         for window in range(max(1, int(share * self.windows.count))):
             numbers += self.windows.blocks(0, window).tolist()
             if (seen := index.counts[numbers].sum()) >= wanted or len(numbers) >= self.most_lanes:

@@ -56,11 +56,11 @@ class TableSource:
         self.marks: dict[str, str] = {}
         self.quick_marks: dict[str, str | None] = {}
 
-    def copy(self, files: Openers) -> None:
+    def copy(self, files: Openers, lent: duckdb.DuckDBPyConnection | None = None) -> None:
         for number, (file, open_file) in enumerate(files.items()):
             with (
                 open_file() as stream,
-                open_table(file, stream, self._scratch / f"file-{number}", self._limits, self._options) as layout,
+                open_table(file, stream, self._scratch / f"file-{number}", self._limits, self._options, lent) as layout,
             ):
                 self._files.append((file, layout, self._lines))
                 self._check_alike(file, layout)
@@ -119,7 +119,8 @@ class TableSource:
         (self._open_parquet if self.layout.parquet else self._open_text)(connection, strips_of(list(self.names)))
 
     def _open_parquet(self, connection: duckdb.DuckDBPyConnection, strips: list[Sequence[str]]) -> None:
-        connection.execute("SET parquet_metadata_cache = true")
+        if len(strips) > 1:
+            connection.execute("SET parquet_metadata_cache = true")
         paths = [cells.literal(layout.parquet) for _, layout, _ in self._files]
         source = f"read_parquet([{', '.join(paths)}], union_by_name = true, hive_partitioning = false)"
         found = dict(zip(self.names, connection.execute(f"DESCRIBE FROM {source}").fetchall(), strict=False))

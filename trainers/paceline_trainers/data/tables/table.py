@@ -2,11 +2,14 @@
 
 import json
 import tempfile
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import duckdb
 import numpy as np
 
 from paceline.formats.files.streams import DataError, naming
@@ -110,7 +113,33 @@ class Table:
         return f'{self.file} (column "{name}")'
 
 
-def read_table(location: Location, options: TableOptions, alive: Alive = lambda: None, only: str = "") -> Table:
+class Readers:
+    """Databases that are kept between small tables, since opening one takes longer than reading such a table."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._idle = folder, list[duckdb.DuckDBPyConnection]()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = connect(
+                self._folder / f"reader-{uuid.uuid4().hex}", threads=1, enable_external_file_cache=False
+            )
+        yield connection
+        # Footers are read under names that recur, so a database that remembers any is not used again.
+        if not connection.execute("SELECT current_setting('parquet_metadata_cache')").fetchall()[0][0]:
+            self._idle.append(connection)
+
+
+def read_table(
+    location: Location,
+    options: TableOptions,
+    alive: Alive = lambda: None,
+    only: str = "",
+    readers: Readers | None = None,
+) -> Table:
     """The table that a dataset's files hold, or else the one in its file `only`."""
     file = only or (next(iter(location.files)) if len(location.files) == 1 and not location.place else location.name)
     place = location.place or row_of_table
@@ -121,11 +150,15 @@ def read_table(location: Location, options: TableOptions, alive: Alive = lambda:
         with (
             tempfile.TemporaryDirectory(dir=folder) as scratch,
             location.tree(location.is_archive(), alive) as tree,
-            connect(Path(scratch), **(FRUGAL if location.frugal else {})) as connection,
+            readers.borrowed()
+            if readers
+            else connect(Path(scratch), **(FRUGAL if location.frugal else {})) as connection,
             naming(file),
         ):
             source = TableSource(Path(scratch), location.limits, asked, alive)
-            source.copy({name: tree[name] for name in ([only] if only else _files(list(tree)))})
+            source.copy(
+                {name: tree[name] for name in ([only] if only else _files(list(tree)))}, connection if readers else None
+            )
             TableDecoder(connection, source, location.limits, asked, alive, place).write(file, Path(scratch), folder)
 
     folder = location.decoded(["table", only, sorted(location.files)[1:], options.model_dump()], decode)
