@@ -79,4 +79,8 @@ class PredictSpec(WorkloadSpec, _Predictions):
         # The source's secrets are its owner's, and are never taken over.
         variables = {name: value for name, value in trained.env.items() if name not in self.secrets} | self.env
         trusting = self.predict.replace(trust_code=True)
+        if trained.data.dataset:
+            if trusting.stream is True:
+                raise SpecError({"predict.stream": "cannot be true, as the model's own Dataset reads whole files"})
+            trusting = trusting.replace(stream=False)
         return named.replace(predict=trusting, packages=self.packages or source.packages, env=variables)

@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-Task, Result = TypeVar("Task"), TypeVar("Result")
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 MAX_PROCESSES = 16
 

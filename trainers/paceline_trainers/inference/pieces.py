@@ -52,8 +52,6 @@ class Pieces:
 
     def __init__(self, dataset: Fetched, spec: JobSpec, data: Description, block_rows: int) -> None:
         location, self._alive = dataset.location, dataset.alive
-        if spec.data.dataset:
-            raise DataError("the model's own Dataset reads whole files; set predict.stream to false")
         self._like = like = data.inputs if isinstance(data.inputs, Fitted) else None
         self._data = naming_images(spec.data)
         form = patiently(lambda: format_of(location, spec.replace(data=self._data), like), dataset.alive)
@@ -72,8 +70,8 @@ class Pieces:
     def open(self, number: int) -> Location:
         """The ranks on a worker share it, with what is decoded from it."""
         index, start, stop, picks = self._stream.index, number * self.size, (number + 1) * self.size, []
-        first = np.searchsorted(self._starts, start, "right") - 1
-        for at in range(first, min(len(index), np.searchsorted(self._starts, stop))):
+        first, end = np.searchsorted(self._starts, [start + 1, stop]).tolist()
+        for at in range(first - 1, min(len(index), end)):
             rows = np.arange(index[at].rows)
             if self._counts[at] < len(rows):
                 rows = rows[[not lines.is_blank(each) for each in lines.read_block(self._stream.files, index[at])]]

@@ -169,8 +169,9 @@ class _PretrainedRows(FileRows):
         return fit_inputs(spec, reading, self.training, "pretrained", self._context)
 
     def decoding(self, spec: JobSpec, stream: Stream) -> Decoding:
-        if not isinstance(text := self._own, TextPreprocessor):
+        if not isinstance(self._own, TextPreprocessor):
             return super().decoding(spec, stream)
+        text = self._own
 
         class TextBlocks(TableBlocks):
             def inputs(self, name: str, fitted: TableInputs, table: Table) -> dict[str, Any]:
