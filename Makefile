@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install pins run test test-all test-compiled test-lowest lint bench client
+.PHONY: install pins run test test-all test-compiled test-lowest lint bench bench-streaming client
 
 install: .venv/installed
 
@@ -72,6 +72,17 @@ bench: install $(if $(filter gpu,$(ROWS)),,.peers/installed)
 	$(PYTHON) -m venv .peers
 	grep -E '^(peft|torch|transformers)==' constraints.txt > .peers/constraints.txt
 	.peers/bin/pip install --quiet --constraint .peers/constraints.txt --requirement $<
+	touch $@
+
+bench-streaming: install .stream-peers/installed
+	$(BIN)/python -m benchmarks.speed.streaming.race $(ROWS)
+
+# These peers borrow torch from .venv, and need nothing of torchvision.
+.stream-peers/installed: benchmarks/speed/streaming/peers.txt .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .stream-peers
+	printf 'torch\ntorchvision\n' > .stream-peers/borrowed.txt
+	$(BIN)/uv pip install --quiet --python .stream-peers --excludes .stream-peers/borrowed.txt --requirement $<
+	realpath .venv/lib/python*/site-packages > "$$(echo .stream-peers/lib/python*/site-packages)/borrowed.pth"
 	touch $@
 
 lint: install
