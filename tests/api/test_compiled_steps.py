@@ -12,7 +12,7 @@ from paceline.states import Outcome
 from paceline_control.plane import StorePlane
 from paceline_control.scheduler.rounds import place
 from paceline_control.store.contents import garbage
-from paceline_control.store.models import Worker, new_id
+from paceline_control.store.models import Allocation, Worker, new_id
 from paceline_worker.attempt.fetching import Fetcher
 from tests.api.acting import post
 
@@ -28,8 +28,10 @@ class Attempting:
         backend.workers.register(WorkerInfo(worker, "w", "cpu", 1, platform, 1, 60))
         with backend.database.write() as session:
             session.get_one(Worker, worker).token = token
-        (delivery,) = place(backend.database)
-        self.ticket = Ticket.new(*delivery)
+        place(backend.database)
+        with backend.database.read() as session:
+            allocation = session.query(Allocation).one()
+        self.ticket = Ticket.new(worker, allocation.job_id, allocation.attempt)
         self.given = self.plane.claim(self.ticket).compiled
 
     def store(self, code, key=None):
