@@ -99,9 +99,19 @@ class Planner:
         self._plan = Placement()
 
     def run(self, limit: int) -> Placement:
+        # Until another job is served, one fares no better than its like ahead of it. That spares a long queue the work.
+        stuck: dict[tuple[object, ...], tuple[float, str]] = {}
         for job, turn in self._queue:
+            like = job.owner, job.priority, job.devices, job.accelerator, job.platform, job.needs
+            if (ahead := stuck.get(like)) and ahead[0] <= job.queued_at:
+                self._plan.reasons[job.id] = ahead[1]
+                continue
             if reason := self._start(job, turn):
                 self._plan.reasons[job.id] = reason
+            if not reason or reason == MAKING_ROOM:
+                stuck.clear()
+            elif job.owner not in self._quotas:
+                stuck[like] = job.queued_at, reason
             if len(self._plan.preempted_for) >= (left := limit - len(self._plan.gangs)):
                 # The next plan counts these victims' devices as coming free, and finds the others again.
                 self._plan.preempted_for = dict(islice(self._plan.preempted_for.items(), left))
@@ -242,11 +252,11 @@ def zones_of(
     """Those of GPUs come first. A pool's may have no node yet."""
     offers = {node.id: node.offer for node in nodes}
     left = {name: Load.of_worker(offer) for name, offer in offers.items()}
-    for job in running:
+    even = not any(job.needs.cpus or job.needs.memory for jobs in (running, waiting) for job in jobs)
+    for job in (each for each in running if not (even and each.devices)):
         for hold in (each for each in job.on if each.node in offers):
             load = Load.of_job(offers[hold.node], job.needs, hold)
             left[hold.node] = left[hold.node].less(load._replace(devices=0))
-    even = not any(job.needs.cpus or job.needs.memory for jobs in (running, waiting) for job in jobs)
     members: dict[ZoneKey, list[Node]] = defaultdict(list)
     for node in nodes:
         members[node.zone].append(node)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, bindparam, func, select, true, update
 from sqlalchemy.orm import Session, defer
@@ -41,8 +41,8 @@ BACKING_OFF = "waiting a moment before the next attempt"
 
 _DERIVED = {"priority": quotas.PRIORITY, "platform": platforms.OWN_PLATFORM}
 _COLUMNS = [_DERIVED.get(each.name, getattr(Job, each.name)) for each in fields(QueuedJob) if each.name != "needs"]
-_QUEUE = select(Job.reason, *_COLUMNS, *NEEDS).where(Job.state == State.QUEUED)
-_ASKED = -len(NEEDS)
+_QUEUE = select(Job.reason, *NEEDS, *_COLUMNS).where(Job.state == State.QUEUED)
+_ANY_QUEUED = select(Job.id).where(Job.state == State.QUEUED).limit(1)
 
 
 class Delivery(NamedTuple):
@@ -123,13 +123,16 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     time = now(session)
     if session.scalars(select(func.count()).where(Allocation.claim.is_(None))).one() >= MAX_UNCLAIMED:
         return [], False
-    rows: Sequence[Any] = session.connection().execute(_QUEUE).all()
-    if not (growing := elastic.could_grow(session)) and not rows:
+    if not (growing := elastic.could_grow(session)) and not session.scalar(_ANY_QUEUED):
         pools.note_demand(session, {}, ())
         return [], False
     workers = (fleet := Fleet(session, CLAIM_SECONDS)).workers
-    told = {row[1]: row[0] for row in rows}
-    queue = [QueuedJob(*[*row[1:_ASKED], fleet.needs(*row[_ASKED:])]) for row in rows]
+    queue: list[QueuedJob] = []
+    told: dict[str, str | None] = {}
+    for reason, asked_for, project, disk, unfit, *row in session.connection().execute(_QUEUE).yield_per(500):
+        row.append(fleet.needs(asked_for, project, disk, unfit))
+        queue.append(QueuedJob(*row))
+        told[row[0]] = reason
     waiting = {job.id: job for job in queue if job.queued_at <= time}
     owners = _owners(session, {job.owner for job in queue} | {owner for owner, _ in growing.values()})
     away = platforms.expected_back(session, time, workers) if any(job.platform for job in queue) else {}
