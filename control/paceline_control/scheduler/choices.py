@@ -34,7 +34,7 @@ class Supply:
         return ZoneKey(self.accelerator, self.platform or f"that of {self.name}", self.offer.site)
 
 
-class Choice(NamedTuple):
+class Prospects(NamedTuple):
     zones: list[Zone]
     """Those that could hold the job as they are."""
     pools: list[Supply]
@@ -46,7 +46,7 @@ class Choice(NamedTuple):
 
 def choose(
     job: QueuedJob, zones: Mapping[ZoneKey, Zone], pools: Sequence[Supply], away: Mapping[str, int], drained: int
-) -> Choice:
+) -> Prospects:
     needs, wanted = job.needs, max(1, job.devices)
     allowed = [zone for zone in zones.values() if job.accelerator in ("auto", zone.key.accelerator) and zone.nodes]
     allowed = allowed if job.devices else allowed[::-1]  # it leaves the GPUs' machines alone if it can
@@ -66,19 +66,19 @@ def choose(
 
     if not (large or able):
         if silent := [pool.name for pool, most in reach.items() if most >= wanted]:
-            return Choice([], [], f'needs a worker of the pool "{silent[0]}", which has stopped reporting')
+            return Prospects([], [], f'needs a worker of the pool "{silent[0]}", which has stopped reporting')
         offers = [node.offer for zone in allowed for node in zone.nodes.values()]
         offers += [pool.offer for pool in pools if not pool.silent]
         also = f", and {drained} on drained workers" if drained else ""
         if offers and not any(suits(offer, needs) for offer in offers):
-            return Choice([], [], f"no worker or pool has {what_is_missing(offers, needs)}")
+            return Prospects([], [], f"no worker or pool has {what_is_missing(offers, needs)}")
         if not job.devices:
-            return Choice([], [], f"needs a worker{'' if job.accelerator == 'auto' else f' with {job.accelerator}'}")
+            return Prospects([], [], f"needs a worker{'' if job.accelerator == 'auto' else f' with {job.accelerator}'}")
         most = max(sizes.values(), default=0)
         if (with_pools := max((each for pool, each in reach.items() if not pool.silent), default=0)) > most:
             also += f", and a pool could make that {with_pools}"
         reason = f"needs {devices}{(bounds := _bounds(job, allowed))}; the cluster has {most}{also}"
-        return Choice([], [], reason, None if bounds else max(most, with_pools))
+        return Prospects([], [], reason, None if bounds else max(most, with_pools))
 
     amounts = [name for name, amount in (("cores", needs.cpus), ("memory", needs.memory)) if amount]
     busy = f"waiting for {' and '.join([devices, *amounts] if job.devices else amounts or ['a core'])} to come free"
@@ -87,11 +87,11 @@ def choose(
     if job.platform and (own, own_pools) != (large, able):
         why = f"as only its own platform, {job.platform}, keeps its bits"
         if own:
-            return Choice(own, own_pools, f"{busy}, {why}")
+            return Prospects(own, own_pools, f"{busy}, {why}")
         present = max((sizes[zone] for zone in allowed if zone.key.platform == job.platform), default=0)
         if present + away.get(job.platform, 0) >= wanted or not all(pool.given_up for pool in own_pools):
-            return Choice([], own_pools, f"waiting for a worker to come back, {why}")
-    return Choice(large, able, busy)
+            return Prospects([], own_pools, f"waiting for a worker to come back, {why}")
+    return Prospects(large, able, busy)
 
 
 def _bounds(job: QueuedJob, allowed: Sequence[Zone]) -> str:

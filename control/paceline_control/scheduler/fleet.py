@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from paceline.plane.interface import model_of
 from paceline.states import State, Stop
 from paceline_control.scheduler import elastic, platforms
-from paceline_control.scheduler.choices import Choice, Supply, choose
+from paceline_control.scheduler.choices import Prospects, Supply, choose
 from paceline_control.scheduler.fair_share import QueuedJob
 from paceline_control.scheduler.fit import ANY, Needs, Offer
 from paceline_control.scheduler.plan import zones_of
@@ -62,7 +62,7 @@ class Fleet:
             self._needs[key] = Needs(**given, project=project, disk=disk, unfit=frozenset(json.loads(unfit)))
         return self._needs[key]
 
-    def hindrance(self, job: Job) -> Choice | None:
+    def hindrance(self, job: Job) -> Prospects | None:
         """Why no worker and no pool could run the job, even if all were idle. It need not be stored yet."""
         needs = self.needs(json.dumps(job.needs or {}), job.project, job.disk_bytes or 0, json.dumps(job.unfit or {}))
         queued = QueuedJob("", 0, 0, 0, job.min_devices or job.devices, job.accelerator, needs=needs)

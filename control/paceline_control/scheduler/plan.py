@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from types import MappingProxyType
 
-from paceline_control.scheduler.choices import Choice, Supply, choose
+from paceline_control.scheduler.choices import Prospects, Supply, choose
 from paceline_control.scheduler.fair_share import FairShareQueue, QueuedJob
 from paceline_control.scheduler.fit import Needs
 from paceline_control.scheduler.resource_pool import SURPLUS, Hold, ResourcePool, RunningJob
@@ -94,7 +94,7 @@ class Planner:
                 self._quotas[name] = ResourcePool(owner.max_devices - sum(job.devices for job in own), own)
         self._fronts: dict[tuple[str, int], tuple[str, int | None]] = {}
         """By owner and priority, the first job that goes on waiting, and its turn; None to go to the back."""
-        self._choices: dict[tuple[str, int, str | None, Needs], Choice] = {}
+        self._choices: dict[tuple[str, int, str | None, Needs], Prospects] = {}
         self._immovable: set[tuple[Zone, Needs, int]] = set()
         self._plan = Placement()
 
@@ -147,7 +147,7 @@ class Planner:
         quota, account = self._quotas.get(owner), self._owners.get(owner)
         return 0 if account and account.barred else max(0, min(wanted, quota.spare if quota else wanted))
 
-    def _choice(self, job: QueuedJob) -> Choice:
+    def _choice(self, job: QueuedJob) -> Prospects:
         if not (choice := self._choices.get(wish := (job.accelerator, job.devices, job.platform, job.needs))):
             choice = self._choices[wish] = choose(job, self._zones, self._pools, self._away, self._drained)
         return choice
