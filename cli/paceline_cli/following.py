@@ -21,7 +21,7 @@ def follow(client: "paceline.Client", job_id: str) -> Json:
         TextColumn("{task.fields[detail]}", markup=False),
     )
     last_event = last_line = cursor = 0
-    line = TransferLine()
+    tell = TransferLine()
     with Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal) as bar:
         task = bar.add_task("", total=None, detail="")
         while True:
@@ -43,7 +43,7 @@ def follow(client: "paceline.Client", job_id: str) -> Json:
             if work := preparing(job):
                 done, total = work["done_bytes"], work["total_bytes"]
                 if not notes.is_terminal:
-                    line(f"{work['activity'].capitalize()} {work['field']}", done, total)
+                    tell(f"{work['activity'].capitalize()} {work['field']}", done, total)
             bar.update(task, description=job["state"], total=total, completed=done, detail=detail)
 
 

@@ -148,9 +148,12 @@ class Disk:
         found = shutil.disk_usage(self._cache).free + sum(sizes.values())
         self.room = max(found, self.room) if self.is_shared() else found  # what attempts hold is not counted
 
-    def make_room(self, size: int, own: tuple[str, ...]) -> int:
-        """Evict until so many bytes are free, or in the folders whose keys begin as `own`. Returns how many are."""
-        if (free := shutil.disk_usage(self._cache).free) >= size:
+    def make_room(self, size: int, own: tuple[str, ...], spare: int = 0) -> int:
+        """Evict until so many bytes are free, or in the folders whose keys begin as `own`. Returns how many are.
+
+        Unless `size` is out of reach, it goes on for up to `spare` more.
+        """
+        if (free := shutil.disk_usage(self._cache).free) >= size + spare:
             return free
         sizes = self._oldest_first()
         held = sum(_size(folder) for folder in sizes if folder.name.startswith(own))
@@ -158,7 +161,7 @@ class Disk:
         if (most := free + held + sum(others.values())) < size:
             return most
         for folder in others:
-            if shutil.disk_usage(self._cache).free + held < size:
+            if shutil.disk_usage(self._cache).free + held < size + spare:
                 _remove_if_unused(folder)
         return shutil.disk_usage(self._cache).free + held
 

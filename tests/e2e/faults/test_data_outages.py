@@ -4,7 +4,10 @@ import http.client
 import io
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -14,10 +17,14 @@ import pyarrow.parquet as pq
 import pytest
 from obstore.store import S3Store
 
+from paceline_worker.inputs.remote import METER_SECONDS
+from paceline_worker.inputs.served import ServedFiles
+from paceline_worker.inputs.serving import DataServer
+from paceline_worker.workload import Streamed
 from tests.e2e.specs import kinds
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
-from tests.harness.services import Embedded
+from tests.harness.services import Embedded, joined, paceline, token_worker
 
 STALL_SECONDS = 8
 
@@ -27,7 +34,7 @@ class Throttle(ThreadingHTTPServer):
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), Forwarder)
-        self.upstream, self.allowed, self.refused_since, self.requests = upstream, float("inf"), None, 0
+        self.upstream, self.allowed, self.refused_since, self.delay = upstream, float("inf"), None, 0
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
 
@@ -37,7 +44,7 @@ class Forwarder(BaseHTTPRequestHandler):
         if self.server.allowed < 0:
             self.server.refused_since = self.server.refused_since or time.monotonic()
             return self.send_error(503, "Slow Down")
-        self.server.requests += 1
+        time.sleep(self.server.delay)
         upstream = http.client.HTTPConnection(self.server.upstream)
         upstream.request(self.command, self.path, headers=self.headers)
         answer = upstream.getresponse()
@@ -56,9 +63,9 @@ class Forwarder(BaseHTTPRequestHandler):
 
 
 def shard(seed):
-    values = np.random.default_rng(seed).normal(size=(4, 1000))
+    values = np.random.default_rng(seed).normal(size=(4, 10_000))
     table = pa.table({f"x{at}": column for at, column in enumerate(values)} | {"label": values[0] > 0})
-    pq.write_table(table, file := io.BytesIO(), row_group_size=250)
+    pq.write_table(table, file := io.BytesIO())
     return file.getvalue()
 
 
@@ -82,24 +89,72 @@ def streaming(lake, name):
     for number in range(4):
         obstore.put(lake.store, f"{name}/{number}.parquet", shard(number))
     data = {"train": lake.client.register(f"{lake.root}/{name}", name)["id"], "stream": True}
-    return {"trainer": "supervised", "data": data, "epochs": 1, "chunk_size": 64, "resources": {"devices": 2}}
+    return {"trainer": "supervised", "data": data, "epochs": 0.1, "chunk_size": 64, "resources": {"devices": 2}}
 
 
-def test_a_job_waits_for_s3_for_longer_than_a_hang_takes_and_a_later_job_finds_its_index(lake):
+def test_a_job_waits_for_s3_for_longer_than_a_hang_takes_and_a_token_worker_then_finds_its_index(lake, tmp_path):
     client, throttle, spec = lake.client, lake.throttle, streaming(lake, "throttled")
-    throttle.allowed, throttle.requests = 3, 0
+    throttle.allowed, throttle.refused_since = 3, None
     job_id = client.submit(spec)["id"]
     until(lambda: "storage_outage" in kinds(client, job_id))
     until(lambda: time.monotonic() > throttle.refused_since + STALL_SECONDS + 6)  # past the ranks' usual timeout too
     throttle.allowed = float("inf")
     assert succeed(client, job_id)["attempt"] == 1
-    (index,) = (lake.home / "objects" / "datasets" / spec["data"]["train"]).glob("indexes/*/*/index")
 
-    stored_at = index.stat().st_mtime_ns
-    for folder in (lake.home / "cache").glob("*-listed/*"):
-        folder.rename(folder.with_name(f"forgotten-{folder.name}"))
-    assert result_of(client, train(client, spec)["id"]) == result_of(client, job_id)
-    assert index.stat().st_mtime_ns == stored_at
+    def indexes():
+        found = (lake.home / "objects" / "datasets" / spec["data"]["train"]).glob("indexes/*/*/index")
+        return {path: path.stat().st_mtime_ns for path in found}
+
+    assert (stored := indexes())
+    far = token_worker(lake.url, client.create_worker_token("far")["token"], tmp_path, "far", "--label", "site=far")
+    try:
+        joined(client, far, "far")
+        there = train(client, spec | {"resources": {"require": {"site": "far"}}})
+    finally:
+        far.stop()
+    assert (there["workers"], result_of(client, there["id"]), indexes()) == (["far"], result_of(client, job_id), stored)
+
+
+def test_a_job_shows_how_far_its_download_is(lake):
+    client, throttle, spec = lake.client, lake.throttle, streaming(lake, "copied")
+    throttle.allowed, throttle.delay = 2, 2 * METER_SECONDS
+    job_id = client.submit(spec | {"data": spec["data"]["train"]})["id"]
+    work = until(lambda: client.job(job_id)["progress"]["preparing"])
+    assert 0 < work["done_bytes"] < work["total_bytes"] == sum(len(shard(number)) for number in range(4))
+    assert "downloading data.train: " in paceline("status", job_id, environment=lake.environment).stdout
+    throttle.allowed, throttle.delay = float("inf"), 0
+    assert succeed(client, job_id)["progress"]["preparing"] is None
+
+
+def test_a_worker_learns_that_anothers_ranks_wait_for_data_and_that_they_no_longer_do(tmp_path):
+    told, free = {}, threading.Event()
+    plane, outbox = (
+        SimpleNamespace(rendezvous=lambda _: told),
+        SimpleNamespace(record=lambda each: told.update(each.rendezvous)),
+    )
+    stuck, other = (
+        DataServer(plane, None, SimpleNamespace(nodes=2, node=node), outbox, tmp_path / str(node)) for node in (0, 1)
+    )
+    for server in (stuck, other):
+        server.serve(SimpleNamespace(field="data", stored_index=lambda _: free.wait() and b"index"))
+    (tmp_path / "listing").touch()
+    streamed = Streamed(
+        field="data",
+        listing=tmp_path / "listing",
+        socket=stuck.path,
+        folder=None,
+        zip=None,
+        cache=tmp_path,
+        cache_bytes=0,
+    )
+    with closing(stuck), closing(other), ThreadPoolExecutor() as pool:
+        assert (stuck.is_awaited(0), other.was_awaited_elsewhere()) == (False, False)
+        answer = pool.submit(ServedFiles(streamed).stored_index, "key")
+        until(lambda: stuck.is_awaited(0))
+        seen = [other.was_awaited_elsewhere(), stuck.was_awaited_elsewhere()]
+        free.set()
+        assert (seen, answer.result()) == ([True, False], b"index")
+        assert (stuck.is_awaited(0), other.was_awaited_elsewhere()) == (False, False)
 
 
 @pytest.mark.parametrize("fault", ["has changed", "is gone"])

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.e2e.commands import log, run
+from tests.e2e.commands import await_line, log, run
 from tests.e2e.specs import story
 from tests.harness.processes import until
 from tests.harness.results import succeed, train
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 PRIVATE = ["unshare", "--mount", *([] if os.getuid() == 0 else ["--map-root-user"]), "sh", "-c"]
 FILES = [f"part-{number}.parquet" for number in range(5)]
-TABULAR = {"trainer": "supervised", "epochs": 0.001, "batch_size": 64, "compile": False}
+TABULAR = {"trainer": "supervised", "epochs": 0.005, "batch_size": 64, "compile": False}
 
 
 def after(mounts):
@@ -33,9 +33,9 @@ def lake(tmp_path_factory):
     """55 MB of Parquet."""
     folder, random = tmp_path_factory.mktemp("lake"), np.random.default_rng(0)
     for name in FILES:
-        values = random.normal(size=(4, 342_000))
+        values = random.normal(size=(20, 68_000))
         table = pa.table({f"x{at}": column for at, column in enumerate(values)} | {"label": values[0] > 0})
-        pq.write_table(table, folder / name, row_group_size=10_000, use_dictionary=False)
+        pq.write_table(table, folder / name, row_group_size=2000, use_dictionary=False)
     return folder
 
 
@@ -50,7 +50,7 @@ def small(tmp_path_factory, lake):
         for each in ("cache", "scratch")
     )
     settings = {"PACELINE_DATA_ROOTS": lake, "PACELINE_ALLOW_USER_CODE": True}
-    service = Embedded(folder, "--devices", 1, "--accelerator", "cpu", **settings)
+    service = Embedded(folder, "--devices", 2, "--accelerator", "cpu", **settings)
     service.process.command = [
         *after(" && ".join([f"mount -t tmpfs -o size=40000000 tmpfs {disk}", *binds])),
         *service.process.command,
@@ -89,6 +89,18 @@ def test_a_job_that_fits_on_no_disk_says_so_at_once_and_runs_when_a_larger_worke
         assert (job["attempt"], job["workers"], log(client, job["id"])) == (1, ["large"], FILES)
     finally:
         large.stop()
+
+
+def test_a_job_waits_for_room_that_another_holds_and_then_has_the_cache_give_it_up(small, tmp_path):
+    client = small.client
+    for name in "ab":
+        (tmp_path / name).write_bytes(name.encode() * 25_000_000)
+    holder = client.submit({"command": "echo holding; sleep 100", "inputs": {"d": tmp_path / "a"}})["id"]
+    await_line(client, holder, "holding")
+    waiter = client.submit(listing(tmp_path / "b"))["id"]
+    until(lambda: "Waiting for other jobs to free the disk" in story(client, waiter))
+    client.cancel(holder)
+    assert (succeed(client, waiter)["attempt"], log(client, waiter)) == (1, ["b"])
 
 
 def test_a_table_that_fills_the_disk_as_it_is_decoded_fails_once_and_names_the_remedy(small):

@@ -33,6 +33,8 @@ from paceline_worker.workload import LocalDataset, Streamed
 
 CHECKED_OBJECTS = 1000
 """Of a dataset in S3 that a script reads by itself."""
+GROWTH = 10
+"""Decoded data may be so many times its files' size. Before the disk is found too small, the cache must give way."""
 ROOM_SECONDS = 1.0
 
 
@@ -134,7 +136,10 @@ class Inputs:
         """What other attempts hold will come free. So the job waits for them, if that would be enough."""
         disk, total, mark = self._context.disk, sum(needs.values()), self._scratch / WAITING
         own = tuple(each.key for each in self._wanted)
-        while (found := disk.make_room(total, own)) < total:
+        decoded = () if self._spec.unpacks_uploads else (each.remote.listed for each in self._wanted)
+        most = self._context.settings.stream_cache_bytes
+        spare = sum(2 * min(each.size, most) if each.is_streamed else GROWTH * each.size for each in decoded)
+        while (found := disk.make_room(total, own, spare)) < total:
             if not disk.is_shared(self._scratch) or total > disk.room:
                 has = f'and the worker "{self._context.info.name}" has room for {shown_bytes(found)}'
                 raise EndedEarlyError(Outcome.UNFIT, f"{room.needed(needs)}, {has}. {room.remedy(self._spec)}")

@@ -23,8 +23,8 @@ def settle(session: Session, spec: WorkloadSpec) -> Decisions:
     """Decide `stream: auto` in a spec that has been pinned. Raises SpecError if its data cannot be read as it asks."""
     datasets = dict(_datasets(session, spec))
     if isinstance(spec, ScriptSpec):
-        for role, dataset in datasets.items():
-            if not spec.may_copy(role) and (not dataset.source or dataset.inspection.get(PATTERN)):
+        for role, each in datasets.items():
+            if not spec.may_copy(role) and (not each.source or each.inspection.get(PATTERN)):
                 raise SpecError({f"{role}.copy": "can be false only for a whole folder or prefix that is registered"})
     if not isinstance(spec, JobSpec | PredictSpec) or spec.why_not_streamed() or _has_own_dataset(spec):
         return {}

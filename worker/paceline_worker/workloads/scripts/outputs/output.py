@@ -127,7 +127,9 @@ class Copies:
             return None
         (first, *others), name = code.files, self._places.in_working(path) or ""
         cached = code.files.get(first if not others and first.lower().endswith(".zip") else name)
-        return cached and (cached.name if re.fullmatch("[0-9a-f]{64}", cached.name) else code.cache.name[:64])
+        if not cached:
+            return None
+        return cached.name if re.fullmatch("[0-9a-f]{64}", cached.name) else code.cache.name[:64]
 
     def _make_folder(self, path: str) -> bool:
         """Never through a link, which a package's build may have left in order to have us write elsewhere."""
