@@ -79,8 +79,8 @@ class PoolProcess:
                     log.warning("The pool will keep trying: %s", error)
                 is_cut_off = True
             stop.wait(min(REPORT_SECONDS, self._poll_seconds))
-        if self._pilots:
-            log.warning("These pilots are left until the pool runs again: %s.", ", ".join(self._pilots))
+        if left := [name for name, each in self._pilots.items() if each.state in ("pending", "running")]:
+            log.warning("These pilots are left until the pool runs again: %s.", ", ".join(left))
 
     def step(self) -> None:
         is_fresh = (self._asking.fault or self._clock() >= self._list_at) and self._list()
@@ -103,10 +103,13 @@ class PoolProcess:
         if not self._asking.is_over:
             return False
         try:
-            self._pilots = self._backend.pilots()
+            pilots = self._backend.pilots()
         except BACKEND_ERRORS as error:
             self._asking.fail(f"it cannot list its pilots: {self._clean(str(error))}")
             return False
+        # Those that ended before this process began are no failures: the service may have forgotten their workers.
+        self._joined |= {name for name in pilots.keys() - self._pilots.keys() if pilots[name].state == "ended"}
+        self._pilots = pilots
         self._asking.clear()
         self._list_at = self._clock() + (self._poll_seconds if self._pilots else QUIET_SECONDS)
         return True

@@ -45,7 +45,7 @@ _MISLEADING = re.compile(
 )
 _UNANSWERED = re.compile(r"timed out|Zero Bytes|receive|Unexpected missing socket|Connection reset", re.IGNORECASE)
 _QUEUE_IS_FULL = re.compile(r"MaxSubmit|GrpSubmit")
-_NEVER_STARTS = re.compile(r"PartitionTimeLimit|BadConstraints|Invalid|PerJob|launch.failed")
+_NEVER_STARTS = re.compile(r"PartitionConfig|PartitionTimeLimit|BadConstraints|Invalid|PerJob|launch.failed")
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT"}
 
@@ -113,13 +113,14 @@ class SlurmBackend:
         # After the name of a script, sbatch would take this for the script's argument.
         if not self._run("sbatch", "--test-only", *self._options, "--version").startswith("slurm"):
             raise PacelineError("one of them is a script, but the pool writes that; put your commands in --setup")
+        # --test-only would fail while the nodes are drained, and would pass a time that the partition does not allow.
+        job = self._submit(f"{self._recipe.key}-check", "--begin=now+600").strip().partition(";")[0]
         try:
-            self._submit(self._recipe.new_pilot(), "--test-only")
-        except PacelineError as error:
-            if "not available" not in str(error):
-                raise
-            # It says so too when the nodes are only down for now. A submit that is held tells the two apart.
-            self._run("scancel", self._submit(self._recipe.new_pilot(), "--hold").strip().partition(";")[0])
+            reason = last_lines(self._run("squeue", "--noheader", f"--jobs={job}", "--format=%r"), 1)
+        finally:
+            self._run("scancel", job)
+        if _NEVER_STARTS.search(reason):
+            raise PacelineError(f"Slurm would never start the job ({reason}); ask for less, or for another partition")
 
     def _submit(self, pilot: str, *first: str) -> str:
         script = _SCRIPT.format(
