@@ -1,7 +1,7 @@
 """A real Slurm of two nodes on loopback, with its own key, configuration and ports. It runs as any user."""
 
-import getpass
 import os
+import pwd
 import shutil
 import socket
 import subprocess
@@ -14,6 +14,7 @@ import psutil
 from tests.harness.compose import program
 from tests.harness.processes import Process, clean_environment, free_port, until
 
+USER = pwd.getpwuid(os.getuid()).pw_name
 NODES = ("n1", "n2")
 CONFIGURATION = """
 ClusterName=test
@@ -50,7 +51,7 @@ class Slurm:
         self.folder = folder = Path(tempfile.mkdtemp(prefix="slurm-"))
         folder.chmod(0o755)  # munge insists
         self.settings = {"SLURM_CONF": folder / "slurm.conf"}
-        known = {"host": socket.gethostname().partition(".")[0], "user": getpass.getuser(), "folder": folder}
+        known = {"host": socket.gethostname().partition(".")[0], "user": USER, "folder": folder}
         self.settings["SLURM_CONF"].write_text(CONFIGURATION.format(ports=[free_port() for _ in range(3)], **known))
         (folder / "munge.key").touch(mode=0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
@@ -100,7 +101,11 @@ class Slurm:
         return [dict(zip(fields, line.split("|"), strict=True)) for line in lines.splitlines()]
 
     def clear(self):
-        self.run("scancel", "--user", getpass.getuser())
+        self.run("scancel", "--user", USER)
+        for name, node in self.nodes.items():
+            if not node.running:  # Slurm would wait for its jobs for minutes
+                self.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=killed")
+        self.run("scontrol", "update", f"NodeName={','.join(NODES)}", "State=UNDRAIN", check=False)
         until(lambda: not self.jobs(), pause=0.2)
         self.await_nodes()
 
