@@ -93,14 +93,17 @@ async def worker_guard(
     request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_worker_bearer)]
 ) -> WorkerToken:
     """Runs before every route for workers and pools. No token is remembered, so every replica sees a revocation."""
-    if not (given and given.credentials.startswith(PREFIX)):
-        raise _unauthorized(
-            f"this needs a worker token, which begins with {PREFIX}; `paceline worker-tokens` makes one"
-        )
-    tokens: Batched[str, WorkerToken] = request.app.state.switchboard.tokens
-    if not (token := await tokens.get(token_sha256(given.credentials))):
-        raise unknown_worker_token()
+    token = await known_worker_token(request, given.credentials if given else "")
     _check_address(request)
+    return token
+
+
+async def known_worker_token(request: Request, given: str) -> WorkerToken:
+    if not given.startswith(PREFIX):
+        raise _unauthorized(f"this needs a worker token, which begins with {PREFIX}; `paceline worker-tokens` makes it")
+    tokens: Batched[str, WorkerToken] = request.app.state.switchboard.tokens
+    if not (token := await tokens.get(token_sha256(given))):
+        raise unknown_worker_token()
     return token
 
 

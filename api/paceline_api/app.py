@@ -51,6 +51,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
     app.state.dataset_threads = {}
     app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
+    app.include_router(plane.heartbeats, prefix="/v1")  # first, as routes are tried in turn
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
     of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, pretrained, sweeps)
     for module in (*of_jobs, datasets, secrets, projects, channels, cluster, pools, users, usage, worker_tokens):

@@ -75,6 +75,9 @@ class StorePlane(ControlPlane):
     def deletions(self) -> float:
         return self._services.datasets.deletions()
 
+    def pace(self) -> float:
+        return 0.0
+
     def gone(self, hashes: set[str]) -> set[str]:
         return self._services.datasets.gone(hashes)
 

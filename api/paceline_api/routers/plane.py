@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -23,11 +24,12 @@ from paceline.plane.pieces import MAX_PIECE_BYTES
 from paceline.plane.records import plain
 from paceline.spec import SpecError
 from paceline_api import problems
-from paceline_api.access import TheWorkerToken
+from paceline_api.access import TheWorkerToken, known_worker_token
 from paceline_api.batching import Batched
 from paceline_api.dependencies import limited
 from paceline_api.polls import Polls
 from paceline_control.services import Services
+from paceline_control.store.accounts.users import token_sha256
 from paceline_control.token_plane import TokenPlane
 
 log = logging.getLogger(__name__)
@@ -48,7 +50,7 @@ class Switchboard:
     def __init__(self, services: Services) -> None:
         beats, self._reports, self._objects, self._others = (
             ThreadPoolExecutor(threads, f"workers' {name}")
-            for name, threads in (("heartbeats", 1), ("reports", 2), ("objects", 32), ("calls", 2))
+            for name, threads in (("heartbeats", 1), ("reports", 1), ("objects", 32), ("calls", 1))
         )
         self.tokens = Batched(services.worker_tokens.in_force, beats)
         self.polls = Polls(services, beats)
@@ -74,11 +76,19 @@ async def welcome(request: Request, token: TheWorkerToken) -> wire.Welcome:
     return wire.Welcome(version=__version__, token=token.name, settings=settings.for_workers())
 
 
-@router.post("/heartbeat")
-async def heartbeat(request: Request, token: TheWorkerToken) -> Response:
+heartbeats = APIRouter(include_in_schema=False)
+
+
+@heartbeats.post("/plane/heartbeat")
+async def heartbeat(request: Request) -> Response:
+    """It outnumbers all other requests, so it has no dependencies, and `Polls` looks its token up with the others."""
+    polls: Polls = request.app.state.switchboard.polls
+    given = request.headers.get("authorization", "").partition(" ")[2]
+    token = polls.heard.get(token_sha256(given)) or await known_worker_token(request, given)
+    await _same_release(request)
     poll = _parsed(wire.Poll, await limited(request, SMALL_CALL_BYTES, "a heartbeat").body())
     try:
-        news = await request.app.state.switchboard.polls.reply(poll, token.name)
+        news = await polls.reply(poll, token)
     except PacelineError as error:
         return _refusal(error)
     return Response(news.model_dump_json(), headers=_OURS, media_type="application/json")
@@ -121,9 +131,12 @@ async def _padded(reply: asyncio.Future[Response]) -> AsyncIterator[bytes]:
 
 
 def _run(plane: TokenPlane, call: wire.Call, request: Request, body: IO[bytes]) -> Response:
+    began = time.thread_time()
     try:
         with body, ExitStack() as files:
             result = getattr(plane, call.name)(**_admitted(plane, call, request, body, files))
+        if call.name == "report":
+            request.app.state.switchboard.polls.note_report(time.thread_time() - began)
     except Exception as error:
         if not isinstance(error, PacelineError | SupersededError):
             log.exception("A worker's call of %s failed", call.name)

@@ -2,7 +2,7 @@
 
 No lease may lapse, and the 500 may take no more of the database's connections than the 5. A worker is two threads that
 call the API through the product's own `RemotePlane`. It always holds a job and trains nothing. It reports progress as
-often as a trainer does, unless the API is slower to take it.
+often as a trainer does, unless the API asks for a slower pace, as a worker's outbox does.
 """
 
 import argparse
@@ -33,7 +33,7 @@ from paceline_trainers.engine.reporting.progress import REPORT_SECONDS
 from tests.e2e.specs import WINE
 from tests.harness.processes import until
 
-DEVICES = 8
+FEW, DEVICES = 5, 8
 JOB_SECONDS = (30, 90)
 CONNECTIONS = text(
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
@@ -69,7 +69,7 @@ class Simulated:
             while time.monotonic() < ends:
                 retry(lambda batch=batch, record=record: self.plane.report(ticket, batch, [record]))
                 self.reports, batch, record = self.reports + 1, batch + 1, ProgressReport(step=batch)
-                if self.over.wait(REPORT_SECONDS):
+                if self.over.wait(min(max(REPORT_SECONDS, self.plane.pace()), ends - time.monotonic())):
                     return
             retry(lambda: self.plane.end(ticket, Outcome.FINISHED, None, None))
 
@@ -100,13 +100,21 @@ def measure(count, arguments):
             client.submit(WINE | {"resources": {"devices": DEVICES}})
         fleet = context.Process(target=simulate, args=[service.apis[0].url, token, count, theirs], daemon=True)
         fleet.start()
-        peak = 0
+        peak, told_at = 0, 0.0
 
         def look():
-            nonlocal peak
+            nonlocal peak, told_at
             with database.read() as session:
                 peak = max(peak, session.scalar(CONNECTIONS))
-                return session.scalar(select(func.count()).where(Allocation.claim != ""))
+                held = session.scalar(select(func.count()).where(Allocation.claim != ""))
+                if count > FEW and time.monotonic() > told_at + 10:
+                    ended, told_at = counters.totals(session)["attempts"], time.monotonic()
+                    print(
+                        f"  {held} jobs held, {peak} connections, API at {api.cpu_percent():.0f}%",
+                        dict(ended),
+                        flush=True,
+                    )
+            return held
 
         until(lambda: look() >= 0.95 * count, 180, "every worker to hold a job", pause=0.2)
         ours.send("measure")
@@ -133,7 +141,7 @@ def main():
     parser.add_argument("--workers", type=int, default=500)
     parser.add_argument("--seconds", type=int, default=60)
     arguments = parser.parse_args()
-    (few, _), (many, lost) = (measure(count, arguments) for count in (5, arguments.workers))
+    (few, _), (many, lost) = (measure(count, arguments) for count in (FEW, arguments.workers))
     return bool(lost or many > few)
 
 

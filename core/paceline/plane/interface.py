@@ -165,6 +165,9 @@ class ControlPlane(Protocol):
     def deletions(self) -> float:
         """How many datasets have ever been deleted."""
 
+    def pace(self) -> float:
+        """The seconds that an attempt is to leave between two reports that can wait, as the service is busy."""
+
     def gone(self, hashes: set[str]) -> set[str]:
         """Those of these hashes that no dataset has, and no file of a code folder."""
 

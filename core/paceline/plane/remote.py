@@ -67,7 +67,7 @@ class RemotePlane:
     def __init__(self, api: Transport) -> None:
         self._api = api
         self._objects = Objects(cast(wire.RemoteCalls, _Derived(self._call)), api.url)
-        self._news = wire.News(orders=[], deletions=0)
+        self._news = wire.News(orders=[])
         self.read, self.write = self._objects.read, self._objects.write
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -78,12 +78,15 @@ class RemotePlane:
         seconds = LEAVING_SECONDS if draining else min(worker.lease_seconds / 5, wire.MAX_HOLD_SECONDS)
         poll = wire.Poll(worker=worker, draining=draining, known=self._news.orders, seconds=seconds)
         # A connection that was cut without a word must be given up well within the lease.
-        answer = self._post("heartbeat?wait=1", poll.model_dump_json(), timeout=httpx.Timeout(seconds + 3, connect=3))
+        answer = self._post("heartbeat?wait=1", poll.model_dump_json(), timeout=httpx.Timeout(seconds + 4, connect=3))
         self._news = news = wire.News.model_validate_json(answer)
         return news.orders
 
     def deletions(self) -> float:
         return self._news.deletions
+
+    def pace(self) -> float:
+        return self._news.pace
 
     def _call(self, call: wire.Call, /, *positional: Any, **named: Any) -> Any:
         arguments = call.signature.bind(*positional, **named).arguments

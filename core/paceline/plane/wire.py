@@ -22,7 +22,7 @@ VERSION_HEADER = "Paceline-Version"
 ARGUMENTS_HEADER = "Paceline-Arguments"
 """They go here if the body is a piece."""
 MAX_CALL_BYTES = 1 << 28
-MAX_HOLD_SECONDS = 2.0
+MAX_HOLD_SECONDS = 3.0
 """How long a heartbeat's reply waits for news. A worker that is silent for 5 s is offered nothing."""
 MAX_FILES = 10_000
 """In one call."""
@@ -55,7 +55,8 @@ class Poll(BaseModel):
 
 class News(BaseModel):
     orders: list[Order]
-    deletions: float
+    deletions: float = 0
+    pace: float = 0
 
 
 class Staged(BaseModel):
@@ -138,6 +139,6 @@ def are_compatible(version: str, other: str) -> bool:
 CALLS = {
     name: Call(name, function)
     for name, function in inspect.getmembers(RemoteCalls, inspect.isfunction)
-    # A heartbeat is a `Poll`, whose reply has the deletions too. An object is written as its pieces.
-    if not name.startswith("_") and name not in ("heartbeat", "deletions", "write")
+    # A heartbeat is a `Poll`, whose reply has the next two. An object is written as its pieces.
+    if not name.startswith("_") and name not in ("heartbeat", "deletions", "pace", "write")
 }

@@ -28,6 +28,7 @@ from paceline.plane.records import (
     MAX_STEPS,
     ArtifactReport,
     EventReport,
+    LogCut,
     MetricsReport,
     Printed,
     ProgressReport,
@@ -84,6 +85,8 @@ class Outbox:
         self._stored = self._listed = 0
         """Counts of checkpoints."""
         self._over_quota = self._flushing = False
+        self._awaited = False
+        """Another worker, a checkpoint or the job's start waits for one of the records."""
         self._busy = 0
         self._closed = False
         for lane in (self._write_records, self._store_checkpoints, self._store_steps):
@@ -99,6 +102,7 @@ class Outbox:
             else:
                 self._records += [*self._newest.values(), record]
                 self._newest = {}
+                self._awaited |= not isinstance(record, EventReport | LogCut)
             self._changed.notify_all()
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
@@ -216,6 +220,7 @@ class Outbox:
                 self._await(lambda: self._records or self._newest)
                 self._records, self._newest = [*self._records, *self._newest.values()], {}
                 batch, self._records = self._records[:MAX_BATCH], self._records[MAX_BATCH:]
+                self._awaited &= bool(self._records)
             began = time.monotonic()
             self._over_quota |= retry(partial(self._plane.report, self._ticket, number, batch), self._check_open)
             self._listed += sum(isinstance(each, StoredShard) for each in batch)
@@ -225,7 +230,9 @@ class Outbox:
     def _rest(self, began: float, longest: float, is_urgent: Callable[[], bool]) -> None:
         with self._changed:
             pause = min(REST * (time.monotonic() - began), longest)
-            self._changed.wait_for(lambda: self._closed or self._flushing or is_urgent(), pause)
+            if not self._changed.wait_for(lambda: self._closed or self._flushing or is_urgent(), pause):
+                pause = self._plane.pace() - pause
+                self._changed.wait_for(lambda: self._closed or self._flushing or is_urgent() or self._awaited, pause)
 
     def _store_steps(self) -> None:
         for number in itertools.count():
