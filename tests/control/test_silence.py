@@ -23,13 +23,14 @@ class Site:
         self.services, self.infos = services, {}
         services.worker_tokens.create("lab", [])
 
-    def busy(self, name, **spec):
+    def busy(self, name, claimed=True, **spec):
         """The id of the job that a new token worker holds."""
         info = self.infos[name] = WorkerInfo(f"id-{name}", name, "cpu", 1, "p", 1, 15, labels={"name": name})
         self.services.workers.register(info, "lab")
         job_id = self.services.jobs.submit("admin", parse_job(WINE | spec)).id
         place(self.services.database)
-        Claim(self.services.database, Ticket.new(info.id, job_id, 1)).take()
+        if claimed:
+            Claim(self.services.database, Ticket.new(info.id, job_id, 1)).take()
         return job_id
 
     def direct(self):
@@ -43,6 +44,7 @@ class Site:
             with database.write() as session:
                 session.execute(update(Round).values(ran_at=Round.ran_at - TICK, served_at=Round.served_at - TICK))
                 session.execute(update(Pool).values(seen_at=Pool.seen_at - TICK))
+                session.execute(update(Allocation).values(placed_at=Allocation.placed_at - TICK))
                 earlier = {"seen_at": Worker.seen_at - TICK, "lease_until": Worker.lease_until - TICK}
                 session.execute(update(Worker).values(earlier))
             self.services.workers.renew_all([Heartbeat(self.infos[name], "lab", False) for name in heard])
@@ -87,3 +89,9 @@ class TestOnSqlite:
         pool = PoolInfo(id="1", name="pool", backend="command", max_workers=2, devices=1, accelerator="cpu")
         site.services.pools.report(PoolReport(pool=pool, pilots=[]), "lab")
         assert site.live(24) == {"a"}
+
+    def test_an_offer_that_its_worker_has_heard_waits_longer_for_its_claim_than_one_to_a_silent_worker(self, site):
+        jobs = [site.busy(name, claimed=False) for name in "ab"]
+        assert site.live(9, heard="a") == {"a"}
+        assert [site.services.jobs.get(each).attempt for each in jobs] == [1, 1]
+        assert [site.services.jobs.get(each).state for each in jobs] == ["running", "queued"]

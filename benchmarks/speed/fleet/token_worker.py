@@ -66,7 +66,7 @@ def store_and_fetch(service, name, source):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--jobs", type=int, default=15)
     options = parser.parse_args()
     starts, moves = defaultdict(list), defaultdict(list)
