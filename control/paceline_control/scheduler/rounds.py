@@ -26,6 +26,8 @@ from paceline_control.store.workers import remember_loss
 
 CLAIM_SECONDS = 5.0
 """An attempt that a worker has not claimed by now is placed again. A worker this silent is offered none."""
+BUSY_CLAIM_SECONDS = 30.0
+"""For a token worker that has been heard since. It has the offer, so its claim is in the API's own queue."""
 GAP_SECONDS = 1.0
 """Of the time between two rounds, no more than this counts against a lease."""
 
@@ -95,6 +97,8 @@ def _end_lapsed_shares(session: Session, in_api: bool) -> bool:
         silence.wait_out(session)
     gone = Worker.retired | ((Worker.lease_until <= time) & (true() if in_api else ~silence.HAS_TOKEN))
     unclaimed = Allocation.claim.is_(None) & (Allocation.placed_at <= time - CLAIM_SECONDS)
+    has_its_offer = silence.HAS_TOKEN & (Worker.seen_at > Allocation.placed_at)
+    unclaimed &= ~has_its_offer | (Allocation.placed_at <= time - BUSY_CLAIM_SECONDS)
     lapsed = session.execute(
         select(Allocation.job_id, Worker).join(Worker).where(gone | unclaimed).limit(MAX_LAPSES + 1)
     ).all()
