@@ -11,6 +11,8 @@ from pyarrow import parquet
 from paceline.formats.files.local import local_files
 from paceline.formats.files.ranged import PlainFiles
 from paceline.formats.files.streams import DataError
+from paceline.spec import SpecError, parse_job
+from paceline.spec.workload import SourceJob
 from paceline_trainers import load
 from paceline_trainers.data.cache import Location
 from paceline_trainers.data.inference import Fetched
@@ -104,3 +106,11 @@ def test_streamed_texts_have_the_predictions_of_whole_ones(kind, model, tiny, tm
     assert (
         len(assert_streams_alike(checkpoint, path, tmp_path, ["id"], new_tokens=3 * (model == "llama") or None)) == 70
     )
+
+
+def test_a_model_with_its_own_dataset_never_streams():
+    trained = parse_job({"trainer": {"kind": "supervised"}, "data": {"dataset": "mine:Rows"}, "code": "mine"})
+    source, wanted = SourceJob(spec=trained, is_own=True, packages=[]), {"job": "job-1", "data": "rows"}
+    assert parse_job({"predict": wanted}).given_source(source).predict.stream is False
+    with pytest.raises(SpecError, match=r"predict\.stream: cannot be true"):
+        parse_job({"predict": wanted | {"stream": True}}).given_source(source)

@@ -32,6 +32,8 @@ from paceline_trainers.data.streaming.stream import Stream
 
 STORED_BYTES, DECODED_BYTES = 1 << 24, 1 << 27
 """A piece has about so many, or else one block. The ranks must agree on it, so it does not depend on the worker."""
+FEWEST_PIECES = 64
+"""Three decoded pieces must fit a disk that the whole does not."""
 TYPING_ROWS = 65_536
 
 
@@ -62,7 +64,8 @@ class Pieces:
         self._counts, self._starts, self.rows = counts, np.cumsum([0, *counts]), int(counts.sum())
         if not self.rows:
             raise DataError(f"{location.name} has no rows")
-        stored = max(STORED_BYTES * index.rows // max(1, index.bytes), index.rows // len(index))
+        stored = min(STORED_BYTES * index.rows // max(1, index.bytes), index.rows // FEWEST_PIECES)
+        stored = max(stored, index.rows // len(index))
         decoded = DECODED_BYTES // (like.example()[0].nbytes if like else 1024)
         self.size = block_rows * math.ceil(max(1, min(stored, decoded)) / block_rows)
         self._folder = stream.files.cache / "pieces"

@@ -75,6 +75,7 @@ FOLDER = StreamFormat(
     write_folder,
     lanes=256,
     sample_rows=10_000,
+    least_sample_rows=2000,
     place=lambda files, block, row: _files_of(files, block)[row].name,
 )
 """Images are larger than a table's rows, so the other formats of images take these numbers too."""

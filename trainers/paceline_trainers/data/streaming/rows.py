@@ -28,8 +28,6 @@ from paceline_trainers.data.streaming.tables import has_rare_class, is_clustered
 from paceline_trainers.engine import Batch, Source
 
 FORMATS: dict[str | None, StreamFormat] = {"parquet": PARQUET, "jsonl": JSON_LINES}
-SMALL_SAMPLE = 20_000
-"""Past so many rows, the sample is at most a tenth of them, since it must fit a disk that the data may not."""
 WIDER, LARGER = 3, 10
 """How many times a window grows if the files are sorted, and the sample if a class is rare."""
 SAMPLED_TEXTS = 10_000
@@ -103,7 +101,7 @@ class Sampled:
         seed = spec.seed if not split or split.seed is None else split.seed
         form = patiently(lambda: format_of(location, spec), context.alive)
         self.stream = stream = Stream(location, form, seed, context.alive, began.lanes if began else None)
-        fitting = min(form.sample_rows, max(SMALL_SAMPLE, stream.index.rows // 10))
+        fitting = min(form.sample_rows, max(form.least_sample_rows, stream.index.rows // 10))
         stream.sample_rows = began.sample_rows if began else fitting
         sample, self._rows = stream.sample()
         if not began and spec.trainer.reads == "rows" and not form.shards and sample.form() == "table":

@@ -41,6 +41,8 @@ class StreamFormat:
     block_bytes: int = 1 << 20
     lanes: int = 64
     sample_rows: int = 100_000
+    least_sample_rows: int = 20_000
+    """Between these two, a training set's sample is a tenth of it, so that it fits a disk that the whole does not."""
     unit: str = "row"
     """What a message calls a row's place in its file."""
     place: Callable[[RangedFiles, Block, int], str] | None = None
