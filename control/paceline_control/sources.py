@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from paceline.errors import MissingObjectError
 from paceline.formats.files.archives import check_name, is_junk
 from paceline.formats.files.folders import target_of
-from paceline.formats.files.ranged import Listing
+from paceline.formats.files.ranged import FileListing
 from paceline.settings import Settings
 from paceline.spec import SpecError
 from paceline_control.storage import Storage
@@ -21,7 +21,7 @@ def split_pattern(location: str) -> tuple[str, str | None]:
     return (parent, last) if "*" in last else (location, None)
 
 
-def open_source(location: str, pattern: str | None, settings: Settings) -> tuple[str, Storage, Listing]:
+def open_source(location: str, pattern: str | None, settings: Settings) -> tuple[str, Storage, FileListing]:
     """The location's URL, its store, and its files, none of which is read. It is not looked at unless it is allowed."""
     roots = [root for root in map(_parts, settings.data_roots) if root]
     if not (parts := _parts(location)) or not _within(parts, roots):
@@ -50,7 +50,7 @@ def open_source(location: str, pattern: str | None, settings: Settings) -> tuple
         # A job that reads the file where it lies sees the folder that it is in.
         if _within(steps, private) or any(_within(place, [steps[:-1]]) for place in private):
             raise SpecError({"source": f"{name} is a link to the service's own files, or to a folder that has them"})
-    return url, source, Listing.of(files)
+    return url, source, FileListing.of(files)
 
 
 def _private(settings: Settings) -> list[tuple[str, ...]]:

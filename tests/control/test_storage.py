@@ -108,14 +108,14 @@ def test_registering_passes_over_folder_markers_and_keeps_empty_files(compose, r
 
 
 def test_a_key_with_two_slashes_is_named_by_a_store_that_keeps_them_as_amazons_does(register):
-    class Listing(BaseHTTPRequestHandler):
+    class FileListing(BaseHTTPRequestHandler):
         def do_GET(self):
             entry = "<Key>lake/photos/dog//2.png</Key><Size>1</Size><LastModified>2026-01-01T00:00:00Z</LastModified>"
             self.send_response(200)
             self.end_headers()
             self.wfile.write(f"<ListBucketResult><Contents>{entry}</Contents></ListBucketResult>".encode())
 
-    with HTTPServer(("127.0.0.1", 0), Listing) as server:
+    with HTTPServer(("127.0.0.1", 0), FileListing) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         settings = dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION"], "test")
         settings |= {

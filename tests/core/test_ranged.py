@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from paceline.errors import ChangedObjectError
 from paceline.formats.files.archives import is_junk
 from paceline.formats.files.folders import read_version, walk
-from paceline.formats.files.ranged import ListedFile, Listing, PlainFiles
+from paceline.formats.files.ranged import FileListing, ListedFile, PlainFiles
 from paceline.formats.files.streams import DataError
 from paceline.formats.files.zipped import ZipRanges, list_members
 from paceline.formats.limits import Limits
@@ -20,7 +20,7 @@ from paceline.formats.limits import Limits
 @given(st.dictionaries(st.text(), st.tuples(st.integers(0, 2**62), st.text())), st.text())
 def test_a_listing_gives_back_any_names_in_their_order(files, other):
     expected = sorted(ListedFile(name, *rest) for name, rest in files.items())
-    listing = Listing(Listing.of(reversed(expected)).lines)
+    listing = FileListing(FileListing.of(reversed(expected)).lines)
     assert list(listing) == [listing[index] for index in range(len(listing))] == expected
     assert [listing.find(name) for name in sorted(files)] == expected
     assert bool(listing.find(other)) == (other in files)
@@ -28,7 +28,7 @@ def test_a_listing_gives_back_any_names_in_their_order(files, other):
 
 def test_a_listing_of_several_pages_loses_no_file():
     files = [ListedFile(f"{number:060}", number, "v") for number in range(40_000)]
-    assert list(Listing.of(files)) == files
+    assert list(FileListing.of(files)) == files
 
 
 def test_a_file_that_changes_or_vanishes_is_named(tmp_path):

@@ -15,7 +15,7 @@ from paceline_worker.messages import Message
 from paceline_worker.runtime.forkserver import ForkServer
 
 
-class Streamed(BaseModel):
+class StreamedInput(BaseModel):
     """How ranks reach a dataset that is not copied."""
 
     field: str
@@ -37,7 +37,7 @@ class LocalDataset(BaseModel):
     """Its files under their own names, with a zip unpacked, for a spec that `unpacks_uploads`; or where they lie."""
     address: str | None = None
     """In S3, for a script that reads it from there."""
-    streamed: Streamed | None = None
+    streamed: StreamedInput | None = None
     mounts: list[Path] = []
     hidden: list[Path] = []
     """What a sandbox must show of it, and what it must cover within that."""

@@ -136,7 +136,7 @@ class ListedInput:
     source: str | None = None
     """For a registered dataset, where it lies."""
     listing: str | None = None
-    """If its files have versions and no hashes, the key of their `Listing`, which stands in for `files`."""
+    """If its files have versions and no hashes, the key of their `FileListing`, which stands in for `files`."""
     version: int = 0
     size: int = 0
     is_streamed: bool = False
@@ -197,7 +197,7 @@ class ControlPlane(Protocol):
     def read(
         self, ticket: Ticket, field: str | None, key: str, start: int, stop: int, version: str | None = None
     ) -> bytes:
-        """A file in a `Listing` has its name for a key. Raises ChangedObjectError if it no longer has its version."""
+        """A file in a `FileListing` has its name for a key. Raises ChangedObjectError if it no longer has its version."""
 
     def read_index(self, ticket: Ticket, field: str, name: str) -> bytes:
         """What a job of the same owner stored for that input's dataset. Raises MissingObjectError if none did."""

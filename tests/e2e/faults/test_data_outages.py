@@ -20,7 +20,7 @@ from obstore.store import S3Store
 from paceline_worker.inputs.remote import METER_SECONDS
 from paceline_worker.inputs.served import ServedFiles
 from paceline_worker.inputs.serving import DataServer
-from paceline_worker.workload import Streamed
+from paceline_worker.workload import StreamedInput
 from tests.e2e.specs import kinds
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
@@ -138,7 +138,7 @@ def test_a_worker_learns_that_anothers_ranks_wait_for_data_and_that_they_no_long
     for server in (stuck, other):
         server.serve(SimpleNamespace(field="data", stored_index=lambda _: free.wait() and b"index"))
     (tmp_path / "listing").touch()
-    streamed = Streamed(
+    streamed = StreamedInput(
         field="data",
         listing=tmp_path / "listing",
         socket=stuck.path,

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline_trainers.data.streaming.index import Block, Index
-from paceline_trainers.data.streaming.order import Order, Windows
+from paceline_trainers.data.streaming.order import RowOrder, Windows
 
 
 def order_of(counts, lanes, batch_size, seed=0):
-    return Order(np.array(counts), Windows(len(counts), lanes, seed), seed, batch_size)
+    return RowOrder(np.array(counts), Windows(len(counts), lanes, seed), seed, batch_size)
 
 
 def epoch_of(order, epoch):
@@ -58,7 +58,7 @@ def test_a_billion_rows_are_indexed_and_ordered_in_under_200_megabytes():
     stored = Index.of(blocks, {}).to_bytes()
     tracemalloc.start()
     index = Index.from_bytes(stored)
-    order = Order(index.counts, Windows(len(index), 64, 0), 0, 512)
+    order = RowOrder(index.counts, Windows(len(index), 64, 0), 0, 512)
     rows = order.rows(3 * order.batches_per_pass - 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -53,7 +53,7 @@ class Source(Protocol):
         """From now on, deliver batches on `device`."""
 
 
-class Sampler(NamedTuple):
+class OwnSampler(NamedTuple):
     batches_per_pass: int
     batch: Callable[[int], Tensor]
     """The rows of the n-th batch ever drawn."""
@@ -78,7 +78,7 @@ class OrderedSource(ABC):
     """Some of its rows, which can be read in any order."""
 
     @abstractmethod
-    def sampler(self, drawing: Drawing) -> Sampler: ...
+    def sampler(self, drawing: Drawing) -> OwnSampler: ...
 
 
 def at_random(source: Source) -> Source:

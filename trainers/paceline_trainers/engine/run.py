@@ -19,8 +19,8 @@ from paceline_trainers.engine.batches import (
     CompactSource,
     Drawing,
     OrderedSource,
+    OwnSampler,
     Rows,
-    Sampler,
     Source,
     TensorSource,
 )
@@ -81,7 +81,7 @@ class Run:
         """The engine sets this if the step is compiled."""
         self._spec, self._group, self._reporter, self._flags = spec, group, reporter, flags
         self._optimizers, self._accumulator, self._seeder = optimizers, accumulator, seeder
-        self._sampler: Sampler | BatchSampler = (
+        self._sampler: OwnSampler | BatchSampler = (
             source.sampler(Drawing(spec.seed, spec.batch_size, self._own_chunks, self._expected_draws))
             if isinstance(source, OrderedSource)
             else BatchSampler(spec.seed, len(source) if source else 0, spec.batch_size)

@@ -7,7 +7,7 @@ LARGE_SIDE = 96
 """From this size, the stem shrinks an image four times over."""
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, channels: int, wider: int, stride: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(
@@ -44,6 +44,6 @@ def resnet(spec: ResnetSpec, shape: tuple[int, ...], outputs: int) -> nn.Sequent
     layers.extend([group_norm(channels), nn.ReLU()])
     for stage, wider in enumerate(spec.channels):
         for block in range(spec.blocks):
-            layers.append(Block(channels, wider, stride=2 if stage and not block else 1))
+            layers.append(ResidualBlock(channels, wider, stride=2 if stage and not block else 1))
             channels = wider
     return channels_last(layers.extend([GlobalMax(), nn.Dropout(spec.dropout), nn.Linear(channels, outputs)]))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from paceline.errors import MissingObjectError
 from paceline.formats.files import code_folder
-from paceline.formats.files.ranged import Listing
+from paceline.formats.files.ranged import FileListing
 from paceline.formats.files.streams import DataError, naming, seekable
 from paceline.formats.files.unpacking import unpack
 from paceline.formats.files.zipped import is_lone_zip, list_members
@@ -29,7 +29,7 @@ from paceline_worker.inputs.in_place import FolderInPlace, folder_of, spread
 from paceline_worker.inputs.remote import Meter, RemoteDataset
 from paceline_worker.inputs.serving import DataServer
 from paceline_worker.status import EndedEarlyError
-from paceline_worker.workload import LocalDataset, Streamed
+from paceline_worker.workload import LocalDataset, StreamedInput
 
 CHECKED_OBJECTS = 1000
 """Of a dataset in S3 that a script reads by itself."""
@@ -246,7 +246,7 @@ class Inputs:
             (folder / name).unlink()
         return folder
 
-    def _stream(self, wanted: _Wanted) -> Streamed:
+    def _stream(self, wanted: _Wanted) -> StreamedInput:
         remote, archive = wanted.remote, wanted.remote.listing[0] if wanted.is_zip else None
         if not wanted.in_place:
             remote.check(spread(remote.listing, 1))
@@ -258,7 +258,7 @@ class Inputs:
         fitting = (
             room.least_stream_cache(remote.listed.size) + min(self._spare_bytes, shutil.disk_usage(cache).free) // 2
         )
-        return Streamed(
+        return StreamedInput(
             field=remote.field,
             listing=path,
             socket=self.server.path,
@@ -268,13 +268,13 @@ class Inputs:
             cache_bytes=min(self._context.settings.stream_cache_bytes, fitting),
         )
 
-    def _members(self, wanted: _Wanted) -> Listing:
+    def _members(self, wanted: _Wanted) -> FileListing:
         def fill(folder: Path) -> None:
             archive = wanted.remote.listing[0]
             stream = seekable(partial(wanted.remote.read, archive), archive.size)
             (folder / "listing").write_bytes(list_members(archive.name, stream, self._limits).lines)
 
-        return Listing((self._folder(wanted, "members", fill) / "listing").read_bytes())
+        return FileListing((self._folder(wanted, "members", fill) / "listing").read_bytes())
 
 
 def _paths(remote: RemoteDataset, store: Path) -> dict[str, Path]:

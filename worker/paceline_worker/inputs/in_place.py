@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from paceline.errors import ChangedObjectError
 from paceline.formats.files.archives import is_junk
 from paceline.formats.files.folders import read_version, target_of, walk
-from paceline.formats.files.ranged import ListedFile, Listing, as_listed, changed
+from paceline.formats.files.ranged import FileListing, ListedFile, as_listed, changed
 
 PROBES = 16
 MAX_MOUNTS = 1000
@@ -23,13 +23,13 @@ def folder_of(source: str | None) -> Path | None:
     return Path(unquote(parts.path, errors="surrogateescape")) if parts.scheme == "file" else None
 
 
-def spread(listing: Listing, count: int) -> list[ListedFile]:
+def spread(listing: FileListing, count: int) -> list[ListedFile]:
     """So many of its files at most, evenly spaced."""
     return [listing[index] for index in range(0, len(listing), -(-len(listing) // count))]
 
 
 class FolderInPlace:
-    def __init__(self, path: Path, listing: Listing) -> None:
+    def __init__(self, path: Path, listing: FileListing) -> None:
         self.path, self._listing = path, listing
         linked = (target_of(file.version) for file in listing) if b" /" in listing.lines else ()
         self._targets = {Path(each) for each in {target.rpartition("/")[0] for target in linked if target}}

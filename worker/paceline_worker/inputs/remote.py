@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from paceline.errors import LimitError, MissingObjectError
-from paceline.formats.files.ranged import ListedFile, Listing, as_listed
+from paceline.formats.files.ranged import FileListing, ListedFile, as_listed
 from paceline.formats.files.streams import DataError
 from paceline.plane.interface import ControlPlane, ListedInput, Ticket
 from paceline.plane.records import Preparing
@@ -63,15 +63,15 @@ class RemoteDataset:
         self._may_tell_at = 0.0
 
     @cached_property
-    def listing(self) -> Listing:
+    def listing(self) -> FileListing:
         """A file's version is its hash, unless the dataset was listed with versions."""
         if not (key := self.listed.listing):
-            return Listing.of(
+            return FileListing.of(
                 ListedFile(name, each["size"], each["sha256"]) for name, each in self.listed.files.items()
             )
         size = self._patiently(partial(self._plane.size, *self._address, key))
         read = partial(self._plane.read, *self._address, key)
-        return Listing(b"".join(in_ranges(lambda *span: self._patiently(partial(read, *span)), size)))
+        return FileListing(b"".join(in_ranges(lambda *span: self._patiently(partial(read, *span)), size)))
 
     def read(self, file: ListedFile, start: int, stop: int) -> bytes:
         """Raises DataError for a registered file that is not as listed, and MissingObjectError for an uploaded one."""

@@ -9,20 +9,20 @@ from functools import partial
 from typing import IO
 
 from paceline.formats.files.folders import read_version
-from paceline.formats.files.ranged import ListedFile, Listing, RangedFiles, as_listed
+from paceline.formats.files.ranged import FileListing, ListedFile, RangedFiles, as_listed
 from paceline.formats.files.streams import DataError
 from paceline.formats.files.zipped import ZipRanges
 from paceline.plane.interface import MAX_INDEX_BYTES
 from paceline_worker.attempt.ranges import in_ranges
 from paceline_worker.inputs.serving import receive_words, send_frame, short_address
-from paceline_worker.workload import Streamed
+from paceline_worker.workload import StreamedInput
 
 INDEXING_SECONDS = 0.2
 
 
 class ServedFiles(RangedFiles):
-    def __init__(self, streamed: Streamed) -> None:
-        self.listing, self.is_local = Listing(streamed.listing.read_bytes()), bool(streamed.folder)
+    def __init__(self, streamed: StreamedInput) -> None:
+        self.listing, self.is_local = FileListing(streamed.listing.read_bytes()), bool(streamed.folder)
         self.cache, self.cache_bytes = streamed.cache, streamed.cache_bytes
         self._streamed, self._told_at = streamed, 0.0
         self._read = ZipRanges(partial(self._range, streamed.zip)).read if streamed.zip else self._range

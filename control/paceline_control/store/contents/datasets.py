@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session
 from paceline.errors import ConflictError, NoRoomError, NotFoundError
 from paceline.formats.files.code_folder import listing_sha256
 from paceline.formats.files.digests import dataset_sha256
-from paceline.formats.files.ranged import Listing
+from paceline.formats.files.ranged import FileListing
 from paceline.formats.files.streams import DataError, Opener, own_position
 from paceline.formats.inspection import ArrayHeader, Inspection, inspect_files
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
@@ -157,10 +157,10 @@ class Datasets:
             return dataset.files
         return list(json.load(self._storage.open(listing_key(dataset.id))))
 
-    def _versions(self, dataset_id: str) -> Listing:
+    def _versions(self, dataset_id: str) -> FileListing:
         """The files of a dataset that `is_versioned`."""
         key = listing_key(dataset_id)
-        return Listing(b"".join(self._storage.read(key, 0, self._storage.size(key))))
+        return FileListing(b"".join(self._storage.read(key, 0, self._storage.size(key))))
 
     def objects(self, dataset: Dataset) -> Json:
         """Its files by name, each with its object's `key`: in its source, if it is registered."""

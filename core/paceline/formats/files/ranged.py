@@ -26,7 +26,7 @@ class ListedFile(NamedTuple):
     """It changes with the file's bytes: a time of change, an ETag or a hash."""
 
 
-class Listing:
+class FileListing:
     """Files in the order of their names, as lines of JSON. A million take about 60 MB, far less than objects."""
 
     def __init__(self, lines: bytes) -> None:
@@ -88,7 +88,7 @@ def as_listed(place: str) -> Iterator[None]:
 class RangedFiles(ABC):
     """Any thread may call it, and any process that was forked from its own."""
 
-    listing: Listing
+    listing: FileListing
     is_local: bool
     """Whether the files are on this machine's file system, so that a copy of their bytes would gain nothing."""
     cache: Path
@@ -123,7 +123,7 @@ class PlainFiles(RangedFiles):
         self.cache, self.cache_bytes = cache, cache_bytes
         self._paths = {name: os.path.realpath(path) for name, path in paths.items()}
         found = ((name, path.stat()) for name, path in paths.items())
-        self.listing = Listing.of(ListedFile(name, status.st_size, version_of(status)) for name, status in found)
+        self.listing = FileListing.of(ListedFile(name, status.st_size, version_of(status)) for name, status in found)
 
     def read(self, file: ListedFile, start: int, stop: int) -> bytes:
         with as_listed(path := self._paths[file.name]):

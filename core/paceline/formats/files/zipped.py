@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import IO
 
 from paceline.formats.files.archives import members, open_zip
-from paceline.formats.files.ranged import ListedFile, Listing
+from paceline.formats.files.ranged import FileListing, ListedFile
 from paceline.formats.files.streams import DataError, naming
 from paceline.formats.limits import Limits
 
@@ -29,7 +29,7 @@ def has_ranges(entry: zipfile.ZipInfo) -> bool:
     return (is_small or entry.compress_type == zipfile.ZIP_STORED) and not is_encrypted
 
 
-def list_members(name: str, stream: IO[bytes], limits: Limits) -> Listing:
+def list_members(name: str, stream: IO[bytes], limits: Limits) -> FileListing:
     """Each file's version says where it lies in the zip."""
     with naming(name):
         entries = members(archive := open_zip(stream, limits), limits)
@@ -38,7 +38,7 @@ def list_members(name: str, stream: IO[bytes], limits: Limits) -> Listing:
     for file, entry in entries.items():
         if not has_ranges(entry):
             raise DataError(f"{file} cannot be streamed as {name} has packed it; upload the folder, and not a zip")
-    return Listing.of(
+    return FileListing.of(
         ListedFile(file, e.file_size, f"{e.header_offset} {ends[e.header_offset]} {e.compress_type} {e.CRC}")
         for file, e in entries.items()
     )

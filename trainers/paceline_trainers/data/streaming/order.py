@@ -34,7 +34,7 @@ class Windows:
         return np.asarray(numbers[numbers < self._blocks])
 
 
-class Order:
+class RowOrder:
     """Maps the places of an epoch to rows. Its arrays are as long as the blocks or as one window, never as the rows."""
 
     def __init__(self, counts: NumpyArray, windows: Windows, seed: int, batch_size: int) -> None:

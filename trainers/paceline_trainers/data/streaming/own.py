@@ -8,9 +8,9 @@ from torch import Tensor
 
 from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.own import DatasetSource
-from paceline_trainers.data.streaming.order import Order, Windows
+from paceline_trainers.data.streaming.order import RowOrder, Windows
 from paceline_trainers.engine import TrainingError
-from paceline_trainers.engine.batches import Drawing, OrderedSource, Sampler
+from paceline_trainers.engine.batches import Drawing, OrderedSource, OwnSampler
 
 BLOCK_ROWS, LANES = 1024, 64
 HELD_OUT_ROWS = 10_000
@@ -52,6 +52,6 @@ class OrderedDatasetSource(DatasetSource, OrderedSource):
         super().to(device)
         self.sample.to(device)
 
-    def sampler(self, drawing: Drawing) -> Sampler:
-        order = Order(self._counts, self._windows, drawing.seed, drawing.batch_size)
-        return Sampler(order.batches_per_pass, lambda number: torch.from_numpy(order.rows(number)))
+    def sampler(self, drawing: Drawing) -> OwnSampler:
+        order = RowOrder(self._counts, self._windows, drawing.seed, drawing.batch_size)
+        return OwnSampler(order.batches_per_pass, lambda number: torch.from_numpy(order.rows(number)))

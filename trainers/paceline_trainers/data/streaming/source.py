@@ -13,11 +13,11 @@ from paceline.formats.files.streams import DataError
 from paceline_trainers.data.cache import Alive, NumpyArray
 from paceline_trainers.data.streaming.blocks import THREADS, DecodedBlocks
 from paceline_trainers.data.streaming.index import awaited, patiently
-from paceline_trainers.data.streaming.order import Order
+from paceline_trainers.data.streaming.order import RowOrder
 from paceline_trainers.data.streaming.records import Records, batch_of
 from paceline_trainers.data.streaming.stream import Stream
 from paceline_trainers.engine import Batch, Source, TrainingError
-from paceline_trainers.engine.batches import CompactSource, Drawing, OrderedSource, Sampler, send
+from paceline_trainers.engine.batches import CompactSource, Drawing, OrderedSource, OwnSampler, send
 
 STRETCH_BYTES, STRETCH_BATCHES = 1 << 21, 64
 """Batches are gathered several at a time, since each visit to a block costs as much as many rows."""
@@ -49,7 +49,7 @@ class StreamSource(CompactSource, OrderedSource):
         self._counts = index.counts - np.bincount(index.locate(left_out)[0], minlength=len(index))
         self._skips = left_out - np.arange(len(left_out))
         self._ahead, self._collating = ThreadPoolExecutor(1, "batches"), ThreadPoolExecutor(THREADS, "collate")
-        self._stretches: dict[tuple[Order, int], Future[tuple[dict[int, Tensor], Ready]]] = {}
+        self._stretches: dict[tuple[RowOrder, int], Future[tuple[dict[int, Tensor], Ready]]] = {}
         self._ready: list[Ready] = []
         self._in_use: list[tuple[int, int]] = []
 
@@ -67,9 +67,9 @@ class StreamSource(CompactSource, OrderedSource):
         super().to(device)
         self.sample.to(device)
 
-    def sampler(self, drawing: Drawing) -> Sampler:
-        order = Order(self._counts, self._stream.windows, drawing.seed, drawing.batch_size)
-        return Sampler(order.batches_per_pass, partial(self._draw, order, drawing))
+    def sampler(self, drawing: Drawing) -> OwnSampler:
+        order = RowOrder(self._counts, self._stream.windows, drawing.seed, drawing.batch_size)
+        return OwnSampler(order.batches_per_pass, partial(self._draw, order, drawing))
 
     def records(self, indices: Tensor) -> Records:
         """Any rows. Those of the batch that was drawn last need no reading."""
@@ -94,7 +94,7 @@ class StreamSource(CompactSource, OrderedSource):
     def _rows(self, indices: NumpyArray) -> NumpyArray:
         return np.asarray(indices + np.searchsorted(self._skips, indices, "right"))
 
-    def _draw(self, order: Order, drawing: Drawing, number: int) -> Tensor:
+    def _draw(self, order: RowOrder, drawing: Drawing, number: int) -> Tensor:
         index = self._stream.index
         row_bytes = max(1, index.bytes // index.rows, self.widest)  # an image may decode to far more than it takes
         most = STRETCH_BYTES * (8 if self.collate else 1)  # images lie in many more blocks
@@ -119,7 +119,7 @@ class StreamSource(CompactSource, OrderedSource):
             self._ready = [ready, *self._ready[:1]]
         return batches[number]
 
-    def _prepare(self, order: Order, drawing: Drawing, numbers: range, end: int) -> tuple[dict[int, Tensor], Ready]:
+    def _prepare(self, order: RowOrder, drawing: Drawing, numbers: range, end: int) -> tuple[dict[int, Tensor], Ready]:
         windows = list(dict.fromkeys(each for number in numbers for each in order.windows_of(number)))
         following, first_use = order.following(*windows[-1])
         # The stretch before is still being trained on, and `records` may be asked for its rows.
@@ -142,7 +142,7 @@ class StreamSource(CompactSource, OrderedSource):
                 ready[chunk.tobytes()] = partial(whole.chunk, start, start + len(chunk))
         return batches, ready
 
-    def _stand_in(self, order: Order, number: int) -> NumpyArray:
+    def _stand_in(self, order: RowOrder, number: int) -> NumpyArray:
         """A step needs a row. If all of a batch's are dropped, it borrows the next one that is not."""
         for later in range(number + 1, number + 2 * order.batches_per_pass):
             if (kept := self._blocks.kept(self._rows(rows := order.rows(later)))).any():
