@@ -2,12 +2,14 @@
 
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 from obstore.store import S3Store
 
 from paceline.formats.checkpoint import read_manifest
+from tests.harness.processes import until
 from tests.harness.results import result_of, succeed
 from tests.harness.scripts import Script
 from tests.harness.services import HOOKS, Embedded
@@ -38,7 +40,9 @@ def test_from_s3_and_from_a_folder_it_has_the_same_bits_on_one_to_three_ranks_an
             script = Script(tmp_path, action="hold", at=kill_at)
             resources = spec["resources"] | {"devices": devices}
             job = client.submit(spec | {"name": script.name, "data": data, "resources": resources})["id"]
-            os.kill(script.await_hold(), signal.SIGKILL)
+            held = script.await_hold()
+            until(partial(client.checkpoints, job))
+            os.kill(held, signal.SIGKILL)
             succeed(client, job)
             assert 0 < client.attempts(job)[-1]["first_step"] < kill_at
             assert result_of(client, job)["final"] == (66, expected)

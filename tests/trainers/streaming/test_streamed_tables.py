@@ -111,18 +111,25 @@ def test_the_first_step_reads_a_small_part_of_the_data(tmp_path):
     assert bytes_read(tmp_path) < 0.2 * size_of(path)
 
 
-@pytest.mark.parametrize("form", ["parquet", "jsonl"])
-def test_cells_mean_what_they_mean_in_memory(tmp_path, form):
+@pytest.mark.parametrize(
+    ("form", "answers", "data"),
+    [
+        ("parquet", ["007", "7.5"], {"categories": "label"}),
+        ("jsonl", ["no", "yes"], {}),
+        ("parquet", [0.25, 7.5], {}),
+    ],
+)
+def test_cells_mean_what_they_mean_in_memory(tmp_path, form, answers, data):
     rows, start = np.arange(240), datetime.date(2024, 1, 1)
     table = columns(240) | {
-        "city": [["Oslo", "oslo ", "Rome", None][row % 4] if row < 210 else None for row in rows],
+        " city ": [["Oslo", "oslo ", "Rome", None][row % 4] if row < 210 else None for row in rows],
         "price": [f"${row * 7 % 90 + 1},{row:03}.50" for row in rows],
         "day": [(start + datetime.timedelta(int(row * 53 % 300))).strftime("%d/%m/%Y") for row in rows],
         "sizes": [[row / 7] * (1 + (row < 100)) for row in rows],
         "review": [f"it was {row % 7} times as good as number {row} of the others" for row in rows],
-        "label": [None if 60 <= row < 90 else ["no", "yes"][row % 2] for row in rows],
+        "label": [None if 60 <= row < 90 else answers[row % 2] for row in rows],
     }
-    path, data = sharded(tmp_path, table, 8, form), ALL | {"text": "review"}
+    path, data = sharded(tmp_path, table, 8, form), ALL | data | {"text": "review"}
     spec, kept = {"trainer": {"kind": "supervised"}}, {}
     with mock.patch.object(TensorSource, "to", lambda source, _: kept.setdefault("source", source)):
         in_memory = train(None, SMALL | spec | {"data": {"train": path, **data}}, tmp_path)
@@ -136,6 +143,22 @@ def test_cells_mean_what_they_mean_in_memory(tmp_path, form):
     order = inputs[:, 0].argsort()
     assert torch.equal(described[1].inputs.encoder()(inputs[order]), expected.inputs)
     assert torch.equal(targets[order], expected.targets)
+
+
+def test_a_block_in_which_no_row_has_a_label_is_trained_on_with_several_labels_a_row(tmp_path):
+    labels = [["x;y", "y", ""][row % 3] if row >= 100 else "" for row in range(800)]
+    recorder = streamed(
+        sharded(tmp_path, columns(800) | {"label": labels}, 8), tmp_path, data=ALL | {"label_separator": ";"}
+    )
+    targets = torch.cat([each.targets for each in recorder.batches])[np.argsort(trained_rows(recorder))]
+    assert targets.tolist() == [["x" in each, "y" in each] for each in labels]
+
+
+def test_two_views_stay_with_their_row(tmp_path):
+    spec, path = {"trainer": {"kind": "multiview"}}, sharded(tmp_path, columns(800) | {"c": -np.arange(800) - 0.5}, 8)
+    batches = streamed(path, tmp_path, spec, data={"views": [["a", "b"], ["c"]]}).batches
+    assert batches
+    assert all(torch.equal(each.inputs[:, 0], -each.second[:, 0]) for each in batches)
 
 
 def test_one_huge_row_group_empty_files_and_folders_that_are_columns_give_every_row_once(tmp_path):
@@ -213,6 +236,7 @@ def unsampled(tmp_path, rows=1200, files=12):
 def test_a_class_that_the_sample_lacks_is_still_a_class(tmp_path, form):
     table = columns(1200) | {"label": ["cat", "dog"] * 600}
     table["label"][row := unsampled(tmp_path)] = "cow"
+    table["__index_level_0__"] = np.arange(1200)  # as pandas writes it
     recorder = streamed(sharded(tmp_path, table, 12, form), tmp_path, data=ALL)
     target = StoredModel(recorder.latest, needed=()).data.target
     assert (target.classes, target.counts[1]) == (["cat", "cow", "dog"], 1)
@@ -281,6 +305,7 @@ def test_training_with_no_service_streams_and_its_model_predicts(tmp_path):
     assert (np.asarray(model.predict(path)) == columns(800)["label"]).mean() > 0.98
 
 
+@pytest.mark.slow
 def test_with_no_service_auto_streams_a_large_table_and_a_resume_keeps_its_way(tmp_path):
     spec = SMALL | {"data": sharded(tmp_path, columns(800), 8)}
 

@@ -132,7 +132,8 @@ class FileRows:
         has_classes = (
             target and spec.trainer.labels != "partial" and (target.task == "classification" or target.separator)
         )
-        if target and has_classes and isinstance(fitted, TableInputs) and len(reading) < stream.index.rows:
+        may_lack_some = has_classes and len(reading.target_names) == 1 and len(reading) < stream.index.rows
+        if target and may_lack_some and isinstance(fitted, TableInputs):
             census.complete(target, stream, sample, fitted.reading(reading.target_names), self._context.alive)
 
     def _image_blocks(self, spec: JobSpec, stream: Stream) -> ImageBlocks:

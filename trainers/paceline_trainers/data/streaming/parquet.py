@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from paceline.formats.files.streams import DataError, seekable
 from paceline.formats.limits import Limits
 from paceline.formats.tables.headers import column_names
 from paceline.formats.tables.opening import MAX_FOOTER_BYTES, table_files
+from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.streaming.block_cache import BlockCache, HandedOn, key_of
 from paceline_trainers.data.streaming.blocks import THREADS
 from paceline_trainers.data.streaming.index import Block, scan_files
@@ -96,13 +98,29 @@ def scan(files: RangedFiles, block_bytes: int, extra: dict[str, Any]) -> Iterato
         )
 
 
+@lru_cache(2)  # a table in one huge file has a huge footer
+def _row_groups(files: RangedFiles, file: ListedFile) -> tuple[Any, NumpyArray]:
+    """The footer, and the rows of each group."""
+    footer = footer_of(files, file)
+    return footer, np.array([footer.row_group(at).num_rows for at in range(footer.num_row_groups)])
+
+
+def _chosen(names: list[str], wanted: Callable[[str], bool]) -> dict[str, str]:
+    """By its name in the file, the name under which each column is wanted: that one, or the table reader's."""
+    try:
+        read_as = column_names(names, Limits(max_columns=len(names)))[0]
+    except ValueError:
+        read_as = names
+    pairs = zip(names, read_as, strict=True)
+    return {name: name if wanted(name) else other for name, other in pairs if wanted(name) or wanted(other)}
+
+
 def read_block(
     files: RangedFiles, block: Block, wanted: Callable[[str], bool] | None = None, whole: bool = True
 ) -> pa.Table:
     """The columns that are `wanted`, or all. Unless it is read `whole`, in one request, only their bytes are."""
     file = files.listing[block.file]
-    footer = footer_of(files, file)
-    counts = np.array([footer.row_group(at).num_rows for at in range(footer.num_row_groups)])
+    footer, counts = _row_groups(files, file)
     firsts = np.cumsum(counts) - counts
     groups = np.flatnonzero((firsts >= block.first) & (firsts < block.first + block.rows) & (counts > 0)).tolist()
     data = memoryview(files.read(file, block.start, block.stop) if whole else b"")
@@ -114,14 +132,12 @@ def read_block(
     with _naming(file, block):
         stream = seekable(read, file.size, buffer=1)
         reader = pq.ParquetFile(stream, metadata=footer, pre_buffer=False, page_checksum_verification=True)
-        names = reader.schema_arrow.names
-        # A column that the reader of tables renames can be found only among all the others.
-        picks = wanted and column_names(names, Limits(max_columns=len(names))) == (names, [])
-        names = [name for name in names if wanted(name)] if wanted and picks else []
-        table = reader.read_row_groups(groups, names or None, use_threads=False)
+        chosen = _chosen(reader.schema_arrow.names, wanted) if wanted else {}
+        table = reader.read_row_groups(groups, list(chosen) or None, use_threads=False)
         if table.num_rows != block.rows:
             raise pa.ArrowInvalid(f"they hold {table.num_rows:,} rows")
-    return table
+    renamed = {name: other for name, other in chosen.items() if name != other}
+    return table.rename_columns(renamed).replace_schema_metadata(table.schema.metadata) if renamed else table
 
 
 def write_table(table: pa.Table, path: Path, compression: str = "none") -> None:

@@ -95,6 +95,9 @@ class TableBlocks:
         self._target = target if spec.trainer.labels != "partial" else None  # only a probe reads those, in the sample
         self._targets = reading.target_names if self._target else []
         self._are_numbers = not (target and any(isinstance(label, str) for label in target.classes))
+        # As the files spell them, which the table's own names may not.
+        text = sample.files[lines.PIECE].read_bytes() if lines.PIECE in sample.files else b""
+        self._keys = lines.keys_in(sample.name, [text], 0, sample.limits)
         self._readers = Readers(sample.cache)
         self._fitted: list[TableInputs] = [fitted for _, fitted in views]
         self._ties = TableTies.of(sides, self._fitted[0], self._read_sample)
@@ -124,8 +127,7 @@ class TableBlocks:
                         rows = rows.append_column(key, pa.repeat(value, len(rows)))
                 return self._records(partial(self._read_parquet, rows, location), block.rows)
             found = lines.with_folders(name, lines.read_block(files, block))
-            keys = [name for name, each in self._table.columns.items() if not each.within]
-            lines.write_lines([*found, b""], keys, path := Path(folder, "rows"))
+            lines.write_lines([*found, b""], self._keys, path := Path(folder, "rows"))
             try:
                 return self._records(partial(self._read, replace(location, files={lines.PIECE: path})), block.rows)
             except DataError:
@@ -162,7 +164,8 @@ class TableBlocks:
         columns: dict[str, Any] = {}
         for name, fitted, table in zip(VIEWS, self._fitted, tables, strict=False):
             columns |= self.inputs(name, fitted, table)
-        table = tables[0]
+        if len((table := tables[0]).values) > rows:
+            raise DataError(f"{table.file} has more rows than lines; end each line with a line feed")
         kept = ~self._ties.withheld(table)
         if self._target:
             columns["targets"], known = self._encoded_targets(table, self._target)
