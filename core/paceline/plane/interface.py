@@ -197,7 +197,7 @@ class ControlPlane(Protocol):
     def read(
         self, ticket: Ticket, field: str | None, key: str, start: int, stop: int, version: str | None = None
     ) -> bytes:
-        """A file in a `FileListing` has its name for a key. Raises ChangedObjectError if it no longer has its version."""
+        """A listed file has its name for a key. Raises ChangedObjectError if it no longer has its version."""
 
     def read_index(self, ticket: Ticket, field: str, name: str) -> bytes:
         """What a job of the same owner stored for that input's dataset. Raises MissingObjectError if none did."""
