@@ -11,20 +11,16 @@ import typer
 
 from paceline import __version__
 from paceline.errors import PacelineError
-from paceline_cli import client_commands as client
-from paceline_cli import model_commands as model
-from paceline_cli import project_commands as project
-from paceline_cli import server_commands as server
-from paceline_cli import team_commands as team
-from paceline_cli.backup_command import backup
-from paceline_cli.channel_commands import channels
+from paceline_cli.commands import client, model, project, server, team
+from paceline_cli.commands.backup import backup
+from paceline_cli.commands.channel import channels
+from paceline_cli.commands.doctor import doctor
+from paceline_cli.commands.pool import pool
+from paceline_cli.commands.run import run
+from paceline_cli.commands.secret import secrets
+from paceline_cli.commands.usage import usage
+from paceline_cli.commands.worker_token import worker_tokens
 from paceline_cli.display import say
-from paceline_cli.doctor_command import doctor
-from paceline_cli.pool_commands import pool
-from paceline_cli.run_command import run
-from paceline_cli.secret_commands import secrets
-from paceline_cli.usage_command import usage
-from paceline_cli.worker_token_commands import worker_tokens
 
 COMMANDS: dict[str, list[Any]] = {
     "Train": [

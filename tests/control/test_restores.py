@@ -14,7 +14,7 @@ from sqlalchemy import delete, func, select
 
 from paceline.errors import PacelineError
 from paceline.settings import Settings
-from paceline_cli import backup_command
+from paceline_cli.commands.backup import backup
 from paceline_control.services import Services
 from paceline_control.store import restores
 from paceline_control.store.contents import garbage
@@ -73,7 +73,7 @@ def live(tmp_path, monkeypatch):
 
 
 def test_a_backup_has_no_key_token_or_hold_and_with_the_key_it_has_the_secrets(live, tmp_path):
-    backup_command.backup(out=(out := tmp_path / "backup"))
+    backup(out=(out := tmp_path / "backup"))
     held = b"".join(path.read_bytes() for path in out.rglob("*") if path.is_file())
     key = (tmp_path / "home/secret.key").read_text().strip()
     assert [each for each in (key.encode(), hashlib.sha256(key.encode()).digest(), b"live-token") if each in held] == []
@@ -86,7 +86,7 @@ def test_a_backup_has_no_key_token_or_hold_and_with_the_key_it_has_the_secrets(l
 
 def test_a_backup_of_a_home_that_is_not_upgraded_yet_leaves_its_stored_key_out(live, tmp_path, capsys):
     live.storage.put("keys/secrets.key", io.BytesIO(bytes(32)))
-    backup_command.backup(out=tmp_path / "backup")
+    backup(out=tmp_path / "backup")
     assert list((tmp_path / "backup").rglob("*.key")) == []
     assert "keys/secrets.key" in capsys.readouterr().err.replace("\n", "")
 
@@ -103,7 +103,7 @@ def test_a_backup_that_is_stopped_at_any_file_is_refused_at_every_start(live, tm
 
         monkeypatch.setattr(shutil, "copy2", dying)
         with pytest.raises(KeyboardInterrupt):
-            backup_command.backup(out=(out := tmp_path / str(files)))
+            backup(out=(out := tmp_path / str(files)))
         for _ in range(2):
             with pytest.raises(PacelineError, match="incomplete backup"):
                 embedded(out)

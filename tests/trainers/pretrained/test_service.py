@@ -11,7 +11,7 @@ import pytest
 
 from paceline import Client
 from paceline.client import ApiError
-from paceline_cli.model_commands import predict
+from paceline_cli.commands.model import predict
 from paceline_trainers import load
 from tests.e2e.specs import await_checkpoint, story
 from tests.harness.hub import MockHub

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 import paceline
+from paceline_cli.commands.secret import read_secret
 from paceline_cli.display import AsJson, print_json, print_table, say
-from paceline_cli.secret_commands import read_secret
 
 ChannelName = Annotated[str, typer.Argument(metavar="NAME", help="What specs call it in `notify`.")]
 

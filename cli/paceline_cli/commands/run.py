@@ -20,7 +20,7 @@ from paceline.home import Home
 from paceline.names import is_sweep_id
 from paceline.states import State
 from paceline_cli import job_options as options
-from paceline_cli.client_commands import Out, fetch_artifacts, fetch_checkpoint
+from paceline_cli.commands.client import Out, fetch_artifacts, fetch_checkpoint
 from paceline_cli.display import AsJson, Force, Json, TransferLine, print_json, say, saying_warnings
 from paceline_cli.embedded import embedded_service
 from paceline_cli.following import follow

@@ -13,9 +13,9 @@ import typer
 import paceline
 from paceline.errors import PacelineError
 from paceline.home import Home
+from paceline_cli.commands.server import Accelerator, Kind
 from paceline_cli.display import AsJson, plain, print_json, say
 from paceline_cli.embedded import embedded_service
-from paceline_cli.server_commands import Accelerator, Kind
 
 if TYPE_CHECKING:
     from paceline.settings import Settings

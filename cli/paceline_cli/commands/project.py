@@ -6,7 +6,7 @@ import typer
 
 import paceline
 from paceline.errors import PacelineError
-from paceline_cli.client_commands import JobId, show_dataset, show_job
+from paceline_cli.commands.client import JobId, show_dataset, show_job
 from paceline_cli.display import AsJson, Json, print_json, print_table
 
 ProjectName = Annotated[str, typer.Argument(metavar="PROJECT")]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from paceline.errors import PacelineError
-from paceline_cli.server_commands import Accelerator, Kind, begin
+from paceline_cli.commands.server import Accelerator, Kind, begin
 
 if TYPE_CHECKING:
     from paceline_cli.pools.backend import Backend, Recipe

@@ -1,0 +1,1 @@
+"""The commands, by what they are for. `main` puts them in their groups."""
