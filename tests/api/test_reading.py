@@ -21,6 +21,7 @@ from paceline_control.store.models import Dataset
 from paceline_control.store.queue.disk_fit import MAX_UNFIT
 from tests.api.acting import TABLE, Running, on_sqlite, post, upload
 from tests.e2e.commands import folder_of
+from tests.trainers.shards import tars
 
 ROWS = b'{"x": 1, "label": 0}\n{"x": 2, "label": 1}\n'
 
@@ -149,6 +150,14 @@ def test_a_job_goes_to_the_worker_with_room_for_its_copy_and_its_arrays(http, ba
     assert attempt(backend, Outcome.FINISHED) == "w-b"
     backend.workers.set_room("w-b", 0)
     assert job_of(http, post(http, data=dataset))["state"] == "failed"
+
+
+@on_sqlite
+def test_streamed_images_need_room_for_their_sample(http, backend, tmp_path):
+    _, dataset = register(http, tmp_path, tars([{"cls": "1", "png": b"?"}] * 2, 2), {"shard-1.tar": 10**12})
+    join(backend, "a", 600 * 10**6)
+    message = job_of(http, post(http, data=dataset["id"]))["error"]["message"]
+    assert "(268.4 MB for the cache of data.train, 400 MB for the sample of data.train)" in message
 
 
 @pytest.mark.parametrize("workers", [2, MAX_UNFIT + 1])

@@ -6,6 +6,12 @@ AUTO_STREAM_BYTES = 2 * 10**9
 """`stream: auto` streams a larger dataset."""
 SCORED_STREAM_BYTES = 250 * 10**6
 """A job that streams does so with a larger validation or test set too."""
+MAX_IMAGE_SAMPLE_BYTES = 400 * 10**6
+
+
+def image_sample_bytes(dataset_bytes: int) -> int:
+    """The disk for the sample of streamed images, with its copies and its pixels."""
+    return min(dataset_bytes // 10, MAX_IMAGE_SAMPLE_BYTES)
 
 
 class Limits(BaseModel):

@@ -20,7 +20,7 @@ def least_stream_cache(dataset_bytes: int) -> int:
 def needs_of(field: str, size: int, decoded_bytes: int, is_remote: bool, is_streamed: bool) -> dict[str, int]:
     """The bytes that one dataset takes, by their purposes."""
     if is_streamed:
-        return {f"the cache of {field}": least_stream_cache(size)}
+        return {f"the cache of {field}": least_stream_cache(size), f"the sample of {field}": decoded_bytes}
     return {f"a copy of {field}": size * is_remote, f"unpacking or decoding {field}": decoded_bytes}
 
 

@@ -10,7 +10,7 @@ from paceline_trainers.engine import TrainingError
 from tests.trainers.jobs import tarred, written
 from tests.trainers.ranks import assert_same_training, first_rank
 from tests.trainers.shards import hub_files, png, stripes, tars
-from tests.trainers.streaming.shards import Counted, streamed
+from tests.trainers.streaming.shards import Counted, size_of, streamed
 
 ROWS, NAMES = 120, ["ant", "bee", "cat"]
 PIXELS, LABELS = stripes(ROWS)
@@ -104,6 +104,15 @@ def test_a_corrupt_image_fails_the_job_with_its_place_and_the_remedy(layout, pla
     assert caught.value.kind == "data"
     assert f"{place} cannot be read" in str(caught.value)
     assert str(caught.value).endswith("Replace that image, or remove it")
+
+
+@pytest.mark.parametrize("layout", ["tars", "parquet"])
+def test_the_sample_of_images_that_decode_to_much_is_bounded_by_its_bytes(layout, tmp_path):
+    files = layouts(IMAGES * 20, np.tile(LABELS, 20))[layout]
+    streamed(written(files, tmp_path), tmp_path, SPEC, data={"image_size": 200}, stop_at=1)
+    (pixels,) = (tmp_path / "cache").rglob("pixels.npy")
+    assert 500 <= len(np.load(pixels, "r")) < 550
+    assert size_of(tmp_path / "cache") < 32e6
 
 
 def test_compressed_tars_are_refused_with_the_remedy(tmp_path):

@@ -60,11 +60,10 @@ class RowLoader(Loader):
     def _open(self, spec: JobSpec, data: Description) -> "FileRows | StreamedRows | _OwnRows":
         if spec.data.dataset:
             return _OwnRows(spec, self.context, data)
-        self.context = with_samples(spec, self.context)
-        if not self.context.locations["train"].ranged:
-            return self.open_files(spec, data)
-        self.context = (sampled := Sampled(spec, self.context, data)).context
-        return StreamedRows(spec, sampled, self.open_files(spec, data), data)
+        sampled = Sampled(spec, self.context, data) if self.context.locations["train"].ranged else None
+        self.context = with_samples(spec, sampled.context if sampled else self.context, data.streamed)
+        rows = self.open_files(spec, data)
+        return StreamedRows(spec, sampled, rows, data) if sampled else rows
 
     def load(self, spec: JobSpec, options: KindSpec) -> Splits:
         if not (spec.data.dataset or spec.data.train):

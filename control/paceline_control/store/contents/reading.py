@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from paceline.formats.files.zipped import is_lone_zip
 from paceline.formats.inspection import Inspection
-from paceline.formats.limits import AUTO_STREAM_BYTES, SCORED_STREAM_BYTES
+from paceline.formats.limits import AUTO_STREAM_BYTES, SCORED_STREAM_BYTES, image_sample_bytes
 from paceline.formats.tables.opening import MAX_TABLE_FILES
 from paceline.plane.room import needs_of, shown_bytes
 from paceline.spec import JobSpec, PredictSpec, ScriptSpec, SpecError, WorkloadSpec
@@ -59,6 +59,8 @@ def decoded_bytes(spec: WorkloadSpec, role: str, dataset: Dataset) -> int:
         return dataset.size * is_unpacked
     if not (isinstance(spec, JobSpec) and role in ROLES):
         return 0
+    if is_streamed(spec, role, dataset):
+        return image_sample_bytes(dataset.size) * (found.form == "images")
     if found.arrays:  # by default the largest has the features
         sizes = [
             math.prod(each.shape) * max(8, int(re.sub(r"\D", "", each.dtype) or 8)) // 8

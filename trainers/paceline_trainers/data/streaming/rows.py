@@ -1,5 +1,6 @@
 """The rows of a streamed dataset. Its sample is split and fitted as any dataset is, and the rest follows the sample."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -9,11 +10,13 @@ from torch import nn
 
 from paceline.formats.files.streams import DataError
 from paceline.formats.inspection import stream_format
+from paceline.formats.limits import image_sample_bytes
 from paceline.formats.roles import choose_image
 from paceline.formats.shards import ShardLayout, compressed_tar, is_tar_name, layout_of
 from paceline.spec import JobSpec
 from paceline_trainers.data.cache import Location, NumpyArray
 from paceline_trainers.data.description import Description, Streamed
+from paceline_trainers.data.images.decoding import DEFAULT_SIDE
 from paceline_trainers.data.loading import DataContext
 from paceline_trainers.data.reading import Fitted, takes_images
 from paceline_trainers.data.streaming.blocks import Decode
@@ -32,6 +35,10 @@ WIDER, LARGER = 3, 10
 """How many times a window grows if the files are sorted, and the sample if a class is rare."""
 SAMPLED_TEXTS = 10_000
 """Of a language model's rows, which take long to tokenise and to score."""
+LEAST_IMAGES, LEAST_IMAGE_BYTES = 500, 32 * 10**6
+"""A sample of images is cut down to neither of these, as it must leave enough to validate on."""
+PRETRAINED_SIDE = 224
+"""The usual one. The model's own is not known yet when the sample is drawn."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +88,30 @@ def format_of(location: Location, spec: JobSpec, like: Fitted | None = None) -> 
     raise DataError(f"{location.name} is not in a format that this job can stream; set `stream` to false")
 
 
-def with_samples(spec: JobSpec, context: DataContext) -> DataContext:
-    """A streamed validation or test set is scored on its sample."""
+def _has_images(form: StreamFormat) -> bool:
+    return form is FOLDER or bool(form.shards)
+
+
+def _sample_rows(spec: JobSpec, stream: Stream) -> int:
+    """Of a training set."""
+    form, index = stream.form, stream.index
+    rows = min(form.sample_rows, max(form.least_sample_rows, index.rows // 10))
+    if not _has_images(form):
+        return rows
+    stored = sum(file.size for file in stream.files.listing)
+    pixels = math.prod(spec.data.image_size or [PRETRAINED_SIDE if spec.base_model() else DEFAULT_SIDE] * 2)
+    row_bytes = 2 * stored // index.rows + 3 * pixels  # as it was read, unpacked, and decoded
+    return min(rows, max(LEAST_IMAGES, max(LEAST_IMAGE_BYTES, image_sample_bytes(stored)) // row_bytes))
+
+
+def with_samples(spec: JobSpec, context: DataContext, training: Streamed | None = None) -> DataContext:
+    """A streamed validation or test set is scored on its sample. One of images is as large as that of `training`."""
     locations = dict(context.locations)
     for role in ("validation", "test"):
         if (location := locations.get(role)) and location.ranged:
             stream = Stream(location, format_of(location, spec), 0, context.alive)
+            if training and _has_images(stream.form):
+                stream.sample_rows = training.sample_rows
             locations[role], rows = stream.sample(share=1)
             if len(rows) < stream.index.rows:
                 context.event(f"data.{role} is scored on a sample of {len(rows):,} of its {stream.index.rows:,} rows.")
@@ -101,8 +126,7 @@ class Sampled:
         seed = spec.seed if not split or split.seed is None else split.seed
         form = patiently(lambda: format_of(location, spec), context.alive)
         self.stream = stream = Stream(location, form, seed, context.alive, began.lanes if began else None)
-        fitting = min(form.sample_rows, max(form.least_sample_rows, stream.index.rows // 10))
-        stream.sample_rows = began.sample_rows if began else fitting
+        stream.sample_rows = began.sample_rows if began else _sample_rows(spec, stream)
         sample, self._rows = stream.sample()
         if not began and spec.trainer.reads == "rows" and not form.shards and sample.form() == "table":
             while stream.lanes < stream.most_lanes and is_clustered(
