@@ -1,7 +1,6 @@
-"""One peer's loader, feeding a plain loop with Paceline's network. Its start-up is not counted."""
+"""One peer's loader, feeding a plain loop with Paceline's network for one epoch. It is timed from its first batch."""
 
 import io
-import itertools
 import os
 import time
 
@@ -92,14 +91,15 @@ def datasets():
 
 
 if __name__ == "__main__":
-    batches = itertools.chain.from_iterable(itertools.repeat(globals()[OPTIONS.peer]()))
-    model = mlp(next(batches)[0][0].numel(), OPTIONS.hidden)
+    model = mlp(OPTIONS.inputs, OPTIONS.hidden)  # first, as the loader would work ahead while this imports for seconds
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.001, fused=True)
-    began, rows = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - began) < OPTIONS.seconds:
-        inputs, targets = next(batches)
+    began, rows = None, 0
+    for inputs, targets in globals()[OPTIONS.peer]():
+        began = began or time.perf_counter()
         optimizer.zero_grad()
         cross_entropy(model((inputs.float() - 128) / 64 if SIDE else inputs), targets).backward()
         optimizer.step()
         rows += len(targets)
+        if (seconds := time.perf_counter() - began) > OPTIONS.seconds:
+            break
     report(rate=rows / seconds, parameters=sum(each.numel() for each in model.parameters()))

@@ -1,7 +1,7 @@
 """Rows a second from S3 on loopback: Paceline beside other loaders, on the same files and cores, with the same network.
 
-Paceline trains one epoch with an empty cache of a tenth of the data. A peer keeps all that it downloads, runs with
-each of its settings, and its best counts. Run nothing else meanwhile.
+Each side trains one epoch, and reads the files while it is timed. Paceline has a cache of a tenth of the data. A peer
+keeps all that it downloads, runs with each of its settings, and its best counts. Run nothing else meanwhile.
 """
 
 import argparse
@@ -68,6 +68,7 @@ def race(name, keys):
     print(f"  Paceline: {streamed:,.0f} rows/s streamed, and {in_memory:,.0f} in memory", flush=True)
     shared = {"url": url, "signed": obstore.sign(store, "GET", list(sizes), timedelta(hours=1)), "side": side}
     shared |= {"hidden": HIDDEN, "batch_size": BATCH_SIZE, "seconds": arguments.seconds}
+    shared["inputs"] = 3 * side * side if side else files.COLUMNS
     for peer in (rival, "datasets"):
         rates = {}
         for workers, low_memory in itertools.product(arguments.workers, (False, True) if peer == "litdata" else [None]):
@@ -85,7 +86,7 @@ HTTP, CORES = {"allow_http": True}, len(os.sched_getaffinity(0))
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rows", nargs="*", default=list(ROWS), help=f"some of {', '.join(ROWS)}")
 parser.add_argument("--python", type=Path, default=ROOT / ".stream-peers/bin/python", help="the peers' environment")
-parser.add_argument("--seconds", type=float, default=10, help="of each of the peers' runs")
+parser.add_argument("--seconds", type=float, default=15, help="after which a peer's epoch is cut short")
 parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, CORES], help="the peers' settings to try")
 parser.add_argument("--scale", type=float, default=1, help="of the number of rows")
 arguments = parser.parse_args()
