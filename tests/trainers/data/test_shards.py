@@ -1,10 +1,12 @@
 import io
 import json
+import tarfile
 
 import numpy as np
 import pytest
 
 from paceline.errors import NotFoundError
+from paceline.formats.files.archives import tar_members
 from paceline.formats.files.local import local_files
 from paceline.formats.inspection import inspect_files, stream_format
 from paceline.formats.limits import Limits
@@ -142,3 +144,18 @@ def test_a_range_in_braces_names_shards_and_none_may_be_missing(tmp_path):
     assert list(local_files([tmp_path / "s-{009..011}.tar"])) == ["s-009.tar", "s-010.tar", "s-011.tar"]
     with pytest.raises(NotFoundError, match=r"s-012\.tar"):
         local_files([tmp_path / "s-{009..013}.tar"])
+
+
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_tars_of_each_format_give_their_names_and_bytes_and_a_changed_header_is_noticed(form):
+    names = ["a.png", "größe/犬.png", "n" * 96 + ".png", "folder/" * 20 + "b.png", "two\nlines.png"]
+    files = {name: name.encode() * number**3 for number, name in enumerate(names)}
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=form) as tar:
+        for name, content in files.items():
+            (entry := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    assert {name: each.read() for name, each in tar_members(io.BytesIO(file.getvalue()), Limits())} == files
+    for at in set(range(512)) - {154, 155}:  # those end the checksum
+        (damaged := bytearray(file.getvalue()))[at] ^= 1
+        with pytest.raises(tarfile.ReadError):
+            list(tar_members(io.BytesIO(damaged), Limits()))

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Self, cast
 
 from paceline.formats.files.streams import BLOCK_BYTES, DataError, bounded
 from paceline.formats.limits import Limits
@@ -18,16 +18,18 @@ from paceline.formats.limits import Limits
 ZIP = b"PK\x03\x04"
 """How a zip begins."""
 
-_JUNK = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+_JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation")
 _UTF8_FLAG = 0x800
 _INDEX_BYTES_AN_ENTRY = 300
+_PLAIN_HEADER = re.compile(rb"(.{100}).{24}([0-7]{11})[\0 ].{12}([0-7]{6})\0 0.{188}\0.{166}", re.DOTALL)
+"""The name, size and checksum in the header of a regular file whose name has no prefix."""
 
 
 def is_junk(name: str) -> bool:
     """What operating systems and notebooks leave in a folder."""
-    return any(part.startswith(".") or part.lower() in _JUNK for part in name.split("/"))
+    return name.startswith(".") or "/." in name or not _JUNK.isdisjoint(name.lower().split("/"))
 
 
 def check_name(name: str) -> None:
@@ -77,10 +79,23 @@ def is_tar(stream: IO[bytes]) -> bool:
     return start[257:] in (b"ustar\x0000", b"ustar  \0")
 
 
+class _Header(tarfile.TarInfo):
+    """Of a plain file it reads only the name and the size. All the fields take a third as long as a small JPEG."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        plain = _PLAIN_HEADER.fullmatch(buf)
+        if not plain or int(plain[3], 8) != sum(buf[:148] + b" " * 8 + buf[156:].replace(b"\0", b"")):
+            return super().frombuf(buf, encoding, errors)
+        header = cls(plain[1].partition(b"\0")[0].decode(encoding, errors))
+        header.size = int(plain[2], 8)
+        return header
+
+
 def tar_entries(stream: IO[bytes], limits: Limits) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
     """The files that matter, in the tar's own order."""
     size = 0
-    with tarfile.open(fileobj=bounded(stream), mode="r:", errors="backslashreplace") as archive:
+    with tarfile.open(fileobj=bounded(stream), mode="r:", tarinfo=_Header, errors="backslashreplace") as archive:
         for count, entry in enumerate(iter(archive.next, None), start=1):
             archive.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
             if count > limits.max_files:

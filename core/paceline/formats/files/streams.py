@@ -86,6 +86,7 @@ class _Bounded:
     def __init__(self, stream: IO[bytes], limit: int) -> None:
         self._stream = stream
         self._limit = limit
+        self.seek, self.tell = stream.seek, stream.tell  # which a tar calls for each file
 
     def read(self, size: int = -1) -> bytes:
         if size > self._limit:

@@ -75,6 +75,8 @@ def _gather_keys(rows: Iterator[Placed], keys: dict[str, None], limits: Limits) 
 
 
 def cell_of(value: Any) -> str:
+    if type(value) is int:
+        return str(value)
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -230,4 +230,5 @@ class _Reader:
 
 def _load_upright(image: Image.Image) -> None:
     image.load()
-    ImageOps.exif_transpose(image, in_place=True)
+    if image.format != "JPEG" or "exif" in image.info or "xmp" in image.info:
+        ImageOps.exif_transpose(image, in_place=True)

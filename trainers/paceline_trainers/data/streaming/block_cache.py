@@ -52,10 +52,12 @@ class BlockCache:
         with locked(self._locks / "room"), suppress(OSError):
             try:
                 # The ledger is raised before the entry is written, so a rank that is killed leaves it too high.
-                used = int((ledger.exists() and ledger.read_text()) or self.limit)
-                if used + len(data) > self.limit:
-                    used = self._shrink(min(self.limit - len(data), int(self.limit * (1 - HEADROOM))))
-                ledger.write_text(str(used + len(data)))
+                ledger.touch()
+                with ledger.open("r+") as file:  # written over, as ext4 flushes a file that was truncated
+                    if (used := int(file.read() or self.limit)) + len(data) > self.limit:
+                        used = self._shrink(min(self.limit - len(data), int(self.limit * (1 - HEADROOM))))
+                    file.seek(0)
+                    file.write(f"{used + len(data):20}")
                 draft.write_bytes(data)
                 draft.rename(self._entries / key)
             finally:

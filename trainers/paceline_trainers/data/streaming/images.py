@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -204,13 +205,14 @@ class Pixels:
     """Decodes a chunk's images, in processes that are forked now."""
 
     def __init__(self, decoder: ImageDecoder) -> None:
-        self._shape = (*decoder.size, decoder.channels)
-        self._processes = Forked(partial(_decode, decoder), share_of_cores())
+        self._shape, self._count = (*decoder.size, decoder.channels), share_of_cores()
+        self._processes = Forked(partial(_decode, decoder), self._count)
         self.close = self._processes.close
 
     def __call__(self, records: Records) -> Batch:
         images = list(zip(records["names"].to_pylist(), records["images"].to_pylist(), strict=True))
-        tasks = (images[at : at + IMAGES_A_TASK] for at in range(0, len(images), IMAGES_A_TASK))
+        step = max(IMAGES_A_TASK, math.ceil(len(images) / self._count))
+        tasks = (images[at : at + step] for at in range(0, len(images), step))
         pixels = torch.frombuffer(bytearray().join(self._processes.map(tasks)), dtype=torch.uint8)
         return Batch(batch_of(records.drop_columns(["names", "images"])), inputs=pixels.view(-1, *self._shape))
 

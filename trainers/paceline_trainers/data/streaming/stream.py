@@ -6,7 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +63,7 @@ class Stream:
         self.most_lanes = min(len(index), max(LEAST_LANES, WINDOW_BYTES * len(index) // max(1, index.bytes)))
         self.lanes = lanes or min(form.lanes, self.most_lanes)
         self.windows, self.sample_rows = Windows(len(index), self.lanes, seed), form.sample_rows
+        self._file = lru_cache(64)(self.files.listing.__getitem__)
 
     def widen(self, times: int) -> None:
         self.lanes = min(times * self.lanes, self.most_lanes)
@@ -75,7 +76,7 @@ class Stream:
     def place_in(self, block: Block, row: int) -> str:
         if self.form.place:
             return self.form.place(self.files, block, row)
-        return f"{self.form.unit} {block.first + row + 1} of {self.files.listing[block.file].name}"
+        return f"{self.form.unit} {block.first + row + 1} of {self._file(block.file).name}"
 
     def decoded(self, decode: Decode, key: object, processes: int = 0) -> DecodedBlocks:
         return DecodedBlocks(self.files, self.index, self.windows.lanes, decode, [self.form.name, key], processes)
