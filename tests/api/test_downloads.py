@@ -31,7 +31,8 @@ class StandIn(BaseHTTPRequestHandler):
         server = self.server
         if self.path.endswith("/best"):
             files = {name: {"sha256": hashlib.sha256(data).hexdigest()} for name, data in server.files.items()}
-            return self.answer(200, json.dumps({"id": server.ids.pop(0), "files": files}).encode())
+            checkpoint = {"id": server.ids.pop(0), "files": files, "size": sum(map(len, server.files.values()))}
+            return self.answer(200, json.dumps(checkpoint).encode())
         if not self.path.endswith("/kept/archive"):
             return self.answer(404, b"")
         start = int(self.headers.get("Range", "0").strip("bytes=-")) if server.knows_ranges else 0

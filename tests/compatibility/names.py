@@ -53,13 +53,16 @@ MADE_BY_PACELINE = ("ApiError", "Batch", "ForkedRanks", "Model", "Run", "Unreach
 
 NEEDS = " needs "
 """`A needs B` says that a caller must give B. Such a line may go; every other line must stay."""
+_OBJECT = " may be of type object"
 
 
 def broken(released, current):
     """What a program that was written against the lines `released` can no longer rely on."""
     released, current = set(released), set(current)
     gone = [f"gone: {line}" for line in released - current if NEEDS not in line]
-    demands = [f"new: {line}" for line in current - released if NEEDS in line and line.split(NEEDS)[0] in released]
+    # Where an object is new beside a string, say, what it needs is no demand on those who send the string.
+    known = released - {line.removesuffix(_OBJECT) for line in current - released if line.endswith(_OBJECT)}
+    demands = [f"new: {line}" for line in current - released if NEEDS in line and line.split(NEEDS)[0] in known]
     return sorted(gone + demands)
 
 

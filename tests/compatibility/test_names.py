@@ -51,3 +51,10 @@ MODE = {"mode": {"enum": ["min", "max"], "default": "min"}}
 )
 def test_a_changed_body_is_reported_only_if_it_could_break_a_request(changed, breaks):
     assert bool(broken(route_that_takes(MODE), route_that_takes(*changed))) == breaks
+
+
+def test_an_object_may_have_needs_where_it_is_new_beside_a_string():
+    text, needy = {"type": "string"}, {"type": "object", "required": ["dataset"]}
+    now = list(route_that_takes({"input": {"anyOf": [text, needy]}}))
+    assert not broken(route_that_takes({"input": text}), now)
+    assert broken(route_that_takes({"input": {"anyOf": [text, {"type": "object"}]}}), now)
