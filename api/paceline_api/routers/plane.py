@@ -123,11 +123,11 @@ for _call in wire.CALLS.values():
 
 
 async def _padded(reply: asyncio.Future[Response]) -> AsyncIterator[bytes]:
-    """A proxy cuts a request that is silent for long. By now the status is sent, so a `!` marks a refusal."""
-    while not reply.done():
+    """A proxy cuts a silent request. As the headers are sent, `!` marks a refusal and a newline the end."""
+    yield b" "
+    while not (await asyncio.wait([reply], timeout=PADDING_SECONDS))[0]:
         yield b" "
-        await asyncio.wait([reply], timeout=PADDING_SECONDS)
-    yield b"!" * (reply.result().status_code != 200) + bytes(reply.result().body)
+    yield b"!" * (reply.result().status_code != 200) + bytes(reply.result().body) + b"\n"
 
 
 def _run(plane: TokenPlane, call: wire.Call, request: Request, body: IO[bytes]) -> Response:

@@ -118,6 +118,9 @@ class RemotePlane:
         return self._objects.write(ticket, f"{wire.STAGED}-{secrets.token_hex(8)}", 0, file)
 
     def _result(self, call: wire.Call, answer: bytes) -> Any:
+        # A proxy that speaks HTTP/1.0 to the API takes its death for the end of an answer that has no length.
+        if not answer or (answer.startswith(b" ") and not answer.endswith(b"\n")):
+            raise OutageError(f"{self._api.url} broke off its answer")
         if answer.lstrip().startswith(b"!"):  # it failed after its answer had begun
             raise self._error(json.loads(answer.lstrip()[1:]))
         return call.result.validate_json(answer)
