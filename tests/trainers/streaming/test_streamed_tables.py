@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import paceline_trainers
+from paceline.locks import locked
 from paceline.spec import JobSpec, SpecError, validate
 from paceline_trainers.data.streaming.block_cache import BlockCache
 from paceline_trainers.engine import TensorSource, TrainingError
@@ -97,7 +98,8 @@ def test_with_a_cache_of_three_windows_a_workers_ranks_read_the_data_about_once_
 
     def checking(cache, *entry):
         put(cache, *entry)
-        assert size_of(tmp_path / "cache" / "blocks" / "blocks") <= limit
+        with locked(tmp_path / "cache" / "blocks" / "locks" / "room"):  # or the other rank evicts meanwhile
+            assert size_of(tmp_path / "cache" / "blocks" / "blocks") <= limit
 
     spec, ranged = {"batch_size": 1000, "chunk_size": 500}, partial(Counted, cache_bytes=limit)
     with mock.patch.object(BlockCache, "put", checking):
