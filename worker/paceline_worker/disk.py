@@ -148,6 +148,11 @@ class Disk:
         found = shutil.disk_usage(self._cache).free + sum(sizes.values())
         self.room = max(found, self.room) if self.is_shared() else found  # what attempts hold is not counted
 
+    @property
+    def has_grown(self) -> bool:
+        """Whether something else has freed space since `room` was measured."""
+        return shutil.disk_usage(self._cache).free > 1.1 * self.room
+
     def make_room(self, size: int, own: tuple[str, ...], spare: int = 0) -> int:
         """Evict until so many bytes are free, or in the folders whose keys begin as `own`. Returns how many are.
 

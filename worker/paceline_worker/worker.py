@@ -111,7 +111,7 @@ class WorkerProcess:
             self.info = replace(self.info, disk_bytes=disk.room)
 
     def _watch_deletions(self) -> None:
-        if (deletions := self._plane.deletions()) != self._deletions:
+        if (deletions := self._plane.deletions()) != self._deletions or self._context.disk.has_grown:
             self._deletions = deletions
             self._tidying.wake()
 

@@ -142,7 +142,8 @@ def test_a_full_disk_never_lists_half_a_checkpoint(tmp_path):
         job, script = held_job(client, tmp_path)
         fill(scratch)
         script.release()
-        assert client.wait(job["id"], 60)["error"]["kind"] == "retries_exhausted"
+        error = client.wait(job["id"], 60)["error"]  # the next attempt finds no room, and none follows it
+        assert (error["kind"], "on a larger disk" in error["message"]) == ("data", True), error
         assert "the worker's disk is full" in story(client, job["id"])
         assert client.download(job["id"], tmp_path / "model", "latest")["step"] == LAST_BEFORE_HOLD
         scratch.unlink()

@@ -212,8 +212,8 @@ class Jobs:
         job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
         for note in notes:
             add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
-        if shortage := disk_fit.measure(session, job, after, 2 * stored[-1].size if stored else 0):
-            lifecycle.fail(session, job, "data", shortage)
+        # It waits if it does not fit: its owner may have just made room, which no worker has reported yet.
+        disk_fit.measure(session, job, after, 2 * stored[-1].size if stored else 0)
 
     def delete(self, job_id: str) -> None:
         with self._database.write() as session:
