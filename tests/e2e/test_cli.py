@@ -151,7 +151,8 @@ def test_ctrl_c_on_a_run_with_its_own_service_pauses_the_job_and_leaves_no_proce
     ("command", "settings", "message"),
     [
         ("api", {}, "set PACELINE_TOKEN"),
-        ("worker", {}, "memory:// is only for `paceline up`"),
+        ("worker", {}, "set PACELINE_URL"),
+        ("worker", {"PACELINE_BROKER_URL": "memory://"}, "memory:// is only for `paceline up`"),
         ("worker", {"PACELINE_BROKER_URL": "redis://127.0.0.1:1"}, "run `paceline migrate`"),
         ("migrate", {"PACELINE_LEASE_SECONDS": "soon"}, "PACELINE_LEASE_SECONDS"),
     ],
