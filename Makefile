@@ -40,9 +40,10 @@ test: install
 test-all: test
 	$(PYTEST) -m slow
 
-# The conformance suite with every step compiled. It takes about 45 minutes on two cores.
+# The conformance suite with every step compiled, and the longest tests of compiling. It takes about 45 minutes on two cores.
 test-compiled: install
-	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 --timeout 1200 tests/trainers/test_conformance.py
+	TEST_COMPILED=1 $(BIN)/pytest --numprocesses 2 --timeout 1200 tests/trainers/test_conformance.py \
+		tests/trainers/engine/test_compiling.py tests/e2e/scripts/test_sandbox.py
 
 # A few tests that between them use every dependency, with each at the lowest version that pyproject.toml allows.
 SMOKE := tests/control/test_broker.py tests/control/test_storage.py tests/api/test_commands.py \

@@ -20,6 +20,7 @@ from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.queue.jobs import Jobs
 from paceline_control.store.queue.warnings import warnings_for
 from paceline_control.store.workers import Heartbeat
+from tests.api.acting import on_sqlite
 from tests.control.test_store import World, checkpoint
 
 GB = 10**9
@@ -180,6 +181,7 @@ def lose_a_pilot(site, number, saves):
     site.start()
 
 
+@on_sqlite
 def test_lost_pilots_end_a_job_only_if_dozens_in_a_row_bring_no_checkpoint(site):
     job_id = site.submit()
     for number in range(1, 20):

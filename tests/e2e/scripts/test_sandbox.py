@@ -212,6 +212,7 @@ def build(shape, outputs):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("TEST_COMPILED"), reason="`make test-compiled` runs it")
 def test_a_cnn_compiles_in_the_sandbox_and_a_pause_does_not_wait_for_that(boxed, tmp_path):
     source = """
         import torch

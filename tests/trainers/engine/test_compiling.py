@@ -1,5 +1,6 @@
 """The compiled step: when it is chosen, what it refuses, and that it keeps the promise of the same bits."""
 
+import os
 import random
 import re
 import zipfile
@@ -75,6 +76,7 @@ def test_an_agent_that_acts_more_often_than_it_updates_has_its_acting_traced_too
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("TEST_COMPILED"), reason="`make test-compiled` runs it")
 def test_compiled_acting_takes_the_eager_actions_and_has_the_same_bits_on_any_ranks(tmp_path):
     spec = agent("CartPole-v1", exploration_fraction=0.5, **COLLECTING) | {"compile": True}
     compiled, eager = (first_rank(1, train, spec | {"compile": each}, tmp_path) for each in (True, False))
