@@ -9,6 +9,7 @@ from functools import partial
 import psutil
 
 from paceline.client import ApiError
+from tests.harness.processes import until
 from tests.harness.services import ranks_of
 
 
@@ -16,8 +17,13 @@ def _start_again(cluster, name):
     def known():
         return {worker["id"] for worker in cluster.client.workers() if worker["name"] == name}
 
-    before = known()
-    cluster.workers[name].start().await_(lambda: known() - before, 180)
+    def has_joined():
+        if not worker.running:  # a token worker that finds no API exits, and systemd would start it again
+            worker.start()
+        return known() - before
+
+    before, worker = known(), cluster.workers[name]
+    until(has_joined, 180, f"{name} to join", pause=0.2)
 
 
 def end_worker(cluster, name, number, seconds):
