@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from pydantic import ByteSize
+from paceline.plane.room import shown_bytes
 
 GPU_MEMORY_SLACK = 0.03
 """CUDA reports a little less than is on the box: 23.6 GB for an L4 of 24 GB."""
@@ -111,4 +111,4 @@ def _the_most(name: str, offers: Sequence[Offer]) -> str:
 
 
 def _amount(name: str, value: int) -> str:
-    return str(value) if name == "cpus" else ByteSize(value).human_readable(True, " ").replace(".0 ", " ")
+    return str(value) if name == "cpus" else shown_bytes(value)
