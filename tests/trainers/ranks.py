@@ -22,10 +22,11 @@ def _rank(function, arguments, device, rank, size, listener):
     gc.freeze()
     torch.set_num_threads(1)
     shared_memory.MOST_RANKS = 3  # so that four ranks go through gloo, as those on several machines do
-    group = Group(torch.device(device, rank) if device == "cuda" else None, rank, size)
+    gpus = torch.cuda.device_count() if device == "cuda" else 0  # with too few, ranks share them through gloo
+    group = Group(torch.device(device, rank % gpus) if gpus else torch.device(device), rank, size)
     if size > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        group.join(*listener.getsockname(), 60, listener.fileno() if rank == 0 else None)
+        group.join(*listener.getsockname(), 60, listener.fileno() if rank == 0 else None, shares_gpu=size > gpus)
     try:
         return function(group, *arguments)
     except Exception as error:

@@ -242,8 +242,8 @@ def test_it_resumes_in_mid_epoch_bit_for_bit_on_a_gpu(case, tmp_path):
 
 
 @every_trainer
-@pytest.mark.gpu(count=2)
-def test_it_has_the_same_bits_on_one_gpu_and_on_two(case, tmp_path):
+@pytest.mark.gpu
+def test_it_has_the_same_bits_on_one_gpu_rank_and_on_two(case, tmp_path):
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=2.25, chunk_size=11), tmp_path, (2,), "cuda")
 
 

@@ -112,7 +112,7 @@ def multi_view(method, trainer):
 
 
 @pytest.mark.parametrize("method", TRAINERS)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_any_ranks_and_chunks_give_the_plain_formulas_loss_and_gradient(method, device):
     trainer = state_of(Group(), method, ROWS).trainer
     expected = multi_view(method, trainer) if "critic" in trainer.parts else {"model": contrastive(method, trainer)}
