@@ -3,7 +3,7 @@ import os
 import pytest
 
 from paceline.errors import PacelineError
-from paceline_worker.attempt.preparation import visible_devices
+from paceline_worker.attempt.environment import visible_devices
 from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.runtime.forkserver import Hardware
 

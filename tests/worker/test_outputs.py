@@ -26,6 +26,8 @@ from hypothesis import strategies as st
 from paceline.spec import ScriptSpec
 from paceline_control.store.contents import shards
 from paceline_worker.attempt import leaks, packs
+from paceline_worker.runtime.runtime import Runtime
+from paceline_worker.runtime.sandbox import Sandbox
 from paceline_worker.workload import Resumed
 from paceline_worker.workloads.scripts.outputs import fitting, tearing
 from paceline_worker.workloads.scripts.outputs.places import Places
@@ -37,7 +39,7 @@ PRELUDE = "import os, pathlib, signal, sys, time\nout = pathlib.Path(os.environ[
 class Attempt:
     """One worker's folders. `resumed` is a checkpoint that an earlier attempt gave."""
 
-    def __init__(self, parent, code=(), resumed=None, node=0, nodes=1, max_bytes=1 << 30, sandbox=(), **spec):
+    def __init__(self, parent, code=(), resumed=None, node=0, nodes=1, max_bytes=1 << 30, sandbox=None, **spec):
         (scratch := Path(tempfile.mkdtemp(dir=parent)) / "scratch" / "job").mkdir(parents=True)
         self.scratch, self.warnings, self.serial, hashes = scratch, {}, 0, {}
         for folder in ("work", "checkpoints", "home"):
@@ -50,7 +52,8 @@ class Attempt:
         launch = SimpleNamespace(scratch=scratch, checkpoints=scratch / "checkpoints", node=node, nodes=nodes)
         launch.resume, launch.max_output_bytes = resumed and scratch / "resume", max_bytes
         launch.resumed = Resumed(files=resumed.files, details=resumed.details) if resumed else Resumed()
-        launch.datasets, launch.user = {"code": SimpleNamespace(files=hashes)}, SimpleNamespace(sandbox=sandbox)
+        runtime = Runtime(sandbox=sandbox).showing(writable=[scratch / "home"])
+        launch.datasets, launch.user = {"code": SimpleNamespace(files=hashes)}, SimpleNamespace(runtime=runtime)
         spec = ScriptSpec.model_validate({"command": "true", "checkpoint": {"every_seconds": 0.1}} | spec)
         self.places, self.saver = Places(spec, launch), Saver(spec, launch, self.warnings.setdefault)
         self.work, self.out = self.places.work, self.places.output
@@ -161,7 +164,9 @@ def test_with_an_output_folder_of_its_own_a_stray_model_is_stored_if_it_is_linke
     assert Attempt(tmp_path, output="runs").run(stray).contents == {"workdir/model": b"w", "workdir/junk": b""}
 
 
-@pytest.mark.parametrize(("sandbox", "followed"), [([], {"new", "run/a"}), (["--unshare-user"], {"home"})])
+@pytest.mark.parametrize(
+    ("sandbox", "followed"), [(None, {"new", "run/a"}), (Sandbox(system=[], covered=[]), {"home"})]
+)
 def test_a_link_out_is_followed_only_to_what_the_script_could_have_written(tmp_path, sandbox, followed):
     write(tmp_path / "old", b"x")
     attempt = Attempt(tmp_path, sandbox=sandbox)

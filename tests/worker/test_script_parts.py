@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.errors import PacelineError
-from paceline_worker.attempt.preparation import visible_devices
+from paceline_worker.attempt.environment import visible_devices
 from paceline_worker.disk import open_within
 from paceline_worker.lines import LineSplitter
 from paceline_worker.runtime import sandbox

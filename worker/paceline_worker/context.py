@@ -9,7 +9,7 @@ from paceline.settings import Settings
 from paceline_worker.disk import Disk
 from paceline_worker.health import DeviceHealth
 from paceline_worker.runtime.forkserver import ForkServer
-from paceline_worker.runtime.sandbox import Sandbox
+from paceline_worker.runtime.policy import CodePolicy
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class WorkerContext:
     server: ForkServer
     disk: Disk
     health: DeviceHealth
-    sandbox: Sandbox | None
+    policy: CodePolicy
     advertise: str | None
     devices: Sequence[threading.Lock]
     """Held while ranks live. After a freeze, the database may give away a device whose old rank still does."""

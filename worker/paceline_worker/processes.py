@@ -76,7 +76,8 @@ class ForkedRanks(Workload):
 
     def start(self, listener: socket.socket | None) -> None:
         launch, spec = self.launch, parse_job(self.launch.spec)
-        apart = self.imports_own_code and bool(launch.user.sandbox or spec.packages or spec.env or launch.user.secrets)
+        user = launch.user
+        apart = self.imports_own_code and bool(user.runtime.is_confined or spec.packages or spec.env or user.secrets)
         if apart:  # such a server sees only the job's own GPUs
             devices = enumerate(launch.devices.items())
             renamed = {rank: name if name == "cpu" else f"cuda:{index}" for index, (rank, name) in devices}
@@ -85,7 +86,7 @@ class ForkedRanks(Workload):
         for rank, path in paths.items():  # all of them now, before any of the user's code can put a link there
             path.write_text(RankConfig(function=self.function, rank=rank, launch=launch).model_dump_json())
         if apart:
-            self.server = JobServer(launch.user)
+            self.server = JobServer(user)
         for rank, path in paths.items():
             theirs = []
             for is_output in (False, True):

@@ -24,7 +24,7 @@ from paceline_worker.disk import Disk
 from paceline_worker.health import DeviceHealth
 from paceline_worker.purging import purge
 from paceline_worker.runtime.forkserver import ForkServer
-from paceline_worker.runtime.sandbox import Sandbox
+from paceline_worker.runtime.policy import CodePolicy
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +60,14 @@ class WorkerProcess:
         retest_seconds = settings.device_check_seconds
         shared = self.info.devices > len(server.hardware().gpus)
         health = DeviceHealth(self.info.accelerator, server.environment, retest_seconds, self._publish_faults, shared)
-        sandbox = Sandbox(settings) if settings.allow_user_code == "sandboxed" else None
-        if sandbox and sandbox.fault:
-            log.error("This worker will run no user code, as %s.", sandbox.fault)
+        policy = CodePolicy(settings)
+        if policy.fault:
+            log.error("This worker will run no user code, as %s.", policy.fault)
         # One that has the servers' addresses fails such a job instead, as its administrator is to mend the setting.
-        runs_own_code = not polls or bool(settings.allow_user_code and not (sandbox and sandbox.fault))
+        runs_own_code = not polls or bool(settings.allow_user_code and not policy.fault)
         self.info = replace(self.info, identity=identity, runs_own_code=runs_own_code, disk_bytes=disk.room)
         self._context = WorkerContext(
-            plane, settings, self.info, server, disk, health, sandbox, options.advertise, locks, stop
+            plane, settings, self.info, server, disk, health, policy, options.advertise, locks, stop
         )
         self._plane = plane
         self._stop = stop

@@ -13,6 +13,7 @@ from paceline.formats.files.ranged import ListedFile
 from paceline.formats.limits import Limits
 from paceline_worker.messages import Message
 from paceline_worker.runtime.forkserver import ForkServer
+from paceline_worker.runtime.runtime import Runtime
 
 
 class StreamedInput(BaseModel):
@@ -71,8 +72,7 @@ class UserEnvironment(BaseModel):
     python: str
     variables: dict[str, str]
     secrets: dict[str, str]
-    sandbox: list[str]
-    """bubblewrap's arguments; none if there is no sandbox."""
+    runtime: Runtime
 
 
 class Launch(BaseModel):

@@ -1,9 +1,7 @@
 """Gets all that a workload needs onto this worker: its datasets, its checkpoint, its packages and its secrets."""
 
-import os
 import secrets
 import socket
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,6 +17,7 @@ from paceline.spec import WorkloadSpec
 from paceline.spec.decisions import Decision
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
 from paceline.states import Outcome
+from paceline_worker.attempt.environment import EnvironmentBuilder
 from paceline_worker.attempt.fetching import Fetcher
 from paceline_worker.attempt.monitor import TICK_SECONDS
 from paceline_worker.attempt.outbox import Outbox
@@ -27,9 +26,8 @@ from paceline_worker.context import WorkerContext
 from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.inputs.gathering import Inputs
 from paceline_worker.runtime.packages import Installer, Pins
-from paceline_worker.runtime.sandbox import covering
 from paceline_worker.status import EndedEarlyError
-from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Resumed, UserEnvironment
+from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Resumed
 
 OUTAGE_SECONDS = 86_400
 """How long ranks wait for one that waits for its data."""
@@ -54,8 +52,8 @@ class Preparation:
         self._outbox, self._check, self._held = outbox, check, held
         self._settings = context.settings
         self._fetcher = Fetcher(context.plane, ticket, outbox, check)
-        self._sandbox = context.sandbox if spec.factories() else None
         self.inputs = Inputs(context, ticket, assignment, spec, outbox, check, held, scratch)
+        self._environment = EnvironmentBuilder(context, assignment, spec, self.inputs.owner_key, held, scratch)
         self._packages: Path | None = None
         self._kernels = self.inputs.decoding_cache("kernels") if getattr(spec, "compile", False) else None
 
@@ -108,7 +106,7 @@ class Preparation:
             timeout_seconds=settings.stall_seconds + (OUTAGE_SECONDS if streams else 5),
             limits=settings.limits,
             max_output_bytes=settings.max_output_bytes,
-            user=self._user_environment(values, datasets, scratch),
+            user=self._environment.build(values, datasets, self._packages, self._kernels),
         )
 
     def _lead(self, address: str, scratch: Path) -> Rendezvous:
@@ -178,7 +176,7 @@ class Preparation:
     def _install(self, pins: dict[str, object] | None, scratch: Path) -> dict[str, object] | None:
         if not self._spec.packages:
             return None
-        installer = Installer(self._context.disk, self._sandbox, self.inputs.owner_key, self._check)
+        installer = Installer(self._context.disk, self._context.policy.runtime(), self.inputs.owner_key, self._check)
         wanted = Pins.model_validate(pins) if pins else None
         self._packages, found = installer.environment(self._spec, scratch / "work", wanted, self._held)
         if found != wanted:
@@ -186,40 +184,3 @@ class Preparation:
             if found.warning:
                 self._outbox.event("warning", found.warning)
         return found.model_dump()
-
-    def _user_environment(
-        self, values: dict[str, str], datasets: dict[str, LocalDataset], scratch: Path
-    ) -> UserEnvironment:
-        passed, packages = self._context.server.passed, self._packages
-        commands = [packages / "bin", packages / "worker-bin"] if packages else []
-        path = os.pathsep.join(map(str, [*commands, Path(sys.executable).parent, passed.get("PATH", os.defpath)]))
-        on_gpus = self._assignment.devices if self._context.info.accelerator == "cuda" else []
-        gpus = list(dict.fromkeys(map(self._context.health.gpu, on_gpus)))
-        variables = passed | {"PATH": path, "CUDA_VISIBLE_DEVICES": visible_devices(gpus, passed)}
-        sandbox = []
-        if self._sandbox:
-            variables |= {"CUDA_VISIBLE_DEVICES": visible_devices(range(len(gpus)), {})}  # only their files are there
-            for name in ("HOME", "TMPDIR"):
-                (folder := scratch / name.lower()).mkdir()
-                variables[name] = str(folder)
-            uuids = [self._context.server.hardware().uuids[index] for index in gpus]
-            readable, writable = self._mounts(datasets, scratch)
-            sandbox = self._sandbox.arguments([*readable, *filter(None, [packages])], writable, uuids)
-            sandbox += covering({path for each in datasets.values() for path in each.hidden})
-        python = str(packages / "bin" / "python") if packages else sys.executable
-        return UserEnvironment(python=python, variables=variables | self._spec.env, secrets=values, sandbox=sandbox)
-
-    def _mounts(self, datasets: dict[str, LocalDataset], scratch: Path) -> tuple[set[Path], set[Path]]:
-        """What the job may read and write. A folder that is a mount of its own cannot be swapped for a link."""
-        is_script = self._spec.unpacks_uploads
-        stores = {path for role, each in datasets.items() for path in each.mounts if not is_script or role != "code"}
-        if is_script:
-            return stores, {scratch / name for name in ("work", "home", "tmpdir")}
-        caches = {each.cache for each in datasets.values()} | ({self._kernels} if self._kernels else set())
-        return stores, {scratch, scratch / "checkpoints", *caches}
-
-
-def visible_devices(indices: range | list[int], environment: dict[str, str]) -> str:
-    """CUDA_VISIBLE_DEVICES for some of the GPUs that a process with `environment` sees."""
-    ours = environment.get("CUDA_VISIBLE_DEVICES")
-    return ",".join(ours.split(",")[index].strip() if ours else str(index) for index in indices)

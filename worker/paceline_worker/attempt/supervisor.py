@@ -162,8 +162,8 @@ class Supervisor:
     def _why_no_own_code(self) -> str | None:
         if not self._context.settings.allow_user_code:
             return "runs own code only with PACELINE_ALLOW_USER_CODE=true or sandboxed"
-        sandbox = self._context.sandbox
-        return f"runs no own code, as {sandbox.fault}" if sandbox and sandbox.fault else None
+        fault = self._context.policy.fault
+        return fault and f"runs no own code, as {fault}"
 
 
 def _could_be_sigterm(status: ExitStatus) -> bool:

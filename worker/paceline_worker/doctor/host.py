@@ -11,7 +11,7 @@ from pathlib import Path
 from paceline.errors import PacelineError
 from paceline.settings import Settings
 from paceline_worker.doctor.checks import Check, CheckError
-from paceline_worker.runtime.sandbox import Sandbox
+from paceline_worker.runtime.policy import CodePolicy
 
 SHARED_MEMORY = Path("/dev/shm")
 MIN_FREE_BYTES = 10**9
@@ -32,7 +32,7 @@ def checks(home: Path, gpus: int) -> list[Check]:
 
 def sandbox_checks(settings: Settings) -> list[Check]:
     def check() -> str:
-        if fault := Sandbox(settings).fault:
+        if fault := CodePolicy(settings).fault:
             raise CheckError(f"No user code can run, as {fault}.")
         return "bubblewrap starts a sandbox."
 

@@ -70,7 +70,7 @@ class Inputs:
         self._outbox, self._check, self._held, self._scratch = outbox, check, held, scratch
         self._fetcher = Fetcher(context.plane, ticket, outbox, check)
         self._limits = context.settings.limits
-        self._is_sandboxed = bool(context.sandbox and spec.factories())
+        self._is_sandboxed = bool(context.policy.is_sandboxed and spec.factories())
         self._wanted: list[_Wanted] = []
         self._spare_bytes = 0
         held.callback(self.server.close)

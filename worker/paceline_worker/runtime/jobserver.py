@@ -10,7 +10,6 @@ from typing import Any
 from paceline.states import Outcome
 from paceline_worker.lines import Masker
 from paceline_worker.runtime.forkserver import ForkServer, ForkServerError, Hardware, kill_tree, tuned
-from paceline_worker.runtime.sandbox import spawn
 from paceline_worker.status import EndedEarlyError
 from paceline_worker.workload import UserEnvironment
 
@@ -27,7 +26,7 @@ class JobServer(ForkServer):
 
     def _spawn(self, arguments: list[str], **options: Any) -> "subprocess.Popen[bytes]":
         options |= {"stdout": self._output, "stderr": self._output}
-        return spawn([self._user.python, *arguments], self.environment, self._user.sandbox, **options)
+        return self._user.runtime.spawn([self._user.python, *arguments], self.environment, **options)
 
     def hardware(self) -> Hardware:
         try:

@@ -26,7 +26,7 @@ from paceline.states import Outcome
 from paceline_worker.disk import Disk
 from paceline_worker.runtime.forkserver import kill_tree
 from paceline_worker.runtime.requirements import MAX_FILE_BYTES, Requirements, asks_for_another, logical_lines, parsed
-from paceline_worker.runtime.sandbox import Sandbox, spawn
+from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.status import EndedEarlyError
 
 INSTALL_SECONDS = 3600
@@ -51,10 +51,10 @@ class Pins(BaseModel):
 
 
 class Installer:
-    def __init__(self, disk: Disk, sandbox: Sandbox | None, owner_key: str, check: Callable[[], None]) -> None:
+    def __init__(self, disk: Disk, runtime: Runtime, owner_key: str, check: Callable[[], None]) -> None:
         """Each user has caches of their own, as building a package runs its code. `check` raises to give up."""
         self._disk = disk
-        self._sandbox = sandbox
+        self._runtime = runtime
         self._owner_key = owner_key
         self._check = check
 
@@ -162,10 +162,10 @@ class Installer:
         """What it printed. If it fails, each piece of `advice` is given whose key is in its complaint."""
         variables = {_FROM_PIP[name]: value for name, value in os.environ.items() if name in _FROM_PIP}
         variables |= {name: value for name, value in os.environ.items() if any(fnmatchcase(name, p) for p in _PASSED)}
-        arguments = self._sandbox.arguments(readable, [code, *writable]) if self._sandbox else []
+        runtime = self._runtime.showing(readable, [code, *writable])
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as printed:
-            options = {"cwd": code, "stdin": subprocess.DEVNULL, "stdout": printed, "stderr": output}
-            process = spawn(command, variables | {"NO_COLOR": "1"}, arguments, **options)
+            options = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": output}
+            process = runtime.spawn(command, variables | {"NO_COLOR": "1"}, code, **options)
             try:
                 self._wait(process)
             finally:

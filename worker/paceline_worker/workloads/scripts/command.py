@@ -11,7 +11,6 @@ import paceline
 from paceline.formats.checkpoint import is_mere_log
 from paceline.spec import ScriptSpec
 from paceline.spec.script import input_variable
-from paceline_worker.runtime.sandbox import spawn
 from paceline_worker.workload import Launch
 from paceline_worker.workloads.scripts import keeper, loopback, shell
 from paceline_worker.workloads.scripts.outputs.places import Places
@@ -31,15 +30,13 @@ def has_checkpoint(launch: Launch) -> bool:
 
 def start(spec: ScriptSpec, launch: Launch) -> "subprocess.Popen[bytes]":
     """The keeper's process. Its stdin stops the command, and its stdout has the command's output."""
-    library, places, sandbox = _library(launch), Places(spec, launch), launch.user.sandbox
-    if sandbox:
-        writable = [word for path in (places.tree, places.output) for word in ("--bind", str(path), str(path))]
-        sandbox = [*sandbox, "--ro-bind", str(library), str(library), *writable]
+    library, places = _library(launch), Places(spec, launch)
+    runtime = launch.user.runtime.showing([library], [places.tree, places.output])
     variables, own = _variables(spec, launch, library)
     chosen = spec.resume_command if spec.resume_command and has_checkpoint(launch) else spec.command
     command = [sys.executable, "-I", "-S", keeper.__file__, *shell.words(chosen, own)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return spawn(command, variables, sandbox, cwd=places.work, bufsize=0, **pipes)
+    return runtime.spawn(command, variables, places.work, bufsize=0, **pipes)
 
 
 def _library(launch: Launch) -> Path:

@@ -53,7 +53,8 @@ class Scanner:
         self.code: dict[str, Stamp | None] = {}
         """What the working folder held before the script, with None for what is not a file."""
         self._places, self._scratch = places, launch.scratch
-        self._reach = [launch.scratch / "home", launch.scratch / "tmpdir"] if launch.user.sandbox else [Path("/")]
+        runtime = launch.user.runtime
+        self._reach = sorted(runtime.view.writable) if runtime.is_confined else [Path("/")]
         """Where else the script itself can read, and so where a link may be followed."""
         self._caches = IgnoreRules.of_caches(places.tree, "!.git")  # a clone without it would break the next `git`
         self._rules: dict[str, IgnoreRules] = {}

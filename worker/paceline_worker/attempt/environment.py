@@ -1,0 +1,76 @@
+"""Decides what an attempt's own code runs in: its Python, its variables, and the files and GPUs that it sees."""
+
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from paceline.plane.interface import Assignment
+from paceline.spec import WorkloadSpec
+from paceline_worker.context import WorkerContext
+from paceline_worker.runtime.runtime import Runtime
+from paceline_worker.runtime.view import View
+from paceline_worker.workload import LocalDataset, UserEnvironment
+
+DOWNLOADS = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
+"""The variables that say where libraries keep what they download, each with its folder in the user's cache."""
+
+
+class EnvironmentBuilder:
+    def __init__(
+        self,
+        context: WorkerContext,
+        assignment: Assignment,
+        spec: WorkloadSpec,
+        owner_key: str,
+        held: ExitStack,
+        scratch: Path,
+    ) -> None:
+        self._context, self._assignment, self._spec = context, assignment, spec
+        self._owner_key, self._held, self._scratch = owner_key, held, scratch
+
+    def build(
+        self, secrets: dict[str, str], datasets: dict[str, LocalDataset], packages: Path | None, kernels: Path | None
+    ) -> UserEnvironment:
+        context, passed = self._context, self._context.server.passed
+        commands = [packages / "bin", packages / "worker-bin"] if packages else []
+        path = os.pathsep.join(map(str, [*commands, Path(sys.executable).parent, passed.get("PATH", os.defpath)]))
+        on_gpus = self._assignment.devices if context.info.accelerator == "cuda" else []
+        gpus = list(dict.fromkeys(map(context.health.gpu, on_gpus)))
+        variables = passed | {"PATH": path, "CUDA_VISIBLE_DEVICES": visible_devices(gpus, passed)}
+        runtime = context.policy.runtime() if self._spec.factories() else Runtime()
+        if runtime.is_confined:
+            variables |= {"CUDA_VISIBLE_DEVICES": visible_devices(range(len(gpus)), {})}  # only their files are there
+            for name in ("HOME", "TMPDIR"):
+                (folder := self._scratch / name.lower()).mkdir()
+                variables[name] = str(folder)
+            downloads = self._held.enter_context(context.disk.cached(f"downloads-{self._owner_key}"))
+            variables |= {name: str(downloads / each) for name, each in DOWNLOADS.items() if not self._is_shared(name)}
+            runtime.view = self._view(datasets, kernels, gpus)
+            runtime = runtime.showing(filter(None, [packages]), [downloads])
+        python = str(packages / "bin" / "python") if packages else sys.executable
+        return UserEnvironment(python=python, variables=variables | self._spec.env, secrets=secrets, runtime=runtime)
+
+    def _is_shared(self, variable: str) -> bool:
+        """Whether the operator has pointed all jobs to one cache, and shows it to them."""
+        folder = self._context.server.passed.get(variable)
+        return bool(folder and any(map(Path(folder).is_relative_to, self._context.settings.sandbox_paths)))
+
+    def _view(self, datasets: dict[str, LocalDataset], kernels: Path | None, gpus: list[int]) -> View:
+        """A folder that is a mount of its own cannot be swapped for a link."""
+        scratch, is_script = self._scratch, self._spec.unpacks_uploads
+        caches = {each.cache for each in datasets.values()} | ({kernels} if kernels else set())
+        own = {scratch / name for name in ("work", "home", "tmpdir")}
+        shown = [each for role, each in datasets.items() if not is_script or role != "code"]
+        return View(
+            readable={path for each in shown for path in each.mounts},
+            writable=own if is_script else {scratch, scratch / "checkpoints", *caches},
+            hidden={path for each in datasets.values() for path in each.hidden},
+            gpus=[self._context.server.hardware().uuids[index] for index in gpus],
+        )
+
+
+def visible_devices(indices: range | list[int], environment: dict[str, str]) -> str:
+    """CUDA_VISIBLE_DEVICES for some of the GPUs that a process with `environment` sees."""
+    ours = environment.get("CUDA_VISIBLE_DEVICES")
+    return ",".join(ours.split(",")[index].strip() if ours else str(index) for index in indices)

@@ -1,0 +1,42 @@
+"""Starts a job's processes, wherever its worker's settings and its spec say that they run."""
+
+import os
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from paceline_worker.runtime.sandbox import Sandbox
+from paceline_worker.runtime.view import Invocation, View
+
+
+class Runtime(BaseModel):
+    """Plain data, so that it reaches a script's agent. With no layer, processes run on the host."""
+
+    view: View = View()
+    sandbox: Sandbox | None = None
+
+    @property
+    def is_confined(self) -> bool:
+        """Whether its processes see only `view` of the service's and the users' files."""
+        return self.sandbox is not None
+
+    def showing(self, readable: Iterable[Path] = (), writable: Iterable[Path] = ()) -> Self:
+        more = {"readable": {*self.view.readable, *readable}, "writable": {*self.view.writable, *writable}}
+        return self.model_copy(update={"view": self.view.model_copy(update=more)})
+
+    def spawn(
+        self, words: Sequence[str], variables: Mapping[str, str], cwd: Path = Path("/"), **options: Any
+    ) -> "subprocess.Popen[bytes]":
+        """Start a command in a session of its own. The options are those of `Popen`."""
+        call = Invocation(words, variables, cwd)
+        if self.sandbox:
+            call = self.sandbox.wrap(call, self.view)
+        options["pass_fds"] = [*options.get("pass_fds", ()), *call.descriptors]
+        try:
+            return subprocess.Popen(call.words, env=call.variables, cwd=call.cwd, start_new_session=True, **options)
+        finally:
+            for descriptor in call.descriptors:
+                os.close(descriptor)

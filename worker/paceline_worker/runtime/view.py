@@ -1,0 +1,29 @@
+"""What a runtime's layers work on: the process that is to start, and the files that it may use."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+
+class View(BaseModel):
+    """A job's own files and devices. Each has the same path inside a sandbox or an image as outside, unless `moved`."""
+
+    readable: set[Path] = set()
+    writable: set[Path] = set()
+    hidden: set[Path] = set()
+    """Within those, and to be covered."""
+    moved: dict[Path, Path] = {}
+    """Writable folders, by their paths inside."""
+    gpus: list[str] = []
+    """UUIDs."""
+
+
+@dataclass(frozen=True)
+class Invocation:
+    words: Sequence[str]
+    variables: Mapping[str, str]
+    cwd: Path
+    descriptors: Sequence[int] = ()
+    """Opened by a layer for the process, and closed once that has started."""
