@@ -34,6 +34,8 @@ from paceline.spec.workload import (
 Decay = Annotated[Fraction, Field(gt=0)]
 Auto = Literal["auto"]
 
+SHARDED_KINDS = ("supervised", "language_model", "custom")
+"""The kinds of trainer that may set `shard_weights`."""
 _CONSEQUENCES = {
     "epochs": "; the schedule is spread over the new length",
     "chunk_size": "; dropout and other noise differ from here on",
@@ -71,6 +73,9 @@ class TrainingSpec(Section):
     )
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
     shard_optimizer: bool = Field(False, exclude_if=is_empty, description="Each rank keeps a slice of its state.")
+    shard_weights: bool = Field(
+        False, exclude_if=is_empty, description="Each rank keeps a slice of the weights, gradients and optimizer state."
+    )
     schedule: ScheduleSpec = Field(default_factory=lambda: CosineSchedule(warmup_fraction=0.1))
     survey: SurveySpec | None = None
     clip_norm: Positive | None = Field(None, description="Scale a gradient down to this norm.")
@@ -95,8 +100,13 @@ class TrainingSpec(Section):
     @model_validator(mode="after")
     def _can_be_sharded(self) -> Self:
         names = [each.name for each in (self.optimizer, *(part.optimizer for part in self.parts.values())) if each]
-        if self.shard_optimizer and (others := [name for name in names if name not in FUSED]):
-            refuse({("shard_optimizer",): f"works with {', '.join(FUSED)}, and not with {others[0]}"})
+        field = "shard_weights" if self.shard_weights else "shard_optimizer"
+        if getattr(self, field) and (others := [name for name in names if name not in FUSED]):
+            refuse({(field,): f"works with {', '.join(FUSED)}, and not with {others[0]}"})
+        if self.shard_weights and self.compile is True:
+            refuse({("compile",): "cannot be true with shard_weights, whose steps run eagerly"})
+        if self.shard_weights and len(self.parts) > 1:
+            refuse({("shard_weights",): f"needs a trainer of one part, and `parts` names {len(self.parts)}"})
         return self
 
     @property
@@ -197,6 +207,8 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         if self.base_model() and self.secrets:  # the worker uses the token, and no rank gets it
             wrong.pop(("secrets",), None)
             wrong |= {} if self.secrets == [TOKEN] else {("secrets",): f"a pretrained model uses only {TOKEN}"}
+        if self.shard_weights and self.kind not in SHARDED_KINDS:
+            wrong["shard_weights",] = f"works with the kinds {', '.join(SHARDED_KINDS)}, and not with {self.kind}"
         if self.data.workers and not self.data.dataset:
             wrong["data", "workers"] = "needs data.dataset; other data is decoded once, and needs no workers"
         if self.data.max_tokens and not self.base_model():

@@ -1,0 +1,52 @@
+"""With `shard_weights`, a weight and each tensor of its state is a DTensor, of which a rank holds some rows."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from paceline_trainers.engine.distributed.group import Group
+
+
+def rows_of(rank: int, ranks: int, rows: int) -> slice:
+    """As FSDP cuts along dimension 0. The last ranks may get fewer rows, or none."""
+    each = math.ceil(rows / ranks)
+    return slice(min(rank * each, rows), min((rank + 1) * each, rows))
+
+
+def own_rows(tensor: DTensor) -> slice:
+    return rows_of(tensor.device_mesh.get_local_rank(), tensor.device_mesh.size(), len(tensor))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this rank holds of any tensor, in the same memory."""
+    return tensor._local_tensor.detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def own_part(whole: Any, like: Tensor) -> Tensor:
+    """What this rank holds of `whole`, if that is cut as `like` is. Only those rows are read from it."""
+    part: Tensor = whole[own_rows(like)] if isinstance(like, DTensor) else whole
+    return part
+
+
+def cut_like(part: Tensor, like: Tensor) -> Tensor:
+    """The reverse of `local`."""
+    if not isinstance(like, DTensor):
+        return part
+    return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def joined(tensor: Tensor, group: Group) -> Tensor:
+    """The whole of any tensor. Every rank must call this."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    each = math.ceil(len(tensor) / group.size)
+    own, whole = (
+        torch.zeros(rows, *tensor.shape[1:], dtype=tensor.dtype, device=group.device)
+        for rows in (each, each * group.size)
+    )
+    own[: len(local(tensor))] = local(tensor)
+    group.join_slices(own, whole)
+    return whole[: len(tensor)]
