@@ -1,13 +1,19 @@
 """With `shard_weights`, a weight and each tensor of its state is a DTensor, of which a rank holds some rows."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from paceline_trainers.engine.distributed.group import Group
+
+if TYPE_CHECKING:  # importing it takes a second, which a job that is not sharded should not pay
+    from torch.distributed.tensor import DTensor  # noqa: TID251
+
+
+def is_sliced(value: object) -> TypeGuard["DTensor"]:
+    return hasattr(value, "_local_tensor")
 
 
 def rows_of(rank: int, ranks: int, rows: int) -> slice:
@@ -16,31 +22,31 @@ def rows_of(rank: int, ranks: int, rows: int) -> slice:
     return slice(min(rank * each, rows), min((rank + 1) * each, rows))
 
 
-def own_rows(tensor: DTensor) -> slice:
+def own_rows(tensor: "DTensor") -> slice:
     return rows_of(tensor.device_mesh.get_local_rank(), tensor.device_mesh.size(), len(tensor))
 
 
 def local(tensor: Tensor) -> Tensor:
     """What this rank holds of any tensor, in the same memory."""
-    return tensor._local_tensor.detach() if isinstance(tensor, DTensor) else tensor.detach()
+    return tensor._local_tensor.detach() if is_sliced(tensor) else tensor.detach()
 
 
 def own_part(whole: Any, like: Tensor) -> Tensor:
     """What this rank holds of `whole`, if that is cut as `like` is. Only those rows are read from it."""
-    part: Tensor = whole[own_rows(like)] if isinstance(like, DTensor) else whole
+    part: Tensor = whole[own_rows(like)] if is_sliced(like) else whole
     return part
 
 
 def cut_like(part: Tensor, like: Tensor) -> Tensor:
     """The reverse of `local`."""
-    if not isinstance(like, DTensor):
+    if not is_sliced(like):
         return part
-    return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return type(like).from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def joined(tensor: Tensor, group: Group) -> Tensor:
     """The whole of any tensor. Every rank must call this."""
-    if not isinstance(tensor, DTensor):
+    if not is_sliced(tensor):
         return tensor
     each = math.ceil(len(tensor) / group.size)
     own, whole = (
