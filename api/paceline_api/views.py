@@ -37,8 +37,8 @@ class Listing(BaseModel, Generic[Item]):
 
 
 class PreparingView(BaseModel):
-    activity: Literal["checking", "downloading", "indexing"]
-    field: str = Field(description="Where the spec names the dataset.")
+    activity: Literal["checking", "downloading", "unpacking", "indexing"]
+    field: str = Field(description="Where the spec names the dataset or the image.")
     done_bytes: int
     total_bytes: int
 
@@ -91,6 +91,7 @@ class JobView(LabelledView):
     metrics: Values
     best_metrics: Values = Field(description="The values of the best checkpoint's epoch.")
     packages: list[str] = Field(description="The versions that the spec's `packages` were resolved to.")
+    image_digest: str | None = Field(description="What the spec's `image` was at the first attempt, and is at each.")
     error: ErrorView | None
     created_at: datetime
     started_at: datetime | None
@@ -230,6 +231,7 @@ class WorkerView(View):
     cpus: int
     memory: int = Field(description="In bytes. This and `cpus` are its allocation's, and not its host's.")
     gpu_memory: list[int] = Field(description="Each GPU's.")
+    runs_images: bool = Field(description="If not, `paceline doctor` on its machine says why.")
     pool: str | None = Field(description="The pool that started it, if one did.")
     pilot: str | None
     draining: bool

@@ -161,6 +161,8 @@ def print_job(job: Json) -> None:
         "kind": job.get("kind"),
         "sweep": job.get("sweep"),
         "command": command if isinstance(command := job["spec"].get("command", ""), str) else shlex.join(command),
+        "image": job["spec"].get("image"),
+        "image digest": job.get("image_digest"),
         "commit": (git := job["spec"].get("git")) and git["commit"] + (", with changes" if git["dirty"] else ""),
         "data": ", ".join(f"{name} {dataset}" for name, dataset in _datasets_of(job["spec"]).items()),
         "packages": " ".join(job.get("packages", ())),

@@ -30,6 +30,12 @@ Inputs = Annotated[
         "or ,copy=false to get the address of a dataset in S3.",
     ),
 ]
+Image = Annotated[
+    str | None, typer.Option(help="The container image to run in: a registry's reference, a local file or a dataset.")
+]
+ImageSecret = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Your secret that has USER:PASSWORD for the image's registry.")
+]
 Packages = Annotated[list[str] | None, _repeated("--package", "P", "A package to install, or a requirements file.")]
 Variables = Annotated[list[str] | None, _repeated("--env", "NAME=VALUE", "An environment variable.")]
 SecretNames = Annotated[list[str] | None, _repeated("--secret", "NAME", "One of your secrets, as a variable.")]
@@ -43,6 +49,8 @@ def spec_and_overrides(
     packages: list[str] | None,
     variables: list[str] | None,
     secrets: list[str] | None,
+    image: str | None,
+    image_secret: str | None,
 ) -> tuple[Path | dict[str, Any], dict[str, Any]]:
     from paceline.spec.overrides import parse_overrides
 
@@ -51,7 +59,8 @@ def spec_and_overrides(
         overrides[f"inputs.{name}"], *options = re.split(r",(at|copy)=", value)
         overrides |= {f"inputs.{name}.{key}": each for key, each in zip(options[::2], options[1::2], strict=True)}
     overrides |= {f"env.{name}": value for name, value in _pairs("--env", "NAME=VALUE", variables)}
-    overrides |= {field: value for field, value in (("packages", packages), ("secrets", secrets)) if value}
+    fields = {"packages": packages, "secrets": secrets, "image": image, "image_secret": image_secret}
+    overrides |= {field: value for field, value in fields.items() if value}
     overrides |= parse_overrides(assignments or [])
     is_spec_file = len(target) == 1 and target[0].lower().endswith((".yaml", ".yml", ".json"))
     if sys.argv[-len(target) - 1 :] == ["--", *target] and not is_spec_file:

@@ -88,7 +88,7 @@ class StorePlane(ControlPlane):
 
     def secrets(self, ticket: Ticket) -> dict[str, str]:
         job = Claim(self._database, ticket).job()
-        return self._services.secrets.values(job.owner, job.spec.get("secrets", []))
+        return self._services.secrets.values(job.owner, parse_job(job.spec).needed_secrets())
 
     def input(self, ticket: Ticket, field: str) -> ListedInput | None:
         reach = self._reach(ticket)
@@ -133,6 +133,9 @@ class StorePlane(ControlPlane):
     def _models(self, owner: str, prefix: str) -> dict[str, Dataset]:
         with self._database.read() as session:
             return pretrained.stored(session, owner, prefix)
+
+    def pin_image(self, ticket: Ticket, digest: str) -> str:
+        return Claim(self._database, ticket).pin_image(digest)
 
     def rendezvous(self, ticket: Ticket) -> Json | None:
         self._reach(ticket)

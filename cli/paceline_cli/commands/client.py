@@ -47,6 +47,8 @@ def submit(
     assignments: options.Assignments = None,
     devices: options.Devices = None,
     inputs: options.Inputs = None,
+    image: options.Image = None,
+    image_secret: options.ImageSecret = None,
     packages: options.Packages = None,
     variables: options.Variables = None,
     secrets: options.SecretNames = None,
@@ -54,7 +56,9 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Queue a job or a sweep, and print its id. Local data and code are uploaded first."""
-    spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
+    spec, overrides = options.spec_and_overrides(
+        target, assignments, devices, inputs, packages, variables, secrets, image, image_secret
+    )
     client = paceline.Client(progress=TransferLine())
     with display.saying_warnings():
         job = (client.dry_run if dry_run else client.submit)(spec, overrides=overrides)

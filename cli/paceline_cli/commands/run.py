@@ -36,6 +36,8 @@ def run(
     assignments: options.Assignments = None,
     devices: options.Devices = None,
     inputs: options.Inputs = None,
+    image: options.Image = None,
+    image_secret: options.ImageSecret = None,
     packages: options.Packages = None,
     variables: options.Variables = None,
     secrets: options.SecretNames = None,
@@ -49,7 +51,9 @@ def run(
     from paceline.settings import Settings
 
     settings = Settings.load()
-    spec, overrides = options.spec_and_overrides(target, assignments, devices, inputs, packages, variables, secrets)
+    spec, overrides = options.spec_and_overrides(
+        target, assignments, devices, inputs, packages, variables, secrets, image, image_secret
+    )
     checked = (local := LocalSpec(spec, overrides)).check()  # a wrong spec is refused before any service starts
     if out:  # it is only tried: made now, it would be sent as an empty folder of the code
         tempfile.TemporaryFile(dir=next(each for each in (out, *out.parents) if each.exists())).close()

@@ -22,6 +22,7 @@ class Needs(NamedTuple):
     disk: int = 0
     max_workers: int = 0
     own_code: bool = False
+    image: bool = False
     project: str | None = None
     unfit: frozenset[str] = frozenset()
     """The names of workers that have turned it down."""
@@ -39,6 +40,7 @@ class Offer:
     cpus: int | None = None
     disk: int | None = None
     runs_own_code: bool = True
+    runs_images: bool = True
     projects: Collection[str] | None = None
 
     @property
@@ -68,6 +70,8 @@ def _lacks(offer: Offer, needs: Needs) -> Iterator[tuple[str, str]]:
             yield name, ""
     if needs.own_code and not offer.runs_own_code:
         yield "own_code", ""
+    if needs.image and not offer.runs_images:
+        yield "image", ""
     if offer.name in needs.unfit:
         yield "unfit", ""
 
@@ -102,6 +106,8 @@ def _wording(name: str, label: str, needs: Needs) -> str:
         return f"the label {label}={'|'.join(dict(needs.require)[label])}"
     if name == "project":
         return f"a token for {f'the project {needs.project}' if needs.project else 'jobs with no project'}"
+    if name == "image":
+        return "the means to run an image (`paceline doctor` on a worker says what it lacks)"
     return "leave to run a user's own code" if name == "own_code" else "the room or the folder for its data"
 
 

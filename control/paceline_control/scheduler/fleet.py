@@ -50,6 +50,7 @@ class Fleet:
         self._named_projects = {project for offer in offers for project in offer.projects or ()}
         self._least_disk = min((offer.disk for offer in offers if offer.disk is not None), default=2**63)
         self._all_run_own_code = all(offer.runs_own_code for offer in offers)
+        self._all_run_images = all(offer.runs_images for offer in offers)
         self._needs: dict[tuple[object, ...], Needs] = {}
 
     def needs(self, asked: str | None, project: str | None, disk: int, unfit: str) -> Needs:
@@ -59,6 +60,7 @@ class Fleet:
             given = json.loads(asked or "{}")
             given["require"] = tuple((label, tuple(each)) for label, each in given.get("require", {}).items())
             given["own_code"] = given.get("own_code", False) and not self._all_run_own_code
+            given["image"] = given.get("image", False) and not self._all_run_images
             self._needs[key] = Needs(**given, project=project, disk=disk, unfit=frozenset(json.loads(unfit)))
         return self._needs[key]
 
@@ -122,6 +124,7 @@ class Fleet:
             cpus=worker.cpus or None,
             disk=worker.disk_bytes,
             runs_own_code=worker.runs_own_code,
+            runs_images=bool(worker.runs_images),  # a pool's sample from an earlier release has none
             projects=self._projects.get(worker.token, ()),
         )
 

@@ -28,7 +28,7 @@ from paceline.errors import OutageError, PacelineError
 from paceline.spec.fields import unknown
 from paceline_control.store.models import Base, Round
 
-SCHEMA_REVISION = "0014"
+SCHEMA_REVISION = "0015"
 
 _CLOCKS = {
     "sqlite": literal_column("((julianday('now') - 2440587.5) * 86400.0)", Double[float]()),

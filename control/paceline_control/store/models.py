@@ -22,6 +22,7 @@ class InputKind(StrEnum):
     CODE = "code"
     BASE = "base"
     CHECKPOINT = "checkpoint"
+    IMAGE = "image"
 
 
 def new_id(prefix: str) -> str:
@@ -231,6 +232,8 @@ class Job(Labelled):
     """It pauses once it has reported `metric` at `epoch` or later. Without a metric, any will do."""
     pins: Mapped[Json | None]
     """The versions that its `packages` were resolved to, which every later attempt gets."""
+    image_digest: Mapped[str | None]
+    """Likewise, what its `image` was found to be."""
     error: Mapped[Json | None]
     revision: Mapped[int] = mapped_column(default=0)
     """Grows with each change to the job or to its history, so that its followers need watch nothing else."""
@@ -378,6 +381,7 @@ class Worker(Base):
     gpu_memory: Mapped[list[int]] = mapped_column(default=list)
     disk_bytes: Mapped[int | None]
     runs_own_code: Mapped[bool] = mapped_column(default=True)
+    runs_images: Mapped[bool] = mapped_column(default=False)
     pool: Mapped[str | None]
     pilot: Mapped[str | None]
     """It is cleared when its pilot is requeued, and so is to have another worker."""

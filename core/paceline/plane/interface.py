@@ -23,6 +23,7 @@ Json = dict[str, Any]
 Amount = Annotated[int, Field(ge=0, le=2**62)]
 Text = Annotated[str, Field(max_length=2000)]
 LongText = Annotated[str, Field(max_length=100_000)]
+Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
 MAX_INDEX_BYTES = 1 << 30
 
@@ -56,6 +57,7 @@ class WorkerInfo:
     """The room that it has for a job's inputs."""
     runs_own_code: bool = True
     """If not, it is given no job that has a script or code of a user's own."""
+    runs_images: bool = False
     pool: Name | None = None
     pilot: Name | None = None
     """The pool that started it, and that pool's id for it."""
@@ -122,6 +124,7 @@ class Assignment:
     """The bytes that the job's owner may yet store, if there is a limit."""
     compiled: Json = field(default_factory=dict)
     """The job's compiled steps that are for this worker, as a checkpoint's files."""
+    image_digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -184,6 +187,9 @@ class ControlPlane(Protocol):
 
     def use_model(self, ticket: Ticket, name: str, files: Mapping[str, IO[bytes]]) -> None:
         """Make a commit the job's base model. Its `files` are needed only if it is not stored yet."""
+
+    def pin_image(self, ticket: Ticket, digest: Digest) -> str:
+        """Propose what the job's image is. Returns the first proposal, which holds for all workers and attempts."""
 
     def rendezvous(self, ticket: Ticket) -> Json | None:
         """What the attempt's workers have told each other."""

@@ -124,7 +124,7 @@ class Preparing(BaseModel):
     """How far a worker has come with the data, before the first step."""
 
     type: Literal["preparing"] = "preparing"
-    activity: Literal["checking", "downloading", "indexing"]
+    activity: Literal["checking", "downloading", "unpacking", "indexing"]
     field: str
     done_bytes: Step
     total_bytes: Step

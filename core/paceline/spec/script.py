@@ -16,8 +16,9 @@ from pydantic import (
 )
 
 from paceline.formats.checkpoint import FileName
-from paceline.spec.environment import OR_EMPTY, Word, is_empty
+from paceline.spec.environment import OR_EMPTY, VariableName, Word, is_empty
 from paceline.spec.fields import Name, NonNegative, Section, refuse
+from paceline.spec.image import IMAGE, ImageName, Reference, as_official
 from paceline.spec.training.watches import BestSpec, Mode
 from paceline.spec.workload import GitSpec, JobChanges, ResumePoint, WorkloadSpec
 
@@ -127,6 +128,12 @@ class _Command(Section):
     resume_command: Command | None = Field(
         None, exclude_if=is_empty, description="Runs in place of `command` in an attempt that has a checkpoint."
     )
+    image: ImageName | None = Field(
+        None, exclude_if=is_empty, description="The container image to run in: a registry's reference, or a dataset."
+    )
+    image_secret: VariableName | None = Field(
+        None, exclude_if=is_empty, description="Your secret that has the registry's USER:PASSWORD."
+    )
     code: Name | None = Field(None, description="The working folder.")
     git: GitSpec | None = Field(None, exclude_if=is_empty, description="Where the code came from.")
     inputs: Annotated[dict[Annotated[str, AfterValidator(_input_name)], Input], OR_EMPTY] = Field(
@@ -175,6 +182,10 @@ class ScriptSpec(WorkloadSpec, _Command):
                 wrong[*role.split(".")] = "must be an uploaded dataset or a path; the built-in ones have no files"
         if self.best and not self.best.mode:
             wrong["best", "mode"] = f'is required, as "{self.best.metric}" does not say whether min or max is better'
+        if self.image and self.packages:
+            wrong["packages",] = "does not go with `image`; install them in the image, or at the start of the command"
+        if self.image_secret and not (self.image and (Reference.parse(self.image) or as_official(self.image))):
+            wrong["image_secret",] = "applies only to an `image` from a registry"
         names: dict[str, str] = {}
         for name in self.inputs:
             if (other := names.setdefault(input_variable(name), name)) != name:
@@ -229,7 +240,11 @@ class ScriptSpec(WorkloadSpec, _Command):
         inputs = {
             f"inputs.{name}": each if isinstance(each, str) else each.dataset for name, each in self.inputs.items()
         }
-        return inputs | ({"code": self.code} if self.code else {})
+        image = {IMAGE: self.image} if self.image and not Reference.parse(self.image) else {}
+        return inputs | image | ({"code": self.code} if self.code else {})
+
+    def needed_secrets(self) -> set[str]:
+        return {*self.secrets, *filter(None, [self.image_secret])}
 
     def factories(self) -> list[str]:
         return ["command"]

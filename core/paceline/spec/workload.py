@@ -127,6 +127,10 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
         """The paths of the fields that name the user's own code."""
         return []
 
+    def needed_secrets(self) -> set[str]:
+        """Its `secrets`, and those that only its worker uses."""
+        return set(self.secrets)
+
     def starts_from(self) -> WarmStartSpec | None:
         """The section that names another job's checkpoint, which the worker fetches for the first attempt."""
         return None

@@ -90,6 +90,7 @@ def calls_on(ticket, key, info):
         "link": of_data | {"key": key, "version": None, "stored": key},
         "read_index": of_data | {"name": "index"},
         "write_index": of_data | {"name": "index", "file": key},
+        "pin_image": at | {"digest": f"sha256:{'0' * 64}"},
         "stored_models": at | {"repository": "team/model"},
         "use_model": at | {"name": f"team/model@{COMMIT}", "files": {}},
         "report": at | {"batch": 1, "records": [{"type": "printed", "rank": 0, "lines": ["forged"]}]},

@@ -25,6 +25,7 @@ from paceline.settings import Settings
 from paceline.spec import JobSpec, SpecError, validate
 from paceline.spec.data import ROLES
 from paceline.spec.fields import nearest, unknown
+from paceline.spec.image import IMAGE, as_official
 from paceline.spec.workload import WorkloadSpec
 from paceline_control.sources import open_source, split_pattern
 from paceline_control.storage import Storage, StorageError, UnreachableObjectError
@@ -341,6 +342,9 @@ def pin(session: Session, spec: Spec, owner: str) -> Spec:
             if isinstance(spec, JobSpec):
                 _check_for_training(spec, role, pinned, size, found)
         except NotFoundError as error:
+            if role == IMAGE and (tagged := as_official(reference)):
+                spec.set_upload(role, tagged)
+                continue
             problems[spec.field_of(role)] = str(error)
         except SpecError as error:
             problems |= error.problems

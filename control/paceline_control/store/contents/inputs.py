@@ -6,6 +6,7 @@ from sqlalchemy.orm import Session
 from paceline.errors import ConflictError, NotFoundError
 from paceline.formats.roles import BUILTINS
 from paceline.spec import WorkloadSpec
+from paceline.spec.image import IMAGE
 from paceline.spec.training.pretrained import BASE_FIELD
 from paceline.states import LIVE
 from paceline_control.store.accounts.projects import readers_of, sees
@@ -13,7 +14,7 @@ from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import pretrained
 from paceline_control.store.models import Dataset, Input, InputKind, Job, Sweep
 
-_KINDS = {"code": InputKind.CODE, BASE_FIELD: InputKind.BASE}
+_KINDS = {"code": InputKind.CODE, BASE_FIELD: InputKind.BASE, IMAGE: InputKind.IMAGE}
 
 
 def named_in(spec: WorkloadSpec) -> set[tuple[str, str]]:

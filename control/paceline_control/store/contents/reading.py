@@ -15,6 +15,7 @@ from paceline.plane.room import needs_of, shown_bytes
 from paceline.spec import JobSpec, PredictSpec, ScriptSpec, SpecError, WorkloadSpec
 from paceline.spec.data import ROLES
 from paceline.spec.decisions import Decision, Decisions
+from paceline.spec.image import FORMS, IMAGE
 from paceline_control.store.contents.datasets import PATTERN, is_versioned
 from paceline_control.store.models import Dataset
 
@@ -24,6 +25,8 @@ def settle(session: Session, spec: WorkloadSpec) -> Decisions:
     datasets = dict(_datasets(session, spec))
     if isinstance(spec, ScriptSpec):
         for role, each in datasets.items():
+            if role == IMAGE and each.file_count != 1:
+                raise SpecError({IMAGE: f'must be {FORMS}, but "{each.name}" has {each.file_count:,} files'})
             if not spec.may_copy(role) and (not each.source or each.inspection.get(PATTERN)):
                 raise SpecError({f"{role}.copy": "can be false only for a whole folder or prefix that is registered"})
     if not isinstance(spec, JobSpec | PredictSpec) or spec.why_not_streamed() or _has_own_dataset(spec):
@@ -54,6 +57,8 @@ def is_streamed(spec: WorkloadSpec, role: str, dataset: Dataset) -> bool:
 def decoded_bytes(spec: WorkloadSpec, role: str, dataset: Dataset) -> int:
     """The least that a job writes beside the dataset's files. A job is failed by this, so it is never a guess."""
     found, is_zip = Inspection(**dataset.inspection), is_lone_zip([file["name"] for file in dataset.files])
+    if role == IMAGE:
+        return dataset.size
     if isinstance(spec, ScriptSpec) or (_has_own_dataset(spec) and role in ROLES):
         is_unpacked = spec.may_copy(role) and is_zip if isinstance(spec, ScriptSpec) else is_zip or not _lies(dataset)
         return dataset.size * is_unpacked

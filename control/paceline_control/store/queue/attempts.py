@@ -14,7 +14,7 @@ from paceline.states import Outcome
 from paceline_control.store.accounts import quotas, usage
 from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.contents import checkpoints, compiled_steps, garbage, inputs
-from paceline_control.store.database import Database, now
+from paceline_control.store.database import Database, now, one_at_a_time
 from paceline_control.store.models import Allocation, Attempt, Input, Job, Json, Worker
 from paceline_control.store.queue import disk_fit, lifecycle
 from paceline_control.store.queue.records import AttemptWriter, allocated_platform
@@ -64,6 +64,7 @@ class Claim:
                 inputs=list(session.scalars(select(Input.field).where(Input.job_id == job.id))),
                 room=quotas.room_left(session, find_user(session, job.owner)),
                 compiled=compiled_steps.for_worker(session, job, worker, platform),
+                image_digest=_image_digest(session, job),
             )
 
     def check(self) -> None:
@@ -89,6 +90,18 @@ class Claim:
             writer.session.add(
                 inputs.row(writer.job.owner, BASE_FIELD, dataset_id, job_id=self.job_id, lasting=lasting)
             )
+
+    def pin_image(self, digest: str) -> str:
+        with self._fenced() as writer:
+            session, job = writer.session, writer.job
+            if not job.image_digest:
+                if job.sweep:
+                    one_at_a_time(session, f"image of {job.sweep}")
+                job.image_digest = _image_digest(session, job) or digest
+                lifecycle.add_event(
+                    session, job, "image", f"Its image is {job.spec.get('image')}, at {job.image_digest}."
+                )
+            return job.image_digest
 
     def write(self, batch: int, records: Sequence[Record]) -> bool:
         with self._fenced(bulk=True) as writer:
@@ -127,3 +140,11 @@ class Claim:
             return lifecycle.find_job(session, self.job_id, lock=True)
         except NotFoundError:
             raise SupersededError from None
+
+
+def _image_digest(session: Session, job: Job) -> str | None:
+    """A sweep's trials are compared with each other, so a tag means one image to all of them."""
+    if job.image_digest or not (job.sweep and "image" in job.spec):
+        return job.image_digest
+    alike = (Job.sweep == job.sweep, Job.image_digest.is_not(None), Job.spec["image"].as_string() == job.spec["image"])
+    return session.scalar(select(Job.image_digest).where(*alike).limit(1))

@@ -236,6 +236,8 @@ class Jobs:
             raise SpecError(dict.fromkeys(spec.factories(), refusal))
         if fault := secrets.missing(session, owner, spec.secrets):
             raise SpecError({"secrets": fault})
+        if fault := secrets.missing(session, owner, spec.needed_secrets() - set(spec.secrets)):
+            raise SpecError({"image_secret": fault})
 
     def as_stored(
         self, session: Session, user: User, spec: WorkloadSpec

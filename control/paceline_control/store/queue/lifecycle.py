@@ -53,6 +53,7 @@ def set_spec(job: Job, spec: WorkloadSpec) -> None:
     job.devices, job.min_devices = spec.resources.devices, spec.resources.min_devices
     job.accelerator = spec.resources.accelerator
     needs = spec.resources.model_dump(mode="json", include={"require", "gpu_memory", "memory", "cpus", "max_workers"})
+    needs |= {"image": True} if "image" in job.spec else {}
     job.needs = (needs | {"own_code": True} if spec.factories() else needs) or None
 
 

@@ -14,13 +14,14 @@ from paceline.formats.pretrained import CONFIG, SAVED_TOOL_TEMPLATE, PretrainedE
 from paceline.spec import MAX_SPEC_BYTES, JobSpec, SpecError, WorkloadSpec, parse_json, parse_yaml, validate
 from paceline.spec.data import ROLES
 from paceline.spec.families.language_model import MAX_TEMPLATE_CHARACTERS, TEMPLATE_FIELD, is_jinja
+from paceline.spec.image import FILE_ENDINGS, FORMS, IMAGE
 from paceline.spec.overrides import overridden
 from paceline.spec.sweep import parse_sweep
 from paceline.spec.training.pretrained import BASE, BASE_FIELD
 from paceline.spec.workloads import check_modes, parse_new_job
 
 NOT_YET_UPLOADED = "ds-000000000000"
-"""Stands for a model's folder in a spec that is only checked, or that is trained with no service."""
+"""Stands for a model's folder or an image's file in a spec that is only checked, or that is trained with no service."""
 
 _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
 """As in WebDataset's `shard-{000..123}.tar`."""
@@ -82,6 +83,7 @@ class LocalSpec:
         self.project = self._document.get("project")
         found = {role: named_paths(value, partial(base_of, role), self.is_script) for role, value in named.items()}
         found[BASE] = _model_files(self._document, partial(base_of, BASE))
+        found[IMAGE] = _image_file(self._document.get(IMAGE), partial(base_of, IMAGE)) if self.is_script else []
         self._document = _with_template_text(self._document, partial(base_of, TEMPLATE_FIELD))
         self.paths = {role: paths for role, paths in found.items() if paths}
 
@@ -104,7 +106,7 @@ class LocalSpec:
 
     def _named_after_files(self) -> dict[str, Any]:
         names = {role: paths[0].name or "." for role, paths in self.paths.items()}
-        return self.document(names | ({BASE: NOT_YET_UPLOADED} if BASE in names else {}))
+        return self.document(names | {role: NOT_YET_UPLOADED for role in (BASE, IMAGE) if role in names})
 
 
 def _input(name: object, given: Any) -> tuple[str, Any]:
@@ -143,6 +145,20 @@ def _with_template_text(document: dict[str, Any], base_of: Callable[[str], Path]
     if not is_jinja(text) or paths[0].suffix == ".json":
         raise SpecError({TEMPLATE_FIELD: f"{paths[0]} is not a Jinja template"})
     return _replaced(document, keys, text)
+
+
+def _image_file(given: object, base_of: Callable[[str], Path]) -> list[Path]:
+    """None if the spec names a dataset or a registry's image, even if a folder has that name too."""
+    if not isinstance(given, str | Path):
+        return []
+    paths = named_paths(given, base_of)
+    if paths and paths[0].is_file():
+        return paths
+    if paths and (isinstance(given, Path) or given.startswith((".", "/", "~")) or given.endswith("/")):
+        raise SpecError({IMAGE: f"must be {FORMS}, and {paths[0]} is not a file"})
+    if re.fullmatch("[^:]*/[^:]*", str(given)) and str(given).endswith(FILE_ENDINGS):
+        raise NotFoundError(f"no file at {base_of('0') / given}")
+    return []
 
 
 def _model_files(document: Any, base_of: Callable[[str], Path]) -> list[Path]:

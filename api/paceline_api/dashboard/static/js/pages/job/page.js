@@ -117,9 +117,14 @@ function endings({ job, events }) {
 }
 
 /** As one would type it in a shell. */
-function command({ spec, packages }) {
+function command({ spec, packages, image_digest: digest }) {
   const line = Array.isArray(spec.command) ? spec.command.map(shellWord).join(" ") : spec.command;
-  const versions = packages.length > 0 && h("span.muted", `\n# with ${packages.join(", ")}`);
+  const notes = [
+    packages.length > 0 && `with ${packages.join(", ")}`,
+    spec.image && `in the image ${spec.image}`,
+    digest && `at ${digest}`,
+  ];
+  const versions = notes.map((note) => note && h("span.muted", `\n# ${note}`));
   return line && h("div.card", h("pre.listing.command", { "aria-label": "Command", tabindex: 0 }, line, versions));
 }
 
