@@ -3,6 +3,7 @@
 from typing import Literal
 
 SearchKind = Literal["greedy", "sample", "symmetries"]
+Precision = Literal["auto", "fp32", "bf16"]
 
 
 def is_sweep_id(text: str) -> bool:

@@ -117,6 +117,7 @@ def pretend_gpu(free_bytes=1 << 40):
     """Gives a group of one rank on the pretend GPU. With no `free_bytes`, datasets stay on the host."""
     answers = {"set_device": None, "init": None, "is_bf16_supported": True, "max_memory_allocated": 1}
     answers |= {"mem_get_info": (free_bytes, free_bytes), "Event": mock.Mock()}
+    answers |= {"device_count": 1, "get_device_capability": (9, 0)}
     cuda = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
     cpu_autocast = partial(torch.autocast, "cpu")
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ import typer
 import paceline
 from paceline.errors import PacelineError
 from paceline.formats.tables.spreadsheet import write_csv
-from paceline.names import SearchKind
+from paceline.names import Precision, SearchKind
 from paceline_cli.display import Force, say
 
 if TYPE_CHECKING:
@@ -21,14 +21,14 @@ Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A downloaded ch
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that the checkpoint carries or names.")]
 
 
-def _load(checkpoint: Path, trust_code: bool) -> "Model":
+def _load(checkpoint: Path, trust_code: bool, device: str = "cpu", precision: Precision = "auto") -> "Model":
     from paceline.formats.checkpoint import MANIFEST
     from paceline.formats.files.unpacking import unpack_checkpoint
     from paceline_trainers import load
 
     with tempfile.TemporaryDirectory() as scratch, suppress(PacelineError):  # `load` says what is missing
         _fetch_base(unpack_checkpoint(checkpoint, Path(scratch), MANIFEST) if checkpoint.is_file() else checkpoint)
-    return load(checkpoint, trust_code=trust_code)
+    return load(checkpoint, trust_code=trust_code, device=device, precision=precision)
 
 
 def _fetch_base(checkpoint: Path) -> None:
@@ -60,6 +60,10 @@ def predict(
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, help="For a language model: the longest completion.", show_default="256")
     ] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto is a GPU, if one has room.")] = "auto",
+    precision: Annotated[
+        Precision, typer.Option(case_sensitive=False, help="auto is bf16 for a large model on a GPU, and else fp32.")
+    ] = "auto",
     trust_code: TrustCode = False,
     force: Force = False,
 ) -> None:
@@ -71,7 +75,7 @@ def predict(
 
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
-    model, as_array = _load(checkpoint, trust_code), out.suffix.lower() == ".npy"
+    model, as_array = _load(checkpoint, trust_code, device, precision), out.suffix.lower() == ".npy"
     if model.spec.trainer.reads == "instances" or search or samples is not None:
         for news in model.solver(search, samples, seed).write(Path(data), out, force):
             say(news)
@@ -80,21 +84,27 @@ def predict(
         raise PacelineError("--keep needs a .csv file as --out; a .npy file holds only the predictions")
     with writing(out, force):
         rows = _write_predictions(model, data, out, keep or [], max_new_tokens)
-    say(f"Wrote {rows:,} predictions to {out}.")
+    how = "" if (model.device.type, model.precision) == ("cpu", "fp32") else f", on {model.device} in {model.precision}"
+    say(f"Wrote {rows:,} predictions to {out}{how}.")
 
 
 def _write_predictions(model: "Model", data: str, out: Path, keep: list[str], max_new_tokens: int | None) -> int:
     import numpy as np
+    import torch
 
     from paceline_trainers import UnknownValuesWarning
 
     as_array = out.suffix.lower() == ".npy"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UnknownValuesWarning)
-        if as_array:
-            columns = {"": model.predict(data, max_new_tokens=max_new_tokens)}
-        else:
-            columns = model.report(data, keep, max_new_tokens=max_new_tokens)
+        try:
+            if as_array:
+                columns = {"": model.predict(data, max_new_tokens=max_new_tokens)}
+            else:
+                columns = model.report(data, keep, max_new_tokens=max_new_tokens)
+        except torch.OutOfMemoryError:
+            remedy = "--device cpu" if model.precision == "bf16" else "--precision bf16 or --device cpu"
+            raise PacelineError(f"{model.device} ran out of memory; give {remedy}") from None
     for warning in caught:
         say(f"Warning: {warning.message}", style="yellow")
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -122,7 +132,7 @@ def sample(
     from paceline_trainers import load
 
     with writing(out, force):
-        load(checkpoint, trust_code=trust_code).sampler().write(out, rows, seed, label)
+        load(checkpoint, trust_code=trust_code, device="cpu").sampler().write(out, rows, seed, label)
     say(f"Wrote {rows:,} samples to {out}.")
 
 

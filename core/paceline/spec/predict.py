@@ -4,8 +4,10 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from paceline.names import Precision
 from paceline.spec.data import Streaming
-from paceline.spec.fields import Count, Name, Section, listed, refuse
+from paceline.spec.decisions import Decisions
+from paceline.spec.fields import ANY_CASE, Count, Name, Section, listed, refuse
 from paceline.spec.job import JobSpec
 from paceline.spec.problems import SpecError
 from paceline.spec.resources import NO_DEVICE
@@ -23,6 +25,9 @@ class PredictionsSpec(WarmStartSpec):
     )
     max_new_tokens: Count | None = Field(None, description="For a language model. By default 256.")
     stream: Streaming = Field("auto", exclude_if=lambda way: way == "auto", description="As `data.stream`.")
+    precision: Annotated[Precision, ANY_CASE] = Field(
+        "auto", exclude_if=lambda way: way == "auto", description="By default bf16 for a large model on a GPU."
+    )
     trust_code: bool = Field(False, description="Run the model's own code. For a job of your own this is implied.")
 
 
@@ -65,6 +70,12 @@ class PredictSpec(WorkloadSpec, _Predictions):
 
     def starts_from(self) -> WarmStartSpec:
         return self.predict
+
+    def given_decisions(self, decided: Decisions) -> Self:
+        chosen = [each.value for path, each in decided.items() if path == "predict.precision"]
+        if len(decided) > 1 or chosen not in (["fp32"], ["bf16"]):
+            return super().given_decisions(decided)
+        return self.replace(predict=self.predict.replace(precision=chosen[0]))
 
     def given_source(self, source: SourceJob) -> Self:
         trained = source.spec

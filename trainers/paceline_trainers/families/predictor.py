@@ -20,6 +20,7 @@ from paceline_trainers.data.inference import Fetched, Preprocessor, open_rows, r
 from paceline_trainers.engine import Batch, Source, Trainer
 from paceline_trainers.families.generative.sampling import Sampler
 from paceline_trainers.families.routing.solver import Solver
+from paceline_trainers.families.seats import Seat
 from paceline_trainers.families.supervised.thresholds import decide
 
 TABULAR_CHUNK = 512
@@ -39,6 +40,7 @@ class Predictor:
     squeezes: ClassVar[bool] = True
     """Whether outputs of shape (rows, 1) are given as (rows,)."""
     preprocessor: Preprocessor | None = None
+    seat = Seat()
 
     def __init__(self, trainer: Trainer, spec: JobSpec, data: Description) -> None:
         self.trainer, self.spec, self.data = trainer, spec, data
@@ -46,6 +48,10 @@ class Predictor:
         state = [each for name, each in trainer.state.items() if self.needs_state or name in self.buffers]
         modules = [*(part.module for part in trainer.parts.values()), *state]
         self.modules = nn.ModuleList(each for each in modules if isinstance(each, nn.Module)).eval()
+
+    def move_to(self, seat: Seat) -> None:
+        self.seat = seat
+        seat.take(self.modules, is_pretrained=bool(self.data.base))
 
     def open(
         self, rows: Any, encode: bool, keep: Sequence[str]
@@ -81,11 +87,12 @@ class Predictor:
 
     @torch.no_grad()
     def outputs(self, source: Source, rows: range, max_new_tokens: int | None = None) -> NumpyArray:
-        """`forward` for each of these rows. It runs in fp32 whatever training used, like the exported model."""
+        """`forward` for each of these rows, in the seat's precision, whatever training used."""
         run = self.block if max_new_tokens is None else partial(self.complete, max_new_tokens=max_new_tokens)
-        return np.concatenate(
-            [run(source, each) for each in torch.arange(rows.start, rows.stop).split(self.block_rows)]
-        )
+        with self.seat.computing():
+            return np.concatenate(
+                [run(source, each) for each in torch.arange(rows.start, rows.stop).split(self.block_rows)]
+            )
 
     def block(self, source: Source, indices: Tensor) -> NumpyArray:
         return self.forward(source.fetch(indices)).cpu().numpy()

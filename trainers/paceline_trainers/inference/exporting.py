@@ -47,6 +47,7 @@ def export(
     if format != "onnx":
         return model.save_pretrained(path, adapter_only=format == "peft", force=force)
     model.check_takes_rows()
+    model = model.on_cpu()
     inputs = model.graph_inputs()
     whole, example = _Whole(model, list(inputs)).eval(), list(inputs.values())
     axes = {0: torch.export.Dim("rows")} if "input" in inputs else {0: "rows", 1: "tokens"}

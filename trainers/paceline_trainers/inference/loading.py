@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from paceline.formats.files.unpacking import unpack_checkpoint
 from paceline.formats.instances import Instance, Solution
 from paceline.formats.pretrained import CONFIG, is_weights
 from paceline.formats.tables.frames import frame_like, is_frame
-from paceline.names import SearchKind
+from paceline.names import Precision, SearchKind
 from paceline_trainers import own_code
 from paceline_trainers.data.cache import Location, NumpyArray
 from paceline_trainers.data.inference import Fetched
@@ -28,6 +29,7 @@ from paceline_trainers.families.family import family_of
 from paceline_trainers.families.generative.sampling import Sampler
 from paceline_trainers.families.predictor import beside
 from paceline_trainers.families.routing.solver import Solver, instances_at
+from paceline_trainers.families.seats import Seat
 from paceline_trainers.inference.predicting import BatchPrediction
 from paceline_trainers.pretrained_files import gather_base
 from paceline_trainers.stored import StoredModel
@@ -36,7 +38,7 @@ PathLike = str | os.PathLike[str]
 
 
 class Model(StoredModel):
-    """A trained model on the CPU. `load` makes one.
+    """A trained model. `load` makes one.
 
     Attributes:
         manifest: The checkpoint's step, epoch, metrics and files.
@@ -44,9 +46,19 @@ class Model(StoredModel):
         data: The description of the training data: its shapes, columns, scaling and classes.
         target: What `predict` gives, or None if that is an embedding, an energy or an action.
         modules: The torch modules that prediction uses, in eval mode.
+        device: Where those are, and `predict` runs.
+        precision: `fp32` or `bf16`, in which `predict` computes.
     """
 
-    def __init__(self, folder: Path, trust_code: bool = False, base: Path | Mapping[str, Path] | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        trust_code: bool = False,
+        base: Path | Mapping[str, Path] | None = None,
+        device: str | torch.device = "cpu",
+        precision: Precision = "fp32",
+    ) -> None:
+        self._load_on_cpu = partial(Model, folder.absolute(), trust_code, base)
         self._scratch = tempfile.TemporaryDirectory()
         if folder.is_file():
             folder = unpack_checkpoint(folder, Path(self._scratch.name, "checkpoint"))
@@ -59,8 +71,11 @@ class Model(StoredModel):
         if self.spec.code:
             read_manifest(folder, needed=(CODE,))
             own_code.unpack(Location(CODE, Path(self._scratch.name), {CODE: folder / CODE}))
+        seat = Seat.choose(device, precision, self.data.base)
+        self.device, self.precision = seat.device, seat.precision
         if self.data.base:
             gather_base(self, folder, base, Path(self._scratch.name, "base"))
+            self.data.base.place(self.data.base.folder, half=seat.is_half)
         family = family_of(self.spec)
         with torch.random.fork_rng(devices=[]):
             trainer = family.build(self.spec.trainer, self.data)
@@ -70,7 +85,16 @@ class Model(StoredModel):
             for name, state in load_state(folder)["trainer"].items():
                 trainer.state[name].load_state_dict(state)
         self._predictor = family.predictor(trainer, self.spec, self.data)
+        self._predictor.move_to(seat)
         self.target, self.modules = self._predictor.target, self._predictor.modules
+
+    def on_cpu(self) -> "Model":
+        """The same checkpoint on the CPU in fp32. That is exported, and it draws the same for a seed on any machine."""
+        return self if self._predictor.seat == Seat() else self._twin
+
+    @cached_property
+    def _twin(self) -> "Model":
+        return self._load_on_cpu()
 
     @property
     def trainer(self) -> Trainer:
@@ -90,7 +114,7 @@ class Model(StoredModel):
 
     def sampler(self) -> Sampler:
         """For a generative model, what `sample` draws with. It also writes .npy, .png and .csv files."""
-        return self._predictor.sampler()
+        return self.on_cpu()._predictor.sampler()
 
     def solve(
         self,
@@ -109,7 +133,7 @@ class Model(StoredModel):
 
     def solver(self, search: SearchKind | None, samples: int | None, seed: int) -> Solver:
         """For a routing model, what `solve` searches with. It also writes .sol files."""
-        return self._predictor.solver(search, samples, seed)
+        return self.on_cpu()._predictor.solver(search, samples, seed)
 
     def check_takes_rows(self) -> None:
         """Raise CheckpointError if the model cannot predict for rows, as a routing model cannot."""
@@ -160,7 +184,7 @@ class Model(StoredModel):
     def batch_prediction(
         self, dataset: Fetched, keep: Sequence[str], group: Group, max_new_tokens: int | None = None
     ) -> AbstractContextManager[BatchPrediction]:
-        """What a prediction job works with. It moves the model to the group's device."""
+        """What a prediction job works with."""
         self.check_takes_rows()
         return closing(BatchPrediction(self._predictor, dataset, keep, group, max_new_tokens))
 
@@ -188,7 +212,7 @@ class Model(StoredModel):
         if self.data.base:
             _check_folder(folder, weights, self.data.base.folder, CONFIG if adapter_only else "adapter_config.json")
         with staged(folder, force, outdated=weights) as draft:  # old weights in other shards could be the ones loaded
-            self._predictor.save_pretrained(draft, adapter_only)
+            self.on_cpu()._predictor.save_pretrained(draft, adapter_only)
 
     def forward(self, batch: Batch) -> Tensor:
         """For an encoded batch: probabilities, numbers in the user's units, or the trainer's own outputs."""
@@ -202,6 +226,7 @@ class Model(StoredModel):
         self, rows: Any, keep: Sequence[str] = (), max_new_tokens: int | None = None
     ) -> tuple[NumpyArray, dict[str, Any]]:
         with self._open(rows, encode=True, keep=keep) as (source, kept):
+            source.to(self.device)
             return self._predictor.outputs(source, range(len(source)), max_new_tokens), kept
 
     def _open(
@@ -218,10 +243,20 @@ def _check_folder(folder: Path, weights: list[Path], base: Path, other_format: s
         raise CheckpointError(f"{folder} holds the base model, which the checkpoint needs; give a new folder")
 
 
-def load(folder: PathLike, *, trust_code: bool = False, base: PathLike | Mapping[str, Path] | None = None) -> Model:
+def load(
+    folder: PathLike,
+    *,
+    trust_code: bool = False,
+    base: PathLike | Mapping[str, Path] | None = None,
+    device: str | torch.device = "auto",
+    precision: Precision = "auto",
+) -> Model:
     """Load a checkpoint's folder or its tar, after checking the weights against their SHA-256.
 
     One from a job with own code runs that code, and so needs `trust_code`. `base` is the folder of a pretrained model's
     frozen weights, or its files by name, if they are not where `paceline download` has put them.
+
+    By default it predicts on a GPU that has room for it, where a large pretrained model does so in bf16.
     """
-    return Model(Path(folder), trust_code, Path(base) if isinstance(base, str | os.PathLike) else base)
+    base = Path(base) if isinstance(base, str | os.PathLike) else base
+    return Model(Path(folder), trust_code, base, device, precision)

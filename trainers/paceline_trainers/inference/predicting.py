@@ -49,7 +49,6 @@ class BatchPrediction:
             self._opened[0] = Future()
             self._opened[0].set_result(whole := self._read(dataset))
             self.rows = self._size = len(whole.source)
-        predictor.modules.to(group.device)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -58,7 +57,7 @@ class BatchPrediction:
 
     def _read(self, dataset: Fetched, rows: int | None = None) -> _Piece:
         source, kept = (stack := ExitStack()).enter_context(self._predictor.open(dataset, True, self._keep))
-        source.to(self._group.device)
+        source.to(self._predictor.seat.device)
         find = column_finder(self._keep)
         for name, column in kept.items() if self._group.rank == 0 else ():
             dtype = self._types.get(find(name) or "") if self._pieces else number_type(column)

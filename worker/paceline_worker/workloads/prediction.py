@@ -16,6 +16,7 @@ import numpy as np
 from paceline.formats.checkpoint import MAX_FILES, CheckpointError, StoredFile
 from paceline.formats.files.streams import DataError
 from paceline.spec import PredictSpec, SpecError
+from paceline.spec.decisions import Decision
 from paceline.spec.training.pretrained import BASE
 from paceline.states import Outcome
 from paceline_trainers import UnknownValuesWarning, load
@@ -43,7 +44,12 @@ def predict(rank: Rank) -> Ended:
     try:
         group = join_group(rank)
         base = launch.datasets[BASE].files if BASE in launch.datasets else None
-        model = load(launch.warm_start, trust_code=wanted.trust_code, base=base)
+        # A job that has begun and has no precision is of a release that had only fp32.
+        asked = "fp32" if launch.resume and wanted.precision == "auto" else wanted.precision
+        model = load(launch.warm_start, trust_code=wanted.trust_code, base=base, device=group.device, precision=asked)
+        if wanted.precision == "auto":
+            reason = "suits the model's size and the kind of device"
+            reporter.decided({"predict.precision": Decision(value=model.precision, reason=reason)})
         with warnings.catch_warnings():
             warnings.simplefilter("always", UnknownValuesWarning)
             warnings.showwarning = _teller(reporter, 0 if launch.resume else MOST_WARNINGS)
