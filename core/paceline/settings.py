@@ -1,5 +1,7 @@
 """Settings, read from PACELINE_* environment variables."""
 
+import re
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +15,7 @@ from paceline.spec.fields import ANY_CASE
 MEMORY_BROKER = "memory://"
 _SERVICE_WIDE = (
     *("allow_user_code", "lease_seconds", "stall_seconds", "grace_seconds", "max_grace_seconds"),
-    *("max_output_bytes", "max_upload_bytes"),
+    *("max_output_bytes", "max_upload_bytes", "sandbox_network"),
 )
 
 
@@ -21,7 +23,16 @@ def _split(value: object) -> object:
     return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
 
 
+def _host_and_port(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(r"([\w.-]+):(\d+)", value, re.ASCII)):
+        raise ValueError(f'write "{value}" as HOST:PORT, such as 127.0.0.1:3128')
+    return found.groups()
+
+
 Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+Endpoint = Annotated[tuple[str, Annotated[int, Field(ge=1, le=65_535)]], BeforeValidator(_host_and_port)]
 
 
 class Settings(BaseSettings, Limits):
@@ -40,6 +51,12 @@ class Settings(BaseSettings, Limits):
     allow_user_code: Annotated[bool | Literal["sandboxed"], ANY_CASE] = False
     sandbox_paths: Words = []
     """Further files and folders that sandboxed code may read."""
+    sandbox_network: Annotated[Literal["auto", "own", "host"], ANY_CASE] = "auto"
+    """`auto` gives a job on one worker a network of its own, and one that spans workers the host's."""
+    sandbox_closed: Annotated[list[IPv4Network], NoDecode, BeforeValidator(_split)] = []
+    """Further addresses that a network of a job's own does not reach."""
+    sandbox_open: Annotated[list[Endpoint], NoDecode, BeforeValidator(_split)] = []
+    """The servers that it reaches although their addresses are closed."""
     secret_key: SecretStr | None = None
     max_output_bytes: ByteSize = ByteSize(200 << 30)
     """Of a script's output folder, on each worker."""

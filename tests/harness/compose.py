@@ -33,6 +33,8 @@ _INSTALL = {
     "redis-server": "apt-get install redis-server",
     "redis-cli": "apt-get install redis-server",
     "bwrap": "apt-get install bubblewrap",
+    "ip": "apt-get install iproute2",
+    "pasta": "apt-get install passt",
     **dict.fromkeys(("sbatch", "scancel", "scontrol", "sinfo", "squeue"), "apt-get install slurm-client"),
     "munged": "apt-get install munge",
     "etcd": _FROM_CONDA,

@@ -72,7 +72,8 @@ class ForkedRanks(Workload):
     @property
     def listens(self) -> bool:
         """Whether rank 0 gets the socket at the rendezvous."""
-        return self.launch.world_size > 1
+        # From a network of its own, a rank could dial the host's loopback with that socket. It makes its own.
+        return self.launch.world_size > 1 and not self.launch.user.runtime.network
 
     def start(self, listener: socket.socket | None) -> None:
         launch, spec = self.launch, parse_job(self.launch.spec)

@@ -38,7 +38,9 @@ class EnvironmentBuilder:
         on_gpus = self._assignment.devices if context.info.accelerator == "cuda" else []
         gpus = list(dict.fromkeys(map(context.health.gpu, on_gpus)))
         variables = passed | {"PATH": path, "CUDA_VISIBLE_DEVICES": visible_devices(gpus, passed)}
-        runtime = context.policy.runtime() if self._spec.factories() else Runtime()
+        runtime = context.policy.runtime(self._assignment.nodes) if self._spec.factories() else Runtime()
+        if runtime.network:  # it has none of the host's interfaces
+            variables = {name: value for name, value in variables.items() if not name.endswith("_SOCKET_IFNAME")}
         if runtime.is_confined:
             variables |= {"CUDA_VISIBLE_DEVICES": visible_devices(range(len(gpus)), {})}  # only their files are there
             for name in ("HOME", "TMPDIR"):

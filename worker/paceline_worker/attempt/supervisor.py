@@ -109,7 +109,7 @@ class Supervisor:
 
     def _run_workload(self, assignment: Assignment, spec: WorkloadSpec, scratch: Path) -> ExitStatus:
         context = self._context
-        if spec.factories() and (refusal := self._why_no_own_code()):
+        if spec.factories() and (refusal := context.policy.refusal(assignment.nodes)):
             return ExitStatus(Outcome.FAILED, f'the worker "{context.info.name}" {refusal}', "user_code")
         with ExitStack() as held:
             preparation = Preparation(context, self._ticket, assignment, spec, self._outbox, self._check, held, scratch)
@@ -158,12 +158,6 @@ class Supervisor:
         while len((retry(told, self._check) or {}).get(READY, [])) < assignment.nodes:
             self._check()
             time.sleep(TICK_SECONDS)
-
-    def _why_no_own_code(self) -> str | None:
-        if not self._context.settings.allow_user_code:
-            return "runs own code only with PACELINE_ALLOW_USER_CODE=true or sandboxed"
-        fault = self._context.policy.fault
-        return fault and f"runs no own code, as {fault}"
 
 
 def _could_be_sigterm(status: ExitStatus) -> bool:

@@ -34,9 +34,10 @@ def sandbox_checks(settings: Settings) -> list[Check]:
     def check() -> str:
         if fault := CodePolicy(settings).fault:
             raise CheckError(f"No user code can run, as {fault}.")
-        return "bubblewrap starts a sandbox."
+        network = "the host's network" if settings.sandbox_network == "host" else "a network of its own"
+        return f"bubblewrap starts a sandbox with {network}."
 
-    return [Check("sandbox", check, "Check bubblewrap.")] if settings.allow_user_code == "sandboxed" else []
+    return [Check("sandbox", check, "Check bubblewrap and pasta.")] if settings.allow_user_code == "sandboxed" else []
 
 
 def check_space(folder: Path) -> str:

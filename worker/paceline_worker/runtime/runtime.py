@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from paceline_worker.runtime.network import Network
 from paceline_worker.runtime.sandbox import Sandbox
 from paceline_worker.runtime.view import Invocation, View
 
@@ -17,6 +18,8 @@ class Runtime(BaseModel):
 
     view: View = View()
     sandbox: Sandbox | None = None
+    network: Network | None = None
+    """None for the host's."""
 
     @property
     def is_confined(self) -> bool:
@@ -27,6 +30,9 @@ class Runtime(BaseModel):
         more = {"readable": {*self.view.readable, *readable}, "writable": {*self.view.writable, *writable}}
         return self.model_copy(update={"view": self.view.model_copy(update=more)})
 
+    def reaching(self, host: str, port: int) -> Self:
+        return self.model_copy(update={"network": self.network and self.network.opening(host, port)})
+
     def spawn(
         self, words: Sequence[str], variables: Mapping[str, str], cwd: Path = Path("/"), **options: Any
     ) -> "subprocess.Popen[bytes]":
@@ -34,6 +40,8 @@ class Runtime(BaseModel):
         call = Invocation(words, variables, cwd)
         if self.sandbox:
             call = self.sandbox.wrap(call, self.view)
+        if self.network:
+            call = self.network.wrap(call)
         options["pass_fds"] = [*options.get("pass_fds", ()), *call.descriptors]
         try:
             return subprocess.Popen(call.words, env=call.variables, cwd=call.cwd, start_new_session=True, **options)

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BaseModel
 
 from paceline.errors import PacelineError
-from paceline_worker.runtime.view import Invocation, View
+from paceline_worker.runtime.view import Invocation, View, in_memory
 
 if TYPE_CHECKING:  # a fork server imports this module, and has no use for the settings' library
     from paceline.settings import Settings
@@ -25,7 +25,7 @@ _ETC = (
 )
 """Not all of /etc, which is where a service's settings are kept."""
 _PATH_VARIABLES = ("LD_LIBRARY_PATH", "CUDA_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE")
-_SHARED_GPU_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/infiniband")
+_SHARED_GPU_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 GPU_FACTS = Path("/proc/driver/nvidia/gpus")
 
 
@@ -34,9 +34,11 @@ class Sandbox(BaseModel):
     """What all sandboxed code may read."""
     covered: list[Path]
     """The service's own files within that."""
+    has_rdma: bool = False
+    """No network namespace holds back what goes over InfiniBand."""
 
     @classmethod
-    def of(cls, settings: "Settings") -> Self:
+    def of(cls, settings: "Settings", has_rdma: bool) -> Self:
         shown = _outermost(_system_paths(settings))
         covered = [
             path / secret.relative_to(path.resolve())
@@ -44,21 +46,20 @@ class Sandbox(BaseModel):
             for path in shown  # the service may lie within one of these, or be reached through one that is a link
             if secret.exists() and secret.is_relative_to(path.resolve())
         ]
-        return cls(system=shown, covered=covered)
+        return cls(system=shown, covered=covered, has_rdma=has_rdma)
 
     def wrap(self, call: Invocation, view: View) -> Invocation:
         words = [*_ISOLATION, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         words += [word for inside, outside in view.moved.items() for word in ("--bind", str(outside), str(inside))]
         words += [*_binds("--ro-bind-try", self.system), *_covering(self.covered)]
         if view.gpus:
-            words += _binds("--dev-bind-try", map(Path, [*_SHARED_GPU_NODES, *map(gpu_node, view.gpus)]))
+            nodes = [*_SHARED_GPU_NODES, *map(gpu_node, view.gpus), *["/dev/infiniband"] * self.has_rdma]
+            words += _binds("--dev-bind-try", map(Path, nodes))
         words += [*_binds("--bind", sorted(view.writable)), *_binds("--ro-bind", sorted(view.readable))]
         words += [*_covering(view.hidden), "--chdir", str(call.cwd)]
-        # bwrap itself runs outside, so it must not get a user's LD_PRELOAD. And a command line would show the secrets.
+        # bwrap itself runs outside, so it must not get a user's LD_PRELOAD.
         words += [word for pair in call.variables.items() for word in ("--setenv", *pair)]
-        with open(descriptor := os.memfd_create("arguments"), "wb", closefd=False) as file:
-            file.write(b"".join(os.fsencode(word) + b"\0" for word in words))
-            file.seek(0)
+        descriptor = in_memory(b"".join(os.fsencode(word) + b"\0" for word in words))
         wrapped = ["bwrap", "--args", str(descriptor), "--", *call.words]
         return Invocation(wrapped, {"PATH": os.environ["PATH"]}, Path("/"), [*call.descriptors, descriptor])
 

@@ -1,5 +1,6 @@
 """What a runtime's layers work on: the process that is to start, and the files that it may use."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,3 +28,11 @@ class Invocation:
     cwd: Path
     descriptors: Sequence[int] = ()
     """Opened by a layer for the process, and closed once that has started."""
+
+
+def in_memory(content: bytes) -> int:
+    """A descriptor to read it from. A command line would show it to every user of the machine."""
+    with open(descriptor := os.memfd_create("arguments"), "wb", closefd=False) as file:
+        file.write(content)
+        file.seek(0)
+    return descriptor

@@ -32,6 +32,7 @@ def start(spec: ScriptSpec, launch: Launch) -> "subprocess.Popen[bytes]":
     """The keeper's process. Its stdin stops the command, and its stdout has the command's output."""
     library, places = _library(launch), Places(spec, launch)
     runtime = launch.user.runtime.showing([library], [places.tree, places.output])
+    runtime = runtime.reaching(launch.rendezvous.host, launch.rendezvous.port)  # for `paceline.job`
     variables, own = _variables(spec, launch, library)
     chosen = spec.resume_command if spec.resume_command and has_checkpoint(launch) else spec.command
     command = [sys.executable, "-I", "-S", keeper.__file__, *shell.words(chosen, own)]
