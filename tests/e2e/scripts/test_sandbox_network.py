@@ -26,7 +26,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     dist.all_reduce(total := torch.tensor(dist.get_rank() + 1.0))
     look()
-    job.report({"total": total}, 1)
+    job.report(dict(total=total), 1)
     dist.destroy_process_group()
 """
 ONLY_OUTSIDE = f"reaches {[OUTSIDE]}"
