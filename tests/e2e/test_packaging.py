@@ -90,10 +90,12 @@ def test_the_client_wheel_submits_a_script_with_only_its_own_dependencies(servic
     call(*command, "run", ROOT / "examples/digits.yaml", "--set", "epochs=1", cwd=tmp_path, env=environment)
 
 
-def compose_config(secrets):
+def compose_config(secrets, *options):
     command = [program("docker-compose"), "--file", COMPOSE_FILE, "--env-file", "/dev/null", "--profile", "gpu"]
     environment = {name: f"secret-{name}" for name in secrets}
-    return subprocess.run([*command, "config", "--format", "json"], env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        [*command, *options, "config", "--format", "json"], env=environment, capture_output=True, text=True
+    )
 
 
 def test_compose_accepts_the_file_and_it_publishes_only_the_api():
@@ -107,6 +109,19 @@ def test_compose_accepts_the_file_and_it_publishes_only_the_api():
         assert services[name]["healthcheck"]["test"]
     assert services["gpu-worker"]["profiles"] == ["gpu"]
     assert int(services["gpu-worker"]["shm_size"]) >= 1 << 30
+
+
+def test_the_file_for_the_sandbox_loosens_only_the_workers_and_closes_the_servers_to_jobs():
+    done = compose_config(SECRETS, "--file", ROOT / "deploy/compose/sandbox.yml")
+    assert (done.returncode, done.stderr) == (0, "")
+    config = json.loads(done.stdout)
+    loosened = {name: each for name, each in config["services"].items() if "security_opt" in each}
+    assert loosened.keys() == {"worker", "gpu-worker"}
+    (network,) = config["networks"]["default"]["ipam"]["config"]
+    for each in loosened.values():
+        assert (each["cap_drop"], each["environment"]["PACELINE_SANDBOX_CLOSED"]) == (["ALL"], network["subnet"])
+    for each in (config["services"]["api"], *loosened.values()):
+        assert each["environment"]["PACELINE_ALLOW_USER_CODE"] == "sandboxed"
 
 
 @pytest.mark.parametrize("missing", SECRETS)
