@@ -8,6 +8,7 @@ from paceline.plane.interface import ControlPlane, WorkerInfo
 from paceline.settings import Settings
 from paceline_worker.disk import Disk
 from paceline_worker.health import DeviceHealth
+from paceline_worker.images.toolbox import Toolbox
 from paceline_worker.runtime.forkserver import ForkServer
 from paceline_worker.runtime.policy import CodePolicy
 
@@ -21,6 +22,7 @@ class WorkerContext:
     disk: Disk
     health: DeviceHealth
     policy: CodePolicy
+    tools: Toolbox
     advertise: str | None
     devices: Sequence[threading.Lock]
     """Held while ranks live. After a freeze, the database may give away a device whose old rank still does."""

@@ -22,6 +22,7 @@ from paceline_worker.context import WorkerContext
 from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.disk import Disk
 from paceline_worker.health import DeviceHealth
+from paceline_worker.images.toolbox import Toolbox
 from paceline_worker.purging import purge
 from paceline_worker.runtime.forkserver import ForkServer
 from paceline_worker.runtime.policy import CodePolicy
@@ -49,25 +50,29 @@ class WorkerProcess:
         """
         if options.advertise:
             find_interface(options.advertise)
+        Home(settings.home).create()
+        tools = Toolbox(settings, policy := CodePolicy(settings))
+        if tools.fault and settings.allow_user_code:  # asked now, while the fork server is still starting
+            log.info("This worker will run no image, as %s.", tools.fault)
         self.info = describe_worker(options, server.hardware(), settings.lease_seconds)
         # A pilot never comes back, and the next one on its machine must not inherit its drain.
         identity = self.info.id if options.pool else options.name or f"{socket.gethostname()}:{settings.home}"
         self.replaced: ConflictError | None = None
-        Home(settings.home).create()
         disk = Disk(settings.home, settings.cache_bytes)
         disk.tidy()
         locks = [threading.Lock() for _ in range(self.info.devices)]
         retest_seconds = settings.device_check_seconds
         shared = self.info.devices > len(server.hardware().gpus)
         health = DeviceHealth(self.info.accelerator, server.environment, retest_seconds, self._publish_faults, shared)
-        policy = CodePolicy(settings)
         if policy.fault:
             log.error("This worker will run no user code, as %s.", policy.fault)
         # One that has the servers' addresses fails such a job instead, as its administrator is to mend the setting.
         runs_own_code = not polls or bool(settings.allow_user_code and not policy.fault)
-        self.info = replace(self.info, identity=identity, runs_own_code=runs_own_code, disk_bytes=disk.room)
+        self.info = replace(
+            self.info, identity=identity, runs_own_code=runs_own_code, runs_images=not tools.fault, disk_bytes=disk.room
+        )
         self._context = WorkerContext(
-            plane, settings, self.info, server, disk, health, policy, options.advertise, locks, stop
+            plane, settings, self.info, server, disk, health, policy, tools, options.advertise, locks, stop
         )
         self._plane = plane
         self._stop = stop

@@ -8,6 +8,7 @@ from pathlib import Path
 from paceline.plane.interface import Assignment
 from paceline.spec import WorkloadSpec
 from paceline_worker.context import WorkerContext
+from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.runtime.view import View
 from paceline_worker.workload import LocalDataset, UserEnvironment
@@ -30,7 +31,12 @@ class EnvironmentBuilder:
         self._owner_key, self._held, self._scratch = owner_key, held, scratch
 
     def build(
-        self, secrets: dict[str, str], datasets: dict[str, LocalDataset], packages: Path | None, kernels: Path | None
+        self,
+        secrets: dict[str, str],
+        datasets: dict[str, LocalDataset],
+        packages: Path | None,
+        kernels: Path | None,
+        image: Image | None = None,
     ) -> UserEnvironment:
         context, passed = self._context, self._context.server.passed
         commands = [packages / "bin", packages / "worker-bin"] if packages else []
@@ -41,8 +47,12 @@ class EnvironmentBuilder:
         runtime = context.policy.runtime(self._assignment.nodes) if self._spec.factories() else Runtime()
         if runtime.network:  # it has none of the host's interfaces
             variables = {name: value for name, value in variables.items() if not name.endswith("_SOCKET_IFNAME")}
-        if runtime.is_confined:
+        if runtime.sandbox:
             variables |= {"CUDA_VISIBLE_DEVICES": visible_devices(range(len(gpus)), {})}  # only their files are there
+        if image:
+            runtime = context.tools.fit(runtime).model_copy(update={"image": image})
+            variables = image.inherited(variables, has_gpus=bool(gpus))
+        if runtime.is_confined:
             for name in ("HOME", "TMPDIR"):
                 (folder := self._scratch / name.lower()).mkdir()
                 variables[name] = str(folder)

@@ -11,6 +11,7 @@ from pathlib import Path
 from paceline.errors import PacelineError
 from paceline.settings import Settings
 from paceline_worker.doctor.checks import Check, CheckError
+from paceline_worker.images.toolbox import Toolbox
 from paceline_worker.runtime.policy import CodePolicy
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -38,6 +39,16 @@ def sandbox_checks(settings: Settings) -> list[Check]:
         return f"bubblewrap starts a sandbox with {network}."
 
     return [Check("sandbox", check, "Check bubblewrap and pasta.")] if settings.allow_user_code == "sandboxed" else []
+
+
+def image_checks(settings: Settings) -> list[Check]:
+    def check() -> str:
+        if fault := (tools := Toolbox(settings, CodePolicy(settings))).fault:
+            raise CheckError(f"This worker gets no job with an `image`, as {fault}.")
+        read_only = " Its files are read-only to a job, as the kernel allows no overlay in PACELINE_HOME."
+        return f"Apptainer runs an image.{'' if tools.is_writable else read_only}"
+
+    return [Check("images", check, "Check Apptainer.", required=False)] if settings.allow_user_code else []
 
 
 def check_space(folder: Path) -> str:

@@ -19,6 +19,7 @@ from paceline.plane import room
 from paceline.plane.interface import Assignment, ListedInput, Ticket
 from paceline.plane.room import shown_bytes
 from paceline.spec import ScriptSpec, WorkloadSpec
+from paceline.spec.image import IMAGE
 from paceline.spec.training.pretrained import BASE, BASE_FIELD
 from paceline.states import Outcome
 from paceline_worker.attempt.fetching import SAME_STORAGE, Fetcher
@@ -80,13 +81,23 @@ class Inputs:
         wanted = [self._find(role, reference) for role, reference in references.items()]
         self._wanted += wanted
         needs = {purpose: size for each in wanted for purpose, size in self._needs(each).items()}
-        self._await_room(needs | dict(beside))
+        self.await_room(needs | dict(beside))
         local = {}
         for each in wanted:
             with self._blaming(each):
                 local[each.role] = self._get(each)
             self._tell(each)
         return local
+
+    def lone_file(self, role: str, reference: str) -> tuple[str, ListedInput, Callable[[Path], None]]:
+        """For a dataset that is not kept as it is: its key in the cache, its listing, and what copies it to a path."""
+        wanted = self._find(role, reference)
+
+        def copy(path: Path) -> None:
+            with self._blaming(wanted):
+                wanted.remote.copy({wanted.remote.listing[0].name: path})
+
+        return wanted.key, wanted.remote.listed, copy
 
     def warn_of_changes(self) -> None:
         """For when the job has ended. Unless it streamed a folder, nothing else would notice a change meanwhile."""
@@ -132,7 +143,7 @@ class Inputs:
         is_copied = not (wanted.in_place or wanted.is_address)
         return room.needs_of(wanted.remote.field, listed.size, listed.decoded_bytes, is_copied, listed.is_streamed)
 
-    def _await_room(self, needs: dict[str, int]) -> None:
+    def await_room(self, needs: dict[str, int]) -> None:
         """What other attempts hold will come free. So the job waits for them, if that would be enough."""
         disk, total, mark = self._context.disk, sum(needs.values()), self._scratch / WAITING
         own = tuple(each.key for each in self._wanted)
@@ -184,7 +195,7 @@ class Inputs:
     def _get(self, wanted: _Wanted) -> LocalDataset:
         remote, in_place, listed = wanted.remote, wanted.in_place, wanted.remote.listed
         local = LocalDataset(name=listed.name, cache=self.decoding_cache(wanted.key))
-        if in_place and self._is_sandboxed:
+        if in_place and (self._is_sandboxed or getattr(self._spec, IMAGE, None)):
             local.mounts, local.hidden = in_place.mounts, in_place.hidden
         wants_folder = wanted.role not in ("code", BASE) and self._spec.reads_own_data
         if wanted.is_address:

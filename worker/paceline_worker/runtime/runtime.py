@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.network import Network
 from paceline_worker.runtime.sandbox import Sandbox
 from paceline_worker.runtime.view import Invocation, View
@@ -20,11 +21,13 @@ class Runtime(BaseModel):
     sandbox: Sandbox | None = None
     network: Network | None = None
     """None for the host's."""
+    image: Image | None = None
+    """No layer of `spawn`, as a script's keeper stays outside it: see `Image.enter`."""
 
     @property
     def is_confined(self) -> bool:
         """Whether its processes see only `view` of the service's and the users' files."""
-        return self.sandbox is not None
+        return bool(self.sandbox or self.image)
 
     def showing(self, readable: Iterable[Path] = (), writable: Iterable[Path] = ()) -> Self:
         more = {"readable": {*self.view.readable, *readable}, "writable": {*self.view.writable, *writable}}

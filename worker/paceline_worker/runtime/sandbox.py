@@ -36,6 +36,8 @@ class Sandbox(BaseModel):
     """The service's own files within that."""
     has_rdma: bool = False
     """No network namespace holds back what goes over InfiniBand."""
+    options: list[str] = []
+    """Further arguments for bubblewrap."""
 
     @classmethod
     def of(cls, settings: "Settings", has_rdma: bool) -> Self:
@@ -49,7 +51,7 @@ class Sandbox(BaseModel):
         return cls(system=shown, covered=covered, has_rdma=has_rdma)
 
     def wrap(self, call: Invocation, view: View) -> Invocation:
-        words = [*_ISOLATION, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        words = [*_ISOLATION, *self.options, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         words += [word for inside, outside in view.moved.items() for word in ("--bind", str(outside), str(inside))]
         words += [*_binds("--ro-bind-try", self.system), *_covering(self.covered)]
         if view.gpus:

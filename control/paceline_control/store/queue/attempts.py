@@ -98,9 +98,7 @@ class Claim:
                 if job.sweep:
                     one_at_a_time(session, f"image of {job.sweep}")
                 job.image_digest = _image_digest(session, job) or digest
-                lifecycle.add_event(
-                    session, job, "image", f"Its image is {job.spec.get('image')}, at {job.image_digest}."
-                )
+                lifecycle.add_event(session, job, "image", f"Its image is pinned to {job.image_digest}.")
             return job.image_digest
 
     def write(self, batch: int, records: Sequence[Record]) -> bool:

@@ -33,9 +33,20 @@ def start(spec: ScriptSpec, launch: Launch) -> "subprocess.Popen[bytes]":
     library, places = _library(launch), Places(spec, launch)
     runtime = launch.user.runtime.showing([library], [places.tree, places.output])
     runtime = runtime.reaching(launch.rendezvous.host, launch.rendezvous.port)  # for `paceline.job`
-    variables, own = _variables(spec, launch, library)
+    usual, own = _variables(spec, launch)
+    first = {
+        name: str(each) for name, each in {"PYTHONPATH": library, "PATH": library / "bin"}.items() if each.exists()
+    }
     chosen = spec.resume_command if spec.resume_command and has_checkpoint(launch) else spec.command
-    command = [sys.executable, "-I", "-S", keeper.__file__, *shell.words(chosen, own)]
+    if image := runtime.image:
+        view = runtime.showing([Path(paceline.__file__).parent, shell.STRICT]).view
+        words = shell.words(chosen, own, image.shell)
+        words = image.enter(words, image.startup(usual, own, first), view, places.work, bool(runtime.sandbox))
+        runtime, variables = runtime.showing([image.root], [image.folder]), image.host_variables
+    else:
+        words, variables = shell.words(chosen, own), usual | own
+        variables |= {name: os.pathsep.join(filter(None, [each, variables.get(name)])) for name, each in first.items()}
+    command = [sys.executable, "-I", "-S", keeper.__file__, *words]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return runtime.spawn(command, variables, places.work, bufsize=0, **pipes)
 
@@ -46,14 +57,15 @@ def _library(launch: Launch) -> Path:
     (library / "paceline").symlink_to(Path(paceline.__file__).parent)
     if launch.nodes == 1:
         shutil.copyfile(loopback.__file__, library / "sitecustomize.py")
+    if launch.nodes == 1 and (not (image := launch.user.runtime.image) or image.shell):
         (library / "bin").mkdir()
         (library / "bin/torchrun").write_text(_TORCHRUN)
         (library / "bin/torchrun").chmod(0o755)
     return library
 
 
-def _variables(spec: ScriptSpec, launch: Launch, library: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """All of the command's, and those that are the job's own."""
+def _variables(spec: ScriptSpec, launch: Launch) -> tuple[dict[str, str], dict[str, str]]:
+    """Those that any job on this worker has, and those that are the job's own."""
     meeting, places = launch.rendezvous, Places(spec, launch)
     ours: dict[str, object] = {
         "PACELINE_JOB": launch.job_id,
@@ -85,9 +97,4 @@ def _variables(spec: ScriptSpec, launch: Launch, library: Path) -> tuple[dict[st
         defaults["OMP_NUM_THREADS"] = str(launch.threads)
     own = {name: str(value) for name, value in ours.items()}
     own |= {name: shell.expanded(value, shell.of_paceline(own)) for name, value in spec.env.items()}
-    own |= launch.user.secrets
-    variables = defaults | launch.user.variables | own
-    for name, folder in {"PYTHONPATH": library, "PATH": library / "bin"}.items():
-        if folder.exists():
-            variables[name] = os.pathsep.join(filter(None, [str(folder), variables.get(name)]))
-    return variables, own
+    return defaults | launch.user.variables, own | launch.user.secrets

@@ -61,7 +61,8 @@ function totals(workers, pools) {
 function frame(worker, state, tool, ...content) {
   const drained = worker.draining && h("small", "It takes no new jobs, also after a restart.");
   const origin = worker.pool ? `from the pool ${worker.pool}` : worker.token && `joined with the token ${worker.token}`;
-  const about = [worker.platform, `${plural(worker.threads, "thread")} a device`, ...sizes(worker), origin];
+  const images = worker.runs_images && "runs images";
+  const about = [worker.platform, `${plural(worker.threads, "thread")} a device`, ...sizes(worker), images, origin];
   return h(
     "section.card.padded.stack",
     { "data-key": worker.id, "aria-label": worker.name },
