@@ -20,6 +20,7 @@ from paceline_trainers.data.loading import DataContext
 from paceline_trainers.engine import Ending, Group, Loop, Reporter, Splits, Trainer, TrainingError
 from paceline_trainers.engine.compile.kernels import KernelFolders
 from paceline_trainers.engine.decisions import EpochController
+from paceline_trainers.engine.deferred import deferring
 from paceline_trainers.engine.errors import advising_on_determinism
 from paceline_trainers.engine.loop import restoring_threads, use_threads
 from paceline_trainers.engine.optim.survey import survey_rates
@@ -79,7 +80,8 @@ def train_job(
     def build() -> Trainer:
         nonlocal told
         use_threads(most_threads)  # the first weights must not depend on whether a survey came before
-        trainer = family_of(spec).build(spec.trainer, data)
+        with deferring(spec.shard_weights and group.size > 1):
+            trainer = family_of(spec).build(spec.trainer, data)
         if warm and (account := warm.load_into(trainer, spec, data)) and not told:
             reporter.event("warm_start", account)
         if group.device.type == "cpu" and not resume:

@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
-import safetensors.torch
 from torch import nn
 
-from paceline.formats.checkpoint import WEIGHTS, CheckpointError
+from paceline.formats.checkpoint import CheckpointError
 from paceline.spec import JobSpec
 from paceline.spec.training.networks import AutoNetwork, CustomNetwork, TabularSpec
 from paceline_trainers.data.description import Description, some
 from paceline_trainers.data.targets import Target
 from paceline_trainers.engine import Trainer, TrainingError
-from paceline_trainers.engine.checkpoints import weights_of
+from paceline_trainers.engine.checkpoints import stored_weights, weights_of
 from paceline_trainers.engine.parts import plain_key
 from paceline_trainers.families.family import family_of
 from paceline_trainers.families.supervised.thresholds import THRESHOLD
@@ -64,7 +63,7 @@ class WarmWeights(StoredModel):
 
     def load_into(self, trainer: Trainer, spec: JobSpec, data: Description) -> str:
         """Copy each weight that has the same name and shape, and say what was and was not."""
-        stored, live = safetensors.torch.load_file(self._folder / WEIGHTS), weights_of(trainer.parts)
+        stored, live = stored_weights(self._folder), weights_of(trainer.parts)
         live.pop(f"model.{THRESHOLD}", None)  # which is this job's own to set
         if self.data.base or data.base:
             self._check_base(data, [key for key in stored if key not in live and key != f"model.{THRESHOLD}"])

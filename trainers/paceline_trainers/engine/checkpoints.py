@@ -5,23 +5,42 @@ import platform
 import shutil
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import KeyPath, keystr, tree_leaves, tree_map_with_path
 
 from paceline import __version__
-from paceline.formats.checkpoint import MANIFEST, STATE, WEIGHTS, CheckpointError, Manifest, StoredFile
+from paceline.formats.checkpoint import (
+    COMMON_WEIGHTS,
+    FORMAT_VERSION,
+    MANIFEST,
+    STATE,
+    WEIGHTS,
+    CheckpointError,
+    Manifest,
+    Sharding,
+    StoredFile,
+    read_manifest,
+    rows_of,
+)
+from paceline_trainers.engine.deferred import Deferred, Span, read_rows
 from paceline_trainers.engine.distributed.group import Group
+from paceline_trainers.engine.distributed.slices import is_sliced, local, own_part
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.parts import Part, plain_key
 from paceline_trainers.engine.reporting.metrics import diverged
 from paceline_trainers.engine.reporting.reporter import Reporter, Saved
+from paceline_trainers.engine.tensor_files import read_tensors
 
 _OLD_KEYS = {"tally": "accumulator", "pace": "progress", "scoring": "evaluator"}
+_LISTING_BYTES = 512
+"""Enough for the names, sizes and hashes of one rank's shards."""
 
 
 class DiskError(Exception):
@@ -38,30 +57,78 @@ def weights_of(parts: Mapping[str, Part]) -> dict[str, Tensor]:
     }
 
 
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """All of them, in memory."""
+    return {key: read_rows(each) for key, each in stored_weights(folder).items()}
+
+
+def stored_weights(folder: Path) -> dict[str, Tensor]:
+    """They are deferred, and whole, however many ranks wrote them."""
+    manifest = read_manifest(folder, needed=())
+    if not (sharding := manifest.sharding):
+        return read_tensors(folder / WEIGHTS)
+    shards = _StoredShards(folder, sharding, "weights")
+    likes = {key: torch.empty(shape, device="meta") for key, shape in (manifest.shapes or {}).items()}
+    return read_tensors(folder / COMMON_WEIGHTS) | {key: shards.joined(key, like) for key, like in likes.items()}
+
+
 def load_weights(parts: Mapping[str, Part], folder: Path) -> None:
-    stored = safetensors.torch.load_file(folder / WEIGHTS)
-    live = weights_of(parts)
+    """A sharded weight reads only this rank's rows, and a deferred one reads nothing yet."""
+    stored, live = stored_weights(folder), weights_of(parts)
     if {key: each.shape for key, each in stored.items()} != {key: each.shape for key, each in live.items()}:
-        raise CheckpointError(f"{folder / WEIGHTS} holds the weights of another network")
+        raise CheckpointError(f"{folder} holds the weights of another network")
     for key, tensor in live.items():
-        tensor.copy_(stored[key])
+        local(tensor).copy_(own_part(stored[key], tensor))
 
 
-def load_state(folder: Path) -> dict[str, Any]:
-    """In today's form, whichever release wrote it."""
-    stored = torch.load(folder / STATE, map_location="cpu", weights_only=True)
+def load_state(folder: Path, whole: bool = True) -> dict[str, Any]:
+    """In today's form, whichever release wrote it. Unless `whole`, take a large tensor's rows with `own_part`."""
+    stored = torch.load(folder / STATE, map_location="cpu", weights_only=True, mmap=not whole)
+    if sharding := read_manifest(folder, needed=()).sharding:
+        shards = _StoredShards(folder, sharding, "state")
+
+        def found(path: KeyPath, leaf: object) -> object:
+            if not (isinstance(leaf, Tensor) and leaf.is_meta):
+                return leaf
+            joined = shards.joined(keystr(path), leaf)
+            return read_rows(joined) if whole else joined
+
+        stored = tree_map_with_path(found, stored)
     state = {_OLD_KEYS.get(key, key): value for key, value in stored.items()}
     state["evaluator"].setdefault("notices", {})
     return state
 
 
+class _StoredShards:
+    """Opens a rank's file only when its rows are read, as a worker fetches no others."""
+
+    def __init__(self, folder: Path, sharding: Sharding, kind: Literal["weights", "state"]) -> None:
+        self._folder, self._sharding = folder, sharding
+        self._tensors_of = cache(lambda rank: read_tensors(folder / sharding.files_of(rank)[kind == "state"]))
+
+    def joined(self, key: str, like: Tensor) -> Tensor:
+        def read(rows: Span) -> Tensor:
+            start, stop, _ = (rows if isinstance(rows, slice) else slice(None)).indices(len(like))
+            joined = torch.empty(like[rows].shape, dtype=like.dtype)
+            for rank in self._sharding.holders(len(like), slice(start, stop)):
+                held, piece = rows_of(rank, self._sharding.ranks, len(like)), self._tensors_of(rank).get(key)
+                if piece is None or piece.shape != like[held].shape:
+                    raise CheckpointError(f"{self._folder} is damaged: its shard {rank} lacks rows of {key}")
+                first, last = max(start, held.start), min(stop, held.stop)
+                joined[first - start : last - start] = read_rows(piece, slice(first - held.start, last - held.start))
+            return joined
+
+        return Deferred(like, read)
+
+
 def check_weights(parts: Mapping[str, Part], group: Group, step: int) -> None:
-    """Fail, on every rank, if the weights are not finite or are not the same on all."""
+    """Fail, on every rank, if the weights are not finite, or if those that are not sharded differ among the ranks."""
     named = ((part, *each) for part in parts.values() for each in part.module.named_parameters())
     parameters = [parameter.detach() for part, key, parameter in named if key not in part.omitted]
+    held = [torch.zeros(1, device=group.device), *map(local, parameters)]
     # Each of these reads the weights once, and allocates nothing. A NaN becomes the lowest and the highest.
-    finite = torch.stack([bound for each in parameters if each.numel() for bound in each.aminmax()]).isfinite().all()
-    compared = parameters if group.size > 1 else []
+    finite = torch.stack([bound for each in held if each.numel() for bound in each.aminmax()]).isfinite().all()
+    compared = [each for each in parameters if group.size > 1 and not is_sliced(each)]
     sums = [parameter.float().view(torch.int32).sum(dtype=torch.int32).long() for parameter in compared]
     by_rank = group.gather(torch.stack([finite.long(), *sums])).cpu()
     if not by_rank[:, 0].all():
@@ -91,6 +158,10 @@ class _Staging:
         """Contiguous and apart from the others, as safetensors takes no strided or tied tensors."""
         return self._copy(tensor, _as_stored(tensor))
 
+    def dense(self, tensor: Tensor) -> Tensor:
+        """The same, in its own type."""
+        return self._copy(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
     def state(self, value: object) -> object:
         if isinstance(value, Tensor):
             dense = value.layout is torch.strided
@@ -116,31 +187,72 @@ def _as_stored(weight: Tensor) -> Tensor:
     return torch.empty(weight.shape, dtype=torch.float32 if weight.is_floating_point() else weight.dtype, device="meta")
 
 
+@dataclass
+class _Contents:
+    """What one rank writes."""
+
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    state: Any = None
+    """It has a tensor on the meta device in the place of each that is sharded."""
+    own_weights: dict[str, Tensor] = field(default_factory=dict)
+    own_state: dict[str, Tensor] = field(default_factory=dict)
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    rows: set[int] = field(default_factory=set)
+
+
 class CheckpointWriter:
     """Copies a checkpoint's tensors at once, and writes them while training goes on. One at a time."""
 
     def __init__(
-        self, reporter: Reporter, spec: dict[str, Any], data: dict[str, Any], copies: Mapping[str, Path]
+        self,
+        reporter: Reporter,
+        spec: dict[str, Any],
+        data: dict[str, Any],
+        copies: Mapping[str, Path],
+        group: Group | None = None,
     ) -> None:
-        """`copies` are files that each checkpoint carries, by their names there."""
+        """`copies` are files that each checkpoint carries, by their names there.
+
+        With the `group` over which the weights are sharded, every rank has a writer, and makes the same calls.
+        """
         self._reporter = reporter
         self._spec = spec
         self._data = data
         self._copies = copies
+        self._rank, self._ranks = (group.rank, group.size) if group else (0, 0)
+        self._gather = group.aside() if group else None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._staging = _Staging()
 
     def reserve(self, parts: Mapping[str, Part], state: object) -> None:
         """Allocate the first checkpoint's memory in the background, as that takes far longer than the copy."""
-        tensors = [each for each in tree_leaves(state) if isinstance(each, Tensor) and each.layout is torch.strided]
-        self._writing = self._thread.submit(self._staging.preallocate, weights_of(parts).values(), tensors)
+        tensors = [
+            local(each) for each in tree_leaves(state) if isinstance(each, Tensor) and each.layout is torch.strided
+        ]
+        weights = list(map(local, weights_of(parts).values()))
+        self._writing = self._thread.submit(self._staging.preallocate, weights, tensors)
 
     def save(self, saved: Saved, parts: Mapping[str, Part], state: dict[str, Any]) -> None:
         self.wait()
         self._staging.begin()
-        weights = {key: self._staging.weight(tensor) for key, tensor in weights_of(parts).items()}
-        self._writing = self._thread.submit(self._write, saved, weights, tree_map(self._staging.state, state))
+        staging, contents = self._staging, _Contents()
+
+        def copied(path: KeyPath, leaf: object) -> object:
+            if not is_sliced(leaf):
+                return None if self._rank else staging.state(leaf)
+            contents.own_state[keystr(path)] = staging.dense(local(leaf))
+            contents.rows.add(len(leaf))
+            return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+
+        for key, tensor in weights_of(parts).items():
+            if is_sliced(tensor):
+                contents.own_weights[key], contents.shapes[key] = staging.weight(local(tensor)), list(tensor.shape)
+                contents.rows.add(len(tensor))
+            elif not self._rank:
+                contents.weights[key] = staging.weight(tensor)
+        contents.state = tree_map_with_path(copied, state)
+        self._writing = self._thread.submit(self._write, saved, contents)
 
     def wait(self) -> None:
         """Wait for the checkpoint that is being written, and raise its error if it has one."""
@@ -151,30 +263,68 @@ class CheckpointWriter:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _write(self, saved: Saved, weights: dict[str, Tensor], state: dict[str, Any]) -> None:
-        draft = saved.folder.with_suffix(".draft")
+    def _write(self, saved: Saved, contents: _Contents) -> None:
+        sharding = Sharding(ranks=self._ranks, rows=sorted(contents.rows)) if self._ranks else None
+        # Ranks share a folder, so none can rename it. Its manifest comes last, and says that it is whole.
+        folder = saved.folder if sharding else saved.folder.with_suffix(".draft")
         try:
-            draft.mkdir(parents=True, exist_ok=True)
-            safetensors.torch.save_file(weights, draft / WEIGHTS)
-            torch.save(state, draft / STATE)
-            for name, path in self._copies.items():
-                (draft / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, draft / name)
-            manifest = Manifest(
-                spec=self._spec,
-                epoch=saved.epoch,
-                step=saved.step,
-                metrics=saved.metrics,
-                data=self._data,
-                versions={"paceline": __version__, "torch": torch.__version__, "python": platform.python_version()},
-                files={name: StoredFile.of(draft / name) for name in (WEIGHTS, STATE, *self._copies)},
-            )
-            (draft / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=1, allow_nan=False) + "\n")
-            shutil.rmtree(saved.folder, ignore_errors=True)
-            draft.rename(saved.folder)
+            (folder / COMMON_WEIGHTS if sharding else folder / WEIGHTS).parent.mkdir(parents=True, exist_ok=True)
+            files = {} if self._rank else self._write_common(folder, contents)
+            files |= self._write_shards(folder, contents, sharding) if sharding else {}
+            if not self._rank:
+                self._write_manifest(folder, saved, files, sharding, contents.shapes)
+                files[MANIFEST] = StoredFile.of(folder / MANIFEST)
+            if not sharding:
+                shutil.rmtree(saved.folder, ignore_errors=True)
+                folder.rename(saved.folder)
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:  # torch.save raises RuntimeError
-            free = shutil.disk_usage(next(path for path in draft.parents if path.exists())).free
-            shutil.rmtree(draft, ignore_errors=True)
+            free = shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
+            if not sharding:
+                shutil.rmtree(folder, ignore_errors=True)
             cause = "the worker's disk is full" if free < 1 << 20 else str(error).splitlines()[0]
             raise DiskError(f"the checkpoint at step {saved.step} could not be written: {cause}") from error
-        self._reporter.checkpoint(saved)
+        self._reporter.checkpoint(replace(saved, files=files, sharding=sharding))
+
+    def _write_common(self, folder: Path, contents: _Contents) -> dict[str, StoredFile]:
+        weights = COMMON_WEIGHTS if self._ranks else WEIGHTS
+        safetensors.torch.save_file(contents.weights, folder / weights)
+        torch.save(contents.state, folder / STATE)
+        for name, path in self._copies.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        return {name: StoredFile.of(folder / name) for name in (weights, STATE, *self._copies)}
+
+    def _write_shards(self, folder: Path, contents: _Contents, sharding: Sharding) -> dict[str, StoredFile]:
+        """Returns every rank's files, once all have been written."""
+        assert self._gather
+        own = {}
+        for name, tensors in zip(
+            sharding.files_of(self._rank), (contents.own_weights, contents.own_state), strict=True
+        ):
+            safetensors.torch.save_file(tensors, folder / name)
+            own[name] = StoredFile.of(folder / name).model_dump()
+        told = self._gather(torch.tensor(list(json.dumps(own).encode().ljust(_LISTING_BYTES)), dtype=torch.uint8))
+        return {name: StoredFile(**file) for each in told for name, file in json.loads(bytes(each.numpy())).items()}
+
+    def _write_manifest(
+        self,
+        folder: Path,
+        saved: Saved,
+        files: dict[str, StoredFile],
+        sharding: Sharding | None,
+        shapes: dict[str, list[int]],
+    ) -> None:
+        manifest = Manifest(
+            format_version=FORMAT_VERSION if sharding else 1,
+            spec=self._spec,
+            epoch=saved.epoch,
+            step=saved.step,
+            metrics=saved.metrics,
+            data=self._data,
+            versions={"paceline": __version__, "torch": torch.__version__, "python": platform.python_version()},
+            files=files,
+            sharding=sharding,
+            shapes=shapes,
+        )
+        fields = manifest.model_dump(exclude=None if sharding else {"sharding", "shapes"})
+        (folder / MANIFEST).write_text(json.dumps(fields, indent=1, allow_nan=False) + "\n")

@@ -12,6 +12,7 @@ from torch import nn
 
 from paceline.errors import PacelineError
 from paceline_trainers.data.pretrained import PretrainedBase
+from paceline_trainers.engine.deferred import materialize
 
 LARGE_PARAMETERS = 500_000_000
 """Beside the embeddings. Models of this size are published and served in bf16."""
@@ -54,6 +55,7 @@ class Seat:
             if not isinstance(module, nn.modules.batchnorm._BatchNorm):
                 for weight in module.parameters(recurse=False):
                     weight.data = weight.data.bfloat16()
+        materialize([*modules.parameters(), *modules.buffers()], self.device)
         modules.to(self.device)
 
     @contextmanager

@@ -1,15 +1,21 @@
 """Builds a base model for a task, and decides which of its weights train: all, the head's, or those of LoRA."""
 
+import copy
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from paceline.formats.pretrained import is_model
+from paceline.formats.checkpoint import WEIGHTS, CheckpointError
+from paceline.formats.pretrained import INDEX, is_model
 from paceline.spec.training.pretrained import PretrainedSpec
 from paceline_trainers.data.description import some
 from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.engine import Part
+from paceline_trainers.engine.deferred import DEFERRING, Deferred, Span, materialize
+from paceline_trainers.engine.tensor_files import read_tensors
 from paceline_trainers.pretrained.lora import add_lora, holds_experts, merge_lora
 from paceline_trainers.pretrained.reading import LOCAL_AND_SAFE, explained, refusal
 
@@ -39,13 +45,22 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def load_model(base: PretrainedBase, auto: Any, config: Any) -> Any:
-    """Weights that train are in fp32. With `base.half`, frozen ones are in bf16."""
+    """Weights that train are in fp32. With `base.half`, frozen ones are in bf16.
+
+    Weights are deferred within `deferring`, or if a checkpoint is about to replace them all. The head's never are.
+    """
+    head = tuple(f"{name}." for name in base.head)
+    has_weights = is_model([each.name for each in base.folder.iterdir()])  # or else a checkpoint has all of them
     with explained(base, "weights"):
-        if not is_model([each.name for each in base.folder.iterdir()]):  # a checkpoint has all of them
-            return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        weights = None
+        if DEFERRING.get() or not has_weights:
+            outlined = outline(base, auto, copy.deepcopy(config))
+            auto, config = type(outlined), outlined.config  # an Auto class takes only a folder
+            weights = _deferred_weights(base.folder) if has_weights else _blanks(outlined, head)
         model, found = auto.from_pretrained(
-            base.folder,
+            base.folder if weights is None else None,
             config=config,
+            state_dict=weights,
             dtype=torch.bfloat16 if base.half and base.needed else torch.float32,
             use_safetensors=True,
             use_kernels=False,
@@ -53,13 +68,33 @@ def load_model(base: PretrainedBase, auto: Any, config: Any) -> Any:
             output_loading_info=True,
             **LOCAL_AND_SAFE,
         )
-    head = tuple(f"{name}." for name in base.head)
     unfilled = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     if random := sorted(key for key in unfilled if not key.startswith(head) and "num_batches_tracked" not in key):
         raise refusal(base, f"lacks weights that {type(model).__name__} needs, or has other shapes: {some(random)}")
+    if not has_weights:
+        model._weight_conversions = None  # as none was needed, an export would keep transformers' inner names
+        return model
+    materialize(model.buffers())
     for name in base.head:
+        materialize(model.get_submodule(name).parameters())
         model.get_submodule(name).float()
     return model
+
+
+def _deferred_weights(folder: Path) -> dict[str, Tensor]:
+    index = folder / INDEX
+    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [WEIGHTS]
+    return {key: each for name in names for key, each in read_tensors(folder / name).items()}
+
+
+def _blanks(outlined: Any, head: tuple[str, ...]) -> dict[str, Tensor]:
+    def unfilled(_: Span) -> Tensor:
+        raise CheckpointError("the checkpoint lacks some of its model's weights")
+
+    untied = dict([*outlined.named_parameters(), *outlined.named_buffers()]).keys() & outlined.state_dict().keys()
+    return {
+        key: Deferred(outlined.get_parameter_or_buffer(key), unfilled) for key in untied if not key.startswith(head)
+    }
 
 
 def router_weight(model: Any) -> float:

@@ -45,7 +45,7 @@ class Group:
         """Meet the other ranks. Rank 0 serves the rendezvous, on the listening socket `listener` if given."""
         self.timeout_seconds, timeout = timeout_seconds, timedelta(seconds=timeout_seconds)
         nccl = self.device.type == "cuda" and not shares_gpu  # it refuses two ranks on one GPU
-        with self._talking():
+        with self.talking():
             store = dist.TCPStore(  # type: ignore[attr-defined]
                 host, port, self.size, self.rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener
             )
@@ -93,6 +93,21 @@ class Group:
         self.sum(stacked)
         return stacked
 
+    def aside(self) -> Callable[[Tensor], Tensor]:
+        """A `gather` of CPU tensors for another thread, on connections of its own. Every rank must call this."""
+        with self.talking():
+            ranks = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # another rank's disk may be slow
+
+        def gather(tensor: Tensor) -> Tensor:
+            stacked = tensor.new_empty(self.size, *tensor.shape)
+            try:
+                dist.all_gather(list(stacked), tensor, group=ranks)
+            except RuntimeError as error:
+                raise PeerLostError(str(error)) from error
+            return stacked
+
+        return gather
+
     def finish(self) -> None:
         """Wait until every rank has all that was sent to it. NCCL only queues a send, and an exit would drop it."""
         if self.device.type == "cuda":
@@ -101,11 +116,11 @@ class Group:
 
     def _collective(self, call: Callable[[], object]) -> None:
         if self.size > 1:
-            with self._talking():
+            with self.talking():
                 call()
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def talking(self) -> Iterator[None]:
         start = time.perf_counter()
         try:
             yield

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
+from paceline.formats.checkpoint import rows_of as rows_of
 from paceline_trainers.engine.distributed.group import Group
 
 if TYPE_CHECKING:  # importing it takes a second, which a job that is not sharded should not pay
@@ -14,12 +15,6 @@ if TYPE_CHECKING:  # importing it takes a second, which a job that is not sharde
 
 def is_sliced(value: object) -> TypeGuard["DTensor"]:
     return hasattr(value, "_local_tensor")
-
-
-def rows_of(rank: int, ranks: int, rows: int) -> slice:
-    """As FSDP cuts along dimension 0. The last ranks may get fewer rows, or none."""
-    each = math.ceil(rows / ranks)
-    return slice(min(rank * each, rows), min((rank + 1) * each, rows))
 
 
 def own_rows(tensor: "DTensor") -> slice:
@@ -41,7 +36,7 @@ def cut_like(part: Tensor, like: Tensor) -> Tensor:
     """The reverse of `local`."""
     if not is_sliced(like):
         return part
-    return type(like).from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return type(like)(part, like._spec, requires_grad=False)
 
 
 def joined(tensor: Tensor, group: Group) -> Tensor:

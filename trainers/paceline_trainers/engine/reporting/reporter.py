@@ -1,10 +1,11 @@
 """The callbacks by which the engine reports what happens, and asks whether it should stop."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paceline.formats.checkpoint import Sharding, StoredFile
 from paceline.formats.figures import Figure
 from paceline.spec import BestSpec
 from paceline.spec.decisions import Decisions
@@ -26,7 +27,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Saved:
-    """A whole checkpoint on the local disk."""
+    """A checkpoint on the local disk. Of a sharded one, `folder` has the files of the ranks that share it."""
 
     folder: Path
     epoch: int
@@ -37,10 +38,13 @@ class Saved:
     metrics: dict[str, float | None]
     best: BestSpec | None = None
     """The metric among those by which it was judged, with its mode."""
+    files: Mapping[str, StoredFile] = field(default_factory=dict)
+    """On rank 0, all of them; on the other ranks, every rank's shards."""
+    sharding: Sharding | None = None
 
 
 class Reporter:
-    """This base class ignores everything. Every rank makes the same calls, but only rank 0 reports checkpoints."""
+    """This base class ignores everything. Every rank makes the same calls, except `checkpoint`."""
 
     def stop_requested(self) -> bool:
         """Asked at each update. If it is true on any rank, all ranks save a checkpoint and stop."""
@@ -80,7 +84,10 @@ class Reporter:
         """An epoch's metrics. A value that is not finite is None."""
 
     def checkpoint(self, saved: Saved) -> None:
-        """Called from another thread, after the metrics of every epoch that the checkpoint covers."""
+        """Called from another thread, after the metrics of every epoch that the checkpoint covers.
+
+        Only on rank 0, unless it is sharded. Then it is called on every rank, once all have written their shards.
+        """
 
 
 def describe_scores(values: Mapping[str, float | None]) -> str:
