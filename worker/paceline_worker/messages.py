@@ -65,10 +65,12 @@ class ShardOfCheckpoint(BaseModel):
     """
 
     serial: Step
-    untouched: list[str]
+    untouched: list[str] = []
     """The files that are as the attempt found them. Another worker's change to one of them counts."""
     by_hash: bool = False
     """Its folder has the files under their hashes, and not under their names."""
+    of_ranks: bool = False
+    """It has all that this worker's ranks wrote of a trainer's checkpoint, and no other worker has those files."""
 
 
 class CheckpointReport(Message):

@@ -24,3 +24,14 @@ def surplus(checkpoints: Sequence[Kept], keep_last: int) -> list[Kept]:
     """Nor is the furthest let go of, which is an earlier one if a script has started again from its beginning."""
     best, furthest = best_of(checkpoints), max(reversed(checkpoints), key=lambda each: each.step, default=None)
     return [each for each in checkpoints[:-keep_last] if each is not best and each is not furthest]
+
+
+def surplus_of_shards(waiting: Sequence[Kept], serials: Sequence[int], keep_last: int) -> list[Kept]:
+    """Of the shards that wait on one worker, with their checkpoints' numbers. The best and the latest stay.
+
+    A checkpoint needs every worker's shard. So those stay whose numbers the highest power of two divides, and workers
+    that are behind by different amounts still store some of the same.
+    """
+    best = best_of(waiting)
+    others = [(serial & -serial, serial, at) for at, serial in enumerate(serials[:-1]) if waiting[at] is not best]
+    return [waiting[at] for *_, at in sorted(others)[: -max(1, keep_last - 1)]]

@@ -5,12 +5,13 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from paceline.errors import MissingObjectError
-from paceline.formats.checkpoint import StoredFile
-from paceline.plane.interface import ControlPlane, Json, ListedCheckpoint, ListedInput, Ticket
+from paceline.formats.checkpoint import Sharding, StoredFile
+from paceline.plane.interface import Assignment, ControlPlane, Json, ListedCheckpoint, ListedInput, Ticket
 from paceline.plane.records import Damaged
 from paceline.retries import retry
 from paceline.states import Outcome
@@ -20,6 +21,16 @@ from paceline_worker.status import EndedEarlyError
 
 _MOST_NAMED = 5
 SAME_STORAGE = "do all processes have the same PACELINE_STORAGE_URL?"
+
+
+def needed_of(checkpoint: ListedCheckpoint, assignment: Assignment) -> ListedCheckpoint:
+    """Without the shards that have no rows for this worker's ranks."""
+    if not (assignment.nodes > 1 and assignment.spec.get("shard_weights") and "sharding" in checkpoint.details):
+        return checkpoint
+    sharding = Sharding.model_validate(checkpoint.details["sharding"])
+    ranks = range(assignment.first_rank, assignment.first_rank + len(assignment.devices))
+    others = sharding.files_beside(sharding.read_by(ranks, assignment.ranks))
+    return replace(checkpoint, files={name: file for name, file in checkpoint.files.items() if name not in others})
 
 
 class Fetcher:
@@ -53,8 +64,12 @@ class Fetcher:
         return found
 
     def exactly(self, checkpoint: ListedCheckpoint, folder: Path) -> None:
-        if any(self._checkpoint(None, checkpoint.files, folder).values()):
-            message = f"a worker could not fetch the checkpoint at step {checkpoint.step}; {SAME_STORAGE}"
+        states = self._checkpoint(None, checkpoint.files, folder)
+        if wrong := _told(states):
+            cause = SAME_STORAGE
+            if "sharding" in checkpoint.details and not all(states.values()):  # no other worker checks its shards
+                self._outbox.record(Damaged(checkpoint=checkpoint.id, cause=(cause := wrong)))
+            message = f"a worker could not fetch the checkpoint at step {checkpoint.step}; {cause}"
             raise EndedEarlyError(Outcome.LOST, message)
 
     def warm_start(self, field: str, source: ListedInput, folder: Path) -> None:

@@ -36,7 +36,7 @@ from paceline.plane.records import (
     StoredShard,
     StoredStep,
 )
-from paceline.plane.retention import surplus
+from paceline.plane.retention import surplus, surplus_of_shards
 from paceline.retries import retry
 from paceline_worker.attempt import packs
 from paceline_worker.attempt.leaks import SecretFinder
@@ -158,7 +158,10 @@ class Outbox:
                     self._changed.notify_all()
 
     def _surplus(self, keep_last: int) -> list[CheckpointReport]:
-        return [] if self._shares_checkpoints else surplus(self._uploads, keep_last)
+        if not self._shares_checkpoints:
+            return surplus(self._uploads, keep_last)
+        serials = [each.shard.serial for each in self._uploads if each.shard and each.shard.of_ranks]
+        return surplus_of_shards(self._uploads, serials, keep_last) if len(serials) == len(self._uploads) else []
 
     @property
     def _shares_checkpoints(self) -> bool:
@@ -274,7 +277,7 @@ class Outbox:
             node=node,
             shards=self._assignment.nodes if shard else 1,
             fields=fields | {"untouched": shard.untouched if shard else []},
-            if_changed=bool(shard),
+            if_changed=bool(shard and not shard.of_ranks),
             upload_seconds=time.monotonic() - began,
         )
         self.record(record)
@@ -284,7 +287,7 @@ class Outbox:
     def _store_new_files(self, upload: CheckpointReport, save: str) -> None:
         names = {file.sha256: name for name, file in upload.files.items()}
         sizes = {sha256: upload.files[name].size for sha256, name in names.items()}
-        at_hand = not upload.shard or upload.shard.by_hash
+        at_hand = not upload.shard or upload.shard.by_hash or upload.shard.of_ranks
         places = packs.still_useful(self._places, sizes) if at_hand else dict(self._places)
         objects = list(packs.objects({sha256: size for sha256, size in sizes.items() if sha256 not in places}))
 

@@ -18,7 +18,7 @@ from paceline.spec.decisions import Decision
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
 from paceline.states import Outcome
 from paceline_worker.attempt.environment import EnvironmentBuilder
-from paceline_worker.attempt.fetching import Fetcher
+from paceline_worker.attempt.fetching import Fetcher, needed_of
 from paceline_worker.attempt.monitor import TICK_SECONDS
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.pretrained import BaseStocker
@@ -51,6 +51,7 @@ class Preparation:
         self._context, self._ticket, self._assignment, self._spec = context, ticket, assignment, spec
         self._outbox, self._check, self._held = outbox, check, held
         self._settings = context.settings
+        self._checkpoints = [needed_of(each, assignment) for each in assignment.checkpoints]
         self._fetcher = Fetcher(context.plane, ticket, outbox, check)
         self.inputs = Inputs(context, ticket, assignment, spec, outbox, check, held, scratch)
         self._environment = EnvironmentBuilder(context, assignment, spec, self.inputs.owner_key, held, scratch)
@@ -112,7 +113,7 @@ class Preparation:
     def _lead(self, address: str, scratch: Path) -> Rendezvous:
         """Choose the checkpoint, the packages' versions and the place to meet, and tell the other workers."""
         self._stock_base(scratch)
-        checkpoint = self._fetcher.newest_whole(self._assignment.checkpoints, scratch / "resume")
+        checkpoint = self._fetcher.newest_whole(self._checkpoints, scratch / "resume")
         pins = self._install(self._assignment.pins, scratch)
         if pins and pins != self._assignment.pins:
             self._outbox.record(Pinned(pins=pins))
@@ -149,7 +150,7 @@ class Preparation:
             self._check()
             time.sleep(TICK_SECONDS)
         rendezvous = Rendezvous(**published)
-        for checkpoint in self._assignment.checkpoints:
+        for checkpoint in self._checkpoints:
             if checkpoint.id == rendezvous.checkpoint:
                 self._fetcher.exactly(checkpoint, scratch / "resume")
         self._install(rendezvous.pins, scratch)
@@ -157,7 +158,7 @@ class Preparation:
 
     def _datasets(self) -> dict[str, LocalDataset]:
         """Those that the spec names. The disk must also take the checkpoint that the job resumes from, and the next."""
-        named, stored = self._spec.uploads(), self._assignment.checkpoints
+        named, stored = self._spec.uploads(), self._checkpoints
         builtin = {
             role: LocalDataset(name=name, cache=self.inputs.decoding_cache(name.replace(":", "-")))
             for role, name in named.items()

@@ -1,5 +1,6 @@
 """The training workload within a rank: it joins the other ranks, runs the engine, and passes on its reports."""
 
+import itertools
 import os
 import time
 import traceback
@@ -9,7 +10,6 @@ from typing import Any
 
 import torch
 
-from paceline.formats.checkpoint import MANIFEST, StoredFile, read_manifest
 from paceline.formats.figures import Figure, stem_of
 from paceline.spec import JobSpec
 from paceline.spec.decisions import Decisions, laid_over
@@ -40,6 +40,7 @@ class ChannelReporter(Reporter):
         self._first = rank.number == 0
         self._pause_at = rank.launch.pause_at
         self._alive_at = 0.0
+        self._serials = itertools.count(1)
 
     def stop_requested(self) -> bool:
         return self._channel.stop_requested
@@ -93,13 +94,20 @@ class ChannelReporter(Reporter):
             print(describe_epoch(epoch, step, seconds, values))
 
     def checkpoint(self, saved: Saved) -> None:
+        """Each worker's first rank reports what all of that worker's ranks wrote."""
+        neighbours = self._rank.launch.devices
+        if self._rank.number != min(neighbours):
+            return
         fields = asdict(saved)
-        files = read_manifest(saved.folder, needed=()).files | {MANIFEST: StoredFile.of(saved.folder / MANIFEST)}
         details = {
             "steps_per_epoch": fields.pop("steps_per_epoch"),
             "best": (best := fields.pop("best")) and best.model_dump(),
         }
-        self._send(messages.CheckpointReport(**fields, files=files, details=details))
+        if sharding := fields.pop("sharding"):
+            details["sharding"], elsewhere = sharding.model_dump(), sharding.files_beside(neighbours)
+            fields["files"] = {name: file for name, file in saved.files.items() if name not in elsewhere}
+            fields["shard"] = messages.ShardOfCheckpoint(serial=next(self._serials), of_ranks=True)
+        self._channel.send(messages.CheckpointReport(**fields, details=details))
 
 
 def location_of(launch: Launch, role: str) -> Location:

@@ -4,6 +4,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
+from paceline.formats.checkpoint import files_for
 from paceline.spec import SpecError
 from paceline.spec.training.pretrained import BASE_FIELD
 from paceline.spec.workload import SourceJob, WarmStartSpec
@@ -54,9 +55,10 @@ def _from_its_job(session: Session, spec: WarmStartSpec, owner: str) -> tuple[Js
     except NotFoundError as error:
         raise SpecError({f"{spec.field}.{field}": f"{error}{_BY_ID if field == 'job' else ''}"}) from None
     spec.checkpoint = found.id
-    if missing := [name for name in spec.needed_files if name not in found.files]:
+    needed = files_for(spec.needed_files, found.files)
+    if missing := [name for name in needed if name not in found.files]:
         raise SpecError({f"{spec.field}.checkpoint": f"has no {missing[0]} to start from"})
-    files = found.files if spec.is_input else {name: found.files[name] for name in spec.needed_files}
+    files = found.files if spec.is_input else {name: found.files[name] for name in needed}
     if private := privacy.withheld(job, files, owner):
         raise SpecError({f"{spec.field}.checkpoint": privacy.refusal(job, min(private.values()))})
     network = spec_of(session, job).base_model()
