@@ -37,6 +37,7 @@ _INSTALL = {
     "pasta": "apt-get install passt",
     **dict.fromkeys(("sbatch", "scancel", "scontrol", "sinfo", "squeue"), "apt-get install slurm-client"),
     "munged": "apt-get install munge",
+    "apptainer": _FROM_CONDA,
     "etcd": _FROM_CONDA,
     "kube-apiserver": _FROM_CONDA,
     "weed": _FROM_CONDA,
