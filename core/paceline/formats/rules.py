@@ -1,6 +1,6 @@
 """The versions of the rules by which data is read and prepared. A job and its model keep those that they began with."""
 
-RULES = 4
+RULES = 5
 """Today's. Release 0.1.0 had version 1, 0.2.0 had version 2, and 0.3.0 had version 3."""
 
 
@@ -24,3 +24,5 @@ class Since:
     EXACT_POSITIONS = 3  # a deterministic backward pass through resized position embeddings, on a CPU too
 
     SHARDS = 4  # one tar may be a WebDataset, and Parquet may hold images
+
+    PACKING = 5  # plain text is packed, and a language model's loss is computed in pieces

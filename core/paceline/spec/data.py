@@ -123,6 +123,9 @@ class DataSpec(Section):
     max_tokens: Annotated[int, Field(ge=2, le=2**20), NOT_BOOLEAN] | None = optional(
         "For a pretrained model, the length at which a row is cut."
     )
+    pack: bool | None = optional(
+        "For a language model, fill each row of `max_tokens` with documents. By default, plain text is packed."
+    )
     missing: Names | None = optional("Further numbers or words that mark a missing value, such as -999.")
     columns: ColumnNames = optional("The names for a file with no header, or `numbered`.")
     sheet: Name | None = optional("The sheet of a workbook that holds the table.")

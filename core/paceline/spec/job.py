@@ -213,6 +213,8 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
             wrong["data", "workers"] = "needs data.dataset; other data is decoded once, and needs no workers"
         if self.data.max_tokens and not self.base_model():
             wrong["data", "max_tokens"] = f"needs {BASE_FIELD}"
+        if self.data.pack and self.kind != "language_model":
+            wrong["data", "pack"] = "is for the kind `language_model`"
         if self.data.text and not self.trainer.reads_text:
             wrong["data", "text"] = "needs a supervised trainer with the `tabular` network, or a pretrained one"
         if self.code and not self.factories():

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from paceline_trainers.data.streaming import image_formats
+from paceline_trainers.data.text.packing import Documents
 from paceline_trainers.engine import TrainingError
 from paceline_trainers.engine.run import Run
 from tests.trainers.pretrained.conftest import tiny  # noqa: F401
@@ -70,7 +71,8 @@ def test_a_classifier_streams_each_text_with_its_tokens_and_its_class(tiny, tmp_
 def test_no_copy_of_a_held_out_text_is_trained_on(tiny, tmp_path):  # noqa: F811
     distinct = list(dict.fromkeys(TEXTS))[:25]
     spec = spec_of("language_model", tiny("llama"), sharded(tmp_path, {"text": distinct * 8}, 9), data=STREAM)
-    counts = sequences(trained_chunks(spec, tmp_path))
+    batches = map(Documents.of, trained_chunks(spec, tmp_path))
+    counts = Counter(tuple(ids.tolist()) for each in batches for ids in each.input_ids.split(each.lengths))
     assert set(counts.values()) == {8}
     assert 20 <= len(counts) < 25
 

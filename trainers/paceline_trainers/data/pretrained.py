@@ -15,6 +15,8 @@ class PretrainedBase(BaseFiles):
     mean_tokens: float = 0.0
     most_tokens: int = 0
     """These two are of the training rows."""
+    packed_rows: int = 0
+    """How many rows the training documents fill, or 0 if they are not packed. For a stream, it is an estimate."""
     chats: bool = False
     """Whether a language model was trained through its chat template."""
     rules: int = 2

@@ -19,7 +19,7 @@ MOST_IMAGES = {"cpu": 16, "cuda": 64}
 
 def size_job(job: Deciding[JobSpec], data: Description) -> None:
     assert data.base
-    rows, usual = data.train_rows, 8 if job.spec.kind == "language_model" else 16
+    rows, usual = data.base.packed_rows or data.train_rows, 8 if job.spec.kind == "language_model" else 16
     job.fill(f"suits fine-tuning on {rows:,} training rows", batch_size=usual if rows < MANY_ROWS else 2 * usual)
     job.fill("suits the size of a row and the kind of device", chunk_size=_chunk_size(job.spec, data))
     steps, fewest, most = _length(job.spec, data)

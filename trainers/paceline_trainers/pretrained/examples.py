@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,12 +33,15 @@ from paceline_trainers.data.splits.ties import Ties
 from paceline_trainers.data.streaming.index import Block
 from paceline_trainers.data.streaming.records import KEPT, Records, records_of
 from paceline_trainers.data.streaming.rows import Decoding, Sampled, with_samples
+from paceline_trainers.data.streaming.source import StreamSource
 from paceline_trainers.data.streaming.stream import Stream
 from paceline_trainers.data.streaming.withholding import Sides, among
 from paceline_trainers.data.text.conversations import OTHER_NAMES, conversations, field_names, known_columns
+from paceline_trainers.data.text.packing import PackedSource, PackedStream, Packing, row_length
 from paceline_trainers.data.text.records import read_records
 from paceline_trainers.data.text.tokens import Padding, TokenRow, Tokens, TokenSource, by_length, token_columns
-from paceline_trainers.engine import Source, Splits
+from paceline_trainers.engine import Source, Splits, TrainingError
+from paceline_trainers.pretrained.attention import keeps_documents_apart
 from paceline_trainers.pretrained.networks import outline
 from paceline_trainers.pretrained.reading import (
     check_vocabulary,
@@ -91,6 +95,7 @@ class _Tokenized(BaseModel):
     """For each sequence of tokens. A row that is left out has none."""
     unread: list[str] = []
     chats: int = 0
+    texts: int = 0
     cut: list[int] = []
     """The rows that lose some of their answer to `max_tokens`."""
     lost: list[int] = []
@@ -141,13 +146,40 @@ class ExampleLoader(Loader):
             int(lengths.max()),
             bool(train.found.chats),
         )
-        base.parameters = outline(base, transformers.AutoModelForCausalLM, self._config).num_parameters(
-            exclude_embeddings=True
-        )
-        data.train_rows, data.detected = len(self._training), {"max_tokens": self._max_tokens}
+        model = outline(base, transformers.AutoModelForCausalLM, self._config)
+        base.parameters, data.train_rows = model.num_parameters(exclude_embeddings=True), len(self._training)
         if self._sampled:
             data.train_rows = self._sampled.stream.index.rows - len(self._sampled.left_out(self._training_rows))
+        self._train = self._source(train, self._training)
+        if packs := self._should_pack(spec, model):
+            self._pack(may_shorten=not spec.data.max_tokens)
+        data.detected = {"max_tokens": self._max_tokens} | ({"pack": packs} if base.rules >= Since.PACKING else {})
         return data
+
+    def _should_pack(self, spec: JobSpec, model: Any) -> bool:
+        found, asked = self._examples["train"].found, spec.data.pack
+        if self.context.resumed or self._base.rules < Since.PACKING:
+            return bool(self._base.packed_rows)
+        if not (found.texts == len(found.places) if asked is None else asked):
+            return False
+        if not (can := keeps_documents_apart(model)):
+            fault = "cannot keep the documents of one row apart"
+            if asked:
+                raise TrainingError("data", f"data.pack: {self._base.name} {fault}; leave it out")
+            self.context.event(f"{self._base.name} {fault}, so each has a row of its own.")
+        return can
+
+    def _pack(self, may_shorten: bool) -> None:
+        base, train = self._base, self._examples["train"]
+        lengths = train.tokens.lengths[self._training]
+        self._of_records = np.bincount(train.found.row_of, train.tokens.lengths)[self._training_rows]
+        tokens = self._of_records.mean() * self._data.train_rows if self._sampled else lengths.sum()
+        if may_shorten:
+            longest = max(each.tokens.lengths.max() for each in self._examples.values())
+            self._max_tokens = row_length(tokens, longest, self._max_tokens)
+        self._packed = packed = PackedSource(self._train, self._max_tokens, alive=self.context.alive)
+        base.packed_rows = math.ceil(tokens / self._max_tokens) if self._sampled else len(packed)
+        base.mean_tokens, base.most_tokens = float(packed.lengths.mean()), self._max_tokens
 
     def _split(self, spec: JobSpec, train: _Examples) -> tuple[NumpyArray, NumpyArray]:
         """The training sequences and the validation ones. Those of a row stay on one side, and so do equal rows."""
@@ -164,29 +196,39 @@ class ExampleLoader(Loader):
     def load(self, spec: JobSpec, options: LanguageModelSpec) -> Splits:
         base, data = self._base, self._data
         base.place(base.folder, half=spec.precision == "bf16")
-        train = self._source(self._examples["train"], self._training)
         scored = {"validation": (self._examples["train"], self._held_out)}
         scored |= {role: (each, each.sequences) for role, each in self._examples.items() if role != "train"}
         sources = {role: self._source(each, by_length(each.tokens, rows)) for role, (each, rows) in scored.items()}
         data.validation_rows = len(sources["validation"])
+        lengths = self._train.lengths.numpy()
         self.context.event(
             f"Read {data.train_rows:,} training and {data.validation_rows:,} validation rows. The training rows have "
-            f"{base.mean_tokens:.1f} tokens on average, and {base.most_tokens:,} at most."
+            f"{lengths.mean():.1f} tokens on average, and {lengths.max():,} at most."
         )
-        self.context.reporter.event("example", self._shown(train))
-        return Splits(self._streamed(spec, train), sources["validation"] or None, sources.get("test"))
+        self.context.reporter.event("example", self._shown(self._train))
+        if not base.packed_rows:
+            padding = Padding(self._template.tokenizer.pad_token_id)
+            train = self._streamed(spec, padding) if self._sampled else self._train
+            return Splits(train, sources["validation"] or None, sources.get("test"))
+        packed = {role: PackedSource(each, self._max_tokens) for role, each in sources.items() if each}
+        return Splits(self._packed_training(spec), packed.get("validation"), packed.get("test"))
 
-    def _streamed(self, spec: JobSpec, sample: TokenSource) -> Source:
-        """A place in a stream's order is a row of the files, which brings all its sequences into the batch."""
+    def _packed_training(self, spec: JobSpec) -> Source:
+        rows = f"rows of up to {self._max_tokens:,} tokens"
         if not self._sampled:
-            return sample
-        key = [self._key(spec), self._held_keys.tolist()]
-        decode, padding = (
-            partial(self._decode, spec, self._sampled.stream),
-            Padding(self._template.tokenizer.pad_token_id),
-        )
-        decoding = Decoding(decode, key, collate=padding, processes=share_of_cores())
-        return self._sampled.source(decoding, sample, self._training_rows)
+            self.context.event(f"They are packed into {len(self._packed):,} {rows}, which batch_size counts.")
+            return self._packed
+        packing = Packing(self._max_tokens, spec.decided_batch_size)
+        records = packing.records_a_batch(self._of_records)
+        self.context.event(f"Each batch packs {records:,} of them into about {packing.batch_size:,} {rows}.")
+        return PackedStream(self._streamed(spec, packing), records)
+
+    def _streamed(self, spec: JobSpec, collate: Padding | Packing) -> StreamSource:
+        """A place in a stream's order is a row of the files, which brings all its sequences into the batch."""
+        assert self._sampled
+        decode, key = partial(self._decode, spec, self._sampled.stream), [self._key(spec), self._held_keys.tolist()]
+        decoding = Decoding(decode, key, collate=collate, processes=share_of_cores())
+        return self._sampled.source(decoding, self._train, self._training_rows)
 
     def _decode(self, spec: JobSpec, stream: Stream, files: RangedFiles, block: Block) -> Records:
         found, rows = _Tokenized(), [list[TokenRow]() for _ in range(block.rows)]
@@ -246,6 +288,7 @@ class ExampleLoader(Loader):
         for number, row in enumerate(conversations(records, spec.data, rules=rules)):
             found.places.append(row.place)
             found.chats += bool(row.messages)
+            found.texts += row.is_text
             found.unread += [key for key in row.unread if key not in found.unread][: 100 - len(found.unread)]
             before, is_long = len(found.row_of), False
             for ids, marks in [] if row.is_empty else self._template.sequences(row, limit):

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,17 @@ from paceline_trainers.data.description import Description
 from paceline_trainers.data.inference import Fetched, columns_of, kept_columns
 from paceline_trainers.data.text.conversations import conversations, known_columns
 from paceline_trainers.data.text.messages import without_padding
+from paceline_trainers.data.text.packing import Documents, PackedSource, draw_packed
 from paceline_trainers.data.text.records import read_records
 from paceline_trainers.data.text.tokens import Tokens, TokenSource, draw_by_length
 from paceline_trainers.engine import Batch, Losses, Run, Source, Trainer
+from paceline_trainers.engine.batches import send
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor
 from paceline_trainers.pretrained import defaults, saving
+from paceline_trainers.pretrained.attention import end_to_end
 from paceline_trainers.pretrained.examples import ExampleLoader, read_template
+from paceline_trainers.pretrained.loss import TokenLosses, token_losses
 from paceline_trainers.pretrained.networks import Tuning, load_model, router_weight
 from paceline_trainers.pretrained.reading import context_length, quietly
 
@@ -63,45 +68,42 @@ class LanguageModel(Trainer):
             pad_token_id=tokenizer.pad_token_id,
         )
         self.router_weight = router_weight(self.model) if data.base.rules >= Since.EXPERTS else 0.0
+        self._packs, self._in_pieces = bool(data.base.packed_rows), data.base.rules >= Since.PACKING
         self.tuning = Tuning(self.model, spec.network, data.base, "CAUSAL_LM")
         self.parts = {"model": self.tuning.part}
 
     def step(self, run: Run) -> None:
         self.tuning.begin_step(run.device)
-        run.update(self.objective, draw_by_length(run))
+        run.update(self.objective, draw_packed(run) if self._packs else draw_by_length(run))
 
-    def token_losses(self, chunk: Batch, **options: Any) -> tuple[Tensor, Tensor, Any]:
-        """The loss of each trained token, where those are, and the model's output: (tokens,) and (rows, length - 1)."""
+    def losses(self, chunk: Batch, **options: Any) -> tuple[TokenLosses, Tensor]:
+        """Those of the trained tokens, and which of each row's tokens they are: (rows, tokens) of booleans."""
+        losses_at = partial(token_losses, self.model, in_pieces=self._in_pieces, **options)
+        if self._packs:
+            documents, device = Documents.of(chunk), self.model.device
+            ids, places, targets, rows = (send(each, device) for each in documents[:4])
+            trained = rows == torch.arange(chunk.rows, device=device)[:, None]
+            with end_to_end(self.model, documents.lengths, device) as inputs:
+                return losses_at(places, targets, input_ids=ids[None], **inputs), trained
         trained = chunk.marks[:, 1:].bool()
-
-        def only_trained(_: object, arguments: tuple[Tensor]) -> Tensor:
-            return arguments[0][trained][None]
-
-        # The padding is on the right, where causal attention never looks, so there is no need for a mask.
-        with self.model.get_output_embeddings().register_forward_pre_hook(only_trained), quietly():
-            output = self.model(input_ids=chunk.input_ids[:, :-1], use_cache=False, **options)
-        losses = functional.cross_entropy(output.logits[0].float(), chunk.input_ids[:, 1:][trained], reduction="none")
-        return losses, trained, output
+        places = trained.flatten().nonzero()[:, 0]
+        # The padding is on the right, where causal attention never looks. Only the experts' loads need a mask.
+        mask = {"attention_mask": chunk.attention_mask[:, 1:]} if options else {}
+        targets = chunk.input_ids[:, 1:].flatten()[places]
+        return losses_at(places, targets, input_ids=chunk.input_ids[:, :-1], **mask), trained
 
     def objective(self, chunk: Batch) -> Losses:
-        if not self.router_weight:
-            losses, trained, _ = self.token_losses(chunk)
-            return Losses(model=losses.mean(), denominator=trained.sum())
-        # The mask keeps the padding out of the experts' loads. They are the chunk's, whichever rank has it.
-        mask = chunk.attention_mask[:, 1:]
-        losses, trained, output = self.token_losses(chunk, attention_mask=mask, output_router_logits=True)
-        return Losses(
-            model=losses.mean() + self.router_weight * output.aux_loss,
-            metrics={"router_loss": output.aux_loss},
-            denominator=trained.sum(),
-        )
+        # The experts' loads are the chunk's, whichever rank has it.
+        (mean, each, router), _ = self.losses(chunk, **{"output_router_logits": True} if self.router_weight else {})
+        tokens = mean.new_full((), len(each))
+        if router is None or not self.router_weight:
+            return Losses(model=mean, denominator=tokens)
+        return Losses(model=mean + self.router_weight * router, metrics={"router_loss": router}, denominator=tokens)
 
     def evaluate(self, batch: Batch) -> Mapping[str, Tensor]:
-        losses, trained, _ = self.token_losses(batch)
-        return {
-            "loss": losses.new_zeros(trained.shape).masked_scatter(trained, losses).sum(1),
-            "tokens": trained.sum(1),
-        }
+        (_, each, _), trained = self.losses(batch)
+        by_row = each * trained if self._packs else each.new_zeros(trained.shape).masked_scatter(trained, each)
+        return {"loss": by_row.sum(1), "tokens": trained.sum(1)}
 
     def score(self, outputs: Batch) -> Mapping[str, float]:
         loss = (outputs.loss.double().sum() / outputs.tokens.sum()).item()
@@ -128,6 +130,7 @@ class LanguageModel(Trainer):
         return str(self.tokenizer.decode(words, skip_special_tokens=True))
 
     def review(self, run: Run, source: Source) -> tuple[Mapping[str, float], Mapping[str, Figure]]:
+        source = source.documents if isinstance(source, PackedSource) else source
         assert isinstance(source, TokenSource)
         count = min(SHOWN_ROWS, len(source))
         numbers = [(2 * at + 1) * len(source) // (2 * count) for at in range(count)]

@@ -67,8 +67,11 @@ class TokenSource:
     def to(self, device: torch.device) -> None:
         self._device = device
 
+    def pairs(self, index: int) -> NumpyArray:
+        return self._tokens.row(self._rows[index])
+
     def row(self, index: int) -> TokenRow:
-        ids, marks = self._tokens.row(self._rows[index]).T.tolist()
+        ids, marks = self.pairs(index).T.tolist()
         return ids, marks
 
     def fetch(self, indices: Tensor) -> Batch:

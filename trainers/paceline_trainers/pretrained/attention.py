@@ -1,0 +1,134 @@
+"""Runs a language model on documents that stand end to end, each as if it were alone.
+
+transformers takes a mask function and an attention function by name. Ours work a document at a time, so no mask of the
+whole row is made, and no pair of tokens from two documents is ever scored.
+"""
+
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from paceline_trainers.engine.batches import send
+
+_SUFFIX = "_by_document"
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def keeps_documents_apart(model: Any) -> bool:
+    """Whether tokens meet only in attention that we can replace. `model` needs no weights."""
+    return bool(
+        model.is_backend_compatible()
+        and model._supports_flash_attn  # whose interface has no room for a mask or a bias of the model's own
+        and "position_ids" in inspect.signature(model.forward).parameters
+        and set(getattr(model.config.get_text_config(), "layer_types", None) or ()) <= _PLAIN_LAYERS
+        and not any(isinstance(each, nn.Conv1d) for each in model.get_decoder().modules())
+    )
+
+
+class _Layout:
+    """Where the documents of one forward pass lie."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.runs = [(length, len(list(alike))) for length, alike in itertools.groupby(lengths)]
+        """Neighbours of one length go through attention as one batch."""
+        self.longest = max(lengths)
+        edges = np.cumsum([0, *lengths])
+        self.edges = send(torch.from_numpy(edges).int(), device)
+        self.positions = send(torch.from_numpy(np.arange(edges[-1]) - np.repeat(edges[:-1], lengths)), device)
+
+
+class _Masks:
+    """What the layers get as their mask: for each run, the one that its documents would have alone."""
+
+    def __init__(self, layout: _Layout, of_runs: list[Tensor | None]) -> None:
+        self.layout, self.of_runs = layout, of_runs
+
+
+_layout = ContextVar[_Layout | None]("layout", default=None)
+
+
+@contextmanager
+def end_to_end(model: Any, lengths: Sequence[int], device: torch.device) -> Iterator[dict[str, Tensor]]:
+    """Gives the further arguments for a forward pass on one row, which has documents of these lengths."""
+    if not model.config._attn_implementation.endswith(_SUFFIX):  # for good, as a backward pass may run layers again
+        for config in (each.config for each in model.modules() if isinstance(each, transformers.PreTrainedModel)):
+            if not config._attn_implementation.endswith(_SUFFIX):
+                config._attn_implementation_internal += _SUFFIX
+    token = _layout.set(layout := _Layout(lengths, device))
+    try:
+        # With no mask, transformers would look for the documents itself, and the host would wait for the GPU.
+        positions = layout.positions[None]
+        yield {"position_ids": positions, "attention_mask": torch.ones_like(positions, dtype=torch.bool)}
+    finally:
+        _layout.reset(token)
+
+
+def _mask(usual: Callable[..., Tensor | None], **options: Any) -> Tensor | _Masks | None:
+    if not (layout := _layout.get()):
+        return usual(**options)
+    options |= {"attention_mask": None}
+    return _Masks(layout, [usual(**options | {"q_length": size, "kv_length": size}) for size, _ in layout.runs])
+
+
+def _eager(module: nn.Module, *arguments: Any, **options: Any) -> Any:
+    """Each model has its own, which may cap the scores or have sinks."""
+    return sys.modules[module.forward.__module__].eager_attention_forward(module, *arguments, **options)
+
+
+def _attend(
+    usual: Callable[..., Any],
+    module: nn.Module,
+    query: Tensor,  # (1, heads, tokens, width)
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | _Masks | None,
+    **options: Any,
+) -> Any:
+    if not isinstance(masks := attention_mask, _Masks):
+        return usual(module, query, key, value, attention_mask, **options)
+    layout = masks.layout
+    if usual is sdpa_attention_forward and all(each is None for each in masks.of_runs) and _has_flash(query, value):
+        return _flash(query, key, value, layout, options.get("dropout", 0.0), options.get("scaling")), None
+    sizes, outputs = [length * count for length, count in layout.runs], []
+    pieces = (each[0].split(sizes, 1) for each in (query, key, value))
+    for (length, _), mask, *three in zip(layout.runs, masks.of_runs, *pieces, strict=True):
+        batch = (each.unflatten(1, (-1, length)).transpose(0, 1) for each in three)
+        outputs.append(usual(module, *batch, mask, **options)[0].flatten(0, 1))
+    return torch.cat(outputs)[None], None  # (1, tokens, heads, width)
+
+
+def _has_flash(query: Tensor, value: Tensor) -> bool:
+    return (
+        query.is_cuda
+        and torch.is_autocast_enabled("cuda")
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and query.shape[-1] == value.shape[-1] in range(8, 193, 8)  # wider heads cannot train on every card
+    )
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, layout: _Layout, dropout: float, scale: float | None) -> Tensor:
+    """All documents in one kernel. torch's `varlen_attn` wraps the same one, but has no dropout."""
+    three = (each[0].transpose(0, 1).to(torch.get_autocast_dtype("cuda")) for each in (query, key, value))
+    where = layout.edges, layout.edges, layout.longest, layout.longest
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        *three, *where, dropout, is_causal=True, return_debug_mask=False, scale=scale
+    )[0]
+    return output[None]
+
+
+for _name, _attention, _usual_mask in (("sdpa", sdpa_attention_forward, sdpa_mask), ("eager", _eager, eager_mask)):
+    transformers.AttentionInterface.register(_name + _SUFFIX, partial(_attend, _attention))
+    transformers.AttentionMaskInterface.register(_name + _SUFFIX, partial(_mask, _usual_mask))
