@@ -1,13 +1,14 @@
 """Why a valid spec would fail at its start, as far as that can be told without torch and without decoding its data."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from paceline.formats import second_look
+from paceline.formats.architecture import Architecture, parse_config
 from paceline.formats.files.isolation import ReaderDiedError
 from paceline.formats.files.streams import DataError, Opener
 from paceline.formats.inspection import Inspection
@@ -17,7 +18,7 @@ from paceline.formats.tables.headers import TableFormat
 from paceline.spec import JobSpec, SpecError, WorkloadSpec
 from paceline.spec.families.off_policy import OffPolicySpec
 from paceline.spec.fields import nearest
-from paceline.spec.training.pretrained import BASE_FIELD, PretrainedSpec
+from paceline.spec.training.pretrained import BASE_FIELD, TOKEN, PretrainedSpec
 from paceline_control.services import Services
 from paceline_control.storage import Storage
 from paceline_control.store.accounts.users import ADMIN
@@ -27,10 +28,22 @@ from paceline_control.store.models import Dataset
 HUB_SECONDS = 5
 
 
-def failures(services: Services, owner: str, stored: WorkloadSpec) -> list[str]:
+class FoundBase(NamedTuple):
+    """What can be learned of a job's base model. If the hub cannot be reached from here, a worker's may yet be."""
+
+    names: Sequence[str] = ()
+    config: Mapping[str, Any] = MappingProxyType({})
+    fault: str | None = None
+
+    @property
+    def architecture(self) -> Architecture | None:
+        return Architecture.of(self.config)
+
+
+def failures(services: Services, owner: str, stored: WorkloadSpec, base: FoundBase) -> list[str]:
     found = [*_of_data(services, owner, stored)]
     if isinstance(stored, JobSpec):
-        found += [*_of_environment(stored), *_of_model(services, owner, stored)]
+        found += [*_of_environment(stored), *_of_model(stored, base)]
     return [f"{field} {fault}" for field, fault in found]
 
 
@@ -100,14 +113,37 @@ def _of_environment(spec: JobSpec) -> Iterator[Fault]:
             yield "trainer.environment", f'{_FAILS} Gymnasium has no environment "{name}".{hint}'
 
 
-def _of_model(services: Services, owner: str, spec: JobSpec) -> Iterator[Fault]:
+def base_of(services: Services, owner: str, spec: WorkloadSpec) -> FoundBase:
     if not (network := spec.base_model()):
-        return
+        return FoundBase()
     try:
-        names, config = _model(services, owner, network)
+        return _read_base(services, owner, network, spec.secrets)
     except PretrainedError as error:
-        if not spec.secrets:  # else its worker has a token, and may be given more
-            yield BASE_FIELD, f"{_FAILS} {error}"
+        return FoundBase(fault=None if spec.secrets else str(error))  # with a token, its worker's hub may give more
+
+
+def _read_base(services: Services, owner: str, network: PretrainedSpec, secrets: Sequence[str]) -> FoundBase:
+    with services.database.read() as session:
+        dataset = pretrained.find(session, owner, network)
+    if dataset:
+        names, open_file = _files(services, dataset)
+        return FoundBase(names, parse_config(open_file(CONFIG)))
+    from paceline.hub import HubDownError, HubModel  # its library is slow to import
+
+    token = services.secrets.values(owner, secrets).get(TOKEN) or (None if owner == ADMIN else False)
+    with TemporaryDirectory() as folder, suppress(HubDownError):
+        model = HubModel(network.pretrained, token, Path(folder), HUB_SECONDS)
+        names = model.pin()
+        if model.size([CONFIG]) <= MAX_CONFIG_BYTES:
+            return FoundBase(names, parse_config(model.fetch([CONFIG])[CONFIG].open("rb")))
+    return FoundBase()
+
+
+def _of_model(spec: JobSpec, base: FoundBase) -> Iterator[Fault]:
+    names, config, fault = base
+    if fault:
+        yield BASE_FIELD, f"{_FAILS} {fault}"
+    if not (network := spec.base_model()):
         return
     what = f"{_FAILS} {network.pretrained} is a {config.get('model_type')} model"
     is_encoder = "type_vocab_size" in config or "ForMaskedLM" in str(config.get("architectures"))
@@ -118,27 +154,3 @@ def _of_model(services: Services, owner: str, spec: JobSpec) -> Iterator[Fault]:
         config.get("is_encoder_decoder") or (is_encoder and not config.get("is_decoder")) or not has_vocabulary(names)
     ):
         yield BASE_FIELD, f"{what}, and not a causal language model with a tokenizer, such as GPT-2 or Llama"
-
-
-def _model(services: Services, owner: str, network: PretrainedSpec) -> tuple[list[str], dict[str, Any]]:
-    """The names of its files, and its config. If the hub cannot be reached from here, a worker's may yet be."""
-    with services.database.read() as session:
-        dataset = pretrained.find(session, owner, network)
-    if dataset:
-        names, open_file = _files(services, dataset)
-        return names, _config(open_file(CONFIG))
-    from paceline.hub import HubDownError, HubModel  # its library is slow to import
-
-    with TemporaryDirectory() as folder, suppress(HubDownError):
-        model = HubModel(network.pretrained, None if owner == ADMIN else False, Path(folder), HUB_SECONDS)
-        names = model.pin()
-        if model.size([CONFIG]) <= MAX_CONFIG_BYTES:
-            return names, _config(model.fetch([CONFIG])[CONFIG].open("rb"))
-    return [], {}
-
-
-def _config(file: IO[bytes]) -> dict[str, Any]:
-    with file, suppress(ValueError, RecursionError):
-        if isinstance(config := json.loads(file.read(MAX_CONFIG_BYTES)), dict):
-            return config
-    raise PretrainedError(f"its {CONFIG} is not a JSON object")

@@ -4,7 +4,9 @@ from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 
+from paceline.formats.architecture import Architecture
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.inspection import Inspection
 from paceline.spec.decisions import Decisions
@@ -175,6 +177,7 @@ class FileView(BaseModel):
 
 
 class DatasetView(View, Inspection):
+    architecture: SkipJsonSchema[Architecture | None] = Field(None, exclude=True)
     id: str
     name: str
     owner: str

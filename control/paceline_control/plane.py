@@ -21,6 +21,7 @@ from paceline_control.store.contents import garbage, indexes, inputs, pretrained
 from paceline_control.store.contents.datasets import is_versioned, listing_key
 from paceline_control.store.database import DatabaseDownError
 from paceline_control.store.models import Dataset
+from paceline_control.store.queue import memory_fit
 from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.queue.lifecycle import find_job
 
@@ -121,14 +122,14 @@ class StorePlane(ControlPlane):
 
     def use_model(self, ticket: Ticket, name: str, files: Mapping[str, IO[bytes]]) -> None:
         job = (claim := Claim(self._database, ticket)).job()
-        network = vetting.hub_model(parse_job(job.spec), name.partition("@")[0])
+        network = vetting.hub_model(spec := parse_job(job.spec), name.partition("@")[0])
         vetting.check_commit(network, name, files)
         if files:
             with suppress(ConflictError):  # another job was quicker
                 self._services.datasets.add(job.owner, name, files, once=True)
         if not (dataset := self._models(job.owner, name).get(name)):
             raise NotFoundError(f"{name} has just been deleted")
-        claim.use_base(dataset.id, lasting=network.keeps_base)
+        claim.use_base(dataset.id, network.keeps_base, memory_fit.estimates(spec, pretrained.architecture_of(dataset)))
 
     def _models(self, owner: str, prefix: str) -> dict[str, Dataset]:
         with self._database.read() as session:

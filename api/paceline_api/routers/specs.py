@@ -3,11 +3,12 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from paceline.spec import parse_job, parse_new_job
+from paceline.spec import JobSpec, parse_job, parse_new_job
 from paceline.spec.sweep import parse_sweep
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, TheServices
-from paceline_api.foresight import failures
+from paceline_api.foresight import base_of, failures
+from paceline_api.memory_outlook import MemoryOutlook, outlook
 from paceline_api.openapi import JOB_BODY
 from paceline_control.store.queue.warnings import warnings_for
 
@@ -17,6 +18,7 @@ router = APIRouter(tags=["jobs"])
 class CheckedSpec(BaseModel):
     spec: dict[str, Any] = Field(description="As it would be stored.")
     warnings: list[str] = Field(description="Why it would be refused, wait or fail, as things stand.")
+    memory: MemoryOutlook | None = Field(description="For a job that fine-tunes a transformer.")
 
 
 class GivenSpec(BaseModel):
@@ -32,8 +34,11 @@ def check_spec(document: Document, services: TheServices, caller: TheCaller) -> 
         *_, example = parse_sweep(spec)
     else:
         spec = (example := services.jobs.dry_run(caller.name, parse_new_job(document))).model_dump(mode="json")
-    warnings = warnings_for(services.database, services.jobs, caller.name, example)
-    return CheckedSpec(spec=spec, warnings=[*warnings, *failures(services, caller.name, example)])
+    model = (base := base_of(services, caller.name, example)).architecture
+    warnings = warnings_for(services.database, services.jobs, caller.name, example, model)
+    warnings += failures(services, caller.name, example, base)
+    memory = outlook(services.database, example, model) if model and isinstance(example, JobSpec) else None
+    return CheckedSpec(spec=spec, warnings=warnings, memory=memory)
 
 
 @router.get("/jobs/{job_id}/spec")

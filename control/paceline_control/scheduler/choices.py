@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from paceline.plane.room import shown_bytes
 from paceline_control.scheduler.fair_share import QueuedJob
 from paceline_control.scheduler.fit import Offer, suits, what_is_missing
 from paceline_control.scheduler.zones import Zone, ZoneKey, most_of
@@ -63,6 +64,7 @@ def choose(
         key.accelerator == job.accelerator for key, zone in zones.items() if zone.nodes
     )
     devices = f"{job.devices} {'' if is_one_kind else f'{job.accelerator} '}device{'' if job.devices == 1 else 's'}"
+    devices += f" with room for its estimated {shown_bytes(needs.estimated.total)}" if needs.estimated else ""
 
     if not (large or able):
         if silent := [pool.name for pool, most in reach.items() if most >= wanted]:
@@ -78,7 +80,7 @@ def choose(
         if (with_pools := max((each for pool, each in reach.items() if not pool.silent), default=0)) > most:
             also += f", and a pool could make that {with_pools}"
         reason = f"needs {devices}{(bounds := _bounds(job, allowed))}; the cluster has {most}{also}"
-        return Prospects([], [], reason, None if bounds else max(most, with_pools))
+        return Prospects([], [], reason, None if bounds or needs.estimated else max(most, with_pools))
 
     amounts = [name for name, amount in (("cores", needs.cpus), ("memory", needs.memory)) if amount]
     busy = f"waiting for {' and '.join([devices, *amounts] if job.devices else amounts or ['a core'])} to come free"

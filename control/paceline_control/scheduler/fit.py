@@ -1,5 +1,6 @@
 """What a job needs of each of its workers, what a worker offers, and the words for what is missing."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,23 @@ from paceline.plane.room import shown_bytes
 
 GPU_MEMORY_SLACK = 0.03
 """CUDA reports a little less than is on the box: 23.6 GB for an L4 of 24 GB."""
+
+
+class OnDevices(NamedTuple):
+    """The estimated bytes on each of so many devices: whatever the job's rows, and with the longest."""
+
+    devices: int
+    least: int
+    most: int
+
+
+class Estimated(NamedTuple):
+    """A job's estimate for so many devices, and the memory that it asks of each kind."""
+
+    total: int
+    devices: int
+    cuda: int = 0
+    cpu: int = 0
 
 
 class Needs(NamedTuple):
@@ -26,6 +44,9 @@ class Needs(NamedTuple):
     project: str | None = None
     unfit: frozenset[str] = frozenset()
     """The names of workers that have turned it down."""
+    estimates: tuple[tuple[str, tuple[OnDevices, ...]], ...] = ()
+    """By the kind of device. Before a job is planned, `sizing` replaces them with `estimated`."""
+    estimated: Estimated | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +74,17 @@ AMOUNTS = {"gpu_memory": "{} of memory on a GPU", "memory": "{} of memory", "cpu
 """The fields in which an `Offer` must have at least what `Needs` has."""
 
 
+def memory_of_a_device(gpu_memory: int | None, memory: int | None, offered: int, wanted: int) -> float:
+    """On a CPU, the job's ranks share their worker's memory."""
+    if gpu_memory != 0:
+        return gpu_memory or math.inf
+    return memory // min(offered, wanted) if memory else math.inf
+
+
+def _device_memory(offer: Offer, estimated: Estimated) -> float:
+    return memory_of_a_device(offer.gpu_memory, offer.memory, offer.devices, estimated.devices)
+
+
 def suits(offer: Offer, needs: Needs) -> bool:
     return next(_lacks(offer, needs), None) is None
 
@@ -68,6 +100,8 @@ def _lacks(offer: Offer, needs: Needs) -> Iterator[tuple[str, str]]:
         asked, has = getattr(needs, name), getattr(offer, name)
         if asked and has is not None and has < asked * (1 - GPU_MEMORY_SLACK * (name == "gpu_memory")):
             yield name, ""
+    if (own := needs.estimated) and _device_memory(offer, own) < (own.cuda if offer.gpu_memory else own.cpu):
+        yield "estimated", ""
     if needs.own_code and not offer.runs_own_code:
         yield "own_code", ""
     if needs.image and not offer.runs_images:
@@ -94,7 +128,7 @@ def what_is_missing(offers: Sequence[Offer], needs: Needs) -> str:
     """For a job that none of the offers suits. It names what all of them lack, or else what none has together."""
     lacks = [list(_lacks(offer, needs)) for offer in offers]
     if of_all := [each for each in lacks[0] if all(each in others for others in lacks)]:
-        return " or ".join(_wording(*each, needs) + _the_most(each[0], offers) for each in of_all)
+        return " or ".join(_wording(*each, needs) + _the_most(each[0], offers, needs) for each in of_all)
     of_any = dict.fromkeys(each for others in lacks for each in others)
     return f"{' and '.join(_wording(*each, needs) for each in of_any)} together"
 
@@ -102,6 +136,8 @@ def what_is_missing(offers: Sequence[Offer], needs: Needs) -> str:
 def _wording(name: str, label: str, needs: Needs) -> str:
     if name in AMOUNTS:
         return AMOUNTS[name].format(_amount(name, getattr(needs, name)))
+    if name == "estimated" and needs.estimated:
+        return f"the {shown_bytes(needs.estimated.total)} that it is estimated to need on each device"
     if name == "require":
         return f"the label {label}={'|'.join(dict(needs.require)[label])}"
     if name == "project":
@@ -111,7 +147,11 @@ def _wording(name: str, label: str, needs: Needs) -> str:
     return "leave to run a user's own code" if name == "own_code" else "the room or the folder for its data"
 
 
-def _the_most(name: str, offers: Sequence[Offer]) -> str:
+def _the_most(name: str, offers: Sequence[Offer], needs: Needs) -> str:
+    if name == "estimated" and needs.estimated:
+        gpus = [offer for offer in offers if offer.gpu_memory]
+        largest = shown_bytes(int(max(_device_memory(offer, needs.estimated) for offer in gpus or offers)))
+        return f" (the most is {largest}, and resources.{'gpu_' * bool(gpus)}memory overrides the estimate)"
     most = max(getattr(offer, name) for offer in offers) if name in AMOUNTS else 0
     return f" (the most is {_amount(name, most)})" if most else ""
 

@@ -11,13 +11,15 @@ from sqlalchemy import Text, select
 from sqlalchemy.orm import Session
 
 from paceline.plane.interface import model_of
+from paceline.plane.room import shown_bytes
 from paceline.states import State, Stop
 from paceline_control.scheduler import elastic, platforms
 from paceline_control.scheduler.choices import Prospects, Supply, choose
 from paceline_control.scheduler.fair_share import QueuedJob
-from paceline_control.scheduler.fit import ANY, Needs, Offer
+from paceline_control.scheduler.fit import ANY, Needs, Offer, OnDevices, suits
 from paceline_control.scheduler.plan import zones_of
 from paceline_control.scheduler.resource_pool import Hold, RunningJob
+from paceline_control.scheduler.sizing import Rooms, sized
 from paceline_control.scheduler.zones import Node
 from paceline_control.store import pools
 from paceline_control.store.accounts import quotas
@@ -52,6 +54,7 @@ class Fleet:
         self._all_run_own_code = all(offer.runs_own_code for offer in offers)
         self._all_run_images = all(offer.runs_images for offer in offers)
         self._needs: dict[tuple[object, ...], Needs] = {}
+        self._sized: dict[tuple[object, ...], QueuedJob] = {}
 
     def needs(self, asked: str | None, project: str | None, disk: int, unfit: str) -> Needs:
         """Without what makes no difference among these workers, so that the planner sees many jobs as alike."""
@@ -61,13 +64,44 @@ class Fleet:
             given["require"] = tuple((label, tuple(each)) for label, each in given.get("require", {}).items())
             given["own_code"] = given.get("own_code", False) and not self._all_run_own_code
             given["image"] = given.get("image", False) and not self._all_run_images
+            tables = given.get("estimates", {}).items()
+            given["estimates"] = tuple((kind, tuple(map(OnDevices._make, table))) for kind, table in tables)
             self._needs[key] = Needs(**given, project=project, disk=disk, unfit=frozenset(json.loads(unfit)))
         return self._needs[key]
 
+    def sized(self, job: QueuedJob, ranks: int = 0) -> QueuedJob:
+        """With what it asks for by the estimates of its memory. `ranks` are those of its last attempt."""
+        if not job.needs.estimates:
+            return job
+        if not (like := self._sized.get(key := (job.needs, job.min_devices, job.accelerator, job.platform, ranks))):
+            like = self._sized[key] = sized(job, self._nodes, self.supplies, ranks)
+        return replace(job, needs=like.needs, min_devices=like.min_devices)
+
+    def rooms(self, job: Job) -> dict[str, Rooms]:
+        """By their kind, the devices that suit a job that has no estimates."""
+        return {kind: Rooms(self._nodes, self.supplies, self._queued(job).needs, kind) for kind in ("cuda", "cpu")}
+
+    def misplacement(self, job: Job) -> str | None:
+        """Why the devices that a job has been given are not those that its estimates ask for."""
+        if not (estimated := (needs := self._queued(job).needs).estimated):
+            return None
+        held = self._session.execute(select(Allocation.worker_id, Allocation.devices).filter_by(job_id=job.id)).all()
+        own = {(worker_id, device) for worker_id, devices in held for device in devices}
+        offers = [node.offer for node in self._nodes if any((node.id, each) in own for each in node.free)]
+        if job.ranks >= estimated.devices and all(suits(offer, needs) for offer in offers):
+            return None
+        return f"now that its model is known, it is estimated to need {shown_bytes(estimated.total)} on each device"
+
+    def _queued(self, job: Job) -> QueuedJob:
+        needs = self.needs(json.dumps(job.needs or {}), job.project, job.disk_bytes or 0, json.dumps(job.unfit or {}))
+        return self.sized(
+            QueuedJob("", 0, 0, 0, job.devices, job.accelerator, min_devices=job.min_devices, needs=needs)
+        )
+
     def hindrance(self, job: Job) -> Prospects | None:
         """Why no worker and no pool could run the job, even if all were idle. It need not be stored yet."""
-        needs = self.needs(json.dumps(job.needs or {}), job.project, job.disk_bytes or 0, json.dumps(job.unfit or {}))
-        queued = QueuedJob("", 0, 0, 0, job.min_devices or job.devices, job.accelerator, needs=needs)
+        queued = self._queued(job)
+        queued = replace(queued, devices=queued.min_devices or queued.devices)
         choice = choose(queued, zones_of(self._nodes, [], [], self.supplies), self.supplies, {}, self.drained)
         return None if choice.zones or choice.pools else choice
 
@@ -92,9 +126,9 @@ class Fleet:
             count = len(devices) + (before.devices if before else 0)
             on = (*(before.on if before else ()), Hold(worker_id, len(devices)))
             standing = job_id, priority, submitted_at, placed_at, count, accelerator, state is State.STOPPING, owner
-            running[key] = RunningJob(
-                *standing, turn or 0, platform=platform, site=site, needs=self.needs(*needs), on=on
-            )
+            own = QueuedJob(job_id, 0, 0, 0, most, accelerator, platform, min_devices=fewest, needs=self.needs(*needs))
+            fewest = (own := self.sized(own, ranks)).min_devices
+            running[key] = RunningJob(*standing, turn or 0, platform=platform, site=site, needs=own.needs, on=on)
             if fewest and (count == ranks or stop is Stop.RESIZE):  # else it is leaving a worker, to be placed anew
                 rests = is_picky and not stop and elastic.is_resting(bounces, time - placed_at)
                 room = {"surplus": 0 if rests else max(0, count - fewest), "wanted": most - ranks}

@@ -43,7 +43,7 @@ BACKING_OFF = "waiting a moment before the next attempt"
 
 _DERIVED = {"priority": quotas.PRIORITY, "platform": platforms.OWN_PLATFORM}
 _COLUMNS = [_DERIVED.get(each.name, getattr(Job, each.name)) for each in fields(QueuedJob) if each.name != "needs"]
-_QUEUE = select(Job.reason, *NEEDS, *_COLUMNS).where(Job.state == State.QUEUED)
+_QUEUE = select(Job.reason, Job.ranks, *NEEDS, *_COLUMNS).where(Job.state == State.QUEUED)
 _ANY_QUEUED = select(Job.id).where(Job.state == State.QUEUED).limit(1)
 
 
@@ -133,9 +133,9 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     workers = (fleet := Fleet(session, CLAIM_SECONDS)).workers
     queue: list[QueuedJob] = []
     told: dict[str, str | None] = {}
-    for reason, asked_for, project, disk, unfit, *row in session.connection().execute(_QUEUE).yield_per(500):
+    for reason, ranks, asked_for, project, disk, unfit, *row in session.connection().execute(_QUEUE).yield_per(500):
         row.append(fleet.needs(asked_for, project, disk, unfit))
-        queue.append(QueuedJob(*row))
+        queue.append(fleet.sized(QueuedJob(*row), ranks))
         told[row[0]] = reason
     waiting = {job.id: job for job in queue if job.queued_at <= time}
     owners = _owners(session, {job.owner for job in queue} | {owner for owner, _ in growing.values()})

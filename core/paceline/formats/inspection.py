@@ -4,12 +4,13 @@ import math
 import re
 import zipfile
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import IO, Any, Literal
 
 from pydantic import BaseModel
 
 from paceline.errors import printable
+from paceline.formats.architecture import Architecture, parse_config
 from paceline.formats.arrays import MAX_ARRAYS, is_array_file, open_arrays
 from paceline.formats.files.archives import ZIP, is_tar, members, open_zip, tar_members
 from paceline.formats.files.isolation import Allowance, ReaderDiedError, isolated
@@ -25,7 +26,7 @@ from paceline.formats.files.streams import (
 )
 from paceline.formats.files.zipped import has_ranges, is_lone_zip
 from paceline.formats.limits import Limits
-from paceline.formats.pretrained import is_model
+from paceline.formats.pretrained import CONFIG, PretrainedError, is_model
 from paceline.formats.shards import ShardLayout, is_image, is_tar_name, layout_of, shard_files
 from paceline.formats.tables.headers import TableFormat
 from paceline.formats.tables.opening import MAX_FOOTER_BYTES, MAX_TABLE_FILES, partition_of, read_columns, table_files
@@ -58,6 +59,8 @@ class Inspection(BaseModel):
     columns: list[str] | None = None
     shards: ShardLayout | None = None
     """Of images in WebDataset's tars or in Parquet."""
+    architecture: Architecture | None = None
+    """Of a model."""
     stream_format: StreamFormat | None = None
     """If it can be streamed."""
     problem: str | None = None
@@ -192,7 +195,7 @@ def _streamed_as(found: Inspection, names: Collection[str], open_file: Opener, l
 
 
 def inspect_files(names: Collection[str], open_file: Opener, limits: Limits) -> Inspection:
-    """Files are read only in a child process. Raises ExpansionError for one that no job should be given."""
+    """Data is read only in a child process. Raises ExpansionError for a file that no job should be given."""
     if (form := _form_by_names(names)) and not (form == "images" and shard_files(names)):  # the names tell all
         return Inspection(**_inspect(names, open_file, limits.model_dump()))
     try:
@@ -214,6 +217,9 @@ def _inspect(names: Collection[str], open_file: Opener, limits: dict[str, Any]) 
                 found.columns = table_columns(names, open_file, checked)
             elif found.form == "images":
                 found.shards = shards_of(names, open_file, checked)
+            elif found.form == "model" and CONFIG in names:
+                with suppress(PretrainedError):  # which its job will report
+                    found.architecture = Architecture.of(parse_config(open_file(CONFIG)))
             if found.form in ("table", "images"):
                 found.stream_format = _streamed_as(found, names, open_file, checked)
         except ExpansionError:

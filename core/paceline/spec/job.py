@@ -305,15 +305,28 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
     def memory_advice(self, footprint: Footprint | None = None) -> str:
         if self.batch_size == "auto" or self.chunk_size == "auto":  # no model has been built yet
             return super().memory_advice()
+        return self.memory_use().advice(footprint)
+
+    def memory_use(self) -> MemoryUse:
         parts: list[JobSpec | PartSpec] = [self, *self.parts.values()]
+        optimizers = [part.optimizer for part in parts if part.optimizer]
+        is_fused = all(each.name in FUSED for each in optimizers)
         return MemoryUse(
-            batch_size=self.batch_size,
-            chunk_size=self.rows_a_chunk,
+            batch_size=0 if self.batch_size == "auto" else self.batch_size,
+            chunk_size=0 if self.chunk_size == "auto" else self.chunk_size or 0,
             devices=self.resources.devices,
-            could_shard=not self.shard_optimizer and all(p.optimizer.name in FUSED for p in parts if p.optimizer),
-            has_ema=any(part.ema_decay for part in parts),
+            kind=self.kind,
+            precision=self.precision,
+            max_tokens=self.data.max_tokens or 0,
+            moments=max(each.moments for each in optimizers),
+            is_fused=is_fused,
+            could_shard_weights=is_fused and self.kind in SHARDED_KINDS and len(self.parts) < 2,
+            shard_optimizer=self.shard_optimizer,
+            shard_weights=self.shard_weights,
+            has_ema=any(part.ema_decay not in (None, "auto") for part in parts),
+            has_frozen_groups=any(group.frozen for each in optimizers for group in each.groups),
             network=self.base_model(),
-        ).advice(footprint)
+        )
 
     def resumed(self, changes: JobChanges, latest: ResumePoint | None, succeeded: bool) -> tuple[Self, list[str]]:
         if succeeded and self.survey and self.survey.only:

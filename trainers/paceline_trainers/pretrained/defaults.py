@@ -5,22 +5,18 @@ import math
 from paceline.spec import JobSpec
 from paceline.spec.decisions import Deciding
 from paceline.spec.families.sized import SizedSpec
+from paceline.spec.training.chunks import chunk_of_images, chunk_of_texts, usual_batch
 from paceline.spec.training.optimizers import OPTIMIZERS, GroupSpec, OptimizerSpec
 from paceline_trainers.data.description import Description
 
-MANY_ROWS = 2000
 HEAD_BOOST = 10.0
 """A new head begins at random, and so learns at a multiple of the rate of the pretrained weights."""
-FEWEST_TOKENS = 128
-"""On a CPU, a smaller chunk spends more on reading the weights than it saves on padding."""
-MOST_TOKENS = {"cpu": 2048, "cuda": 8192}
-MOST_IMAGES = {"cpu": 16, "cuda": 64}
 
 
 def size_job(job: Deciding[JobSpec], data: Description) -> None:
     assert data.base
-    rows, usual = data.base.packed_rows or data.train_rows, 8 if job.spec.kind == "language_model" else 16
-    job.fill(f"suits fine-tuning on {rows:,} training rows", batch_size=usual if rows < MANY_ROWS else 2 * usual)
+    rows = data.base.packed_rows or data.train_rows
+    job.fill(f"suits fine-tuning on {rows:,} training rows", batch_size=usual_batch(job.spec.kind, rows))
     job.fill("suits the size of a row and the kind of device", chunk_size=_chunk_size(job.spec, data))
     steps, fewest, most = _length(job.spec, data)
     epochs = min(most, max(fewest, round(steps / math.ceil(rows / job.spec.decided_batch_size))))
@@ -45,15 +41,10 @@ def keeps_features(spec: JobSpec, data: Description) -> bool:
 
 def _chunk_size(spec: JobSpec, data: Description) -> int:
     assert data.base
-    batch_size = spec.decided_batch_size
-    share, device = math.ceil(batch_size / spec.resources.devices), spec.resources.accelerator
-    if data.has_images:
-        return share if keeps_features(spec, data) else min(share, MOST_IMAGES[device])
-    if device == "cpu":  # a GPU does padding in parallel, and prefers one large chunk
-        share = min(share, max(math.ceil(batch_size / 4), math.ceil(FEWEST_TOKENS / data.base.mean_tokens)))
-    chunks = math.ceil(batch_size / max(1, min(share, MOST_TOKENS[device] // data.base.most_tokens)))
-    chunks = math.ceil(chunks / spec.resources.devices) * spec.resources.devices
-    return math.ceil(batch_size / chunks)
+    where = spec.decided_batch_size, spec.resources.devices, spec.resources.accelerator
+    if not data.has_images:
+        return chunk_of_texts(*where, data.base.mean_tokens, data.base.most_tokens)
+    return spec.replace(chunk_size=None).rows_a_chunk if keeps_features(spec, data) else chunk_of_images(*where)
 
 
 def _length(spec: JobSpec, data: Description) -> tuple[int, int, int]:

@@ -21,6 +21,7 @@ from paceline.formats.rules import Since
 from paceline.spec import JobSpec
 from paceline.spec.data import SplitSpec
 from paceline.spec.families.language_model import LanguageModelSpec
+from paceline.spec.training.chunks import USUAL_MAX_TOKENS
 from paceline.spec.training.pretrained import BASE
 from paceline_trainers.data.cache import Alive, Location, NumpyArray
 from paceline_trainers.data.description import Description, some
@@ -55,7 +56,6 @@ from paceline_trainers.pretrained.reading import (
 from paceline_trainers.pretrained.templates import Template
 from paceline_trainers.pretrained_files import open_base
 
-USUAL_MAX_TOKENS = 2048
 LONG_MAX_TOKENS = 32_768
 """The default if some row needs more than is usual, and the model takes that."""
 MOST_LOST = 0.1
@@ -130,7 +130,7 @@ class ExampleLoader(Loader):
             )
             base.carry_template(folder / TEMPLATE)
         self._limit = limit = context_length(self._config, self._template.tokenizer)
-        self._max_tokens = choose_max_tokens(spec.data.max_tokens, base, limit, USUAL_MAX_TOKENS)
+        self._max_tokens = choose_max_tokens(spec.data.max_tokens, base, limit, USUAL_MAX_TOKENS[spec.kind])
         self._examples = {role: self._read(spec, role) for role in spec.data.datasets()}
         may_grow = base.rules >= Since.LONG_TEXTS and not spec.data.max_tokens and limit > self._max_tokens
         if may_grow and any(each.found.cut or each.found.lost for each in self._examples.values()):

@@ -13,10 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from paceline.spec.training.chunks import PIECE_LOGITS
 from paceline_trainers.pretrained.reading import quietly
-
-PIECE_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
-"""Enough tokens at a time that reading the output layer's weights again costs little."""
 
 
 class TokenLosses(NamedTuple):

@@ -16,6 +16,7 @@ from paceline.formats.roles import choose_columns
 from paceline.formats.tables.columns import column_finder
 from paceline.spec import DataSpec
 from paceline.spec.fields import unknown
+from paceline.spec.training.chunks import USUAL_MAX_TOKENS
 from paceline_trainers.data.advice import CutTextsWarning
 from paceline_trainers.data.cache import Alive, Location
 from paceline_trainers.data.loading import DataContext
@@ -28,7 +29,6 @@ from paceline_trainers.data.text.tokens import TokenRow, Tokens, TokenSource
 from paceline_trainers.engine import Batch, TrainingError
 from paceline_trainers.pretrained.reading import check_vocabulary, choose_max_tokens, context_length, read_tokenizer
 
-USUAL_MAX_TOKENS = 512
 BLOCK_ROWS = 1000
 
 
@@ -56,7 +56,9 @@ class TextPreprocessor:
     def __init__(self, base: PretrainedBase, config: Any, max_tokens: int | None, alive: Alive = lambda: None) -> None:
         self._base, self._config, self._alive, self._lock = base, config, alive, threading.Lock()
         self.tokenizer = tokenizer = read_tokenizer(base)
-        self.max_tokens = choose_max_tokens(max_tokens, base, context_length(config, tokenizer), USUAL_MAX_TOKENS)
+        self.max_tokens = choose_max_tokens(
+            max_tokens, base, context_length(config, tokenizer), USUAL_MAX_TOKENS["supervised"]
+        )
 
     def _columns(self, table: Table, fitted: TableInputs) -> list[str]:
         find = column_finder(table.columns)

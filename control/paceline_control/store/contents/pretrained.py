@@ -3,6 +3,7 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from paceline.formats.architecture import Architecture
 from paceline.formats.pretrained import PretrainedError, used_files
 from paceline.spec import JobSpec, SpecError, WorkloadSpec
 from paceline.spec.training.pretrained import BASE_FIELD, PretrainedSpec
@@ -25,6 +26,18 @@ def find(session: Session, owner: str, network: PretrainedSpec) -> Dataset | Non
     if network.is_uploaded:
         return session.scalar(select(Dataset).where(Dataset.id == network.pretrained, seen_by(session, owner, Dataset)))
     return stored(session, owner, network.pretrained).get(network.pretrained) if network.revision else None
+
+
+def architecture(session: Session, owner: str, network: PretrainedSpec) -> Architecture | None:
+    """For a hub's model whose commit is not stored, that of the last one that is."""
+    if not (dataset := find(session, owner, network)) and not network.is_uploaded:
+        commits = stored(session, owner, f"{network.repository}@").values()
+        dataset = max(commits, key=lambda each: each.number, default=None)
+    return architecture_of(dataset) if dataset else None
+
+
+def architecture_of(dataset: Dataset) -> Architecture | None:
+    return Architecture(**found) if (found := dataset.inspection.get("architecture")) else None
 
 
 def pin(session: Session, spec: WorkloadSpec, owner: str) -> None:

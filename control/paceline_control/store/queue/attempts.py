@@ -16,7 +16,7 @@ from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.contents import checkpoints, compiled_steps, garbage, inputs
 from paceline_control.store.database import Database, now, one_at_a_time
 from paceline_control.store.models import Allocation, Attempt, Input, Job, Json, Worker
-from paceline_control.store.queue import disk_fit, lifecycle
+from paceline_control.store.queue import disk_fit, lifecycle, memory_fit
 from paceline_control.store.queue.records import AttemptWriter, allocated_platform
 
 
@@ -84,12 +84,14 @@ class Claim:
             attempt = session.get(Attempt, (self.job_id, self.attempt))
             return attempt.rendezvous if attempt else None
 
-    def use_base(self, dataset_id: str, lasting: bool) -> None:
+    def use_base(self, dataset_id: str, lasting: bool, estimates: memory_fit.Estimates) -> None:
         with self._fenced() as writer:
             writer.session.execute(delete(Input).where(Input.job_id == self.job_id, Input.field == BASE_FIELD))
             writer.session.add(
                 inputs.row(writer.job.owner, BASE_FIELD, dataset_id, job_id=self.job_id, lasting=lasting)
             )
+            if why := memory_fit.learn(writer.session, writer.job, estimates):
+                lifecycle.end_allocation(writer.session, writer.job, self._worker_id, Outcome.UNFIT, why)
 
     def pin_image(self, digest: str) -> str:
         with self._fenced() as writer:

@@ -3,20 +3,23 @@
 from sqlalchemy.orm import Session
 
 from paceline.errors import LimitError, NoRoomError
+from paceline.formats.architecture import Architecture
 from paceline.spec import WorkloadSpec
 from paceline_control.scheduler.fleet import Fleet
 from paceline_control.store.accounts import quotas
 from paceline_control.store.accounts.users import find_user
 from paceline_control.store.database import Database
 from paceline_control.store.models import Job
-from paceline_control.store.queue import disk_fit
+from paceline_control.store.queue import disk_fit, memory_fit
 from paceline_control.store.queue.jobs import Jobs
 from paceline_control.store.queue.lifecycle import set_spec
 
 
-def warnings_for(database: Database, jobs: Jobs, owner: str, stored: WorkloadSpec) -> list[str]:
+def warnings_for(
+    database: Database, jobs: Jobs, owner: str, stored: WorkloadSpec, model: Architecture | None
+) -> list[str]:
     with database.read() as session:
-        found = _why_it_would_wait(session, stored)
+        found = _why_it_would_wait(session, stored, model)
         try:
             jobs.check_queue(session)
             quotas.admit_job(session, find_user(session, owner))
@@ -25,8 +28,9 @@ def warnings_for(database: Database, jobs: Jobs, owner: str, stored: WorkloadSpe
         return found
 
 
-def _why_it_would_wait(session: Session, spec: WorkloadSpec) -> list[str]:
+def _why_it_would_wait(session: Session, spec: WorkloadSpec, model: Architecture | None) -> list[str]:
     set_spec(job := Job(project=spec.project), spec)
+    memory_fit.keep(job, memory_fit.estimates(spec, model))
     if shortage := disk_fit.measure(session, job, spec):
         return [f"It would fail, as {shortage}"]
     if not (found := Fleet(session).hindrance(job)):

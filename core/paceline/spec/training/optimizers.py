@@ -96,6 +96,12 @@ class OptimizerSpec(Section):
         return self.lr if isinstance(self.lr, float) else OPTIMIZERS[self.name].default_lr
 
     @property
+    def moments(self) -> int:
+        """The numbers that it keeps for each weight."""
+        usual = {"SGD": 0, "Adafactor": 0, "ASGD": 1, "Adagrad": 1, "RMSprop": 1}.get(self.name, 2)
+        return usual + sum(bool(self.args.get(each)) for each in ("momentum", "centered", "amsgrad"))
+
+    @property
     def awaits_default(self) -> bool:
         """Whether the rate was left out, and the data has yet to decide it."""
         return self.survey is False

@@ -3,17 +3,36 @@ import { askToDestroy, explain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { draftOf, randomKey } from "../drafts.js";
 import { EXAMPLES } from "../examples.js";
+import { bytes, sentence } from "../format.js";
 import { latestOnly, persist } from "../timing.js";
 import * as ui from "../widgets.js";
 import { startingPoint } from "./starting-points.js";
 
 const TYPING_SECONDS = 0.25;
 
+function memoryCard({ bytes: total, parts, capacity, fits, summary, advice }) {
+  const max = Math.max(total, capacity ?? 0);
+  const row = (name, value, tone = "queued") =>
+    h("div.share", h("span", name), h(`progress.${tone}`, { value, max, "aria-label": name }), h("b", bytes(value)));
+  return h(
+    "section.card.padded.stack.memory",
+    h("h2", "Memory ", fits && ui.badge("fits", "good")),
+    h("p", summary),
+    advice && ui.notice("warn", advice),
+    h(
+      "div",
+      Object.entries(parts).map(([name, size]) => row(sentence(name), size)),
+      row("In all", total, fits === false ? "warn" : "running"),
+      capacity && row("A device has", capacity, "good"),
+    ),
+  );
+}
+
 export async function newJobPage(root, { me, query, signal }) {
   const draft = draftOf(me.name, query);
   const start = await persist(signal, () => startingPoint(query, signal));
   const sources = { ...(start && { [start.title]: start.text }), ...EXAMPLES };
-  const verdict = h("div", { role: "status" });
+  const verdict = h("div.stack", { role: "status" });
   const stored = h("div");
   const submit = h("button.button.primary", "Start job");
   const editor = h("textarea.listing", {
@@ -55,14 +74,14 @@ export async function newJobPage(root, { me, query, signal }) {
   const check = latestOnly(
     signal,
     async (own) => {
-      const { spec, warnings } = await persist(own, () => postSpec("specs/check", editor.value, { signal: own }));
+      const { spec, warnings, memory } = await persist(own, () => postSpec("specs/check", editor.value, { signal: own }));
       if (key === refusedKey) return; // this text has been submitted meanwhile, and its refusal stays
       const reasons = warnings.map((each) => h("li", each));
       const said = warnings.length
         ? ui.notice("warn", h("b", "The job would not run now."), h("ul", reasons))
         : ui.notice("good", h("b", "The spec is valid."), " Each auto below is decided when the job starts.");
       editor.ariaInvalid = null;
-      patch(verdict, said);
+      patch(verdict, said, memory && memoryCard(memory));
       patch(stored, h("div.card", ui.specListing(spec)));
     },
     refuse,
