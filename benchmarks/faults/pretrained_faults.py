@@ -60,7 +60,7 @@ def main():
             killed, undisturbed = kill_in_mid_epoch(client, spec, scratch, step=3, seconds=900)
             same = result_of(client, killed["id"]) == result_of(client, undisturbed["id"])
             client.download(killed["id"], examples / name, base=False)
-            export(ours := load(examples / name), examples / f"{name}-exported", "huggingface")
+            export(ours := load(examples / name), examples / f"{name}-exported", "huggingface", dtype="fp32")
             difference = compare(name, ours, examples / f"{name}-exported", examples / "data")
             first = client.attempts(killed["id"])[-1]["first_step"]
             bits = "the same bits" if same else "DIFFERENT BITS"

@@ -4,7 +4,7 @@ import tempfile
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -21,14 +21,14 @@ Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A downloaded ch
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that the checkpoint carries or names.")]
 
 
-def _load(checkpoint: Path, trust_code: bool, device: str = "cpu", precision: Precision = "auto") -> "Model":
+def _load(checkpoint: Path, trust_code: bool, **options: Any) -> "Model":
     from paceline.formats.checkpoint import MANIFEST
     from paceline.formats.files.unpacking import unpack_checkpoint
-    from paceline_trainers import load
+    from paceline_trainers import Model
 
-    with tempfile.TemporaryDirectory() as scratch, suppress(PacelineError):  # `load` says what is missing
+    with tempfile.TemporaryDirectory() as scratch, suppress(PacelineError):  # `Model` says what is missing
         _fetch_base(unpack_checkpoint(checkpoint, Path(scratch), MANIFEST) if checkpoint.is_file() else checkpoint)
-    return load(checkpoint, trust_code=trust_code, device=device, precision=precision)
+    return Model(checkpoint, trust_code, **options)
 
 
 def _fetch_base(checkpoint: Path) -> None:
@@ -75,7 +75,7 @@ def predict(
 
     if out.exists() and Path(data).exists() and out.samefile(data):
         raise PacelineError(f"--out would overwrite the input, {data}")
-    model, as_array = _load(checkpoint, trust_code, device, precision), out.suffix.lower() == ".npy"
+    model, as_array = _load(checkpoint, trust_code, device=device, precision=precision), out.suffix.lower() == ".npy"
     if model.spec.trainer.reads == "instances" or search or samples is not None:
         for news in model.solver(search, samples, seed).write(Path(data), out, force):
             say(news)
@@ -142,6 +142,7 @@ def export(
     form: Annotated[
         Literal["onnx", "huggingface", "peft"], typer.Option("--format", case_sensitive=False, help="What to write.")
     ] = "onnx",
+    dtype: Annotated[str | None, typer.Option(help="bf16, fp16 or fp32.", show_default="the base model's")] = None,
     trust_code: TrustCode = False,
     force: Force = False,
 ) -> None:
@@ -152,5 +153,6 @@ def export(
     import paceline_trainers
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    paceline_trainers.export(_load(checkpoint, trust_code), out, form, force=force)
+    model = _load(checkpoint, trust_code, unread=form != "onnx")
+    paceline_trainers.export(model, out, form, dtype=dtype, force=force)
     say(f"Wrote {out}.")

@@ -52,7 +52,7 @@ def assert_exports_agree(found, model, folder):
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     untuned, logits = base(ids).logits, ours.trainer.model(ids).logits
     assert (logits - untuned).abs().max() > 0.01
-    export(ours, folder / "merged", "huggingface")
+    export(ours, folder / "merged", "huggingface", dtype="fp32")
     export(ours, folder / "adapter", "peft")
     merged = AutoModelForCausalLM.from_pretrained(folder / "merged")
     for theirs in (merged, peft.PeftModel.from_pretrained(base, folder / "adapter")):

@@ -187,7 +187,7 @@ def adapted(tiny, tmp_path_factory):
 
 def test_lora_merged_or_as_an_adapter_gives_our_logits_and_our_greedy_text(adapted, tiny, tmp_path):
     ours, questions = load(adapted[1].latest), [chat(text) for text, _ in sentences(5, seed=1)]
-    export(ours, tmp_path / "merged", "huggingface")
+    export(ours, tmp_path / "merged", "huggingface", dtype="fp32")
     export(ours, tmp_path / "adapter", "peft")
     base = AutoModelForCausalLM.from_pretrained(tiny("llama"), dtype=torch.float32)
     tokenizer, merged = (auto.from_pretrained(tmp_path / "merged") for auto in (AutoTokenizer, AutoModelForCausalLM))

@@ -71,7 +71,7 @@ class Predictor:
     def complete(self, source: Source, indices: Tensor, max_new_tokens: int) -> NumpyArray:
         raise CheckpointError(f"only a language model writes tokens, and this is {self.spec.kind}")
 
-    def save_pretrained(self, folder: Path, adapter_only: bool) -> None:
+    def save_pretrained(self, folder: Path, adapter_only: bool, dtype: str | None) -> None:
         raise CheckpointError("only a model that began as a pretrained one has a format of transformers; use onnx")
 
     def forward(self, batch: Batch) -> Tensor:

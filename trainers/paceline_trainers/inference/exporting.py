@@ -35,17 +35,24 @@ class _Whole(nn.Module):
 
 
 def export(
-    model: Model, path: PathLike, format: Literal["onnx", "huggingface", "peft"] = "onnx", *, force: bool = False
+    model: Model,
+    path: PathLike,
+    format: Literal["onnx", "huggingface", "peft"] = "onnx",
+    *,
+    dtype: str | None = None,
+    force: bool = False,
 ) -> None:
     """An ONNX graph takes what `model.inputs` gives. Its metadata lists the columns and the classes.
 
-    The other formats are folders, for a model that began as a pretrained one. Without `force`, it replaces only
-    files that Paceline wrote and that are unchanged, or else writes nothing.
+    The other formats are folders, for a model that began as a pretrained one, and `dtype` is their weights' type.
+    Without `force`, it replaces only files that Paceline wrote and that are unchanged, or else writes nothing.
     """
     if format not in ("onnx", "huggingface", "peft"):
         raise CheckpointError(f'there is no format "{format}"; choose onnx, huggingface or peft')
     if format != "onnx":
-        return model.save_pretrained(path, adapter_only=format == "peft", force=force)
+        return model.save_pretrained(path, adapter_only=format == "peft", dtype=dtype, force=force)
+    if dtype:
+        raise CheckpointError("an ONNX graph is always in fp32; a dtype goes with the formats huggingface and peft")
     model.check_takes_rows()
     model = model.on_cpu()
     inputs = model.graph_inputs()

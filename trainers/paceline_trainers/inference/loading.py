@@ -25,6 +25,7 @@ from paceline_trainers.data.inference import Fetched
 from paceline_trainers.data.targets import Label
 from paceline_trainers.engine import Batch, Group, Rows, Source, Trainer
 from paceline_trainers.engine.checkpoints import load_state, load_weights
+from paceline_trainers.engine.deferred import defer, deferring
 from paceline_trainers.families.family import family_of
 from paceline_trainers.families.generative.sampling import Sampler
 from paceline_trainers.families.predictor import beside
@@ -57,7 +58,9 @@ class Model(StoredModel):
         base: Path | Mapping[str, Path] | None = None,
         device: str | torch.device = "cpu",
         precision: Precision = "fp32",
+        unread: bool = False,
     ) -> None:
+        """A pretrained model that stays `unread` takes no memory, and can only `save_pretrained`."""
         self._load_on_cpu = partial(Model, folder.absolute(), trust_code, base)
         self._scratch = tempfile.TemporaryDirectory()
         if folder.is_file():
@@ -77,15 +80,18 @@ class Model(StoredModel):
             gather_base(self, folder, base, Path(self._scratch.name, "base"))
             self.data.base.place(self.data.base.folder, half=seat.is_half)
         family = family_of(self.spec)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), deferring():
             trainer = family.build(self.spec.trainer, self.data)
+        for part in trainer.parts.values() if self.data.base else ():
+            defer(part.module.parameters())  # an adapter is then merged into each weight as that is read
         load_weights(trainer.parts, folder)
         if family.predictor.needs_state and trainer.state:
             read_manifest(folder)
             for name, state in load_state(folder)["trainer"].items():
                 trainer.state[name].load_state_dict(state)
         self._predictor = family.predictor(trainer, self.spec, self.data)
-        self._predictor.move_to(seat)
+        if not unread:
+            self._predictor.move_to(seat)
         self.target, self.modules = self._predictor.target, self._predictor.modules
 
     def on_cpu(self) -> "Model":
@@ -202,8 +208,12 @@ class Model(StoredModel):
         """The ONNX graph's inputs by name, for a batch that is not encoded, or else for two made-up rows."""
         return self._predictor.graph_inputs(batch)
 
-    def save_pretrained(self, folder: PathLike, *, adapter_only: bool = False, force: bool = False) -> None:
+    def save_pretrained(
+        self, folder: PathLike, *, adapter_only: bool = False, dtype: str | None = None, force: bool = False
+    ) -> None:
         """Write a folder for transformers' `from_pretrained`, with any LoRA merged; or else the adapter, for peft.
+
+        `dtype` is bf16, fp16 or fp32. By default it is the base's, or fp32 for an adapter or a regression.
 
         Without `force`, it replaces only files that Paceline wrote and that are unchanged, or else writes nothing.
         """
@@ -212,7 +222,8 @@ class Model(StoredModel):
         if self.data.base:
             _check_folder(folder, weights, self.data.base.folder, CONFIG if adapter_only else "adapter_config.json")
         with staged(folder, force, outdated=weights) as draft:  # old weights in other shards could be the ones loaded
-            self.on_cpu()._predictor.save_pretrained(draft, adapter_only)
+            exact = self if self._predictor.seat == Seat() else self._load_on_cpu(unread=True)
+            exact._predictor.save_pretrained(draft, adapter_only, dtype and str(dtype))
 
     def forward(self, batch: Batch) -> Tensor:
         """For an encoded batch: probabilities, numbers in the user's units, or the trainer's own outputs."""

@@ -258,11 +258,11 @@ class _ClassifierPredictor(SupervisedPredictor):
         ids = torch.where(mask > 0, int(not text.tokenizer.pad_token_id), text.tokenizer.pad_token_id)
         return text.arguments(self.trainer.network, batch or Batch(input_ids=ids, attention_mask=mask, marks=0 * mask))
 
-    def save_pretrained(self, folder: Path, adapter_only: bool) -> None:
+    def save_pretrained(self, folder: Path, adapter_only: bool, dtype: str | None) -> None:
         if isinstance(self._own, TextPreprocessor):
             self._own.tokenizer.model_max_length = self._own.max_tokens
         reader = self._own.tokenizer if isinstance(self._own, TextPreprocessor) else self._own.processor
-        saving.save(self.trainer.tuning, reader, self.spec, self.data, folder, adapter_only)
+        saving.save(self.trainer.tuning, reader, self.spec, self.data, folder, adapter_only, dtype)
 
 
 FAMILY = Family(

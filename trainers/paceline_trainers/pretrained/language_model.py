@@ -236,9 +236,9 @@ class _Completer(Predictor):
     def graph_inputs(self, batch: Batch | None = None) -> dict[str, Tensor]:
         raise CheckpointError("a language model has no ONNX form here; give --format huggingface, or peft")
 
-    def save_pretrained(self, folder: Path, adapter_only: bool) -> None:
+    def save_pretrained(self, folder: Path, adapter_only: bool, dtype: str | None) -> None:
         self.trainer.tokenizer.padding_side = "left"  # as `generate` needs it
-        saving.save(self.trainer.tuning, self.trainer.tokenizer, self.spec, self.data, folder, adapter_only)
+        saving.save(self.trainer.tuning, self.trainer.tokenizer, self.spec, self.data, folder, adapter_only, dtype)
 
 
 def _listed(value: Any, rules: int) -> Any:
