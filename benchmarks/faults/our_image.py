@@ -120,9 +120,9 @@ def as_its_default_command(image, expected):
 
 def as_the_compose_file(image, expected):
     with Compose() as compose, ExitStack() as stack:
-        for name in ("postgres", "redis", "seaweedfs"):
+        for name in ("redis", "seaweedfs"):
             compose.server(name)
-        boxed = {"PACELINE_ALLOW_USER_CODE": "sandboxed"}
+        boxed = {"PACELINE_ALLOW_USER_CODE": "sandboxed", "PACELINE_DATABASE_URL": compose.new_database()}
         settings = {name: compose.settings(name) | boxed for name in ("migrate", "api", "worker")}
         status, said = image.run(SERVICES["migrate"]["command"], settings["migrate"])
         assert not status, said
@@ -134,7 +134,7 @@ def as_the_compose_file(image, expected):
         on_two = {"resources": MAIN["resources"] | {"devices": 2}, "checkpoint": {"every_steps": 20}}
         job_id = client.submit(MAIN | on_two)["id"]
         worker.await_(lambda: client.checkpoints(job_id), 300)
-        max(ranks_of(worker), key=lambda each: each.pid).kill()
+        max(ranks_of(worker), key=lambda each: each.create_time()).kill()
         assert succeed(client, job_id, 300)["attempt"] == 2
         assert result_of(client, job_id) == expected
         print("compose's commands: the main job has the same bits on two ranks, of which one was killed")

@@ -48,6 +48,8 @@ class CodePolicy:
             return "bubblewrap is not installed; install the package `bubblewrap`"
         if said := _complaint((runtime := self.runtime()).model_copy(update={"network": None})):
             remedy = "allow unprivileged user namespaces, which a container or AppArmor may forbid"
+            if "mount proc" in said:
+                remedy = "its container must cover no part of /proc (in Docker, --security-opt systempaths=unconfined)"
             return f"bubblewrap does not work ({said}); {remedy}"
         if runtime.network and (fault := _network_fault(runtime)):
             return f"{fault}, or give jobs the host's network with PACELINE_SANDBOX_NETWORK=host"
