@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from paceline.spec import SpecError
 from paceline_trainers import pretrained_files
 from paceline_trainers.data.text.packing import Documents, Packing, rows_for
-from paceline_trainers.engine import TrainingError
+from paceline_trainers.engine import Group, TrainingError
 from paceline_trainers.engine.run import Run
 from paceline_trainers.pretrained import loss
 from paceline_trainers.pretrained.attention import end_to_end, keeps_documents_apart
@@ -101,9 +101,18 @@ def test_so_they_do_on_a_gpu_where_bf16_takes_one_flash_kernel_for_all(kind, hal
         found = both_ways(model_of(kind).cuda(), [300, 5, 5, 1, 140], half)
     assert_near(*found, share)
     calls = Counter(each.name for each in profile.events())
-    if half and kind == "llama":  # in each of two layers, the five documents alone go through torch's own choice
-        assert calls["aten::scaled_dot_product_attention"] <= 2 * 2 * 5
-        assert calls["aten::_flash_attention_forward"] - calls["aten::_scaled_dot_product_flash_attention"] == 2
+    # The documents alone may reach the same kernel, through torch's own choice.
+    ours = calls["aten::_flash_attention_forward"] - calls["aten::_scaled_dot_product_flash_attention"]
+    assert ours == (SIZES["num_hidden_layers"] if half and kind != "gemma2" else 0)
+
+
+@pytest.mark.gpu
+def test_packed_text_resumes_with_the_same_bits_on_a_gpu(tiny, tmp_path):
+    """GPT-2 has dropout in its attention."""
+    spec = job(tiny("gpt2"), tmp_path, batch_size=4, chunk_size=2, epochs=2, precision="bf16")
+    whole, paused = (tune(spec, tmp_path, Group(torch.device("cuda", 0)), stop_at=each) for each in (None, 2))
+    assert_same_training(whole, tune(spec, tmp_path, Group(torch.device("cuda", 0)), paused.latest))
+    assert whole.epochs[1]["val/loss"] < whole.epochs[0]["val/loss"]
 
 
 def test_no_tensor_has_a_chunk_s_logits_or_all_its_pairs_of_tokens_and_no_logit_is_computed_twice():

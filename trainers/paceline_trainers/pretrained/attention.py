@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,18 @@ class _Layout:
 
 
 class _Masks:
-    """What the layers get as their mask: for each run, the one that its documents would have alone."""
+    """What the layers get as their mask."""
 
-    def __init__(self, layout: _Layout, of_runs: list[Tensor | None]) -> None:
-        self.layout, self.of_runs = layout, of_runs
+    def __init__(self, layout: _Layout, usual: Callable[..., Tensor | None], options: dict[str, Any]) -> None:
+        self.layout, self._make = layout, partial(usual, **options | {"attention_mask": None})
+        self.window: int = options.get("local_size") or layout.longest
+        self.is_plain: bool = options.get("allow_is_causal_skip", False)
+        """Whether a token sees just those before it, within the window."""
+
+    @cached_property
+    def of_runs(self) -> list[Tensor | None]:
+        """Those that the documents would have alone."""
+        return [self._make(q_length=length, kv_length=length) for length, _ in self.layout.runs]
 
 
 _layout = ContextVar[_Layout | None]("layout", default=None)
@@ -76,10 +84,7 @@ def end_to_end(model: Any, lengths: Sequence[int], device: torch.device) -> Iter
 
 
 def _mask(usual: Callable[..., Tensor | None], **options: Any) -> Tensor | _Masks | None:
-    if not (layout := _layout.get()):
-        return usual(**options)
-    options |= {"attention_mask": None}
-    return _Masks(layout, [usual(**options | {"q_length": size, "kv_length": size}) for size, _ in layout.runs])
+    return _Masks(layout, usual, options) if (layout := _layout.get()) else usual(**options)
 
 
 def _eager(module: nn.Module, *arguments: Any, **options: Any) -> Any:
@@ -98,9 +103,9 @@ def _attend(
 ) -> Any:
     if not isinstance(masks := attention_mask, _Masks):
         return usual(module, query, key, value, attention_mask, **options)
+    if usual is sdpa_attention_forward and (whole := _flash(query, key, value, masks, **options)) is not None:
+        return whole, None
     layout = masks.layout
-    if usual is sdpa_attention_forward and all(each is None for each in masks.of_runs) and _has_flash(query, value):
-        return _flash(query, key, value, layout, options.get("dropout", 0.0), options.get("scaling")), None
     sizes, outputs = [length * count for length, count in layout.runs], []
     pieces = (each[0].split(sizes, 1) for each in (query, key, value))
     for (length, _), mask, *three in zip(layout.runs, masks.of_runs, *pieces, strict=True):
@@ -109,22 +114,27 @@ def _attend(
     return torch.cat(outputs)[None], None  # (1, tokens, heads, width)
 
 
-def _has_flash(query: Tensor, value: Tensor) -> bool:
-    return (
-        query.is_cuda
-        and torch.is_autocast_enabled("cuda")
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-        and query.shape[-1] == value.shape[-1] in range(8, 193, 8)  # wider heads cannot train on every card
-    )
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, layout: _Layout, dropout: float, scale: float | None) -> Tensor:
-    """All documents in one kernel. torch's `varlen_attn` wraps the same one, but has no dropout."""
-    three = (each[0].transpose(0, 1).to(torch.get_autocast_dtype("cuda")) for each in (query, key, value))
-    where = layout.edges, layout.edges, layout.longest, layout.longest
+def _flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: _Masks,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **_: Any,
+) -> Tensor | None:
+    """All documents in one kernel, if that takes them. torch's `varlen_attn` wraps the same one, but has no dropout."""
+    if not (query.is_cuda and torch.is_autocast_enabled("cuda") and masks.is_plain):
+        return None
+    query, key, value = (each.to(torch.get_autocast_dtype("cuda")) for each in (query, key, value))
+    wanted = torch.backends.cuda.SDPAParams(query, key, value, None, dropout, True, True)
+    if query.shape[-1] % 8 or not torch.backends.cuda.can_use_flash_attention(wanted):
+        return None
+    layout, three = masks.layout, (each[0].transpose(0, 1) for each in (query, key, value))
+    where, slides = (layout.edges, layout.edges, layout.longest, layout.longest), masks.window < layout.longest
+    window = {"window_size_left": masks.window - 1, "window_size_right": 0} if slides else {}
     output: Tensor = torch.ops.aten._flash_attention_forward(
-        *three, *where, dropout, is_causal=True, return_debug_mask=False, scale=scale
+        *three, *where, dropout, is_causal=not slides, return_debug_mask=False, scale=scaling, **window
     )[0]
     return output[None]
 

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer with dynamic padding, or TRL's SFTTrainer with LoRA, for one epoch and one checkpoint."""
+"""One epoch and one checkpoint by Hugging Face's Trainer with dynamic padding, or by TRL's SFTTrainer."""
 
 import json
 import resource
@@ -32,7 +32,18 @@ class Clock(TrainerCallback):
         self.seconds = time.perf_counter() - self.began
 
 
-if options["lora"]:
+if options["max_tokens"]:
+    from trl import SFTConfig, SFTTrainer
+
+    if options["accumulate"]:
+        shared |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": options["batch_size"]}
+    trainer = SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(options["model"], dtype=torch.float32),
+        SFTConfig(packing=True, max_length=options["max_tokens"], gradient_checkpointing=False, **shared),
+        train_dataset=Dataset.from_json(options["rows"]),
+        processing_class=tokenizer,
+    )
+elif options["lora"]:
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
@@ -59,4 +70,5 @@ else:
 trainer.add_callback(clock := Clock())
 trainer.train()
 result = {"seconds": clock.seconds, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+result["tokens"] = sum(map(len, trainer.train_dataset["input_ids"]))
 print("result", json.dumps(result | {"parameters": trainer.get_num_trainable_parameters()}))
