@@ -26,11 +26,14 @@ SMALL |= {"num_hidden_layers": 6, "n_group": 1, "topk_group": 1, "mamba_chunk_si
 MOST_PARAMETERS, LENGTHS = 30e6, [9, 5, 5, 2]
 
 
+def smaller(config):
+    own = {name: value for name, value in SMALL.items() if name in config.to_dict() or name in config.attribute_map}
+    own |= {"num_kv_shared_layers": 0} if "num_kv_shared_layers" in config.to_dict() else {}
+    return own | {name: smaller(each) for name in config.sub_configs if (each := getattr(config, name))}
+
+
 def tiny(kind):
-    usual = transformers.AutoConfig.for_model(kind)
-    text = usual.get_text_config()
-    small = {name: value for name, value in SMALL.items() if name in text.to_dict() or name in text.attribute_map}
-    config = transformers.AutoConfig.for_model(kind, **small if text is usual else {"text_config": small})
+    config = transformers.AutoConfig.for_model(kind, **smaller(transformers.AutoConfig.for_model(kind)))
     with torch.device("meta"):
         if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise MemoryError
@@ -45,7 +48,8 @@ def outcome(kind):
         alone = [model(input_ids=each[None, :-1], use_cache=False).logits[0].float() for each in documents]
         targets = torch.cat([each[1:] for each in documents])
         expected = torch.nn.functional.cross_entropy(torch.cat(alone), targets, reduction="none")
-    except Exception:
+    except Exception as error:
+        print(f"  {error!r:.150}")
         return "could not be built tiny"
     packs = keeps_documents_apart(model)
     try:
@@ -67,7 +71,8 @@ def outcome(kind):
 
 outcomes = defaultdict(list)
 with mock.patch.dict(loss.PIECE_LOGITS, cpu=400), quietly(), warnings.catch_warnings(action="ignore"), torch.no_grad():
-    for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    # ProphetNet predicts several tokens at each place, and Paceline cannot train it.
+    for name in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - {"prophetnet"}):
         outcomes[found := outcome(name)].append(name)
         print(f"{name}: {found}", flush=True)
 for what, names in outcomes.items():

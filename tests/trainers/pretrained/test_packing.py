@@ -126,7 +126,7 @@ def test_no_tensor_has_a_chunk_s_logits_or_all_its_pairs_of_tokens_and_no_logit_
     assert (max(made), sum(made)) == (7, 150 + 1)  # one token shows what the model does to its logits
 
 
-@pytest.mark.parametrize("kind", ["mamba", "jamba", "qwen3_next", "recurrent_gemma", "bloom", "llama4_text"])
+@pytest.mark.parametrize("kind", ["mamba", "jamba", "qwen3_next", "recurrent_gemma", "bloom", "roberta", "llama4_text"])
 def test_a_model_whose_tokens_meet_in_other_ways_is_known_by_its_marks(kind):
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(kind, num_hidden_layers=4)

@@ -32,6 +32,7 @@ def keeps_documents_apart(model: Any) -> bool:
         model.is_backend_compatible()
         and model._supports_flash_attn  # whose interface has no room for a mask or a bias of the model's own
         and "position_ids" in inspect.signature(model.forward).parameters
+        and type(model.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING  # RoBERTa's positions begin at 2
         and set(getattr(model.config.get_text_config(), "layer_types", None) or ()) <= _PLAIN_LAYERS
         and not any(isinstance(each, nn.Conv1d) for each in model.get_decoder().modules())
     )
