@@ -16,6 +16,8 @@ RUNTIME_BYTES = {"cpu": 600_000_000, "cuda": 800_000_000}
 NCCL_BYTES = 700_000_000
 ALLOCATOR = {"cpu": 1.3, "cuda": 1.1}
 """Activations come and go, which leaves gaps between them."""
+SAFE_SHARE = 0.9
+"""Of a device's memory, for a change that is recommended."""
 
 
 class Estimate(NamedTuple):
@@ -119,13 +121,13 @@ class _Rank:
 
     def _activations(self) -> float:
         model, tokens = self.model, self.use.chunk_size * self.use.max_tokens
-        block = tokens * self._kept_for_a_token() + 2 * model.block_parameters * (self.is_half and self.is_full)
+        keeps_casts = self.is_half and self.is_full and self.slices == 1  # a sharded weight is cast to bf16 again
+        block = tokens * self._kept_for_a_token() + 2 * model.block_parameters * keeps_casts
         if self.network.frozen:
             return block
+        kept, passing = model.layers * block, block / 2
         if self.network.gradient_checkpointing:
             kept, passing = model.layers * tokens * model.width * self.stored, 1.5 * block
-        else:
-            kept, passing = model.layers * block, block / 2
         # On a GPU, a step ends with the embeddings' gradient, and that of an output layer that is tied to them.
         at_the_end = 4 * model.vocabulary * model.width * self.is_full * (self.on_gpu + (self.writes and model.is_tied))
         return max(kept + max(passing, self._loss(tokens)), at_the_end)
@@ -180,7 +182,7 @@ def cheapest_remedy(
     for with_lora in (False, True) if use.network and not use.network.keeps_base else (False,):
         for devices in itertools.takewhile(room, _counts(use.devices)):
             for after, changes in _variants(use, devices, with_lora):
-                if (found := estimate(after, model, accelerator)).total <= room(devices):
+                if (found := estimate(after, model, accelerator)).total <= SAFE_SHARE * room(devices):
                     return Remedy(changes, found)
     return None
 
