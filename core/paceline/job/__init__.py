@@ -13,11 +13,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import SupportsFloat, SupportsInt
 
-from paceline.job.connection import ask, tell
+from paceline.job.connection import ask, greet, tell
 
 __all__ = ["output", "report", "save", "should_save", "should_stop"]
 
 _calls = {"stop": itertools.count(1), "save": itertools.count(1)}
+
+greet()
 
 
 def output() -> Path | None:

@@ -6,12 +6,20 @@ import json
 import os
 import socket
 import sys
+from contextlib import suppress
 
 _idle: list[socket.socket] = []
 """A call takes one for itself, so that threads and signal handlers need no lock."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+
+
+def greet() -> None:
+    """Let the job know that the script has this library, and so may come to say when its folder is whole."""
+    if address := os.environ.get("PACELINE_CONTROL"):
+        with suppress(OSError):
+            _connect(address).close()
 
 
 def tell(operation: str, **fields: object) -> None:

@@ -131,3 +131,32 @@ def test_a_secret_reaches_a_worker_that_shares_only_the_database_and_the_store(c
     cluster.client.set_secret("TOKEN", "abcdef")
     job = train(cluster.client, {"command": "echo ${#TOKEN} $TOKEN", "secrets": "TOKEN"})
     assert log(cluster.client, job["id"]) == ["6 ***"]
+
+
+def test_a_script_that_is_stopped_amid_its_writes_before_its_first_save_starts_afresh(cluster, tmp_path):
+    source = """
+        print("found", os.listdir(out) if attempt > 1 else "")
+        for step in range(10**6 if attempt == 1 else 0):
+            (out / f"model-{rank}").write_text(str(step))
+            print("wrote") if step == 0 else time.sleep(0.01)
+    """
+    client = cluster.client
+    job_id = client.submit(ranks(source, tmp_path))["id"]
+    await_line(client, job_id, "wrote", 3)
+    succeed(client, client.resume(paused(client, job_id)["id"])["id"])
+    assert log(client, job_id)[-3:] == ["found []"] * 3
+
+
+def test_a_script_that_first_polls_after_the_request_to_stop_is_told_so(cluster, tmp_path):
+    source = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        print("ready")
+        signal.sigwait([signal.SIGTERM])
+        (out / f"told-{rank}").write_text(str(job.should_stop()))
+        job.save(1)
+    """
+    client = cluster.client
+    job_id = client.submit(ranks(source, tmp_path))["id"]
+    await_line(client, job_id, "ready", 3)
+    paused(client, job_id)
+    assert output_of(client, job_id) == {f"told-{n}": b"True" for n in range(3)}

@@ -20,14 +20,13 @@ from paceline_worker.processes import Rank
 from paceline_worker.status import describe
 from paceline_worker.workloads.scripts import command, endings, keeper, wire
 from paceline_worker.workloads.scripts.coordinator import QUIET_SECONDS, Coordinator
-from paceline_worker.workloads.scripts.outputs.saving import Saver
+from paceline_worker.workloads.scripts.outputs.saving import LULL_SECONDS, Saver
 from paceline_worker.workloads.scripts.reports import LineMatcher
 from paceline_worker.workloads.scripts.wire import Note
 
 TICK_SECONDS = 0.05
 LOOK_SECONDS = 0.5
 """How often the script's files are looked at, unless that would take a fiftieth of the time."""
-LULL_SECONDS = 0.5
 KEEPER_SECONDS = 10
 """For killing the command. After that the keeper is killed, and the agent does it."""
 MAX_WAITING_PARTS = 3
@@ -61,7 +60,7 @@ class Agent:
         self._warned: set[str] = set()
         self._process: subprocess.Popen[bytes] | None = None
         self._began = math.inf
-        self._stopping = False
+        self._stopping = self._is_told = False
         self._fault: Ended | None = None
         self._signalled = False
         self._settled = asyncio.Event()
@@ -100,6 +99,8 @@ class Agent:
             match note["op"]:
                 case "start":
                     self._start()
+                case "library":
+                    self._saver.has_library = True
                 case "stop":
                     self._tasks.create_task(self._stop(note["politely"]))
                 case "kill":
@@ -216,7 +217,7 @@ class Agent:
 
     async def _stop(self, politely: bool) -> None:
         grace, first = self._spec.grace_seconds, not self._stopping
-        deadline, self._stopping = time.monotonic() + grace, True
+        deadline, self._stopping, self._is_told = time.monotonic() + grace, True, politely
         if not politely and not self._signalled:
             # SIGTERM ends most scripts on the spot, so it waits a little for a moment when nothing is being written.
             latest = time.monotonic() + min(QUIET_SECONDS, grace / 4)
@@ -226,7 +227,8 @@ class Agent:
                 await asyncio.sleep(TICK_SECONDS)
             while self._is_running and time.monotonic() < deadline - grace * 0.75 and self._saver.is_in_mid_write():
                 await asyncio.sleep(TICK_SECONDS / 10)
-            self._signal(b"stop")
+            if not self._is_told:  # it may have made its first call of `should_stop` meanwhile
+                self._signal(b"stop")
         if first:
             await asyncio.sleep(deadline - time.monotonic())
             if self._is_running:

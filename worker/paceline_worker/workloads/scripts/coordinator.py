@@ -67,6 +67,7 @@ class Coordinator:
         self._savers: set[int] = set()
         self._explicit = bool(launch.resumed.details.get("explicit"))
         """Whether the script says when its folder is whole. Then no other state of it is stored."""
+        self._has_library = False
         self._serials = itertools.count(1)
         self._saved_at = time.monotonic()
         self._stop: Ended | None = None
@@ -124,6 +125,9 @@ class Coordinator:
         self._broadcast("kill")
 
     async def _serve_script(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if not self._has_library:
+            self._has_library = True
+            self._broadcast("library")
         rank = None
         try:
             async for note in wire.notes(reader):
@@ -155,6 +159,9 @@ class Coordinator:
         question, call = self._questions[note["question"]], note["call"]
         question.calls[note["rank"]] = call
         if note["question"] == "stop":
+            if self._stop and not question.true_at:  # no rank had polled when the request came
+                question.true_at.append(call)
+                self._broadcast("stop", politely=True)
             return bool(question.true_at) and call >= question.true_at[0]
         if time.monotonic() > self._saved_at + self._period:
             self._saved_at = time.monotonic()

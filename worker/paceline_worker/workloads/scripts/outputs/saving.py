@@ -1,12 +1,17 @@
 """Watches what a script writes, and tells which of its states are whole. Its methods block, and run in threads."""
 
 import math
+import signal
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 from paceline.errors import printable
 from paceline.spec import ScriptSpec
@@ -18,12 +23,16 @@ from paceline_worker.workloads.scripts.outputs.fitting import Excess, fit
 from paceline_worker.workloads.scripts.outputs.output import UNFINISHED, Copies, Moment
 from paceline_worker.workloads.scripts.outputs.places import Places, within
 from paceline_worker.workloads.scripts.outputs.salvage import Death, Salvage
-from paceline_worker.workloads.scripts.outputs.scanning import Scan, Scanner
+from paceline_worker.workloads.scripts.outputs.scanning import CLOCK_TICK_NS, Scan, Scanner
 from paceline_worker.workloads.scripts.reports import Warn
 from paceline_worker.workloads.scripts.wire import Note
 
 PATIENCE_SECONDS = 10.0
 """In the working folder, a file that stays open or small files that keep changing hold a save up for only so long."""
+LULL_SECONDS = 0.5
+"""A script that has written nothing for so long is taken to be between two checkpoints."""
+EXPENDABLE_SECONDS = 60.0
+"""So much work, or that of one period, is given up sooner than a folder is stored that may be torn."""
 LARGE_BYTES = 1 << 20
 DYING_NS = 60 * 10**9
 """A script may take so long from its traceback to its exit."""
@@ -34,12 +43,16 @@ HANDLER_NS = 10**8
 class Saver:
     def __init__(self, spec: ScriptSpec, launch: Launch, warn: Warn) -> None:
         self.excess: Excess | None = None
+        self.has_library = False
+        """Whether the script has imported `paceline.job`, and so may be on its way to its first `save`."""
         self._launch, self._warn = launch, warn
         self._places = Places(spec, launch)
         self._scanner = Scanner(self._places, launch, keeps_working=not spec.output)
         self._output = Copies(self._places, self._scanner, launch)
         period = spec.checkpoint.every_seconds or math.inf
         self._quiet, self._patience = min(QUIET_SECONDS, period / 2), min(PATIENCE_SECONDS, 2 * period)
+        self._expendable = max(spec.checkpoint.every_seconds or 0, EXPENDABLE_SECONDS)
+        self._whole_at = time.monotonic()
         self._copying = threading.Lock()
         self._is_explicit = bool(launch.resumed.details.get("explicit"))
         self._last_save: tuple[dict[str, Any], dict[str, Any]] = {"step": launch.resumed.step}, {}
@@ -51,7 +64,7 @@ class Saver:
         """When the working folder was last seen quiet."""
         self._tracebacks = deque[int](maxlen=100)
         self._signal: tuple[int, set[str]] | None = None
-        self._has_ended = self._has_succeeded = False
+        self._has_ended = self._has_succeeded = self._has_handler = False
         self._remains: Moment | None = None
         self._left_out: list[str] = []
 
@@ -59,12 +72,14 @@ class Saver:
         if outdated := self._output.restore():
             names = printable(", ".join(outdated[:5])) + (" and more" if outdated[5:] else "")
             self._warn("code", f"The code has changed at {names}, so what the script wrote there is not put back.")
+        self._whole_at = time.monotonic()
 
     def note_lines(self, lines: Sequence[str]) -> None:
         if any("Traceback (most recent call last)" in line for line in lines):
             self._tracebacks.append(time.time_ns())
 
     def note_signal(self) -> None:
+        self._has_handler = _catches_sigterm()
         self._signal = time.time_ns(), self.look()
 
     def look(self) -> set[str]:
@@ -153,6 +168,7 @@ class Saver:
         state.files = {path: copy for path, copy in state.files.items() if path not in unsteady}
         state.files |= {path: output.whole.files[path] for path in unsteady & output.whole.files.keys()}
         output.keep(state)
+        self._whole_at = time.monotonic()
         return True
 
     def settle(self, code: int, lines: Sequence[str], has_failed: bool) -> None:
@@ -167,6 +183,10 @@ class Saver:
                 saved = self._output.whole
                 state = Salvage(self._scanner, self._output, scan).with_wandb(has_failed)
                 self._remains = state if self._launch.nodes == 1 and state != saved else None
+            elif self.has_library and code and not has_failed and self._was_cut_short(scan, code, ended_at):
+                self._warn("torn", "The script was stopped amid its writes, so the last whole checkpoint stands.")
+                is_alone = self._launch.nodes == 1
+                self._remains = Salvage(self._scanner, self._output, scan).last_whole() if is_alone else None
             else:
                 self._remains = self._salvaged(scan, self._how_it_died(scan, code, lines, ended_at), has_failed)
             if self._remains and self._remains.aside:
@@ -174,6 +194,20 @@ class Saver:
                 where = f"{UNFINISHED}/{printable(name)}"
                 self._warn("aside", f"What it wrote after its last whole checkpoint is stored apart, as in {where}.")
             self._has_ended = True
+
+    def _was_cut_short(self, scan: Scan, code: int, ended_at: int) -> bool:
+        """Whether it may have ended between two files of one checkpoint, and little is lost with them."""
+        at, known = self._signal[0] if self._signal else ended_at, self._output.whole.files
+        changes = (
+            stamp.changed
+            for path, stamp in scan.files.items()
+            if not (self._scanner.is_log(path) or self._is_chatter(path, scan))
+            and (path not in known or known[path].stamp != stamp)
+        )
+        latest = max(changes, default=0)
+        is_handled = self._has_handler and latest > at - CLOCK_TICK_NS and code != 128 + 9
+        is_recent = latest > at - LULL_SECONDS * 1e9
+        return is_recent and not is_handled and time.monotonic() < self._whole_at + self._expendable
 
     def _last_scan(self) -> Scan:
         scan, scanner = self._scan(), self._scanner
@@ -255,3 +289,14 @@ class Saver:
 
     def _resumed_details(self, details: dict[str, Any]) -> dict[str, Any]:
         return {key: self._launch.resumed.details.get(key, value) for key, value in details.items()}
+
+
+def _catches_sigterm() -> bool:
+    """Whether a process of the script does, other than a shell or a launcher, which only pass it on."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            status = Path(f"/proc/{process.pid}/status").read_bytes()
+            caught = int(status.partition(b"\nSigCgt:")[2].split()[0], 16)
+            if caught >> (signal.SIGTERM - 1) & 1 and not process.children():
+                return True
+    return False
