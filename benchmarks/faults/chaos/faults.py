@@ -9,6 +9,7 @@ from functools import partial
 import psutil
 
 from paceline.client import ApiError
+from paceline.client.transport import UnreachableError
 from tests.harness.processes import until
 from tests.harness.services import ranks_of
 
@@ -79,6 +80,18 @@ def restart_server(compose, name, seconds):
     return True
 
 
+def _insist(request):
+    """Through another fault's outage. If it is refused, the job has ended or an earlier try got through."""
+
+    def is_answered():
+        with suppress(UnreachableError):
+            with suppress(ApiError):
+                request()
+            return True
+
+    until(is_answered, 180, "the API to answer", pause=0.5)
+
+
 def resize_job(client, seconds):
     """Pause a trainer's job, and resume it on another number of devices."""
     chance = random.Random(seconds)
@@ -86,13 +99,11 @@ def resize_job(client, seconds):
     if not running:
         return False
     job = chance.choice(running)
-    with suppress(ApiError):  # it may have just ended
-        client.pause(job["id"])
+    _insist(partial(client.pause, job["id"]))
     if client.wait(job["id"], 300)["state"] != "paused":
         return False
     others = sorted({1, 2, 3, 4} - {job["spec"]["resources"]["devices"]})
-    with suppress(ApiError):  # an API that died may have done it; if not, the job counts as lost
-        client.resume(job["id"], devices=chance.choice(others))
+    _insist(partial(client.resume, job["id"], devices=chance.choice(others)))
     return True
 
 
