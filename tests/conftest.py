@@ -79,6 +79,7 @@ def no_service_of_the_developer(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("PACELINE_", "AWS_"))]:
             patch.delenv(name)
+        patch.setenv("PACELINE_CGROUPS", "false")
         patch.setenv("PACELINE_HOME", str(tmp_path_factory.mktemp("unused-home")))
         yield
 

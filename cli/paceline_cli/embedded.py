@@ -57,6 +57,7 @@ def embedded_service(
         worker = WorkerProcess(StorePlane(services), settings, server, options, stop)
         services.broker.consume(worker.info.id, worker.take)
         stack.enter_context(services.notifying(url))
+        stack.enter_context(services.keeping_a_reserve())
         stack.enter_context(worker.running())
         stack.enter_context(services)
         stack.enter_context(serving(app, listener))

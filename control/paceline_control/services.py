@@ -109,6 +109,10 @@ class Services:
         with suppress(PacelineError):
             work()
 
+    def keeping_a_reserve(self) -> Periodic:
+        """For an API that serves, so that a cancel works on a full disk."""
+        return Periodic("keeper of the database's reserve", self.database.keep_spare_pages, SWEEP_SECONDS)
+
     def _place(self) -> None:
         if deliveries := place(self.database, self.scheduler.wake, self._is_api):
             self._outgoing.extend(deliveries)

@@ -1,5 +1,6 @@
 """Objects in a folder or in S3, moved in bounded memory."""
 
+import errno
 import io
 import os
 import re
@@ -20,6 +21,7 @@ from paceline.errors import NO_ROOM, ChangedObjectError, MissingObjectError, Out
 from paceline.formats.files.folders import read_version, walk
 from paceline.formats.files.ranged import ListedFile
 from paceline.formats.files.streams import BLOCK_BYTES, seekable
+from paceline.machine import free_disk
 from paceline.plane import pieces
 
 MAX_PARTS = 10_000  # S3's limit for one object
@@ -72,6 +74,9 @@ class _Folder:
         if key.startswith("/") or ".." in key.split("/"):
             raise ValueError(key)
         (path := self._path / key).parent.mkdir(parents=True, exist_ok=True)
+        if file.seek(0, os.SEEK_END) > free_disk(self._path):
+            raise OSError(errno.ENOSPC, "only the database may use the disk's reserve")
+        file.seek(0)
         draft = path.with_name(f".draft-{secrets.token_hex(8)}")
         try:
             with draft.open("wb") as target:
@@ -87,6 +92,9 @@ class _Folder:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+    def is_full(self) -> bool:
+        return free_disk(self._path) < 0
 
     def size(self, key: str) -> int:
         return (self._path / key).stat().st_size
@@ -244,6 +252,9 @@ class Storage:
         """Remove every object below `prefix`."""
         with suppress(MissingObjectError), _translated(prefix):
             self._backend.delete(prefix)
+
+    def is_full(self) -> bool:
+        return isinstance(self._backend, _Folder) and self._backend.is_full()
 
     def check(self) -> None:
         try:

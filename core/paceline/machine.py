@@ -1,12 +1,16 @@
-"""The cores and the memory that this process may use. Under Slurm or in a container they are less than its host's."""
+"""What this process may use of its machine. Under Slurm or in a container, that is less than the host has."""
 
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 MIB = 1 << 20
+RESERVED_BYTES = 250_000_000
+RESERVED_PART = 0.05
+"""The lesser of these is kept free on a disk, so that the database can always write."""
 
 
 def usable_cores(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> int:
@@ -34,14 +38,40 @@ def usable_memory(environment: Mapping[str, str] = os.environ, root: Path = Path
     return _least(limits)
 
 
-def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """The process's own, of version 1 or 2, and those above it, where Slurm and Kubernetes set their limits."""
+def usable_processes(root: Path = Path("/")) -> int:
+    """Threads count as processes."""
+    import resource  # not on Windows, where the client may run
+
+    limits = [resource.getrlimit(resource.RLIMIT_NPROC)[0], 1 << 22]
+    kernel = (root / "proc/sys/kernel" / name for name in ("pid_max", "threads-max"))
+    for path in (*kernel, *(folder / "pids.max" for folder in _cgroups("pids", root))):
+        with suppress(OSError, ValueError):
+            limits.append(int(path.read_text()))
+    return _least(limits)
+
+
+def reserved_disk(folder: Path) -> int:
+    return min(RESERVED_BYTES, int(RESERVED_PART * shutil.disk_usage(folder).total))
+
+
+def free_disk(folder: Path) -> int:
+    """What is free beyond the reserve. Below 0, the disk counts as full."""
+    return shutil.disk_usage(folder).free - reserved_disk(folder)
+
+
+def own_cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The process's cgroup of version 1 that has this controller, and that of version 2, which may have it."""
     listed = root / "proc/self/cgroup"
     for line in listed.read_text().splitlines() if listed.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents))
+            yield root / "sys/fs/cgroup" / controllers / path.lstrip("/")
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """With those above them, where Slurm and Kubernetes set their limits."""
+    for own in own_cgroups(controller, root):
+        yield from (each for each in (own, *own.parents) if each.is_relative_to(root / "sys/fs/cgroup"))
 
 
 def _number(environment: Mapping[str, str], name: str) -> int:

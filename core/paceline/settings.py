@@ -57,6 +57,10 @@ class Settings(BaseSettings, Limits):
     """Further addresses that a network of a job's own does not reach."""
     sandbox_open: Annotated[list[Endpoint], NoDecode, BeforeValidator(_split)] = []
     """The servers that it reaches although their addresses are closed."""
+    default_limits: bool = True
+    """Whether own code is held to its share of a worker, where its spec names no amount."""
+    cgroups: bool = True
+    """Whether a worker makes cgroups for its jobs, if it may."""
     secret_key: SecretStr | None = None
     max_output_bytes: ByteSize = ByteSize(200 << 30)
     """Of a script's output folder, on each worker."""

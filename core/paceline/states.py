@@ -5,7 +5,16 @@ from enum import StrEnum
 from typing import Any, Literal
 
 ErrorKind = Literal[
-    "data", "diverged", "out_of_memory", "user_code", "environment", "time_limit", "retries_exhausted", "internal"
+    "data",
+    "diverged",
+    "out_of_memory",
+    "user_code",
+    "environment",
+    "time_limit",
+    "disk_limit",
+    "process_limit",
+    "retries_exhausted",
+    "internal",
 ]
 
 

@@ -45,6 +45,7 @@ def clean_environment(**settings):
     """The caller's environment, without any setting that could lead to a server of theirs."""
     foreign = ("PACELINE_", "AWS_", "PG", "CELERY_")
     kept = {k: v for k, v in os.environ.items() if not k.startswith(foreign) and not k.lower().endswith("_proxy")}
+    kept["PACELINE_CGROUPS"] = "false"  # a worker that a test kills would leave its jobs' cgroups on this machine
     return kept | {name: str(value) for name, value in settings.items()}
 
 

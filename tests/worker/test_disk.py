@@ -1,4 +1,5 @@
 import os
+import subprocess
 from types import SimpleNamespace
 
 from paceline_worker.disk import Disk
@@ -28,7 +29,7 @@ def test_room_is_made_by_evicting_the_oldest_unused_folders_and_never_in_vain(tm
     def used():
         return sum(path.stat().st_size for path in tmp_path.rglob("file"))
 
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=500 - used()))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=550 - used(), total=1000))
     disk = Disk(tmp_path, cache_bytes=1000)
     for age, key in enumerate(("newer", "older", "own", "held")):
         with disk.cached(key) as folder:
@@ -39,3 +40,10 @@ def test_room_is_made_by_evicting_the_oldest_unused_folders_and_never_in_vain(tm
         assert (disk.room, disk.make_room(501, ("own",)), len(disk.keys())) == (500, 500, 4)
         assert (disk.make_room(250, ("own",)), set(disk.keys())) == (300, {"newer", "own", "held"})
         assert (disk.make_room(450, ("own",)), set(disk.keys())) == (400, {"own", "held"})
+
+
+def test_scratch_is_removed_however_deep_and_locked_a_job_has_left_it(tmp_path):
+    with Disk(tmp_path, 1000).scratch() as scratch:
+        subprocess.run(["mkdir", "-p", "d/" * 1500, "locked/below"], cwd=scratch, check=True)
+        (scratch / "locked").chmod(0)
+    assert not scratch.exists()

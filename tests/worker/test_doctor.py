@@ -56,7 +56,7 @@ def test_a_fresh_machine_with_no_gpu_and_no_compiler_passes_and_is_left_as_it_wa
     lines = paceline("doctor", environment=environment).stdout.splitlines()
     statuses = {line[9:22].strip(): line.split()[0] for line in lines}
     assert statuses.pop("/dev/shm") in ("ok", "warning")
-    assert statuses == dict.fromkeys(["torch", "driver", "cpu", "collective", "disk"], "ok") | {
+    assert statuses == dict.fromkeys(["torch", "driver", "cpu", "collective", "disk", "limits"], "ok") | {
         "C++ compiler": "warning"
     }
     assert "Install g++" in lines[-1]

@@ -9,6 +9,7 @@ from paceline.settings import Settings
 from paceline_worker.disk import Disk
 from paceline_worker.health import DeviceHealth
 from paceline_worker.images.toolbox import Toolbox
+from paceline_worker.limits.cgroups import Cgroups
 from paceline_worker.runtime.forkserver import ForkServer
 from paceline_worker.runtime.policy import CodePolicy
 
@@ -23,6 +24,7 @@ class WorkerContext:
     health: DeviceHealth
     policy: CodePolicy
     tools: Toolbox
+    cgroups: Cgroups
     advertise: str | None
     devices: Sequence[threading.Lock]
     """Held while ranks live. After a freeze, the database may give away a device whose old rank still does."""

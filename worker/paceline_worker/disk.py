@@ -9,12 +9,14 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from paceline.locks import locked
+from paceline.machine import free_disk, reserved_disk
 
 WAITING = "waiting"
 """A file in the scratch folder of an attempt that waits for room. Two such must not wait for each other."""
@@ -32,6 +34,35 @@ def open_within(folder: Path, name: str) -> IO[bytes]:
         os.close(descriptor)
 
 
+def entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Those that can be read. No link is followed."""
+    with suppress(OSError), os.scandir(folder) as found:
+        for entry in found:
+            with suppress(OSError):
+                yield entry.path, entry.stat(follow_symlinks=False)
+
+
+def walk(folders: Iterable[Path], skipped: Iterable[Path] = ()) -> Iterator[os.stat_result]:
+    """All that lies below folders that a job may be changing. Python's own walks recurse, and fail on a deep tree."""
+    pending, left_out = list(map(str, folders)), set(map(str, skipped))
+    while pending:
+        for path, status in entries(pending.pop()):
+            if stat.S_ISDIR(status.st_mode) and path not in left_out:
+                pending.append(path)
+            yield status
+
+
+def remove_tree(folder: Path) -> None:
+    """Also one that a job has made read-only, or too deep for Python."""
+    with suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+    if folder.is_dir() and not folder.is_symlink():
+        # Only folders: a file may be a hard link to an input.
+        opening = ["find", folder, "-type", "d", "!", "-perm", "-u=rwx", "-exec", "chmod", "u+rwx", "{}", ";"]
+        for command in (opening, ["rm", "-rf", "--one-file-system", folder]):
+            subprocess.run(list(map(str, command)), stderr=subprocess.DEVNULL)
+
+
 def _lock_of(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.lock")
 
@@ -39,18 +70,14 @@ def _lock_of(folder: Path) -> Path:
 def _remove_if_unused(folder: Path) -> bool:
     try:
         with locked(_lock_of(folder), wait=False):
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
     except BlockingIOError:
         return False
     return True
 
 
 def _size(folder: Path) -> int:
-    total = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            total += path.lstat().st_size
-    return total
+    return sum(status.st_size for status in walk([folder]))
 
 
 def _fingerprint(folder: Path) -> str:
@@ -67,7 +94,7 @@ def _fingerprint(folder: Path) -> str:
 
 class Disk:
     def __init__(self, home: Path, cache_bytes: int) -> None:
-        home = home.resolve()
+        self.home = home = home.resolve()
         self._scratch = home / "scratch"
         self._cache = home / "cache"
         self._cache_bytes = cache_bytes
@@ -77,6 +104,8 @@ class Disk:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.room = 0
         """What one job could have, if it were alone and the cache were emptied for it. `tidy` keeps it up to date."""
+        self.writers: dict[Path, int] = {}
+        """What each watched attempt has written, by its scratch folder. On a full disk, the largest must go."""
 
     @contextmanager
     def scratch(self, name: str | None = None) -> Iterator[Path]:
@@ -89,11 +118,11 @@ class Disk:
                 folder = self._scratch / f"{name}-{secrets.token_hex(4)}"
                 stack.enter_context(locked(_lock_of(folder)))
             try:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_tree(folder)
                 folder.mkdir(exist_ok=True)
                 yield folder
             finally:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_tree(folder)
                 _lock_of(folder).unlink(missing_ok=True)
 
     @contextmanager
@@ -116,7 +145,7 @@ class Disk:
                 files, seal = folder / "files", folder / "seal"
                 with locked(folder / "filling.lock"):
                     if not seal.exists():
-                        shutil.rmtree(files, ignore_errors=True)
+                        remove_tree(files)
                         files.mkdir()
                         fill(files)
                         seal.write_text(_fingerprint(files))
@@ -145,30 +174,38 @@ class Disk:
         for folder in list(sizes):
             if excess > 0 and _remove_if_unused(folder):
                 excess -= sizes.pop(folder)
-        found = shutil.disk_usage(self._cache).free + sum(sizes.values())
+        found = max(0, free_disk(self._cache) + sum(sizes.values()))
         self.room = max(found, self.room) if self.is_shared() else found  # what attempts hold is not counted
+        self.clear_reserve()
+
+    def clear_reserve(self) -> bool:
+        """On a full disk, evict until there is room again. Returns whether there is."""
+        for folder in self._oldest_first() if free_disk(self._cache) < 0 else ():
+            if free_disk(self._cache) < reserved_disk(self._cache):
+                _remove_if_unused(folder)
+        return free_disk(self._cache) >= 0
 
     @property
     def has_grown(self) -> bool:
         """Whether something else has freed space since `room` was measured."""
-        return shutil.disk_usage(self._cache).free > 1.1 * self.room
+        return free_disk(self._cache) > 1.1 * self.room
 
     def make_room(self, size: int, own: tuple[str, ...], spare: int = 0) -> int:
         """Evict until so many bytes are free, or in the folders whose keys begin as `own`. Returns how many are.
 
         Unless `size` is out of reach, it goes on for up to `spare` more.
         """
-        if (free := shutil.disk_usage(self._cache).free) >= size + spare:
+        if (free := free_disk(self._cache)) >= size + spare:
             return free
         sizes = self._oldest_first()
         held = sum(_size(folder) for folder in sizes if folder.name.startswith(own))
         others = {folder: each for folder, each in sizes.items() if not folder.name.startswith(own)}
         if (most := free + held + sum(others.values())) < size:
-            return most
+            return max(0, most)
         for folder in others:
-            if shutil.disk_usage(self._cache).free + held < size + spare:
+            if free_disk(self._cache) + held < size + spare:
                 _remove_if_unused(folder)
-        return shutil.disk_usage(self._cache).free + held
+        return max(0, free_disk(self._cache) + held)
 
     def is_shared(self, own: Path | None = None) -> bool:
         """Whether an attempt holds space that will come free, other than that with the scratch folder `own`."""

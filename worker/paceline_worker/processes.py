@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from paceline.spec import parse_job
 from paceline.spec.training.memory import Footprint
+from paceline_worker.limits import cgroups
 from paceline_worker.lines import LineSplitter
 from paceline_worker.messages import MAX_MESSAGE_BYTES, Exited, Message, Output, RankChannel, decode
 from paceline_worker.runtime.forkserver import ForkServer
@@ -75,6 +76,11 @@ class ForkedRanks(Workload):
         # From a network of its own, a rank could dial the host's loopback with that socket. It makes its own.
         return self.launch.world_size > 1 and not self.launch.user.runtime.network
 
+    def roots(self) -> dict[int, int]:
+        if isinstance(self.server, JobServer):
+            return {self.server.process.pid: 1}
+        return {process.pid: 0 for process in self._living.copy().values()}
+
     def start(self, listener: socket.socket | None) -> None:
         launch, spec = self.launch, parse_job(self.launch.spec)
         user = launch.user
@@ -101,6 +107,8 @@ class ForkedRanks(Workload):
             finally:
                 for descriptor in theirs:
                     os.close(descriptor)
+            if self.imports_own_code and not apart:
+                cgroups.enter(user.runtime.cgroups, self._living[rank].pid)
 
     def messages(self, seconds: float) -> Iterator[tuple[int, Message]]:
         exits: dict[int, Exited] = {}

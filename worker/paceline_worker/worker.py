@@ -23,6 +23,7 @@ from paceline_worker.devices import Options, describe_worker, find_interface
 from paceline_worker.disk import Disk
 from paceline_worker.health import DeviceHealth
 from paceline_worker.images.toolbox import Toolbox
+from paceline_worker.limits.cgroups import Cgroups
 from paceline_worker.purging import purge
 from paceline_worker.runtime.forkserver import ForkServer
 from paceline_worker.runtime.policy import CodePolicy
@@ -71,8 +72,9 @@ class WorkerProcess:
         self.info = replace(
             self.info, identity=identity, runs_own_code=runs_own_code, runs_images=not tools.fault, disk_bytes=disk.room
         )
+        cgroups = Cgroups.find().prepared() if settings.cgroups else Cgroups()
         self._context = WorkerContext(
-            plane, settings, self.info, server, disk, health, policy, tools, options.advertise, locks, stop
+            plane, settings, self.info, server, disk, health, policy, tools, cgroups, options.advertise, locks, stop
         )
         self._plane = plane
         self._stop = stop

@@ -121,6 +121,13 @@ class Workload(ABC):
         """Those that send messages."""
         return list(self.launch.devices)
 
+    def roots(self) -> dict[int, int]:
+        """The pids at the top of its processes, by which the worker holds them to their limits from another thread.
+
+        With each goes the number of generations, from that process down, that are not the job's own but Paceline's.
+        """
+        return {}
+
     @abstractmethod
     def start(self, listener: socket.socket | None) -> None:
         """Start the processes. On rank 0's worker, `listener` holds the rendezvous port until this returns."""

@@ -18,7 +18,7 @@ async def healthz() -> dict[str, str]:
 
 @router.get("/readyz", responses={"503": DOCUMENTED["503"]})
 def readyz(services: TheServices) -> dict[str, str]:
-    """The database, the broker and the object store all answer."""
+    """The database, the broker and the object store all answer, and no disk that the service stores on is full."""
     checks = {"database": services.database.check, "broker": services.broker.check, "storage": services.storage.check}
     silent = []
     for name, check in checks.items():
@@ -29,4 +29,6 @@ def readyz(services: TheServices) -> dict[str, str]:
             silent.append(name)
     if silent:
         raise HTTPException(503, f"not answering: {', '.join(silent)}")
+    if full := [name for name in ("database", "storage") if getattr(services, name).is_full()]:
+        raise HTTPException(503, f"the disk is full: {', '.join(full)}")
     return {"status": "ok"} | dict.fromkeys(checks, "ok")

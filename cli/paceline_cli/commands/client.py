@@ -263,6 +263,9 @@ def resume(
     job_id: JobId,
     devices: Annotated[int | None, typer.Option(help="Go on with this many devices.")] = None,
     min_devices: Annotated[int | None, typer.Option(help="Let it shrink to this many, and grow again.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A new limit, such as 64GB.")] = None,
+    disk: Annotated[str | None, typer.Option(metavar="SIZE", help="A new limit on what it writes.")] = None,
+    processes: Annotated[int | None, typer.Option(help="A new limit on its processes and threads.")] = None,
     epochs: Annotated[float | None, typer.Option(help="A new total of epochs.")] = None,
     chunk_size: Annotated[int | None, typer.Option(help="Rows that a device works on at once.")] = None,
     time_limit_seconds: Annotated[float | None, typer.Option(help="A new total of training time.")] = None,
@@ -279,6 +282,9 @@ def resume(
             time_limit_seconds=time_limit_seconds,
             code=code,
             min_devices=min_devices,
+            memory=memory,
+            disk=disk,
+            processes=processes,
         )
     show_job(job, as_json)
 

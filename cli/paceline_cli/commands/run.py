@@ -145,6 +145,8 @@ def _service(settings: "Settings", spec: "WorkloadSpec", is_sweep: bool) -> Iter
             # This service would run the user's own code on the user's own machine, as a shell would.
             exported = [name for name in os.environ if not name.startswith("PACELINE_")]
             settings = settings.model_copy(update={"allow_user_code": True, "rank_env": exported})
+        if "default_limits" not in settings.model_fields_set and not is_sweep:  # no other job needs the machine
+            settings = settings.model_copy(update={"default_limits": False})
         slots = spec.resources.devices if spec.kind == "script" and not is_sweep else None  # it gets all the cores
         while not (settings.url or Home(settings.home).service_url()):
             try:

@@ -115,6 +115,7 @@ def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
         listener,
         _join(settings, stop, timers=True) as services,
         services.notifying(url),
+        services.keeping_a_reserve(),
         serving(create_app(services, token), listener),
     ):
         log.info("The API and the dashboard are at %s", url)

@@ -25,6 +25,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from paceline.errors import OutageError, PacelineError
+from paceline.machine import free_disk, reserved_disk
 from paceline.spec.fields import unknown
 from paceline_control.store.models import Base, Round
 
@@ -42,6 +43,8 @@ _IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
 _IDLE_TOO_LONG = "25P03"
 YIELD_SECONDS = 1.0
 """How long a bulk write lets others go first."""
+SPARE_BYTES = 8 << 20
+"""Above the 4 MB at which SQLite starts its log over."""
 
 
 class DatabaseDownError(OutageError):
@@ -93,7 +96,10 @@ class Database:
         except (exc.ArgumentError, ValueError):
             parsed = URL.create("unknown")
         self._turn: Callable[[bool], AbstractContextManager[object]] = nullcontext
+        self._folder: Path | None = None
+        self._has_spare = False
         if parsed.get_backend_name() == "sqlite" and parsed.database:
+            self._folder = Path(parsed.database).absolute().parent
             self.engine = _sqlite(parsed, Path(parsed.database))
             self._turn = _Turns()
         elif parsed.get_backend_name() in ("postgres", "postgresql"):
@@ -113,6 +119,8 @@ class Database:
     @contextmanager
     def write(self, bulk: bool = False) -> Iterator[Session]:
         """Heartbeats, stops and submits go before a `bulk` write, where they would have to wait for it."""
+        if bulk and self._folder and free_disk(self._folder) < -reserved_disk(self._folder) / 2:
+            raise DatabaseDownError("the database's disk is full, so reports wait")
         with (
             self._turn(bulk),
             noticing_outages(),
@@ -126,6 +134,21 @@ class Database:
         """For statements that need neither the ORM nor to commit together, which spares two round trips."""
         with self._turn(False), noticing_outages(), self._autocommitting.begin() as connection:
             yield connection
+
+    def is_full(self) -> bool:
+        return bool(self._folder and free_disk(self._folder) < 0)
+
+    def keep_spare_pages(self) -> None:
+        """Have room within SQLite's file and its log, where no other program can take it, for a disk that fills."""
+        if not self._folder or free_disk(self._folder) < 2 * SPARE_BYTES:
+            return
+        with self.read() as session:
+            spare = session.scalar(text("PRAGMA freelist_count")) * session.scalar(text("PRAGMA page_size"))
+        if spare < SPARE_BYTES / 4 or not self._has_spare:  # the log is deleted with the last connection
+            with self.write(bulk=True) as session:
+                session.execute(text(f"CREATE TABLE spare AS SELECT zeroblob({SPARE_BYTES})"))
+                session.execute(text("DROP TABLE spare"))
+            self._has_spare = True
 
     def check(self) -> None:
         with self.read() as session:

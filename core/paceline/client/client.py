@@ -261,17 +261,21 @@ class Client(Administration, Teams):
         time_limit_seconds: float | None = None,
         code: PathLike | None = None,
         min_devices: int | None = None,
+        memory: int | str | None = None,
+        disk: int | str | None = None,
+        processes: int | None = None,
     ) -> Json:
         """Queue a paused or ended job again, from its latest checkpoint. `epochs` and the time limit are totals.
 
-        `code` is mended code, as a path or a dataset.
+        `code` is mended code, as a path or a dataset. `memory` and `disk` are sizes, such as "64GB".
         """
+        resources = {"min_devices": min_devices, "memory": memory, "disk": disk, "processes": processes}
         changes: Json = {
             "devices": devices,
             "epochs": epochs,
             "chunk_size": chunk_size,
             "time_limit_seconds": time_limit_seconds,
-        } | ({"min_devices": min_devices} if min_devices else {})
+        } | {name: value for name, value in resources.items() if value is not None}
         if is_sweep_id(job_id) and (code or any(changes.values())):
             raise PacelineError("a sweep is resumed as it is; to change its spec, submit it again")
         if code:

@@ -24,6 +24,10 @@ def needs_of(field: str, size: int, decoded_bytes: int, is_remote: bool, is_stre
     return {f"a copy of {field}": size * is_remote, f"unpacking or decoding {field}": decoded_bytes}
 
 
+def asked_for(spec: WorkloadSpec) -> dict[str, int]:
+    return {"`resources.disk`": spec.resources.disk or 0}
+
+
 def needed(needs: Mapping[str, int]) -> str:
     """`needs` has the bytes for each purpose."""
     parts = [f"{shown_bytes(size)} for {purpose}" for purpose, size in needs.items() if size]
@@ -32,6 +36,8 @@ def needed(needs: Mapping[str, int]) -> str:
 
 def remedy(spec: WorkloadSpec) -> str:
     larger = "a worker whose PACELINE_HOME is on a larger disk"
+    if spec.resources.disk:
+        return f"Lower `resources.disk`, or add {larger}."
     if isinstance(spec, ScriptSpec):
         return f"Register the data in a folder that workers see, give an input in S3 `copy: false`, or add {larger}."
     section = "predict" if spec.kind == "predict" else "data"

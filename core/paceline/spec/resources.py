@@ -51,6 +51,7 @@ def _as_words(value: Any) -> Any:
 
 
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
+Processes = Annotated[int, Field(ge=16, le=1 << 22), NOT_BOOLEAN]
 Size = Annotated[ByteSize, WrapValidator(_size)]
 LabelName = Annotated[str, ANY_CASE, AfterValidator(_label_name)]
 Labels = Annotated[dict[LabelName, Name], Field(max_length=MAX_LABELS)]
@@ -69,8 +70,10 @@ class ResourcesSpec(Section):
         description="Labels that each worker must have. A list means any of them.",
     )
     gpu_memory: Size | None = optional("The least that each device must have.")
-    memory: Size | None = optional("Set aside for it on each worker. By default, its devices' share.")
-    cpus: Count | None = optional("Cores set aside for it on each worker. By default, its devices' share.")
+    memory: Size | None = optional("What it gets on each worker, and is held to. By default, its devices' share.")
+    cpus: Count | None = optional("The cores that it gets on each worker, and is held to. By default, that share.")
+    disk: Size | None = optional("The most that it may write on each worker. By default, that share.")
+    processes: Processes | None = optional("The most on each worker, with their threads. By default, that share.")
     max_workers: Count | None = optional("1 keeps the job on one machine.")
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 
 from paceline.errors import ConflictError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
@@ -13,7 +13,7 @@ from paceline.spec.environment import EnvironmentSpec
 from paceline.spec.fields import NOT_BOOLEAN, Count, Name, Positive, Section
 from paceline.spec.labels import LabelsSpec
 from paceline.spec.problems import SpecError, validate
-from paceline.spec.resources import Devices, ResourcesSpec
+from paceline.spec.resources import Devices, Processes, ResourcesSpec, Size
 from paceline.spec.training.memory import Footprint
 from paceline.spec.training.pretrained import PretrainedSpec
 
@@ -51,6 +51,9 @@ class JobChanges(Section):
 
     devices: Devices | None = None
     min_devices: Devices | None = None
+    memory: Size | None = None
+    disk: Size | None = None
+    processes: Processes | None = None
     epochs: Epochs | None = None
     chunk_size: Count | None = None
     time_limit_seconds: Positive | None = None
@@ -166,8 +169,8 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
             if field not in type(section).model_fields:
                 raise SpecError({field: f"does not apply to a {self.kind} job"})
             if (old := getattr(section, field)) != value:
-                setattr(section, field, value)
-                notes[field] = f"{field} is {_shown(value)}, where it was {_shown(old)}"
+                setattr(section, field, ByteSize(value) if field in ("memory", "disk") else value)
+                notes[field] = f"{field} is {_shown(getattr(section, field))}, where it was {_shown(old)}"
         if after.resources.fewest > after.resources.devices and not changes.min_devices:
             after.resources.min_devices = after.resources.devices
         if changes.min_devices:
@@ -181,4 +184,6 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, ByteSize):
+        return value.human_readable(decimal=True, separator=" ").replace(".0 ", " ")
     return "unset" if value is None else f"{value:g}" if isinstance(value, int | float) else str(value)

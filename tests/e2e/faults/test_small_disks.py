@@ -1,8 +1,5 @@
 """Data that is larger than a worker's disk, on real disks of 40 MB."""
 
-import os
-import subprocess
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,22 +7,15 @@ import pytest
 
 from tests.e2e.commands import await_line, log, run
 from tests.e2e.specs import story
+from tests.harness.mounts import after
 from tests.harness.processes import until
 from tests.harness.results import succeed, train
 from tests.harness.services import Embedded, joined, paceline, token_worker
 
 pytestmark = pytest.mark.slow
 
-PRIVATE = ["unshare", "--mount", *([] if os.getuid() == 0 else ["--map-root-user"]), "sh", "-c"]
 FILES = [f"part-{number}.parquet" for number in range(5)]
 TABULAR = {"trainer": "supervised", "epochs": 0.005, "batch_size": 64, "compile": False}
-
-
-def after(mounts):
-    """The start of a command that runs in a mount namespace of its own."""
-    if subprocess.run([*PRIVATE, mounts], capture_output=True).returncode:
-        pytest.skip("this user cannot make a mount namespace")
-    return [*PRIVATE, f'{mounts} && exec "$@"', "sh"]
 
 
 @pytest.fixture(scope="module")

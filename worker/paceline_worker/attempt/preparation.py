@@ -10,6 +10,7 @@ from pathlib import Path
 
 from paceline.errors import NotFoundError
 from paceline.formats.roles import BUILTINS
+from paceline.plane import room
 from paceline.plane.interface import Assignment, Ticket
 from paceline.plane.records import DecisionsReport, Meeting, Pinned
 from paceline.retries import retry
@@ -25,6 +26,7 @@ from paceline_worker.attempt.pretrained import BaseStocker
 from paceline_worker.context import WorkerContext
 from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.inputs.gathering import Inputs
+from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.packages import Installer, Pins
 from paceline_worker.status import EndedEarlyError
 from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Resumed
@@ -43,14 +45,14 @@ class Preparation:
         outbox: Outbox,
         check: Callable[[], None],
         held: ExitStack,
-        scratch: Path,
+        enclosure: Enclosure,
     ) -> None:
         """`check` raises when the attempt is no longer wanted. What is fetched stays on the disk while `held`."""
         self.listener: socket.socket | None = None
         """On rank 0's worker, the socket at the rendezvous."""
         self._context, self._ticket, self._assignment, self._spec = context, ticket, assignment, spec
         self._outbox, self._check, self._held = outbox, check, held
-        self._settings = context.settings
+        self._settings, self._enclosure, scratch = context.settings, enclosure, enclosure.scratch
         self._checkpoints = [needed_of(each, assignment) for each in assignment.checkpoints]
         self._fetcher = Fetcher(context.plane, ticket, outbox, check)
         self.inputs = Inputs(context, ticket, assignment, spec, outbox, check, held, scratch)
@@ -166,7 +168,7 @@ class Preparation:
         }
         latest = sum(file["size"] for checkpoint in stored[-1:] for file in checkpoint.files.values())
         others = {role: name for role, name in named.items() if role not in builtin}
-        return builtin | self.inputs.gather(others, {"checkpoints": 2 * latest})
+        return builtin | self.inputs.gather(others, {"checkpoints": 2 * latest} | room.asked_for(self._spec))
 
     def _secrets(self) -> dict[str, str]:
         try:
@@ -177,7 +179,7 @@ class Preparation:
     def _install(self, pins: dict[str, object] | None, scratch: Path) -> dict[str, object] | None:
         if not self._spec.packages:
             return None
-        installer = Installer(self._context.disk, self._context.policy.runtime(), self.inputs.owner_key, self._check)
+        installer = Installer(self._enclosure, self._context.policy.runtime(), self.inputs.owner_key, self._check)
         wanted = Pins.model_validate(pins) if pins else None
         self._packages, found = installer.environment(self._spec, scratch / "work", wanted, self._held)
         if found != wanted:

@@ -4,8 +4,8 @@ import itertools
 import logging
 import pkgutil
 import time
-from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,9 @@ from paceline_worker.attempt.monitor import TICK_SECONDS, Monitor
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.preparation import Preparation
 from paceline_worker.context import WorkerContext
+from paceline_worker.limits.allowance import Allowance
+from paceline_worker.limits.enclosure import Enclosure
+from paceline_worker.limits.watchdog import Watchdog
 from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe
 from paceline_worker.workload import Workload
 
@@ -112,7 +115,10 @@ class Supervisor:
         if spec.factories() and (refusal := context.policy.refusal(assignment.nodes)):
             return ExitStatus(Outcome.FAILED, f'the worker "{context.info.name}" {refusal}', "user_code")
         with ExitStack() as held:
-            preparation = Preparation(context, self._ticket, assignment, spec, self._outbox, self._check, held, scratch)
+            enclosure = self._enclose(assignment, spec, scratch, held)
+            preparation = Preparation(
+                context, self._ticket, assignment, spec, self._outbox, self._check, held, enclosure
+            )
             try:
                 launch = preparation.launch(scratch)
             except OSError as error:
@@ -126,14 +132,17 @@ class Supervisor:
             if assignment.nodes > 1:
                 self._await_other_workers(assignment)
             self._check()
+            launch.user.runtime = enclosure.around(launch.user.runtime, scratch / "tmp")
             workload: Workload = pkgutil.resolve_name(spec.runner)(launch, context.server)
-            with closing(workload):
+            with closing(workload), _watching(enclosure, workload, spec) as watchdog:
                 preparation.inputs.server.is_in_use = True
                 workload.start(preparation.listener)
                 if preparation.listener:
                     preparation.listener.close()
                 monitor = Monitor(workload, spec, self._outbox, context.settings, preparation.inputs.server)
                 status = monitor.run(self._current_directive)
+                if watchdog:
+                    watchdog.has_failed = status.outcome not in (None, Outcome.FINISHED, Outcome.STOPPED)
             if status.outcome is Outcome.UNFIT:
                 return self._out_of_room(spec, scratch, status.message)
             if status.outcome is Outcome.FINISHED:
@@ -143,6 +152,15 @@ class Supervisor:
             speakers = itertools.cycle(workload.ranks)  # one process may speak for all of the devices
             endings = {device: monitor.endings.get(next(speakers)) for device in assignment.devices}
             return context.health.review(status, endings)
+
+    def _enclose(self, assignment: Assignment, spec: WorkloadSpec, scratch: Path, held: ExitStack) -> Enclosure:
+        """A built-in trainer is held only to the amounts that its spec names."""
+        context = self._context
+        by_default = context.settings.default_limits and bool(spec.factories())
+        allowance = Allowance.of(spec.resources, context.info, len(assignment.devices), context.disk.room, by_default)
+        return Enclosure(
+            allowance, held.enter_context(context.cgroups.holding(asdict(allowance))), context.disk, scratch
+        )
 
     def _out_of_room(self, spec: WorkloadSpec, scratch: Path, cause: str | None) -> ExitStatus:
         """The disk filled before the first step. It would again, unless another job has a part of it."""
@@ -158,6 +176,17 @@ class Supervisor:
         while len((retry(told, self._check) or {}).get(READY, [])) < assignment.nodes:
             self._check()
             time.sleep(TICK_SECONDS)
+
+
+def _watching(enclosure: Enclosure, workload: Workload, spec: WorkloadSpec) -> AbstractContextManager[Watchdog | None]:
+    if not (spec.factories() or enclosure.allowance.named):
+        return nullcontext()
+    launch = workload.launch
+    caches = {each.cache for each in launch.datasets.values()} | {
+        launch.scratch / "blocks",
+        *filter(None, [launch.kernels]),
+    }
+    return enclosure.watching(workload.roots, launch.user.runtime.view.writable, caches)
 
 
 def _could_be_sigterm(status: ExitStatus) -> bool:

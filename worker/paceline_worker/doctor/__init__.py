@@ -16,5 +16,5 @@ def examine(settings: Settings, accelerator: str, more: Sequence[Check]) -> Iter
         yield Finding("torch", "failed", f"torch does not load: {error}. Install it again.")
     else:
         gpus = yield from devices.examine(accelerator)
-    of_own_code = [*host.sandbox_checks(settings), *host.image_checks(settings)]
+    of_own_code = [host.limits_check(settings), *host.sandbox_checks(settings), *host.image_checks(settings)]
     yield from run_checks([*host.checks(settings.home, gpus), *of_own_code, *more])

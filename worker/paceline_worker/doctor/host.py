@@ -12,6 +12,7 @@ from paceline.errors import PacelineError
 from paceline.settings import Settings
 from paceline_worker.doctor.checks import Check, CheckError
 from paceline_worker.images.toolbox import Toolbox
+from paceline_worker.limits.cgroups import CONTROLLERS, Cgroups
 from paceline_worker.runtime.policy import CodePolicy
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -49,6 +50,22 @@ def image_checks(settings: Settings) -> list[Check]:
         return f"Apptainer runs an image.{'' if tools.is_writable else read_only}"
 
     return [Check("images", check, "Check Apptainer.", required=False)] if settings.allow_user_code else []
+
+
+def limits_check(settings: Settings) -> Check:
+    parents = (
+        Cgroups.find().parents if settings.cgroups else {}
+    )  # here, as a check's process is not alone in its cgroup
+
+    def check() -> str:
+        watched = ", ".join(name for name in (*CONTROLLERS, "disk") if name not in parents)
+        held = (
+            f"Cgroups hold jobs to their {', '.join(parents)}, and a watchdog" if parents else "A watchdog holds jobs"
+        )
+        default = "" if settings.default_limits else " A job is held only to the amounts that it names."
+        return f"{held} to their {watched}.{default}"
+
+    return Check("limits", check, "")
 
 
 def check_space(folder: Path) -> str:

@@ -23,7 +23,8 @@ from uv import find_uv_bin
 
 from paceline.spec import WorkloadSpec
 from paceline.states import Outcome
-from paceline_worker.disk import Disk
+from paceline_worker.disk import remove_tree
+from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.forkserver import kill_tree
 from paceline_worker.runtime.requirements import MAX_FILE_BYTES, Requirements, asks_for_another, logical_lines, parsed
 from paceline_worker.runtime.runtime import Runtime
@@ -51,9 +52,9 @@ class Pins(BaseModel):
 
 
 class Installer:
-    def __init__(self, disk: Disk, runtime: Runtime, owner_key: str, check: Callable[[], None]) -> None:
+    def __init__(self, enclosure: Enclosure, runtime: Runtime, owner_key: str, check: Callable[[], None]) -> None:
         """Each user has caches of their own, as building a package runs its code. `check` raises to give up."""
-        self._disk = disk
+        self._enclosure, self._disk = enclosure, enclosure.disk
         self._runtime = runtime
         self._owner_key = owner_key
         self._check = check
@@ -162,16 +163,19 @@ class Installer:
         """What it printed. If it fails, each piece of `advice` is given whose key is in its complaint."""
         variables = {_FROM_PIP[name]: value for name, value in os.environ.items() if name in _FROM_PIP}
         variables |= {name: value for name, value in os.environ.items() if any(fnmatchcase(name, p) for p in _PASSED)}
-        runtime = self._runtime.showing(readable, [code, *writable])
+        temporary = self._enclosure.scratch / "tmp"
+        runtime = self._enclosure.around(self._runtime.showing(readable, [code, *writable]), temporary)
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as printed:
             options = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": output}
             process = runtime.spawn(command, variables | {"NO_COLOR": "1"}, code, **options)
             try:
-                self._wait(process)
+                with self._enclosure.watching(lambda: {process.pid: 0}, writable):
+                    self._wait(process)
             finally:
                 if process.poll() is None:
                     kill_tree(process.pid)
                     process.wait()
+                remove_tree(temporary)
             if process.returncode:
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 1800))
                 said = output.read().decode(errors="replace").strip()

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from paceline_worker.limits.cgroups import enter
 from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.network import Network
 from paceline_worker.runtime.sandbox import Sandbox
@@ -21,6 +22,7 @@ class Runtime(BaseModel):
     sandbox: Sandbox | None = None
     network: Network | None = None
     """None for the host's."""
+    cgroups: set[Path] = set()
     image: Image | None = None
     """No layer of `spawn`, as a script's keeper stays outside it: see `Image.enter`."""
 
@@ -47,7 +49,9 @@ class Runtime(BaseModel):
             call = self.network.wrap(call)
         options["pass_fds"] = [*options.get("pass_fds", ()), *call.descriptors]
         try:
-            return subprocess.Popen(call.words, env=call.variables, cwd=call.cwd, start_new_session=True, **options)
+            process = subprocess.Popen(call.words, env=call.variables, cwd=call.cwd, start_new_session=True, **options)
         finally:
             for descriptor in call.descriptors:
                 os.close(descriptor)
+        enter(self.cgroups, process.pid)
+        return process

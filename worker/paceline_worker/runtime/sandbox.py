@@ -2,8 +2,10 @@
 
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 from urllib.parse import unquote, urlsplit
@@ -52,6 +54,8 @@ class Sandbox(BaseModel):
 
     def wrap(self, call: Invocation, view: View) -> Invocation:
         words = [*_ISOLATION, *self.options, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        if view.shared_memory and _takes_a_size():
+            words += ["--size", str(view.shared_memory), "--tmpfs", "/dev/shm"]
         words += [word for inside, outside in view.moved.items() for word in ("--bind", str(outside), str(inside))]
         words += [*_binds("--ro-bind-try", self.system), *_covering(self.covered)]
         if view.gpus:
@@ -64,6 +68,12 @@ class Sandbox(BaseModel):
         descriptor = in_memory(b"".join(os.fsencode(word) + b"\0" for word in words))
         wrapped = ["bwrap", "--args", str(descriptor), "--", *call.words]
         return Invocation(wrapped, {"PATH": os.environ["PATH"]}, Path("/"), [*call.descriptors, descriptor])
+
+
+@cache
+def _takes_a_size() -> bool:
+    """bubblewrap does from 0.7. Before that, only the job's limit on memory bounds its /dev/shm."""
+    return b"--size" in subprocess.run(["bwrap", "--help"], capture_output=True).stdout
 
 
 def _system_paths(settings: "Settings") -> list[Path]:

@@ -17,6 +17,8 @@ class View(BaseModel):
     """Within those, and to be covered."""
     moved: dict[Path, Path] = {}
     """Writable folders, by their paths inside."""
+    shared_memory: int | None = None
+    """The size of its /dev/shm."""
     gpus: list[str] = []
     """UUIDs."""
 

@@ -17,7 +17,7 @@ MAX_UNFIT = 8
 
 def measure(session: Session, job: Job, spec: WorkloadSpec, checkpoint_bytes: int = 0) -> str | None:
     """Set what the job needs. Returns what to say if their disks alone keep all workers and pools from running it."""
-    needs = reading.needs(session, spec) | {"checkpoints": checkpoint_bytes}
+    needs = reading.needs(session, spec) | {"checkpoints": checkpoint_bytes} | room.asked_for(spec)
     job.disk_bytes, job.unfit = sum(needs.values()), {}
     is_known = (~Worker.retired & (Worker.lease_until > now(session))) | Worker.pool.is_not(None)
     small = (is_known, Worker.disk_bytes < job.disk_bytes)

@@ -198,7 +198,7 @@ class Jobs:
         if notes and job.given:
             changed = {key: getattr(after, key, value) for key, value in changes.model_dump(exclude_none=True).items()}
             paths = {key: value for key, value in changed.items() if key not in ResourcesSpec.model_fields}
-            if changes.devices or changes.min_devices:
+            if changed.keys() & ResourcesSpec.model_fields.keys():
                 paths |= {
                     f"resources.{key}": each
                     for key, each in after.resources.model_dump(exclude={"accelerator"}).items()

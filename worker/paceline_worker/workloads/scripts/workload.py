@@ -14,6 +14,10 @@ class Script(ForkedRanks):
         """One agent speaks for all of this worker's devices."""
         return [min(self.launch.devices)]
 
+    def roots(self) -> dict[int, int]:
+        """The agent and its child outlive the command, to store what it has saved."""
+        return dict.fromkeys(super().roots(), 2)
+
     @property
     def listens(self) -> bool:
         return True
