@@ -22,7 +22,7 @@ from paceline_trainers.families.generative.contrastive_divergence import Contras
 from paceline_trainers.families.generative.score_matching import ScoreMatching
 from paceline_trainers.families.generative.trainer import Generative
 from paceline_trainers.jobs import train_job
-from tests.trainers.ranks import Recorder
+from tests.trainers.ranks import Recorder, new_folder
 
 
 def train(group, spec, folder, resume=None, stop_at=None, limits=None, ranged=PlainFiles):
@@ -35,7 +35,7 @@ def train(group, spec, folder, resume=None, stop_at=None, limits=None, ranged=Pl
         if role == "train" and spec.data.stream is True and not spec.data.dataset:
             locations[role] = replace(locations[role], files={}, ranged=ranged(files, folder / "cache" / "blocks"))
     recorder = Recorder(stop_at, spec)
-    out, warm = Path(tempfile.mkdtemp(dir=folder)), spec.warm_start and Path(spec.warm_start.job)
+    out, warm = new_folder(group, folder), spec.warm_start and Path(spec.warm_start.job)
     options = {"resume": resume, "warm_start": warm, "group": group, "reporter": recorder}
     train_job(spec, locations, out, kernels=kernels.KernelFolders(folder / "kernels", folder / "stored"), **options)
     return recorder

@@ -3,14 +3,15 @@
 import gc
 import multiprocessing
 import os
+import secrets
 import socket
 from concurrent.futures import ProcessPoolExecutor
 
-import safetensors.torch
 import torch
 
 from paceline.spec.decisions import laid_over
 from paceline_trainers.engine import Group, Reporter
+from paceline_trainers.engine.checkpoints import load_state, read_weights
 from paceline_trainers.engine.distributed import shared_memory
 from paceline_worker.runtime.server import WARM_IMPORTS
 
@@ -53,10 +54,19 @@ def first_rank(size, function, *arguments, **options):
     return first
 
 
+def new_folder(group, parent):
+    """The same on every rank, as each writes its shard of a checkpoint there."""
+    name = torch.tensor(secrets.randbits(63), device=group and group.device)
+    if group:
+        group.broadcast(name)
+    (folder := parent / f"{name.item():x}").mkdir(exist_ok=True)
+    return folder
+
+
 def assert_same_training(one, other):
     """In the weights, the optimizers' and the trainer's state, and the metrics."""
     assert one.epochs == other.epochs
-    states = [torch.load(each.latest / "state.pt") for each in (one, other)]
+    states = [load_state(each.latest) for each in (one, other)]
     torch.testing.assert_close(one.weights, other.weights, rtol=0, atol=0)
     for key in ("optimizers", "averages", "trainer"):
         torch.testing.assert_close(*(state[key] for state in states), rtol=0, atol=0, equal_nan=True)
@@ -106,4 +116,4 @@ class Recorder(Reporter):
 
     @property
     def weights(self):
-        return safetensors.torch.load_file(self.latest / "model.safetensors")
+        return read_weights(self.latest)

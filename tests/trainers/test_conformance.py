@@ -17,6 +17,7 @@ from sklearn.datasets import load_diabetes, load_digits
 from paceline.formats.instances import Instance
 from paceline.formats.roles import BUILTINS
 from paceline.spec import KINDS, JobSpec
+from paceline.spec.job import SHARDED_KINDS
 from paceline.spec.training.watches import HIGHER_IS_BETTER
 from paceline_trainers import load
 from paceline_trainers.families import FAMILIES
@@ -24,6 +25,7 @@ from tests.harness.compose import ROOT
 from tests.harness.results import largest_difference
 from tests.trainers.jobs import dataset, replaying_traces, train, train_quickly, written
 from tests.trainers.ranks import assert_same_training, first_rank, on_ranks
+from tests.trainers.sharding import assert_all_same, sharded_runs
 from tests.trainers.streaming.shards import narrow, sharded
 from tests.trainers.worlds import Homing
 
@@ -222,6 +224,21 @@ def assert_same_on_any_ranks(spec, tmp_path, sizes=(4,), device="cpu"):
 def test_it_has_the_same_bits_on_one_to_four_ranks_and_when_it_moves_between_them(case, tmp_path):
     """Five chunks, of which the last is short. The last batch has one, which is fewer than the ranks."""
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=11), tmp_path)
+
+
+SHARDED = [name for name, case in CASES.items() if case.trainer["kind"] in SHARDED_KINDS and "regression" not in name]
+"""test_sharded_models.py has the pretrained ones."""
+
+
+@every_device
+@pytest.mark.slow
+def test_with_sharded_weights_it_has_the_bits_of_an_unsharded_job_as_it_moves_between_ranks(device, tmp_path):
+    specs = {name: short_spec_of(CASES[name], tmp_path, epochs=0.5, chunk_size=11) for name in SHARDED}
+    specs["a table"] = table_spec_of(TASKS["a threshold, text and groups"], tmp_path, epochs=0.5)
+    specs["streamed"] = streamed_spec_of(CASES["mlp classification"], tmp_path) | {"epochs": 0.5}
+    specs = {name: spec | {"compile": False} for name, spec in specs.items()}
+    for whole, runs in sharded_runs(train_in_windows, specs, tmp_path, sizes=(), device=device).values():
+        assert_all_same(whole, runs)
 
 
 @cases(lambda case: case.trainer["kind"] not in UNTRACEABLE, CASES)

@@ -16,7 +16,7 @@ from paceline.formats.files.local import LocalSpec, local_files
 from paceline.formats.files.ranged import PlainFiles
 from paceline_trainers.data.cache import Location
 from paceline_trainers.jobs import train_job
-from tests.trainers.ranks import Recorder
+from tests.trainers.ranks import Recorder, new_folder
 
 COLOURS = ["red", "green", "blue"]
 FILLERS = ["the", "a", "very", "old", "small", "house", "door", "was", "is", "painted", "today", "again"]
@@ -131,8 +131,8 @@ def tune(spec, folder, group=None, resume=None, stop_at=None):
         ranged = PlainFiles(locations["train"].files, folder / "blocks")
         locations["train"] = Location("train", folder / "streamed", ranged=ranged)
     warm = job.warm_start and Path(job.warm_start.job)
-    train_job(job, locations, out, resume=resume, warm_start=warm, group=group, reporter=recorder)
-    for saved in recorder.saved:
+    train_job(job, locations, new_folder(group, folder), resume=resume, warm_start=warm, group=group, reporter=recorder)
+    for saved in recorder.saved if not (group and group.rank) else ():
         pretrained.link(saved.folder, model)
     return recorder
 

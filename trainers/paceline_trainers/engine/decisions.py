@@ -115,7 +115,7 @@ class EpochController:
                 values |= state.score("val", Rows.of(splits.validation))[0] if splits.validation else {}
                 if source := splits.validation or splits.train:
                     values |= state.review("val" if splits.validation else "train", source)[0]
-                self._check([*values, *(state.trainer.end_epoch(state.run) or {})])
+                self._check([*values, *state.end_epoch()])
 
     def _check(self, names: Collection[str]) -> None:
         for monitor in self._missing(names):

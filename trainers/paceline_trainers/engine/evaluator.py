@@ -9,6 +9,7 @@ from torch import Tensor
 from paceline.spec import TrainingSpec
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits, at_random
 from paceline_trainers.engine.distributed.group import Group
+from paceline_trainers.engine.distributed.slices import cut_like, local, own_part
 from paceline_trainers.engine.randomness import BatchSampler
 from paceline_trainers.engine.reporting.reporter import Reporter
 from paceline_trainers.engine.train_state import TrainState
@@ -72,12 +73,12 @@ class Evaluator:
             return step, {}
         with state.averaged():
             latest = self._copy_of_weights()
-            state.modules.load_state_dict(self._best_weights or latest, strict=False)
+            self._load_weights(self._best_weights or latest)
             scores, outputs = state.score("test", Rows.of(self._splits.test))
             self._report_figures("test", outputs, self._splits.test, step)
             self.closing_notices = dict(state.trainer.closing_notices(outputs, "test"))
             scores |= state.review("test", self._splits.test)[0]
-            state.modules.load_state_dict(latest, strict=False)
+            self._load_weights(latest)
         return step, scores
 
     def _add_to_curves(self, scores: Mapping[str, float]) -> None:
@@ -88,10 +89,17 @@ class Evaluator:
     def _copy_of_weights(self) -> dict[str, Tensor]:
         weights = self._state.modules.state_dict().items()
         omitted = {f"{at}.{key}" for at, part in enumerate(self._state.trainer.parts.values()) for key in part.omitted}
-        return {key: each.to("cpu", copy=True) for key, each in weights if key not in omitted}
+        return {key: cut_like(local(each).to("cpu", copy=True), each) for key, each in weights if key not in omitted}
+
+    def _load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for key, live in self._state.modules.state_dict().items():
+            if key in weights:
+                local(live).copy_(local(weights[key]))
 
     def _report_figures(self, prefix: str, outputs: Batch, source: Source, step: int) -> None:
-        for name, figure in self._state.trainer.figures(outputs, source).items() if self._draws_figures else ():
+        with self._state.gathered():
+            figures = self._state.trainer.figures(outputs, source) if self._draws_figures else {}
+        for name, figure in figures.items():
             self._reporter.figure(f"{prefix}-{name}", step, figure)
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,4 +107,7 @@ class Evaluator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best_step, self._best_weights = state["best_step"], state["best_weights"]
+        for key, live in self._state.modules.state_dict().items() if self._state.sharded else ():
+            if key in self._best_weights:
+                self._best_weights[key] = cut_like(own_part(self._best_weights[key], live).clone(), live)
         self.closing_notices = state["notices"]

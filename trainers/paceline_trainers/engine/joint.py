@@ -29,7 +29,8 @@ class GradientCache:
         self._by_row: dict[str, dict[str, Tensor]] = {}
         self._by_weight: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for position, (part, loss) in enumerate(losses.parts.items(), start=1):
-            weights, more = parts[part].parameters, position < len(losses.parts)
+            weights = [each for each in parts[part].module.parameters() if each.requires_grad]  # as FSDP2 has them now
+            more = position < len(losses.parts)
             found = torch.autograd.grad(loss, [*leaves.values(), *weights], retain_graph=more, allow_unused=True)
             self._by_row[part] = {name: each for name, each in zip(leaves, found, strict=False) if each is not None}
             self._by_weight[part] = [

@@ -84,7 +84,10 @@ class Loop:
         self._controller = EpochController(spec, state, validated=bool(splits.validation))
         self._evaluator = Evaluator(spec, state, splits, group, reporter)
         copies = {**(copies or {}), **({CODE: code} if code else {})}
-        self._writer = checkpoints.CheckpointWriter(reporter, spec.model_dump(mode="json"), description or {}, copies)
+        self._writer = checkpoints.CheckpointWriter(
+            reporter, spec.model_dump(mode="json"), description or {}, copies, group if state.sharded else None
+        )
+        self._writes = bool(state.sharded) or group.rank == 0
         self._tracker = ProgressTracker(state.run, group)
         self._saved_at = math.inf
         self._curves_at, self._curves_steps = 0.0, 0
@@ -107,7 +110,9 @@ class Loop:
         self._reporter.started(Progress(self._epoch, self._run.step, self._run.total_steps))
         try:
             ending = self._train()
-            if self._spec.shard_optimizer:  # the last thing that the other ranks did was to send their slices
+            if self.state.sharded:  # each rank writes its own shard
+                self._writer.wait()
+            if self.state.sharded or self._spec.shard_optimizer:  # the last thing that a rank did was to send to others
                 self._group.finish()
             self._writer.wait()
         finally:
@@ -136,8 +141,8 @@ class Loop:
         every, first = self._spec.validate_every_steps, run.step + 1
         while run.step < run.total_steps and not self._controller.stopped:
             state.step()
-            if run.step == first and self._group.rank == 0:  # the optimizers have no state before a step
-                optimizers = [each.optimizer.state_dict() for each in state.optimizers.values() if not each.shards]
+            if run.step == first and self._writes:  # the optimizers have no state before a step
+                optimizers = [each.state_dict() for each in state.optimizers.values() if not each.shards]
                 self._writer.reserve(state.trainer.parts, optimizers)
             if every and run.step % every == 0:
                 with timing("validation"), state.evaluating():
@@ -186,7 +191,7 @@ class Loop:
         with self._group.stopwatch.timing("validation"), state.evaluating():
             scores = self._evaluator.validate(self._epoch)
             run.enter("end_epoch", run.step)
-            values |= {**scores, **(state.trainer.end_epoch(run) or {})}
+            values |= {**scores, **state.end_epoch()}
             decision = self._controller.after_epoch(self._epoch, values, is_complete)
             if last or decision.stop:
                 self._accumulator.check_last_updates()
@@ -233,7 +238,7 @@ class Loop:
         self._accumulator.flags.discard("checkpoint")
         own: dict[str, Any] = {name: each.state_dict() for name, each in self._stateful().items()}
         checkpoints.check_weights(state.trainer.parts, self._group, step)
-        if self._group.rank == 0:
+        if self._writes:
             folder, seconds = self._folder / f"step-{step}", self._tracker.seconds
             best = self._controller.best_among(self._metrics)
             saved = Saved(folder, self._epoch, step, state.steps_per_epoch, seconds, improved, self._metrics, best)
@@ -245,7 +250,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def _restore(self, folder: Path) -> None:
-        stored = checkpoints.load_state(folder)
+        stored = checkpoints.load_state(folder, whole=not self.state.sharded)
         if "threads" in stored and self._group.device.type == "cpu":  # else it keeps all that it was given
             use_threads(stored["threads"])
         self.state.restore(folder, stored)

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from paceline_trainers.engine.buffers import RunningBuffers
 from paceline_trainers.engine.compile.compiled_steps import CompiledSteps
 from paceline_trainers.engine.distributed.gradients import GradientBuffer
 from paceline_trainers.engine.distributed.group import Group
+from paceline_trainers.engine.distributed.sliced_gradients import SlicedGradients
 from paceline_trainers.engine.distributed.summation import share_of
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.joint import Embed, GradientCache
@@ -38,6 +40,9 @@ from paceline_trainers.engine.randomness import BatchSampler, Seeder, derive_see
 from paceline_trainers.engine.reporting.metrics import FLAGS, MetricAccumulator
 from paceline_trainers.engine.reporting.reporter import Reporter
 from paceline_trainers.engine.update import GradientAccumulator
+
+if TYPE_CHECKING:
+    from paceline_trainers.engine.distributed.weights import ShardedWeights
 
 
 class Run:
@@ -54,6 +59,7 @@ class Run:
         flags: Callable[[], tuple[bool, ...]],
         reporter: Reporter,
         buffers: RunningBuffers,
+        sharded: "ShardedWeights | None" = None,
     ) -> None:
         self.step = 0
         """The number of steps that are complete."""
@@ -80,6 +86,7 @@ class Run:
         self.compiled: CompiledSteps | None = None
         """The engine sets this if the step is compiled."""
         self._spec, self._group, self._reporter, self._flags = spec, group, reporter, flags
+        self._sharded = sharded
         self._optimizers, self._accumulator, self._seeder = optimizers, accumulator, seeder
         self._sampler: OwnSampler | BatchSampler = (
             source.sampler(Drawing(spec.seed, spec.batch_size, self._own_chunks, self._expected_draws))
@@ -89,7 +96,7 @@ class Run:
         self._lookahead = Lookahead(self._sampler.batch)
         self._compact = source if isinstance(source, CompactSource) else None
         self._drawn: Rows | None = None
-        self._buffers: dict[tuple[str, ...], GradientBuffer] = {}
+        self._buffers: dict[tuple[str, ...], GradientBuffer | SlicedGradients] = {}
         self._running = buffers or None
         self._place: tuple[int | str, ...] = ()
         self._calls = 0
@@ -125,9 +132,24 @@ class Run:
 
         Returns the whole batch's losses and metrics, which the next update overwrites. `gate` can hold a part still.
         """
+        rows, sharded = batch.rows, self._sharded
+        gradients = GradientAccumulator(rows, math.ceil(rows / self.chunk_size), self._buffer_for, self._constants)
+        if sharded:
+            with sharded.training():
+                self._add_rounds(gradients, objective, batch)
+        else:
+            self._add_chunks(gradients, objective, batch)
+        reduced = gradients.all_reduce(self._flags())
+        if self._running is not None:  # only now, as the ranks may have sent unequal numbers of buckets before
+            self._running.after_batch()
+        with sharded.changing() if sharded else nullcontext():
+            self._accumulator.add(gradients.step_optimizers(self.step, reduced, gate))
+        self.rows_seen += rows
+        return reduced
+
+    def _add_chunks(self, gradients: GradientAccumulator, objective: Objective, batch: Batch | Rows) -> None:
         rows = batch.rows
         size, compiled = self.chunk_size, self.compiled if rows >= self.batch_size else None
-        gradients = GradientAccumulator(rows, math.ceil(rows / size), self._buffer_for, self._constants)
         encodes = bool(compiled) and isinstance(batch, Rows) and batch.source is self._compact
         pieces = self._encoded_pieces if encodes else self._pieces
         for start, chunk, mine in self._chunks(batch, encodes):
@@ -139,12 +161,13 @@ class Run:
                 gradients.add_compiled_chunk(*sums, start // size)
             else:
                 gradients.add_chunk(pieces(objective, chunk), index, chunk.rows, start in self._starts(rows)[-1:])
-        reduced = gradients.all_reduce(self._flags())
-        if self._running is not None:  # only now, as the ranks may have sent unequal numbers of buckets before
-            self._running.after_batch()
-        self._accumulator.add(gradients.step_optimizers(self.step, reduced, gate))
-        self.rows_seen += rows
-        return reduced
+
+    def _add_rounds(self, gradients: GradientAccumulator, objective: Objective, batch: Batch | Rows) -> None:
+        """With sharded weights, every rank runs a chunk in every round."""
+        rounds = math.ceil(batch.rows / (self.chunk_size * self._group.size))
+        for number, (_, chunk, _) in enumerate(self._chunks(batch, least=rounds)):
+            index = number * self._group.size + self._group.rank
+            gradients.add_chunk(self._pieces(objective, chunk), index, chunk.rows, False)
 
     def update_jointly(self, embed: Embed, objective: Callable[[Batch], Losses], batch: Batch | Rows) -> None:
         """Like `update`, for a loss that ties rows together. Only one chunk's graph is held at a time.
@@ -155,7 +178,8 @@ class Run:
         kept: list[Mapping[str, Tensor]] = []
 
         # A rank's only chunk keeps its graph, and needs no second pass.
-        keeps, before = len(self._starts(batch.rows)) <= 1 and not self._running, self._running and self._running.copy()
+        keeps = len(self._starts(batch.rows)) <= 1 and not (self._running or self._sharded)
+        before = self._running and self._running.copy()
 
         def first_pass(chunk: Batch) -> Mapping[str, Tensor]:
             with torch.enable_grad():  # either way, as torch may choose other kernels without
@@ -166,7 +190,8 @@ class Run:
         whole = self.map(first_pass, batch)
         if self._running and before:  # a chunk counts once, although the network sees it twice
             self._running.restore(before)
-        cache = GradientCache(objective, whole, self._optimizers)
+        with self._sharded.joint() if self._sharded else nullcontext():
+            cache = GradientCache(objective, whole, self._optimizers)
 
         def replay(chunk: Batch) -> Losses:
             start = int(chunk.numbers[0])
@@ -183,16 +208,17 @@ class Run:
     def map(self, function: Callable[[Batch], Mapping[str, Tensor]], batch: Batch | Rows) -> Batch:
         """Apply `function` to each chunk, without gradients. Every rank gets the outputs for every row."""
         whole = Batch()
-        for start, chunk, mine in self._chunks(batch):
-            with self._precision():
-                outputs = function(chunk)
-            for name, values in outputs.items():
-                if values.shape[:1] != (chunk.rows,):
-                    raise TrainingError("user_code", f'"{name}" must have an entry for each row of the chunk')
-                if name not in whole:
-                    whole[name] = values.new_zeros(batch.rows, *values.shape[1:])
-                if mine:
-                    whole[name][start : start + chunk.rows] = values
+        with self._sharded.gathered() if self._sharded else nullcontext():
+            for start, chunk, mine in self._chunks(batch):
+                with self._precision():
+                    outputs = function(chunk)
+                for name, values in outputs.items():
+                    if values.shape[:1] != (chunk.rows,):
+                        raise TrainingError("user_code", f'"{name}" must have an entry for each row of the chunk')
+                    if name not in whole:
+                        whole[name] = values.new_zeros(batch.rows, *values.shape[1:])
+                    if mine:
+                        whole[name][start : start + chunk.rows] = values
         for name in sorted(whole):
             self._group.sum(whole[name])  # exact: in each row, all ranks but one add zero
         if self._running is not None:
@@ -205,6 +231,8 @@ class Run:
 
     def pool(self, results: Tensor) -> Tensor:
         """All-reduce the results of `deal`, and return them on the CPU. Each rank gives zeros for the others' work."""
+        if self._sharded:
+            self._sharded.settle()
         if self._group.size > 1:
             self._group.sum(results := results.to(self.device))
         self._calls += 1
@@ -221,20 +249,24 @@ class Run:
         self._accumulator.flags.update(flag for flag, count in zip(FLAGS, raised, strict=True) if count)
         self.alive()
 
-    def _chunks(self, batch: Batch | Rows, compact: bool = False) -> Iterator[tuple[int, Batch, bool]]:
+    def _chunks(self, batch: Batch | Rows, compact: bool = False, least: int = 1) -> Iterator[tuple[int, Batch, bool]]:
         """This rank's chunks, each with its first row and whether it counts. Each is seeded as it is loaded.
 
-        A rank that is dealt none goes through the first, only to learn the names and shapes of the results.
+        A rank that is dealt none goes through the first, only to learn the names and shapes of the results. One
+        that is dealt fewer than `least` repeats its last.
         """
         if not batch.rows:
             raise TrainingError("user_code", "a batch needs at least one row")
         self._calls += 1
         size, mine = self.chunk_size, self._starts(batch.rows)
-        for number, start in enumerate(mine or [0]):
+        starts, chunk = mine or range(1), Batch()
+        for number in range(max(len(starts), least)):
+            start = starts[min(number, len(starts) - 1)]
             if self._running is not None:
                 self._running.before_chunk(number)
             self._seeder.seed(*self._place, self._calls, start // size)
-            yield start, self._load(batch, start, compact), bool(mine)
+            chunk = self._load(batch, start, compact) if number < len(starts) else chunk
+            yield start, chunk, number < len(mine)
             self.alive()
         self._seeder.seed(*self._place, self._calls)  # what the trainer draws next is alike on all ranks
 
@@ -265,6 +297,8 @@ class Run:
     def _starts(self, rows: int) -> range:
         """The first row of each of this rank's chunks."""
         size = self.chunk_size
+        if self._sharded:
+            return range(self._group.rank * size, rows, self._group.size * size)
         chunks = self.deal(math.ceil(rows / size))
         return range(chunks.start * size, chunks.stop * size, size)
 
@@ -277,13 +311,13 @@ class Run:
     def _pieces(self, objective: Objective, chunk: Batch) -> Iterator[tuple[Losses, bool]]:
         """Each of the objective's Losses, and whether it is the only one. Autocast covers no backward pass."""
         with self._precision():
-            result = objective(chunk)
+            result = self._sharded.forward(objective, chunk) if self._sharded else objective(chunk)
         if isinstance(result, Losses):
             yield result, True
             return
         while True:
             with self._precision():
-                piece = next(result, None)
+                piece = self._sharded.forward(next, result, None) if self._sharded else next(result, None)
             if piece is None:
                 return
             yield piece, False
@@ -292,9 +326,12 @@ class Run:
         assert self._compact
         return self._pieces(objective, self._compact.encode(chunk))
 
-    def _buffer_for(self, names: tuple[str, ...]) -> GradientBuffer:
+    def _buffer_for(self, names: tuple[str, ...]) -> GradientBuffer | SlicedGradients:
         if names not in self._buffers:
             if not names or not set(names) <= set(self._optimizers):
                 raise TrainingError("user_code", f"losses for {names}, but the parts are {tuple(self._optimizers)}")
-            self._buffers[names] = GradientBuffer([self._optimizers[name] for name in names], self._group)
+            parts, sharded = [self._optimizers[name] for name in names], self._sharded
+            self._buffers[names] = (
+                SlicedGradients(parts[0], sharded, self._group) if sharded else GradientBuffer(parts, self._group)
+            )
         return self._buffers[names]

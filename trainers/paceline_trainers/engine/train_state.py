@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from paceline_trainers.engine.buffers import RunningBuffers
 from paceline_trainers.engine.compile.compiled_steps import CompiledSteps
 from paceline_trainers.engine.compile.compiling import choose, compile_networks
 from paceline_trainers.engine.compile.kernels import KernelFolders
+from paceline_trainers.engine.deferred import Deferred
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.optim.ema import WeightEMA
@@ -29,6 +30,9 @@ from paceline_trainers.engine.reporting.metrics import FLAGS, MetricAccumulator
 from paceline_trainers.engine.reporting.reporter import Reporter
 from paceline_trainers.engine.run import Run
 from paceline_trainers.engine.trainer import Stateful, Trainer
+
+if TYPE_CHECKING:
+    from paceline_trainers.engine.distributed.weights import ShardedWeights
 
 
 def resolve_precision(spec: TrainingSpec, device: torch.device) -> str:
@@ -65,15 +69,24 @@ class TrainState:
         check_groups(spec, trainer.parts)
         self.modules = nn.ModuleList(part.module for part in trainer.parts.values())
         self.modules.extend(each for each in trainer.state.values() if isinstance(each, nn.Module))
-        self.modules.to(group.device).train()
-        self._broadcast(self.modules.parameters())  # the same seed may give other bits on another processor
+        if spec.shard_weights and len(trainer.parts) > 1:
+            fault = f"needs a trainer of one part, and this has {len(trainer.parts)}; use shard_optimizer"
+            raise TrainingError("user_code", f"shard_weights: {fault}")
+        self.sharded, self._own_code = None, own_code
+        if spec.shard_weights and group.size > 1:
+            self.sharded = self._shard()
+        else:
+            self.modules.to(group.device)
+            self._broadcast(self.modules.parameters())  # the same seed may give other bits on another processor
+        self.modules.train()
         for source in filter(None, (splits.train, splits.validation, splits.test)):
             source.to(group.device)
 
         rules = {name: spec.part(name) for name in trainer.parts}
-        shard_over = group if spec.shard_optimizer else None
+        shard_over = group if spec.shard_optimizer or self.sharded else None
+        strides = self.sharded.strides if self.sharded else None
         self.optimizers = {
-            name: PartOptimizer(name, part, rules[name], shard_over) for name, part in trainer.parts.items()
+            name: PartOptimizer(name, part, rules[name], shard_over, strides) for name, part in trainer.parts.items()
         }
         self._averages = {
             name: WeightEMA(self.optimizers[name].parameters, each.ema_decay)
@@ -83,7 +96,7 @@ class TrainState:
         self.accumulator = MetricAccumulator(rules, spec.max_skips)
         buffers = RunningBuffers(self.modules, group, own_code)
         self.run = run = Run(
-            spec, group, seeder, splits.train, self.optimizers, self.accumulator, flags, reporter, buffers
+            spec, group, seeder, splits.train, self.optimizers, self.accumulator, flags, reporter, buffers, self.sharded
         )
         self.steps_per_epoch = trainer.steps_per_epoch(run)
         run.total_steps = spec.total_steps(self.steps_per_epoch)
@@ -97,6 +110,17 @@ class TrainState:
             name: Schedule(rules[name].schedule or spec.schedule, self.steps_per_epoch, run.total_steps, each.blank)
             for name, each in self.optimizers.items()
         }
+
+    def _shard(self) -> "ShardedWeights":
+        from paceline_trainers.engine.distributed.weights import ShardedWeights  # FSDP2 takes a second to import
+
+        self._broadcast(each for each in self.modules.parameters() if not isinstance(each, Deferred))
+        self.modules[1:].to(self._group.device)
+        return ShardedWeights(self.modules[0], self._group, self._own_code)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Every rank enters this around the trainer's code, if that may call the model outside `run`'s methods."""
+        return self.sharded.gathered() if self.sharded else nullcontext()
 
     @property
     def rates(self) -> dict[str, dict[str, float]]:
@@ -115,7 +139,8 @@ class TrainState:
             optimizer.set(self.schedules[name].at(run.step) if peaks is None else optimizer.at_peak(peaks.get(name)))
         run.enter("step", run.step)
         rows_seen = run.rows_seen
-        self.trainer.step(run)
+        with self.gathered() if self._own_code else nullcontext():
+            self.trainer.step(run)
         if run.rows_seen == rows_seen:
             run.share_flags()
         for average in self._averages.values():
@@ -148,15 +173,22 @@ class TrainState:
     def score(self, prefix: str, rows: Rows) -> tuple[dict[str, float], Batch]:
         """The trainer's scores for these rows, and the outputs of `evaluate` that they came from."""
         self.run.enter("validation")  # the same seed each time
-        outputs = self.run.map(self.trainer.evaluate, rows)
-        if prefix == "val":
-            self.trainer.fit_to_validation(outputs)
-        return self._from_rank_zero(prefix, self.trainer.score(outputs)), outputs
+        with self.gathered():
+            outputs = self.run.map(self.trainer.evaluate, rows)
+            if prefix == "val":
+                self.trainer.fit_to_validation(outputs)
+            scores = self.trainer.score(outputs)
+        return self._from_rank_zero(prefix, scores), outputs
 
     def review(self, prefix: str, source: Source) -> tuple[dict[str, float], Mapping[str, Figure]]:
         self.run.enter("review")
-        scores, figures = self.trainer.review(self.run, source)
+        with self.gathered():
+            scores, figures = self.trainer.review(self.run, source)
         return self._from_rank_zero(prefix, scores) if scores else {}, figures
+
+    def end_epoch(self) -> Mapping[str, float]:
+        with self.gathered():
+            return self.trainer.end_epoch(self.run) or {}
 
     def _from_rank_zero(self, prefix: str, scores: Mapping[str, float]) -> dict[str, float]:
         # Rank 0's arithmetic decides, as another processor may round a mean differently.
@@ -169,6 +201,7 @@ class TrainState:
         saved = {
             kind: {name: each.state_dict() for name, each in held.items()} for kind, held in self._stateful().items()
         }
+        saved["norms_by_rows"] = {name: each.norm_by_rows for name, each in self.optimizers.items()}
         return {"step": self.run.step, "draws": self.run.draws, "accumulator": self.accumulator.state_dict(), **saved}
 
     def send_shards(self) -> None:
@@ -183,11 +216,12 @@ class TrainState:
         for kind, held in self._stateful().items():
             for name, each in held.items():
                 each.load_state_dict(state[kind][name])
+        for name, optimizer in self.optimizers.items():  # a job that began under release 0.3.0 or before keeps its bits
+            optimizer.norm_by_rows = state.get("norms_by_rows", {}).get(name, False)
         self._swap_ema()
 
     def _stateful(self) -> dict[str, Mapping[str, Stateful]]:
-        optimizers = {name: each.shards or each.optimizer for name, each in self.optimizers.items()}
-        return {"optimizers": optimizers, "averages": self._averages, "trainer": self.trainer.state}
+        return {"optimizers": self.optimizers, "averages": self._averages, "trainer": self.trainer.state}
 
     def _swap_ema(self) -> None:
         for average in self._averages.values():
@@ -195,6 +229,6 @@ class TrainState:
 
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self._group.size > 1 else ():
-            dense = tensor.detach().contiguous()
+            dense = tensor.detach().to(self._group.device).contiguous()
             self._group.broadcast(dense)
             tensor.detach().copy_(dense)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline_trainers.engine.distributed.gradients import GradientBuffer
+from paceline_trainers.engine.distributed.sliced_gradients import SlicedGradients
 from paceline_trainers.engine.parts import Gate, Losses
 from paceline_trainers.engine.reporting.metrics import FLAGS, UpdateResult
 from paceline_trainers.engine.totals import FIRST_LOSS, ChunkTotals, ScalarNames
@@ -14,13 +15,13 @@ from paceline_trainers.engine.totals import FIRST_LOSS, ChunkTotals, ScalarNames
 class GradientAccumulator:
     """Lasts for one update, on a batch of `rows` rows in `chunks` chunks. `constants` are 0 and 1 on the device."""
 
-    _buffer: GradientBuffer
+    _buffer: GradientBuffer | SlicedGradients
 
     def __init__(
         self,
         rows: int,
         chunks: int,
-        buffer_for: Callable[[tuple[str, ...]], GradientBuffer],
+        buffer_for: Callable[[tuple[str, ...]], GradientBuffer | SlicedGradients],
         constants: Sequence[Tensor],
     ) -> None:
         self._rows, self._chunks = rows, chunks
@@ -39,7 +40,7 @@ class GradientAccumulator:
             if not begun:
                 self._begin_chunk(tuple(piece.parts), index, is_only)
                 begun = True
-            if is_only and is_last:
+            if is_only and is_last and isinstance(self._buffer, GradientBuffer):
                 self._buffer.expect_last_pass()
             totals.add(piece, self._buffer.add)
         layout, scalars = totals.finish(self.plain_denominator(index))
@@ -51,14 +52,15 @@ class GradientAccumulator:
     def add_compiled_chunk(self, layout: ScalarNames, flat: Tensor, index: int) -> None:
         """`flat` has the chunk's scalars and gradients, as the buffer holds them."""
         self._begin_chunk(layout.losses, index, True)
+        assert isinstance(self._buffer, GradientBuffer)
         self._buffer.add_whole(flat)
         self._layout = layout
 
     def _begin_chunk(self, parts: tuple[str, ...], index: int | None, is_one_pass: bool) -> None:
-        if self._layout.losses:
-            self._buffer.close_subtrees()
-        else:
+        if not self._layout.losses:
             self._buffer = self._buffer_for(parts)
+        elif isinstance(self._buffer, GradientBuffer):
+            self._buffer.close_subtrees()
         self._buffer.begin_chunk(index, self._chunks, is_one_pass)
 
     def all_reduce(self, flags: Sequence[bool]) -> dict[str, Tensor]:

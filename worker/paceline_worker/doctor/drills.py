@@ -44,7 +44,8 @@ class Plain(Trainer):
 def drills(folder: Path) -> dict[str, Json]:
     """Specs by name, each without its `chunk_size`. A family of another package gets its defaults and the digits."""
     (code := folder / "plain.py").write_text(OWN_TRAINER)
-    small, lora = {"hidden": [32]}, {"pretrained": _language_model(folder / "model"), "lora": {"dropout": 0.1}}
+    small, model, chats = {"hidden": [32]}, _language_model(folder / "model"), {"train": _chats(folder)}
+    lora, full = {"pretrained": model, "lora": {"dropout": 0.1}}, {"pretrained": model, "lora": False}
     pictures = {"name": "cnn", "channels": [8], "hidden": [32]}
     agent = {"environment": "Pendulum-v1", "max_episode_steps": 20, "validation_episodes": 2, "network": small}
     agent |= {"collectors": 2, "collect_steps": 1, "warmup_steps": 8, "steps_per_epoch": 32}
@@ -56,7 +57,8 @@ def drills(folder: Path) -> dict[str, Json]:
         "supervised/resnet": _spec(
             "supervised", DIGITS, {"network": {"name": "resnet", "channels": [8], "blocks": 1}}, 4, shard_optimizer=True
         ),
-        "language_model/lora": _spec("language_model", {"train": _chats(folder)}, {"network": lora}, 3, batch_size=16),
+        "language_model/lora": _spec("language_model", chats, {"network": lora}, 3, batch_size=16),
+        "language_model/sharded": _spec("language_model", chats, {"network": full}, 2, 16, shard_weights=True),
         "vae": _spec("vae", DIGITS, {"network": pictures}, 3),
         "gan": _spec("gan", DIGITS, {"network": pictures}, 2),
         "vae_gan": _spec("vae_gan", DIGITS, {"network": pictures}, 2),

@@ -1,16 +1,20 @@
 """Checks the promise through a running service: each drill is trained undisturbed, killed, and on several ranks."""
 
+import hashlib
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
+import safetensors.numpy
 
 from paceline.client import Client
 from paceline.errors import PacelineError
-from paceline.formats.checkpoint import WEIGHTS
+from paceline.formats.checkpoint import WEIGHTS, files_for
 from paceline.spec import SpecError, parse_job
 from paceline.spec.trainers import KINDS
 from paceline.states import AT_REST, Outcome, State
@@ -79,7 +83,8 @@ class Examiner:
     def _compare(self, given: Json, verdict: Verdict) -> None:
         for stretch in STRETCHES:
             spec = given | {"epochs": given["epochs"] * stretch}
-            killed = self._client.submit(spec)["id"]
+            ranks = self._ranks if spec.get("shard_weights") else 1  # only several write and read shards
+            killed = self._client.submit(spec | {"resources": {"devices": ranks}})["id"]
             self._kill_after_a_checkpoint(killed)
             verdict.steps = self._finish(killed, verdict)["progress"]["total_steps"]
             if resumed_at := self._resumed_at(killed):
@@ -133,7 +138,14 @@ class Examiner:
         raise DrillError(f"It was still {job['state']} after {JOB_SECONDS} s.")
 
     def _bits(self, job_id: str) -> _Bits:
-        weights = self._client.checkpoints(job_id)[-1]["files"][WEIGHTS]["sha256"]
+        """The weights' hash does not depend on how many ranks wrote them."""
+        rows: dict[str, list[np.ndarray]] = {}
+        with tempfile.TemporaryDirectory() as folder:
+            files = self._client.download(job_id, folder, "latest", base=False)["files"]
+            for name in sorted(files_for([WEIGHTS], files)):
+                for key, each in safetensors.numpy.load_file(Path(folder, name)).items():
+                    rows.setdefault(key, []).append(each)
+        weights = hashlib.sha256(b"".join(each.tobytes() for key in sorted(rows) for each in rows[key])).hexdigest()
         return _Bits(weights, [(each["step"], each["values"]) for each in self._client.metrics(job_id)])
 
     def _judge(self, job_id: str, expected: _Bits, when: str, verdict: Verdict) -> str:

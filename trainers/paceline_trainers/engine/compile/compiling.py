@@ -37,7 +37,11 @@ def choose(
     spec: TrainingSpec, trainer: Trainer, modules: nn.Module, run: Run, group: Group, own_code: bool, has_stored: bool
 ) -> CompileChoice:
     """A job that `has_stored` steps is already a compiled one, and may need no compiler."""
-    if not spec.compile or (spec.compile == "auto" and not _pays(trainer, modules, run, own_code)):
+    if (
+        spec.shard_weights
+        or not spec.compile
+        or (spec.compile == "auto" and not _pays(trainer, modules, run, own_code))
+    ):
         return CompileChoice()
     choice = CompileChoice("step")
     if why := _untraceable(trainer, modules):

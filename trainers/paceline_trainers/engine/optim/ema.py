@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline_trainers.engine.distributed.slices import cut_like, local, own_part
+
 
 class WeightEMA:
     def __init__(self, parameters: Sequence[Tensor], decay: float) -> None:
-        self._live = [parameter.detach() for parameter in parameters]
+        self._parameters, self._live = parameters, list(map(local, parameters))
         self._aside = [parameter.clone() for parameter in self._live]
         self._decay = decay
 
@@ -25,7 +27,8 @@ class WeightEMA:
             aside.copy_(held)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"aside": self._aside}
+        return {"aside": list(map(cut_like, self._aside, self._parameters))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        torch._foreach_copy_(self._aside, [each.to(self._live[0].device) for each in state["aside"]])
+        for aside, stored, parameter in zip(self._aside, state["aside"], self._parameters, strict=True):
+            aside.copy_(own_part(stored, parameter))

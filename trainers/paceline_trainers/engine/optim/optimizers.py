@@ -1,6 +1,7 @@
 """One part's optimizer, with its groups, its schedule and its rules for clipping and skipping."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,8 +14,10 @@ from paceline.spec.training.optimizers import FUSED, GroupSpec
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError
 from paceline_trainers.engine.optim.adam import DirectAdam
+from paceline_trainers.engine.optim.norms import BY_ROWS_FROM, whole_norm
 from paceline_trainers.engine.optim.schedules import Settings
-from paceline_trainers.engine.optim.shards import Shards
+from paceline_trainers.engine.optim.shards import Shards, is_by_weight
+from paceline_trainers.engine.optim.sliced_state import SlicedState
 from paceline_trainers.engine.parts import Part, plain_key
 
 
@@ -47,7 +50,15 @@ def check_groups(spec: TrainingSpec, parts: Mapping[str, Part]) -> None:
 
 
 class PartOptimizer:
-    def __init__(self, name: str, part: Part, spec: PartSpec, shard_over: Group | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        part: Part,
+        spec: PartSpec,
+        shard_over: Group | None = None,
+        strides: Mapping[Tensor, Sequence[int]] | None = None,
+    ) -> None:
+        """If the weights are sharded too, `strides` are those that they would have whole."""
         self.name = name
         self.module = part.module
         self.spec = spec
@@ -68,11 +79,15 @@ class PartOptimizer:
         self._own_rates = [
             index is not None and bool(chosen.groups[index].lr or chosen.groups[index].lr_scale) for index in members
         ]
-        self.shards = Shards(list(members.values()), shard_over) if shard_over and shard_over.size > 1 else None
-        stepped = zip(members, self.shards.own_groups if self.shards else members.values(), strict=True)
+        groups = list(members.values())
+        self.slices = SlicedState(groups, strides, shard_over) if shard_over and strides else None
+        self.shards = Shards(groups, shard_over) if shard_over and shard_over.size > 1 and not strides else None
+        self._divided = divided = self.slices or self.shards
+        stepped = zip(members, divided.own_groups if divided else groups, strict=True)
         self.optimizer = self._make(list(stepped), {"fused": True} if chosen.name in FUSED else {})
-        if self.shards:
-            self.shards.optimizer = self.optimizer
+        if divided:
+            divided.optimizer = self.optimizer
+        self.norm_by_rows = sum(each.numel() for each in self.parameters) >= BY_ROWS_FROM
         # Fused Adam can skip on the device. Fused SGD, skipping its first step, leaves its momentum unset.
         self._adam = DirectAdam(self.optimizer) if chosen.name in ("Adam", "AdamW") else None
         self._largest_norm = spec.skip_norm or torch.finfo(torch.float32).max
@@ -109,6 +124,17 @@ class PartOptimizer:
             if self._own_rates[position]:
                 self.rates[f"group_{self._indices[position]}/lr"] = group["lr"]
 
+    def state_dict(self) -> dict[str, Any]:
+        return (self._divided or self.optimizer).state_dict()
+
+    def load_state_dict(self, stored: Mapping[str, Any]) -> None:
+        (self._divided or self.optimizer).load_state_dict(stored)
+        # A fused optimizer walks a weight and its state in the order of memory, which a sharded checkpoint forgets.
+        for weight, known in self.optimizer.state.items() if self._chosen.name in FUSED else ():
+            for key, value in known.items():
+                if is_by_weight(key, value) and value.stride() != weight.stride():
+                    known[key] = torch.empty_like(weight).copy_(value)
+
     def step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor | bool]:
         """Clip the flat `gradient` and step, if `wanted`. Returns its norm, and whether the step was safe to take."""
         if not self.shards:
@@ -119,14 +145,19 @@ class PartOptimizer:
         return outcome
 
     def _step(self, gradient: Tensor, loss: Tensor, wanted: Tensor | None) -> tuple[Tensor, Tensor | bool]:
-        norm = torch.linalg.vector_norm(gradient)
+        by_rows = self.norm_by_rows
+        norm = self.slices.norm(by_rows) if self.slices else whole_norm(gradient, self.parameters, by_rows)
         if self.spec.clip_norm:
             gradient.mul_((self.spec.clip_norm / (norm + 1e-6)).clamp(max=1.0))
+        with self.slices.stepping() if self.slices else nullcontext():
+            return norm, self._step_if_sound(norm, loss, wanted)
+
+    def _step_if_sound(self, norm: Tensor, loss: Tensor, wanted: Tensor | None) -> Tensor | bool:
         # A comparison with NaN is false, and 0 times a loss that is not finite is NaN.
         if self._adam and norm.is_cuda:
             on_device = norm + 0 * loss <= self._largest_norm
             self._adam.step(skip=(~(on_device if wanted is None else on_device & wanted)).float())
-            return norm, on_device
+            return on_device
         if (sound := norm.item() + 0 * loss.item() <= self._largest_norm) and (wanted is None or wanted.item()):
             self._adam.step(skip=None) if self._adam else self.optimizer.step()
-        return norm, sound
+        return sound

@@ -83,7 +83,7 @@ class Shards:
             if known := self.optimizer.state.get(witness):
                 for number in numbers:
                     state[number] = {
-                        key: self._gathered(number, key) if _is_by_weight(key, value) else value
+                        key: self._gathered(number, key) if is_by_weight(key, value) else value
                         for key, value in known.items()
                     }
         groups = [each | {"params": list(numbers)} for each, numbers in zip(groups, self._numbers(), strict=True)]
@@ -112,7 +112,7 @@ class Shards:
         self.optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     def _own(self, number: int | None, key: str, value: Any) -> Any:
-        if not _is_by_weight(key, value):
+        if not is_by_weight(key, value):
             return copy.deepcopy(value)
         if number is None:
             return torch.zeros(2)
@@ -120,5 +120,5 @@ class Shards:
         return _in_memory_order(laid_out)[self._part_of(number, self._group.rank)].clone()
 
 
-def _is_by_weight(key: str, value: object) -> bool:
+def is_by_weight(key: str, value: object) -> bool:
     return key != "step" and value is not None

@@ -1,0 +1,50 @@
+"""Pretrained models with `shard_weights`. With TEST_EVERY_SIZE set, each also runs on two, three and four ranks."""
+
+import itertools
+import os
+
+import pytest
+
+from tests.trainers.pretrained.tiny import chats, lines, pictures, sentences, spec_of, texts, tune
+from tests.trainers.sharding import assert_all_same, sharded_runs
+
+CASES = list(itertools.product(["llama", "gpt2", "bert"], ["full", "lora"], ["fp32", "bf16"]))
+CASES += [("dinov2", "full", "fp32")]
+
+
+def pairs(path, count):
+    return lines(path, ({"prompt": text, "completion": f" {colour}"} for text, colour in sentences(count)))
+
+
+def spec_for(kind, tuning, precision, model, rows):
+    """An epoch has three steps, of five, five and one chunks."""
+    network = {"gradient_checkpointing": precision == "bf16"}
+    network |= {"lora": {"rank": 3, "dropout": 0.1}} if tuning == "lora" else {}
+    family = "language_model" if kind in ("llama", "gpt2") else "supervised"
+    more = {"precision": precision, "batch_size": 10, "chunk_size": 2, "clip_norm": 0.1, "optimizer": {"lr": 0.01}}
+    return spec_of(family, model, rows[0], network, {"validation": rows[1]}, **more)
+
+
+def how(group, spec, folder, resume, stop_at):
+    return tune(spec, folder, group, resume, stop_at)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def runs(request, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    makers = {"llama": (chats, ".jsonl"), "gpt2": (pairs, ".jsonl"), "bert": (texts, ".csv"), "dinov2": (pictures, "")}
+    rows = {kind: [make(folder / f"{kind}{n}{end}", n) for n in (21, 3)] for kind, (make, end) in makers.items()}
+    specs = {case: spec_for(*case, tiny(case[0]), rows[case[0]]) for case in CASES}
+    if request.param == "cuda":
+        return sharded_runs(how, specs, folder, sizes=(), moves=(2, 3), device="cuda")
+    return sharded_runs(how, specs, folder, sizes=(2, 3, 4) if os.environ.get("TEST_EVERY_SIZE") else (), forked=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_a_sharded_model_has_the_bits_and_the_completions_of_an_unsharded_one(runs, case):
+    whole, sharded = runs[case]
+    assert_all_same(whole, sharded)
+    for run in sharded.values():
+        assert run.figures == whole.figures
+    assert any(len(each) % 2 or len(each) % 3 for each in whole.weights.values())
