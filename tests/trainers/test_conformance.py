@@ -226,13 +226,14 @@ def test_it_has_the_same_bits_on_one_to_four_ranks_and_when_it_moves_between_the
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=11), tmp_path)
 
 
-SHARDED = [name for name, case in CASES.items() if case.trainer["kind"] in SHARDED_KINDS and "regression" not in name]
-"""test_sharded_models.py has the pretrained ones."""
+SHARDED = ["resnet", "custom"]
+"""With an MLP that streams and the network for tables. test_sharded_models.py has the pretrained ones."""
 
 
 @every_device
 @pytest.mark.slow
 def test_with_sharded_weights_it_has_the_bits_of_an_unsharded_job_as_it_moves_between_ranks(device, tmp_path):
+    assert {CASES[name].trainer["kind"] for name in SHARDED} | {"language_model"} == set(SHARDED_KINDS)
     specs = {name: short_spec_of(CASES[name], tmp_path, epochs=0.5, chunk_size=11) for name in SHARDED}
     specs["a table"] = table_spec_of(TASKS["a threshold, text and groups"], tmp_path, epochs=0.5)
     specs["streamed"] = streamed_spec_of(CASES["mlp classification"], tmp_path) | {"epochs": 0.5}

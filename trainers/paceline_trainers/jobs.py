@@ -8,6 +8,7 @@ import torch
 
 from paceline.formats.files.streams import DataError
 from paceline.formats.pretrained import PretrainedError
+from paceline.formats.rules import Since
 from paceline.machine import usable_memory
 from paceline.spec import JobSpec, SpecError, TrainingSpec
 from paceline.spec.decisions import Deciding, decided_between
@@ -82,6 +83,8 @@ def train_job(
         use_threads(most_threads)  # the first weights must not depend on whether a survey came before
         with deferring(spec.shard_weights and group.size > 1):
             trainer = family_of(spec).build(spec.trainer, data)
+        if group.device.type == "cpu" and (data.base or context).rules >= Since.ALIGNED_WEIGHTS:
+            _align_weights(trainer)
         if warm and (account := warm.load_into(trainer, spec, data)) and not told:
             reporter.event("warm_start", account)
         if group.device.type == "cpu" and not resume:
@@ -120,6 +123,13 @@ def train_job(
             kernels=kernels,
         )
         return loop.train(resume)
+
+
+def _align_weights(trainer: Trainer) -> None:
+    """A matrix-vector product in fp32 rounds by its matrix's address, and a gathered weight's is a multiple of 64."""
+    for each in (each for part in trainer.parts.values() for each in part.module.parameters()):
+        if type(each) is torch.nn.Parameter and each.dtype == torch.float32 and each.data_ptr() % 64:
+            each.data = each.data.clone()
 
 
 def _footprint(trainer: Trainer, device: torch.device) -> Footprint:

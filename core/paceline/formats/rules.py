@@ -26,3 +26,4 @@ class Since:
     SHARDS = 4  # one tar may be a WebDataset, and Parquet may hold images
 
     PACKING = 5  # plain text is packed, and a language model's loss is computed in pieces
+    ALIGNED_WEIGHTS = 5  # weights that are mapped from a file at odd addresses are copied

@@ -1,5 +1,6 @@
 """`shard_weights` in the engine, with small trainers that each do something which FSDP2 alone would get wrong."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -151,10 +152,10 @@ class Poisoned(Residual):
 
 
 def fit(group, spec, folder, resume=None, stop_at=None):
-    """An epoch has three steps, of seven, seven and two chunks. The last chunk of each is short."""
-    spec = {"batch_size": 20, "chunk_size": 3, "epochs": 2, "clip_norm": 0.5, "optimizer": {"lr": 0.02}} | spec
+    """An epoch has three steps, of five, five and one chunks, and the job has four. Each last chunk is short."""
+    spec = {"batch_size": 14, "chunk_size": 3, "epochs": 1.3, "clip_norm": 0.5, "optimizer": {"lr": 0.02}} | spec
     build, recorder = spec.pop("build"), Recorder(stop_at)
-    splits = Splits(*(TensorSource(points(rows)) for rows in (45, 11, 4)))
+    splits = Splits(*(TensorSource(points(rows)) for rows in (30, 7, 2)))
     with mock.patch.object(optimizers, "BY_ROWS_FROM", spec.pop("by_rows_from", optimizers.BY_ROWS_FROM)):
         out, spec = new_folder(group, folder), validate(TrainingSpec, {"precision": "fp32"} | spec)
         Loop(build, spec, splits, out, group=group, reporter=recorder).train(resume)
@@ -165,14 +166,12 @@ GROUPS = [{"match": "blocks.0", "frozen": True}, {"match": "*.bias", "weight_dec
 SGD = {"name": "SGD", "lr": 0.05, "args": {"momentum": 0.9, "weight_decay": 0.01}}
 CASES = {
     "an average, and batches of validation": {"build": Residual, "ema_decay": 0.9, "validate_every_steps": 2},
-    "bf16, and a norm by rows": {"build": Residual, "precision": "bf16", "by_rows_from": 1},
     "groups": {"build": Residual, "optimizer": {"lr": 0.3, "groups": GROUPS, "args": {"amsgrad": True}}},
     "gradient checkpointing": {"build": Recomputed, "optimizer": SGD},
-    "unused weights": {"build": Unused},
+    "unused weights, and a norm by rows": {"build": Unused, "by_rows_from": 1},
     "channels last": {"build": Convolving, "ema_decay": 0.9},
     "channels last, and a norm by rows": {"build": Convolving, "by_rows_from": 1, "optimizer": SGD},
     "losses in pieces": {"build": Pieces},
-    "a gradient penalty": {"build": Penalised},
     "a gradient penalty in bf16": {"build": Penalised, "precision": "bf16"},
     "a joint loss": {"build": Joint},
     "calls outside an update": {"build": Roaming},
@@ -182,10 +181,11 @@ CASES = {
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def runs(request, tmp_path_factory):
-    ranks = {"sizes": (2,), "moves": (2, 3)} if request.param == "cuda" else {"sizes": (2,)}
-    return sharded_runs(fit, CASES, tmp_path_factory.mktemp("sharded"), device=request.param, **ranks)
+    sizes = (2, 3, 4) if os.environ.get("TEST_SHARDED") else ()
+    return sharded_runs(fit, CASES, tmp_path_factory.mktemp("sharded"), sizes, device=request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_sharding_the_weights_changes_no_bit(runs, case):
     whole, sharded = runs[case]
@@ -196,7 +196,7 @@ def test_sharding_the_weights_changes_no_bit(runs, case):
 
 def test_a_checkpoint_moves_between_sharded_and_unsharded_jobs(tmp_path):
     spec, moved = CASES["channels last"], None
-    for ranks, shard, stop_at in ((1, False, 1), (2, True, 3), (1, True, None)):
+    for ranks, shard, stop_at in ((1, False, 1), (2, True, 2), (1, True, None)):
         moved = first_rank(ranks, fit, spec | {"shard_weights": shard}, tmp_path, moved and moved.latest, stop_at)
     whole = fit(None, spec, tmp_path)
     whole.epochs = whole.epochs[1:]

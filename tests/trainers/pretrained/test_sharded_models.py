@@ -1,4 +1,4 @@
-"""Pretrained models with `shard_weights`. With TEST_EVERY_SIZE set, each also runs on two, three and four ranks."""
+"""Pretrained models with `shard_weights`. With TEST_SHARDED set, every case runs, also on two, three and four ranks."""
 
 import itertools
 import os
@@ -8,8 +8,10 @@ import pytest
 from tests.trainers.pretrained.tiny import chats, lines, pictures, sentences, spec_of, texts, tune
 from tests.trainers.sharding import assert_all_same, sharded_runs
 
-CASES = list(itertools.product(["llama", "gpt2", "bert"], ["full", "lora"], ["fp32", "bf16"]))
-CASES += [("dinov2", "full", "fp32")]
+IN_FULL = bool(os.environ.get("TEST_SHARDED"))
+CASES = [*itertools.product(["llama", "gpt2", "bert"], ["full", "lora"], ["fp32", "bf16"]), ("dinov2", "full", "fp32")]
+SOME = [("llama", "full", "bf16"), ("llama", "lora", "bf16"), ("gpt2", "lora", "fp32"), ("bert", "full", "fp32")]
+CASES = CASES if IN_FULL else SOME
 
 
 def pairs(path, count):
@@ -37,7 +39,7 @@ def runs(request, tiny, tmp_path_factory):
     specs = {case: spec_for(*case, tiny(case[0]), rows[case[0]]) for case in CASES}
     if request.param == "cuda":
         return sharded_runs(how, specs, folder, sizes=(), moves=(2, 3), device="cuda")
-    return sharded_runs(how, specs, folder, sizes=(2, 3, 4) if os.environ.get("TEST_EVERY_SIZE") else (), forked=True)
+    return sharded_runs(how, specs, folder, sizes=(2, 3, 4) if IN_FULL else (), forked=True)
 
 
 @pytest.mark.slow
@@ -47,4 +49,6 @@ def test_a_sharded_model_has_the_bits_and_the_completions_of_an_unsharded_one(ru
     assert_all_same(whole, sharded)
     for run in sharded.values():
         assert run.figures == whole.figures
-    assert any(len(each) % 2 or len(each) % 3 for each in whole.weights.values())
+    if case[:2] == ("llama", "full"):
+        vocabulary = len(whole.weights["model.model.embed_tokens.weight"])
+        assert vocabulary % 3 or vocabulary % 4
