@@ -1,5 +1,6 @@
 """A trainer that is ready to take steps and be scored: on its device, with its optimizers, alike on all ranks."""
 
+import gc
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -114,6 +115,7 @@ class TrainState:
     def _shard(self) -> "ShardedWeights":
         from paceline_trainers.engine.distributed.weights import ShardedWeights  # FSDP2 takes a second to import
 
+        gc.collect()  # FSDP2's hooks make cycles, which would keep a survey's throwaway model on the device
         self._broadcast(each for each in self.modules.parameters() if not isinstance(each, Deferred))
         self.modules[1:].to(self._group.device)
         return ShardedWeights(self.modules[0], self._group, self._own_code)

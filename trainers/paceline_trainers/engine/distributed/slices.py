@@ -1,13 +1,10 @@
 """With `shard_weights`, a weight and each tensor of its state is a DTensor, of which a rank holds some rows."""
 
-import math
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-import torch
 from torch import Tensor
 
-from paceline.formats.checkpoint import rows_of as rows_of
-from paceline_trainers.engine.distributed.group import Group
+from paceline.formats.checkpoint import rows_of
 
 if TYPE_CHECKING:  # importing it takes a second, which a job that is not sharded should not pay
     from torch.distributed.tensor import DTensor  # noqa: TID251
@@ -37,17 +34,3 @@ def cut_like(part: Tensor, like: Tensor) -> Tensor:
     if not is_sliced(like):
         return part
     return type(like)(part, like._spec, requires_grad=False)
-
-
-def joined(tensor: Tensor, group: Group) -> Tensor:
-    """The whole of any tensor. Every rank must call this."""
-    if not is_sliced(tensor):
-        return tensor
-    each = math.ceil(len(tensor) / group.size)
-    own, whole = (
-        torch.zeros(rows, *tensor.shape[1:], dtype=tensor.dtype, device=group.device)
-        for rows in (each, each * group.size)
-    )
-    own[: len(local(tensor))] = local(tensor)
-    group.join_slices(own, whole)
-    return whole[: len(tensor)]
