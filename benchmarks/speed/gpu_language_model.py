@@ -60,6 +60,8 @@ class Clock(Reporter):
         if ON_GPU:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
+            if (left := torch.cuda.memory_allocated()) > 5e8:
+                print(f"The next peak includes {left / 1e9:.1f} GB that the side before has left.", flush=True)
         self.marks, self.story, self.decisions, self.profile = [], "", {}, torch.profiler.profile()
 
     def event(self, kind, message, step=None):
@@ -144,8 +146,9 @@ def ours(name, deterministic):
     return clock.report(name, tokens, (lengths**2).sum() / lengths.sum() / 2)
 
 
-def plain(name, deterministic):
-    torch.use_deterministic_algorithms(deterministic)
+def plain(name):
+    torch.use_deterministic_algorithms(False)  # torch's defaults, which Paceline's side has changed
+    torch.backends.cuda.enable_cudnn_sdp(True)
     clock, model, shape = Clock(), new_model(torch.float32), (STEPS, arguments.batch_size, arguments.max_tokens)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     batches = torch.tensor([*itertools.chain(*documents)][: np.prod(shape)], device=group.device).view(shape)
@@ -168,7 +171,7 @@ with tempfile.TemporaryDirectory() as scratch, quietly():
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"
     print(f"{device}, torch {torch.__version__}: {parameters:,} parameters, {len(documents):,} documents", flush=True)
     default = ours("Paceline", deterministic=True)
-    theirs = plain("plain loop", deterministic=False)
+    theirs = plain("plain loop")
     shape = f"{arguments.batch_size} rows of {arguments.max_tokens:,} tokens, in chunks of {arguments.chunk_size}"
     print(f"Paceline has {default / theirs:.2f} of the plain loop's speed, against a target of 1; {shape}", flush=True)
     free = ours("Paceline, deterministic: false", deterministic=False)

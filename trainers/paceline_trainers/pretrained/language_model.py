@@ -73,11 +73,11 @@ class LanguageModel(Trainer):
         self.parts = {"model": self.tuning.part}
 
     def step(self, run: Run) -> None:
-        self.tuning.begin_step(run.device)
+        self.tuning.begin_step(run.device, self._packs)
         run.update(self.objective, draw_packed(run) if self._packs else draw_by_length(run))
 
     def losses(self, chunk: Batch, **options: Any) -> tuple[TokenLosses, Tensor]:
-        """Those of the trained tokens, and which of each row's tokens they are: (rows, tokens) of booleans."""
+        """Those of the trained tokens, and a mask for each row: of its own tokens or, if packed, of those losses."""
         losses_at = partial(token_losses, self.model, in_pieces=self._in_pieces, **options)
         if self._packs:
             documents, device = Documents.of(chunk), self.model.device

@@ -135,10 +135,13 @@ class Tuning:
         if self.adapted:
             merge_lora(self.adapted)
 
-    def begin_step(self, device: torch.device) -> None:
+    def begin_step(self, device: torch.device, packed: bool = False) -> None:
         for module in self._in_eval_mode:
             if module.training:
                 module.eval()
         if self._embeddings is not None:
             # On a CPU, filling a dense gradient of the whole vocabulary takes as long as the rest of a short chunk.
-            self._embeddings.sparse = device.type == "cpu"
+            # Packed chunks are long, and a sparse gradient would cost them one more copy of all gradients.
+            self._embeddings.sparse = device.type == "cpu" and not packed
+        if device.type == "cuda" and self._embeddings is not None:
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and texts have many
