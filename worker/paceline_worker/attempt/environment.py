@@ -36,7 +36,7 @@ class EnvironmentBuilder:
         datasets: dict[str, LocalDataset],
         packages: Path | None,
         kernels: Path | None,
-        image: Image | None = None,
+        image: Image | None,
     ) -> UserEnvironment:
         context, passed = self._context, self._context.server.passed
         commands = [packages / "bin", packages / "worker-bin"] if packages else []

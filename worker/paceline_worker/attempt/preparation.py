@@ -14,8 +14,9 @@ from paceline.plane import room
 from paceline.plane.interface import Assignment, Ticket
 from paceline.plane.records import DecisionsReport, Meeting, Pinned
 from paceline.retries import retry
-from paceline.spec import WorkloadSpec
+from paceline.spec import ScriptSpec, WorkloadSpec
 from paceline.spec.decisions import Decision
+from paceline.spec.image import IMAGE
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
 from paceline.states import Outcome
 from paceline_worker.attempt.environment import EnvironmentBuilder
@@ -25,11 +26,15 @@ from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.pretrained import BaseStocker
 from paceline_worker.context import WorkerContext
 from paceline_worker.devices import LOOPBACK, find_interface
+from paceline_worker.images.draft import refusal
+from paceline_worker.images.stocking import ImageStocker
 from paceline_worker.inputs.gathering import Inputs
 from paceline_worker.limits.enclosure import Enclosure
+from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.packages import Installer, Pins
 from paceline_worker.status import EndedEarlyError
 from paceline_worker.workload import Launch, LocalDataset, Rendezvous, Resumed
+from paceline_worker.workloads.scripts.shell import is_plain
 
 OUTAGE_SECONDS = 86_400
 """How long ranks wait for one that waits for its data."""
@@ -67,6 +72,7 @@ class Preparation:
         values = self._secrets() if self._spec.factories() else {}
         address, interface = find_interface(LOOPBACK if assignment.nodes == 1 else self._context.advertise)
         spec, source = self._spec, self._spec.starts_from()
+        image = self._image(values, scratch)
         datasets = self._datasets()
         rendezvous = self._follow(scratch) if assignment.first_rank else self._lead(address, scratch)
         start = next((each for each in assignment.checkpoints if each.id == rendezvous.checkpoint), None)
@@ -109,7 +115,7 @@ class Preparation:
             timeout_seconds=settings.stall_seconds + (OUTAGE_SECONDS if streams else 5),
             limits=settings.limits,
             max_output_bytes=settings.max_output_bytes,
-            user=self._environment.build(values, datasets, self._packages, self._kernels),
+            user=self._environment.build(values, datasets, self._packages, self._kernels, image),
         )
 
     def _lead(self, address: str, scratch: Path) -> Rendezvous:
@@ -158,6 +164,19 @@ class Preparation:
         self._install(rendezvous.pins, scratch)
         return rendezvous
 
+    def _image(self, values: dict[str, str], scratch: Path) -> Image | None:
+        """The registry's secret is taken out of `values`, unless the job also asks for it as a variable."""
+        if not (isinstance(spec := self._spec, ScriptSpec) and spec.image):
+            return None
+        secret = spec.image_secret and (values.get if spec.image_secret in spec.secrets else values.pop)(
+            spec.image_secret
+        )
+        attempt = (self._context, self._ticket, self._assignment, self.inputs, self._outbox, self._check, self._held)
+        unpacked = ImageStocker(*attempt, self._enclosure).stock(spec.image, secret)
+        if not (unpacked.shell or (is_plain(spec.command) and is_plain(spec.resume_command or []))):
+            raise refusal("it has no shell, so the command must be a list of words, or a line with nothing but words")
+        return self._context.tools.image(unpacked, scratch / "image")
+
     def _datasets(self) -> dict[str, LocalDataset]:
         """Those that the spec names. The disk must also take the checkpoint that the job resumes from, and the next."""
         named, stored = self._spec.uploads(), self._checkpoints
@@ -167,7 +186,7 @@ class Preparation:
             if name in BUILTINS
         }
         latest = sum(file["size"] for checkpoint in stored[-1:] for file in checkpoint.files.values())
-        others = {role: name for role, name in named.items() if role not in builtin}
+        others = {role: name for role, name in named.items() if role not in (*builtin, IMAGE)}
         return builtin | self.inputs.gather(others, {"checkpoints": 2 * latest} | room.asked_for(self._spec))
 
     def _secrets(self) -> dict[str, str]:

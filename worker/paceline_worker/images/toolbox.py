@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from paceline.settings import Settings
+from paceline_worker.disk import remove_tree
 from paceline_worker.runtime.image import STARTUP, Image, Unpacked
 from paceline_worker.runtime.policy import CodePolicy
 from paceline_worker.runtime.runtime import Runtime
@@ -32,9 +33,16 @@ class Toolbox:
         self.is_writable = True
         """Known once `fault` is."""
 
-    @staticmethod
-    def program(name: str) -> Path:
-        return Path(shutil.which(name) or name).resolve()
+    def program(self, name: str) -> Path:
+        """Apptainer comes with `unsquashfs`, as its own or as the system's."""
+        beside = (
+            [f"{each}{below}" for each in self._installed for below in ("", "/apptainer/bin")]
+            if name == "unsquashfs"
+            else []
+        )
+        return Path(
+            shutil.which(name, path=os.pathsep.join([*beside, os.environ["PATH"], "/usr/sbin"])) or name
+        ).resolve()
 
     @cached_property
     def fault(self) -> str | None:
@@ -70,7 +78,7 @@ class Toolbox:
             words = image.enter(["/bin/cat", "/proc/self/mounts"], "", view, Path("/"), self._policy.is_sandboxed)
             return _run(self.fit(self._policy.runtime()).showing(writable=[folder]), words, image.host_variables)
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
 
     def image(self, unpacked: Unpacked, folder: Path) -> Image:
         for name in ("tmp", "upper", "work"):
