@@ -26,7 +26,8 @@ from tests.harness.processes import Process
 from tests.harness.results import result_of, succeed, train
 from tests.harness.services import ranks_of
 
-MAIN = yaml.safe_load((ROOT / "examples/digits.yaml").read_text()) | {"resources": {"max_threads": 1}}
+MAIN = yaml.safe_load((ROOT / "examples/digits.yaml").read_text())
+MAIN |= {"chunk_size": 32, "resources": {"max_threads": 1}}  # so that one rank and two compute alike
 CONTAINER = f"""
 set -e; root=$1 volume=$2 user=$3 masked=$4; shift 4
 mount --bind "$root" "$root"; cd "$root"
