@@ -94,7 +94,7 @@ class _Folder:
                 os.close(descriptor)
 
     def is_full(self) -> bool:
-        return free_disk(self._path) < 0
+        return self._path.exists() and free_disk(self._path) < 0
 
     def size(self, key: str) -> int:
         return (self._path / key).stat().st_size

@@ -40,7 +40,7 @@ def held(request, tmp_path):
                 cgroups.enter(set(cgroup.folders.values()), process.pid)
                 try:
                     with Enclosure(allowance, cgroup, disk, scratch).watching(lambda: {process.pid: 0}, []):
-                        result = process.communicate(b"\n", 30)[0].decode().strip()
+                        result = process.communicate(b"\n", 35)[0].decode().strip()
                         has_ended = True
                 except EndedEarlyError as error:
                     result = error.status
@@ -91,6 +91,19 @@ def test_memory_that_processes_share_counts_once_and_a_mapped_file_not_at_all(he
     print("done" * is_first, end="")
     """
     assert held(source, memory=100 * MB) == "done"
+
+
+@pytest.mark.gpu
+def test_what_a_job_holds_on_a_gpu_is_not_its_memory(held):
+    source = """
+    import site, time
+    site.main()
+    import torch
+    weights, pinned = torch.ones(12 * 10**9, dtype=torch.uint8, device="cuda"), torch.ones(10**8).pin_memory()
+    time.sleep(1)
+    print(weights[-1].item())
+    """
+    assert held(source, memory=8000 * MB, processes=2000) == "1"
 
 
 @both

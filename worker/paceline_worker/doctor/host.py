@@ -53,17 +53,14 @@ def image_checks(settings: Settings) -> list[Check]:
 
 
 def limits_check(settings: Settings) -> Check:
-    parents = (
-        Cgroups.find().parents if settings.cgroups else {}
-    )  # here, as a check's process is not alone in its cgroup
+    """The cgroups are found here, as a check's own process would share its cgroup with this one."""
+    parents = Cgroups.find().parents if settings.cgroups else {}
 
     def check() -> str:
-        watched = ", ".join(name for name in (*CONTROLLERS, "disk") if name not in parents)
-        held = (
-            f"Cgroups hold jobs to their {', '.join(parents)}, and a watchdog" if parents else "A watchdog holds jobs"
-        )
-        default = "" if settings.default_limits else " A job is held only to the amounts that it names."
-        return f"{held} to their {watched}.{default}"
+        watched = [name for name in (*CONTROLLERS, "disk") if name not in parents]
+        ways = {"Cgroups hold": list(parents), "A watchdog holds": watched}
+        lines = [f"{way} jobs to their {', '.join(names)}." for way, names in ways.items() if names]
+        return " ".join(lines + ["A job is held only to the amounts that it names."] * (not settings.default_limits))
 
     return Check("limits", check, "")
 

@@ -169,8 +169,9 @@ class Installer:
             options = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": output}
             process = runtime.spawn(command, variables | {"NO_COLOR": "1"}, code, **options)
             try:
-                with self._enclosure.watching(lambda: {process.pid: 0}, writable):
+                with self._enclosure.watching(lambda: {process.pid: 0}, writable) as watchdog:
                     self._wait(process)
+                    watchdog.has_failed = bool(process.returncode)
             finally:
                 if process.poll() is None:
                     kill_tree(process.pid)
