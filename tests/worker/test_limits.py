@@ -14,7 +14,7 @@ from paceline.spec.resources import ResourcesSpec
 from paceline.states import Outcome
 from paceline_worker.disk import Disk
 from paceline_worker.limits import cgroups
-from paceline_worker.limits.allowance import Allowance
+from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.limits.files import written
 from paceline_worker.status import EndedEarlyError
@@ -32,7 +32,7 @@ def held(request, tmp_path):
     disk = Disk(tmp_path / "home", 10**9)
 
     def run(source, **amounts):
-        allowance, has_ended = Allowance(**amounts, worker="w"), False
+        allowance, has_ended = JobAllowance(**amounts, worker="w"), False
         with disk.scratch() as scratch, (found or cgroups.Cgroups()).holding(asdict(allowance)) as cgroup:
             assert set(cgroup.folders) == (set(amounts) - {"disk"} if found else set())
             command = [sys.executable, "-S", "-c", f"input()\n{textwrap.dedent(source)}"]
@@ -172,5 +172,5 @@ WORKER = SimpleNamespace(name="w", devices=8, cpus=64, memory=512 * 10**9)
     ],
 )
 def test_a_job_gets_what_it_names_and_otherwise_its_share(asked, devices, by_default, expected):
-    allowance = Allowance.of(ResourcesSpec(**asked), WORKER, devices, 1000 * 10**9, by_default)
+    allowance = JobAllowance.of(ResourcesSpec(**asked), WORKER, devices, 1000 * 10**9, by_default)
     assert (allowance.memory, allowance.cpus, allowance.disk) == expected

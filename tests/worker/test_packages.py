@@ -13,7 +13,7 @@ from uv import find_uv_bin
 
 from paceline.spec import SpecError, parse_job
 from paceline_worker.disk import Disk
-from paceline_worker.limits.allowance import Allowance
+from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.cgroups import JobCgroup
 from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.packages import Installer
@@ -77,7 +77,7 @@ def install(tmp_path, wheels):
 
     def call(packages, code=None, pins=None):
         disk, scratch = Disk(folder_of({}, tmp_path), 1 << 30), folder_of({}, tmp_path)
-        installer = Installer(Enclosure(Allowance(), JobCgroup(), disk, scratch), Runtime(), "owner", lambda: None)
+        installer = Installer(Enclosure(JobAllowance(), JobCgroup(), disk, scratch), Runtime(), "owner", lambda: None)
         spec = parse_job({"command": "true", "code": "code", "packages": packages})
         with ExitStack() as held:
             built, pins = installer.environment(spec, code or folder_of({}, tmp_path), pins, held)

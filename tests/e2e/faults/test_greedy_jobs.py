@@ -80,7 +80,10 @@ def test_greedy_scripts_fail_or_are_held_alone_and_another_users_job_has_its_usu
         cases += [(greedy.files("/tmp", 30), "disk"), (greedy.files("$HF_HOME", 30), "disk")]
     else:  # it has the machine's own home folder
         cases[-1] = (greedy.files("$PACELINE_OUTPUT/../tmp", 30), "disk")
-    ids = [service.greedy.submit({"command": ["python", "-c", SAVING + source], "resources": CAPS})["id"] for source, _ in cases]
+    ids = [
+        service.greedy.submit({"command": ["python", "-c", SAVING + source], "resources": CAPS})["id"]
+        for source, _ in cases
+    ]
     expected = {
         "memory": ("out_of_memory", "limit of 100 MB of memory, which `resources.memory` sets"),
         "processes": ("process_limit", "limit of 50 processes and threads, which `resources.processes` sets"),
@@ -99,9 +102,7 @@ def test_greedy_scripts_fail_or_are_held_alone_and_another_users_job_has_its_usu
 
 
 def test_a_job_that_passed_a_limit_goes_on_from_its_checkpoint_with_a_larger_one(boxed):
-    source = (
-        f"print('resumed', (out / 'model.json').exists())\n{SAVING}job.save(1)\nheld = b'x' * 150_000_000; time.sleep(2 / attempt)"
-    )
+    source = f"print('resumed', (out / 'model.json').exists())\n{SAVING}job.save(1)\nheld = b'x' * 150_000_000; time.sleep(2 / attempt)"
     job = run(boxed.greedy, python(source, resources={"memory": "100MB"}))
     assert "paceline resume --memory" in failure(job)[1]
     job = succeed(boxed.greedy, boxed.greedy.resume(job["id"], memory="300MB")["id"])

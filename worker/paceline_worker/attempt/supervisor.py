@@ -21,7 +21,7 @@ from paceline_worker.attempt.monitor import TICK_SECONDS, Monitor
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.preparation import Preparation
 from paceline_worker.context import WorkerContext
-from paceline_worker.limits.allowance import Allowance
+from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.limits.watchdog import Watchdog
 from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe
@@ -157,7 +157,9 @@ class Supervisor:
         """A built-in trainer is held only to the amounts that its spec names."""
         context = self._context
         by_default = context.settings.default_limits and bool(spec.factories())
-        allowance = Allowance.of(spec.resources, context.info, len(assignment.devices), context.disk.room, by_default)
+        allowance = JobAllowance.of(
+            spec.resources, context.info, len(assignment.devices), context.disk.room, by_default
+        )
         return Enclosure(
             allowance, held.enter_context(context.cgroups.holding(asdict(allowance))), context.disk, scratch
         )

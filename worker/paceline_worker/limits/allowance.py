@@ -26,7 +26,7 @@ _WORDS: dict[Limit, tuple[str, ErrorKind]] = {
 
 
 @dataclass(frozen=True)
-class Allowance:
+class JobAllowance:
     """An amount is infinite where the job is not held."""
 
     memory: float = math.inf
@@ -38,7 +38,7 @@ class Allowance:
     """The amounts that its spec has set."""
 
     @classmethod
-    def of(cls, asked: ResourcesSpec, worker: WorkerInfo, devices: int, room: int, by_default: bool) -> "Allowance":
+    def of(cls, asked: ResourcesSpec, worker: WorkerInfo, devices: int, room: int, by_default: bool) -> "JobAllowance":
         """With `by_default`, what the spec does not name is the share of its `devices`, or of one core."""
         share = devices / worker.devices or 1 / worker.cpus
         processes = int(usable_processes() * (1 - WORKERS_PART))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline_worker.disk import Disk
-from paceline_worker.limits.allowance import Allowance
+from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.cgroups import JobCgroup
 from paceline_worker.limits.watchdog import Roots, Watchdog
 from paceline_worker.runtime.runtime import Runtime
@@ -18,7 +18,7 @@ from paceline_worker.status import EndedEarlyError
 class Enclosure:
     """An attempt's limits on one worker."""
 
-    allowance: Allowance
+    allowance: JobAllowance
     cgroup: JobCgroup
     disk: Disk
     scratch: Path

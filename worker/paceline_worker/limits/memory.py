@@ -11,7 +11,7 @@ from pathlib import Path
 
 from paceline_worker.limits.files import LooseFiles
 from paceline_worker.limits.pacing import Pace
-from paceline_worker.limits.tree import PAGE, Member
+from paceline_worker.limits.tree import PAGE, JobProcess
 
 _AMOUNT = re.compile(rb"^(\w+): +(\d+) kB", re.MULTILINE)
 _SHARED_MAPPING = re.compile(
@@ -27,7 +27,7 @@ class MemoryMeter:
         self._overcount = 0
         """By how much the resident sizes exceeded the true count, when that was last made."""
 
-    def is_passed(self, members: Sequence[Member]) -> bool:
+    def is_passed(self, members: Sequence[JobProcess]) -> bool:
         """The true count walks page tables, so it is made only where the resident sizes leave a doubt."""
         resident = sum(each.resident for each in members) + self._in_files()
         if resident < self._limit or not self._pace.is_due(resident - self._overcount >= self._limit):
@@ -37,7 +37,7 @@ class MemoryMeter:
         # Twice, as a page counts double in a process that forks or ends during a count.
         return found >= self._limit and self.count(members) >= self._limit
 
-    def count(self, members: Sequence[Member]) -> int:
+    def count(self, members: Sequence[JobProcess]) -> int:
         amounts = {each.pid: _proportional(each.pid) for each in members}
         found = sum(private for private, _ in amounts.values()) + self._in_files()
         if found < self._limit <= found + sum(shared for _, shared in amounts.values()):

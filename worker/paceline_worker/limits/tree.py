@@ -13,7 +13,7 @@ LISTING_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Member:
+class JobProcess:
     pid: int
     parent: int
     born: int
@@ -25,7 +25,7 @@ class Member:
     """Of CPU time: its own, and that of the children that it has waited for."""
 
     @classmethod
-    def read(cls, pid: int) -> "Member | None":
+    def read(cls, pid: int) -> "JobProcess | None":
         try:
             with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123 - pathlib would double the cost
                 words = file.read(4096).rpartition(b")")[2].split()
@@ -39,8 +39,8 @@ class Tree:
     """A process that has been seen in it stays in it, even as an orphan."""
 
     def __init__(self) -> None:
-        self.users: list[Member] = []
-        self.ours: list[Member] = []
+        self.users: list[JobProcess] = []
+        self.ours: list[JobProcess] = []
         """The job's own processes, and those of Paceline's above them."""
         self._known: dict[int, tuple[int, int]] = {}
         """By pid: when it was born, and how many generations from it down are Paceline's."""
@@ -53,16 +53,16 @@ class Tree:
         living = {
             pid: member
             for pid, (born, _) in self._known.items()
-            if (member := Member.read(pid)) and member.born == born
+            if (member := JobProcess.read(pid)) and member.born == born
         }
         known = {pid: self._known[pid] for pid in living}
         if fresh := roots.keys() - self._roots:
             self._roots |= fresh
             self._listed, self._listed_at = set(), 0.0  # their children may have been taken for strangers
-        children: dict[int, list[Member]] = {}
-        for member in filter(None, map(Member.read, self._newcomers() - living.keys() - fresh)):
+        children: dict[int, list[JobProcess]] = {}
+        for member in filter(None, map(JobProcess.read, self._newcomers() - living.keys() - fresh)):
             children.setdefault(member.parent, []).append(member)
-        for member in filter(None, map(Member.read, fresh)):
+        for member in filter(None, map(JobProcess.read, fresh)):
             living[member.pid], known[member.pid] = member, (member.born, roots[member.pid])
         parents = list(living)
         for parent in parents:
@@ -84,7 +84,7 @@ class Tree:
         return {int(name) for name, _ in self._listed - before}
 
 
-def send(members: Iterable[Member], number: int) -> None:
+def send(members: Iterable[JobProcess], number: int) -> None:
     for member in members:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(member.pid, number)

@@ -11,7 +11,7 @@ from pathlib import Path
 from paceline.machine import free_disk, reserved_disk
 from paceline.periodic import Periodic
 from paceline_worker.disk import Disk, remove_tree
-from paceline_worker.limits.allowance import Allowance
+from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.cgroups import JobCgroup
 from paceline_worker.limits.cores import Throttle
 from paceline_worker.limits.files import LooseFiles, written
@@ -32,7 +32,7 @@ Roots = Callable[[], Mapping[int, int]]
 class Watchdog:
     def __init__(
         self,
-        allowance: Allowance,
+        allowance: JobAllowance,
         cgroup: JobCgroup,
         disk: Disk,
         scratch: Path,
