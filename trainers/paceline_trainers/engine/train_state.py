@@ -200,7 +200,7 @@ class TrainState:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything except the networks' weights. Save both within `averaged`."""
-        saved = {
+        saved: dict[str, Any] = {
             kind: {name: each.state_dict() for name, each in held.items()} for kind, held in self._stateful().items()
         }
         saved["norms_by_rows"] = {name: each.norm_by_rows for name, each in self.optimizers.items()}

@@ -58,7 +58,7 @@ def drills(folder: Path) -> dict[str, Json]:
             "supervised", DIGITS, {"network": {"name": "resnet", "channels": [8], "blocks": 1}}, 4, shard_optimizer=True
         ),
         "language_model/lora": _spec("language_model", chats, {"network": lora}, 3, batch_size=16),
-        "language_model/sharded": _spec("language_model", chats, {"network": full}, 2, 16, shard_weights=True),
+        "language_model/fsdp": _spec("language_model", chats, {"network": full}, 2, 16, shard_weights=True),
         "vae": _spec("vae", DIGITS, {"network": pictures}, 3),
         "gan": _spec("gan", DIGITS, {"network": pictures}, 2),
         "vae_gan": _spec("vae_gan", DIGITS, {"network": pictures}, 2),

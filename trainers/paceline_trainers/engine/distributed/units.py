@@ -94,7 +94,7 @@ class Unit:
             if made := [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.grad_fn]:
                 made[0].register_hook(self._passed)  # autograd runs the later nodes first, so all of the unit's
                 # First of the hooks, as in FSDP2: this unit is then freed before the one that made its input gathers.
-                hooks = made[0]._backward_hooks
+                hooks: Any = made[0]._backward_hooks
                 hooks.update({key: hooks.pop(key) for key in list(hooks)[:-1]})
         return args, kwargs
 

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
-import torch.distributed as dist  # noqa: TID251
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh  # noqa: TID251
+from torch.distributed.distributed_c10d import GroupMember  # noqa: TID251
 from torch.distributed.fsdp import fully_shard  # noqa: TID251
 from torch.utils._pytree import tree_map_only
 
@@ -71,7 +72,7 @@ class ShardedWeights:
         _make_contiguous(model)
 
         self._blocks, self._root = blocks_of(model), _Root(model)
-        mesh = dist.DeviceMesh.from_group(dist.group.WORLD, group.device.type)  # type: ignore[arg-type]
+        mesh = DeviceMesh.from_group(GroupMember.WORLD, group.device.type)  # type: ignore[arg-type]
         with filled_after(self._root, group.device):
             for number, block in enumerate(self._blocks):
                 block.register_forward_hook(_out_of_place)
@@ -155,7 +156,7 @@ class ShardedWeights:
     def backward(self, loss: Tensor) -> None:
         for unit in self.units:
             unit.is_backward = True
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for unit in self.units:
             unit.is_backward = False
 
