@@ -11,13 +11,14 @@ from paceline.plane.interface import Assignment, ListedCheckpoint, SupersededErr
 from paceline.plane.records import Record
 from paceline.spec.training.pretrained import BASE_FIELD
 from paceline.states import Outcome
+from paceline_control.scheduler.platforms import platform_of
 from paceline_control.store.accounts import quotas, usage
 from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.contents import checkpoints, compiled_steps, garbage, inputs
 from paceline_control.store.database import Database, now, one_at_a_time
 from paceline_control.store.models import Allocation, Attempt, Input, Job, Json, Worker
 from paceline_control.store.queue import disk_fit, lifecycle, memory_fit
-from paceline_control.store.queue.records import AttemptWriter, allocated_platform
+from paceline_control.store.queue.records import AttemptWriter
 
 
 class Claim:
@@ -44,7 +45,7 @@ class Claim:
                 raise SupersededError
             job.started_at = job.started_at or now(session)
             worker = session.get_one(Worker, self._worker_id)
-            usage.begin(session, job, allocation, worker, platform := allocated_platform(worker, allocation))
+            usage.begin(session, job, allocation, worker, platform := platform_of(worker, allocation.devices))
             return Assignment(
                 spec=job.spec,
                 owner=job.owner,

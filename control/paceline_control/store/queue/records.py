@@ -32,10 +32,6 @@ from paceline_control.store.models import (
 from paceline_control.store.queue import lifecycle, metrics
 
 
-def allocated_platform(worker: Worker, allocation: Allocation) -> str:
-    return platform_of(worker, allocation.devices)
-
-
 class AttemptWriter:
     """One fenced transaction. All that it stores counts toward the quota of the job's owner."""
 
@@ -94,7 +90,7 @@ class AttemptWriter:
                     self._list_checkpoint(whole, record.upload_seconds)
             case records.StoredStep():
                 worker = self.session.get_one(Worker, self.allocation.worker_id)
-                compiled_steps.add(self.session, job, worker, allocated_platform(worker, self.allocation), record)
+                compiled_steps.add(self.session, job, worker, platform_of(worker, self.allocation.devices), record)
             case records.Damaged():
                 self._pass_over(record)
 
