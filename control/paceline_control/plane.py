@@ -156,9 +156,9 @@ class StorePlane(ControlPlane):
     ) -> bytes:
         return b"".join(self._store_of(ticket, field, key, version).read(key, start, stop, version))
 
-    def read_index(self, ticket: Ticket, field: str, name: str) -> bytes:
+    def read_index(self, ticket: Ticket, field: str, name: str, start: int) -> bytes:
         key = indexes.key_of(*self._indexed(ticket, field), name)
-        return b"".join(self._storage.read(key, 0, self._storage.size(key)))
+        return next(self._storage.read(key, start, self._storage.size(key)), b"")
 
     def write_index(self, ticket: Ticket, field: str, name: str, file: IO[bytes]) -> None:
         indexes.put(self._storage, *self._indexed(ticket, field), name, file)

@@ -19,6 +19,7 @@ from paceline_control.scheduler.rounds import place
 from paceline_control.store.contents import indexes
 from paceline_control.store.models import Dataset
 from paceline_control.store.queue.disk_fit import MAX_UNFIT
+from paceline_worker.inputs.remote import RemoteDataset
 from tests.api.acting import TABLE, Running, on_sqlite, post, upload
 from tests.e2e.commands import folder_of
 from tests.trainers.shards import tars
@@ -113,12 +114,14 @@ def test_an_index_serves_its_users_later_jobs_and_no_other_user_and_their_number
     dataset = upload(http).json()["id"]
     post(http, data=dataset)
     first = Running(backend)
-    first.plane.write_index(first.ticket, "data.train", "../blocks", io.BytesIO(b"index"))
+    first.plane.write_index(first.ticket, "data.train", "../blocks", io.BytesIO(index := bytes(range(251)) * 40_000))
     first.claim.end(Outcome.FINISHED)
     post(http, data=dataset)
     (delivery,) = place(backend.database)
     (plane := StorePlane(backend)).claim(ticket := Ticket.new(*delivery))
-    assert plane.read_index(ticket, "data.train", "../blocks") == b"index"
+    assert len(plane.read_index(ticket, "data.train", "../blocks", 0)) < len(index) / 2
+    remote = RemoteDataset(plane, ticket, "data.train", plane.input(ticket, "data.train"), None, lambda: None)
+    assert (remote.stored_index("../blocks"), remote.stored_index("other")) == (index, b"")
     with pytest.raises(MissingObjectError):
         backend.storage.size(indexes.key_of(dataset, "bob", "../blocks"))
     for number in range(3 * indexes.MAX_INDEXES):

@@ -205,8 +205,11 @@ class ControlPlane(Protocol):
     ) -> bytes:
         """A listed file has its name for a key. Raises ChangedObjectError if it no longer has its version."""
 
-    def read_index(self, ticket: Ticket, field: str, name: str) -> bytes:
-        """What a job of the same owner stored for that input's dataset. Raises MissingObjectError if none did."""
+    def read_index(self, ticket: Ticket, field: str, name: str, start: Amount) -> bytes:
+        """The next block of what a job of the same owner stored for that input's dataset; empty at its end.
+
+        Raises MissingObjectError if none did.
+        """
 
     def write_index(self, ticket: Ticket, field: str, name: str, file: IO[bytes]) -> None: ...
 

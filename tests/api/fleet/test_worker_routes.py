@@ -88,7 +88,7 @@ def calls_on(ticket, key, info):
         "size": of_data | {"key": key},
         "read": of_data | {"key": key, "start": 0, "stop": 1},
         "link": of_data | {"key": key, "version": None, "stored": key},
-        "read_index": of_data | {"name": "index"},
+        "read_index": of_data | {"name": "index", "start": 0},
         "write_index": of_data | {"name": "index", "file": key},
         "pin_image": at | {"digest": f"sha256:{'0' * 64}"},
         "stored_models": at | {"repository": "team/model"},

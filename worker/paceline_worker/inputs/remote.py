@@ -127,7 +127,10 @@ class RemoteDataset:
     def stored_index(self, name: str) -> bytes:
         """Empty if there is none."""
         with suppress(MissingObjectError):
-            return self._patiently(partial(self._plane.read_index, *self._address, name))
+            index = io.BytesIO()
+            while block := self._patiently(partial(self._plane.read_index, *self._address, name, index.tell())):
+                index.write(block)
+            return index.getvalue()
         return b""
 
     def store_index(self, name: str, index: bytes) -> None:
