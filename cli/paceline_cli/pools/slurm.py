@@ -19,6 +19,7 @@ _SCRIPT = """\
 #!/bin/bash{login}
 set -e
 export PACELINE_URL={url} PATH={path}:"$PATH" TMPDIR="${{SLURM_TMPDIR:-${{TMPDIR:-/tmp}}}}"
+export PACELINE_ALLOW_USER_CODE={user_code}
 {setup}
 set +ux
 {variable}=$(< {token_file})
@@ -127,6 +128,8 @@ class SlurmBackend:
             login=" -l" if self._setup else "",  # which defines `module`
             url=shlex.quote(self._recipe.url),
             path=shlex.quote(own_path()),
+            # Not as the service says: outside a sandbox a job could read the token, and all else of this account's.
+            user_code=shlex.quote(self._environment.get("PACELINE_ALLOW_USER_CODE") or "sandboxed"),
             setup=self._setup,
             variable=TOKEN_VARIABLE,
             token_file=shlex.quote(str(self._token_file)),

@@ -93,6 +93,8 @@ def test_torchrun_spans_two_pilots_and_the_first_waits_for_a_slow_second_across_
     slurm.run("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=busy")
     pool = pools.start("slurm")
     overrides = {"resources": {"devices": 2, "require": {"site": pools.name}}}
+    (token,) = pools.folder.glob("home/pools/*/token")
+    overrides["command"] = f"test ! -e {token}; torchrun train.py --epochs 10 --out $PACELINE_OUTPUT"
     job_id = client.submit(ROOT / "examples/scripts/torchrun/job.yaml", overrides=overrides)["id"]
     (first,) = until(pools.workers, 120)
     pilots = slurm.jobs()
@@ -202,6 +204,7 @@ def test_the_worker_is_the_batch_process_and_retires_in_time_and_only_it_sees_th
     for name in ("PACELINE_WORKER_TOKEN", "A_COPY"):
         monkeypatch.setenv(name, TOKEN)
     monkeypatch.setenv("PACELINE_TOKEN", "the administrator's")
+    monkeypatch.setenv("PACELINE_ALLOW_USER_CODE", "true")
     name, label = f"it's $(touch {tmp_path}/ran) | %j", f'--label=a=`touch {tmp_path}/ran` "$HOME" {{b}}'
     home = tmp_path / "a home, 100%j"
     backend = SlurmBackend(made := recipe(home, name, [label]), options, f"PATH={shlex.quote(path)}")
@@ -218,6 +221,7 @@ def test_the_worker_is_the_batch_process_and_retires_in_time_and_only_it_sees_th
     seconds = [int(each.removeprefix("--retire-after=")) for each in arguments[5:]]
     assert [retires - (time.time() - began) - 2 <= each <= retires for each in seconds] == [True] * bool(retires)
     assert (environment["PACELINE_WORKER_TOKEN"], environment["PACELINE_URL"]) == (TOKEN, made.url)
+    assert environment["PACELINE_ALLOW_USER_CODE"] == "true"
     public = (tmp_path / "public").read_text()
     assert ("--signal=B:TERM" in public, 'exec "$@"' in public) == (True, True)
     assert (TOKEN in public, "administrator" in public) == (False, False)
