@@ -36,10 +36,13 @@ def test_a_script_reads_the_registered_version_of_a_folder_where_it_lies(service
 
 
 @pytest.mark.parametrize(("change", "fault"), [("echo 22 > b", "has changed"), ("rm b", "is gone")])
-def test_a_change_to_a_folder_is_told_to_the_job_that_ran_meanwhile_and_fails_the_next(client, tmp_path, change, fault):
+def test_a_change_to_a_folder_fails_the_script_that_ran_meanwhile_and_the_next(client, tmp_path, change, fault):
     folder = folder_of({"a": "1", "b": "2"}, tmp_path)
-    spec = {"command": f"cd {folder}; {change}", "inputs": {"d": client.register(str(folder), "changes")["id"]}}
-    assert f"inputs.d changed while the job ran: {folder}/b {fault}" in story(client, train(client, spec)["id"])
+    spec = {"command": f"cd {folder}; {change}; echo kept > $PACELINE_OUTPUT/model"}
+    spec |= {"inputs": {"d": client.register(str(folder), "changes")["id"]}}
+    job = run(client, spec)
+    assert (job["attempt"], job["error"]["kind"], output_of(client, job["id"])) == (1, "data", {"model": b"kept\n"})
+    assert job["error"]["message"].startswith(f"inputs.d changed while the job ran: {folder}/b {fault}")
     job = run(client, spec)
     assert (job["attempt"], job["error"]["kind"]) == (1, "data")
     assert job["error"]["message"].startswith(f"inputs.d: {folder}/b {fault} since")

@@ -69,7 +69,7 @@ class Inputs:
         self.server = DataServer(context.plane, ticket, assignment, outbox, scratch / "data.socket")
         self._context, self._ticket, self._assignment, self._spec = context, ticket, assignment, spec
         self._outbox, self._check, self._held, self._scratch = outbox, check, held, scratch
-        self._fetcher = Fetcher(context.plane, ticket, outbox, check)
+        self.fetcher = Fetcher(context.plane, ticket, outbox, check)
         self._limits = context.settings.limits
         self._is_sandboxed = bool(context.policy.is_sandboxed and spec.factories())
         self._wanted: list[_Wanted] = []
@@ -106,7 +106,10 @@ class Inputs:
                 if each.in_place and not each.remote.listed.is_streamed:
                     each.in_place.check(lambda _: None)
             except (DataError, OSError) as error:
-                self._outbox.event("warning", f"{each.remote.field} changed while the job ran: {error}.")
+                message = f"{each.remote.field} changed while the job ran: {error}"
+                if self._spec.reads_own_data:  # a built-in trainer has read it all before its first step
+                    raise EndedEarlyError(Outcome.FAILED, message, "data") from None
+                self._outbox.event("warning", f"{message}.")
 
     def decoding_cache(self, key: str) -> Path:
         """Sandboxed code may write anything there, so nothing but its owner's sandboxed code reads that cache."""
@@ -116,7 +119,7 @@ class Inputs:
         return self._held.enter_context(self._context.disk.cached(key))
 
     def _find(self, role: str, reference: str) -> _Wanted:
-        if not (listed := self._fetcher.listing(field := BASE_FIELD if role == BASE else self._spec.field_of(role))):
+        if not (listed := self.fetcher.listing(field := BASE_FIELD if role == BASE else self._spec.field_of(role))):
             fault = f"{field}: {reference} was deleted, or is no longer shared with {self._assignment.owner}"
             raise EndedEarlyError(Outcome.FAILED, fault, "data")
         remote = RemoteDataset(self._context.plane, self._ticket, field, listed, self._outbox, self._check_reads)
