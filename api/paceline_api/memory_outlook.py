@@ -47,8 +47,8 @@ def outlook(database: Database, spec: JobSpec, model: Architecture) -> MemoryOut
         advice = _advice(use, model, kind, room, remedy)
     device = "GPU" if kind == "cuda" else "CPU device"
     where = f"on each of {ranks} {device}s" if ranks > 1 else f"on one {device}"
-    rows = f" for rows of {use.max_tokens:,} tokens" * bool(model.vocabulary)
-    beside = f", of the {shown_bytes(capacity)} that it could get" if capacity else ""
+    rows = f", for rows of {use.max_tokens:,} tokens" * bool(model.vocabulary)
+    beside = f" The most that it could get is {shown_bytes(capacity)}." if capacity else ""
     return MemoryOutlook(
         accelerator=kind,
         bytes=found.total,
@@ -56,13 +56,13 @@ def outlook(database: Database, spec: JobSpec, model: Architecture) -> MemoryOut
         capacity=capacity,
         fits=fits,
         changes=remedy.changes if remedy else None,
-        summary=f"It needs an estimated {shown_bytes(found.total)} {where}{rows}{beside}.",
+        summary=f"It needs an estimated {shown_bytes(found.total)} {where}{rows}.{beside}",
         advice=advice,
     )
 
 
 def _advice(use: MemoryUse, model: Architecture, kind: str, room: float, remedy: Remedy | None) -> str:
-    if least_bytes(use, model, kind, use.devices) > room:
+    if is_hopeless := least_bytes(use, model, kind, use.devices) > room:
         said = ["It does not fit."]
     else:
         said = ["It may run out of memory" + ", unless its rows are shorter" * bool(model.vocabulary) + "."]
@@ -75,7 +75,8 @@ def _advice(use: MemoryUse, model: Architecture, kind: str, room: float, remedy:
         if larger and (larger.keeps_model or not remedy):
             said.append(f"With more such GPUs, it would fit with {_in_words(larger)}.")
         elif not remedy:
-            said.append("Choose a smaller model" + " or a lower data.max_tokens" * bool(model.vocabulary) + ".")
+            shortens = bool(model.vocabulary) and not is_hopeless
+            said.append("Choose a smaller model" + " or a lower data.max_tokens" * shortens + ".")
     return " ".join(said)
 
 

@@ -78,6 +78,11 @@ def test_a_job_that_has_trained_stays_on_its_platform_and_does_not_try_fewer_dev
     assert outcome(elastic, [gpus("l4", 4, 24)], ranks=4) == {"l4": 4}
 
 
+@pytest.mark.parametrize(("platform", "ranks"), [(None, 0), ("l4", 8)])
+def test_an_elastic_job_keeps_its_minimum_if_more_devices_would_hardly_help(platform, ranks):
+    assert sized(tuning(1, 40, devices=8, fewest=1, platform=platform), [L4], [], ranks).min_devices == 1
+
+
 @pytest.mark.parametrize(("change", "wanted"), [({}, {"large": 1}), ({"given_up": True}, {}), ({"silent": True}, {})])
 def test_a_pool_is_asked_for_devices_that_hold_it_unless_it_has_stopped_working(change, wanted):
     small, large = (

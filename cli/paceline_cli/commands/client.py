@@ -73,12 +73,18 @@ def check(
     assignments: options.Assignments = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a spec against the data, your limits and the workers. Exits 1 if it would be refused, wait or fail."""
+    """Check a spec against the data, your limits and the workers. Exits 1 if it would be refused, wait or fail.
+
+    For a pretrained model, it estimates each device's memory, and names the cheapest change that fits.
+    """
     from paceline.spec.overrides import parse_overrides
 
     with display.saying_warnings():
         checked = paceline.Client(progress=TransferLine()).check(spec, overrides=parse_overrides(assignments or []))
-    print_json(checked) if as_json else print(*map(plain, checked["warnings"] or ["It is ready to run."]), sep="\n")
+    memory = checked.get("memory") or {}
+    ready = "It would start." if memory.get("advice") else "It is ready to run."
+    lines = [*(checked["warnings"] or [ready]), *filter(None, map(memory.get, ("summary", "advice")))]
+    print_json(checked) if as_json else print(*map(plain, lines), sep="\n")
     raise typer.Exit(int(bool(checked["warnings"])))
 
 

@@ -7,11 +7,27 @@ there are such, and otherwise takes the largest. Only weights and an optimizer t
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from paceline_control.scheduler.choices import Supply
 from paceline_control.scheduler.fair_share import QueuedJob
 from paceline_control.scheduler.fit import Estimated, Needs, OnDevices, memory_of_a_device, suits
 from paceline_control.scheduler.zones import Node, ZoneKey, most_of
+
+ALIKE = 1.05
+"""An elastic job does not wait for more devices to save less than this."""
+
+
+class _Build(NamedTuple):
+    """What many workers have in common."""
+
+    gpu_memory: int | None
+    memory: int | None
+    offered: int
+    sound: int
+
+    def each_of(self, devices: int) -> float:
+        return memory_of_a_device(self.gpu_memory, self.memory, self.offered, devices)
 
 
 class Rooms:
@@ -21,8 +37,7 @@ class Rooms:
         self, nodes: Sequence[Node], pools: Sequence[Supply], needs: Needs, kind: str, platform: str | None = None
     ) -> None:
         self._needs = needs
-        self._zones: dict[ZoneKey, Counter[tuple[int | None, int | None, int, int]]] = defaultdict(Counter)
-        """In each, the number of workers by their GPUs' memory, their own, their devices and their sound devices."""
+        self._zones: dict[ZoneKey, Counter[_Build]] = defaultdict(Counter)
         workers = [(node.zone, node.offer, node.devices, 1) for node in nodes]
         workers += [
             (pool.zone, pool.offer, pool.offer.devices, pool.room)
@@ -31,23 +46,24 @@ class Rooms:
         ]
         for zone, offer, devices, count in workers:
             if zone.accelerator in (kind, "auto") and platform in (None, zone.platform) and suits(offer, needs):
-                self._zones[zone][offer.gpu_memory, offer.memory, offer.devices, devices] += count
+                build = _Build(offer.gpu_memory, needs.memory or offer.memory, offer.devices, devices)
+                self._zones[zone][build] += count
 
     def each_of(self, devices: int) -> float:
         """The memory of each of so many devices, at best. It is 0 if the job cannot have so many."""
         best = 0.0
         for workers in self._zones.values():
             sizes: list[int] = []
-            for each in sorted(workers, key=lambda each: -memory_of_a_device(*each[:3], devices)):
-                sizes += [each[3]] * min(workers[each], devices)
+            for each in sorted(workers, key=lambda each: -each.each_of(devices)):
+                sizes += [each.sound] * min(workers[each], devices)
                 if most_of(sizes, self._needs) >= devices:
-                    best = max(best, memory_of_a_device(*each[:3], devices))
+                    best = max(best, each.each_of(devices))
                     break
         return best
 
     def sizes(self, devices: int) -> list[float]:
         """The memory of a device on each kind of worker, for a job of so many."""
-        return [memory_of_a_device(*each[:3], devices) for workers in self._zones.values() for each in workers]
+        return [each.each_of(devices) for workers in self._zones.values() for each in workers]
 
 
 def sized(job: QueuedJob, nodes: Sequence[Node], pools: Sequence[Supply], ranks: int = 0) -> QueuedJob:
@@ -78,8 +94,9 @@ def sized(job: QueuedJob, nodes: Sequence[Node], pools: Sequence[Supply], ranks:
 
 def _as_it_ran(table: Sequence[OnDevices], rooms: Rooms, ranks: int) -> tuple[int, int] | None:
     """A job that has trained waits for lost devices. It tries fewer than it had only if its estimate fits on them."""
+    proven = ALIKE * next((each.most for each in table if each.devices >= ranks), 0)
     for devices, _, most in table if ranks and rooms.sizes(1) else ():
-        if most <= max(rooms.sizes(devices)) or devices >= ranks:
+        if most <= max(proven, *rooms.sizes(devices)):
             return devices, int(min(most, rooms.each_of(devices) or max(rooms.sizes(devices))))
     return None
 
@@ -90,5 +107,5 @@ def _asked(table: Sequence[OnDevices], rooms: Rooms) -> tuple[int, int] | None:
     if ample := next((each for each, room in options if each.most <= room), None):
         return ample.devices, ample.most
     if possible := [(each.most / room, each.devices, int(room)) for each, room in options if each.least <= room]:
-        return min(possible)[1:]
+        return next(each[1:] for each in possible if each[0] <= ALIKE * min(possible)[0])
     return min((each.most, each.devices) for each, _ in options)[::-1] if options else None
