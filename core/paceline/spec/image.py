@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 IMAGE = "image"
 """Its field, and its role among a job's uploads."""
 FORMS = "one file: an OCI archive, the output of `docker save`, or a .sif"
-FILE_ENDINGS = (".sif", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.zst", ".tar.bz2")
+FILE_ENDINGS = (".sif", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.zst")
 
 _LABEL, _PART = r"[A-Za-z0-9][A-Za-z0-9-]*", r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
 _HOST = rf"(?:{_LABEL}(?:\.{_LABEL})+|localhost|{_LABEL}(?=:)|\[[0-9a-f:]+\])(?::[0-9]{{1,5}})?"

@@ -153,8 +153,7 @@ class ImageStocker:
         draft = Draft(self._context, self._enclosure, folder / f"draft-{secrets.token_hex(6)}", self._check)
         try:
             unpacker = fetch(draft)
-            draft.check_size(size := unpacker.describe())
-            self._inputs.await_room({"unpacking its image": size})
+            self._inputs.await_room({"unpacking its image": (size := unpacker.describe())})
             with self._metered("unpacking", size) as progress:
                 image = unpacker.unpack(folder / "root", progress)
         finally:

@@ -34,15 +34,10 @@ class Toolbox:
         """Known once `fault` is."""
 
     def program(self, name: str) -> Path:
-        """Apptainer comes with `unsquashfs`, as its own or as the system's."""
-        beside = (
-            [f"{each}{below}" for each in self._installed for below in ("", "/apptainer/bin")]
-            if name == "unsquashfs"
-            else []
-        )
-        return Path(
-            shutil.which(name, path=os.pathsep.join([*beside, os.environ["PATH"], "/usr/sbin"])) or name
-        ).resolve()
+        folders = [os.environ["PATH"], "/usr/sbin"]
+        if name == "unsquashfs":  # which comes with Apptainer, as its own or as the system's
+            folders[:0] = [f"{each}{below}" for each in self._installed for below in ("", "/apptainer/bin")]
+        return Path(shutil.which(name, path=os.pathsep.join(folders)) or name).resolve()
 
     @cached_property
     def fault(self) -> str | None:

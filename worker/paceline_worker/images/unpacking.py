@@ -18,6 +18,7 @@ UPLOAD, LAYERS, FILES = "upload", "layers", "files"
 """In a draft."""
 AS_LAYERS = ("--quiet", "--remove-signatures", "--dest-oci-accept-uncompressed-layers")
 _SIF, _GZIP = b"SIF_MAGIC\0", b"\x1f\x8b"
+_COMPRESSIONS = {_GZIP: ("gzip", "gz"), b"\xfd7zXZ": ("xz", "xz"), b"\x28\xb5\x2f\xfd": ("zstd", "zst")}
 _SIF_FILES = re.compile(r"\|(\d+)-\d+ *\|FS \(Squashfs/\*System/(\w+)\)")
 _IN_A_HOME = {"PYTHONUSERBASE": ".local", "HF_HOME": ".cache/huggingface", "TORCH_HOME": ".cache/torch"}
 """A job has a home of its own, so these variables lead to what the image's build left in its user's."""
@@ -55,13 +56,18 @@ class Unpacker:
         self._home = self._offset = ""
 
     def read_upload(self) -> None:
-        # Apptainer would take any other file for a recipe, and run it.
+        """Apptainer never gets the file itself: it would take one that is no image for a recipe, and run it."""
         with (self._draft.folder / UPLOAD).open("rb") as file:
-            is_sif = file.read(32 + len(_SIF))[32:] == _SIF
-        if is_sif:
+            start = file.read(32 + len(_SIF))
+        if start[32:] == _SIF:
             self._source = UPLOAD
             return
         try:
+            for magic, (program, ending) in _COMPRESSIONS.items():
+                if start.startswith(magic):  # only newer releases of skopeo do this themselves
+                    (self._draft.folder / UPLOAD).rename(packed := self._draft.folder / f"{UPLOAD}.{ending}")
+                    self._draft.run(self._runtime, program, ["--decompress", packed.name])
+                    packed.unlink(missing_ok=True)
             self._to_layers()
         except ToolError as error:
             is_other = "index.json: no such file" in str(error)
@@ -70,10 +76,8 @@ class Unpacker:
         (self._draft.folder / UPLOAD).unlink(missing_ok=True)
 
     def _to_layers(self) -> None:
-        run, words = (
-            partial(self._draft.run, self._runtime),
-            ["--insecure-policy", "--tmpdir", INSIDE / "tmp", "copy", *AS_LAYERS],
-        )
+        run = partial(self._draft.run, self._runtime)
+        words = ["--insecure-policy", "--tmpdir", INSIDE / "tmp", "copy", *AS_LAYERS]
         try:
             run("skopeo", [*words, f"docker-archive:{UPLOAD}", self._source])
         except ToolError as error:
@@ -95,23 +99,24 @@ class Unpacker:
             check_platform("linux", found[2])
             return (self._draft.folder / UPLOAD).lstat().st_size
         try:
-            found_config = _ImageConfig.model_validate_json(self._run("skopeo", ["inspect", "--config", self._source]))
+            about = _ImageConfig.model_validate_json(self._run("skopeo", ["inspect", "--config", self._source]))
         except ValidationError:
             raise refusal("it is not a container image") from None
-        check_platform(found_config.os, found_config.architecture)
-        settings = found_config.config or _ImageSettings()
+        check_platform(about.os, about.architecture)
+        settings = about.config or _ImageSettings()
         self._variables = {name: value for name, _, value in (each.partition("=") for each in settings.Env or ())}
         user = settings.User.partition(":")[0]
         self._home = self._variables.get("HOME", "/root" if user in ("", "0", "root") else f"/home/{user}")
         return sum(map(self._expanded, self._draft.folder.glob(f"{LAYERS}/blobs/*/*")))
 
     def _expanded(self, layer: Path) -> int:
-        """A gzip file ends in the last 32 bits of its content's size."""
+        """A gzip file ends in the last 32 bits of its content's size, unless it has several members, as eStargz has."""
         with open_within(self._draft.folder, str(layer)) as file:
             is_gzip, size = file.read(2) == _GZIP, file.seek(0, os.SEEK_END)
             least = size * 9 // 10
             file.seek(max(0, size - 4))
-            return least + (int.from_bytes(file.read(4), "little") - least) % 2**32 if is_gzip else size
+            stated = least + (int.from_bytes(file.read(4), "little") - least) % 2**32
+        return min(stated, 4 * size) if is_gzip else size
 
     def unpack(self, target: Path, progress: Callable[[int], None]) -> Unpacked:
         (files := self._draft.folder / FILES).mkdir()

@@ -44,6 +44,7 @@ class Claim:
             if not allocation:
                 raise SupersededError
             job.started_at = job.started_at or now(session)
+            job.image_digest = _image_digest(session, job)
             worker = session.get_one(Worker, self._worker_id)
             usage.begin(session, job, allocation, worker, platform := platform_of(worker, allocation.devices))
             return Assignment(
@@ -65,7 +66,7 @@ class Claim:
                 inputs=list(session.scalars(select(Input.field).where(Input.job_id == job.id))),
                 room=quotas.room_left(session, find_user(session, job.owner)),
                 compiled=compiled_steps.for_worker(session, job, worker, platform),
-                image_digest=_image_digest(session, job),
+                image_digest=job.image_digest,
             )
 
     def check(self) -> None:
