@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from paceline.errors import ConflictError, OutageError
+from paceline.errors import ConflictError, OutageError, PacelineError
 from paceline.home import Home
 from paceline.periodic import Periodic
 from paceline.plane.interface import ControlPlane
@@ -49,8 +49,12 @@ class WorkerProcess:
 
         With `polls` there is no broker: each heartbeat waits for news, and the next follows at once.
         """
-        if options.advertise:
-            find_interface(options.advertise)
+        try:
+            address, _ = find_interface(options.advertise)
+        except PacelineError:
+            if options.advertise:
+                raise
+            address = None  # only a job that spans workers needs one
         Home(settings.home).create()
         tools = Toolbox(settings, policy := CodePolicy(settings))
         if tools.fault and settings.allow_user_code:  # asked now, while the fork server is still starting
@@ -67,8 +71,9 @@ class WorkerProcess:
         health = DeviceHealth(self.info.accelerator, server.environment, retest_seconds, self._publish_faults, shared)
         if policy.fault:
             log.error("This worker will run no user code, as %s.", policy.fault)
-        # One that has the servers' addresses fails such a job instead, as its administrator is to mend the setting.
-        runs_own_code = not polls or bool(settings.allow_user_code and not policy.fault)
+        # One that has the servers' addresses fails a job that its setting forbids, as that is to match the API's.
+        runs_own_code = not policy.fault and (not polls or bool(settings.allow_user_code))
+        self.info = replace(self.info, address=address, sandbox_fault=policy.fault)
         self.info = replace(
             self.info, identity=identity, runs_own_code=runs_own_code, runs_images=not tools.fault, disk_bytes=disk.room
         )

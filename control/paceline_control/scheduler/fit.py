@@ -61,6 +61,7 @@ class Offer:
     cpus: int | None = None
     disk: int | None = None
     runs_own_code: bool = True
+    sandbox_fault: str | None = None
     runs_images: bool = True
     projects: Collection[str] | None = None
 
@@ -128,7 +129,7 @@ def what_is_missing(offers: Sequence[Offer], needs: Needs) -> str:
     """For a job that none of the offers suits. It names what all of them lack, or else what none has together."""
     lacks = [list(_lacks(offer, needs)) for offer in offers]
     if of_all := [each for each in lacks[0] if all(each in others for others in lacks)]:
-        return " or ".join(_wording(*each, needs) + _the_most(each[0], offers, needs) for each in of_all)
+        return " or ".join(_wording(*each, needs) + _detail(each[0], offers, needs) for each in of_all)
     of_any = dict.fromkeys(each for others in lacks for each in others)
     return f"{' and '.join(_wording(*each, needs) for each in of_any)} together"
 
@@ -144,10 +145,12 @@ def _wording(name: str, label: str, needs: Needs) -> str:
         return f"a token for {f'the project {needs.project}' if needs.project else 'jobs with no project'}"
     if name == "image":
         return "the means to run an image (`paceline doctor` on a worker says what it lacks)"
-    return "leave to run a user's own code" if name == "own_code" else "the room or the folder for its data"
+    return "the means to run a user's own code" if name == "own_code" else "the room or the folder for its data"
 
 
-def _the_most(name: str, offers: Sequence[Offer], needs: Needs) -> str:
+def _detail(name: str, offers: Sequence[Offer], needs: Needs) -> str:
+    if name == "own_code" and (faulty := next((offer for offer in offers if offer.sandbox_fault), None)):
+        return f' (on "{faulty.name}", {faulty.sandbox_fault})'
     if name == "estimated" and needs.estimated:
         gpus = [offer for offer in offers if offer.gpu_memory]
         largest = shown_bytes(int(max(_device_memory(offer, needs.estimated) for offer in gpus or offers)))

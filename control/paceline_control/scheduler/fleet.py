@@ -158,6 +158,7 @@ class Fleet:
             cpus=worker.cpus or None,
             disk=worker.disk_bytes,
             runs_own_code=worker.runs_own_code,
+            sandbox_fault=worker.sandbox_fault,
             runs_images=bool(worker.runs_images),  # a pool's sample from an earlier release has none
             projects=self._projects.get(worker.token, ()),
         )

@@ -381,6 +381,8 @@ class Worker(Base):
     gpu_memory: Mapped[list[int]] = mapped_column(default=list)
     disk_bytes: Mapped[int | None]
     runs_own_code: Mapped[bool] = mapped_column(default=True)
+    sandbox_fault: Mapped[str | None]
+    address: Mapped[str | None]
     runs_images: Mapped[bool] = mapped_column(default=False)
     pool: Mapped[str | None]
     pilot: Mapped[str | None]

@@ -24,6 +24,7 @@ Amount = Annotated[int, Field(ge=0, le=2**62)]
 Text = Annotated[str, Field(max_length=2000)]
 LongText = Annotated[str, Field(max_length=100_000)]
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+_OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 
 MAX_INDEX_BYTES = 1 << 30
 
@@ -57,6 +58,10 @@ class WorkerInfo:
     """The room that it has for a job's inputs."""
     runs_own_code: bool = True
     """If not, it is given no job that has a script or code of a user's own."""
+    sandbox_fault: Text | None = None
+    """Why it runs no such code, although it is set to run it in a sandbox."""
+    address: Annotated[str, Field(pattern=rf"^({_OCTET}\.){{3}}{_OCTET}$")] | None = None
+    """Where its ranks listen in a job that spans workers."""
     runs_images: bool = False
     pool: Name | None = None
     pilot: Name | None = None
@@ -125,6 +130,8 @@ class Assignment:
     compiled: Json = field(default_factory=dict)
     """The job's compiled steps that are for this worker, as a checkpoint's files."""
     image_digest: str | None = None
+    neighbours: list[str] = field(default_factory=list)
+    """For a job with own code, the addresses of the workers at this one's site, which a sandbox closes."""
 
 
 @dataclass(frozen=True)

@@ -245,8 +245,10 @@ def test_where_bubblewrap_does_not_work_the_worker_says_so_and_runs_no_own_code(
     (broken / "bwrap").chmod(0o755)
     settings = {"PACELINE_ALLOW_USER_CODE": "sandboxed", "PATH": f"{broken}:{os.environ['PATH']}"}
     with Embedded(tmp_path, **settings) as service:
-        job = run(service.client, {"command": f"touch {tmp_path}/ran"})
+        job_id = service.client.submit({"command": f"touch {tmp_path}/ran"})["id"]
         succeed(service.client, service.client.submit(WINE)["id"])
-    for text in (job["error"]["message"], service.process.log.read_text()):
+        job = service.client.job(job_id)
+    assert job["state"] == "queued"
+    for text in (job["reason"], service.process.log.read_text()):
         assert "bubblewrap does not work (No permissions to create new namespace)" in text
     assert not (tmp_path / "ran").exists()

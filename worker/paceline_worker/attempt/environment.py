@@ -10,7 +10,7 @@ from paceline.spec import WorkloadSpec
 from paceline_worker.context import WorkerContext
 from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.runtime import Runtime
-from paceline_worker.runtime.view import View
+from paceline_worker.runtime.view import Exposure
 from paceline_worker.workload import LocalDataset, UserEnvironment
 
 DOWNLOADS = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
@@ -44,7 +44,8 @@ class EnvironmentBuilder:
         on_gpus = self._assignment.devices if context.info.accelerator == "cuda" else []
         gpus = list(dict.fromkeys(map(context.health.gpu, on_gpus)))
         variables = passed | {"PATH": path, "CUDA_VISIBLE_DEVICES": visible_devices(gpus, passed)}
-        runtime = context.policy.runtime(self._assignment.nodes) if self._spec.factories() else Runtime()
+        nodes, neighbours = self._assignment.nodes, self._assignment.neighbours
+        runtime = context.policy.runtime(nodes, neighbours) if self._spec.factories() else Runtime()
         if runtime.network:  # it has none of the host's interfaces
             variables = {name: value for name, value in variables.items() if not name.endswith("_SOCKET_IFNAME")}
         if runtime.sandbox:
@@ -68,13 +69,13 @@ class EnvironmentBuilder:
         folder = self._context.server.passed.get(variable)
         return bool(folder and any(map(Path(folder).is_relative_to, self._context.settings.sandbox_paths)))
 
-    def _view(self, datasets: dict[str, LocalDataset], kernels: Path | None, gpus: list[int]) -> View:
+    def _view(self, datasets: dict[str, LocalDataset], kernels: Path | None, gpus: list[int]) -> Exposure:
         """A folder that is a mount of its own cannot be swapped for a link."""
         scratch, is_script = self._scratch, self._spec.unpacks_uploads
         caches = {each.cache for each in datasets.values()} | ({kernels} if kernels else set())
         own = {scratch / name for name in ("work", "home", "tmpdir")}
         shown = [each for role, each in datasets.items() if not is_script or role != "code"]
-        return View(
+        return Exposure(
             readable={path for each in shown for path in each.mounts},
             writable=own if is_script else {scratch, scratch / "checkpoints", *caches},
             hidden={path for each in datasets.values() for path in each.hidden},

@@ -198,7 +198,8 @@ class Preparation:
     def _install(self, pins: dict[str, object] | None, scratch: Path) -> dict[str, object] | None:
         if not self._spec.packages:
             return None
-        installer = Installer(self._enclosure, self._context.policy.runtime(), self.inputs.owner_key, self._check)
+        runtime = self._context.policy.runtime(neighbours=self._assignment.neighbours)
+        installer = Installer(self._enclosure, runtime, self.inputs.owner_key, self._check)
         wanted = Pins.model_validate(pins) if pins else None
         self._packages, found = installer.environment(self._spec, scratch / "work", wanted, self._held)
         if found != wanted:

@@ -16,7 +16,7 @@ from paceline_worker.disk import walk
 from paceline_worker.images.toolbox import plain
 from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.runtime import Runtime
-from paceline_worker.runtime.view import View
+from paceline_worker.runtime.view import Exposure
 from paceline_worker.status import EndedEarlyError
 from paceline_worker.workloads.scripts import keeper
 
@@ -70,7 +70,7 @@ class Draft:
         """What it printed. It has the job's limits, and below a keeper it ends when the worker does."""
         path = self.tools.program(program)
         here = INSIDE if runtime.sandbox else self.folder
-        runtime = runtime.model_copy(update={"view": View(moved={here: self.folder})})
+        runtime = runtime.model_copy(update={"view": Exposure(moved={here: self.folder})})
         runtime = self._enclosure.around(runtime, self._enclosure.scratch / "tmp")
         own = dict.fromkeys(("HOME", "TMPDIR", "XDG_RUNTIME_DIR", "APPTAINER_CONFIGDIR"), str(here / "tmp"))
         own["PATH"] = os.pathsep.join([str(path.parent), os.environ["PATH"]])

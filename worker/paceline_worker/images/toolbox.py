@@ -14,7 +14,7 @@ from paceline_worker.runtime.image import STARTUP, Image, Unpacked
 from paceline_worker.runtime.policy import CodePolicy
 from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.runtime.sandbox import Sandbox
-from paceline_worker.runtime.view import View
+from paceline_worker.runtime.view import Exposure
 
 PROGRAMS = {"apptainer": ("apptainer", (1, 3)), "skopeo": ("skopeo", (1, 9)), "bwrap": ("bubblewrap", (0, 4))}
 """Each with its package and its oldest version."""
@@ -69,7 +69,7 @@ class Toolbox:
         try:
             (folder / "root" / STARTUP).mkdir(parents=True)
             image = self.image(Unpacked(root=folder / "root"), folder / "own")
-            view = View(readable={*filter(os.path.exists, map(Path, ("/bin", "/usr", "/lib", "/lib64")))})
+            view = Exposure(readable={*filter(os.path.exists, map(Path, ("/bin", "/usr", "/lib", "/lib64")))})
             words = image.enter(["/bin/cat", "/proc/self/mounts"], "", view, Path("/"), self._policy.is_sandboxed)
             return _run(self.fit(self._policy.runtime()).showing(writable=[folder]), words, image.host_variables)
         finally:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from paceline_worker.runtime.view import View
+from paceline_worker.runtime.view import Exposure
 
 DRIVER = "/.singularity.d/libs"
 """Where `--nv` puts the host's libcuda."""
@@ -43,7 +43,7 @@ class Image(Unpacked):
     extra: list[Path] = []
     """The operator's PACELINE_SANDBOX_PATHS."""
 
-    def enter(self, words: Sequence[str], startup: str, view: View, cwd: Path, is_sandboxed: bool) -> list[str]:
+    def enter(self, words: Sequence[str], startup: str, view: Exposure, cwd: Path, is_sandboxed: bool) -> list[str]:
         """The command that runs `words` in it, after the script `startup`. The variables are in no command line."""
         (script := self.folder / "variables.sh").write_text(startup, "utf-8", "replace")
         # Of the folders that the machine's Apptainer shows in every container, a sandbox has none.

@@ -68,5 +68,5 @@ def _network_fault(runtime: Runtime) -> str | None:
 
 def _complaint(runtime: Runtime) -> str | None:
     process = runtime.spawn([sys.executable, "-I", "-c", "pass"], {}, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    said = process.communicate()[1].decode(errors="replace").strip()
+    said = process.communicate()[1].decode(errors="replace").strip()[-500:]
     return (said or f"status {process.returncode}") if process.returncode else None

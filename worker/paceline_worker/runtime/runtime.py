@@ -12,13 +12,13 @@ from paceline_worker.limits.cgroups import enter
 from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.network import Network
 from paceline_worker.runtime.sandbox import Sandbox
-from paceline_worker.runtime.view import Invocation, View
+from paceline_worker.runtime.view import Exposure, Invocation
 
 
 class Runtime(BaseModel):
     """Plain data, so that it reaches a script's agent. With no layer, processes run on the host."""
 
-    view: View = View()
+    view: Exposure = Exposure()
     sandbox: Sandbox | None = None
     network: Network | None = None
     """None for the host's."""

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BaseModel
 
 from paceline.errors import PacelineError
-from paceline_worker.runtime.view import Invocation, View, in_memory
+from paceline_worker.runtime.view import Exposure, Invocation, in_memory
 
 if TYPE_CHECKING:  # a fork server imports this module, and has no use for the settings' library
     from paceline.settings import Settings
@@ -52,7 +52,7 @@ class Sandbox(BaseModel):
         ]
         return cls(system=shown, covered=covered, has_rdma=has_rdma)
 
-    def wrap(self, call: Invocation, view: View) -> Invocation:
+    def wrap(self, call: Invocation, view: Exposure) -> Invocation:
         words = [*_ISOLATION, *self.options, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         if view.shared_memory and _takes_a_size():
             words += ["--size", str(view.shared_memory), "--tmpfs", "/dev/shm"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 
-class View(BaseModel):
+class Exposure(BaseModel):
     """A job's own files and devices. Each has the same path inside a sandbox or an image as outside, unless `moved`."""
 
     readable: set[Path] = set()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from sqlalchemy import delete, or_, select, update
+from sqlalchemy import delete, func, or_, select, update
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
@@ -67,6 +67,7 @@ class Claim:
                 room=quotas.room_left(session, find_user(session, job.owner)),
                 compiled=compiled_steps.for_worker(session, job, worker, platform),
                 image_digest=job.image_digest,
+                neighbours=_neighbours(session, worker) if (job.needs or {}).get("own_code") else [],
             )
 
     def check(self) -> None:
@@ -150,3 +151,10 @@ def _image_digest(session: Session, job: Job) -> str | None:
         return job.image_digest
     alike = (Job.sweep == job.sweep, Job.image_digest.is_not(None), Job.spec["image"].as_string() == job.spec["image"])
     return session.scalar(select(Job.image_digest).where(*alike).limit(1))
+
+
+def _neighbours(session: Session, worker: Worker) -> list[str]:
+    """At another site, the same private address is another machine's."""
+    site = func.lower(func.coalesce(Worker.labels["site"].as_string(), ""))
+    alike = site == func.lower(worker.labels.get("site", "")), Worker.lease_until > now(session), ~Worker.retired
+    return list(filter(None, session.scalars(select(Worker.address).where(*alike).distinct())))
