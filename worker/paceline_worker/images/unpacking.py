@@ -70,25 +70,23 @@ class Unpacker:
                     packed.unlink(missing_ok=True)
             self._to_layers()
         except ToolError as error:
-            is_other = "index.json: no such file" in str(error)
-            why = "It is another tar, as from `docker export`." if is_other else f"It cannot be read: {error}"
-            raise refusal(f"it must be {FORMS}, with one image. {why}") from None
-        (self._draft.folder / UPLOAD).unlink(missing_ok=True)
+            raise refusal(f"it must be {FORMS}, with one image. It cannot be read: {error}") from None
 
     def _to_layers(self) -> None:
-        run = partial(self._draft.run, self._runtime)
-        words = ["--insecure-policy", "--tmpdir", INSIDE / "tmp", "copy", *AS_LAYERS]
-        try:
-            run("skopeo", [*words, f"docker-archive:{UPLOAD}", self._source])
-        except ToolError as error:
-            if "manifest.json: file does not exist" not in str(error):
-                raise
-            # skopeo's own reader of OCI archives gives the files their owners, which only root may.
+        run, upload = partial(self._draft.run, self._runtime), self._draft.folder / UPLOAD
+        copy = ["--insecure-policy", "--tmpdir", INSIDE / "tmp", "copy", *AS_LAYERS]
+        names = {name.removeprefix("./") for name in run("tar", ["--list", "--file", UPLOAD]).splitlines()}
+        if "manifest.json" in names:
+            run("skopeo", [*copy, f"docker-archive:{UPLOAD}", self._source])
+            upload.unlink()
+        elif "index.json" in names:  # skopeo's own reader would give the files their owners, which only root may
             (layout := self._draft.folder / "layout").mkdir()
             run("tar", ["--extract", "--no-same-owner", "--file", UPLOAD, "--directory", layout.name])
-            (self._draft.folder / UPLOAD).unlink()
-            run("skopeo", [*words, f"oci:{layout.name}", self._source])
+            upload.unlink()
+            run("skopeo", [*copy, f"oci:{layout.name}", self._source])
             remove_tree(layout)
+        else:
+            raise ToolError("it lists no image, and may be the output of `docker export`")
 
     def describe(self) -> int:
         """Check that it is for this machine. Returns about how many bytes it unpacks to; a .sif does not say."""
