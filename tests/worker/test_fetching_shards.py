@@ -41,6 +41,10 @@ def test_a_warm_start_gets_every_shard_of_the_weights_and_none_of_the_state(serv
     assert set(job.plane.input(job.ticket, "warm_start").files) == {"manifest.json", *WEIGHTS}
 
 
+def test_a_worker_needs_room_for_only_its_share_of_the_checkpoint(services, job_id):  # noqa: F811
+    assert services.jobs.resume(job_id, JobChanges(epochs=9)).disk_bytes == 7000  # half of it, and of the next one
+
+
 def test_the_only_worker_to_read_a_damaged_shard_strikes_the_checkpoint_off(services, job_id, tmp_path):  # noqa: F811
     services.jobs.resume(job_id, JobChanges(epochs=9))
     job = Running(services)

@@ -54,7 +54,8 @@ def train_job(
     """
     group, reporter = group or Group(), reporter or Reporter()
     stored, has_own_code = StoredModel(resume, needed=()) if resume else None, bool(given.factories())
-    warm = WarmWeights(warm_start) if warm_start and not resume else None
+    # Several ranks have a worker, which has checked the hashes. Each would read all of the weights to do so again.
+    warm = WarmWeights(warm_start, is_checked=group.size > 1) if warm_start and not resume else None
     job = Deciding(given)
     if stored:
         job.take(as_it_began(given, stored.spec), "as in the checkpoint that it goes on from")

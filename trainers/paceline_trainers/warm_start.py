@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import nn
 
-from paceline.formats.checkpoint import CheckpointError
+from paceline.formats.checkpoint import WEIGHTS, CheckpointError
 from paceline.spec import JobSpec
 from paceline.spec.training.networks import AutoNetwork, CustomNetwork, TabularSpec
 from paceline_trainers.data.description import Description, some
@@ -20,10 +20,10 @@ from paceline_trainers.stored import StoredModel
 class WarmWeights(StoredModel):
     """Reads only the weights and the manifest, so no code of the earlier job runs."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_checked: bool = False) -> None:
         self._folder = folder
         try:
-            super().__init__(folder)
+            super().__init__(folder, () if is_checked else (WEIGHTS,))
         except CheckpointError as error:
             raise TrainingError("data", f"warm_start: {error}") from None
 

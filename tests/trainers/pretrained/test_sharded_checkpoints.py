@@ -11,8 +11,8 @@ import torch
 
 from paceline.formats.checkpoint import CheckpointError, read_manifest
 from paceline_trainers import export, load
-from paceline_trainers.engine import tensor_files
-from tests.trainers.pretrained.tiny import chats, spec_of, tune
+from paceline_trainers.engine import TrainingError, tensor_files
+from tests.trainers.pretrained.tiny import chats, pictures, spec_of, tune
 from tests.trainers.ranks import assert_same_training, on_ranks
 
 RANKS = 3
@@ -95,3 +95,9 @@ def test_a_shard_that_is_missing_or_is_another_checkpoints_is_named(runs, tmp_pa
     shutil.copy(runs.started[0].latest / name, copy / name)
     with pytest.raises(CheckpointError, match=f"{name} is damaged"):
         load(copy)
+
+
+def test_a_linear_probe_of_images_is_refused_as_it_would_load_the_whole_model(tiny, tmp_path):
+    spec = spec_of("supervised", tiny("dinov2"), pictures(tmp_path / "rows", 12), {"frozen": True}, shard_weights=True)
+    with pytest.raises(TrainingError, match="shard_weights: a frozen model sees each image only once"):
+        tune(spec, tmp_path)

@@ -21,6 +21,7 @@ Span = slice | EllipsisType
 """Some consecutive rows, or the whole tensor."""
 DEFERRING = ContextVar("deferring", default=False)
 aten = torch.ops.aten
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Deferred(Tensor):
     recipe: _Recipe
 
     def __new__(cls, like: Tensor, read: Callable[[Span], Tensor]) -> "Deferred":
-        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=_CPU)
         self.recipe = _Recipe(read)
         return self
 
@@ -172,6 +173,6 @@ def filled_after(module: nn.Module, device: torch.device) -> Iterator[None]:
     for name, source in sources.items():
         _become(module.get_parameter(name), torch.empty(source.shape, dtype=source.dtype, device="meta"))
     yield
-    module._apply(lambda each: torch.empty_like(each, device=device) if each.is_meta else each.to(device))  # type: ignore[no-untyped-call]
+    module._apply(lambda each: torch.empty_like(each, device=device) if each.is_meta else each.to(device))
     for name, source in sources.items():
         local(weight := module.get_parameter(name)).copy_(own_part(source, weight))

@@ -213,7 +213,8 @@ class Jobs:
         for note in notes:
             add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
         # It waits if it does not fit: its owner may have just made room, which no worker has reported yet.
-        disk_fit.measure(session, job, after, 2 * stored[-1].size if stored else 0)
+        shards = stored[-1].details.get("sharding", {}).get("ranks", 1) if stored else 1  # a worker may get only one
+        disk_fit.measure(session, job, after, 2 * stored[-1].size // shards if stored else 0)
 
     def delete(self, job_id: str) -> None:
         with self._database.write() as session:
