@@ -27,7 +27,7 @@ from paceline_control.store.database import Database, now
 from paceline_control.store.models import Figure, Input, Job, Json, Metrics, Sweep, User, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.prepared import Transactions, prepared
-from paceline_control.store.queue import disk_fit, labels, lifecycle
+from paceline_control.store.queue import disk_fit, labels, lifecycle, memory_fit
 from paceline_control.store.queue.lifecycle import add_event, find_job, move, set_spec
 
 
@@ -73,6 +73,7 @@ class Jobs:
         job.decided = to_jsonable_python(decided)
         job.created_at = job.submitted_at = job.queued_at = now(session)
         set_spec(job, spec)
+        memory_fit.measure(session, job, spec)
         session.add(job)
         session.flush()
         if spec.tags:
@@ -206,7 +207,10 @@ class Jobs:
             job.given = as_given(
                 job.given, {path: value for path, value in paths.items() if path != "git" or "git" in job.given}
             )
+        is_estimated = memory_fit.has_estimates(job) or not stored  # one that has trained without them needs none
         set_spec(job, after)
+        if is_estimated:
+            memory_fit.measure(session, job, after)
         inputs.record(session, job, after)
         move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
         job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
