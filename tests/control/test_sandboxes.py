@@ -49,3 +49,15 @@ def test_a_job_is_told_the_addresses_of_the_workers_at_its_site(world):
     for label, expected in {"yes": ["10.0.0.1", "10.0.0.2"], "too": ["10.0.0.5"]}.items():
         world.script(require={"mine": label})
         assert [sorted(each.neighbours) for each in world.assignments()] == [expected]
+
+
+def test_where_every_job_must_have_its_own_network_only_built_in_trainers_span_workers(world):
+    world.join("a")
+    world.join("b")
+    job_id = world.script("own", devices=2, max_workers=2)
+    assert not world.assignments()
+    assert "needs 2 devices on one worker" in world.jobs.get(job_id).reason
+    assert "network of its own" in world.jobs.get(job_id).decided["resources.max_workers"]["reason"]
+    world.jobs = Jobs(world.database, Settings(allow_user_code="sandboxed", sandbox_network="own"))
+    world.submit(devices=2)
+    assert [each.nodes for each in world.assignments()] == [2, 2]

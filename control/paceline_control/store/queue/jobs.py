@@ -13,7 +13,7 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
-from paceline.spec.decisions import Decisions, decided_between, without
+from paceline.spec.decisions import Decision, Decisions, decided_between, without
 from paceline.spec.labels import LABELS, LabelChanges
 from paceline.spec.overrides import overridden
 from paceline.spec.resources import ResourcesSpec
@@ -36,6 +36,7 @@ class Jobs:
         self._database = database
         self._max_queued = settings.max_queued_jobs
         self._allow_user_code = settings.allow_user_code
+        self._own_code_may_span = (settings.allow_user_code, settings.sandbox_network) != ("sandboxed", "own")
 
     def dry_run(self, owner: str, spec: WorkloadSpec) -> WorkloadSpec:
         with self._database.read() as session:
@@ -253,8 +254,13 @@ class Jobs:
         self._check_own_code(session, user.name, spec)
         quotas.check_spec(user, spec)
         spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.default_name})
-        source = spec.starts_from()
-        return spec, warm_starts.pin(session, source, user.name) if source else [], reading.settle(session, spec)
+        pinned = warm_starts.pin(session, source, user.name) if (source := spec.starts_from()) else []
+        decided = reading.settle(session, spec)
+        if spec.factories() and not self._own_code_may_span:
+            spec = spec.replace(resources=spec.resources.replace(max_workers=1))
+            reason = "this service keeps each job with own code in a network of its own, on one worker"
+            decided["resources.max_workers"] = Decision(value=1, reason=reason)
+        return spec, pinned, decided
 
 
 def _resumed(
