@@ -15,7 +15,8 @@ from tests.e2e.specs import digits
 from tests.harness import greedy
 from tests.harness.results import result_of, succeed, train
 
-CAPS = {"memory": "100MB", "processes": 50, "disk": "20MB", "cpus": 1}
+CAPS = {"memory": "100MB", "processes": 50, "disk": "20MB"}
+"""Its share of the cores is one, on a machine with up to six."""
 GREEDY = {
     "memory": greedy.MEMORY,
     "/dev/shm": greedy.files("/dev/shm"),
@@ -29,6 +30,7 @@ children = [os.fork() or time.sleep(60) or os._exit(0) for _ in range(16)]
 print("ready"); time.sleep(60)
 """
 """Its resident sizes add up to more than its limit, so the watchdog has to count its pages."""
+NEIGHBOUR = digits(compile=False, epochs=20, early_stopping=False)
 SECONDS = 10
 
 
@@ -40,9 +42,9 @@ def cores_of(process):
 
 def beside_greedy_jobs(service):
     client, answers = service.client, []
-    usual = result_of(client, train(client, digits(compile=False))["id"])
+    usual = result_of(client, train(client, NEIGHBOUR)["id"])
+    neighbour = client.submit(NEIGHBOUR)["id"]
     ids = {name: client.submit(python(source, resources=CAPS))["id"] for name, source in GREEDY.items()}
-    neighbour = client.submit(digits(compile=False, priority=1))["id"]
     while True:
         began = time.monotonic()
         jobs = client.jobs()
@@ -75,7 +77,7 @@ def main():
     for cgroups in (False, True) if Cgroups.find().parents else (False,):
         print("cgroups" if cgroups else "watchdog")
         settings = {"PACELINE_ALLOW_USER_CODE": "sandboxed", "PACELINE_CGROUPS": cgroups}
-        with embedded("--devices", 4, "--accelerator", "cpu", **settings) as service:
+        with embedded("--devices", 6, "--accelerator", "cpu", **settings) as service:
             results.append(beside_greedy_jobs(service))
             cost_of_watching(service)
             service.process.stop()

@@ -47,6 +47,7 @@ def embedded_service(
         services = Services(settings, timers=True)
         upgrade(services.database)
         services.take_over(embedded=True)
+        stack.enter_context(services.keeping_a_reserve())
         if fault := services.cipher.fault():
             log.warning("Some secrets cannot be used: %s.", fault)
         app = create_app(services, home.keep_token(settings.token.get_secret_value() if settings.token else None))
@@ -57,7 +58,6 @@ def embedded_service(
         worker = WorkerProcess(StorePlane(services), settings, server, options, stop)
         services.broker.consume(worker.info.id, worker.take)
         stack.enter_context(services.notifying(url))
-        stack.enter_context(services.keeping_a_reserve())
         stack.enter_context(worker.running())
         stack.enter_context(services)
         stack.enter_context(serving(app, listener))

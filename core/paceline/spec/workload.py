@@ -169,8 +169,8 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
             if field not in type(section).model_fields:
                 raise SpecError({field: f"does not apply to a {self.kind} job"})
             if (old := getattr(section, field)) != value:
-                setattr(section, field, ByteSize(value) if field in ("memory", "disk") else value)
-                notes[field] = f"{field} is {_shown(getattr(section, field))}, where it was {_shown(old)}"
+                setattr(section, field, value)
+                notes[field] = f"{field} is {_shown(field, value)}, where it was {_shown(field, old)}"
         if after.resources.fewest > after.resources.devices and not changes.min_devices:
             after.resources.min_devices = after.resources.devices
         if changes.min_devices:
@@ -183,7 +183,7 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
             raise ConflictError(f"the job has trained for {latest.seconds:.1f} s; {advice}")
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, ByteSize):
-        return value.human_readable(decimal=True, separator=" ").replace(".0 ", " ")
+def _shown(field: str, value: object) -> str:
+    if isinstance(value, int) and field in ("memory", "disk"):
+        return ByteSize(value).human_readable(decimal=True, separator=" ").replace(".0 ", " ")
     return "unset" if value is None else f"{value:g}" if isinstance(value, int | float) else str(value)

@@ -102,7 +102,13 @@ def test_greedy_scripts_fail_or_are_held_alone_and_another_users_job_has_its_usu
 
 
 def test_a_job_that_passed_a_limit_goes_on_from_its_checkpoint_with_a_larger_one(boxed):
-    source = f"print('resumed', (out / 'model.json').exists())\n{SAVING}job.save(1)\nheld = b'x' * 150_000_000; time.sleep(2 / attempt)"
+    source = """
+    print("resumed", (out / "model").exists())
+    (out / "model").write_text("weights")
+    job.save(1)
+    held = b"x" * 150_000_000
+    time.sleep(40 if attempt == 1 else 0.5)
+    """
     job = run(boxed.greedy, python(source, resources={"memory": "100MB"}))
     assert "paceline resume --memory" in failure(job)[1]
     job = succeed(boxed.greedy, boxed.greedy.resume(job["id"], memory="300MB")["id"])

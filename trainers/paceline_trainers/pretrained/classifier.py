@@ -200,9 +200,7 @@ class _PretrainedRows(FileRows):
         tensors = {"inputs": torch.from_numpy(self._own.pixels(location, reading)), "targets": targets}
         if defaults.keeps_features(spec, self._data):
             if spec.shard_weights:
-                once = (
-                    "a frozen model sees each image only once, whole and on one device"
-                )
+                once = "a frozen model sees each image only once, whole and on one device"
                 raise TrainingError("data", f"shard_weights: {once}; leave it out, or give data.augment")
             key = [fitted.array, fitted.window, fitted.rules, reading.images and reading.images.names]
             build, device = partial(_build_model, self._data, None), torch.device(spec.resources.accelerator)
