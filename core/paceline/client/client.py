@@ -148,7 +148,7 @@ class Client(Administration, Teams):
         return dict(self.check(spec, overrides=overrides)["spec"])
 
     def check(self, spec: Spec, *, overrides: Mapping[str, Any] | None = None) -> Json:
-        """As `dry_run`, but `{spec, warnings}`. They say why the job would be refused, wait or fail as things stand."""
+        """As `dry_run`, but `{spec, warnings, memory}`: why the job would be refused, wait or fail, and if it fits."""
         return self._post_spec(spec, overrides, "", path="/specs/check")
 
     def _post_spec(self, spec: Spec, overrides: Mapping[str, Any] | None, key: str, path: str = "") -> Json:

@@ -9,6 +9,7 @@ from typing import Self
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paceline.errors import PacelineError
 from paceline_trainers.data.pretrained import PretrainedBase
@@ -18,6 +19,8 @@ LARGE_PARAMETERS = 500_000_000
 """Beside the embeddings. Models of this size are published and served in bf16."""
 ROOM = 1.5
 """The free memory that a GPU must have, over the size of those parameters: for the embeddings, and for the rows."""
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Without cuDNN's, which builds a plan for each new length, and so for each token that is generated."""
 CPU = torch.device("cpu")
 
 
@@ -67,7 +70,7 @@ class Seat:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=True)
         try:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_half):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_half), sdpa_kernel(ATTENTION):
                 yield
         finally:
             if switches:
