@@ -79,6 +79,8 @@ class ShardedWeights:
                 fully_shard(block, mesh=mesh, reshard_after_forward=True)
                 block.register_forward_pre_hook(partial(self._before_block, number), prepend=True)
             root = fully_shard(self._root, mesh=mesh, reshard_after_forward=False)
+        for module in model.modules():  # or `generate` would keep the ranks in step too, with collectives of its own
+            vars(module).pop("_is_fsdp_managed_module", None)
         root.set_reshard_after_backward(False, recurse=False)
         has_weights = root._get_fsdp_state()._fsdp_param_group is not None
         self.units = [
