@@ -16,6 +16,7 @@ from paceline.spec import TrainingSpec
 from paceline.spec.decisions import Decision, decided_between
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Splits
+from paceline_trainers.engine.checkpoint_writer import CheckpointWriter
 from paceline_trainers.engine.compile.compilers import cannot_go_on
 from paceline_trainers.engine.compile.kernels import KernelFolders
 from paceline_trainers.engine.decisions import EpochController, EpochDecision, assume_modes
@@ -84,7 +85,7 @@ class Loop:
         self._controller = EpochController(spec, state, validated=bool(splits.validation))
         self._evaluator = Evaluator(spec, state, splits, group, reporter)
         copies = {**(copies or {}), **({CODE: code} if code else {})}
-        self._writer = checkpoints.CheckpointWriter(
+        self._writer = CheckpointWriter(
             reporter, spec.model_dump(mode="json"), description or {}, copies, group if state.sharded else None
         )
         self._writes = bool(state.sharded) or group.rank == 0

@@ -1,5 +1,6 @@
 """The training workload within a rank: it joins the other ranks, runs the engine, and passes on its reports."""
 
+import ctypes
 import itertools
 import os
 import time
@@ -17,7 +18,7 @@ from paceline.spec.training.memory import Footprint
 from paceline.states import Outcome, reaches
 from paceline_trainers.data.cache import Location
 from paceline_trainers.engine import Group, Progress, Reporter, Saved, TrainingError
-from paceline_trainers.engine.checkpoints import DiskError
+from paceline_trainers.engine.checkpoint_writer import DiskError
 from paceline_trainers.engine.compile.kernels import KernelFolders
 from paceline_trainers.engine.errors import PeerLostError
 from paceline_trainers.engine.reporting.reporter import describe_epoch
@@ -30,6 +31,7 @@ from paceline_worker.runtime.rank import device_error
 from paceline_worker.workload import Launch
 
 ALIVE_SECONDS = 0.25
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 SHARED_FAULTS = ("diverged", "time_limit")
 """Errors that every rank raises at once. Rank 0 reports them, when its last checkpoint is written."""
 
@@ -122,6 +124,8 @@ def train(rank: Rank) -> Ended:
     print(f"rank {rank.number} of {launch.world_size}: {rank.device}")
     locations = {role: location_of(launch, role) for role in launch.datasets}
     reporter = ChannelReporter(rank)
+    if spec.shard_weights and launch.world_size > 1 and rank.device == "cpu":
+        _give_back_large_blocks()
     try:
         ending = train_job(
             spec,
@@ -136,6 +140,13 @@ def train(rank: Rank) -> Ended:
     except (PeerLostError, DiskError, TrainingError) as error:
         return device_error(error, rank) or ending_for(error, rank.number)
     return Ended(outcome=Outcome(ending.value))
+
+
+def _give_back_large_blocks() -> None:
+    """In glibc's heap, each layer that was gathered and freed would leave a hole, and in the end the whole model's."""
+    with suppress(AttributeError):  # another C library
+        for option, size in ((M_MMAP_THRESHOLD, 2 << 20), (M_TRIM_THRESHOLD, 32 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def join_group(rank: Rank) -> Group:
