@@ -19,7 +19,9 @@ def sharded_runs(how, specs, folder, sizes=(2, 3, 4), moves=(2, 4, 3), **options
     """For each spec by name: its unsharded run, and by their names its sharded ones, on each of `sizes` and on a move.
 
     `how(group, spec, folder, resume, stop_at)` trains. The move stops after steps 1 and 2, within the first epoch.
+    A GPU stops a step later, so there it is one stop, after step 2.
     """
+    moves = moves[-2:] if options.get("device") == "cuda" else moves
 
     def attempt(ranks, shard=True, after=None, stop_at=None):
         resumes = [each.latest for each in after] if after else [None] * len(specs)

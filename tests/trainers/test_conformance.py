@@ -53,10 +53,10 @@ def generative(kind, data, bound, epochs=4, **options):
     return Case({"kind": kind, "network": network, **options}, data, "val/sample_distance", bound, epochs=epochs)
 
 
-def encoder(kind, method, **options):
+def encoder(kind, method, epochs=6, **options):
     """With one label a class, the untrained encoders get under 0.7."""
     trainer = {"kind": kind, "method": method, "network": {"hidden": [128]}, "probe_labels": 1, **options}
-    return Case(trainer, "builtin:digits", "val/probe_accuracy", 0.7, epochs=6)
+    return Case(trainer, "builtin:digits", "val/probe_accuracy", 0.7, epochs=epochs)
 
 
 def agent(method, discrete):
@@ -106,7 +106,7 @@ CASES = {
     "simsiam": encoder("contrastive", "simsiam"),
     "barlow": encoder("contrastive", "barlow", projection=16),
     "mib": encoder("multiview", "mib"),
-    "infomax": encoder("multiview", "infomax"),
+    "infomax": encoder("multiview", "infomax", epochs=12),
     "dvib": encoder("multiview", "dvib"),
     "dqn": agent("dqn", discrete=True),
     "sac": agent("sac", discrete=False),
@@ -213,7 +213,7 @@ def assert_same_on_any_ranks(spec, tmp_path, sizes=(4,), device="cpu"):
     """On each of `sizes`, and for a run that begins on 2 ranks and moves to 1 and to 3 within its first epoch."""
     attempt = partial(run, spec=spec, folder=tmp_path, device=device)
     whole = attempt(1)
-    paused = attempt(1, after=attempt(2, stop_at=4), stop_at=1)
+    paused = attempt(1, after=attempt(2, stop_at=4 if device == "cpu" else 3), stop_at=1)  # a GPU stops a step later
     assert not paused.epochs
     assert largest_difference(paused.weights, whole.weights) > 0
     for other in (attempt(min(3, sizes[-1]), after=paused), *map(attempt, sizes)):

@@ -8,7 +8,7 @@ from tests.harness.results import largest_difference
 from tests.trainers.engine.test_engine import PoisonedOnce, first_gradient, weight
 from tests.trainers.engine.test_parts import GAME
 from tests.trainers.jobs import train
-from tests.trainers.ranks import on_ranks
+from tests.trainers.ranks import first_rank, on_ranks
 from tests.trainers.toys import Game, Line, fit
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +39,19 @@ def test_auto_becomes_cuda_and_bf16_where_the_gpu_has_it(tmp_path):
     (recorder,) = on_ranks(1, train, {"data": "builtin:wine", "epochs": 1}, tmp_path, device="cuda")
     expected = "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp32"
     assert (recorder.spec["resources"]["accelerator"], recorder.spec["precision"]) == ("cuda", expected)
+
+
+@pytest.mark.parametrize("network", [{"name": "mlp", "hidden": [32]}, {"name": "resnet", "channels": [16, 32]}])
+def test_a_compiled_step_in_a_cuda_graph_moves_the_weights_as_an_eager_one_does(network, tmp_path):
+    spec = {"trainer": {"kind": "supervised", "network": network | {"dropout": 0.1}}, "data": "builtin:digits"}
+    spec |= {"epochs": 0.5, "batch_size": 100, "precision": "fp32", "optimizer": {"name": "SGD", "lr": 0.01}}
+    still, eager, compiled = (
+        first_rank(1, train, spec | more, tmp_path, device="cuda")
+        for more in ({"optimizer": {"name": "SGD", "lr": 1e-12}}, {"compile": False}, {"compile": True})
+    )
+    assert any("was compiled" in each for each in compiled.events)
+    for key, weights in eager.weights.items():
+        assert (compiled.weights[key] - weights).norm() <= 0.02 * (weights - still.weights[key]).norm() + 1e-6, key
 
 
 @pytest.mark.parametrize("share", [0.25, 0.0], ids=["on the device", "too large for it"])

@@ -61,6 +61,9 @@ class TrainState:
         torch.use_deterministic_algorithms(spec.deterministic)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = not spec.deterministic
+        # Autograd orders its work by numbers that each thread counts for itself. On a GPU's own thread, the order of
+        # a gradient penalty's sums would depend on how many chunks the process has seen.
+        torch.autograd.set_multithreading_enabled(False)
 
         seeder = Seeder(spec.seed, group.device, own_code)
         seeder.seed("build")

@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -33,7 +34,10 @@ CUDA_SECONDS = 120
 
 
 def _fork(work: Callable[[], None]) -> int:
-    if pid := os.fork():
+    with warnings.catch_warnings():  # Python 3.12 warns of the idle threads that libraries start on import
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pid = os.fork()
+    if pid:
         return pid
     try:
         work()

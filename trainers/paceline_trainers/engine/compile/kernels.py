@@ -125,6 +125,15 @@ def _is_whole(package: Path) -> bool:
         return False
 
 
+def _for_any_layout(graph: fx.GraphModule) -> fx.GraphModule:
+    """`torch.export` turns cuDNN off, and so expects other strides of a convolution than the recorded views rely on."""
+    for node in graph.graph.nodes:
+        if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            node.target = torch.ops.aten.reshape.default
+    graph.recompile()
+    return graph
+
+
 def _build(graph: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:
     from torch._inductor import aoti_compile_and_package
     from torch._inductor.exc import CppCompileError
@@ -136,10 +145,10 @@ def _build(graph: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:
     with scratch as folder, temporary_cache_dir(folder), torch.no_grad():
         try:
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
-            graph = rewrites.rewritten(graph, inputs) if inputs[0].is_cpu else graph
+            graph = rewrites.rewritten(graph, inputs) if inputs[0].is_cpu else _for_any_layout(graph)
             program, built = torch.export.export(graph, tuple(inputs)), f"{folder}/step.pt2"
             aoti_compile_and_package(program, package_path=built, inductor_configs=dict(OPTIONS))
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, ValueError) as error:
             cause: Any = getattr(error, "inner_exception", error)
             if isinstance(cause, CppCompileError | OSError | MemoryError | torch.OutOfMemoryError):
                 # This may not recur, so to go on eagerly would give this attempt other bits than the next.
