@@ -123,7 +123,8 @@ def test_any_ranks_and_chunks_give_the_plain_formulas_loss_and_gradient(method, 
         for part, (loss, gradients) in found.items():
             wanted = torch.autograd.grad(expected[part], [*trainer.parts[part].module.parameters()], retain_graph=True)
             assert loss == pytest.approx(expected[part].item(), abs=1e-5)
-            assert (largest := max(each.abs().max() for each in wanted)) > 1e-3
+            largest = max(each.abs().max() for each in wanted)
+            assert largest > 1e-3
             # The formula runs on the CPU, from which a GPU differs in a large gradient's last digit.
             allowed = 1e-5 if device == "cpu" else max(1e-5, 1e-6 * largest)
             assert max(np.abs(a - b.numpy()).max() for a, b in zip(gradients, wanted, strict=True)) < allowed
