@@ -6,6 +6,7 @@ Each is built tiny, with random weights. The loss is taken in pieces, whether or
 import sys
 import warnings
 from collections import defaultdict
+from contextlib import nullcontext
 from unittest import mock
 
 import torch
@@ -53,15 +54,9 @@ def outcome(kind):
         return "could not be built tiny"
     packs = keeps_documents_apart(model)
     try:
-        if packs:
-            with end_to_end(model, LENGTHS, targets.device) as inputs:
-                ids = torch.cat([each[:-1] for each in documents])[None]
-                found = loss.token_losses(model, torch.arange(len(targets)), targets, input_ids=ids, **inputs).each
-        else:
-            first = LENGTHS[0]
-            found = loss.token_losses(
-                model, torch.arange(first), targets[:first], input_ids=documents[0][None, :-1]
-            ).each
+        ids = torch.cat([each[:-1] for each in documents[: None if packs else 1]])
+        with end_to_end(model, ids, LENGTHS) if packs else nullcontext({"input_ids": ids[None]}) as inputs:
+            found = loss.token_losses(model, torch.arange(len(ids)), targets[: len(ids)], inputs).each
     except Exception as error:
         return f"FAILED with {error!r:.150}"
     if not torch.allclose(found, expected[: len(found)], atol=2e-3):

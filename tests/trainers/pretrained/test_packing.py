@@ -24,6 +24,7 @@ from tests.harness.results import largest_difference
 from tests.trainers.pretrained.test_architectures import saved
 from tests.trainers.pretrained.tiny import SIZES, chats, lines, sentences, spec_of, texts, tune
 from tests.trainers.ranks import assert_same_training, first_rank
+from tests.trainers.sharding import assert_all_same, sharded_runs
 from tests.trainers.streaming.shards import narrow, sharded
 
 TEXTS = [text for text, _ in sentences(60)]
@@ -61,9 +62,9 @@ def both_ways(model, lengths=LENGTHS, half=False):
     with torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False):
         logits = torch.cat([model(input_ids=each[None, :-1]).logits[0] for each in documents])
         alone = functional.cross_entropy(logits.float(), targets, reduction="none")
-        with end_to_end(model, lengths, device) as inputs:
+        with end_to_end(model, ids, lengths) as inputs:
             places = torch.arange(len(ids), device=device)
-            packed = loss.token_losses(model, places, targets, input_ids=ids[None], **inputs)
+            packed = loss.token_losses(model, places, targets, inputs)
     return [
         (each.detach(), torch.cat([part.flatten() for part in torch.autograd.grad(3 * mean, weights)]))
         for each, mean in ((alone, alone.mean()), (packed.each, packed.mean))
@@ -109,8 +110,9 @@ def test_so_they_do_on_a_gpu_where_bf16_takes_one_flash_kernel_for_all(kind, hal
 @pytest.mark.gpu
 def test_packed_text_resumes_with_the_same_bits_on_a_gpu(tiny, tmp_path):
     """GPT-2 has dropout in its attention."""
-    spec = job(tiny("gpt2"), tmp_path, batch_size=4, chunk_size=2, epochs=2, precision="bf16")
-    whole, paused = (tune(spec, tmp_path, Group(torch.device("cuda", 0)), stop_at=each) for each in (None, 2))
+    spec = job(tiny("gpt2"), tmp_path, batch_size=2, chunk_size=1, epochs=2, precision="bf16")
+    whole, paused = (tune(spec, tmp_path, Group(torch.device("cuda", 0)), stop_at=each) for each in (None, 1))
+    assert not paused.epochs
     assert_same_training(whole, tune(spec, tmp_path, Group(torch.device("cuda", 0)), paused.latest))
     assert whole.epochs[1]["val/loss"] < whole.epochs[0]["val/loss"]
 
@@ -118,8 +120,8 @@ def test_packed_text_resumes_with_the_same_bits_on_a_gpu(tiny, tmp_path):
 def test_no_tensor_has_a_chunk_s_logits_or_all_its_pairs_of_tokens_and_no_logit_is_computed_twice():
     model, ids, made = model_of("gemma2"), torch.randint(101, (150,)), []
     model.lm_head.register_forward_hook(lambda _, __, logits: made.append(logits.shape[1]))
-    with torch.profiler.profile(record_shapes=True) as profile, end_to_end(model, [25] * 6, ids.device) as inputs:
-        loss.token_losses(model, torch.arange(150), ids, input_ids=ids[None], **inputs).mean.backward()
+    with torch.profiler.profile(record_shapes=True) as profile, end_to_end(model, ids, [25] * 6) as inputs:
+        loss.token_losses(model, torch.arange(150), ids, inputs).mean.backward()
     shapes = {tuple(shape) for each in profile.events() for shape in each.input_shapes}
     assert (6, 2, 25, 25) in shapes
     assert not [shape for shape in shapes if shape.count(150) > 1 or {150, 101} <= set(shape)]
@@ -156,9 +158,9 @@ def job(model, folder, rows=TEXTS, data=None, network=None, **more):
     return spec_of("language_model", model, path, network, {"max_tokens": 48} | (data or {}), **more)
 
 
-def tune_on(group, spec, folder, **options):
+def tune_on(group, spec, folder, resume=None, stop_at=None):
     with narrow(lanes=3):
-        return tune(spec, folder, group, **options)
+        return tune(spec, folder, group, resume, stop_at)
 
 
 def batches_of(spec, folder):
@@ -215,11 +217,17 @@ def test_packed_text_has_the_same_bits_after_a_resume_on_three_ranks_with_layers
     spec = job(tiny("gpt2"), tmp_path, data={"stream": stream}, **more)
     whole, paused = tune_on(None, spec, tmp_path), tune_on(None, spec, tmp_path, stop_at=1)
     spec["trainer"]["network"]["gradient_checkpointing"] = True
-    assert_same_training(whole, first_rank(3, resume_on, spec, tmp_path, paused.latest, forked=True))
+    assert_same_training(whole, first_rank(3, tune_on, spec, tmp_path, paused.latest, forked=True))
 
 
-def resume_on(group, spec, folder, resume):
-    return tune_on(group, spec, folder, resume=resume)
+@pytest.mark.slow
+def test_packed_text_and_its_pieces_have_the_same_bits_with_sharded_weights(tiny, tmp_path):
+    more = {"batch_size": 3, "chunk_size": 1, "resources": {"max_threads": 1}}
+    lora = {"lora": {"modules": ["lm_head", "v_proj"], "dropout": 0.1}}
+    full = job(tiny("llama"), tmp_path, TEXTS[:40], **more)
+    specs = {"full": full, "lora": job(tiny("llama"), tmp_path, TEXTS[:40], network=lora, precision="bf16", **more)}
+    for runs in sharded_runs(tune_on, specs, tmp_path, sizes=(), moves=(2, 3), forked=True).values():
+        assert_all_same(*runs)
 
 
 def test_a_job_from_before_packing_goes_on_unpacked_and_with_its_loss_whole(tiny, tmp_path):

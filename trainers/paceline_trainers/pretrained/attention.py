@@ -28,13 +28,14 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 def keeps_documents_apart(model: Any) -> bool:
     """Whether tokens meet only in attention that we can replace. `model` needs no weights."""
+    decoder = model.get_decoder()
     return bool(
         model.is_backend_compatible()
-        and model._supports_flash_attn  # whose interface has no room for a mask or a bias of the model's own
+        and getattr(decoder, "_supports_flash_attn", False)  # which has no room for a mask of the model's own
         and "position_ids" in inspect.signature(model.forward).parameters
         and type(model.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING  # RoBERTa's positions begin at 2
         and set(getattr(model.config.get_text_config(), "layer_types", None) or ()) <= _PLAIN_LAYERS
-        and not any(isinstance(each, nn.Conv1d) for each in model.get_decoder().modules())
+        and not any(isinstance(each, nn.Conv1d) for each in decoder.modules())
     )
 
 
@@ -69,17 +70,17 @@ _layout = ContextVar[_Layout | None]("layout", default=None)
 
 
 @contextmanager
-def end_to_end(model: Any, lengths: Sequence[int], device: torch.device) -> Iterator[dict[str, Tensor]]:
-    """Gives the further arguments for a forward pass on one row, which has documents of these lengths."""
+def end_to_end(model: Any, ids: Tensor, lengths: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+    """Gives the arguments for a forward pass on `ids`, which are the tokens of documents of these lengths."""
     if not model.config._attn_implementation.endswith(_SUFFIX):  # for good, as a backward pass may run layers again
         for config in (each.config for each in model.modules() if isinstance(each, transformers.PreTrainedModel)):
             if not config._attn_implementation.endswith(_SUFFIX):
                 config._attn_implementation_internal += _SUFFIX
-    token = _layout.set(layout := _Layout(lengths, device))
+    token = _layout.set(layout := _Layout(lengths, ids.device))
     try:
         # With no mask, transformers would look for the documents itself, and the host would wait for the GPU.
-        positions = layout.positions[None]
-        yield {"position_ids": positions, "attention_mask": torch.ones_like(positions, dtype=torch.bool)}
+        mask = torch.ones_like(ids, dtype=torch.bool)
+        yield {"input_ids": ids[None], "position_ids": layout.positions[None], "attention_mask": mask[None]}
     finally:
         _layout.reset(token)
 

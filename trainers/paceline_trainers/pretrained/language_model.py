@@ -7,7 +7,6 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,19 +77,18 @@ class LanguageModel(Trainer):
 
     def losses(self, chunk: Batch, **options: Any) -> tuple[TokenLosses, Tensor]:
         """Those of the trained tokens, and a mask for each row: of its own tokens or, if packed, of those losses."""
-        losses_at = partial(token_losses, self.model, in_pieces=self._in_pieces, **options)
         if self._packs:
             documents, device = Documents.of(chunk), self.model.device
             ids, places, targets, rows = (send(each, device) for each in documents[:4])
             trained = rows == torch.arange(chunk.rows, device=device)[:, None]
-            with end_to_end(self.model, documents.lengths, device) as inputs:
-                return losses_at(places, targets, input_ids=ids[None], **inputs), trained
+            with end_to_end(self.model, ids, documents.lengths) as inputs:
+                return token_losses(self.model, places, targets, inputs | options), trained
         trained = chunk.marks[:, 1:].bool()
         places = trained.flatten().nonzero()[:, 0]
         # The padding is on the right, where causal attention never looks. Only the experts' loads need a mask.
-        mask = {"attention_mask": chunk.attention_mask[:, 1:]} if options else {}
-        targets = chunk.input_ids[:, 1:].flatten()[places]
-        return losses_at(places, targets, input_ids=chunk.input_ids[:, :-1], **mask), trained
+        options |= {"attention_mask": chunk.attention_mask[:, 1:]} if options else {}
+        inputs, targets = {"input_ids": chunk.input_ids[:, :-1]} | options, chunk.input_ids[:, 1:].flatten()[places]
+        return token_losses(self.model, places, targets, inputs, self._in_pieces), trained
 
     def objective(self, chunk: Batch) -> Losses:
         # The experts' loads are the chunk's, whichever rank has it.

@@ -4,7 +4,7 @@ Each piece's gradient is taken at once, so nothing is computed twice. All of it 
 as that is when sharded weights are whole.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -24,7 +24,9 @@ class TokenLosses(NamedTuple):
     """The loss that balances a mixture's experts, if it was asked for."""
 
 
-def token_losses(model: Any, places: Tensor, targets: Tensor, in_pieces: bool = True, **inputs: Any) -> TokenLosses:
+def token_losses(
+    model: Any, places: Tensor, targets: Tensor, inputs: Mapping[str, Any], in_pieces: bool = True
+) -> TokenLosses:
     """Runs `model` on `inputs`. `places` count through its rows, and say where each of `targets` is predicted."""
     layer, tail, hidden = model.get_output_embeddings(), _Tail(), list[Tensor]()
     size = max(1, PIECE_LOGITS[targets.device.type] // len(layer.weight))
@@ -109,7 +111,8 @@ def _in_pieces(
         add(piece, wanted)
     mean = (each := torch.cat(losses)).mean()
     if learns:
-        mean = _Known.apply(mean, [torch.cat(slopes, 1), *sums], hidden, *trained.values())
+        gradients = [torch.cat(slopes, 1), *sums]
+        mean = _Known.apply(mean, gradients, hidden, *trained.values())  # type: ignore[no-untyped-call]
     return mean, each
 
 
