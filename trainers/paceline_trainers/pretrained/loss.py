@@ -45,7 +45,8 @@ def token_losses(
         if in_pieces:
             mean, each = _in_pieces(layer, tail, output.logits, hidden.pop(), targets, size)
         else:
-            mean = (each := functional.cross_entropy(output.logits[0].float(), targets, reduction="none")).mean()
+            each = functional.cross_entropy(output.logits.squeeze(0).float(), targets, reduction="none")
+            mean = each.mean()
         return TokenLosses(mean, each.detach(), getattr(output, "aux_loss", None))
 
     with model.register_forward_hook(after_model, prepend=True), quietly(), ExitStack() as within:
@@ -95,13 +96,12 @@ def _in_pieces(
 
     def add(piece: Tensor, wanted: Tensor) -> None:
         logits = tail.repeat(torch.func.functional_call(layer, weights, piece.requires_grad_(learns)), last)
-        each = functional.cross_entropy(logits[0].float(), wanted, reduction="none")
-        del logits
-        losses.append(each.detach())
-        if not learns:
+        each, of_logits = _cross_entropy(logits.detach()[0], wanted, learns)
+        losses.append(each)
+        if of_logits is None:
             return
         with torch.autocast(device, enabled=False):
-            slope, *found = torch.autograd.grad(each.sum() / len(targets), [piece, *map(weights.__getitem__, trained)])
+            slope, *found = torch.autograd.grad(logits, [piece, *map(weights.__getitem__, trained)], of_logits[None])
         slopes.append(slope)
         for total, gradient in zip(sums, found, strict=False):
             total.add_(gradient)
@@ -109,11 +109,22 @@ def _in_pieces(
 
     for piece, wanted in zip(hidden.detach().split(size, 1), targets.split(size), strict=True):
         add(piece, wanted)
-    mean = (each := torch.cat(losses)).mean()
+    total = (each := torch.cat(losses)).sum()
     if learns:
         gradients = [torch.cat(slopes, 1), *sums]
-        mean = _Known.apply(mean, gradients, hidden, *trained.values())  # type: ignore[no-untyped-call]
-    return mean, each
+        total = _Known.apply(total, gradients, hidden, *trained.values())  # type: ignore[no-untyped-call]
+    return total / len(targets), each
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+    """Each token's, and the gradient of their sum. autograd would go through the memory twice more for that."""
+    scores, wanted = logits.float().log_softmax(1), (torch.arange(len(targets), device=targets.device), targets)
+    losses = -scores[wanted]
+    if not learns:
+        return losses, None
+    gradient = torch.exp(scores, out=torch.empty_like(logits))
+    gradient[wanted] = torch.expm1(-losses).to(gradient.dtype)
+    return losses, gradient
 
 
 class _Known(torch.autograd.Function):
