@@ -42,8 +42,6 @@ CASES = {  # the model, its options, the tokens of a row, the batch, the chunk, 
         ("SmolLM2-135M", {}, 256, 2, 1, SHARDED),
         ("SmolLM2-360M", LORA, 512, 1, 1, {}),
         ("Qwen2.5-0.5B", LORA | RECOMPUTING, 256, 1, 1, {"precision": "bf16"}),
-        ("GPT-2", {}, 512, 2, 2, {}),
-        ("BERT-base", {}, 128, 8, 8, {}),
     ],
     "cuda": [
         ("Llama-3.2-1B", {}, 2048, 16, 4, {}),

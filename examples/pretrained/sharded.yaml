@@ -7,4 +7,4 @@ trainer:
 data: {train: ./data/orders.jsonl, max_tokens: 128}
 shard_weights: true
 resources: {devices: 2}
-epochs: 0.2  # a short trial
+epochs: 1

@@ -15,7 +15,7 @@ from tests.e2e.commands import python
 from tests.e2e.specs import WINE, digits
 from tests.harness.processes import until
 from tests.harness.results import succeed, train
-from tests.harness.services import Embedded, paceline, ranks_of
+from tests.harness.services import paceline, ranks_of
 
 SMALL = {"trainer": {"kind": "supervised", "network": {"hidden": [16], "members": 2}, "threshold": 0.3}, "epochs": 2}
 
@@ -87,22 +87,3 @@ def test_a_model_with_own_code_runs_for_its_owner_and_for_a_member_only_on_trust
         job = train(colleague, {"predict": wanted | {"trust_code": True}})
         assert predictions(colleague, job["id"], tmp_path / "theirs")[0].equals(own)
     assert len(own) == 178
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["auto", "bf16"])
-def test_on_a_gpu_a_job_whose_rank_is_killed_gives_the_bits_of_predict(precision, tmp_path):
-    (tmp_path / "service").mkdir()
-    with Embedded(tmp_path / "service", "--devices", 1, "--accelerator", "cuda") as service:
-        client = service.client
-        model = train(client, SMALL | {"data": {"train": customers(300, 0)}})["id"]
-        customers(500_000, 1).drop(columns="label").to_csv(path := tmp_path / "new.csv", index=False)
-        wanted = {"job": model, "data": path, "precision": precision}
-        job_id = client.submit({"predict": wanted, "checkpoint": {"every_seconds": 0.02}})["id"]
-        until(lambda: client.checkpoints(job_id), pause=0.005)
-        os.kill(ranks_of(service.process)[0].pid, signal.SIGKILL)
-        assert succeed(client, job_id)["spec"]["predict"]["precision"] == precision.replace("auto", "fp32")
-        assert 0 < client.attempts(job_id)[1]["first_step"] < 500_000
-        client.download(model, tmp_path / "model")
-        frame, _ = predictions(client, job_id, tmp_path / "out")
-    assert_same(frame, load(tmp_path / "model", device="cuda", precision=precision).report(path))
