@@ -128,6 +128,12 @@ class Workload(ABC):
         """
         return {}
 
+    def caches(self) -> set[Path]:
+        """The folders that Paceline fills for the job, which do not count toward its `disk`."""
+        launch = self.launch
+        decoded = (each.cache for each in launch.datasets.values())
+        return {*decoded, launch.scratch / "blocks", *filter(None, [launch.kernels])}
+
     @abstractmethod
     def start(self, listener: socket.socket | None) -> None:
         """Start the processes. On rank 0's worker, `listener` holds the rendezvous port until this returns."""

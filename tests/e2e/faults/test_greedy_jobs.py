@@ -116,6 +116,12 @@ def test_a_job_that_passed_a_limit_goes_on_from_its_checkpoint_with_a_larger_one
     assert "memory is 300 MB, where it was 100 MB" in story(boxed.greedy, job["id"])
 
 
+def test_the_workers_copies_of_a_scripts_output_are_not_held_against_it(boxed):
+    source = "(out / 'model').write_bytes(os.urandom(8_000_000)); job.save(1); time.sleep(1)"
+    job = train(boxed.greedy, python(source, resources={"disk": "10MB"}))
+    assert len(output_of(boxed.greedy, job["id"])["model"]) == 8_000_000
+
+
 def test_own_trainers_and_the_building_of_packages_are_held_too(boxed, with_cgroups, tmp_path):
     build = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
     code = folder_of(

@@ -183,12 +183,7 @@ class Supervisor:
 def _watching(enclosure: Enclosure, workload: Workload, spec: WorkloadSpec) -> AbstractContextManager[Watchdog | None]:
     if not (spec.factories() or enclosure.allowance.named):
         return nullcontext()
-    launch = workload.launch
-    caches = {each.cache for each in launch.datasets.values()} | {
-        launch.scratch / "blocks",
-        *filter(None, [launch.kernels]),
-    }
-    return enclosure.watching(workload.roots, launch.user.runtime.view.writable, caches)
+    return enclosure.watching(workload.roots, workload.launch.user.runtime.view.writable, workload.caches())
 
 
 def _could_be_sigterm(status: ExitStatus) -> bool:

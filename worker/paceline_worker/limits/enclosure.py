@@ -39,7 +39,7 @@ class Enclosure:
         """Raises EndedEarlyError at the end if a limit was passed, in the place of whatever that has caused.
 
         `roots` is as for `Tree.refresh`. What the job writes in its scratch and in `folders` counts as its disk.
-        The `caches` hold its decoded data, and count only when the disk is full.
+        What it writes in `caches` counts only when the disk is full.
         """
         watchdog = Watchdog(self.allowance, self.cgroup, self.disk, self.scratch, roots, folders, caches)
         try:

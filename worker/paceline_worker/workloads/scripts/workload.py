@@ -1,6 +1,7 @@
 """The worker's side of a script job."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from paceline_worker.processes import ForkedRanks
 
@@ -17,6 +18,10 @@ class Script(ForkedRanks):
     def roots(self) -> dict[int, int]:
         """The agent and its child outlive the command, to store what it has saved."""
         return dict.fromkeys(super().roots(), 2)
+
+    def caches(self) -> set[Path]:
+        """With the agent's copies of the output."""
+        return super().caches() | {self.launch.scratch / "copies", self.launch.checkpoints}
 
     @property
     def listens(self) -> bool:
