@@ -2,8 +2,10 @@
 
 import argparse
 import math
+import os
 import random
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -17,6 +19,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.setting import spread
 from paceline_trainers.engine.train_state import TrainState
+from paceline_worker.runtime.forkserver import ALLOCATOR
+from paceline_worker.workloads import training
 from tests.trainers.pretrained.tiny import FILLERS, build, lines, spec_of, tune
 from tests.trainers.ranks import first_rank
 
@@ -29,6 +33,7 @@ class Measured(Exception):
 
 def ours(group, model, folder, options):
     """The job's own loop, which ends before it validates or saves."""
+    training._give_back_large_blocks()  # as a worker has a sharded rank do
     ends, step = [], TrainState.step
 
     def timed(state):
@@ -64,6 +69,8 @@ def plain(group, model, _, options):
 
 
 def main():
+    if os.environ.get("GLIBC_TUNABLES") != ALLOCATOR:  # a worker's, for both loops
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": ALLOCATOR})
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"ranks": 2, "batch-size": 4, "tokens": 256, "steps": 2, "turns": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
