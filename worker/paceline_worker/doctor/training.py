@@ -1,7 +1,6 @@
 """Checks the promise through a running service: each drill is trained undisturbed, killed, and on several ranks."""
 
 import hashlib
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import psutil
 import safetensors.numpy
 
 from paceline.client import Client
+from paceline.client.transport import route
 from paceline.errors import PacelineError
 from paceline.formats.checkpoint import WEIGHTS, files_for
 from paceline.spec import SpecError, parse_job
@@ -140,11 +140,12 @@ class Examiner:
     def _bits(self, job_id: str) -> _Bits:
         """The weights' hash does not depend on how many ranks wrote them."""
         rows: dict[str, list[np.ndarray]] = {}
-        with tempfile.TemporaryDirectory() as folder:
-            files = self._client.download(job_id, folder, "latest", base=False)["files"]
-            for name in sorted(files_for([WEIGHTS], files)):
-                for key, each in safetensors.numpy.load_file(Path(folder, name)).items():
-                    rows.setdefault(key, []).append(each)
+        last = self._client.checkpoints(job_id)[-1]
+        for name in sorted(files_for([WEIGHTS], last["files"])):
+            # Not with `download`, which would leave a record in the user's home folder.
+            path = route("jobs", job_id, "checkpoints", last["id"], "files", *name.split("/"))
+            for key, each in safetensors.numpy.load(b"".join(self._client._api.blocks(path))).items():
+                rows.setdefault(key, []).append(each)
         weights = hashlib.sha256(b"".join(each.tobytes() for key in sorted(rows) for each in rows[key])).hexdigest()
         return _Bits(weights, [(each["step"], each["values"]) for each in self._client.metrics(job_id)])
 
