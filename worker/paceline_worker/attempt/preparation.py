@@ -20,7 +20,7 @@ from paceline.spec.image import IMAGE
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
 from paceline.states import Outcome
 from paceline_worker.attempt.environment import EnvironmentBuilder
-from paceline_worker.attempt.fetching import Fetcher, needed_of
+from paceline_worker.attempt.fetching import needed_of
 from paceline_worker.attempt.monitor import TICK_SECONDS
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.pretrained import BaseStocker
@@ -58,23 +58,24 @@ class Preparation:
         self._context, self._ticket, self._assignment, self._spec = context, ticket, assignment, spec
         self._outbox, self._check, self._held = outbox, check, held
         self._settings, self._enclosure, scratch = context.settings, enclosure, enclosure.scratch
+        self._scratch = scratch
         self._checkpoints = [needed_of(each, assignment) for each in assignment.checkpoints]
-        self._fetcher = Fetcher(context.plane, ticket, outbox, check)
         self.inputs = Inputs(context, ticket, assignment, spec, outbox, check, held, scratch)
+        self._fetcher = self.inputs.fetcher
         self._environment = EnvironmentBuilder(context, assignment, spec, self.inputs.owner_key, held, scratch)
         self._packages: Path | None = None
         self._kernels = self.inputs.decoding_cache("kernels") if getattr(spec, "compile", False) else None
 
-    def launch(self, scratch: Path) -> Launch:
-        assignment, settings = self._assignment, self._settings
+    def launch(self) -> Launch:
+        assignment, settings, scratch = self._assignment, self._settings, self._scratch
         for folder in ("checkpoints", "work"):
             (scratch / folder).mkdir()
         values = self._secrets() if self._spec.factories() else {}
         address, interface = find_interface(LOOPBACK if assignment.nodes == 1 else self._context.advertise)
         spec, source = self._spec, self._spec.starts_from()
-        image = self._image(values, scratch)
+        image = self._image(values)
         datasets = self._datasets()
-        rendezvous = self._follow(scratch) if assignment.first_rank else self._lead(address, scratch)
+        rendezvous = self._follow() if assignment.first_rank else self._lead(address)
         start = next((each for each in assignment.checkpoints if each.id == rendezvous.checkpoint), None)
         if start:
             self._outbox.resumed_from(start.files)
@@ -118,11 +119,11 @@ class Preparation:
             user=self._environment.build(values, datasets, self._packages, self._kernels, image),
         )
 
-    def _lead(self, address: str, scratch: Path) -> Rendezvous:
+    def _lead(self, address: str) -> Rendezvous:
         """Choose the checkpoint, the packages' versions and the place to meet, and tell the other workers."""
-        self._stock_base(scratch)
-        checkpoint = self._fetcher.newest_whole(self._checkpoints, scratch / "resume")
-        pins = self._install(self._assignment.pins, scratch)
+        self._stock_base()
+        checkpoint = self._fetcher.newest_whole(self._checkpoints, self._scratch / "resume")
+        pins = self._install(self._assignment.pins)
         if pins and pins != self._assignment.pins:
             self._outbox.record(Pinned(pins=pins))
         self.listener = self._held.enter_context(socket.create_server((address, 0), backlog=4096))
@@ -141,18 +142,18 @@ class Preparation:
         self._outbox.record(Meeting(node=0, rendezvous=rendezvous.model_dump()))
         return rendezvous
 
-    def _stock_base(self, scratch: Path) -> None:
+    def _stock_base(self) -> None:
         """Have a hub's model stored, and decide on its commit for every later attempt."""
         if not (network := self._spec.base_model()) or network.is_uploaded:
             return
-        stocker = BaseStocker(self._context, self._ticket, self._assignment, scratch, self._check)
+        stocker = BaseStocker(self._context, self._ticket, self._assignment, self._scratch, self._check)
         commit = stocker.stock(network, lambda: self._secrets().get(TOKEN), partial(self._outbox.event, "base"))
         if network.pretrained != commit:
             network.pretrained = commit
             decision = Decision(value=commit, reason="the commit that its name stood for at the first attempt")
             self._outbox.record(DecisionsReport(decided={BASE_FIELD: decision}))
 
-    def _follow(self, scratch: Path) -> Rendezvous:
+    def _follow(self) -> Rendezvous:
         """Wait for rank 0's worker to say where to meet, and get the checkpoint and the packages that it chose."""
         while not (published := retry(partial(self._context.plane.rendezvous, self._ticket), self._check)):
             self._check()
@@ -160,11 +161,11 @@ class Preparation:
         rendezvous = Rendezvous(**published)
         for checkpoint in self._checkpoints:
             if checkpoint.id == rendezvous.checkpoint:
-                self._fetcher.exactly(checkpoint, scratch / "resume")
-        self._install(rendezvous.pins, scratch)
+                self._fetcher.exactly(checkpoint, self._scratch / "resume")
+        self._install(rendezvous.pins)
         return rendezvous
 
-    def _image(self, values: dict[str, str], scratch: Path) -> Image | None:
+    def _image(self, values: dict[str, str]) -> Image | None:
         """The registry's secret is taken out of `values`, unless the job also asks for it as a variable."""
         if not (isinstance(spec := self._spec, ScriptSpec) and spec.image):
             return None
@@ -175,7 +176,7 @@ class Preparation:
         unpacked = ImageStocker(*attempt, self._enclosure).stock(spec.image, secret)
         if not (unpacked.shell or (is_plain(spec.command) and is_plain(spec.resume_command or []))):
             raise refusal("it has no shell, so the command must be a list of words, or a line with nothing but words")
-        return self._context.tools.image(unpacked, scratch / "image")
+        return self._context.tools.image(unpacked, self._scratch / "image")
 
     def _datasets(self) -> dict[str, LocalDataset]:
         """Those that the spec names. The disk must also take the checkpoint that the job resumes from, and the next."""
@@ -195,13 +196,13 @@ class Preparation:
         except NotFoundError as error:
             raise EndedEarlyError(Outcome.FAILED, f"secrets: {error}", "environment") from None
 
-    def _install(self, pins: dict[str, object] | None, scratch: Path) -> dict[str, object] | None:
+    def _install(self, pins: dict[str, object] | None) -> dict[str, object] | None:
         if not self._spec.packages:
             return None
         runtime = self._context.policy.runtime(neighbours=self._assignment.neighbours)
         installer = Installer(self._enclosure, runtime, self.inputs.owner_key, self._check)
         wanted = Pins.model_validate(pins) if pins else None
-        self._packages, found = installer.environment(self._spec, scratch / "work", wanted, self._held)
+        self._packages, found = installer.environment(self._spec, self._scratch / "work", wanted, self._held)
         if found != wanted:
             self._outbox.event("packages", f"It runs with {', '.join(found.packages)}.")
             if found.warning:

@@ -120,7 +120,7 @@ class Supervisor:
                 context, self._ticket, assignment, spec, self._outbox, self._check, held, enclosure
             )
             try:
-                launch = preparation.launch(scratch)
+                launch = preparation.launch()
             except OSError as error:
                 if error.errno not in NO_ROOM:
                     raise
@@ -146,7 +146,7 @@ class Supervisor:
             if status.outcome is Outcome.UNFIT:
                 return self._out_of_room(spec, scratch, status.message)
             if status.outcome is Outcome.FINISHED:
-                preparation.inputs.warn_of_changes()
+                preparation.inputs.check_unchanged()
             if context.leaving.is_set() and _could_be_sigterm(status):
                 return ExitStatus(Outcome.STOPPED)
             speakers = itertools.cycle(workload.ranks)  # one process may speak for all of the devices

@@ -99,7 +99,7 @@ class Inputs:
 
         return wanted.key, wanted.remote.listed, copy
 
-    def warn_of_changes(self) -> None:
+    def check_unchanged(self) -> None:
         """For when the job has ended. Unless it streamed a folder, nothing else would notice a change meanwhile."""
         for each in self._wanted:
             try:
