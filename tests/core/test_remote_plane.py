@@ -1,4 +1,5 @@
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -36,3 +37,26 @@ def test_a_slow_answer_that_is_cut_anywhere_is_an_outage_and_no_result():
         proxy.answer = SLOW_ANSWER
         assert plane.size(ticket, None, "key") == 1234
         proxy.shutdown()
+
+
+class Store(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200 if self.headers["Authorization"] == "Bearer token" else 401)
+        for name, value in self.server.said.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"block")
+
+
+def test_a_block_that_is_cut_or_is_not_the_apis_is_an_outage():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Store) as api:
+        threading.Thread(target=api.serve_forever, args=[0.01], daemon=True).start()
+        plane = RemotePlane(Transport(f"http://127.0.0.1:{api.server_port}", "token", patience=0))
+        read = partial(plane.read, Ticket.new("worker-1", "job-1", 1), None, "key", 0, 5)
+        for api.said in ({"Content-Length": 5}, {"Content-Length": 6, VERSION_HEADER: __version__}):
+            with pytest.raises(OutageError):
+                read()
+        api.said = {"Content-Length": 5, VERSION_HEADER: __version__}
+        assert read() == b"block"
+        api.shutdown()

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
+from urllib.request import getproxies
 
 import httpx
 
@@ -54,18 +55,24 @@ class Transport:
         self._answered = False
         if token and not (token.isascii() and token.isprintable()):
             raise PacelineError("the token holds a character that no token has; check PACELINE_TOKEN")
+        self.headers = ({"Authorization": f"Bearer {token}"} if token else {}) | (headers or {})
+        self.tls = httpx.create_ssl_context(trust_env=self.url.startswith("https:"))  # for SSL_CERT_FILE
         try:
             self._http = httpx.Client(
                 base_url=f"{self.url}/v1",
-                headers=({"Authorization": f"Bearer {token}"} if token else {}) | (headers or {}),
+                headers=self.headers,
                 limits=httpx.Limits(max_connections=100, keepalive_expiry=4),  # the API hangs up after 5 s
                 timeout=httpx.Timeout(90, connect=10),
                 # A proxy cannot reach this machine's loopback.
                 trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "::1", "localhost"),
-                verify=httpx.create_ssl_context(trust_env=self.url.startswith("https:")),  # for SSL_CERT_FILE
+                verify=self.tls,
             )
         except httpx.InvalidURL as error:
             raise PacelineError(f"{url} is not a URL: {error}") from None
+
+    @property
+    def may_use_proxy(self) -> bool:
+        return self._http.trust_env and bool(getproxies().keys() - {"no"})
 
     def close(self) -> None:
         self._http.close()

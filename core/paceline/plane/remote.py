@@ -4,10 +4,12 @@ import io
 import json
 import secrets
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import IO, Any, cast
 
 import httpx
+import urllib3
 
 from paceline import __version__
 from paceline.client.transport import ApiError, Transport, UnreachableError
@@ -68,6 +70,9 @@ class RemotePlane:
         self._api = api
         self._objects = Objects(cast(wire.RemoteCalls, _Derived(self._call)), api.url)
         self._news = wire.News(orders=[])
+        timeout = urllib3.Timeout(connect=3, read=90)
+        self._quick = urllib3.PoolManager(maxsize=32, retries=False, timeout=timeout, ssl_context=api.tls)
+        self._is_direct = not api.may_use_proxy
         self.read, self.write = self._objects.read, self._objects.write
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -96,6 +101,8 @@ class RemotePlane:
         for name in call.files:
             arguments[name] = wire.with_files(arguments[name], partial(self._stage, arguments["ticket"]))
         body = call.arguments.model_construct(**arguments).model_dump_json(warnings=False).encode()
+        if call.gives_bytes and self._is_direct and (block := self._quickly(call.name, body)) is not None:
+            return block
         # The API sends a space every second while it works on any other call.
         post = partial(self._post, timeout=httpx.Timeout(90 if call.gives_bytes else 30, connect=3))
         try:
@@ -108,6 +115,17 @@ class RemotePlane:
             staged = wire.Staged(ticket=ticket, key=self._stage(ticket, io.BytesIO(body)))
             answer = post(f"{call.name}?staged=1", staged.model_dump_json())
         return answer if call.gives_bytes else self._result(call, answer)
+
+    def _quickly(self, path: str, body: bytes) -> bytes | None:
+        """httpx takes three times the processor's time to read a byte. If this fails it is asked, and says why."""
+        url, headers = f"{self._api.url}/v1/plane/{path}", self._api.headers | _JSON
+        with (
+            suppress(urllib3.exceptions.HTTPError),
+            self._quick.request("POST", url, body=body, headers=headers, preload_content=False) as answer,
+        ):
+            if answer.status == 200 and wire.VERSION_HEADER in answer.headers and answer.length_remaining is not None:
+                return answer.read()
+        return None
 
     def _write_piece(self, call: wire.Call, ticket: Ticket, piece: Piece, file: Iterable[bytes]) -> Any:
         headers = {wire.ARGUMENTS_HEADER: json.dumps({"ticket": ticket, "piece": piece, "file": ""})}
