@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import platform
 import re
 import shutil
 import tempfile
@@ -135,14 +136,16 @@ def _for_any_layout(graph: fx.GraphModule) -> fx.GraphModule:
 
 
 def _build(graph: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:
-    from torch._inductor import aoti_compile_and_package
+    from torch._inductor import aoti_compile_and_package, config
     from torch._inductor.exc import CppCompileError
     from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
     for killed in package.parent.glob(f"{package.stem}-*"):
         shutil.rmtree(killed, ignore_errors=True)
     scratch = tempfile.TemporaryDirectory(prefix=f"{package.stem}-", dir=package.parent)
-    with scratch as folder, temporary_cache_dir(folder), torch.no_grad():
+    # torch would first build a trial for each kind of AVX, a third of its time. Any compiler with C++20 has them.
+    trusting = config.patch({"cpp.vec_isa_ok": True} if platform.machine() == "x86_64" else {})
+    with scratch as folder, temporary_cache_dir(folder), trusting, torch.no_grad():
         try:
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
             graph = rewrites.rewritten(graph, inputs) if inputs[0].is_cpu else _for_any_layout(graph)
