@@ -48,10 +48,11 @@ test-compiled: install
 # A few tests that between them use every dependency, with each at the lowest version that pyproject.toml allows.
 SMOKE := tests/control/test_broker.py tests/control/test_storage.py tests/api/test_commands.py \
 	tests/api/test_operations.py tests/compatibility/test_upgrade.py tests/trainers/test_export.py \
-	tests/trainers/data/test_tables.py
+	tests/trainers/data/test_builtins.py tests/trainers/data/test_tables.py
 
+test-lowest: PROCESSES ?= 2
 test-lowest: .lowest/installed
-	.lowest/bin/python -m pytest --numprocesses 2 --dist loadgroup -k 'not sqlite' $(SMOKE)
+	.lowest/bin/python -m pytest --numprocesses $(PROCESSES) --dist loadgroup -k 'not sqlite' $(SMOKE)
 
 # torch is too large to fetch twice, so it, peft (which requires it) and the test tools are borrowed from .venv.
 # Indirect dependencies keep their pinned versions wherever the lowest ones allow it.

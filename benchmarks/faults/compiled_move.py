@@ -41,7 +41,7 @@ def main(kills, lease):
             time.sleep(pauses.random())  # so that the kill falls anywhere between two heartbeats
             began = time.monotonic()
             service.workers[f"worker-{number - 1}"].stop(signal.SIGKILL)
-            until(lambda attempt=number + 1: has_stepped(client, job_id, attempt), 300)
+            until(lambda attempt=number + 1: has_stepped(client, job_id, attempt), 300, pause=0.03)
             times.append(time.monotonic() - began)
         epochs = len(curve(client, job_id)) + 2
         until(lambda: len(curve(client, job_id)) >= epochs)

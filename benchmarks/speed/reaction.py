@@ -20,7 +20,7 @@ def seconds_until(act, condition):
     time.sleep(pauses.random())  # so that the act falls anywhere between two heartbeats
     began = time.monotonic()
     result = act()
-    until(lambda: condition(result))
+    until(lambda: condition(result), pause=0.03)
     return time.monotonic() - began
 
 

@@ -11,13 +11,13 @@ from contextlib import suppress
 import psutil
 
 
-def until(condition, seconds=60, what=None, pause=0.03):
-    """Poll until `condition` gives something true, and return that."""
-    deadline = time.monotonic() + seconds
+def until(condition, seconds=60, what=None, pause=None):
+    """Poll until `condition` gives something true, and return that. A long wait leaves the cores to what it awaits."""
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"after {seconds} s, still waiting for {what or condition}")
-        time.sleep(pause)
+        time.sleep(pause or min(max(waited / 20, 0.03), 0.15))
     return result
 
 
