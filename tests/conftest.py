@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 from contextlib import contextmanager
@@ -6,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 from hypothesis import HealthCheck, settings
 
+from paceline.starting import importing
 from paceline_control.store.database import Database
 from paceline_migrations import upgrade
 from tests.harness.compose import Compose, NotInstalledError
@@ -52,8 +52,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ("e2e" not in item.path.parts, item.path.stem == "test_conformance"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # else each full collection walks torch, transformers and all else that the tests import
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from paceline.home import Home
+from paceline.starting import importing
 
 if TYPE_CHECKING:
     from paceline.settings import Settings
@@ -34,13 +35,14 @@ def embedded_service(
         stack.enter_context(home.hold())
         server = stack.enter_context(ForkServer(settings.rank_env))
         # Imported only now, while the fork server imports torch on another core.
-        from paceline_api.app import create_app
-        from paceline_api.server import listen, serving
-        from paceline_control.plane import StorePlane
-        from paceline_control.services import Services
-        from paceline_migrations import upgrade
-        from paceline_worker.devices import Options
-        from paceline_worker.worker import WorkerProcess
+        with importing():
+            from paceline_api.app import create_app
+            from paceline_api.server import listen, serving
+            from paceline_control.plane import StorePlane
+            from paceline_control.services import Services
+            from paceline_migrations import upgrade
+            from paceline_worker.devices import Options
+            from paceline_worker.worker import WorkerProcess
 
         listener, url = listen(host, port)
         stack.enter_context(listener)

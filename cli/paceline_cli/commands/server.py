@@ -18,6 +18,7 @@ import typer
 from paceline.errors import PacelineError
 from paceline.home import Home
 from paceline.logs import start_logging
+from paceline.starting import importing
 from paceline_cli.display import say
 from paceline_cli.embedded import embedded_service
 
@@ -88,10 +89,11 @@ def migrate(
     ] = False,
 ) -> None:
     """Create the database's tables or bring them up to date, check a restored backup, and set the key for secrets."""
-    from paceline.settings import Settings
-    from paceline_control.services import Services
-    from paceline_control.store.database import SCHEMA_REVISION
-    from paceline_migrations import upgrade
+    with importing():
+        from paceline.settings import Settings
+        from paceline_control.services import Services
+        from paceline_control.store.database import SCHEMA_REVISION
+        from paceline_migrations import upgrade
 
     services = Services(Settings.load(), timers=False)
     upgrade(services.database)
@@ -103,9 +105,10 @@ def migrate(
 
 def api(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
     """Run one replica of a cluster's API."""
-    from paceline.settings import Settings
-    from paceline_api.app import create_app
-    from paceline_api.server import listen, serving
+    with importing():
+        from paceline.settings import Settings
+        from paceline_api.app import create_app
+        from paceline_api.server import listen, serving
 
     stop = begin(settings := Settings.load())
     if not settings.token or not (token := settings.token.get_secret_value().strip()):
@@ -163,8 +166,9 @@ def worker(
     if settings.worker_token:
         hide_token()
     with ForkServer(settings.rank_env) as server, ExitStack() as stack:
-        from paceline_worker.devices import Options
-        from paceline_worker.worker import WorkerProcess
+        with importing():
+            from paceline_worker.devices import Options
+            from paceline_worker.worker import WorkerProcess
 
         options = Options(
             name, devices, accelerator, advertise, labels=labels, pool=pool, pilot=pilot, lifetime=lifetime
@@ -174,7 +178,8 @@ def worker(
             options = replace(options, advertise=advertise or own_address(str(settings.url)))
             this = WorkerProcess(plane, settings, server, options, stop, polls=True)
         else:
-            from paceline_control.plane import StorePlane
+            with importing():
+                from paceline_control.plane import StorePlane
 
             services = stack.enter_context(_join(settings, stop, timers=False))
             this = WorkerProcess(StorePlane(services), settings, server, options, stop)

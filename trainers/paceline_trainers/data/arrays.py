@@ -1,11 +1,11 @@
 """Decodes IDX, NumPy and the built-in datasets."""
 
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import sklearn.datasets
 
 from paceline.formats.arrays import StoredArray, open_arrays
 from paceline.formats.files.streams import DataError
@@ -40,8 +40,17 @@ def _open(location: Location, stack: ExitStack) -> dict[str, StoredArray]:
 
 
 def _builtin(name: str) -> dict[str, NumpyArray]:
-    bunch = getattr(sklearn.datasets, f"load_{name.removeprefix(BUILTIN_PREFIX)}")()
-    return {"x": bunch.images.astype(np.uint8) if "images" in bunch else bunch.data, "y": bunch.target}
+    """From scikit-learn's files, as its loaders give them. To import those would take over a second."""
+    package = find_spec("sklearn")
+    assert package
+    folder = Path(str(package.origin)).parent / "datasets/data"
+    if (name := name.removeprefix(BUILTIN_PREFIX)) == "diabetes":
+        x, y = (np.loadtxt(folder / f"diabetes_{part}.csv.gz") for part in ("data_raw", "target"))
+        return {"x": (x - x.mean(0)) / x.std(0) / len(x) ** 0.5, "y": y}
+    file = {"digits": "digits.csv.gz", "wine": "wine_data.csv"}.get(name, f"{name}.csv")
+    table = np.loadtxt(folder / file, delimiter=",", skiprows=int(name != "digits"))
+    x = table[:, :-1].astype(np.uint8).reshape(-1, 8, 8) if name == "digits" else table[:, :-1]
+    return {"x": np.ascontiguousarray(x), "y": table[:, -1].astype(np.int64)}
 
 
 def _stored_type(array: StoredArray) -> np.dtype[Any]:

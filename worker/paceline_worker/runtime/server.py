@@ -4,7 +4,6 @@ It takes requests on the socket whose descriptor is its argument. When the worke
 and the server takes every rank with it. It must not touch CUDA or start a thread pool, as neither survives a fork.
 """
 
-import gc
 import importlib
 import os
 import platform
@@ -23,6 +22,7 @@ from pathlib import Path
 import torch
 
 from paceline.spec.workloads import workloads
+from paceline.starting import importing
 from paceline_worker.messages import Exited, RankChannel
 from paceline_worker.runtime.forkserver import Hardware
 from paceline_worker.runtime.probe import diagnose
@@ -142,13 +142,14 @@ class Server:
 def main() -> None:
     # A service manager signals every process at once, and the ranks need this one until they have saved.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    for name in WARM_IMPORTS:
-        with suppress(ImportError):  # these are torch's own, and change from release to release
+    with importing():  # else each rank's first collection would also copy every page
+        # torch's own change from release to release. pyarrow and DuckDB import pandas, if it is there, at first use.
+        for name in (*WARM_IMPORTS, "pandas"):
+            with suppress(ImportError):
+                importlib.import_module(name)
+        for name in ("paceline_worker.workloads.training", "paceline_worker.workloads.scripts.agent"):
             importlib.import_module(name)
-    for name in ("paceline_worker.workloads.training", "paceline_worker.workloads.scripts.agent"):
-        importlib.import_module(name)
-    workloads()
-    gc.freeze()  # else each rank's first collection would copy every page
+        workloads()
     worker = socket.socket(fileno=int(sys.argv[1]))
     faults = (None, "CUDA crashed or hung as it started. Run `paceline doctor`.")
     if any(os.waitpid(_fork(partial(_describe_hardware, worker, fault)), 0)[1] == 0 for fault in faults):

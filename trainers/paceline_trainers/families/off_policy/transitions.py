@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.signal import lfilter
 from torch import Tensor
 
 from paceline.formats.files.streams import DataError
@@ -45,7 +45,8 @@ def look_ahead(
     end = np.minimum.accumulate(np.where(ends, first, len(rewards) - 1)[::-1])[::-1]
     last = np.minimum(first + steps - 1, end)
     weights = discount ** (last - first + 1.0)
-    to_the_end = np.append(lfilter([1], [1, -discount], rewards[::-1].astype(np.float64))[::-1], 0)
+    backwards = accumulate(rewards[::-1].tolist(), lambda later, reward: reward + discount * later, initial=0.0)
+    to_the_end = np.fromiter(backwards, np.float64, len(rewards) + 1)[::-1]
     return last, to_the_end[:-1] - weights * to_the_end[last + 1], np.where(terminated[last], 0, weights)
 
 

@@ -3,7 +3,6 @@
 import math
 
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
 
@@ -32,6 +31,8 @@ def targets_of(chunk: Batch) -> Tensor:
 
 def probe_accuracy(taught: Batch, asked: Batch) -> float:
     """Logistic regression, on embeddings that are scaled as a whole so that their size does not matter."""
+    from sklearn.linear_model import LogisticRegression  # it takes a second, which no other job should pay
+
     known, new = taught.embeddings.double().cpu(), asked.embeddings.double().cpu()
     if not (known.isfinite().all() and new.isfinite().all()):
         return math.nan
