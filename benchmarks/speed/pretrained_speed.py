@@ -29,7 +29,6 @@ parser.add_argument("banking77", type=Path, help="the folder with its train.csv"
 parser.add_argument("--turns", type=int, default=2)
 parser.add_argument("--batch-size", type=int)
 parser.add_argument("--rows", type=int)
-parser.add_argument("--accumulate", action="store_true", help="TRL takes a batch of packed text a row at a time")
 arguments = parser.parse_args()
 kind, name, batch_size, count, target = RACES[arguments.race]
 batch_size, count, lora = arguments.batch_size or batch_size, arguments.rows or count, arguments.race == "lora"
@@ -55,7 +54,7 @@ with tempfile.TemporaryDirectory() as folder, embedded("--accelerator", "cpu") a
         trainer = {"kind": kind, "network": {"pretrained": model, "lora": lora}}
         data = {"train": path, "validation_fraction": 0} | packing
         job = track.ours({"trainer": trainer, "data": data, "epochs": 1, "batch_size": batch_size, "precision": "fp32"})
-        options = {"lora": lora, "max_tokens": packing.get("max_tokens"), "accumulate": arguments.accumulate}
+        options = {"lora": lora, "max_tokens": packing.get("max_tokens")}
         theirs = track.theirs("with_hugging_face", model=model, rows=str(path), batch_size=batch_size, **options)
         work, unit = (theirs["tokens"], "tokens") if packing else (count, "rows")
         assert job["parameters"] == theirs["parameters"]

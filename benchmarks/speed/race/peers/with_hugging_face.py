@@ -35,8 +35,6 @@ class Clock(TrainerCallback):
 if options["max_tokens"]:
     from trl import SFTConfig, SFTTrainer
 
-    if options["accumulate"]:
-        shared |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": options["batch_size"]}
     trainer = SFTTrainer(
         AutoModelForCausalLM.from_pretrained(options["model"], dtype=torch.float32),
         SFTConfig(packing=True, max_length=options["max_tokens"], gradient_checkpointing=False, **shared),
