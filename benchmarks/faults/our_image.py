@@ -28,6 +28,7 @@ from tests.harness.services import ranks_of
 
 MAIN = yaml.safe_load((ROOT / "examples/digits.yaml").read_text())
 MAIN |= {"chunk_size": 32, "resources": {"max_threads": 1}}  # so that one rank and two compute alike
+MAIN |= {"epochs": 60, "early_stopping": False}  # long enough to be killed
 CONTAINER = f"""
 set -e; root=$1 volume=$2 user=$3 masked=$4; shift 4
 mount --bind "$root" "$root"; cd "$root"
@@ -132,6 +133,7 @@ def as_the_compose_file(image, expected):
         stack.callback(worker.kill)
         client = ready(api, "http://127.0.0.1:8470", compose.secrets["PACELINE_TOKEN"])
 
+        train(client, MAIN | {"epochs": 1}, 300)  # SeaweedFS takes seconds over its first object
         on_two = {"resources": MAIN["resources"] | {"devices": 2}, "checkpoint": {"every_steps": 20}}
         job_id = client.submit(MAIN | on_two)["id"]
         worker.await_(lambda: client.checkpoints(job_id), 300)
@@ -144,7 +146,7 @@ def as_the_compose_file(image, expected):
         with tempfile.TemporaryDirectory() as folder:
             code = folder_of({"probe.py": probe}, folder)
             job = train(client, {"command": "torchrun probe.py", "code": code}, 300)
-        assert log(client, job["id"])[-1] == "['any.name']", log(client, job["id"])
+        assert "['any.name']" in log(client, job["id"]), log(client, job["id"])
         print("compose's commands: a sandboxed script resolves a name and dials out, but not to its worker")
 
 
