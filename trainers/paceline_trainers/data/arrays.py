@@ -49,8 +49,8 @@ def _builtin(name: str) -> dict[str, NumpyArray]:
         return {"x": (x - x.mean(0)) / x.std(0) / len(x) ** 0.5, "y": y}
     file = {"digits": "digits.csv.gz", "wine": "wine_data.csv"}.get(name, f"{name}.csv")
     table = np.loadtxt(folder / file, delimiter=",", skiprows=int(name != "digits"))
-    x = table[:, :-1].astype(np.uint8).reshape(-1, 8, 8) if name == "digits" else table[:, :-1]
-    return {"x": np.ascontiguousarray(x), "y": table[:, -1].astype(np.int64)}
+    rows = table[:, :-1].astype(np.uint8).reshape(-1, 8, 8) if name == "digits" else table[:, :-1]
+    return {"x": np.ascontiguousarray(rows), "y": table[:, -1].astype(np.int64)}
 
 
 def _stored_type(array: StoredArray) -> np.dtype[Any]:
