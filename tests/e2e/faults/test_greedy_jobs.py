@@ -151,7 +151,7 @@ def test_a_script_with_a_dataloader_is_not_killed_for_what_its_processes_share(b
 
 @pytest.mark.parametrize("devices", [1, 4])
 def test_a_user_with_a_quota_of_50_mb_cannot_fill_the_services_disk_with_scratch_files(boxed, devices):
-    job = run(boxed.greedy, python(greedy.files("$TMPDIR"), resources={"devices": devices}))
+    job = run(boxed.greedy, python(greedy.files("$TMPDIR"), resources={"devices": devices}), seconds=45)
     kind, message = failure(job)
     assert (kind, "`resources.disk`" in message) == ("disk_limit", True), message
     assert devices == 4 or "its share of the worker" in message

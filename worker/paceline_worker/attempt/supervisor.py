@@ -23,7 +23,7 @@ from paceline_worker.attempt.preparation import Preparation
 from paceline_worker.context import WorkerContext
 from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.enclosure import Enclosure
-from paceline_worker.limits.watchdog import Watchdog
+from paceline_worker.limits.watchdog import Watchdog, give_back_room
 from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe
 from paceline_worker.workload import Workload
 
@@ -94,6 +94,7 @@ class Supervisor:
                 status = self._run_workload(assignment, spec, scratch)
             except Exception as error:
                 status = _status_of(error)
+            give_back_room(context.disk, scratch)
             while self._current_directive() is not Directive.DROP and not self._outbox.flush(TICK_SECONDS):
                 pass
             failure = self._outbox.error

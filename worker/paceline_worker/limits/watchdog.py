@@ -29,6 +29,14 @@ TEMPORARY = ("tmp", "tmpdir", "home", "image")
 Roots = Callable[[], Mapping[int, int]]
 
 
+def give_back_room(disk: Disk, scratch: Path) -> None:
+    """For an attempt whose processes have ended. On a full disk, its last reports would wait for its files to go."""
+    if free_disk(scratch) < reserved_disk(scratch):
+        for name in (*TEMPORARY, "work", "tree", "output"):
+            remove_tree(scratch / name)
+        disk.clear_reserve()
+
+
 class Watchdog:
     def __init__(
         self,
@@ -129,16 +137,12 @@ class Watchdog:
             self.breach = self.breach or breach
             self._tree.refresh(self._roots())
             send(self._tree.users, signal.SIGSTOP)
-            self._remove(TEMPORARY)
+            for name in TEMPORARY:
+                remove_tree(self._scratch / name)
             left = written([self._scratch], self._since_ns, self._caches)
             is_hopeless = left > min(self._allowance.disk / 2, self._written / 2)
             send(self._tree.ours if is_hopeless else (), signal.SIGKILL)
             self._kill()
-        self._remove(["work", "tree", "output"] if is_hopeless else [])  # the checkpoints that wait may need the room
-
-    def _remove(self, names: Collection[str]) -> None:
-        for name in names:
-            remove_tree(self._scratch / name)
 
     def _finish(self) -> None:
         """A job may have died of a limit since the last look."""
