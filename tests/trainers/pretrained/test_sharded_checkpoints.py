@@ -35,7 +35,8 @@ def without(folder, pattern, copy):
 @pytest.fixture(scope="module")
 def runs(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    spec = spec_of("language_model", tiny("llama"), chats(folder / "rows.jsonl", 30), chunk_size=3, ema_decay=0.9)
+    sizes = {"batch_size": 5, "chunk_size": 1}  # so that the ranks write unequal numbers of sample completions
+    spec = spec_of("language_model", tiny("llama"), chats(folder / "rows.jsonl", 19), ema_decay=0.9, **sizes)
     sharded = spec | {"shard_weights": True}
     whole, paused = tune(spec, folder), tune(spec, folder, stop_at=1)
     each = [(sharded, {"stop_at": 1}), (sharded, {"resume": paused.latest})]
