@@ -41,7 +41,8 @@ def start_seconds(client, spec):
 def plain_rate(service, code, words):
     (root,) = service.home.glob("cache/image-*/root")
     variables = [f"--env={name}={value}" for name, value in images.TORCH_VARIABLES.items()]
-    command = ["apptainer", "--silent", "exec", "--userns", "--compat", *variables, f"--bind={code}", f"--cwd={code}"]
+    folders = ["--no-mount=home", f"--bind={code}", f"--cwd={code}"]  # the image's libpython may lie in that home
+    command = ["apptainer", "--silent", "exec", "--userns", "--compat", *variables, *folders]
     environment = {"PATH": images.PATH, "APPTAINER_CONFIGDIR": service.home.parent}
     return float(subprocess.check_output([*command, root, *words], env=environment))
 
