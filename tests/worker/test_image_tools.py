@@ -12,7 +12,7 @@ from paceline_worker.doctor.host import image_checks
 from paceline_worker.images.toolbox import Toolbox
 from paceline_worker.runtime.image import STARTUP, Unpacked
 from paceline_worker.runtime.policy import CodePolicy
-from paceline_worker.runtime.view import View
+from paceline_worker.runtime.view import Exposure
 from tests.harness import images
 
 REFUSING = 'case $1 in --version) echo "version 1.10";; *) echo "FATAL: user namespaces are off" >&2; exit 255;; esac'
@@ -65,7 +65,7 @@ def test_with_no_overlay_an_image_is_read_only_and_still_gets_its_folders_and_th
     image = tools.image(Unpacked(root=root), tmp_path / "own")
 
     line = "touch /bin/new /tmp/new new 2> /dev/null; ls /bin/new /tmp/new new 2> /dev/null; /usr/bin/nvidia-smi"
-    words = image.enter(["/bin/sh", "-c", line], "", View(writable={work}, gpus=["any"]), work, policy.is_sandboxed)
+    words = image.enter(["/bin/sh", "-c", line], "", Exposure(writable={work}, gpus=["any"]), work, policy.is_sandboxed)
     runtime = tools.fit(policy.runtime()).showing([root], [work, image.folder])
     printed = runtime.spawn(words, image.host_variables, stdout=subprocess.PIPE, text=True).communicate()[0]
     assert printed.splitlines() == ["/tmp/new", "new", "of the host"]

@@ -111,7 +111,7 @@ class Toolbox:
 
 def _run(runtime: Runtime, words: list[str], variables: dict[str, str]) -> tuple[int, str]:
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with runtime.spawn(words, {"PATH": os.environ["PATH"]} | variables, **pipes) as process:
+    with runtime.spawn(words, {"PATH": os.environ["PATH"]} | variables, Path("/"), **pipes) as process:
         try:
             said = process.communicate(timeout=PROBE_SECONDS)[0].decode(errors="replace")
         except subprocess.TimeoutExpired:
