@@ -64,9 +64,9 @@ class Login:
 
 
 class Registry:
-    def __init__(self, draft: Draft, reference: Reference, login: Login) -> None:
+    def __init__(self, draft: Draft, reference: Reference, login: Login, neighbours: list[str]) -> None:
         self._draft, self._reference, self._login = draft, reference, login
-        self._runtime = draft.tools.online()
+        self._runtime = draft.tools.online(neighbours)
 
     def digest(self) -> str:
         """The registry answers only those who may pull it."""

@@ -66,7 +66,7 @@ class ImageStocker:
         if pinned and (folder := self._folder_of(reference)).joinpath(self._grant).exists():
             return _sealed(folder)
         asking = Draft(self._context, self._enclosure, self._scratch / "registry", self._check)
-        digest = self._patiently(Registry(asking, reference, login).digest)
+        digest = self._patiently(Registry(asking, reference, login, self._assignment.neighbours).digest)
         reference = reference._replace(digest=self._pin(digest))
         folder = self._folder_of(reference)
         image = self._once(folder, partial(self._pull, reference, login))
@@ -86,7 +86,8 @@ class ImageStocker:
         return retry(partial(self._context.plane.pin_image, self._ticket, digest), self._check)
 
     def _pull(self, reference: Reference, login: Login, draft: Draft) -> Unpacker:
-        draft.check_size(size := self._patiently((registry := Registry(draft, reference, login)).size))
+        registry = Registry(draft, reference, login, self._assignment.neighbours)
+        draft.check_size(size := self._patiently(registry.size))
         self._inputs.await_room({"the layers of its image": size, "unpacking them": 2 * size})
         self._tell(f"pulls {reference.repository}, which has {shown_bytes(size)}")
         with self._metered("downloading", size) as progress:

@@ -82,10 +82,10 @@ class Toolbox:
         program = self.program("apptainer")
         return Image(**dict(unpacked), apptainer=program, is_writable=self.is_writable, folder=folder, extra=extra)
 
-    def online(self) -> Runtime:
+    def online(self, neighbours: list[str]) -> Runtime:
         """It has the network that a job has, and shows no more of the machine."""
         settings = [*_SKOPEO_SETTINGS, *map(Path, filter(None, [os.environ.get(REGISTRIES)]))]
-        return self.fit(self._policy.runtime(), *settings)
+        return self.fit(self._policy.runtime(neighbours=neighbours), *settings)
 
     def offline(self) -> Runtime:
         """Also where jobs have no sandbox: Apptainer follows an image's links when it adds its own files to it."""
