@@ -3,7 +3,7 @@
 On a CPU the peak is a rank's resident memory, through loading, two steps and a checkpoint. On a GPU it is the most that
 torch has allocated in three steps, with all that the driver holds beside torch's pool.
 
-    python -m benchmarks.speed.memory_estimate [cpu|cuda] [WORDS OF A CASE]
+    python -m benchmarks.speed.large_models.memory_estimate [cpu|cuda] [WORDS OF A CASE]
 """
 
 import json

@@ -1,0 +1,1 @@
+"""Models that fill a device, or do not fit one."""
