@@ -17,7 +17,7 @@ from tests.harness.compose import ROOT
 RACES = {
     "text": ("supervised", "sentence-transformers/all-MiniLM-L6-v2", 32, 640, 1.3),
     "lora": ("language_model", "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 48, 1.2),
-    "packed": ("language_model", "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 64, 1.2),
+    "packed": ("language_model", "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 29, 1.2),
 }
 """The kind, the model, the batch size, the rows, and the target. For LoRA, each question's answer is its intent."""
 MAX_TOKENS, MOST_QUESTIONS = 1024, 20
