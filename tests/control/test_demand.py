@@ -115,6 +115,16 @@ def test_a_running_elastic_job_gets_more_workers_of_its_own_platform_and_site():
     assert demand(*simulation.state(), pools).wanted == {"c": 2}
 
 
+def test_an_elastic_job_that_can_grow_at_another_site_moves_there_and_no_worker_is_started():
+    simulation = Simulation([machine("small", 1)])
+    simulation.submit(job("elastic", 2, fewest=1))
+    simulation.settle()
+    simulation.nodes.append(machine("large", 2, site="far"))
+    assert not demand(*simulation.state(), [pool()]).wanted
+    simulation.settle()
+    assert simulation.gangs == {"elastic": {"large": (0, 1)}}
+
+
 POOLS = st.lists(st.tuples(OFFERED, st.sampled_from("pq"), st.integers(0, 4)), min_size=1, max_size=3).map(
     lambda drawn: [
         Supply(f"pool{number}", offer(**offered), room, accelerator="cpu", platform=platform)

@@ -251,7 +251,8 @@ def test_a_token_with_projects_gets_pilots_and_jobs_only_of_those(site):
 
 def test_a_check_knows_of_pools_and_of_requirements(site):
     def warnings(command="true", **resources):
-        return warnings_for(site.database, site.jobs, "admin", parse_job({"command": command, "resources": resources}))
+        spec = parse_job({"command": command, "resources": resources})
+        return warnings_for(site.database, site.jobs, "admin", spec, None)
 
     assert warnings(devices=4) == warnings(devices=0) == []
     assert "needs 5 devices and the most available is 4" in warnings(devices=5)[0]

@@ -132,9 +132,23 @@ class Planner:
                 gangs[job.id] = zone.take(job.needs, job.devices + more)
         for running in sorted(self._growing, key=lambda job: (-job.priority, job.turn, job.submitted_at)):
             for zone in (zone for zone in self._zones.values() if zone.holds(running)):
-                if more := self._idle_for(running, running.on, running.wanted, zone):
+                if more := self._idle_at_another_site(running, zone):
+                    self._plan.growth[running.id] = more
+                elif more := self._idle_for(running, running.on, running.wanted, zone):
                     self._plan.growth[running.id] = more
                     zone.spare -= more
+
+    def _idle_at_another_site(self, job: RunningJob, home: Zone) -> int:
+        """What it gains by moving, if it cannot grow where it is. Growing is a restart anyway."""
+        others = [zone for key, zone in self._zones.items() if key._replace(site=home.key.site) == home.key != key]
+        if not others or home.idle_for(job.needs, job.on):
+            return 0
+        zone = max(others, key=lambda zone: zone.idle_for(job.needs))
+        if more := self._allowed(job.owner, min(job.wanted, zone.idle_for(job.needs) - job.devices)):
+            zone.spare -= job.devices + more
+            if quota := self._quotas.get(job.owner):
+                quota.spare -= more
+        return more
 
     def _idle_for(self, job: QueuedJob | RunningJob, held: Sequence[Hold], wanted: int, zone: Zone) -> int:
         """It is counted toward the owner's limit."""
