@@ -138,15 +138,17 @@ def test_own_trainers_and_the_building_of_packages_are_held_too(boxed, with_cgro
 
 def test_a_script_with_a_dataloader_is_not_killed_for_what_its_processes_share(boxed):
     source = """
-    import psutil, torch
+    import faulthandler, psutil, torch
+    faulthandler.dump_traceback_later(90)
     rows = torch.ones(100, 250_000)
     loader = iter(torch.utils.data.DataLoader(rows, batch_size=2, num_workers=4, persistent_workers=True))
     total = sum(batch.sum().item() for batch in loader)
     time.sleep(1)
     print(total, sum(each.memory_info().rss for each in psutil.Process().children()) > 700e6)
     """
-    job = train(boxed.greedy, python(source, resources={"memory": "700MB", "devices": 2}))
-    assert log(boxed.greedy, job["id"])[-1] == "25000000.0 True"
+    job = run(boxed.greedy, python(source, resources={"memory": "700MB", "devices": 2}), seconds=120)
+    lines = log(boxed.greedy, job["id"])
+    assert (job["state"], lines[-1:]) == ("succeeded", ["25000000.0 True"]), "\n".join(lines)
 
 
 @pytest.mark.parametrize("devices", [1, 4])

@@ -73,8 +73,7 @@ class LooseFiles:
         return sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in usages)
 
     def survey(self, pids: Sequence[int]) -> None:
-        self.ram_devices = {_unnamed_memory(), *_ram_mounts("self")}
-        self._find_ram_disks(pids)
+        self.find_ram_disks(pids)
         found = {(each.st_dev, each.st_ino): each for pid in pids for each in self._open_in(pid)}
         for key, path in list(self._remembered.items()):
             with suppress(OSError):
@@ -102,12 +101,14 @@ class LooseFiles:
                 elif stat.S_ISREG(status.st_mode) and not is_deleted and len(self._remembered) < MAX_REMEMBERED:
                     self._remembered[status.st_dev, status.st_ino] = path
 
-    def _find_ram_disks(self, pids: Sequence[int]) -> None:
+    def find_ram_disks(self, pids: Sequence[int]) -> None:
         spaces = {}
         for pid in pids:
             with suppress(OSError):
                 spaces[os.readlink(f"/proc/{pid}/ns/mnt")] = pid  # noqa: PTH115
         spaces.pop(os.readlink("/proc/self/ns/mnt"), None)  # noqa: PTH115
+        if spaces or len(self.ram_devices) == 1:
+            self.ram_devices = {_unnamed_memory(), *_ram_mounts("self")}
         for pid in spaces.values():
             with suppress(OSError):
                 for device, place in _ram_mounts(pid).items():

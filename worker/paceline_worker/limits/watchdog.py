@@ -107,6 +107,7 @@ class Watchdog:
     def _watch_files(self) -> None:
         if self.breach or self._ended.is_set():
             return
+        self._loose.find_ram_disks([each.pid for each in self._tree.ours])
         free = free_disk(self._scratch)
         may_be_past = free < 0 or self._written + self._free - free > self._allowance.disk
         if self._surveys.is_due(may_be_past):

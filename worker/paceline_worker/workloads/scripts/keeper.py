@@ -15,6 +15,8 @@ from contextlib import suppress
 PR_SET_CHILD_SUBREAPER = 36
 DRAIN_SECONDS = 1.0
 """How long a program that reads a pipe has to finish, once nothing writes to the pipe."""
+FULL_SECONDS = 3.0
+"""A sandbox's /dev/shm goes with its keeper. If a command has died of filling it, the watchdog needs time to see so."""
 
 
 def adopt_orphans() -> None:
@@ -98,6 +100,9 @@ def main(command: list[str]) -> int:
             _signal(due := {pid for pid in untold if spared_until.get(pid, 0) < clock}, signal.SIGTERM)
             told |= due
     kill_descendants()
+    with suppress(OSError):
+        if code and not stopping and not os.statvfs("/dev/shm").f_bavail:
+            time.sleep(FULL_SECONDS)
     return 128 + signal.SIGKILL if code is None else code if code >= 0 else 128 - code
 
 
