@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from paceline.starting import importing
 from paceline_control.store.database import Database
@@ -15,6 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever source is imported, so any edit would give a test other examples.
+providers._get_local_constants = providers.Constants
 
 # The tests' tensors are tiny, and threads that spin for them would starve the services that run alongside.
 os.environ["OMP_NUM_THREADS"] = "1"
