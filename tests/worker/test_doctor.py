@@ -59,7 +59,7 @@ def test_a_fresh_machine_with_no_gpu_and_no_compiler_passes_and_is_left_as_it_wa
     assert statuses == dict.fromkeys(["torch", "driver", "cpu", "collective", "disk", "limits"], "ok") | {
         "C++ compiler": "warning"
     }
-    assert "Install g++" in lines[-1]
+    assert any("C++ compiler" in line and "Install g++" in line for line in lines)
     assert not list(tmp_path.iterdir())
 
 

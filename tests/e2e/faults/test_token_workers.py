@@ -96,6 +96,8 @@ def test_objects_go_by_presigned_url_or_else_through_the_api_and_every_reader_ge
     plane, info = RemotePlane(api), WorkerInfo(f"worker-{name}", name, "cpu", 1, "p", 1, 5, labels={"site": "far"})
     called, opened = set(), api.open
     monkeypatch.setattr(api, "open", lambda method, path, **more: called.add(path) or opened(method, path, **more))
+    quickly = plane._quickly
+    monkeypatch.setattr(plane, "_quickly", lambda name, body: called.add(f"/plane/{name}") or quickly(name, body))
     try:
         plane.register(info)
         job_id = client.submit(WINE | FAR)["id"]
