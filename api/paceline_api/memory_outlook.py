@@ -6,8 +6,8 @@ from dataclasses import replace
 from pydantic import BaseModel, Field
 
 from paceline.formats.architecture import Architecture
-from paceline.plane.room import shown_bytes
 from paceline.spec import JobSpec
+from paceline.spec.resources import shown_bytes
 from paceline.spec.training.estimate import Remedy, cheapest_remedy, estimate, least_bytes, settled
 from paceline.spec.training.memory import MemoryUse
 from paceline_control.scheduler.fleet import Fleet

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from paceline.plane.room import shown_bytes
+from paceline.spec.resources import shown_bytes
 from paceline_control.scheduler.fair_share import QueuedJob
 from paceline_control.scheduler.fit import Offer, suits, what_is_missing
 from paceline_control.scheduler.zones import Zone, ZoneKey, most_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from paceline.plane.room import shown_bytes
+from paceline.spec.resources import shown_bytes
 
 GPU_MEMORY_SLACK = 0.03
 """CUDA reports a little less than is on the box: 23.6 GB for an L4 of 24 GB."""

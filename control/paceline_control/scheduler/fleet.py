@@ -11,7 +11,7 @@ from sqlalchemy import Text, select
 from sqlalchemy.orm import Session
 
 from paceline.plane.interface import model_of
-from paceline.plane.room import shown_bytes
+from paceline.spec.resources import shown_bytes
 from paceline.states import State, Stop
 from paceline_control.scheduler import elastic, platforms
 from paceline_control.scheduler.choices import Prospects, Supply, choose
@@ -79,7 +79,8 @@ class Fleet:
 
     def rooms(self, job: Job) -> dict[str, Rooms]:
         """By their kind, the devices that suit a job that has no estimates."""
-        return {kind: Rooms(self._nodes, self.supplies, self._queued(job).needs, kind) for kind in ("cuda", "cpu")}
+        needs = self._queued(job).needs
+        return {kind: Rooms(self._nodes, self.supplies, needs, kind) for kind in ("cuda", "cpu")}
 
     def misplacement(self, job: Job) -> str | None:
         """Why the devices that a job has been given are not those that its estimates ask for."""

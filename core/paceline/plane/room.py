@@ -2,15 +2,10 @@
 
 from collections.abc import Mapping
 
-from pydantic import ByteSize
-
 from paceline.spec import ScriptSpec, WorkloadSpec
+from paceline.spec.resources import shown_bytes
 
 LEAST_STREAM_CACHE_BYTES = 256 << 20
-
-
-def shown_bytes(count: int) -> str:
-    return ByteSize(count).human_readable(decimal=True, separator=" ").replace(".0 ", " ")
 
 
 def least_stream_cache(dataset_bytes: int) -> int:

@@ -25,6 +25,10 @@ MAX_LABELS = 50
 NO_DEVICE: dict[tuple[str, ...], str] = {("resources", "devices"): "must be 1 or more; only a script can take none"}
 
 
+def shown_bytes(count: int) -> str:
+    return ByteSize(count).human_readable(decimal=True, separator=" ").replace(".0 ", " ")
+
+
 def _size(value: Any, parse: ValidatorFunctionWrapHandler) -> int:
     """Kubernetes writes 64Gi. A small number is likelier to lack its unit than to mean bytes."""
     with suppress(ValidationError):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import ByteSize, Field
+from pydantic import Field
 
 from paceline.errors import ConflictError
 from paceline.formats.checkpoint import MANIFEST, WEIGHTS
@@ -13,7 +13,7 @@ from paceline.spec.environment import EnvironmentSpec
 from paceline.spec.fields import NOT_BOOLEAN, Count, Name, Positive, Section
 from paceline.spec.labels import LabelsSpec
 from paceline.spec.problems import SpecError, validate
-from paceline.spec.resources import Devices, Processes, ResourcesSpec, Size
+from paceline.spec.resources import Devices, Processes, ResourcesSpec, Size, shown_bytes
 from paceline.spec.training.memory import Footprint
 from paceline.spec.training.pretrained import PretrainedSpec
 
@@ -185,5 +185,5 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
 
 def _shown(field: str, value: object) -> str:
     if isinstance(value, int) and field in ("memory", "disk"):
-        return ByteSize(value).human_readable(decimal=True, separator=" ").replace(".0 ", " ")
+        return shown_bytes(value)
     return "unset" if value is None else f"{value:g}" if isinstance(value, int | float) else str(value)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from paceline.plane.room import shown_bytes
+from paceline.spec.resources import shown_bytes
 from paceline.states import Outcome
 from paceline_worker.context import WorkerContext
 from paceline_worker.disk import walk

@@ -14,9 +14,9 @@ from typing import TypeVar
 
 from paceline.locks import locked
 from paceline.plane.interface import Assignment, Ticket
-from paceline.plane.room import shown_bytes
 from paceline.retries import retry
 from paceline.spec.image import IMAGE, Reference
+from paceline.spec.resources import shown_bytes
 from paceline_worker.attempt.monitor import TICK_SECONDS
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.context import WorkerContext

@@ -17,9 +17,9 @@ from paceline.formats.files.unpacking import unpack
 from paceline.formats.files.zipped import is_lone_zip, list_members
 from paceline.plane import room
 from paceline.plane.interface import Assignment, ListedInput, Ticket
-from paceline.plane.room import shown_bytes
 from paceline.spec import ScriptSpec, WorkloadSpec
 from paceline.spec.image import IMAGE
+from paceline.spec.resources import shown_bytes
 from paceline.spec.training.pretrained import BASE, BASE_FIELD
 from paceline.states import Outcome
 from paceline_worker.attempt.fetching import SAME_STORAGE, Fetcher

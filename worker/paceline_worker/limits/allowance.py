@@ -6,8 +6,7 @@ from typing import Literal
 
 from paceline.machine import usable_processes
 from paceline.plane.interface import WorkerInfo
-from paceline.plane.room import shown_bytes
-from paceline.spec.resources import ResourcesSpec
+from paceline.spec.resources import ResourcesSpec, shown_bytes
 from paceline.states import ErrorKind, Outcome
 from paceline_worker.status import ExitStatus
 

@@ -11,11 +11,12 @@ from paceline.formats.files.zipped import is_lone_zip
 from paceline.formats.inspection import Inspection
 from paceline.formats.limits import AUTO_STREAM_BYTES, SCORED_STREAM_BYTES, image_sample_bytes
 from paceline.formats.tables.opening import MAX_TABLE_FILES
-from paceline.plane.room import needs_of, shown_bytes
+from paceline.plane.room import needs_of
 from paceline.spec import JobSpec, PredictSpec, ScriptSpec, SpecError, WorkloadSpec
 from paceline.spec.data import ROLES
 from paceline.spec.decisions import Decision, Decisions
 from paceline.spec.image import FORMS, IMAGE
+from paceline.spec.resources import shown_bytes
 from paceline_control.store.contents.datasets import PATTERN, is_versioned
 from paceline_control.store.models import Dataset
 

@@ -5,6 +5,7 @@ from sqlalchemy.orm import Session
 
 from paceline.plane import room
 from paceline.spec import WorkloadSpec
+from paceline.spec.resources import shown_bytes
 from paceline.states import Outcome
 from paceline_control.scheduler.fleet import Fleet
 from paceline_control.store.contents import reading
@@ -26,7 +27,7 @@ def measure(session: Session, job: Job, spec: WorkloadSpec, checkpoint_bytes: in
     same = {name: getattr(job, name) for name in ("needs", "project", "devices", "min_devices", "accelerator")}
     if (fleet := Fleet(session)).hindrance(Job(**same)) or not fleet.hindrance(job):
         return None
-    return f"{room.needed(needs)}, and its workers have room for {room.shown_bytes(most)}. {room.remedy(spec)}"
+    return f"{room.needed(needs)}, and its workers have room for {shown_bytes(most)}. {room.remedy(spec)}"
 
 
 def turn_down(session: Session, job: Job, worker_id: str, why: str | None) -> Outcome:
