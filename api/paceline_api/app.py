@@ -10,28 +10,10 @@ from paceline_api import dashboard, openapi, problems
 from paceline_api.access import guard, worker_guard
 from paceline_api.following import Followers
 from paceline_api.observing import Observed, RequestMetrics
-from paceline_api.routers import (
-    artifacts,
-    channels,
-    checkpoints,
-    cluster,
-    datasets,
-    health,
-    history,
-    jobs,
-    monitoring,
-    plane,
-    pools,
-    pretrained,
-    projects,
-    secrets,
-    specs,
-    streams,
-    sweeps,
-    usage,
-    users,
-    worker_tokens,
-)
+from paceline_api.routers.data import datasets, pretrained
+from paceline_api.routers.fleet import cluster, health, monitoring, plane, pools, worker_tokens
+from paceline_api.routers.people import channels, projects, secrets, usage, users
+from paceline_api.routers.training import artifacts, checkpoints, history, jobs, specs, streams, sweeps
 from paceline_api.streaming import Streams
 from paceline_control.services import Services
 

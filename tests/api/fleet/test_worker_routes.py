@@ -24,7 +24,7 @@ from paceline.plane.remote import DismissedError, RemotePlane, connect
 from paceline.settings import Settings
 from paceline.states import Directive, Outcome
 from paceline_api.app import create_app
-from paceline_api.routers import plane as routes
+from paceline_api.routers.fleet import plane as routes
 from paceline_api.server import listen, serving
 from paceline_cli import server_checks
 from paceline_cli.main import app as commands

@@ -1,0 +1,1 @@
+"""Users and projects, and what they keep and use."""

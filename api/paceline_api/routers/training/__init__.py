@@ -1,0 +1,1 @@
+"""Jobs and sweeps: starting them, following them, and what they make."""
