@@ -2,15 +2,23 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from paceline.errors import PacelineError
-from paceline.formats.checkpoint import CheckpointError, Manifest, StoredFile
+from paceline.errors import PacelineError, first_few
+from paceline.formats.checkpoint import (
+    COMMON_WEIGHTS,
+    MANIFEST,
+    CheckpointError,
+    FileName,
+    Manifest,
+    StoredFile,
+    files_for,
+)
 from paceline.formats.files.digests import dataset_sha256
 from paceline.home import Home
 
@@ -35,6 +43,12 @@ _VOCABULARY = r"tokenizer\.json|vocab\.(txt|json)|(tokenizer|spiece|spm|sentence
 _SETTINGS = r"((generation|tokenizer|preprocessor)_)?config\.json|(special_tokens_map|added_tokens)\.json"
 _USED = rf"{_WEIGHTS}|{_VOCABULARY}|{_SETTINGS}|merges\.txt|(chat_template|tool_use)\.jinja"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_ADAPTER = "adapter_config.json"
+_CARRIED = ("tokenizer/", "processor/")
+_TRAINERS_SAVE = re.compile(r"(?:^|/)checkpoint-(\d{1,18})/")
+"""A folder in which Hugging Face's Trainer has saved a step."""
+
+File = TypeVar("File")
 
 
 class PretrainedError(PacelineError):
@@ -55,7 +69,7 @@ def is_model(names: Collection[str]) -> bool:
 
 def used_files(model: str, names: Collection[str]) -> list[str]:
     """Those of a folder's or a repository's files that are read. No code and no pickle is among them."""
-    if "adapter_config.json" in names and not is_model(names):
+    if _ADAPTER in names and not is_model(names):
         raise PretrainedError(
             f"{model} is an adapter, and not a whole model; merge it into its base model, and name that"
         )
@@ -70,6 +84,66 @@ def used_files(model: str, names: Collection[str]) -> list[str]:
         raise PretrainedError(f"{model} has no weights in safetensors: neither {_WHOLE} nor {INDEX}")
     used = [name for name in sorted(names) if re.fullmatch(_USED, name) or name == SAVED_TOOL_TEMPLATE]
     return [name for name in used if name == _WHOLE or not is_weights(name)] if _WHOLE in names else used
+
+
+def is_checkpoint(names: Collection[str]) -> bool:
+    """Whether these are a built-in trainer's files, which must be exported before transformers can load them."""
+    return MANIFEST in names and CONFIG not in names and (_WHOLE in names or COMMON_WEIGHTS in names)
+
+
+def model_folder(model: str, names: Collection[str], path: str | None = None) -> str:
+    """Where among a script's files it saved its model, as the start of their names.
+
+    A model that the script saved itself goes before the steps that its Trainer saved, and of those the latest counts.
+    """
+    within = f"{path}/" if path else ""
+    split = (name.rpartition("/") for name in names if name.startswith(within))
+    folders = sorted({folder + slash for folder, slash, name in split if name in (_WHOLE, INDEX, "pytorch_model.bin")})
+    whole = [each for each in folders if f"{each}{CONFIG}" in names]
+    adapters = [name.removesuffix(_ADAPTER) for name in names if name.startswith(within) and name.endswith(_ADAPTER)]
+    steps = {each: _step_of(each.removeprefix(within)) for each in whole or adapters}
+    if not steps:
+        where = f' in "{path}"' if path else ""
+        raise PretrainedError(
+            f"{model} has no model of transformers{where}. Have its script call save_pretrained, or save_model"
+        )
+    latest = [each for each, step in steps.items() if step == max(steps.values())]
+    # A folder within a model's is a part of it, as are the modules of sentence-transformers.
+    if others := [each for each in latest if not each.startswith(latest[0])]:
+        listed = first_few([each.removesuffix("/") for each in (latest[0], *others)], 5)
+        raise PretrainedError(f"{model} has several models ({listed}); choose one with `path`, or save only one")
+    return latest[0]
+
+
+def _step_of(folder: str) -> float:
+    return int(found[1]) if (found := _TRAINERS_SAVE.search(folder)) else float("inf")
+
+
+def saved_model(model: str, files: Mapping[str, File], path: str | None = None) -> dict[str, File]:
+    """The files of the model that a script saved, by their names in its folder. No pickle is among them."""
+    folder = model_folder(model, files, path)
+    inside = {name.removeprefix(folder): file for name, file in files.items() if name.startswith(folder)}
+    used_files(model, inside)
+    return {name: file for name, file in inside.items() if not (name.endswith(_PICKLES) or _TRAINERS_SAVE.search(name))}
+
+
+def sources_of(model: str, stack: Sequence[Mapping[str, File]]) -> dict[str, File]:
+    """The files that a base model is made from. `stack` has a job's files, then its base's, and so on down.
+
+    A checkpoint's base lies in its folder `LINK`, as it does after a download.
+    """
+    sources = {}
+    for depth, files in enumerate(stack):
+        if is_checkpoint(files):
+            carried = [name for name in files if name.startswith(_CARRIED)]
+            if not carried:
+                raise PretrainedError(f"{model} did not begin as a pretrained model, so transformers cannot load it")
+            used = {name: files[name] for name in (MANIFEST, *files_for([_WHOLE], files), *carried)}
+        else:
+            saved = saved_model(model, files)
+            used = {name.rpartition("/")[2]: saved[name] for name in used_files(model, saved)}
+        sources |= {f"{LINK}/" * depth + name: file for name, file in used.items()}
+    return sources
 
 
 def check_settings(model: str, files: Mapping[str, Path], known: Callable[[], Collection[str]]) -> None:
@@ -127,10 +201,13 @@ class BaseFiles(BaseModel):
     """How a checkpoint names its base model."""
 
     name: str
-    """ID@COMMIT, or the name of the folder that was uploaded."""
+    """ID@COMMIT, the name of the folder that was uploaded, or the id of the job that made it."""
     files: dict[Annotated[str, Field(pattern=f"^({_USED})$")], StoredFile]
     needed: bool
     """Whether the checkpoint lacks frozen weights, which only the base has."""
+    made_from: dict[FileName, StoredFile] = Field({}, exclude_if=lambda files: not files)
+    """If it is the export of a checkpoint, its `sources_of`. Those identify it, as another CPU may round a merge
+    otherwise, and another release of transformers writes other settings."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self | None:
@@ -140,8 +217,13 @@ class BaseFiles(BaseModel):
             raise CheckpointError(f"the manifest's base model is damaged: {error.errors()[0]['msg']}") from None
 
     @property
+    def stored(self) -> dict[str, StoredFile]:
+        """The files that the service has of it, and a client downloads."""
+        return self.made_from or self.files
+
+    @property
     def sha256(self) -> str:
-        return dataset_sha256({"": ""} | {name: file.sha256 for name, file in self.files.items()})
+        return dataset_sha256({"": ""} | {name: file.sha256 for name, file in self.stored.items()})
 
     @property
     def weights(self) -> list[str]:
@@ -164,7 +246,8 @@ class BaseFiles(BaseModel):
 
     def find(self, *folders: Path) -> Path | None:
         """The first of `folders` that has its weights, or else the shelf if that has."""
-        return next((each for each in (*folders, self.shelf) if all((each / n).is_file() for n in self.weights)), None)
+        names = self.made_from or self.weights
+        return next((each for each in (*folders, self.shelf) if all((each / name).is_file() for name in names)), None)
 
 
 def link(checkpoint: Path, base: Path) -> None:
