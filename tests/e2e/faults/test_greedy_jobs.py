@@ -54,9 +54,18 @@ def with_cgroups(tmp_path_factory):
     settings = {"PACELINE_ALLOW_USER_CODE": True, "PACELINE_CGROUPS": True, "PYTHONPATH": HOOKS}
     with Embedded(tmp_path_factory.mktemp("cgroups"), "--devices", 4, "--accelerator", "cpu", **settings) as service:
         service.greedy = Client(service.url, service.client.create_user("greedy")["token"])
+        service.cgroups_seen = []
         yield service
         made = [Path(line.split(":")[2]).name for line in service.cgroups_seen if "paceline-job" in line]
         assert not any((parent / name).exists() for parent in parents.values() for name in made)
+
+
+@pytest.fixture(autouse=True)
+def no_job_outlasts_its_test(boxed):
+    yield
+    for job in boxed.client.jobs():
+        if job["state"] in {"queued", "running"}:
+            boxed.client.cancel(job["id"])
 
 
 def failure(job):
@@ -138,8 +147,7 @@ def test_own_trainers_and_the_building_of_packages_are_held_too(boxed, with_cgro
 
 def test_a_script_with_a_dataloader_is_not_killed_for_what_its_processes_share(boxed):
     source = """
-    import faulthandler, psutil, torch
-    faulthandler.dump_traceback_later(90)
+    import psutil, torch
     rows = torch.ones(100, 250_000)
     loader = iter(torch.utils.data.DataLoader(rows, batch_size=2, num_workers=4, persistent_workers=True))
     total = sum(batch.sum().item() for batch in loader)

@@ -90,6 +90,11 @@ def test_a_job_saves_on_sigterm_changes_no_cached_image_and_has_no_link_followed
     train(boxed.client, boxed.spec | {"command": ["env"]})
 
 
+def test_tmpdir_is_short_enough_for_a_socket_and_a_link_into_it_is_followed(boxed):
+    line = "echo ${#TMPDIR} > $TMPDIR/length; ln -s $TMPDIR/length $PACELINE_OUTPUT/length"
+    assert int(output_of(boxed.client, train(boxed.client, boxed.spec | {"command": line})["id"])["length"]) < 16
+
+
 def test_a_pull_gets_neither_the_workers_login_nor_its_loopback(boxed):
     error = run(boxed.client, {"image": boxed.spec["image"], "command": "true"})["error"]
     assert "needs `image_secret`" in error["message"]

@@ -140,9 +140,21 @@ def test_a_sandboxed_script_keeps_what_it_writes_around_its_code_and_no_link_the
     line = f"""
         mkdir ../models; echo above > draft; mv draft ../models/a; echo home > ~/b; ln -s ~/b $PACELINE_OUTPUT/b
         ln -s {boxed.home}/paceline.db database; ln -s {boxed.home} ../home; ln -s $PWD/database $PACELINE_OUTPUT/c
+        cd $TMPDIR; mkdir run; echo temporary > run/e; ln -s $TMPDIR/run last; ln -s $TMPDIR/last $PACELINE_OUTPUT/d
+        ln -s {boxed.home}/paceline.db out; ln -s $TMPDIR/out $TMPDIR/../{boxed.home}/paceline.db $PACELINE_OUTPUT
     """
     found = output_of(boxed.client, train(boxed.client, {"command": line})["id"])
-    assert found == {"workdir/__parent__/models/a": b"above\n", "b": b"home\n"}
+    assert found == {"workdir/__parent__/models/a": b"above\n", "b": b"home\n", "d/e": b"temporary\n"}
+
+
+def test_a_unix_socket_fits_in_tmpdir_wherever_the_worker_has_its_home(boxed):
+    source = """
+        import socket, tempfile
+        socket.socket(socket.AF_UNIX).bind(tempfile.gettempdir() + "/" + "s" * 90)
+        subprocess.run("rm -r $TMPDIR/*", shell=True, check=True)
+        (out / "kept").write_text("1")
+    """
+    assert output_of(boxed.client, train(boxed.client, python(source))["id"]) == {"kept": b"1"}
 
 
 def test_a_sandboxed_script_has_time_to_save_on_sigterm(boxed):

@@ -10,7 +10,7 @@ from paceline.spec import WorkloadSpec
 from paceline_worker.context import WorkerContext
 from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.runtime import Runtime
-from paceline_worker.runtime.view import Exposure
+from paceline_worker.runtime.view import TMPDIR, Exposure
 from paceline_worker.workload import LocalDataset, UserEnvironment
 
 DOWNLOADS = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
@@ -54,9 +54,9 @@ class EnvironmentBuilder:
             runtime = context.tools.fit(runtime).model_copy(update={"image": image})
             variables = image.inherited(variables, has_gpus=bool(gpus))
         if runtime.is_confined:
-            for name in ("HOME", "TMPDIR"):
-                (folder := self._scratch / name.lower()).mkdir()
-                variables[name] = str(folder)
+            for name in ("home", "tmpdir"):
+                (self._scratch / name).mkdir()
+            variables |= {"HOME": str(self._scratch / "home"), "TMPDIR": str(TMPDIR)}
             downloads = self._held.enter_context(context.disk.cached(f"downloads-{self._owner_key}"))
             variables |= {name: str(downloads / each) for name, each in DOWNLOADS.items() if not self._is_shared(name)}
             runtime.view = self._view(datasets, kernels, gpus)
@@ -73,11 +73,12 @@ class EnvironmentBuilder:
         """A folder that is a mount of its own cannot be swapped for a link."""
         scratch, is_script = self._scratch, self._spec.unpacks_uploads
         caches = {each.cache for each in datasets.values()} | ({kernels} if kernels else set())
-        own = {scratch / name for name in ("work", "home", "tmpdir")}
+        own = {scratch / "work", scratch / "home"} if is_script else {scratch, scratch / "checkpoints", *caches}
         shown = [each for role, each in datasets.items() if not is_script or role != "code"]
         return Exposure(
             readable={path for each in shown for path in each.mounts},
-            writable=own if is_script else {scratch, scratch / "checkpoints", *caches},
+            writable={*own, scratch / "tmpdir"},
+            moved={TMPDIR: scratch / "tmpdir"},
             hidden={path for each in datasets.values() for path in each.hidden},
             gpus=[self._context.server.hardware().uuids[index] for index in gpus],
         )

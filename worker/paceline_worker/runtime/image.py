@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from paceline_worker.runtime.view import Exposure
+from paceline_worker.runtime.view import TMPDIR, Exposure
 
 DRIVER = "/.singularity.d/libs"
 """Where `--nv` puts the host's libcuda."""
@@ -52,6 +52,7 @@ class Image(Unpacked):
         options += ["--overlay", str(self.folder)] * self.is_writable
         extra = [path for path in self.extra if path.exists() and not os.path.lexists(f"{self.root}{path}")]
         options += _mount(self.folder / "tmp", "/tmp") + _mount(script, f"/{STARTUP}/96-paceline.sh", "ro")
+        options += _mount(view.moved[TMPDIR], TMPDIR) if TMPDIR in view.moved else []
         for path in sorted({*view.writable, *view.readable, *extra, *[Path("/etc/hosts")] * is_sandboxed}):
             options += _mount(path, path, *[] if path in view.writable else ["ro"])
         return [str(self.apptainer), "--silent", "exec", *options, str(self.root), *words]

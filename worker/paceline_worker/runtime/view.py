@@ -7,6 +7,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+TMPDIR = Path("/tmpdir")
+"""A confined job's. A Unix socket's path has at most 107 bytes, and a DataLoader hangs if it cannot make one there.
+
+It is not /tmp, where the job's own folders lie if the worker's home does: scripts empty their TMPDIR.
+"""
+
 
 class Exposure(BaseModel):
     """A job's own files and devices. Each has the same path inside a sandbox or an image as outside, unless `moved`."""

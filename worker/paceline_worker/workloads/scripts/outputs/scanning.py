@@ -16,11 +16,14 @@ import psutil
 from paceline.formats.checkpoint import MAX_FILES, is_log, is_storable
 from paceline.formats.files.ignoring import IGNORE_FILE, IgnoreRules, is_environment
 from paceline_worker.disk import open_within
+from paceline_worker.runtime.view import TMPDIR
 from paceline_worker.workload import Launch
 from paceline_worker.workloads.scripts.outputs.places import Places, within
 
 CLOCK_TICK_NS = 20_000_000
 """A file that is written twice within one tick of the kernel's clock keeps its time."""
+MAX_LINKS = 40
+"""In one path, as for the kernel."""
 
 
 class Stamp(NamedTuple):
@@ -56,6 +59,7 @@ class Scanner:
         runtime = launch.user.runtime
         self._reach = sorted(runtime.view.writable) if runtime.is_confined else [Path("/")]
         """Where else the script itself can read, and so where a link may be followed."""
+        self._tmpdir = runtime.view.moved.get(TMPDIR)
         self._caches = IgnoreRules.of_caches(places.tree, "!.git")  # a clone without it would break the next `git`
         self._rules: dict[str, IgnoreRules] = {}
         self._began = 0
@@ -100,7 +104,7 @@ class Scanner:
         places = self._places
         with suppress(FileNotFoundError):
             return open_within(places.tree if within(path, places.tree) else places.output, path)
-        real = os.path.realpath(path)
+        real = self._real(path)
         return open_within(next((each for each in self._reach if within(real, each)), places.tree), real)
 
     def being_written(self) -> set[str]:
@@ -119,6 +123,14 @@ class Scanner:
                 maps = os.fsdecode(Path(f"/proc/{process.pid}/maps").read_bytes())
                 paths.update(re.findall(r"^\S+ .w.s \S+ \S+ \S+ +(.*)$", maps, re.MULTILINE))
         return self._ours(paths)
+
+    def _real(self, path: str) -> str:
+        """Where a path leads for the script, as a path of the worker's."""
+        real = os.path.realpath(path)
+        for _ in range(MAX_LINKS):
+            if self._tmpdir and within(real, TMPDIR) and not within(real, self._tmpdir):
+                real = os.path.realpath(real.replace(str(TMPDIR), str(self._tmpdir), 1))
+        return real
 
     def _ours(self, paths: set[str]) -> set[str]:
         real = map(os.path.realpath, (path for path in paths if within(path, self._scratch)))
@@ -175,7 +187,7 @@ class Scanner:
             elif stat.S_ISDIR(status.st_mode):
                 scan.folders[path] = status.st_ctime_ns
             elif stat.S_ISLNK(status.st_mode):
-                scan.links[path] = os.path.realpath(path)
+                scan.links[path] = self._real(path)
             elif within(path, self._places.output):
                 scan.left_out.append(path)
 
