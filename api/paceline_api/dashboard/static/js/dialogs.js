@@ -3,7 +3,7 @@
 import { ApiError } from "./api.js";
 import { h, patch } from "./dom.js";
 import { sentence } from "./format.js";
-import { button, notice } from "./widgets.js";
+import { button, notice, once } from "./widgets.js";
 
 export function toast(text, tone = "good") {
   const shown = h(`p.toast.${tone}`, text);
@@ -23,39 +23,45 @@ export function complain(error) {
 
 /**
  * A modal form. Confirming calls `act(formData, signal)`; if that fails the dialog stays open and says why.
- * Resolves, once it has closed, to whether it was done.
+ * Resolves, once it has closed, to whether it was done. What has been sent cannot be taken back, so it can be dismissed
+ * meanwhile only if `act` is `stoppable` by its signal. If Escape closes it even so, the outcome is still waited for.
  */
-export function ask({ title, body, confirm, dismiss = "Cancel", kind = "primary", act }) {
+export async function ask({ title, body, confirm, dismiss = "Cancel", kind = "primary", act, stoppable = false }) {
   const closed = new AbortController();
   const problem = h("div", { role: "alert" });
   const go = h(`button.button.${kind}`, confirm);
-  const actions = h("div.actions", dismiss && button(dismiss, () => dialog.close()), go);
+  const leave = button(dismiss, () => dialog.close());
+  const actions = h("div.actions", dismiss && leave, go);
   const form = h("form.stack", { onsubmit }, h("h2", { id: "dialog-title" }, title), body, problem, actions);
   const dialog = h("dialog.card", { "aria-labelledby": "dialog-title" }, form);
+  let done = false;
 
-  async function onsubmit(event) {
+  function onsubmit(event) {
     event.preventDefault();
-    if (go.ariaDisabled) return;
-    go.ariaDisabled = "true";
+    once(go, () => (done = attempt()));
+  }
+
+  async function attempt() {
+    leave.disabled = !stoppable;
     patch(problem);
     try {
       await act?.(new FormData(form), closed.signal);
-      dialog.close("done");
+      dialog.close();
+      return true;
     } catch (error) {
-      if (!closed.signal.aborted) patch(problem, notice("bad", explain(error)));
-      go.ariaDisabled = null;
+      if (dialog.open) patch(problem, notice("bad", explain(error)));
+      else complain(error);
+      leave.disabled = false;
+      return false;
     }
   }
 
   document.body.append(dialog);
   dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.onclose = () => {
-      closed.abort();
-      dialog.remove();
-      resolve(dialog.returnValue === "done");
-    };
-  });
+  await new Promise((resolve) => (dialog.onclose = resolve));
+  closed.abort();
+  dialog.remove();
+  return done;
 }
 
 /** For what cannot be undone. */

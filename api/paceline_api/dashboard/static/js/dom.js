@@ -1,6 +1,7 @@
 // Builds and updates elements. A string always becomes a text node, so nothing that a user wrote is parsed as HTML.
 
 const properties = new WeakMap();
+const OUTLIVE_A_PATCH = ["open", "aria-busy"];
 
 const isProperty = (name) => name.startsWith("on") || name === "checked";
 const isAttributes = (value) => value?.constructor === Object;
@@ -59,7 +60,7 @@ function update(old, node) {
     return old;
   }
   for (const name of old.getAttributeNames()) {
-    if (!node.hasAttribute(name) && name !== "open") old.removeAttribute(name);
+    if (!node.hasAttribute(name) && !OUTLIVE_A_PATCH.includes(name)) old.removeAttribute(name);
   }
   for (const { name, value } of node.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);

@@ -21,8 +21,28 @@ export const jobLink = (job) => h("a.name", { href: `#/jobs/${job.id}` }, job.na
 
 export const when = (stamp) => h("time", { datetime: stamp, title: moment(stamp) }, ago(stamp));
 
-export const button = (label, onclick, kind = "plain", more = {}) =>
-  h(`button.button.${kind}`, { type: "button", onclick, ...more }, label);
+/** Run `work`, unless `control` is still at the last. Until its promise settles, the control shows that it is busy. */
+export async function once(control, work) {
+  if (control.ariaBusy) return;
+  control.ariaBusy = "true";
+  try {
+    await work();
+  } finally {
+    control.ariaBusy = null;
+  }
+}
+
+// Quick work is over before the second click of a double click, which may even land on a dialog that the first opened.
+function dropSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button.button:not(.pager *)")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+addEventListener("click", dropSecondClick, { capture: true });
+
+/** `work` returns its promise, if it has one, and the button is busy for so long. */
+export const button = (label, work, kind = "plain", more = {}) =>
+  h(`button.button.${kind}`, { type: "button", onclick: (event) => once(event.currentTarget, work), ...more }, label);
 
 /** One of a few `[value, text]` choices. */
 export function segments(label, choices, chosen, choose) {

@@ -32,7 +32,7 @@ export function datasetsPage(root, { me, signal }) {
           : h("a.button.small", { href: `#/new?dataset=${dataset.id}` }, "Train on it")),
       mayChange(me, dataset) && [
         ui.button("Share", () => askToShare(dataset).then(() => void refresh(), complain), "small"),
-        ui.button("Delete", async () => (await askToDelete(dataset)) && refresh(), "small.danger"),
+        ui.button("Delete", () => askToDelete(dataset).then(() => void refresh()), "small.danger"),
       ],
     );
 
@@ -110,6 +110,7 @@ async function askToUpload(changed) {
   return ask({
     title: "Upload a dataset",
     confirm: "Upload",
+    stoppable: true,
     body: [
       ui.field(
         "Files",

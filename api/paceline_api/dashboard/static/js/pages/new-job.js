@@ -105,8 +105,12 @@ export async function newJobPage(root, { me, query, signal }) {
     edited();
   }
 
-  async function onsubmit(event) {
+  function onsubmit(event) {
     event.preventDefault();
+    ui.once(submit, startJob);
+  }
+
+  async function startJob() {
     const [text, sent] = [editor.value, key];
     try {
       const section = (await postSpec("specs/check", text)).spec.sweep ? "sweeps" : "jobs";
