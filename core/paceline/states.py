@@ -14,6 +14,7 @@ ErrorKind = Literal[
     "disk_limit",
     "process_limit",
     "retries_exhausted",
+    "dependency",
     "internal",
 ]
 

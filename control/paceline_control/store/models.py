@@ -23,6 +23,7 @@ class InputKind(StrEnum):
     BASE = "base"
     CHECKPOINT = "checkpoint"
     IMAGE = "image"
+    AFTER = "after"
 
 
 def new_id(prefix: str) -> str:
@@ -85,6 +86,8 @@ class Labelled(Numbered):
     project: Mapped[str | None]
     tags: Mapped[list[str]] = mapped_column(default=list)
     notify: Mapped[Json | None]
+    waits: Mapped[bool] = mapped_column(default=False)
+    """It has yet to be given what its parents make, and is not run until then."""
 
     @property
     def labels(self) -> Json:
@@ -179,6 +182,7 @@ class Job(Labelled):
         *(Index(None, "owner", *columns, "number") for columns in ((), *_JOB_FILTERS)),
         Index(None, "owner", "stored_bytes"),
         Index(None, "project", "number"),
+        Index(None, "state", "waits"),
         Index(None, "sweep", "state"),
         Index(None, "sweep", "number"),
         UniqueConstraint("idempotency_key", "owner"),
@@ -558,7 +562,7 @@ class CompiledStep(Base):
 
 
 class Input(Numbered):
-    """A dataset, or another job's checkpoint, that a job or a sweep reads."""
+    """A dataset or another job's checkpoint that a job or a sweep reads, or a job that it only comes after."""
 
     __tablename__ = "inputs"
 
@@ -573,7 +577,18 @@ class Input(Numbered):
     """It is needed after the job has ended, as a base model whose weights the job's checkpoints lack."""
     source_job_id: Mapped[str | None] = mapped_column(index=True)
     """The job that the checkpoint is of, or with whose checkpoint the base model came."""
+    source_sweep_id: Mapped[str | None] = mapped_column(index=True)
+    """The sweep that was named. Its winner becomes the source job."""
+    through_job_id: Mapped[str | None]
+    """For a base model, the job with whose checkpoint it came. Who may see that job may read it."""
+    awaited: Mapped[bool] = mapped_column(default=False, index=True)
+    """A queued job or sweep waits for the source to end."""
     checkpoint_id: Mapped[str | None]
+    """None until the checkpoint is pinned."""
+    path: Mapped[str | None]
+    """The file or folder that was asked for. The names of `files` are relative to it."""
+    inspection: Mapped[Json | None]
+    """As a dataset's, for data and for a model."""
     files: Mapped[Json] = mapped_column(default=dict)
     """Those of the checkpoint that the job needs. They are kept while this row is."""
     size: Mapped[int] = mapped_column(default=0)

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, StringConstraints, TypeAdapter, mod
 
 from paceline.spec.code import FactorySpec
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Fraction, Name, Section, Share, listed, optional, refuse
+from paceline.spec.parents import DataName
 
 DEFAULT_VALIDATION_FRACTION = 0.1
 ROLES = ("train", "validation", "test")
@@ -100,15 +101,19 @@ class SplitSpec(Section):
 class DataSpec(Section):
     shorthand = "train"
 
-    train: Name | None = Field(None, description="An uploaded dataset's name or id, or one such as builtin:digits.")
-    validation: Name | None = Field(None, description="A second dataset, scored after each epoch.")
+    train: DataName | None = Field(
+        None, description="An uploaded dataset's name or id, one such as builtin:digits, or another job's output."
+    )
+    validation: DataName | None = Field(None, description="A second dataset, scored after each epoch.")
     validation_fraction: Fraction | None = Field(
         None, description="Without `validation`, the share of `train` to hold out: 0.1, or 0 for none."
     )
     split: SplitSpec | None = optional(
         "Hold out whole groups, the latest rows, one fold, or rows at `random`. By default, a split that does not leak."
     )
-    test: Name | None = Field(None, description="A dataset that is scored once, at the end, with the best checkpoint.")
+    test: DataName | None = Field(
+        None, description="A dataset that is scored once, at the end, with the best checkpoint."
+    )
     target: Targets = Field(None, description="The column or array to predict, or a list of columns.")
     label_separator: Separator | None = optional("What stands between the labels of a multi-label target column.")
     features: Annotated[Names, Field(min_length=1)] | None = Field(
@@ -200,4 +205,4 @@ class DataSpec(Section):
 
     def datasets(self) -> dict[str, str]:
         """The datasets that the job reads, by the field that names each."""
-        return {role: name for role in ROLES if (name := getattr(self, role))}
+        return {role: str(name) for role in ROLES if (name := getattr(self, role))}

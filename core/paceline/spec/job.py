@@ -279,7 +279,8 @@ class JobSpec(WorkloadSpec, TrainingSpec, _Subject):
         shared = self.model_dump(
             include={*WorkloadSpec.model_fields, "warm_start"}, exclude={"resources": {"accelerator"}}
         )
-        return [shared, self.kind, self.uploads(), self.factories(), (base := self.base_model()) and base.repository]
+        repository = (base := self.base_model()) and base.repository
+        return [shared, self.kind, self.uploads(), self.parents(), self.factories(), repository]
 
     @property
     def reads_own_data(self) -> bool:

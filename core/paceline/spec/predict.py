@@ -1,6 +1,6 @@
 """The schema of a job that predicts with another job's checkpoint."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -9,6 +9,7 @@ from paceline.spec.data import Streaming
 from paceline.spec.decisions import Decisions
 from paceline.spec.fields import ANY_CASE, Count, Name, Section, listed, refuse
 from paceline.spec.job import JobSpec
+from paceline.spec.parents import DataName
 from paceline.spec.problems import SpecError
 from paceline.spec.resources import NO_DEVICE
 from paceline.spec.workload import SourceJob, WarmStartSpec, WorkloadSpec
@@ -19,9 +20,12 @@ class PredictionsSpec(WarmStartSpec):
     is_input = True
 
     job: Name = Field(description="The id of the job that trained the model.")
-    data: Name = Field(description="The dataset to predict for.")
+    data: DataName = Field(description="The dataset to predict for.")
     keep: Annotated[list[Name], BeforeValidator(listed)] = Field(
         [], max_length=1000, description="Columns to copy to the output."
+    )
+    format: Annotated[Literal["parquet", "csv"], ANY_CASE] = Field(
+        "parquet", exclude_if=lambda form: form == "parquet", description="Of the files that it writes."
     )
     max_new_tokens: Count | None = Field(None, description="For a language model. By default 256.")
     stream: Streaming = Field("auto", exclude_if=lambda way: way == "auto", description="As `data.stream`.")
@@ -56,7 +60,7 @@ class PredictSpec(WorkloadSpec, _Predictions):
         return "predict"
 
     def uploads(self) -> dict[str, str]:
-        return {"data": self.predict.data}
+        return {"data": str(self.predict.data)}
 
     def why_not_streamed(self) -> str | None:
         return None

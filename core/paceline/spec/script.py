@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,10 +15,10 @@ from pydantic import (
     model_validator,
 )
 
-from paceline.formats.checkpoint import FileName
 from paceline.spec.environment import OR_EMPTY, VariableName, Word, is_empty
-from paceline.spec.fields import Name, NonNegative, Section, refuse
+from paceline.spec.fields import ANY_CASE, Name, NonNegative, Section, optional, refuse
 from paceline.spec.image import IMAGE, ImageName, Reference, as_official
+from paceline.spec.parents import BEST, InnerPath, Parent, Use, name_or
 from paceline.spec.training.watches import BestSpec, Mode
 from paceline.spec.workload import GitSpec, JobChanges, ResumePoint, WorkloadSpec
 
@@ -80,15 +80,15 @@ def _input_name(name: str) -> str:
     return name
 
 
-def _tidy(path: Any) -> Any:
-    return path.removeprefix("./").rstrip("/") if isinstance(path, str) else path
-
-
 class InputSpec(Section):
     shorthand = "dataset"
 
-    dataset: Name
-    at: Annotated[FileName | None, BeforeValidator(_tidy)] = Field(
+    dataset: Name | None = optional("An uploaded or registered dataset.")
+    job: Name | None = optional("The id of a job, whose checkpoint it is.")
+    checkpoint: Name | None = optional("`best`, which is the default, `latest` or a checkpoint's id.")
+    path: InnerPath = optional("One file or folder of that checkpoint.")
+    format: Annotated[Literal["huggingface"] | None, ANY_CASE] = optional("Export it first, for `from_pretrained`.")
+    at: InnerPath = Field(
         None, exclude_if=is_empty, description="A path in the working folder at which it also appears."
     )
     copied: bool = Field(
@@ -103,20 +103,32 @@ class InputSpec(Section):
             refuse({("at",): "give this or `copy: false`, not both, as an address in S3 is no folder"})
         return self
 
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.job and self.dataset:
+            refuse({("job",): "give this or dataset, not both"})
+        if self.job and not self.copied:
+            refuse({("copy",): "can be false only for a dataset"})
+        if not self.job:
+            refuse({(name,): "needs `job`" for name in ("checkpoint", "path", "format") if getattr(self, name)})
+            refuse({} if self.dataset else {("dataset",): "is required, unless `job` is given"})
+        self.checkpoint = self.job and (self.checkpoint or BEST)
+        return self
 
-_NAME = TypeAdapter[str](Name, config=Section.model_config)
+    @property
+    def parent(self) -> Parent | None:
+        use: Use = "model" if self.format else "files"
+        return Parent(self.job, self.checkpoint or BEST, use, self.path) if self.job else None
 
-
-def _name_or_section(value: Any, _: ValidatorFunctionWrapHandler) -> str | InputSpec:
-    # By hand, as a union would report one error for each of its members.
-    return InputSpec.model_validate(value) if isinstance(value, dict | InputSpec) else _NAME.validate_python(value)
+    def __str__(self) -> str:
+        return str(self.parent or self.dataset)
 
 
 def _overlap(path: str, other: str) -> bool:
     return f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/")
 
 
-Input = Annotated[str | InputSpec, WrapValidator(_name_or_section)]
+Input = Annotated[str | InputSpec, name_or(InputSpec)]
 Command = Annotated[str | list[str], WrapValidator(_line_or_words)]
 Expression = Annotated[Word, Field(max_length=1000), AfterValidator(_has_a_value)]
 
@@ -137,11 +149,11 @@ class _Command(Section):
     code: Name | None = Field(None, description="The working folder.")
     git: GitSpec | None = Field(None, exclude_if=is_empty, description="Where the code came from.")
     inputs: Annotated[dict[Annotated[str, AfterValidator(_input_name)], Input], OR_EMPTY] = Field(
-        {}, max_length=100, description="Datasets. Each becomes a folder, named by PACELINE_INPUT_NAME."
+        {},
+        max_length=100,
+        description="Datasets or jobs. Each becomes a folder, named by PACELINE_INPUT_NAME.",
     )
-    output: Annotated[FileName | None, BeforeValidator(_tidy)] = Field(
-        None, description="A path in the working folder to use as the output folder."
-    )
+    output: InnerPath = Field(None, description="A path in the working folder to use as the output folder.")
     metrics: Annotated[dict[Name, Expression], BeforeValidator(_quick_to_compile), OR_EMPTY] = Field(
         {}, max_length=50, description="For each metric, a regular expression that finds it in the output."
     )
@@ -210,7 +222,11 @@ class ScriptSpec(WorkloadSpec, _Command):
         return self.inputs.get(role.partition(".")[2])
 
     def field_of(self, role: str) -> str:
-        return f"{role}.dataset" if isinstance(self._input(role), InputSpec) else role
+        return f"{role}.dataset" if isinstance(each := self._input(role), InputSpec) and each.dataset else role
+
+    def parents(self) -> dict[str, Parent]:
+        sections = {name: each for name, each in self.inputs.items() if isinstance(each, InputSpec)}
+        return super().parents() | {f"inputs.{name}": each.parent for name, each in sections.items() if each.parent}
 
     def set_upload(self, role: str, dataset: str) -> None:
         if isinstance(each := self._input(role), InputSpec):
@@ -237,9 +253,7 @@ class ScriptSpec(WorkloadSpec, _Command):
         return self.grace_seconds
 
     def uploads(self) -> dict[str, str]:
-        inputs = {
-            f"inputs.{name}": each if isinstance(each, str) else each.dataset for name, each in self.inputs.items()
-        }
+        inputs = {f"inputs.{name}": str(each) for name, each in self.inputs.items()}
         image = {IMAGE: self.image} if self.image and not Reference.parse(self.image) else {}
         return inputs | image | ({"code": self.code} if self.code else {})
 

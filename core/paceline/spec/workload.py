@@ -4,21 +4,22 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from paceline.errors import ConflictError
-from paceline.formats.checkpoint import MANIFEST, WEIGHTS
 from paceline.spec.decisions import Decisions
-from paceline.spec.environment import EnvironmentSpec
-from paceline.spec.fields import NOT_BOOLEAN, Count, Name, Positive, Section
+from paceline.spec.environment import EnvironmentSpec, is_empty
+from paceline.spec.fields import NOT_BOOLEAN, Count, Name, Positive, Section, listed
 from paceline.spec.labels import LabelsSpec
+from paceline.spec.parents import BEST, OutputSpec, Parent, Use
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.resources import Devices, Processes, ResourcesSpec, Size, shown_bytes
 from paceline.spec.training.memory import Footprint
-from paceline.spec.training.pretrained import PretrainedSpec
+from paceline.spec.training.pretrained import BASE_FIELD, PretrainedSpec
 
 Epochs = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False), NOT_BOOLEAN]
 TimeLimit = Annotated[Positive | None, Field(description="Seconds of training, over all attempts.")]
+MAX_AFTER = 1000
 
 
 class CheckpointSpec(Section):
@@ -30,14 +31,13 @@ class CheckpointSpec(Section):
 
 class WarmStartSpec(Section):
     shorthand = "job"
-    needed_files: ClassVar[tuple[str, ...]] = (WEIGHTS, MANIFEST)
-    field: ClassVar[str] = "warm_start"
+    field: ClassVar[Use] = "warm_start"
     """Where it stands in a spec."""
     is_input: ClassVar[bool] = False
     """Whether every attempt needs the checkpoint, with all of its files."""
 
     job: Name = Field(description="The id of the job whose weights this one begins with.")
-    checkpoint: Name = Field("best", description="`best`, `latest` or a checkpoint's id.")
+    checkpoint: Name = Field(BEST, description="`best`, `latest` or a checkpoint's id.")
 
 
 class GitSpec(Section):
@@ -89,6 +89,9 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
     checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
     time_limit_seconds: TimeLimit = None
     priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000), NOT_BOOLEAN] = 0
+    after: Annotated[list[Name], BeforeValidator(listed)] = Field(
+        [], max_length=MAX_AFTER, exclude_if=is_empty, description="The ids of jobs that must have succeeded first."
+    )
 
     @property
     def kind(self) -> str:
@@ -110,8 +113,38 @@ class WorkloadSpec(LabelsSpec, EnvironmentSpec):
         return self.unpacks_uploads or bool(self.factories())
 
     def uploads(self) -> dict[str, str]:
-        """The datasets that the worker fetches for the job, by their roles."""
+        """The datasets that the worker fetches for the job, by their roles. Some may be other jobs' outputs."""
         return {}
+
+    def named_datasets(self) -> dict[str, str]:
+        """Those of its `uploads` that are no job's output."""
+        parents = self.parents()
+        return {role: name for role, name in self.uploads().items() if self.field_of(role) not in parents}
+
+    def parents(self) -> dict[str, Parent]:
+        """The jobs that it names, by the fields that do so."""
+        found = {f"after.{number}": Parent(job, use="after") for number, job in enumerate(self.after)}
+        if start := self.starts_from():
+            found[start.field] = Parent(start.job, start.checkpoint, start.field)
+        sections = {field: self._at(field) for field in map(self.field_of, self.uploads())}
+        found |= {field: each.parent for field, each in sections.items() if isinstance(each, OutputSpec)}
+        if (network := self.base_model()) and network.parent:
+            found[BASE_FIELD] = network.parent
+        return found
+
+    def set_parent(self, field: str, parent: Parent) -> None:
+        """For one of `parents`, once its job or its checkpoint is known by its id."""
+        if parent.use == "after":
+            self.after[int(field.partition(".")[2])] = parent.job
+        elif field == BASE_FIELD and (network := self.base_model()):
+            network.pretrained = parent.job if parent.checkpoint == BEST else f"{parent.job}@{parent.checkpoint}"
+        else:
+            section = self._at(field)
+            section.job, section.checkpoint = parent.job, parent.checkpoint
+
+    def _at(self, field: str) -> Any:
+        keys = field.split(".")
+        return reduce(lambda node, key: node[key] if isinstance(node, dict) else getattr(node, key), keys, self)
 
     def why_not_streamed(self) -> str | None:
         """What keeps it from streaming its data, whatever the data's format."""

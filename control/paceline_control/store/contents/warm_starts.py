@@ -4,7 +4,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from paceline.errors import NotFoundError
-from paceline.formats.checkpoint import files_for
+from paceline.formats.checkpoint import MANIFEST, WEIGHTS, files_for
 from paceline.spec import SpecError
 from paceline.spec.training.pretrained import BASE_FIELD
 from paceline.spec.workload import SourceJob, WarmStartSpec
@@ -43,7 +43,10 @@ def pin(session: Session, spec: WarmStartSpec, owner: str) -> list[Input]:
         files, size, base = _from_its_job(session, spec, owner)
     source = {"source_job_id": spec.job, "checkpoint_id": spec.checkpoint, "files": files, "size": size}
     checkpoint = Input(owner=owner, field=spec.field, kind=InputKind.CHECKPOINT, **source)
-    return [checkpoint, *([inputs.row(owner, BASE_FIELD, base, source_job_id=spec.job)] if base else [])]
+    return [
+        checkpoint,
+        *([inputs.row(owner, BASE_FIELD, base, source_job_id=spec.job, through_job_id=spec.job)] if base else []),
+    ]
 
 
 def _from_its_job(session: Session, spec: WarmStartSpec, owner: str) -> tuple[Json, int, str | None]:
@@ -55,7 +58,7 @@ def _from_its_job(session: Session, spec: WarmStartSpec, owner: str) -> tuple[Js
     except NotFoundError as error:
         raise SpecError({f"{spec.field}.{field}": f"{error}{_BY_ID if field == 'job' else ''}"}) from None
     spec.checkpoint = found.id
-    needed = files_for(spec.needed_files, found.files)
+    needed = files_for((WEIGHTS, MANIFEST), found.files)
     if missing := [name for name in needed if name not in found.files]:
         raise SpecError({f"{spec.field}.checkpoint": f"has no {missing[0]} to start from"})
     files = found.files if spec.is_input else {name: found.files[name] for name in needed}

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from paceline.spec.data import DataSpec, Names
 from paceline.spec.fields import NOT_BOOLEAN, Fraction, Name, Positive, Section, refuse
+from paceline.spec.parents import Parent
 
 BASE = "base"
 """The role of a pretrained model's files among a job's datasets."""
@@ -26,9 +27,9 @@ def _reference(text: str) -> str:
             "is a folder, which `paceline run`, `submit` and the Python client upload. "
             "Over the API, upload its files as a dataset, and give that dataset's id"
         )
-    if not _HUB_ID.fullmatch(text):
+    if not (_HUB_ID.fullmatch(text) or Parent.parse(text)):
         raise ValueError(
-            "must be a model's id on the hub, as in google-bert/bert-base-uncased, ID@REVISION or ./folder"
+            "must be a model's id on the hub, as in google-bert/bert-base-uncased, ID@REVISION, ./folder or a job's id"
         )
     return text
 
@@ -62,7 +63,8 @@ class PretrainedSpec(Section):
 
     name: Literal["pretrained"] = "pretrained"
     pretrained: Annotated[Name, AfterValidator(_reference)] = Field(
-        description="A hub id, ID@REVISION, or the id of an uploaded folder.", examples=["distilbert/distilgpt2"]
+        description="A hub id, ID@REVISION, or an uploaded folder's or a job's id.",
+        examples=["distilbert/distilgpt2"],
     )
     lora: Annotated[LoraSpec | None, BeforeValidator(_switch_or_rank)] = None
     frozen: bool = Field(False, description="Train the head alone.")
@@ -77,6 +79,11 @@ class PretrainedSpec(Section):
     @property
     def is_uploaded(self) -> bool:
         return bool(_UPLOAD.fullmatch(self.pretrained))
+
+    @property
+    def parent(self) -> Parent | None:
+        """The job whose fine-tuned model it is, if any."""
+        return Parent.parse(self.pretrained, "model")
 
     @property
     def repository(self) -> str:
