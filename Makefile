@@ -37,8 +37,8 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 test: install
 	$(PYTEST) -m 'not slow'
 
-test-all: test
-	$(PYTEST) -m slow
+test-all: install
+	$(PYTEST)
 
 # The conformance suite with every step compiled, and the longest tests of compiling. It takes about 45 minutes on two cores.
 test-compiled: install
