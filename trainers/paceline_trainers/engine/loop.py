@@ -116,6 +116,10 @@ class Loop:
             if self.state.sharded or self._spec.shard_optimizer:  # the last thing that a rank did was to send to others
                 self._group.finish()
             self._writer.wait()
+        except Exception:  # the last report may be from many steps before
+            step = max(self._run.step, self._accumulator.reached)
+            self._reporter.progress(self._tracker.standing(self._epoch_of(step), step))
+            raise
         finally:
             self._writer.close()
             self._report_curves()  # also of a job that has diverged, whose user needs them most
@@ -173,7 +177,10 @@ class Loop:
     @property
     def _epoch(self) -> int:
         """The epoch of the last step taken, from 1."""
-        return max(1, math.ceil(self._run.step / self.state.steps_per_epoch))
+        return self._epoch_of(self._run.step)
+
+    def _epoch_of(self, step: int) -> int:
+        return max(1, math.ceil(step / self.state.steps_per_epoch))
 
     def _flags(self) -> tuple[bool, bool, bool]:
         """This rank's FLAGS, which each update's all-reduce shares. Only rank 0 reads the clock."""

@@ -45,6 +45,8 @@ class MetricAccumulator:
         """`rules` has each part's settings, by its name."""
         self.flags: set[str] = set()
         self.series = Series()
+        self.reached = 0
+        """The last step, from 1, whose results this attempt has seen."""
         self.prefixes = {part: "train/" if len(rules) == 1 else f"train/{part}/" for part in rules}
         self._rules = rules
         self._max_skips = max_skips
@@ -70,7 +72,7 @@ class MetricAccumulator:
         denominator = next(values)
         losses = [next(values) for _ in update.parts]
         metrics = [next(values) for _ in update.metrics]
-        step = update.step
+        step, self.reached = update.step, update.step + 1
         for part, loss, rates in zip(update.parts, losses, update.rates, strict=True):
             norm, sound, wanted = next(values), next(values), next(values)
             prefix = self.prefixes[part]

@@ -67,6 +67,10 @@ class ProgressTracker:
             epoch, run.step, run.total_steps, round(speed, 1), round(left, 1), self._phases(), self._memory(), reading
         )
 
+    def standing(self, epoch: int, step: int) -> Progress:
+        """The figures of a job that goes no further."""
+        return Progress(epoch, step, self._run.total_steps, seconds=self._phases(), peak_memory_bytes=self._memory())
+
     def _phases(self) -> dict[str, float]:
         timed = self._stopwatch.seconds
         return {
