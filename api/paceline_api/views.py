@@ -3,13 +3,14 @@
 from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 from pydantic.json_schema import SkipJsonSchema
 
 from paceline.formats.architecture import Architecture
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.inspection import Inspection
 from paceline.spec.decisions import Decisions
+from paceline.spec.training.watches import Mode, infer_mode
 from paceline.states import ErrorKind, Outcome, State
 from paceline_control.store.accounts.quotas import Usage
 from paceline_control.store.accounts.users import ADMIN
@@ -64,6 +65,11 @@ class ErrorView(BaseModel):
     message: str
 
 
+class WarningView(BaseModel):
+    kind: str
+    message: str
+
+
 class LabelledView(View):
     id: str
     name: str
@@ -95,9 +101,17 @@ class JobView(LabelledView):
     packages: list[str] = Field(description="The versions that the spec's `packages` were resolved to.")
     image_digest: str | None = Field(description="What the spec's `image` was at the first attempt, and is at each.")
     error: ErrorView | None
+    warnings: list[WarningView] = Field(description="What its owner should know, even if it succeeds. The latest 20.")
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+
+    @computed_field(description="Whether less or more is better, for each metric whose name or `best` tells it.")  # type: ignore[prop-decorator]
+    @property
+    def modes(self) -> dict[str, Mode]:
+        best = self.spec.get("best")
+        given = {best["metric"]: best["mode"]} if isinstance(best, dict) else {}
+        return {name: mode for name in self.metrics if (mode := given.get(name) or infer_mode(name))}
 
 
 class MetricsView(View):

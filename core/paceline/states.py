@@ -18,6 +18,20 @@ ErrorKind = Literal[
     "internal",
 ]
 
+VERDICTS = frozenset({"no_better_than_baseline", "nothing_stored"})
+"""The kinds of warnings that are about a job's result, and so lapse when it is resumed."""
+WARNINGS = VERDICTS | {
+    "warning",
+    "checkpoint_damaged",
+    "collapse",
+    "episode_restarted",
+    "gpu_idle",
+    "message_lost",
+    "platform_changed",
+    "restarted",
+}
+"""The kinds of events that its owner must not miss, even if the job succeeds."""
+
 
 class State(StrEnum):
     QUEUED = "queued"

@@ -1,11 +1,7 @@
 """The hours of jobs that ran before there was a table for them."""
 
-from alembic import command
-from sqlalchemy import JSON, MetaData
-
 from paceline_control.store.accounts import usage
-from paceline_control.store.database import Database
-from paceline_migrations import configure, upgrade
+from tests.migrations.rows import upgraded
 
 GPU, CPU = "NVIDIA H100 with torch 2.13.0", "AMD EPYC (AVX2) with torch 2.13.0"
 JOB = {"owner": "admin", "state": "paused", "spec": {"trainer": {}}}
@@ -28,15 +24,7 @@ ROWS = [
 
 
 def test_the_attempts_of_the_last_release_count_for_as_long_as_they_held_devices(database_url):
-    database = Database(database_url)
-    with database.write() as session:
-        command.upgrade(configure(session.connection()), "0007")
-        (old := MetaData()).reflect(session.connection())
-        for table, row in ROWS:
-            needed = [each for each in old.tables[table].c if not (each.nullable or each.primary_key)]
-            blank = {each.name: {} if isinstance(each.type, JSON) else each.type.python_type() for each in needed}
-            session.execute(old.tables[table].insert().values(blank | row))
-    upgrade(database)
+    database = upgraded(database_url, "0007", ROWS)
     assert usage.totals(database, "admin", ["project", "device"], None, None) == [
         {"project": "vision", "device": "NVIDIA H100", "device_seconds": 4 * 100 + 2 * 30, "jobs": 1},
         {"project": None, "device": "cpu", "device_seconds": 3 * 7, "jobs": 1},

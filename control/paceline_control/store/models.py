@@ -238,6 +238,8 @@ class Job(Labelled):
     """The versions that its `packages` were resolved to, which every later attempt gets."""
     image_digest: Mapped[str | None]
     """Likewise, what its `image` was found to be."""
+    warnings: Mapped[list[Json]] = mapped_column(default=list)
+    """The `kind` and the `message` of each that still holds, so that no list of jobs has to read their events."""
     error: Mapped[Json | None]
     revision: Mapped[int] = mapped_column(default=0)
     """Grows with each change to the job or to its history, so that its followers need watch nothing else."""

@@ -1,6 +1,7 @@
 """The sections that watch a metric from epoch to epoch."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -26,6 +27,7 @@ _MODIFIERS = {"neg", "negative", "minus", "inverse", "std", "var", "variance", "
 """Words that can turn a known metric into something else, as in `neg_log_loss` and `reward_std`."""
 
 
+@lru_cache(maxsize=4096)  # it runs for each metric of each job in a list
 def infer_mode(metric: str) -> Mode | None:
     """The direction that the words of a metric's name imply, or None if they leave it in doubt."""
     words = [word for piece in re.findall(r"[A-Za-z0-9]+", metric) for word in _words_of(piece)]
