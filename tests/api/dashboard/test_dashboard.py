@@ -223,7 +223,9 @@ def test_a_chart_is_rescaled_smoothed_and_zoomed_and_hides_a_line(tab, page, cli
     await_new_drawing()
     page.get_by_label("Smoothing").fill("10")  # a weight of 0.9
     losses = [each["values"]["val/loss"] for each in client.metrics(job["id"])]
-    assert val_in_legend(page) == pytest.approx(np.average(losses, weights=0.9 ** -np.arange(6)), rel=1e-3)
+    assert val_in_legend(page) == pytest.approx(losses[-1], rel=1e-3)
+    smoothed = float(loss.locator(".legend small").last.inner_text().removeprefix("smoothed "))
+    assert smoothed == pytest.approx(np.average(losses, weights=0.9 ** -np.arange(6)), rel=1e-3)
     await_new_drawing()
     plot = loss.locator(".u-over")
     plot.drag_to(plot, source_position={"x": 40, "y": 40}, target_position={"x": 200, "y": 40})

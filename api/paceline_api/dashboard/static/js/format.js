@@ -10,6 +10,9 @@ export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export const shellWord = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
+/** A spec's `command`, as one would type it. */
+export const shellLine = (command) => (Array.isArray(command) ? command.map(shellWord).join(" ") : command);
+
 export function number(value, digits = 4) {
   if (value == null) return NONE;
   const size = Math.abs(value);

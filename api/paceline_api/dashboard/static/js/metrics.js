@@ -1,5 +1,7 @@
 // Which metrics matter most, and which belong in one chart.
 
+import { h } from "./dom.js";
+
 const SCORES = [
   "accuracy",
   "probe_accuracy",
@@ -10,7 +12,11 @@ const SCORES = [
   "loss",
   "sample_distance",
 ];
-const HOUSEKEEPING = /(^|\/)(lr|skipped|rested|beta|epsilon|episodes|environment_steps|baseline_weight)$|grad_norm$/;
+const HOUSEKEEPING =
+  /(^|\/)(lr|learning_rate|epoch|step|skipped|rested|beta|epsilon|episodes|environment_steps|baseline_weight)$|grad_norm$/;
+// As scripts name them: `eval_loss`, `Accuracy/val`, `train-loss`.
+const VALIDATION = /(^|[^a-z])(val|valid|validation|eval|dev)([^a-z]|$)/i;
+const TRAINING = /(^|[^a-z])train(ing)?([^a-z]|$)/i;
 
 export const SPLITS = ["train", "val", "test", "val_batch"];
 
@@ -23,7 +29,8 @@ export function parts(name) {
 function rank(name) {
   const { split, quantity } = parts(name);
   if (HOUSEKEEPING.test(name)) return 1000;
-  return (SCORES.includes(quantity) ? SCORES.indexOf(quantity) : 50) + (split === "val" ? 0 : 100);
+  const place = SCORES.indexOf(quantity.replace(VALIDATION, "").toLowerCase());
+  return (place < 0 ? 50 : place) + ((split ? split === "val" : VALIDATION.test(name)) ? 0 : 100);
 }
 
 /** The scores on validation data first, and rates and norms last. */
@@ -32,7 +39,14 @@ export const byImportance = (names) => [...names].sort((a, b) => rank(a) - rank(
 /** Whether the job counts epochs. One that does not has only steps. */
 export const hasEpochs = (job) => job.spec.epochs != null;
 
-const watched = (job) => job.spec.best?.metric ?? (job.kind === "script" ? "val/loss" : undefined);
+/** Epochs are numbered from 1, so the last of 6.5 is the seventh, and yet it ends at 6.5. */
+export const trueEpoch = ({ spec }, epoch) => (epoch > spec.epochs ? spec.epochs : epoch);
+
+export const atTrueEpochs = (job, rows) =>
+  job.spec.epochs % 1 ? rows.map((row) => ({ ...row, epoch: trueEpoch(job, row.epoch) })) : rows;
+
+/** The metric that picks its best checkpoint, if the spec names it. */
+export const watched = (job) => job.spec.best?.metric ?? (job.kind === "script" ? "val/loss" : undefined);
 
 /** A script's best checkpoint is only its latest, unless it has a value of the metric that ranks them. */
 export const hasBest = (job) =>
@@ -46,6 +60,38 @@ export function results(job) {
 
 /** The name of the one metric that says best how a job is doing. */
 export function headline(job) {
-  const [chosen, values] = [watched(job), results(job)];
-  return Object.hasOwn(values, chosen) ? chosen : byImportance(Object.keys(values))[0];
+  const names = Object.keys({ ...job.metrics, ...job.best_metrics }).filter((name) => !HOUSEKEEPING.test(name));
+  // What a trainer picks its checkpoints by, such as a Brier score, may be nothing that its user would go by.
+  if (!job.decided.best && names.includes(watched(job))) return watched(job);
+  const directed = names.filter((name) => modeOf(job, name));
+  return byImportance(directed.length ? directed : names)[0];
+}
+
+/** `min` or `max`, where the spec or the metric's name tells which is better. */
+export const modeOf = (job, name) => (Object.hasOwn(job.modes, name) ? job.modes[name] : null);
+
+const ARROWS = { min: ["↓", "Lower is better"], max: ["↑", "Higher is better"] };
+
+/** To follow a metric's name. */
+export const direction = (mode) => mode && h("span.direction", { title: ARROWS[mode][1] }, `\u00a0${ARROWS[mode][0]}`);
+
+/** Whether it scores the model, and not the training. */
+export function isScore(job, name) {
+  const { split } = parts(name);
+  if (split) return ["val", "test"].includes(split);
+  return Boolean(modeOf(job, name)) && !TRAINING.test(name);
+}
+
+/**
+ * `{value, isBest, step}`. A trainer's best is that of its best checkpoint. A script may not have saved its best model,
+ * so its best is read from its `rows` of metrics. With no best, the value is the latest.
+ */
+export function bestOf(job, rows, name) {
+  const sign = !hasEpochs(job) && { min: -1, max: 1 }[modeOf(job, name)];
+  let best = null;
+  for (const { step, values } of sign ? rows : []) {
+    const value = values[name];
+    if (value != null && (!best || sign * (value - best.value) > 0)) best = { value, step, isBest: true };
+  }
+  return best ?? (hasEpochs(job) ? { value: results(job)[name], isBest: hasBest(job) } : { value: job.metrics[name] });
 }

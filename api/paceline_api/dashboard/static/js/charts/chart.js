@@ -13,8 +13,13 @@ export const MAX_SERIES = 8;
 
 const HEIGHT = 210;
 const FEW_POINTS = 24;
+const FAINT = 0.3;
+const PRESSES = ["mousedown", "mouseup", "dblclick"];
 
 const isNumber = (value) => value != null;
+
+/** Those on the page. All that count the same unit share one cursor and one zoom. */
+const charts = new Set();
 
 export class Chart {
   #canvas = h("div.plot", { tabindex: 0, role: "img", onkeydown: (event) => this.#key(event) });
@@ -33,22 +38,24 @@ export class Chart {
     this.element = h("figure.card.chart", h("figcaption", h("h2", title), this.#position), this.#canvas, this.#legend);
     this.#canvas.onblur = () => this.#plot.setCursor({ left: -10, top: -10 }, true, true);
     this.#resizing.observe(this.#canvas);
+    charts.add(this);
   }
 
   /**
    * `lines` are `{key, label, colour, values}`, with a value for each of `xs`: null for a gap, undefined to draw across.
+   * A line that also has `smoothed` is drawn by those, over a faint one of its values.
    * `marks` are `{x, label}`. `unit` names what x counts.
    */
   show(view) {
     const { xs, lines, unit } = (this.#view = view);
     const log = view.log && lines.every((line) => line.values.every((value) => !isNumber(value) || value > 0));
-    const shape = JSON.stringify([unit, log, colour("text"), lines.map((line) => line.key)]);
-    const data = [xs, ...lines.map((line) => line.values)];
+    const shape = JSON.stringify([unit, log, colour("text"), lines.map((line) => [line.key, !line.smoothed])]);
+    const data = [xs, ...this.#strokes().map((stroke) => stroke.values)];
     if (shape === this.#shape) {
       this.#plot.setData(data);
     } else {
       this.#plot?.destroy();
-      const zoom = addressQuery().getAll(`${unit}s.${this.title}`).map(Number);
+      const zoom = addressQuery().getAll(`${unit}s`).map(Number);
       [this.#shape, this.#zoom] = [shape, zoom[0] < zoom[1] ? zoom : null];
       this.#plot = new uPlot(this.#options(log), data, this.#canvas);
     }
@@ -58,6 +65,7 @@ export class Chart {
   }
 
   destroy() {
+    charts.delete(this);
     this.#resizing.disconnect();
     this.#plot?.destroy();
     this.#plot = null;
@@ -73,11 +81,18 @@ export class Chart {
     if (width && this.#plot && width !== this.#plot.width) this.#plot.setSize(this.#size());
   }
 
+  #strokes() {
+    const { lines } = this.#view;
+    const behind = lines.filter((line) => line.smoothed).map((line) => ({ ...line, faint: true }));
+    return [...behind, ...lines.map((line) => ({ ...line, values: line.smoothed ?? line.values }))];
+  }
+
   #options(log) {
     const ink = { text: colour("muted"), grid: colour("line") };
-    const series = this.#view.lines.map((line) => ({
+    const series = this.#strokes().map((line) => ({
       stroke: colour(`series-${line.colour}`),
-      width: 1.75,
+      width: line.faint ? 1 : 1.75,
+      alpha: line.faint ? FAINT : 1,
       show: !this.#hidden.has(line.key),
       points: { show: showsPoints, size: 5, fill: colour(`series-${line.colour}`) },
     }));
@@ -88,7 +103,7 @@ export class Chart {
       legend: { show: false },
       cursor: {
         y: false,
-        sync: { key: this.#view.unit },
+        sync: { key: this.#view.unit, filters: { pub: (type) => !PRESSES.includes(type) } },
         drag: { setScale: false, dist: 8 },
         bind: { dblclick: unzoom },
       },
@@ -119,11 +134,14 @@ export class Chart {
   }
 
   #zoomTo(range) {
-    this.#zoom = range;
-    remember({ [`${this.#view.unit}s.${this.title}`]: range?.map((end) => end.toPrecision(9)) });
-    const [min, max] = range ?? this.#extent();
-    this.#plot.setScale("x", { min, max });
-    this.#readOut();
+    const { unit } = this.#view;
+    remember({ [`${unit}s`]: range?.map((end) => end.toPrecision(12)) });
+    for (const chart of [...charts].filter((each) => each.#view?.unit === unit)) {
+      chart.#zoom = range;
+      const [min, max] = range ?? chart.#extent();
+      chart.#plot.setScale("x", { min, max });
+      chart.#readOut();
+    }
   }
 
   #readOut() {
@@ -131,24 +149,22 @@ export class Chart {
     const at = this.#plot?.cursor.idx ?? xs.length - 1;
     const reset = h("button.link", { type: "button", onclick: () => this.#zoomTo(null) }, "Reset zoom");
     patch(this.#position, this.#zoom && reset, `${unit} ${count(xs[at] ?? xs.at(-1))}`);
-    const entry = ({ key, label, colour: index, values }, place) => {
+    const entry = ({ key, label, colour: index, values, smoothed }) => {
       const own = this.#plot?.cursor.idx ?? values.findLastIndex(isNumber);
       const older = own !== at && own >= 0 && h("small", `at ${unit} ${count(xs[own])}`);
-      const pressed = {
-        type: "button",
-        "aria-pressed": !this.#hidden.has(key),
-        onclick: () => this.#toggle(key, place),
-      };
-      return h("button", pressed, h(`i.swatch.series-${index}`), h("span", label), h("b", number(values[own])), older);
+      const mean = isNumber(smoothed?.[own]) && h("small", `smoothed ${number(smoothed[own])}`);
+      const pressed = { type: "button", "aria-pressed": !this.#hidden.has(key), onclick: () => this.#toggle(key) };
+      const name = [h(`i.swatch.series-${index}`), h("span", label)];
+      return h("button", pressed, name, h("b", number(values[own])), older, mean);
     };
     patch(this.#legend, lines.map(entry));
   }
 
-  #toggle(key, place) {
+  #toggle(key) {
     const show = this.#hidden.delete(key);
     if (!show) this.#hidden.add(key);
     remember({ [`hide.${this.title}`]: [...this.#hidden] });
-    this.#plot.setSeries(place + 1, { show });
+    this.#strokes().forEach((each, at) => each.key === key && this.#plot.setSeries(at + 1, { show }));
     this.#readOut();
   }
 

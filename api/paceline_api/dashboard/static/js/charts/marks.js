@@ -15,20 +15,24 @@ const LABELS = {
 /**
  * `{step, label}` for each break in training, named by its first event. It stands at the step from which training went
  * on, as a lost attempt is known only by its last report, which may be from before or after its last checkpoint.
+ * Those from which it began again at step 0 share one mark, and a break before its first start has none.
  */
 export function interruptions(events) {
   const marks = [];
-  let open = null;
+  let [open, hasStarted] = [null, false];
   for (const { kind, step, message } of events) {
-    if (!open && Object.hasOwn(LABELS, kind)) marks.push((open = { step, label: LABELS[kind] }));
+    if (hasStarted && !open && Object.hasOwn(LABELS, kind)) marks.push((open = { step, label: LABELS[kind] }));
     if (open && kind === "resized") open.label += `, ranks: ${message.match(/\d+/)[0]}`;
-    if (kind === "restarted" && marks.length) marks.at(-1).label = "restarted";
-    if (open && kind === "started") {
-      open.step = step;
-      open = null;
+    if (kind === "restarted" && marks.length) Object.assign(marks.at(-1), { step, label: "restarted" });
+    if (kind === "started") {
+      if (open) Object.assign(open, { step, restarts: !step });
+      [open, hasStarted] = [null, true];
     }
   }
-  return marks.filter((mark) => mark.step).sort((a, b) => a.step - b.step);
+  const restarts = marks.filter((mark) => mark.restarts).length;
+  const first = { step: 0, label: restarts > 1 ? `restarted ${restarts} times` : "restarted" };
+  const later = marks.filter((mark) => !mark.restarts && (mark.step || mark.label === "restarted"));
+  return [...(restarts ? [first] : []), ...later].sort((a, b) => a.step - b.step);
 }
 
 export function drawMarks(plot, marks, ink, font) {
@@ -52,7 +56,7 @@ export function drawMarks(plot, marks, ink, font) {
     ctx.lineTo(at, bbox.top + bbox.height);
     ctx.stroke();
     const { width } = ctx.measureText(label);
-    const left = Math.min(at - width / 2, ctx.canvas.width - width);
+    const left = Math.max(0, Math.min(at - width / 2, ctx.canvas.width - width));
     if (left < labelledTo + 6 * pixel) continue;
     ctx.fillText(label, left, bbox.top - 2 * pixel);
     labelledTo = left + width;

@@ -21,11 +21,9 @@ function smooth(values, weight) {
 
 /** Each line has `rows` and the name of a `metric` in them. The lines come back with `values` at common `xs`. */
 export function aligned(lines, unit, smoothing) {
-  const tables = lines.map(({ rows, metric }) => {
-    const values = rows.map((row) => row.values[metric]);
-    return [rows.map((row) => row[unit]), smoothing ? smooth(values, smoothing) : values];
-  });
+  const tables = lines.map(({ rows, metric }) => [rows.map((row) => row[unit]), rows.map((row) => row.values[metric])]);
   const shared = lines.every((line) => line.rows === lines[0].rows);
   const [xs, ...columns] = shared ? [tables[0][0], ...tables.map(([, values]) => values)] : uPlot.join(tables);
-  return { xs, lines: lines.map((line, at) => ({ ...line, values: columns[at] })) };
+  const filled = (line, values) => ({ ...line, values, smoothed: smoothing ? smooth(values, smoothing) : null });
+  return { xs, lines: lines.map((line, at) => filled(line, columns[at])) };
 }

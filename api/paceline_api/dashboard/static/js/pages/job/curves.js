@@ -3,7 +3,7 @@ import { Board } from "../../charts/board.js";
 import { interruptions } from "../../charts/marks.js";
 import { metricNames } from "../../charts/series.js";
 import { complain } from "../../dialogs.js";
-import { SPLITS, byImportance, hasEpochs, parts } from "../../metrics.js";
+import { SPLITS, atTrueEpochs, byImportance, hasEpochs, parts } from "../../metrics.js";
 import { LIVE, button } from "../../widgets.js";
 import { reloader } from "./reload.js";
 
@@ -20,7 +20,8 @@ export function curvesTab(panel, feed, signal) {
     unit: () => (hasEpochs(feed.job) && feed.metrics.length > 1 ? "epoch" : "step"),
     byStepOnly: () => !hasEpochs(feed.job),
     unitChanged: () => reload(),
-    panels: (unit) => panels(unit === "step" && hasEpochs(feed.job) ? steps : feed.metrics),
+    panels: (unit) =>
+      panels(unit === "step" && hasEpochs(feed.job) ? steps : atTrueEpochs(feed.job, feed.metrics)),
     marks: (unit) =>
       interruptions(feed.events).map(({ step, label }) => ({
         label,

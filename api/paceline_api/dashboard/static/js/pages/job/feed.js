@@ -89,7 +89,8 @@ export class Feed {
       const unit = hasEpochs(this.job) ? "epoch" : "step";
       const place = this.metrics.findLastIndex((row) => row[unit] < data[unit]) + 1;
       this.metrics.splice(place, Number(this.metrics[place]?.[unit] === data[unit]), data);
-      this.job.metrics = data.values;
+      // A script may report each of its metrics at other steps.
+      this.job.metrics = unit === "epoch" ? data.values : { ...this.job.metrics, ...data.values };
     }
   }
 }
