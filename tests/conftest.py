@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if needs_a_server_or_a_browser(item):
             item.add_marker(pytest.mark.slow)
-        shared = [name for name in ("cluster", "service") if name in item.fixturenames]
+        shared = [name for name in ("cluster", "service", "far") if name in item.fixturenames]
         shared += ["dashboard"] if item.path.parent.name == "dashboard" else []
         if item.path.stem != "test_conformance":
             item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
