@@ -10,6 +10,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from paceline.errors import PacelineError
 from paceline.formats.limits import Limits
+from paceline.sizes import Bytes
 from paceline.spec.fields import ANY_CASE
 
 MEMORY_BROKER = "memory://"
@@ -62,7 +63,7 @@ class Settings(BaseSettings, Limits):
     cgroups: bool = True
     """Whether a worker makes cgroups for its jobs, if it may."""
     secret_key: SecretStr | None = None
-    max_output_bytes: ByteSize = ByteSize(200 << 30)
+    max_output_bytes: Bytes = ByteSize(200 << 30)
     """Of a script's output folder, on each worker."""
     rank_env: Words = []
     """Further variables that ranks may see, by name or pattern."""
@@ -81,11 +82,11 @@ class Settings(BaseSettings, Limits):
     """Streams and long polls that one user may hold open on one API."""
     log_format: Literal["auto", "json", "text"] = "auto"
     """`auto` is text on a terminal, and JSON elsewhere."""
-    max_upload_bytes: ByteSize = ByteSize(100 << 30)
+    max_upload_bytes: Bytes = ByteSize(100 << 30)
     transfer_seconds: float = Field(60, ge=1, le=86_400)
     """How long a request's body may stall, and how long a checkpoint is kept after a download of it."""
-    cache_bytes: ByteSize = ByteSize(50 << 30)
-    stream_cache_bytes: ByteSize = ByteSize(10 << 30)
+    cache_bytes: Bytes = ByteSize(50 << 30)
+    stream_cache_bytes: Bytes = ByteSize(10 << 30)
     """The most that a job keeps of streamed data, on each worker."""
 
     @field_validator("home")
@@ -98,7 +99,8 @@ class Settings(BaseSettings, Limits):
         try:
             return cls(home=home) if home else cls()
         except ValidationError as error:
-            lines = [f"PACELINE_{str(each['loc'][0]).upper()}: {each['msg']}" for each in error.errors()]
+            faults = [(str(each["loc"][0]), each["msg"].removeprefix("Value error, ")) for each in error.errors()]
+            lines = [f"PACELINE_{name.upper()}: {message}" for name, message in faults]
             raise PacelineError("\n".join(lines)) from None
 
     def for_workers(self) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ByteSize, Field
 
+from paceline.sizes import Bytes
+
 AUTO_STREAM_BYTES = 2 * 10**9
 """`stream: auto` streams a larger dataset."""
 SCORED_STREAM_BYTES = 250 * 10**6
@@ -15,7 +17,7 @@ def image_sample_bytes(dataset_bytes: int) -> int:
 
 
 class Limits(BaseModel):
-    max_expanded_bytes: ByteSize = ByteSize(500 << 30)
+    max_expanded_bytes: Bytes = ByteSize(500 << 30)
     """What a zip or a gzipped table holds, unpacked."""
     max_files: int = Field(2_000_000, ge=1)
     """Entries in a zip, or files in a registered dataset."""

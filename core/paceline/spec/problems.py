@@ -105,8 +105,18 @@ def _explain(root: type[BaseModel], error: ErrorDetails) -> tuple[str, str]:
             message = f"{'' if path else 'the spec '}must be a mapping of keys to values"
         case "string_pattern_mismatch":
             message = "must be one line, with no control characters"
-        case "float_parsing" | "int_parsing" if "," in str(error["input"]):
+        case "int_parsing" if "," in str(error["input"]):
+            message = "must be a whole number, written with no commas"
+        case "float_parsing" if "," in str(error["input"]):
             message = "must be a number, written with a decimal point and no commas"
+        case "float_parsing":
+            message = "must be a number"
+        case "int_parsing" | "int_from_float":
+            message = "must be a whole number"
+        case "string_too_short" if context["min_length"] == 1:
+            message = "must not be blank"
+        case "string_too_long":
+            message = f"must have at most {context['max_length']:,} characters"
         case _:
             message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
     return ".".join(path), message

@@ -2,22 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ByteSize,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, model_validator
 
 from paceline.errors import PacelineError
+from paceline.sizes import Bytes
 from paceline.spec.environment import OR_EMPTY, is_empty
 from paceline.spec.fields import ANY_CASE, NOT_BOOLEAN, Count, Name, Section, listed, optional, refuse
 
@@ -29,13 +19,11 @@ def shown_bytes(count: int) -> str:
     return ByteSize(count).human_readable(decimal=True, separator=" ").replace(".0 ", " ")
 
 
-def _size(value: Any, parse: ValidatorFunctionWrapHandler) -> int:
-    """Kubernetes writes 64Gi. A small number is likelier to lack its unit than to mean bytes."""
-    with suppress(ValidationError):
-        size = parse(re.sub(r"(?i)i\s*$", "iB", value) if isinstance(value, str) else value)
-        if 10**6 <= size <= 2**62:
-            return int(size)
-    raise ValueError("must be a size of 1MB or more, with its unit, such as 64GB or 64GiB")
+def _large(size: int) -> int:
+    """A small number is likelier to lack its unit than to mean bytes."""
+    if not 10**6 <= size <= 2**62:
+        raise ValueError("must be a size of 1MB or more, with its unit, such as 64GB or 64GiB")
+    return int(size)
 
 
 def _label_name(name: str) -> str:
@@ -56,7 +44,7 @@ def _as_words(value: Any) -> Any:
 
 Devices = Annotated[int, Field(ge=1, le=4096), NOT_BOOLEAN]
 Processes = Annotated[int, Field(ge=16, le=1 << 22), NOT_BOOLEAN]
-Size = Annotated[ByteSize, WrapValidator(_size)]
+Size = Annotated[Bytes, AfterValidator(_large)]
 LabelName = Annotated[str, ANY_CASE, AfterValidator(_label_name)]
 Labels = Annotated[dict[LabelName, Name], Field(max_length=MAX_LABELS)]
 AnyOf = Annotated[list[Name], Field(min_length=1, max_length=50), BeforeValidator(_as_words)]

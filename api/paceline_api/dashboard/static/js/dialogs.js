@@ -21,6 +21,16 @@ export function complain(error) {
   if (error.name !== "AbortError") toast(explain(error), "bad");
 }
 
+/** With the form's own labels for the fields that were refused. */
+function explainIn(form, error) {
+  function line({ field, message }) {
+    const control = [...form.elements].find(({ name }) => name && field.split(".").includes(name));
+    const label = control?.labels[0]?.querySelector("span")?.textContent ?? field;
+    return label ? `${label}: ${message}` : sentence(message);
+  }
+  return error.fields?.length ? error.fields.map(line).join("\n") : explain(error);
+}
+
 /**
  * A modal form. Confirming calls `act(formData, signal)`; if that fails the dialog stays open and says why.
  * Resolves, once it has closed, to whether it was done. What has been sent cannot be taken back, so it can be dismissed
@@ -49,7 +59,7 @@ export async function ask({ title, body, confirm, dismiss = "Cancel", kind = "pr
       dialog.close();
       return true;
     } catch (error) {
-      if (dialog.open) patch(problem, notice("bad", explain(error)));
+      if (dialog.open) patch(problem, notice("bad", explainIn(form, error)));
       else complain(error);
       leave.disabled = false;
       return false;

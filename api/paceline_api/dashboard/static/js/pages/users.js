@@ -50,10 +50,8 @@ const shownLimit = (limits, key) => (limits[key] == null ? "" : (key === "stored
 function limitFields(limits) {
   const unset = (key) => (key === "priority" ? "0" : "No limit");
   const input = (key) => h("input", { name: key, value: shownLimit(limits, key), placeholder: unset(key) });
-  return h(
-    "div.fields",
-    Object.entries(LIMITS).map(([key, label]) => ui.field(label, input(key))),
-  );
+  const fields = Object.entries(LIMITS).map(([key, label]) => ui.field(label, input(key)));
+  return [h("div.fields", fields), h("small", "Storage takes a size such as 50 GB. An empty field is no limit.")];
 }
 
 /** Only those that were edited, as a size is shown rounded. */
@@ -78,7 +76,7 @@ function askForLimits({ name, limits }) {
   return ask({
     title: `The limits of ${name}`,
     confirm: "Save",
-    body: [limitFields(limits), h("small", "Storage takes a size such as 50 GB. Empty a field to remove its limit.")],
+    body: limitFields(limits),
     act: (form) => send("PATCH", route("users", name), { limits: changedLimits(form, limits) }),
   });
 }
