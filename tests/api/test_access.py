@@ -38,7 +38,7 @@ ROUTES = {
         *("get /v1/users", "post /v1/users", "get /v1/users/{user}", "patch /v1/users/{user}"),
         *("post /v1/users/{user}/token", "post /v1/workers/{worker}/drain", "post /v1/workers/{worker}/undrain"),
         *("put /v1/channels/{channel}", "delete /v1/channels/{channel}", "post /v1/channels/{channel}/test"),
-        *("put /v1/backups/{backup}", "get /v1/worker-tokens", "post /v1/worker-tokens"),
+        *("post /v1/channels", "put /v1/backups/{backup}", "get /v1/worker-tokens", "post /v1/worker-tokens"),
         "delete /v1/worker-tokens/{name}",
     ],
 }

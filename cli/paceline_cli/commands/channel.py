@@ -6,11 +6,12 @@ import typer
 
 import paceline
 from paceline_cli.commands.secret import read_secret
-from paceline_cli.display import AsJson, print_json, print_table, say
+from paceline_cli.display import AsJson, Json, print_json, print_table, say
 
 ChannelName = Annotated[str, typer.Argument(metavar="NAME", help="What specs call it in `notify`.")]
+Url = Annotated[str | None, typer.Argument(help="An Apprise URL.", show_default="read from stdin")]
 
-channels = typer.Typer(help="List, set and test the channels for notifications.")
+channels = typer.Typer(help="List, make, change and test the channels for notifications.")
 
 
 @channels.callback(invoke_without_command=True)
@@ -27,15 +28,20 @@ def list_channels(as_json: AsJson = False) -> None:
     print_json(found) if as_json else print_table(header, [[each[key] for key in header] for each in found])
 
 
+@channels.command("create")
+def create_channel(name: ChannelName, url: Url = None, as_json: AsJson = False) -> None:
+    """Make a channel, unless its name is taken."""
+    _show_stored(paceline.Client().create_channel(name, url or read_secret("URL")), as_json)
+
+
 @channels.command("set")
-def set_channel(
-    name: ChannelName,
-    url: Annotated[str | None, typer.Argument(help="An Apprise URL.", show_default="read from stdin")] = None,
-    as_json: AsJson = False,
-) -> None:
+def set_channel(name: ChannelName, url: Url = None, as_json: AsJson = False) -> None:
     """Make a channel, or give it another URL."""
-    channel = paceline.Client().set_channel(name, url or read_secret("URL"))
-    print_json(channel) if as_json else say(f"Stored. A job tells it with `notify: {name}` in its spec.")
+    _show_stored(paceline.Client().set_channel(name, url or read_secret("URL")), as_json)
+
+
+def _show_stored(channel: Json, as_json: bool) -> None:
+    print_json(channel) if as_json else say(f"Stored. A job tells it with `notify: {channel['name']}` in its spec.")
 
 
 @channels.command("test")

@@ -47,6 +47,10 @@ class Teams:
         """The channels that a spec may name in `notify`."""
         return list(self._api.items("/channels"))
 
+    def create_channel(self, name: str, url: str) -> Json:
+        """For the administrator: make a channel for an Apprise URL. A name that is taken is refused."""
+        return dict(self._api.call("POST", "/channels", **json_body({"name": name, "url": url})))
+
     def set_channel(self, name: str, url: str) -> Json:
         """For the administrator: make a channel, or give it another Apprise URL."""
         return dict(self._api.call("PUT", route("channels", name), **json_body({"url": url})))

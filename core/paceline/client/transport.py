@@ -39,8 +39,8 @@ class UnreachableError(PacelineError):
 
 
 def route(*parts: str) -> str:
-    # httpx would resolve a part that is only dots as a step in the path.
-    return "".join(f"/{'%2E' * len(part) if part in ('.', '..') else quote(part, safe='')}" for part in parts)
+    # httpx would resolve a part that is only dots as a step in the path, and an empty one would name another route.
+    return "".join(f"/{'%2E' * len(part) if part in ('.', '..') else quote(part or ' ', safe='')}" for part in parts)
 
 
 def json_body(document: Json, headers: Json | None = None) -> Json:

@@ -62,7 +62,7 @@ def test_the_administrator_makes_limits_and_disables_a_user_and_tests_a_channel(
     with Webhook().up() as hook:
         page.get_by_role("link", name="Channels").click()
         press(page, "New channel")
-        fill_in(page, "Save", Name="runs", URL=hook.url)
+        fill_in(page, "Create", Name="runs", URL=hook.url)
         press(page, "Test")
         expect(page.get_by_text("Delivered to runs.")).to_be_visible()
     assert len(hook.received) == 1

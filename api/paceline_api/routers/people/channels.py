@@ -4,7 +4,7 @@ from paceline.errors import ConflictError, PacelineError
 from paceline.spec import validate
 from paceline_api.access import ADMIN_ONLY, TheCaller
 from paceline_api.dependencies import Document, TheServices
-from paceline_api.forms import ChannelUrl, PlainName
+from paceline_api.forms import ChannelUrl, NewChannel, PlainName
 from paceline_api.openapi import document_body
 from paceline_api.views import ChannelView, Listing
 from paceline_control import notifier
@@ -14,7 +14,9 @@ from paceline_control.store.models import Channel
 
 router = APIRouter(prefix="/channels", tags=["channels"])
 
-_URL = document_body(ChannelUrl, {"A webhook": {"url": "jsons://hooks.example.org/paceline"}}, required=True)
+_HOOK = {"url": "jsons://hooks.example.org/paceline"}
+_NEW = document_body(NewChannel, {"A webhook": {"name": "runs"} | _HOOK}, required=True)
+_URL = document_body(ChannelUrl, {"A webhook": _HOOK}, required=True)
 
 
 def _in_full(services: Services, channel: Channel, waiting: dict[str, int]) -> ChannelView:
@@ -34,6 +36,14 @@ def list_channels(services: TheServices, caller: TheCaller) -> Listing[ChannelVi
         _in_full(services, each, waiting) if caller.name == ADMIN else ChannelView(name=each.name) for each in channels
     )
     return Listing(items=list(shown), next=None)
+
+
+@router.post("", status_code=201, dependencies=ADMIN_ONLY, openapi_extra=_NEW)
+def create_channel(document: Document, services: TheServices) -> ChannelView:
+    """Make a channel. A name that is taken is refused."""
+    new = validate(NewChannel, document)
+    notifier.parse_url(new.url)
+    return _in_full(services, services.channels.put(new.name, new.url, replace=False), {})
 
 
 @router.put("/{channel}", dependencies=ADMIN_ONLY, openapi_extra=_URL)

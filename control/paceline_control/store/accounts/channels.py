@@ -6,7 +6,7 @@ from contextlib import suppress
 from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
-from paceline.errors import LimitError, NotFoundError
+from paceline.errors import ConflictError, LimitError, NotFoundError
 from paceline.spec.fields import unknown
 from paceline_control.store.accounts.cipher import Cipher
 from paceline_control.store.database import Database, now, one_at_a_time
@@ -26,12 +26,15 @@ class Channels:
         self._database = database
         self._cipher = cipher
 
-    def put(self, name: str, url: str) -> Channel:
+    def put(self, name: str, url: str, replace: bool = True) -> Channel:
         """What waits for the channel is tried again at once."""
         ciphertext = self._cipher.encrypt(url, Channel(name=name))
         with self._database.write() as session:
             one_at_a_time(session, "channels")
-            if len({name, *session.scalars(select(Channel.name))}) > MAX_CHANNELS:
+            names = session.scalars(select(Channel.name)).all()
+            if not replace and (taken := next((each for each in names if each.lower() == name.lower()), None)):
+                raise ConflictError(f'there is already a channel "{taken}"')
+            if len({name, *names}) > MAX_CHANNELS:
                 raise LimitError(f"there may be {MAX_CHANNELS} channels; delete one")
             session.execute(update(Notification).where(Notification.channel == name).values(due_at=now(session)))
             return session.merge(Channel(name=name, ciphertext=ciphertext, error=None, updated_at=now(session)))

@@ -46,8 +46,8 @@ export async function request(path, { query = {}, headers, as, read = readJson, 
 
 export const send = (method, path, body) => request(path, { method, body: body && JSON.stringify(body) });
 
-/** A path of these parts, which may be users' text. */
-export const route = (...parts) => parts.map(encodeURIComponent).join("/");
+/** A path of these parts, which may be users' text. A browser resolves `.` and `..` itself, so they go as blanks. */
+export const route = (...parts) => parts.map((part) => encodeURIComponent(/^\.{0,2}$/.test(part) ? " " : part)).join("/");
 
 /** For `catch`, where a thing may have been deleted, or is no longer shared. */
 export const unlessGone = (error) => (error.status === 404 ? null : Promise.reject(error));

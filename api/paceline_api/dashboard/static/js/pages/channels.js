@@ -36,12 +36,12 @@ function askForUrl(name) {
   const url = h("input", { name: "url", required: true, autocomplete: "off", spellcheck: "false" });
   return ask({
     title: name ? `The URL of ${name}` : "New channel",
-    confirm: "Save",
+    confirm: name ? "Save" : "Create",
     body: [
       !name && ui.field("Name", ui.nameInput("name")),
       ui.field("Apprise URL", url, "Such as slack://TOKEN/#runs, mailtos://user:password@host or jsons://host/path."),
     ],
-    act: (form) => send("PUT", route("channels", name ?? form.get("name").trim()), { url: form.get("url") }),
+    act: (form) => send(name ? "PUT" : "POST", name ? route("channels", name) : "channels", Object.fromEntries(form)),
   });
 }
 

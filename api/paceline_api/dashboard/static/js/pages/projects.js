@@ -54,8 +54,8 @@ function askToAdd(project) {
   return ask({
     title: "Add a member",
     confirm: "Add",
-    body: ui.field("User", ui.nameInput("user"), "They will see all that is in the project."),
-    act: (form) => send("PUT", route("projects", project, "members", form.get("user").trim())),
+    body: ui.field("User", ui.nameInput("name"), "They will see all that is in the project."),
+    act: (form) => send("PUT", route("projects", project, "members", form.get("name").trim())),
   });
 }
 
