@@ -8,12 +8,13 @@ from fastapi_offline import FastAPIOffline
 from paceline import __version__
 from paceline_api import dashboard, openapi, problems
 from paceline_api.access import guard, worker_guard
+from paceline_api.addresses import CheckedNames
 from paceline_api.following import Followers
 from paceline_api.observing import Observed, RequestMetrics
 from paceline_api.routers.data import datasets, pretrained
 from paceline_api.routers.fleet import cluster, health, monitoring, plane, pools, worker_tokens
 from paceline_api.routers.people import channels, projects, secrets, usage, users
-from paceline_api.routers.training import artifacts, checkpoints, history, jobs, specs, streams, sweeps
+from paceline_api.routers.training import artifacts, checkpoints, history, jobs, overview, specs, streams, sweeps
 from paceline_api.streaming import Streams
 from paceline_control.services import Services
 
@@ -31,11 +32,12 @@ def create_app(backend: Services, token: str) -> FastAPI:
     app.state.switchboard = plane.Switchboard(backend)
     app.state.requests = RequestMetrics()
     app.state.dataset_threads = {}
+    app.add_middleware(CheckedNames)
     app.add_middleware(Observed, metrics=app.state.requests)
     problems.install(app)
     app.include_router(plane.heartbeats, prefix="/v1")  # first, as routes are tried in turn
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, pretrained, sweeps)
+    of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, pretrained, sweeps, overview)
     for module in (*of_jobs, datasets, secrets, projects, channels, cluster, pools, users, usage, worker_tokens):
         v1.include_router(module.router)
     app.include_router(v1)

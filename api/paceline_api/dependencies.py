@@ -9,6 +9,7 @@ from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.types import Message
 
 from paceline.spec import MAX_SPEC_BYTES, parse_json, parse_yaml
+from paceline.spec.labels import MAX_TAGS
 from paceline_control.services import Services
 from paceline_control.store.pages import Window
 
@@ -83,6 +84,8 @@ def _document(request: Request, body: Annotated[bytes, Depends(_body)]) -> Any:
 
 TheServices = Annotated[Services, Depends(_services)]
 Paged = Annotated[Window, Depends(_window)]
+Search = Annotated[str | None, Query(max_length=200, description="Part of a name or an id, in any case.")]
+Tagged = Annotated[list[str] | None, Query(max_length=MAX_TAGS, description="Only those that have them all.")]
 DryRun = Annotated[bool, Query(description="Check the spec and fill in its defaults; store nothing.")]
 IdempotencyKey = Annotated[
     str | None, Header(max_length=255, description="Sent again with the same spec, it gives the same answer.")

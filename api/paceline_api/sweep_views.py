@@ -36,20 +36,24 @@ class SweepView(LabelledView):
     best_job: str | None
     best_value: float | None = None
     trials: list[TrialView] | None = Field(None, description="Null in a list of sweeps.")
+    deleted_jobs: list[str] | None = Field(None, description="Those that it names, and that are gone. Null likewise.")
     created_at: datetime
     finished_at: datetime | None
 
     @classmethod
     def read(cls, sweeps: Sweeps, sweep: Sweep, with_trials: bool = True) -> Self:
-        view, (counts, best_value) = cls.of(sweep), sweeps.summary(sweep)
-        view.rungs, view.best_value = SweepSpec.model_validate(sweep.spec["sweep"]).rungs, best_value
-        view.counts = Counter()
-        for state, count in counts.items():
+        view, standing = cls.of(sweep), sweeps.standing(sweep)
+        view.state, view.reason, view.best_value = standing.state, standing.reason, standing.best_value
+        view.rungs, view.counts = SweepSpec.model_validate(sweep.spec["sweep"]).rungs, Counter()
+        for state, count in standing.counts.items():
             view.counts[view._shown(state)] += count
         if with_trials:
             view.trials = [TrialView.of(row) for row in sweeps.trials(sweep.id)]
+            named = {job_id for trial in view.trials for job_id in trial.jobs} | {view.best_job}
+            view.deleted_jobs = sorted(filter(None, named - sweeps.job_ids(sweep.id)))
             for trial in view.trials:
-                trial.state = view._shown(trial.state)
+                waits = trial.state is TrialState.RUNNING and trial.number in standing.waiting
+                trial.state = TrialState.QUEUED if waits else view._shown(trial.state)
                 trial.value = trial.values[-1] if trial.values and trial.state is not TrialState.FAILED else None
         return view
 

@@ -2,6 +2,7 @@
 
 import json
 
+import typer
 from rich.live import Live
 from rich.table import Table
 
@@ -17,6 +18,7 @@ _ENDED = ("succeeded", "failed", "pruned", "cancelled")
 def follow_sweep(client: "paceline.Client", sweep_id: str) -> Json:
     """Show the sweep until it ends or pauses, and return it. Where there is no terminal, each trial is a line."""
     told: set[int] = set()
+    reason = None
     with Live(console=notes, transient=True, auto_refresh=False) as live:
         while True:
             sweep = client.wait(sweep_id, REFRESH_SECONDS)
@@ -33,6 +35,15 @@ def follow_sweep(client: "paceline.Client", sweep_id: str) -> Json:
                 return sweep
             if notes.is_terminal:
                 live.update(_live_table(sweep), refresh=True)
+            elif sweep["reason"] and reason != (reason := sweep["reason"]):
+                say(f"{sweep['state']}: {reason}")
+
+
+def confirm_loss_of_winner(client: "paceline.Client", job_id: str) -> None:
+    """Before a job is deleted, at a terminal."""
+    if (sweep_id := client.job(job_id)["sweep"]) and client.sweep(sweep_id)["best_job"] == job_id:
+        question = f"{job_id} is the winner of {sweep_id}, which will have no model to download. Delete it?"
+        typer.confirm(question, abort=True, err=True)
 
 
 def _live_table(sweep: Json) -> Table:
@@ -92,6 +103,7 @@ def say_result(sweep: Json) -> None:
 
 
 def print_sweep(sweep: Json) -> None:
+    gone = " (deleted)" if sweep["best_job"] in (sweep.get("deleted_jobs") or ()) else ""
     rows = {
         "id": sweep["id"],
         "name": sweep["name"],
@@ -99,7 +111,7 @@ def print_sweep(sweep: Json) -> None:
         "state": ": ".join(filter(None, [sweep["state"], sweep["reason"]])),
         "error": sweep["error"] and f"{sweep['error']['kind']}: {sweep['error']['message']}",
         "progress": progress(sweep),
-        "best": sweep["best_job"] and f"trial {sweep['best_trial']}, {sweep['best_job']}",
+        "best": sweep["best_job"] and f"trial {sweep['best_trial']}, {sweep['best_job']}{gone}",
         "created": local_time(sweep["created_at"]),
     }
     print_table(None, [row for row in rows.items() if row[1]])

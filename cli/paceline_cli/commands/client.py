@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +27,7 @@ from paceline_cli.display import (
     print_table,
     say,
 )
-from paceline_cli.sweep_display import follow_sweep, print_sweep, progress
+from paceline_cli.sweep_display import confirm_loss_of_winner, follow_sweep, print_sweep, progress
 from paceline_cli.tensorboard import write_run
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or a sweep's.")]
@@ -34,6 +35,10 @@ Out = Annotated[Path | None, typer.Option(help="The folder for the checkpoint.",
 
 Project = Annotated[str | None, typer.Option(help="The project to share it in.")]
 InProject = Annotated[str | None, typer.Option(help="Only those in this project.")]
+InState = Annotated[State | None, typer.Option(help="Only those in this state.", case_sensitive=False)]
+Owned = Annotated[str | None, typer.Option(help="Only this user's.")]
+Tagged = Annotated[list[str] | None, typer.Option(help="Only those with this tag. Repeatable.")]
+Search = Annotated[str | None, typer.Option(metavar="TEXT", help="Only those with this in their name or id.")]
 
 STOP_SECONDS = 30
 
@@ -148,19 +153,28 @@ def datasets(project: InProject = None, as_json: AsJson = False) -> None:
 
 
 def jobs(
-    state: Annotated[State | None, typer.Option(help="Only jobs in this state.", case_sensitive=False)] = None,
+    state: InState = None,
     kind: Annotated[str | None, typer.Option(help="Only jobs of this kind, such as supervised.")] = None,
     name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
-    owner: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
+    owner: Owned = None,
     sweep: Annotated[str | None, typer.Option(help="Only this sweep's jobs.")] = None,
     project: InProject = None,
-    tag: Annotated[list[str] | None, typer.Option(help="Only jobs with this tag. Repeatable.")] = None,
+    tag: Tagged = None,
+    search: Search = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
     found = paceline.Client().jobs(
-        state=state, kind=kind, name=name, owner=owner, sweep=sweep, project=project, tag=tag, limit=limit
+        state=state,
+        kind=kind,
+        name=name,
+        owner=owner,
+        sweep=sweep,
+        project=project,
+        tag=tag,
+        search=search,
+        limit=limit,
     )
     if as_json:
         print_json(found)
@@ -178,10 +192,20 @@ def jobs(
     print_table(("id", "name", "owner", "state", "progress", "created", "project", "tags"), rows)
 
 
-def sweeps(project: InProject = None, as_json: AsJson = False) -> None:
+def sweeps(
+    state: InState = None,
+    owner: Owned = None,
+    project: InProject = None,
+    tag: Tagged = None,
+    search: Search = None,
+    as_json: AsJson = False,
+) -> None:
     """List sweeps, newest first."""
-    found = paceline.Client().sweeps(project=project)
-    rows = [(*map(each.get, ("id", "name", "owner", "state")), progress(each), each["best_value"]) for each in found]
+    found = paceline.Client().sweeps(state=state, owner=owner, project=project, tag=tag, search=search)
+    rows = [
+        (*map(each.get, ("id", "name", "owner", "state")), each["reason"] or progress(each), each["best_value"])
+        for each in found
+    ]
     print_json(found) if as_json else print_table(("id", "name", "owner", "state", "progress", "best"), rows)
 
 
@@ -300,6 +324,8 @@ def delete(
 ) -> None:
     """Remove an ended job, with its metrics, logs and checkpoints; or a dataset."""
     client = paceline.Client()
+    if target.startswith("job-") and sys.stdin.isatty():
+        confirm_loss_of_winner(client, target)
     client.delete_dataset(target) if target.startswith("ds-") else client.delete(target)
     if as_json:
         print_json({"id": target, "deleted": True})

@@ -255,6 +255,7 @@ class _Step:
             return False
         for job in jobs if pruned else ():
             checkpoints.remove(self._session, job, checkpoints.of_job(self._session, job.id))
+            job.reason = "pruned by its sweep" if job.state is State.CANCELLED else None
         for job in jobs:
             job.pause_at = None
         trial.untidy = False

@@ -190,15 +190,24 @@ class Client(Administration, Teams):
         sweep: str | None = None,
         project: str | None = None,
         tag: str | list[str] | None = None,
+        search: str | None = None,
     ) -> list[Json]:
-        """Jobs, newest first. With several tags, those that have them all."""
+        """Jobs, newest first. With several tags, those that have them all. `search` is part of a name or an id."""
         filters = {"state": state, "kind": kind, "name": name, "owner": owner, "sweep": sweep, "project": project}
-        listed = self._api.items("/jobs", **filters, tag=tag, limit=limit and min(limit, 1000))
+        listed = self._api.items("/jobs", **filters, tag=tag, search=search, limit=limit and min(limit, 1000))
         return list(itertools.islice(listed, limit))
 
-    def sweeps(self, *, state: str | None = None, owner: str | None = None, project: str | None = None) -> list[Json]:
-        """Sweeps, newest first, without their trials."""
-        return list(self._api.items("/sweeps", state=state, owner=owner, project=project))
+    def sweeps(
+        self,
+        *,
+        state: str | None = None,
+        owner: str | None = None,
+        project: str | None = None,
+        tag: str | list[str] | None = None,
+        search: str | None = None,
+    ) -> list[Json]:
+        """Sweeps, newest first, without their trials. The filters are as for `jobs`."""
+        return list(self._api.items("/sweeps", state=state, owner=owner, project=project, tag=tag, search=search))
 
     def sweep(self, sweep_id: str) -> Json:
         """The sweep with its `trials`. `wait`, `pause`, `resume`, `cancel`, `delete` and `download` take its id too."""

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from paceline import Client
-from tests.api.dashboard.pages import TOO_LARGE, confirm, press
+from tests.api.dashboard.pages import TOO_LARGE, confirm, fill_in, press
 from tests.harness.webhook import Webhook
 
 
@@ -22,6 +22,54 @@ def held(page, address):
     routes = []
     page.route(address, lambda route: routes.append(route))
     return routes
+
+
+def expect_refusal(page, confirmation, words, **fields):
+    dialog = page.get_by_role("dialog")
+    for label, text in fields.items():
+        dialog.get_by_label(label).fill(text)
+    press(dialog, confirmation)
+    expect(dialog.get_by_role("alert")).to_contain_text(words)
+
+
+def test_an_amount_is_saved_as_it_was_meant_or_refused_in_plain_words(site, tab, admin_page, user, client):
+    page, tab.refusals = admin_page, {422}
+    tab.visit("users")
+    press(page.get_by_role("row").filter(has=page.get_by_text(user["name"], exact=True)), "Limits")
+    expect_refusal(page, "Save", "Storage: must have no comma", Storage="1,000 GB")
+    expect_refusal(page, "Save", "Storage: needs its unit, as in 50 GB", Storage="50")
+    expect_refusal(page, "Save", "Storage: must have no comma", Storage="2,5GB")
+    assert client.me()["limits"]["stored_bytes"] is None
+    fill_in(page, "Save", Storage="2.5GB")
+    assert client.me()["limits"]["stored_bytes"] == 2_500_000_000
+
+    job_id = client.pause(client.submit(TOO_LARGE)["id"])["id"]
+    tab.visit(f"jobs/{job_id}")
+    press(page, "Resume")
+    page.get_by_role("dialog").get_by_label("Epochs").clear()
+    page.keyboard.type("2,5")
+    expect_refusal(page, "Resume", "Epochs: must be a number, written with a decimal point")
+    fill_in(page, "Resume", Epochs="2.5")
+    assert client.job(job_id)["spec"]["epochs"] == 2.5
+
+
+def test_a_name_that_is_taken_or_cannot_be_one_is_refused_with_the_rule(site, tab, admin_page):
+    page, tab.refusals, rule = admin_page, {409, 422}, "must begin with a letter or a digit"
+    before = site.client.create_channel("taken", Webhook().url)
+    tab.visit("channels")
+    press(page, "New channel")
+    for name in (" ", "a/b", ".."):
+        expect_refusal(page, "Create", f"Name: {rule}", Name=name, URL=Webhook().url)
+    expect_refusal(page, "Create", 'There is already a channel "taken"', Name="taken")
+    assert before in site.client.channels()
+    site.client.delete_channel("taken")
+
+    site.client.create_project("named")
+    tab.visit("projects")
+    press(page.get_by_role("region", name="named", exact=True), "Add a member")
+    for name in (" ", "a/b", ".", ".."):
+        expect_refusal(page, "Add", f"User: {rule}", User=name)
+    site.client.delete_project("named")
 
 
 def test_a_button_acts_once_for_a_double_click_and_shows_that_it_is_at_work(site, tab, admin_page, client):

@@ -5,10 +5,10 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
 from paceline.spec import JobChanges, parse_new_job, validate
-from paceline.spec.labels import MAX_TAGS, LabelChanges
+from paceline.spec.labels import LabelChanges
 from paceline.states import AT_REST, State
 from paceline_api.access import TheCaller
-from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, TheServices, Wait
+from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, Search, Tagged, TheServices, Wait
 from paceline_api.following import TheFollowers
 from paceline_api.openapi import CHANGE_EXAMPLES, JOB_BODY, LABELS_BODY, document_body
 from paceline_api.views import JobView, Listing
@@ -50,10 +50,10 @@ def list_jobs(
     kind: str | None = None,
     name: str | None = None,
     owner: str | None = None,
-    search: Annotated[str | None, Query(max_length=200, description="Part of a name or an id, in any case.")] = None,
+    search: Search = None,
     sweep: str | None = None,
     project: str | None = None,
-    tag: Annotated[list[str] | None, Query(max_length=MAX_TAGS, description="A job must have them all.")] = None,
+    tag: Tagged = None,
     fold: Annotated[bool, Query(description="Of each sweep's jobs, only the first.")] = False,
 ) -> Listing[JobView]:
     """Jobs, newest first."""

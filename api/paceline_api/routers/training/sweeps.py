@@ -9,7 +9,7 @@ from paceline.spec.labels import LabelChanges
 from paceline.spec.sweep import SweepSection, SweepSpec
 from paceline.states import AT_REST, State, Stop
 from paceline_api.access import TheCaller
-from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, TheServices, Wait
+from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, Search, Tagged, TheServices, Wait
 from paceline_api.following import TheFollowers
 from paceline_api.openapi import LABELS_BODY, SWEEP_EXAMPLES, document_body
 from paceline_api.sweep_views import SweepAnalysis, SweepView
@@ -51,9 +51,11 @@ def list_sweeps(
     state: State | None = None,
     owner: str | None = None,
     project: str | None = None,
+    search: Search = None,
+    tag: Tagged = None,
 ) -> Listing[SweepView]:
     """Sweeps, newest first, without their trials."""
-    page = services.sweeps.page(caller.name, window, state=state, owner=owner, project=project)
+    page = services.sweeps.page(caller.name, window, search, tag or (), state, owner=owner, project=project)
     listing = SweepView.listing(page)
     listing.items = [SweepView.read(services.sweeps, each, with_trials=False) for each in page.items]
     return listing

@@ -2,14 +2,15 @@
 
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import ColumnElement, delete, exists, insert, literal, select
+from sqlalchemy import BindParameter, ColumnElement, String, bindparam, delete, exists, insert, literal, select
 from sqlalchemy.orm import Session
 
 from paceline.spec import SpecError
 from paceline.spec.fields import unknown
 from paceline.spec.labels import LabelChanges, LabelsSpec
-from paceline_control.store.accounts.projects import check_member
+from paceline_control.store.accounts.projects import check_member, seen_by
 from paceline_control.store.models import Channel, Job, Json, Sweep, Tag
 
 MIN_ID_CHARACTERS = 4
@@ -23,9 +24,22 @@ def folded(text: str) -> str:
 
 def matches(search: str) -> ColumnElement[bool]:
     found = Job.folded_name.contains(text := folded(search.strip()), autoescape=True)
-    if len(digits := text.removeprefix("job-").removeprefix("sweep-")) < MIN_ID_CHARACTERS and digits == text:
+    if len(text) < MIN_ID_CHARACTERS:
         return found
     return found | Job.id.contains(text, autoescape=True) | Job.sweep.startswith(text, autoescape=True)
+
+
+def find_sweeps(session: Session, caller: str, search: str | None, tags: Sequence[str]) -> BindParameter[Any]:
+    """The ids of those that match, for `in_`. Sweeps are few beside jobs, so their names and tags have no index."""
+    text = folded((search or "").strip())
+    rows = session.execute(select(Sweep.id, Sweep.name, Sweep.tags).where(seen_by(session, caller, Sweep)))
+    by_id = len(text) >= MIN_ID_CHARACTERS
+    found = [
+        row.id
+        for row in rows
+        if set(tags) <= set(row.tags) and (text in folded(row.name) or (by_id and text in row.id))
+    ]
+    return bindparam(None, found, String, expanding=True, literal_execute=True)  # as parameters are limited in number
 
 
 def has_tag(tag: str) -> ColumnElement[bool]:

@@ -1,10 +1,10 @@
 """What users do with sweeps. Before any call that names a sweep, `get` says whether the caller may see it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import func, select, update
+from sqlalchemy import ColumnElement, exists, func, select, true, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
@@ -12,7 +12,7 @@ from paceline.errors import ConflictError, LimitError, NotFoundError
 from paceline.spec import WorkloadSpec, validate
 from paceline.spec.labels import LABELS, LabelChanges, LabelsSpec
 from paceline.spec.sweep import parse_sweep
-from paceline.states import ENDED, LIVE, State, Stop, TrialState
+from paceline.states import AT_REST, ENDED, LIVE, State, Stop, TrialState
 from paceline_control.store.accounts import notifications, usage
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
@@ -28,6 +28,40 @@ MAX_LIVE_SWEEPS = 100
 """Of one user."""
 MAX_CURVE_POINTS = 200
 
+_THEIRS = Job.sweep == Sweep.id
+_ON_DEVICES = (State.RUNNING, State.STOPPING)
+_WAITS_FOR = func.coalesce(
+    Sweep.reason,
+    select(Job.reason)
+    .where(_THEIRS, Job.state == State.QUEUED, Job.reason.is_not(None))
+    .order_by(Job.number)
+    .limit(1)
+    .scalar_subquery(),
+)
+# With no reason, one that has begun is only between two trials.
+_WAITS = (
+    (Sweep.state == State.RUNNING)
+    & ~exists().where(_THEIRS, Job.state.in_(_ON_DEVICES))
+    & (_WAITS_FOR.is_not(None) | ~exists().where(_THEIRS, Job.attempt > 0))
+)
+"""A sweep is stored as running while it is carried on, and users see it as queued while none of its jobs runs."""
+
+
+class Standing(NamedTuple):
+    state: State
+    reason: str | None
+    counts: Counter[TrialState]
+    waiting: set[int]
+    """The trials that are stored as running, and whose jobs have no device yet."""
+    best_value: float | None
+
+
+def is_in(state: str | None) -> ColumnElement[bool]:
+    """The sweeps that users see in this state."""
+    if state == State.QUEUED:
+        return (Sweep.state == state) | _WAITS
+    return (Sweep.state == state) & ~_WAITS if state else true()
+
 
 def find_sweep(session: Session, sweep_id: str, *, caller: str = ADMIN, lock: bool = False) -> Sweep:
     """A sweep's lock is taken before that of any of its jobs."""
@@ -42,6 +76,19 @@ def move_sweep(session: Session, sweep: Sweep, state: State, stop: Stop | None =
     sweep.finished_at = now(session) if state in ENDED else None
     sweep.revision = (sweep.revision or 0) + 1
     notifications.announce(session, sweep)
+
+
+def _waiting_trials(session: Session, sweep: Sweep) -> set[int]:
+    live = dict(
+        session.execute(select(Job.id, Job.state).where(Job.sweep == sweep.id, Job.state.in_(LIVE - AT_REST))).all()
+    )
+    running = select(Trial).where(Trial.sweep_id == sweep.id, Trial.state == TrialState.RUNNING)
+    return {
+        trial.number
+        for trial in session.scalars(running)
+        if (states := {live[each] for each in trial.jobs if each in live}) == {State.QUEUED}
+        or (not states and (trial.owed or not trial.jobs))
+    }
 
 
 class Sweeps:
@@ -110,9 +157,19 @@ class Sweeps:
         with self._database.read() as session:
             return find_sweep(session, sweep_id, caller=caller)
 
-    def page(self, caller: str, window: Window, **equal: str | None) -> Page[Sweep]:
+    def page(
+        self,
+        caller: str,
+        window: Window,
+        search: str | None,
+        tags: Sequence[str],
+        state: str | None,
+        **equal: str | None,
+    ) -> Page[Sweep]:
         with self._database.read() as session:
-            conditions = [seen_by(session, caller, Sweep), *equal_to(Sweep, equal)]
+            conditions = [seen_by(session, caller, Sweep), is_in(state), *equal_to(Sweep, equal)]
+            if search or tags:
+                conditions.append(Sweep.id.in_(labels.find_sweeps(session, caller, search, tags)))
             return read_page(session, Sweep.number, conditions, window, newest_first=True)
 
     def trials(self, sweep_id: str) -> Sequence[Any]:
@@ -121,12 +178,23 @@ class Sweeps:
                 select(Trial.__table__).where(Trial.sweep_id == sweep_id).order_by(Trial.number)
             ).all()
 
-    def summary(self, sweep: Sweep) -> tuple[dict[TrialState, int], float | None]:
-        """The number of trials in each state, and the best one's value."""
+    def job_ids(self, sweep_id: str) -> set[str]:
         with self._database.read() as session:
-            counts = select(Trial.state, func.count()).where(Trial.sweep_id == sweep.id).group_by(Trial.state)
+            return set(session.scalars(select(Job.id).where(Job.sweep == sweep_id)))
+
+    def standing(self, sweep: Sweep) -> Standing:
+        with self._database.read() as session:
+            by_state = select(Trial.state, func.count()).where(Trial.sweep_id == sweep.id).group_by(Trial.state)
+            counts = Counter(dict(session.execute(by_state).all()))
             best = None if sweep.best_trial is None else session.get(Trial, (sweep.id, sweep.best_trial))
-            return dict(session.execute(counts).all()), best.values[-1] if best else None
+            state, reason, waiting = sweep.state, sweep.reason, set()
+            if state is State.RUNNING:
+                if found := session.execute(select(_WAITS_FOR).where(Sweep.id == sweep.id, _WAITS)).first():
+                    state, reason = State.QUEUED, found[0]
+                waiting = _waiting_trials(session, sweep)
+            moved = min(len(waiting), counts[TrialState.RUNNING])  # a trial may have begun between the two reads
+            counts.update({TrialState.RUNNING: -moved, TrialState.QUEUED: moved})
+            return Standing(state, reason, +counts, waiting, best.values[-1] if best else None)
 
     def curves(self, sweep_id: str) -> dict[str, list[list[int | float | None]]]:
         """For each job, some points of the sweep's metric: by epoch if each has its own, and else by step."""

@@ -65,19 +65,19 @@ export function options(any, values, selected, label = String) {
 export const notice = (tone, ...content) => h(`div.notice.${tone}`, content);
 
 /** Why a job or a sweep has failed, or is waiting. */
-export function why({ state, reason, error }) {
+export function why({ state, reason, error, counts }) {
   if (error)
     return notice("bad", h("b", `Failed: ${error.kind.replaceAll("_", " ")}. `), h("span.text", error.message));
-  return reason && notice("warn", h("b", `${sentence(state)}. `), `${sentence(reason)}.`, remedy(reason));
+  return reason && notice("warn", h("b", `${sentence(state)}. `), `${sentence(reason)}.`, remedy({ reason, counts }));
 }
 
-/** For a job that asks for more devices than there are. */
-export function remedy(reason) {
+/** For a job that asks for more devices than there are. A sweep, which has `counts`, cannot be changed. */
+export function remedy({ reason, counts }) {
   const most = reason?.match(/^needs .*(?:the cluster has|a pool could make that) (\d+)/)?.[1];
   if (!most) return null;
   const workers = reason.includes("drained") ? "undrain or connect" : "connect";
   if (most === "0") return ` It starts once you ${workers} a worker of that kind, or change resources.accelerator.`;
-  const change = `Pause it and resume it with ${most} or fewer (resources.devices in its spec)`;
+  const change = `${counts ? "Cancel it and clone" : "Pause it and resume"} it with ${most} or fewer (resources.devices in its spec)`;
   return ` The most that is available is ${most}. ${change}, set resources.min_devices, or ${workers} more workers.`;
 }
 

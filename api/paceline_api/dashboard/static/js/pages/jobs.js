@@ -1,5 +1,5 @@
 import { remember } from "../address.js";
-import { all, request, unlessGone } from "../api.js";
+import { all } from "../api.js";
 import { MAX_SERIES } from "../charts/chart.js";
 import { complain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
@@ -138,12 +138,7 @@ export async function jobsPage(root, { me, query, signal }) {
     signal,
     (own) =>
       poll(1.5, own, async () => {
-        // A filter picks among all jobs. Without one, a sweep's first job stands for the sweep.
-        const fold = filters().every(([name]) => ["owner", "project"].includes(name));
-        const found = await pages.read("jobs", { ...Object.fromEntries(filters()), fold }, own);
-        const sweepOf = (job) => request(`sweeps/${job.sweep}`, { query: { trials: "false" }, signal: own });
-        const rows = found.map((job) => (fold && job.sweep ? sweepOf(job).catch(unlessGone) : job));
-        jobs = (await Promise.all(rows)).filter(Boolean);
+        jobs = await pages.read("overview", Object.fromEntries(filters()), own);
         draw();
       }),
     complain,
@@ -154,7 +149,8 @@ export async function jobsPage(root, { me, query, signal }) {
   refresh();
   const lists = ["trainers", "projects"].map((path) => persist(signal, () => all(path, { signal })));
   const [trainers, mine] = await Promise.all(lists);
-  patch(kinds, ui.options("All kinds", ["script", "predict", ...trainers.map((each) => each.kind)], kinds.value));
+  const known = ["sweep", "script", "predict", ...trainers.map((each) => each.kind)];
+  patch(kinds, ui.options("All kinds", known, kinds.value));
   patch(
     projects,
     ui.options(
@@ -166,7 +162,7 @@ export async function jobsPage(root, { me, query, signal }) {
 }
 
 function why(job) {
-  const text = ui.remedy(job.reason) ? `${job.reason}.${ui.remedy(job.reason)}` : (job.reason ?? job.error?.message);
+  const text = ui.remedy(job) ? `${job.reason}.${ui.remedy(job)}` : (job.reason ?? job.error?.message);
   return text && h("small.clamped", { title: text }, text);
 }
 

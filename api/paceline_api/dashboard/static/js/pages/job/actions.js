@@ -5,7 +5,7 @@ import { ask, askToDestroy, complain, toast } from "../../dialogs.js";
 import { h } from "../../dom.js";
 import { hasEpochs } from "../../metrics.js";
 import { editButton, mayChange } from "../../sharing.js";
-import { ENDED, LIVE, button, field, options } from "../../widgets.js";
+import { ENDED, LIVE, button, field, notice, options } from "../../widgets.js";
 
 export function actions(job, me, feed) {
   const ended = ENDED.includes(job.state);
@@ -30,7 +30,7 @@ export function actions(job, me, feed) {
     building,
     editButton(job, feed.path, () => void feed.refresh()),
     ended
-      ? button("Delete", () => askToDelete(job), "danger")
+      ? button("Delete", () => askToDelete(job).catch(complain), "danger")
       : button("Cancel", () => askToCancel(job, order), "danger"),
   ];
 }
@@ -59,7 +59,8 @@ function askToResume({ spec, state }, order) {
     time_limit_seconds: spec.time_limit_seconds,
   };
   const shown = (value) => (value === "auto" ? { placeholder: value } : { value });
-  const input = (name, step) => h("input", { type: "number", name, ...shown(now[name]), min: 0, step });
+  // The service reads the text. A field of the type "number" would turn 2,5 into 25.
+  const input = (name) => h("input", { name, autocomplete: "off", ...shown(now[name]) });
   const lead = state === "succeeded" && "epochs" in spec ? "Give it more epochs, and it goes on" : "It goes on";
   return ask({
     title: "Resume this job?",
@@ -69,15 +70,15 @@ function askToResume({ spec, state }, order) {
       h("p", `${lead} from its latest checkpoint.`),
       h(
         "div.fields",
-        "epochs" in spec && field("Epochs", input("epochs", "any")),
-        field("Devices", input("devices", 1)),
-        "chunk_size" in spec && field("Chunk size", input("chunk_size", 1)),
-        field("Time limit, in seconds", input("time_limit_seconds", "any")),
+        "epochs" in spec && field("Epochs", input("epochs")),
+        field("Devices", input("devices")),
+        "chunk_size" in spec && field("Chunk size", input("chunk_size")),
+        field("Time limit, in seconds", input("time_limit_seconds")),
       ),
     ],
     act(form) {
-      const given = [...form].filter(([, text]) => text).map(([name, text]) => [name, Number(text)]);
-      return order("resume", Object.fromEntries(given.filter(([name, value]) => value !== now[name])));
+      const edited = [...form].filter(([name, text]) => text.trim() && text.trim() !== String(now[name]));
+      return order("resume", Object.fromEntries(edited));
     },
   });
 }
@@ -91,15 +92,28 @@ function askToCancel(job, order) {
   });
 }
 
-function askToDelete(job) {
+/** What a sweep loses with one of its jobs. */
+function lossTo(sweep, job) {
+  const losses = [
+    sweep.best_job === job.id && "It is the winner, so the sweep will have no model to download.",
+    sweep.state === "cancelled" && "The sweep can then no longer be resumed.",
+  ].filter(Boolean);
+  return losses.length > 0 && notice("warn", "This job belongs to ", h("b", sweep.name), `. ${losses.join(" ")}`);
+}
+
+async function askToDelete(job) {
+  const sweep = job.sweep && (await request(`sweeps/${job.sweep}`, { query: { trials: "false" } }));
   return askToDestroy({
-    title: "Delete this job?",
-    body: h("p", h("b", job.name), " is removed for good, with its metrics, logs and checkpoints."),
+    title: sweep?.best_job === job.id ? "Delete the sweep's winner?" : "Delete this job?",
+    body: [
+      h("p", h("b", job.name), " is removed for good, with its metrics, logs and checkpoints."),
+      sweep && lossTo(sweep, job),
+    ],
     confirm: "Delete",
     async act() {
       await request(`jobs/${job.id}`, { method: "DELETE" });
       toast(`Deleted ${job.name}.`);
-      location.replace("#/jobs");
+      location.replace(sweep ? `#/sweeps/${sweep.id}` : "#/jobs");
     },
   });
 }

@@ -1,5 +1,6 @@
 // One sweep: where it stands, its plots, and a table of its trials.
 
+import { remember } from "../../address.js";
 import { request } from "../../api.js";
 import { askToDestroy, complain, toast } from "../../dialogs.js";
 import { h, patch } from "../../dom.js";
@@ -13,19 +14,20 @@ import { allCurves, parallelCoordinates, scatter } from "./plots.js";
 const MAX_DRAWN = 500;
 const MAX_ROWS = 200;
 
-export function sweepPage(root, { me, path: [id], signal }) {
+export function sweepPage(root, { me, path: [id], query, signal }) {
   const [top, plots, list] = [h("div.stack"), h("div.stack"), h("div.stack")];
   let sweep = null;
   let analysed = null;
-  let order = { title: null, sign: 1 };
+  let order = { title: query.get("sort"), sign: query.has("reverse") ? -1 : 1 };
 
   async function act(verb) {
     await request(`sweeps/${id}/${verb}`, { method: "POST" });
     refresh();
   }
 
-  function sortBy(title) {
-    order = { title, sign: order.title === title ? -order.sign : 1 };
+  function sortBy(title, sign) {
+    order = { title, sign };
+    remember({ sort: title, reverse: sign < 0 && "1" });
     patch(list, trialsTable(sweep, order, sortBy));
   }
 
@@ -115,11 +117,14 @@ function standing(sweep) {
     ["Best value", best ? valueOf(best) : NONE, metric && h("small", `${metric}, ${mode}`)],
     [
       sweep.state === "succeeded" ? "Winner" : "Leader",
-      best ? ui.jobLink({ id: sweep.best_job, name: `Trial ${best.number}` }) : NONE,
+      best ? linkTo(sweep, sweep.best_job, `Trial ${best.number}`) : NONE,
     ],
     ["Pruning", rungs ? "Halving" : "None", rungs && h("small", rungs), folds && h("small", `${folds} folds`)],
   ]);
 }
+
+const linkTo = (sweep, id, name) =>
+  sweep.deleted_jobs.includes(id) ? h("span.muted", `${name} (deleted)`) : ui.jobLink({ id, name });
 
 const valueOf = ({ value, spread }) =>
   number(value) + (value != null && spread != null ? ` ± ${number(spread, 2)}` : "");
@@ -170,11 +175,11 @@ function trialsTable(sweep, order, sortBy) {
           h("b", trial),
           h(
             "small",
-            jobs.map((job, fold) => [ui.jobLink({ id: job, name: `fold ${fold}` }), " "]),
+            jobs.map((job, fold) => [linkTo(sweep, job, `fold ${fold}`), " "]),
           ),
         ]
       : jobs.length
-        ? ui.jobLink({ id: jobs[0], name: `Trial ${trial}` })
+        ? linkTo(sweep, jobs[0], `Trial ${trial}`)
         : `Trial ${trial}`;
   const state = (trial) => [
     ui.badge(trial.state, trial.state === "pruned" ? "cancelled" : trial.state),
@@ -197,7 +202,7 @@ function trialsTable(sweep, order, sortBy) {
     const arrow = column.by === by && h("span", { "aria-hidden": true }, order.sign > 0 ? " ↓" : " ↑");
     return {
       ...column,
-      title: h("button", { type: "button", onclick: () => sortBy(column.name) }, column.name, arrow),
+      title: h("button", { type: "button", onclick: () => sortBy(column.name, column.by === by ? -order.sign : 1) }, column.name, arrow),
     };
   };
   return [
