@@ -529,6 +529,8 @@ class Checkpoint(Numbered):
     metrics: Mapped[Json]
     files: Mapped[Json]
     """By name. Each has the `key` of its object, which other checkpoints may share."""
+    lineage: Mapped[Json | None]
+    """Its `Lineage`. Checkpoints of earlier releases have none."""
     created_at: Mapped[float]
 
     @property
@@ -594,6 +596,66 @@ class Input(Numbered):
     files: Mapped[Json] = mapped_column(default=dict)
     """Those of the checkpoint that the job needs. They are kept while this row is."""
     size: Mapped[int] = mapped_column(default=0)
+
+
+class NamedModel(Numbered):
+    __tablename__ = "named_models"
+    __table_args__ = _NEVER_REUSE_NUMBERS
+
+    name: Mapped[str]
+    folded_name: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = _owner()
+    project: Mapped[str | None]
+    aliases: Mapped[Json] = mapped_column(default=dict)
+    """The version that each stands for."""
+    last_version: Mapped[int] = mapped_column(default=0)
+    created_at: Mapped[float]
+    updated_at: Mapped[float]
+
+    def aliases_of(self, version: int) -> list[str]:
+        return [alias for alias, each in self.aliases.items() if each == version]
+
+
+class ModelVersion(Numbered):
+    __tablename__ = "model_versions"
+    __table_args__ = (UniqueConstraint("model", "version"), _NEVER_REUSE_NUMBERS)
+
+    model: Mapped[int] = mapped_column(BigInteger, ForeignKey("named_models.number", ondelete="CASCADE"))
+    version: Mapped[int]
+    user: Mapped[str]
+    note: Mapped[str | None]
+    job_id: Mapped[str] = mapped_column(index=True)
+    checkpoint_id: Mapped[str]
+    spec: Mapped[Json]
+    """To submit again. Its job's own changes if that is resumed."""
+    # Copied from the checkpoint, so that a list need not read its files.
+    step: Mapped[int]
+    size: Mapped[int]
+    metrics: Mapped[Json]
+    created_at: Mapped[float]
+
+
+class AliasMove(Numbered):
+    __tablename__ = "alias_moves"
+    __table_args__ = (Index(None, "model", "number"), _NEVER_REUSE_NUMBERS)
+
+    model: Mapped[int] = mapped_column(BigInteger, ForeignKey("named_models.number", ondelete="CASCADE"))
+    alias: Mapped[str]
+    version: Mapped[int | None]
+    previous: Mapped[int | None]
+    user: Mapped[str]
+    time: Mapped[float]
+
+
+class Hold(Base):
+    """A model's version was made from the job, the checkpoint or the dataset with this id."""
+
+    __tablename__ = "holds"
+
+    version: Mapped[int] = mapped_column(
+        BigInteger, ForeignKey("model_versions.number", ondelete="CASCADE"), primary_key=True
+    )
+    subject: Mapped[str] = mapped_column(primary_key=True, index=True)
 
 
 class Figure(Base):
