@@ -451,6 +451,8 @@ class Allocation(Base):
     claim: Mapped[str | None]
     batches: Mapped[int] = mapped_column(default=0)
     """Batches of records written, so that one sent again after a broken connection is known."""
+    visits: Mapped[int] = mapped_column(default=0)
+    """How many have been opened. They are numbered from 1."""
     placed_at: Mapped[float]
 
 
