@@ -1,5 +1,6 @@
 """Prediction jobs give what `paceline predict` gives."""
 
+import csv
 import os
 import signal
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sklearn import metrics
 
 from paceline import Client
 from paceline.client import ApiError
@@ -38,10 +40,10 @@ def assert_same(frame, expected):
         assert np.array_equal(frame[name].to_numpy(), column), name
 
 
-def test_a_table_is_predicted_in_order_on_two_workers_though_a_rank_is_killed_half_way(cluster, tmp_path):
+def test_a_table_is_predicted_and_scored_in_order_on_two_workers_though_a_rank_is_killed_half_way(cluster, tmp_path):
     client = cluster.client
     model = train(client, SMALL | {"data": {"train": customers(300, 0)}})["id"]
-    (new := customers(200_000, 1).drop(columns="label")).to_csv(path := tmp_path / "new.csv", index=False)
+    (new := customers(200_000, 1)).to_csv(path := tmp_path / "new.csv", index=False)
     spec = {"predict": {"job": model, "data": path, "keep": ["id", "zip code"]}, "resources": {"devices": 3}}
     job_id = client.submit(spec | {"checkpoint": {"every_seconds": 0.02}})["id"]
     until(lambda: client.checkpoints(job_id), pause=0.005)
@@ -56,6 +58,29 @@ def test_a_table_is_predicted_in_order_on_two_workers_though_a_rank_is_killed_ha
     frame, _ = predictions(client, job_id, tmp_path / "out")
     assert_same(frame, load(tmp_path / "model").report(path))
     assert (frame["id"].to_list(), frame["zip code"].to_list()) == (new["id"].tolist(), new["zip code"].tolist())
+    wanted = {
+        "test/accuracy": metrics.accuracy_score(new["label"], frame["prediction"]),
+        "test/auc": metrics.roc_auc_score(new["label"] == "it's so", frame["probability_it's so"]),
+        "test/rows": 200_000,
+    }
+    assert {name: job["metrics"][name] for name in wanted} == pytest.approx(wanted, abs=1e-9)
+    assert client.checkpoints(job_id)[-1]["metrics"] == job["metrics"]
+    assert train(client, {"predict": job["spec"]["predict"]})["metrics"] == job["metrics"]
+
+
+def test_csv_has_what_paceline_predict_writes_in_which_text_is_no_formula(client, tmp_path):
+    model = train(client, SMALL | {"data": {"train": customers(300, 0)}})["id"]
+    notes = ["=1+1", "@SUM(A1)", "-5", "007", 'two\n"lines"', "猫"]
+    customers(6, 1).drop(columns="label").assign(note=notes).to_csv(path := tmp_path / "new.csv", index=False)
+    job = train(client, {"predict": {"job": model, "data": path, "keep": "note", "format": "CSV"}})
+    (name,) = client.download(job["id"], tmp_path / "out")["files"]
+    assert (name, job["metrics"]) == ("predictions/part-000000000000.csv", {})
+    with (tmp_path / "out" / name).open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["note"] for row in rows] == ["'=1+1", "'@SUM(A1)", *notes[2:]]
+    client.download(model, tmp_path / "model")
+    for column, values in load(tmp_path / "model").report(path).items():
+        assert np.array_equal(np.array([row[column] for row in rows], values.dtype), values)
 
 
 def test_paceline_run_predicts_for_arrays_and_a_wrong_spec_or_table_is_named(service, client, tmp_path):

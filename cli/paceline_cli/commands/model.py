@@ -10,7 +10,7 @@ import typer
 
 import paceline
 from paceline.errors import PacelineError
-from paceline.formats.tables.spreadsheet import write_csv
+from paceline.formats.tables.spreadsheet import write_columns
 from paceline.names import Precision, SearchKind
 from paceline_cli.display import Force, say
 
@@ -112,9 +112,7 @@ def _write_predictions(model: "Model", data: str, out: Path, keep: list[str], ma
         with out.open("wb") as binary:
             np.save(binary, columns[""])
     else:
-        with out.open("w", encoding="utf-8", newline="") as file:
-            write_csv(file, [list(columns)])
-            write_csv(file, zip(*columns.values(), strict=True))
+        write_columns(out, columns)
     return len(next(iter(columns.values())))
 
 

@@ -222,6 +222,12 @@ def find_inputs(shapes: Shapes) -> str | None:
     return _by_name(shapes, _INPUT_WORDS) or _only(list(shapes)) or _only(wide)
 
 
+def find_target(shapes: Shapes, trained_on: Sequence[str]) -> str | None:
+    """The array that is plainly the target, where there need not be one."""
+    named = _only([name for name in trained_on if name in shapes])
+    return named or _by_name(shapes, _TARGET_WORDS) if len(shapes) > 1 else None
+
+
 def _by_name(shapes: Shapes, words: set[str]) -> str | None:
     exact = [name for name in shapes if name.lower() in words]
     partial = [name for name in shapes if words & set(re.split(r"[\W_]+", name.lower()))]

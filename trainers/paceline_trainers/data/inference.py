@@ -58,6 +58,10 @@ class Fetched:
 
     location: Location
     alive: Alive
+    verbatim: Sequence[str] = ()
+    """Columns whose cells are wanted as they were written. Readers that name the same ones decode a table once."""
+    listed: Sequence[str] = ()
+    """If `location` has only the metadata of a streamed folder of images: the names of all its files."""
 
 
 @contextmanager
@@ -84,7 +88,8 @@ def open_rows(
         elif isinstance(inputs, OwnInputs):
             raise CheckpointError("this model was trained with no dataset, so it has no way to read one")
         else:
-            reading = read_inputs(location, data, inputs, list(keep), alive, own.resize if own else None)
+            verbatim = list(name.verbatim or keep)
+            reading = read_inputs(location, data, inputs, verbatim, alive, own.resize if own else None)
             kept = {"file": np.array(reading.images.names)} if reading.images else {}
             kept |= dict(_kept(location, reading, each) for each in keep if each not in kept)
             yield own.source(location, reading, inputs, encode) if own else _source(inputs, reading, encode), kept

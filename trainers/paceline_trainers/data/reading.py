@@ -40,7 +40,7 @@ from paceline_trainers.data.tables.features import TableInputs
 from paceline_trainers.data.tables.options import table_options
 from paceline_trainers.data.tables.selection import prose_among
 from paceline_trainers.data.tables.table import Table, read_table
-from paceline_trainers.data.tables.targets import read_target
+from paceline_trainers.data.tables.targets import NoTargetError, read_target
 from paceline_trainers.data.targets import names_classes
 
 Fitted = ArrayInputs | TableInputs
@@ -134,7 +134,7 @@ class DatasetReader:
             images = read_images(self.location, size, None, self.alive, self.window, self.resize, self.rules, samples)
         return self.labelled(images)
 
-    def labelled(self, images: Images) -> Reading:
+    def labelled(self, images: Images, by_folder: bool = True) -> Reading:
         """With their target, and the column of the split."""
         reading, origin, samples = Reading(images.pixels, images=images), images.pixels.origin, images.samples
         if samples and samples.layout.images:
@@ -143,10 +143,10 @@ class DatasetReader:
             reading.target, reading.split_by = self.read_fields(samples.layout, chosen, fields, images.names)
             reading.target_names = chosen.targets
             if reading.target and not len(reading.target.values):
-                raise DataError(f"{reading.target.origin} is the target, and no row has one")
+                raise NoTargetError(f"{reading.target.origin} is the target, and no row has one")
         elif self.rules >= Since.IMAGE_METADATA and (self.labels in ("needed", "optional") or self.data.split):
             self._read_metadata(reading, images)
-        if not reading.target and self.labels != "unused":
+        if by_folder and not reading.target and self.labels != "unused":
             reading.target = images.labels(self.labels == "needed", self.labels == "partial", self.rules)
         if self.role == "train" and self.data.split and self.data.split.column and not reading.split_by:
             raise DataError(

@@ -20,6 +20,7 @@ from paceline_trainers.data.inference import Fetched, Preprocessor, open_rows, r
 from paceline_trainers.engine import Batch, Source, Trainer
 from paceline_trainers.families.generative.sampling import Sampler
 from paceline_trainers.families.routing.solver import Solver
+from paceline_trainers.families.scorer import Scorer
 from paceline_trainers.families.seats import Seat
 from paceline_trainers.families.supervised.thresholds import decide
 
@@ -75,10 +76,22 @@ class Predictor:
         raise CheckpointError("only a model that began as a pretrained one has a format of transformers; use onnx")
 
     def forward(self, batch: Batch) -> Tensor:
+        outputs, target = self._unfinished(batch), self.target
+        return target.finish(outputs) if target else outputs.float() if outputs.is_floating_point() else outputs
+
+    def _unfinished(self, batch: Batch) -> Tensor:
         outputs, target = self.trainer.predict(batch), self.target
         if target and (shape := tuple(outputs.shape[1:])) != (target.outputs,):
             raise CheckpointError(f"predict gives rows of shape {shape}, for {target.outputs} outputs")
-        return target.finish(outputs) if target else outputs.float() if outputs.is_floating_point() else outputs
+        return outputs
+
+    def logits(self, source: Source, indices: Tensor) -> Tensor:
+        """A block's outputs before its target has made probabilities of them, or numbers in the user's units."""
+        return self._unfinished(source.fetch(indices))
+
+    def scorer(self, max_new_tokens: int | None) -> Scorer | None:
+        """For a prediction job, if rows can have a right answer."""
+        return None
 
     @property
     def block_rows(self) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 
 from paceline.formats.files.streams import DataError
 from paceline.formats.roles import choose_image
-from paceline.formats.shards import class_name
+from paceline.formats.shards import class_name, is_metadata
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.json_rows import cell_of, json_records
 from paceline.formats.tables.opening import partition_of
@@ -82,6 +82,26 @@ class Pieces:
         stream, home = self._stream, replace(self._stream.location, cache=self._folder / str(number))
         piece = stream.part(picks, home.decoded(["piece"], partial(stream.write_part, stream.files, picks)))
         return self._with_all_keys(piece) if self._like and stream.form.name == lines.JSON_LINES.name else piece
+
+    def metadata(self) -> Fetched | None:
+        """Of a folder of images, the table beside them. No piece has it, as each would have to read all of it."""
+        stream, files = self._stream, self._stream.files
+        tables = (
+            [each for each in files.listing if is_metadata(each.name)]
+            if stream.form.name == image_formats.FOLDER.name
+            else []
+        )
+
+        def write(folder: Path) -> None:
+            for number, each in enumerate(tables):
+                (folder / str(number)).write_bytes(files.read(each, 0, each.size))
+
+        if not tables:
+            return None
+        home = replace(stream.location, cache=self._folder.with_name("metadata"), ranged=None)
+        folder = patiently(lambda: home.decoded(["files"], write), self._alive)
+        location = replace(home, files={each.name: folder / str(number) for number, each in enumerate(tables)})
+        return Fetched(location, self._alive, listed=[each.name for each in files.listing])
 
     def drop(self, number: int) -> None:
         shutil.rmtree(self._folder / str(number), ignore_errors=True)

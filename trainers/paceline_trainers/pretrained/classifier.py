@@ -248,11 +248,14 @@ class _ClassifierPredictor(SupervisedPredictor):
         return super().block_rows * (16 if self.trainer.text else 1)  # enough for its chunks to need little padding
 
     def block(self, source: Source, indices: Tensor) -> NumpyArray:
+        return self.trainer.target.finish(self.logits(source, indices)).cpu().numpy()
+
+    def logits(self, source: Source, indices: Tensor) -> Tensor:
         if not isinstance(source, TokenSource):
-            return super().block(source, indices)
+            return super().logits(source, indices)
         order = source.lengths[indices].argsort(stable=True)
-        found = [self.forward(source.fetch(each)) for each in indices[order].split(self.spec.rows_a_chunk)]
-        return torch.cat(found).cpu()[order.argsort()].numpy()
+        found = [self._unfinished(source.fetch(each)) for each in indices[order].split(self.spec.rows_a_chunk)]
+        return torch.cat(found)[order.argsort()]
 
     def graph_inputs(self, batch: Batch | None = None) -> dict[str, Tensor]:
         if not (text := self.trainer.text):

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor
 from paceline_trainers.pretrained import defaults, saving
 from paceline_trainers.pretrained.attention import end_to_end
+from paceline_trainers.pretrained.exact_match import ExactMatch
 from paceline_trainers.pretrained.examples import ExampleLoader, read_template
 from paceline_trainers.pretrained.loss import TokenLosses, token_losses
 from paceline_trainers.pretrained.networks import Tuning, load_model, router_weight
@@ -188,6 +190,13 @@ class _Completer(Predictor):
             Tokens.write(Path(scratch), ((ids, [0] * len(ids)) for ids in prompts))
             pad = trainer.tokenizer.pad_token_id
             yield TokenSource(Tokens.load(Path(scratch)), np.arange(len(found)), pad, lambda at: found[at].place), kept
+
+    def scorer(self, max_new_tokens: int | None) -> ExactMatch:
+        return ExactMatch(partial(self.outputs, max_new_tokens=max_new_tokens), self._answers)
+
+    def _answers(self, dataset: Fetched) -> Iterator[str]:
+        records = self._records(dataset, dataset.location.cache)
+        return (each.expected for each in conversations(records, self.spec.data, to_train=False, rules=self._rules))
 
     def _records(self, rows: Any, scratch: Path) -> Iterator[Placed]:
         if isinstance(rows, str | os.PathLike | Fetched):

@@ -7,7 +7,8 @@ import resource
 import shutil
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from paceline.formats.checkpoint import MAX_FILES, CheckpointError, StoredFile
 from paceline.formats.files.streams import DataError
+from paceline.plane.records import Values
 from paceline.spec import PredictSpec, SpecError
 from paceline.spec.decisions import Decision
 from paceline.spec.training.pretrained import BASE
@@ -23,7 +25,9 @@ from paceline_trainers import UnknownValuesWarning, load
 from paceline_trainers.data.advice import CutTextsWarning
 from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.inference import Fetched
+from paceline_trainers.data.streaming.index import patiently
 from paceline_trainers.engine.errors import PeerLostError
+from paceline_trainers.inference.evaluation import Evaluation
 from paceline_trainers.inference.predicting import BatchPrediction
 from paceline_worker import messages
 from paceline_worker.messages import Ended
@@ -34,6 +38,8 @@ FILE_ROWS, FILE_BYTES = 1 << 17, 32 << 20
 PROGRESS_SECONDS = 0.5
 MOST_WARNINGS = 50
 FOLDER = "predictions"
+EVALUATED = "evaluated"
+"""Beside each part of the predictions, what the scores need of its rows. The last checkpoint has the scores instead."""
 
 
 def predict(rank: Rank) -> Ended:
@@ -80,7 +86,11 @@ class _Predicting:
         self._last_saved: list[Path] = []
         self._pending: list[NumpyArray] = []
         self._files, self._saves = dict(resumed.files), 0
-        self._folder = rank.launch.scratch / FOLDER
+        self._folder = rank.launch.scratch / "unsaved"
+        self._evaluation = None
+        # A job that began under a release without scores has rows behind it that were not evaluated.
+        if rank.number == 0 and prediction.scorer and (not resumed.step or resumed.details.get(EVALUATED)):
+            self._evaluation = Evaluation(prediction.scorer, rank.launch.scratch / EVALUATED)
         self._began = self._saved_at = self._told_at = time.monotonic()
 
     @property
@@ -91,6 +101,7 @@ class _Predicting:
         channel, rows, limit = self._rank.channel, self._prediction.rows, self._spec.time_limit_seconds or math.inf
         every_seconds = self._spec.checkpoint.every_seconds or math.inf
         channel.send(messages.Started(progress=self._progress(), subject="Prediction"))
+        self._restore()
         stop = out_of_time = False
         while self._row < rows and not (stop or out_of_time):
             waited = time.monotonic() - self._saved_at
@@ -109,7 +120,7 @@ class _Predicting:
             if must_save or self._is_full(outputs):
                 self._write_file()
                 if must_save or may_save:
-                    self._save()
+                    self._save(self._score() if self._row == rows else {})
             if must_save or time.monotonic() - self._told_at > PROGRESS_SECONDS:
                 self._told_at = time.monotonic()
                 channel.send(self._progress())
@@ -121,6 +132,24 @@ class _Predicting:
                 outcome=None if self._rank.number else Outcome.FAILED, error_kind="time_limit", message=message
             )
         return Ended(outcome=Outcome.STOPPED)
+
+    def _restore(self) -> None:
+        if self._evaluation and (folder := self._rank.launch.resume):
+            for path in sorted(folder.glob(f"{EVALUATED}/*")):
+                with np.load(path) as arrays:
+                    self._evaluation.add(arrays)
+                self._reporter.alive()
+
+    def _score(self) -> Values:
+        if not (evaluation := self._evaluation):
+            return {}
+        scores, events = patiently(lambda: evaluation.finish(self._row), self._reporter.alive)
+        self._files = {name: file for name, file in self._files.items() if not name.startswith(EVALUATED)}
+        for kind, message in events:
+            self._reporter.event(kind, message)
+        if scores:
+            self._rank.channel.send(messages.SummaryReport(values=scores))
+        return scores
 
     def _is_full(self, outputs: NumpyArray) -> bool:
         rows = self._row - self._written
@@ -136,13 +165,22 @@ class _Predicting:
         if self._rank.number == 0:
             if len(self._files) >= MAX_FILES:
                 raise DataError(f"the predictions would take over {MAX_FILES:,} files; split the dataset")
-            self._folder.mkdir(exist_ok=True)
-            path = self._folder / f"part-{self._written:012}.parquet"
-            self._prediction.write(path, np.concatenate(self._pending))
-            self._files[f"{FOLDER}/{path.name}"] = StoredFile.of(path)
+            with self._part(FOLDER, self._spec.predict.format) as path:
+                self._prediction.write(path, np.concatenate(self._pending))
+            if (evaluated := self._prediction.evaluated()) and self._evaluation:
+                self._evaluation.add(evaluated)
+                with self._part(EVALUATED, "npz") as path:
+                    np.savez(path, **evaluated)  # type: ignore[arg-type]
         self._pending, self._written = [], self._row
 
-    def _save(self) -> None:
+    @contextmanager
+    def _part(self, folder: str, ending: str) -> Iterator[Path]:
+        path = self._folder / (name := f"{folder}/part-{self._written:012}.{ending}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+        self._files[name] = StoredFile.of(path)
+
+    def _save(self, scores: Values) -> None:
         """Each worker reports a shard of the checkpoint, and rank 0's has all the files."""
         launch, self._saves, self._saved_at = self._rank.launch, self._saves + 1, time.monotonic()
         if self._rank.number != min(launch.devices):
@@ -152,11 +190,18 @@ class _Predicting:
             # The worker deletes the latest save only once it has stored it, and its files then need no more room.
             for path in () if (launch.checkpoints / f"save-{self._saves - 1}").exists() else self._last_saved:
                 path.unlink()
-            self._last_saved = list(self._folder.iterdir())
-            shutil.copytree(self._folder, Path(folder, FOLDER), copy_function=os.link)
+            self._last_saved = list(self._folder.glob("*/*"))
+            shutil.copytree(self._folder, folder, copy_function=os.link, dirs_exist_ok=True)
         shard = messages.ShardOfCheckpoint(serial=self._saves, untouched=[])
         files = self._files if self._rank.number == 0 else {}
+        details = {EVALUATED: True} if self._evaluation else {}
         report = messages.CheckpointReport(
-            folder=folder, files=files, step=self._row, seconds=self._seconds, shard=shard
+            folder=folder,
+            files=files,
+            step=self._row,
+            seconds=self._seconds,
+            metrics=scores,
+            details=details,
+            shard=shard,
         )
         self._rank.channel.send(report)

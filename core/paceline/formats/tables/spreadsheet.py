@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -17,6 +18,12 @@ def _cell(value: object) -> object:
 
 def write_csv(file: IO[str], rows: Iterable[Iterable[object]]) -> None:
     csv.writer(file).writerows(map(_cell, row) for row in rows)
+
+
+def write_columns(path: Path, columns: Mapping[str, Iterable[object]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, [list(columns)])
+        write_csv(file, zip(*columns.values(), strict=True))
 
 
 def metrics_csv(epochs: Sequence[Mapping[str, Any]]) -> str:

@@ -61,6 +61,8 @@ class Conversation:
     completion: str = ""
     unread: Collection[str] = ()
     """The row's other columns."""
+    expected: str = ""
+    """Of a row to predict for, the answer that it has."""
 
     @cached_property
     def answers(self) -> list[int]:
@@ -103,7 +105,8 @@ def conversations(
             if not isinstance(record, Mapping):
                 raise ValueError(f'a row must be an object, such as {{"text": "..."}}, and this is {kind_of(record)}')
             row = _Row(place, record, names, data, to_train)
-            yield row.read() if rules >= Since.CHAT_FORMATS else row.read_by_rules_2()
+            found = row.read() if rules >= Since.CHAT_FORMATS else row.read_by_rules_2()
+            yield found if to_train else replace(found, expected=row.answer(found))
         except ValueError as error:
             raise DataError(f"{place}: {error}") from None
 
@@ -135,6 +138,17 @@ class _Row:
         if unread:
             self._refuse_losses(found, unread)
         return replace(found, unread=unread)
+
+    def answer(self, found: Conversation) -> str:
+        """The assistant's last message, or else what stands beside the prompt. Empty if that is no text."""
+        last = found.messages[-1] if found.messages else {}
+        if last.get("role") == "assistant" and last["content"]:
+            return str(last["content"])
+        given = next(filter(_has_content, map(self._get, (self._names["completion"], *_ANSWERED))), "")
+        try:
+            return str(read_messages(given, "completion")[0][-1]["content"]) if _is_chat(given) else _cell(given, "")
+        except ValueError:
+            return ""
 
     def _by_form(self) -> Conversation:
         messages, prompt, completion, text = map(self._names.get, FIELDS)

@@ -18,6 +18,7 @@ from paceline_trainers.data.rows import RowLoader
 from paceline_trainers.engine import Batch, Losses, Part, Run, Source, Splits, Trainer, TrainingError
 from paceline_trainers.families.family import Family
 from paceline_trainers.families.predictor import Predictor
+from paceline_trainers.families.supervised.scorer import TaskScorer
 from paceline_trainers.families.supervised.table_defaults import choose_tabular, size_job
 from paceline_trainers.families.supervised.tabular import tabular
 from paceline_trainers.families.supervised.tasks import TASKS, Labelling
@@ -82,7 +83,7 @@ class Supervised(Trainer):
             self.task.choose_threshold(outputs)
 
     def score(self, outputs: Batch) -> Mapping[str, float]:
-        return self.task.score(outputs)
+        return self.task.score([outputs])
 
     def figures(self, outputs: Batch, source: Source) -> Mapping[str, Figure]:
         return self.task.figures(outputs, source)
@@ -109,6 +110,11 @@ class SupervisedLoader(RowLoader):
 
 
 class SupervisedPredictor(Predictor):
+    trainer: Supervised
+
+    def scorer(self, max_new_tokens: int | None) -> TaskScorer:
+        return TaskScorer(self, self.trainer.task)
+
     @property
     def threshold(self) -> Tensor | None:
         return threshold_of(self.trainer.parts["model"].module)

@@ -1,14 +1,35 @@
-"""Scores of classifiers, as scikit-learn defines them. Each is computed from all the rows at once, and so is exact.
+"""Scores of classifiers, as scikit-learn defines them. Each is exact, also for rows that come in parts.
 
 scikit-learn's own functions take 50 times as long on a few rows, and would run for each class in each epoch.
 """
 
 import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
 
+from paceline.formats.tables.opening import connect
 from paceline_trainers.data.cache import NumpyArray
+from paceline_trainers.data.tables.table import FRUGAL
+from paceline_trainers.engine import Batch
+
+RANKED_ROWS = 1 << 19
+"""Of rows in several parts, more than so many are sorted on the disk, and ranked in slices of this size."""
+
+
+def total_over(parts: Sequence[Batch], value: Callable[[Batch], Tensor]) -> Tensor:
+    """The sum, over all the rows, of a value that each row has."""
+    return torch.stack([value(each).double().sum(0) for each in parts]).sum(0)
+
+
+def mean_over(parts: Sequence[Batch], value: Callable[[Batch], Tensor]) -> Tensor:
+    return total_over(parts, value) / sum(each.rows for each in parts)
 
 
 @dataclass(frozen=True)
@@ -18,6 +39,8 @@ class Ranking:
     thresholds: NumpyArray
     true: NumpyArray
     false: NumpyArray
+    above: tuple[int, int] = (0, 0)
+    """If it is a slice of a ranking: the true and the false rows of the slices before it."""
 
     @classmethod
     def of(cls, probabilities: NumpyArray, actual: NumpyArray) -> "Ranking":
@@ -26,11 +49,23 @@ class Ranking:
         true = np.cumsum(actual[order], dtype=np.int64)[ends]
         return cls(ordered[ends], true, ends + 1 - true)
 
+    @classmethod
+    def slices(cls, parts: Iterable[tuple[NumpyArray, NumpyArray]]) -> Iterator["Ranking"]:
+        """As `of` for all these rows, in bounded memory."""
+        schema = pa.schema({"probability": pa.float32(), "actual": pa.bool_()})
+        batches = (pa.record_batch([each, actual.astype(bool)], schema) for each, actual in parts)
+        query = "SELECT probability, count_if(actual)::BIGINT, count(*) FROM scored GROUP BY 1 ORDER BY 1 DESC"
+        with tempfile.TemporaryDirectory() as folder, connect(Path(folder), **FRUGAL) as connection:
+            connection.register("scored", pa.RecordBatchReader.from_batches(schema, batches))
+            above, found = (0, 0), pa.RecordBatchReader.from_stream(connection.sql(query))
+            for batch in (each.slice(at, RANKED_ROWS) for each in found for at in range(0, len(each), RANKED_ROWS)):
+                thresholds, true, rows = (each.to_numpy(zero_copy_only=False) for each in batch.columns)
+                yield (ranking := cls(thresholds, above[0] + true.cumsum(), above[1] + (rows - true).cumsum(), above))
+                above = (int(ranking.true[-1]), int(ranking.false[-1]))
+
     @property
     def auc(self) -> float:
-        if not (pairs := int(self.true[-1]) * int(self.false[-1])):
-            return math.nan
-        return int((np.diff(self.false, prepend=0) * (2 * self.true - np.diff(self.true, prepend=0))).sum()) / 2 / pairs
+        return areas([self])[0]
 
     @property
     def precision(self) -> NumpyArray:
@@ -38,8 +73,7 @@ class Ranking:
 
     @property
     def average_precision(self) -> float:
-        found = np.diff(self.true, prepend=0)
-        return float((found * self.precision).sum() / self.true[-1]) if self.true[-1] else math.nan
+        return areas([self])[1]
 
     @property
     def best_threshold(self) -> float:
@@ -49,6 +83,17 @@ class Ranking:
         best = int((self.true / (self.true + self.false + self.true[-1])).argmax())
         lowest, below = self.thresholds[best], self.thresholds[best + 1] if best + 1 < len(self.thresholds) else 0
         return float(middle if (middle := (lowest + below) / 2) > below else lowest)
+
+
+def areas(slices: Iterable[Ranking]) -> tuple[float, float]:
+    """The AUC and the average precision of a ranking."""
+    in_order, precision, true, false = 0, 0.0, 0, 0
+    for each in slices:
+        found, wrong = np.diff(each.true, prepend=each.above[0]), np.diff(each.false, prepend=each.above[1])
+        in_order += int((wrong * (2 * each.true - found)).sum())
+        precision += float((found * each.precision).sum())
+        true, false = int(each.true[-1]), int(each.false[-1])
+    return in_order / 2 / (true * false) if true * false else math.nan, precision / true if true else math.nan
 
 
 @dataclass(frozen=True)
@@ -69,6 +114,11 @@ class ClassCounts:
             np.bincount(each, minlength=classes) for each in (actual, predicted, actual[actual == predicted])
         )
         return cls(have, get, both, len(actual))
+
+    def __add__(self, other: "ClassCounts") -> "ClassCounts":
+        return ClassCounts(
+            self.actual + other.actual, self.predicted + other.predicted, self.both + other.both, self.rows + other.rows
+        )
 
     @property
     def precision(self) -> NumpyArray:

@@ -1,7 +1,9 @@
 """What a supervised trainer does differently for classes, for several labels, and for numbers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import add
 
 import numpy as np
 import torch
@@ -16,8 +18,8 @@ from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.tables.categories import label_finder
 from paceline_trainers.engine import Batch, Losses, Source, TrainingError
-from paceline_trainers.families.supervised import baseline, diagnosis
-from paceline_trainers.families.supervised.scores import ClassCounts, Ranking, macro
+from paceline_trainers.families.supervised import baseline, diagnosis, scores
+from paceline_trainers.families.supervised.scores import ClassCounts, Ranking, macro, mean_over, total_over
 from paceline_trainers.families.supervised.thresholds import add_threshold, decide, threshold_of, thresholds_of_others
 
 MAX_RANKED = 1000
@@ -49,7 +51,8 @@ class SupervisedTask(ABC):
     def evaluate(self, outputs: Tensor, targets: Tensor) -> Batch: ...
 
     @abstractmethod
-    def score(self, outputs: Batch) -> dict[str, float]: ...
+    def score(self, parts: Sequence[Batch]) -> dict[str, float]:
+        """From what `evaluate` gave. A prediction job's rows come in parts, of which one is in memory at a time."""
 
     @abstractmethod
     def figures(self, outputs: Batch, source: Source) -> Mapping[str, Figure]: ...
@@ -68,13 +71,14 @@ class Regression(SupervisedTask):
     def evaluate(self, outputs: Tensor, targets: Tensor) -> Batch:
         return Batch(error=outputs - targets, target=targets)
 
-    def score(self, outputs: Batch) -> dict[str, float]:
-        squared = outputs.error.double().square().mean(0)  # (outputs,)
-        variance, std = outputs.target.double().var(0, correction=0), squared.new_tensor(self.target.std)
+    def score(self, parts: Sequence[Batch]) -> dict[str, float]:
+        squared = mean_over(parts, lambda each: each.error.double().square())  # (outputs,)
+        centre, std = mean_over(parts, lambda each: each.target), squared.new_tensor(self.target.std)
+        variance = mean_over(parts, lambda each: (each.target - centre).square())
         return {
             "loss": squared.mean().item(),
             "rmse": (squared * std.square()).mean().sqrt().item(),
-            "mae": (outputs.error.double().abs().mean(0) * std).mean().item(),
+            "mae": (mean_over(parts, lambda each: each.error.abs()) * std).mean().item(),
             "r2": (1 - squared / variance).mean().item(),
         }
 
@@ -103,7 +107,8 @@ class Labelling(SupervisedTask):
     def predicted(self, outputs: Batch) -> Tensor:
         if "decided" in outputs:
             return outputs.decided
-        return decide(self.target, outputs.probabilities, threshold_of(self.network))
+        probabilities, threshold = outputs.probabilities, threshold_of(self.network)
+        return decide(self.target, probabilities, None if threshold is None else threshold.to(probabilities.device))
 
     def counts(self, outputs: Batch) -> ClassCounts:
         actual, predicted = (
@@ -127,17 +132,23 @@ class Labelling(SupervisedTask):
             each_row = torch.from_numpy(np.stack(others, 1)).to(outputs.probabilities)  # (rows, scored)
             outputs["decided"] = decide(self.target, outputs.probabilities, each_row)
 
-    def ranking_scores(self, outputs: Batch, counts: ClassCounts) -> dict[str, float]:
-        areas = np.array([(each.auc, each.average_precision) for each in self.rankings(outputs, self.scored)]).reshape(
-            -1, 2
-        )
-        scores = {
+    def _areas(self, parts: Sequence[Batch], rows: int, number: int) -> tuple[float, float]:
+        columns = ((_numpy(each.probabilities[:, number]), self.has(_numpy(each.target), number)) for each in parts)
+        if len(parts) > 1 and rows > scores.RANKED_ROWS:
+            return scores.areas(Ranking.slices(columns))
+        copies = [(probabilities.copy(), actual.copy()) for probabilities, actual in columns]  # a view holds its part
+        return scores.areas([Ranking.of(*map(np.concatenate, zip(*copies, strict=True)))])
+
+    def ranking_scores(self, parts: Sequence[Batch], counts: ClassCounts) -> dict[str, float]:
+        ranked = self.scored if "probabilities" in parts[0] else []
+        areas = np.array([self._areas(parts, counts.rows, each) for each in ranked]).reshape(-1, 2)
+        found = {
             "auc": macro(areas[:, 0]),
             "average_precision": macro(areas[:, 1]),
             "f1": macro(counts.f1[self.scored]),
         }
         threshold = threshold_of(self.network)
-        return scores | ({"threshold": threshold.item()} if threshold is not None and len(threshold) == 1 else {})
+        return found | ({"threshold": threshold.item()} if threshold is not None and len(threshold) == 1 else {})
 
     def figures(self, outputs: Batch, source: Source) -> Mapping[str, Figure]:
         counts, threshold = self.counts(outputs), threshold_of(self.network)
@@ -185,15 +196,13 @@ class Classification(Labelling):
         rows["probability"] = probabilities.amax(1)
         return Batch(rows, probabilities=probabilities) if self.target.outputs <= MAX_RANKED else rows
 
-    def score(self, outputs: Batch) -> dict[str, float]:
-        total, counts = outputs.weight.double().sum().clamp(min=1e-30), self.counts(outputs)
-        loss, brier = (
-            ((each.double() * outputs.weight).sum() / total).item() for each in (outputs.loss, outputs.brier)
-        )
-        scores = {"loss": loss, "accuracy": counts.both.sum() / counts.rows, "balanced_accuracy": macro(counts.recall)}
-        return (
-            scores | self.ranking_scores(outputs, counts) | {"brier": brier / 2 if self.target.outputs == 2 else brier}
-        )
+    def score(self, parts: Sequence[Batch]) -> dict[str, float]:
+        total = total_over(parts, lambda each: each.weight).clamp(min=1e-30)
+        loss = (total_over(parts, lambda each: each.loss.double() * each.weight) / total).item()
+        brier = (total_over(parts, lambda each: each.brier.double() * each.weight) / total).item()
+        counts = reduce(add, map(self.counts, parts))
+        found = {"loss": loss, "accuracy": counts.both.sum() / counts.rows, "balanced_accuracy": macro(counts.recall)}
+        return found | self.ranking_scores(parts, counts) | {"brier": brier / 2 if self.target.outputs == 2 else brier}
 
     def figures(self, outputs: Batch, source: Source) -> Mapping[str, Figure]:
         rows = Batch(outputs, predicted=(predicted := self.predicted(outputs)))
@@ -233,14 +242,14 @@ class Multilabel(Labelling):
         brier = ((probabilities - targets).square() * self._weight(targets)).mean(1)
         return Batch(loss=self._loss(outputs, targets), brier=brier, target=targets, probabilities=probabilities)
 
-    def score(self, outputs: Batch) -> dict[str, float]:
-        counts, right = self.counts(outputs), (self.predicted(outputs) == outputs.target).all(1)
-        means = {
-            name: each.double().mean().item()
-            for name, each in (("loss", outputs.loss), ("accuracy", right), ("brier", outputs.brier))
-        }
-        balanced = macro((counts.recall + counts.specificity) / 2)
-        return means | {"balanced_accuracy": balanced} | self.ranking_scores(outputs, counts)
+    def score(self, parts: Sequence[Batch]) -> dict[str, float]:
+        counts = reduce(add, map(self.counts, parts))
+        return {
+            "loss": mean_over(parts, lambda each: each.loss).item(),
+            "accuracy": mean_over(parts, lambda each: (self.predicted(each) == each.target).all(1)).item(),
+            "brier": mean_over(parts, lambda each: each.brier).item(),
+            "balanced_accuracy": macro((counts.recall + counts.specificity) / 2),
+        } | self.ranking_scores(parts, counts)
 
     def compare(self, outputs: Batch, draws: int) -> baseline.Comparison:
         return baseline.compare_labels(self.counts(outputs), self.rebalanced, draws)
