@@ -22,7 +22,7 @@ from paceline.spec.training.pretrained import BASE_FIELD, TOKEN, PretrainedSpec
 from paceline_control.services import Services
 from paceline_control.storage import Storage
 from paceline_control.store.accounts.users import ADMIN
-from paceline_control.store.contents import pretrained
+from paceline_control.store.contents import outputs, parents, pretrained
 from paceline_control.store.models import Dataset
 
 HUB_SECONDS = 5
@@ -52,7 +52,7 @@ _FAILS = "would fail the job:"
 
 
 def _of_data(services: Services, owner: str, spec: WorkloadSpec) -> Iterator[Fault]:
-    for role, reference in () if spec.reads_own_data else spec.uploads().items():
+    for role, reference in () if spec.reads_own_data else spec.named_datasets().items():
         form, problem = "arrays", None
         if reference in BUILTINS:
             is_flat = len(BUILTINS[reference]["x"]) == 2
@@ -125,6 +125,13 @@ def base_of(services: Services, owner: str, spec: WorkloadSpec) -> FoundBase:
 def _read_base(services: Services, owner: str, network: PretrainedSpec, secrets: Sequence[str]) -> FoundBase:
     with services.database.read() as session:
         dataset = pretrained.find(session, owner, network)
+        files = parents.files_of(session, network.parent) if network.parent else {}
+    if network.parent:
+        if not (config := outputs.config_of(files)):
+            return FoundBase()
+        return FoundBase(
+            [name.rpartition("/")[2] for name in files], parse_config(outputs.open_stored(services.storage, config))
+        )
     if dataset:
         names, open_file = _files(services, dataset)
         return FoundBase(names, parse_config(open_file(CONFIG)))

@@ -17,7 +17,7 @@ from paceline.states import Outcome
 from paceline_control import vetting
 from paceline_control.services import Services
 from paceline_control.storage import Storage
-from paceline_control.store.contents import garbage, indexes, inputs, pretrained, reading
+from paceline_control.store.contents import garbage, indexes, inputs, outputs, pretrained, reading
 from paceline_control.store.contents.datasets import is_versioned, listing_key
 from paceline_control.store.database import DatabaseDownError
 from paceline_control.store.models import Dataset
@@ -98,20 +98,22 @@ class StorePlane(ControlPlane):
                 return None
             document = find_job(session, ticket.job_id).spec
         row, dataset = found
-        listing = ListedInput(row.files, size=row.size)
+        listing, read = ListedInput(row.files, size=row.size), dataset or outputs.as_dataset(row)
         if dataset:
             key = listing_key(dataset.id) if is_versioned(dataset) else None
             files = {} if key else self._services.datasets.objects(dataset)
             listing = ListedInput(
                 files, dataset.name, dataset.sha256, dataset.by_hash, dataset.source, key, dataset.version, dataset.size
             )
-            spec = parse_job(document)
-            for role in (each for each in spec.uploads() if spec.field_of(each) == field):
-                listing = replace(
-                    listing,
-                    is_streamed=reading.is_streamed(spec, role, dataset),
-                    decoded_bytes=reading.decoded_bytes(spec, role, dataset),
-                )
+        spec = parse_job(document)
+        for role in (each for each in spec.uploads() if spec.field_of(each) == field):
+            listing = replace(
+                listing,
+                name=read.name,
+                sha256=read.sha256,
+                is_streamed=reading.is_streamed(spec, role, read),
+                decoded_bytes=reading.decoded_bytes(spec, role, read),
+            )
         reach.inputs[field] = _Readable(row.owner, dataset, {file["key"] for file in listing.files.values()})
         return listing
 
@@ -164,10 +166,12 @@ class StorePlane(ControlPlane):
         indexes.put(self._storage, *self._indexed(ticket, field), name, file)
 
     def _indexed(self, ticket: Ticket, field: str) -> tuple[str, str]:
-        """The dataset's id, and the job's owner."""
-        if not ((found := self._readable(ticket, field)) and found.dataset):
+        """The prefix of the input's indexes, and the job's owner."""
+        if not (found := self._readable(ticket, field)):
             raise MissingObjectError(f"the job has no dataset as {field}")
-        return found.dataset.id, found.owner
+        if found.dataset:
+            return garbage.dataset_prefix(found.dataset.id), found.owner
+        return f"{garbage.job_prefix(ticket.job_id)}/{field}", found.owner
 
     def has_objects(self, ticket: Ticket) -> bool:
         self._reach(ticket)
@@ -191,7 +195,7 @@ class StorePlane(ControlPlane):
         with self._lock:
             self._reaches.pop(ticket, None)
         Claim(self._database, ticket).end(outcome, message, error_kind)
-        for work in (self._services.scheduler, self._services.sweeper, self._services.janitor):
+        for work in (self._services.releaser, self._services.scheduler, self._services.sweeper, self._services.janitor):
             work.wake()
 
     def abandon(self, ticket: Ticket) -> None:

@@ -12,6 +12,7 @@ from paceline.periodic import Periodic
 from paceline.settings import Settings
 from paceline_control.broker import Broker
 from paceline_control.notifier import deliver
+from paceline_control.releasing import release_due
 from paceline_control.scheduler.rounds import Delivery, place
 from paceline_control.storage import Storage
 from paceline_control.store import restores
@@ -68,6 +69,9 @@ class Services:
         self.sweeper = Periodic(
             "sweep driver", self._advance if timers else lambda: None, ROUND_SECONDS if timers else None
         )
+        self.releaser = Periodic(
+            "releaser", self._release if timers else lambda: None, ROUND_SECONDS if timers else None
+        )
         self._renewer = Periodic("renewer", self.transfers.renew, settings.transfer_seconds / 4 if timers else None)
         # Its own thread, so that a broker that hangs does not hold up the rounds that watch the leases.
         self._courier = Periodic("courier", self._deliver, None)
@@ -78,7 +82,7 @@ class Services:
 
     def __enter__(self) -> Self:
         self._running.callback(self.database.engine.dispose)
-        for work in (self._courier, self.scheduler, self.janitor, self.sweeper, self._renewer):
+        for work in (self._courier, self.scheduler, self.janitor, self.sweeper, self.releaser, self._renewer):
             self._running.enter_context(work)
         return self
 
@@ -124,6 +128,10 @@ class Services:
         if advance(self.database, self.jobs):
             self.scheduler.wake()
             self.sweeper.wake()
+
+    def _release(self) -> None:
+        if release_due(self.database, self.jobs, self.scheduler.wake):
+            self.releaser.wake()
 
     def _deliver(self) -> None:
         while self._outgoing:

@@ -43,7 +43,7 @@ def _with_reasons(before: WorkloadSpec, after: WorkloadSpec, sent: Decisions) ->
 
 def hub_model(spec: WorkloadSpec, repository: str) -> PretrainedSpec:
     """The job's base model, which must be of that repository."""
-    if not (network := spec.base_model()) or network.is_uploaded or network.repository != repository:
+    if not (network := spec.base_model()) or network.is_uploaded or network.parent or network.repository != repository:
         raise NotFoundError("that is not the job's base model")
     return network
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from itertools import islice
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, func, select, true, update
+from sqlalchemy import ColumnElement, bindparam, false, func, select, true, update
 from sqlalchemy.orm import Session, defer
 
 from paceline.states import Outcome, State, Stop
@@ -43,8 +43,9 @@ BACKING_OFF = "waiting a moment before the next attempt"
 
 _DERIVED = {"priority": quotas.PRIORITY, "platform": platforms.OWN_PLATFORM}
 _COLUMNS = [_DERIVED.get(each.name, getattr(Job, each.name)) for each in fields(QueuedJob) if each.name != "needs"]
-_QUEUE = select(Job.reason, Job.ranks, *NEEDS, *_COLUMNS).where(Job.state == State.QUEUED)
-_ANY_QUEUED = select(Job.id).where(Job.state == State.QUEUED).limit(1)
+_IS_READY = (Job.state == State.QUEUED) & (Job.waits == false())
+_QUEUE = select(Job.reason, Job.ranks, *NEEDS, *_COLUMNS).where(_IS_READY)
+_ANY_QUEUED = select(Job.id).where(_IS_READY).limit(1)
 
 
 class Delivery(NamedTuple):

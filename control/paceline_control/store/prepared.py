@@ -1,6 +1,7 @@
 """Keeps work whose cost a user decides, such as parsing a spec, out of write transactions, for which others wait."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +12,8 @@ from paceline.spec import WorkloadSpec, parse_job
 from paceline_control.store.database import Database
 from paceline_control.store.models import Job
 
-MAX_RUNS = 20
+MAX_RUNS = 120
+"""A script may have 100 inputs, each from a job whose spec is needed."""
 
 Result = TypeVar("Result")
 
@@ -28,11 +30,18 @@ class Transactions:
         self._database = database
         self._results: dict[object, object] = {}
 
+    def read(self, work: Callable[[Session], Result]) -> Result:
+        """What it prepares is there for a later `write`."""
+        return self._run(self._database.read, work)
+
     def write(self, work: Callable[[Session], Result]) -> Result:
         """Where `work` needs a new result, it is rolled back, and run again once that result is there."""
+        return self._run(self._database.write, work)
+
+    def _run(self, begin: Callable[[], AbstractContextManager[Session]], work: Callable[[Session], Result]) -> Result:
         for _ in range(MAX_RUNS):
             try:
-                with self._database.write() as session:
+                with begin() as session:
                     session.info["prepared"] = self._results
                     return work(session)
             except _UnpreparedError as wanted:
@@ -56,6 +65,11 @@ def prepared(session: Session, function: Callable[..., Result], *arguments: obje
     if isinstance(result, PacelineError):
         raise result
     return result  # type: ignore[no-any-return]
+
+
+def note_spec(session: Session, job: Job, spec: WorkloadSpec) -> None:
+    """For a job that has just been added, whose children may follow in the same transaction."""
+    session.info.get("prepared", {})[parse_job, repr((job.spec,))] = spec
 
 
 def spec_of(session: Session, job: Job) -> WorkloadSpec:

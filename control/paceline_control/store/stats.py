@@ -28,7 +28,7 @@ def cluster_stats(database: Database, caller: str) -> ClusterStats:
     with database.read() as session:
         time = now(session)
         jobs = dict(session.execute(select(Job.state, func.count()).group_by(Job.state)).all())
-        queue = select(func.sum(Job.devices), func.min(Job.queued_at)).where(Job.state == State.QUEUED)
+        queue = select(func.sum(Job.devices), func.min(Job.queued_at)).where(Job.state == State.QUEUED, ~Job.waits)
         devices, since = session.execute(queue).one()
         names = session.scalars(select(User.name).where(true() if caller == ADMIN else User.name == caller)).all()
         return ClusterStats(

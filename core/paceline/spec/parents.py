@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from paceline.formats.checkpoint import FileName
 from paceline.spec.fields import Name, Section, optional
@@ -46,24 +46,28 @@ def _tidy(path: Any) -> Any:
 InnerPath = Annotated[FileName | None, BeforeValidator(_tidy)]
 
 
-def spelled_out(value: Any) -> Any:
-    """A bare id as the section that it stands for."""
-    if isinstance(value, str) and (parent := Parent.parse(value.strip())):
-        return {"job": parent.job, "checkpoint": parent.checkpoint}
-    return value
-
-
 def name_or(section: type[Section]) -> WrapValidator:
     """For a field that has a dataset's name, or this section. A union would report an error for each of the two."""
 
     def validate(value: Any, _: ValidatorFunctionWrapHandler) -> str | Section:
-        is_section = isinstance(value := spelled_out(value), dict | section)
+        is_section = Parent.parse(value.strip()) if isinstance(value, str) else isinstance(value, dict | section)
         return section.model_validate(value) if is_section else _NAME.validate_python(value)
 
     return WrapValidator(validate)
 
 
-class OutputSpec(Section):
+class ParentSection(Section):
+    """A section for which a bare id may stand."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_id(cls, value: Any) -> Any:
+        if isinstance(value, str) and (parent := Parent.parse(value.strip())):
+            return {"job": parent.job, "checkpoint": parent.checkpoint}
+        return value
+
+
+class OutputSpec(ParentSection):
     """Files of another job's checkpoint, as data."""
 
     job: Name = Field(description="The id of the job that makes them.")

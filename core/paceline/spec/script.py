@@ -18,7 +18,7 @@ from pydantic import (
 from paceline.spec.environment import OR_EMPTY, VariableName, Word, is_empty
 from paceline.spec.fields import ANY_CASE, Name, NonNegative, Section, optional, refuse
 from paceline.spec.image import IMAGE, ImageName, Reference, as_official
-from paceline.spec.parents import BEST, InnerPath, Parent, Use, name_or
+from paceline.spec.parents import BEST, InnerPath, Parent, ParentSection, Use, name_or
 from paceline.spec.training.watches import BestSpec, Mode
 from paceline.spec.workload import GitSpec, JobChanges, ResumePoint, WorkloadSpec
 
@@ -80,7 +80,7 @@ def _input_name(name: str) -> str:
     return name
 
 
-class InputSpec(Section):
+class InputSpec(ParentSection):
     shorthand = "dataset"
 
     dataset: Name | None = optional("An uploaded or registered dataset.")

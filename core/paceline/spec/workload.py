@@ -11,7 +11,7 @@ from paceline.spec.decisions import Decisions
 from paceline.spec.environment import EnvironmentSpec, is_empty
 from paceline.spec.fields import NOT_BOOLEAN, Count, Name, Positive, Section, listed
 from paceline.spec.labels import LabelsSpec
-from paceline.spec.parents import BEST, OutputSpec, Parent, Use
+from paceline.spec.parents import BEST, OutputSpec, Parent, ParentSection, Use
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.resources import Devices, Processes, ResourcesSpec, Size, shown_bytes
 from paceline.spec.training.memory import Footprint
@@ -29,7 +29,7 @@ class CheckpointSpec(Section):
     keep_last: Count = Field(3, description="The best checkpoint is kept as well.")
 
 
-class WarmStartSpec(Section):
+class WarmStartSpec(ParentSection):
     shorthand = "job"
     field: ClassVar[Use] = "warm_start"
     """Where it stands in a spec."""

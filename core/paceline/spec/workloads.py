@@ -19,6 +19,8 @@ def parse_job(document: object) -> WorkloadSpec:
     """Validate parsed JSON or YAML as the spec of the workload that it names, or raise SpecError."""
     if isinstance(document, dict) and "sweep" in document:
         raise SpecError({"sweep": "makes this a sweep, and not a job; post it to /v1/sweeps"})
+    if isinstance(document, dict) and "jobs" in document:
+        raise SpecError({"jobs": "makes this a chain, and not one job; post it to /v1/chains"})
     named = [key for key in workloads() if isinstance(document, dict) and key in document]
     if len(named) > 1:
         raise SpecError({named[0]: f"a job has only one of {' and '.join(named)}"})

@@ -15,7 +15,7 @@ from typing import TypeVar
 from paceline.errors import LimitError, MissingObjectError
 from paceline.formats.files.ranged import FileListing, ListedFile, as_listed
 from paceline.formats.files.streams import DataError
-from paceline.plane.interface import ControlPlane, ListedInput, Ticket
+from paceline.plane.interface import ControlPlane, Json, ListedInput, Ticket
 from paceline.plane.records import Preparing
 from paceline.retries import retry
 from paceline_worker.attempt.outbox import Outbox
@@ -77,8 +77,10 @@ class RemoteDataset:
         """Raises DataError for a registered file that is not as listed, and MissingObjectError for an uploaded one."""
         if (stop := min(stop, file.size)) <= start:
             return b""
-        key, version = (file.name, file.version) if self.listed.listing else (self.listed.files[file.name]["key"], None)
-        read = partial(self._patiently, partial(self._plane.read, *self._address, key, start, stop, version))
+        stored: Json = {"key": file.name} if self.listed.listing else self.listed.files[file.name]
+        at, version = stored.get("offset", 0), file.version if self.listed.listing else None  # in a checkpoint's pack
+        span = (stored["key"], at + start, at + stop, version)
+        read = partial(self._patiently, partial(self._plane.read, *self._address, *span))
         if self.listed.source:
             with as_listed(self._place(file)):
                 data = read()

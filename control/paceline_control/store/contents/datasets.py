@@ -335,7 +335,7 @@ def pin(session: Session, spec: Spec, owner: str) -> Spec:
     spec = spec.model_copy(deep=True)
     pretrained.pin(session, spec, owner)
     problems: dict[str, str] = {}
-    for role, reference in spec.uploads().items():
+    for role, reference in spec.named_datasets().items():
         try:
             pinned, size, found = _pin_one(session, reference, owner, spec.project)
             spec.set_upload(role, pinned)

@@ -1,5 +1,7 @@
 """What each job and sweep reads, as rows. They say what a worker may fetch, and what must not be deleted."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
@@ -15,11 +17,12 @@ from paceline_control.store.contents import pretrained
 from paceline_control.store.models import Dataset, Input, InputKind, Job, Sweep
 
 _KINDS = {"code": InputKind.CODE, BASE_FIELD: InputKind.BASE, IMAGE: InputKind.IMAGE}
+_IS_OWN = Input.source_job_id.is_(None)
 
 
 def named_in(spec: WorkloadSpec) -> set[tuple[str, str]]:
     """Each dataset's field and id, in a spec that has been pinned."""
-    return {(spec.field_of(role), each) for role, each in spec.uploads().items() if each not in BUILTINS}
+    return {(spec.field_of(role), each) for role, each in spec.named_datasets().items() if each not in BUILTINS}
 
 
 def row(owner: str, field: str, dataset_id: str, **columns: object) -> Input:
@@ -28,7 +31,7 @@ def row(owner: str, field: str, dataset_id: str, **columns: object) -> Input:
 
 def record(session: Session, job: Job, spec: WorkloadSpec) -> None:
     """Make the job's rows those of this spec. What it has from another job stays."""
-    session.execute(delete(Input).where(Input.job_id == job.id, Input.source_job_id.is_(None)))
+    session.execute(delete(Input).where(Input.job_id == job.id, Input.dataset_id.is_not(None), _IS_OWN))
     named, network = dict(named_in(spec)), spec.base_model()
     if network and (base := pretrained.find(session, job.owner, network)):
         named[BASE_FIELD] = base.id
@@ -45,6 +48,18 @@ def find(session: Session, job_id: str, field: str) -> tuple[Input, Dataset | No
     return (found, dataset) if (dataset or not found.dataset_id) and _may_read(session, found, dataset) else None
 
 
+def pinned(session: Session, job: Job) -> Sequence[Input]:
+    """The rows of other jobs' checkpoints."""
+    return session.scalars(select(Input).where(Input.job_id == job.id, Input.checkpoint_id.is_not(None))).all()
+
+
+def bases_of(session: Session, job_id: str | None, field: str) -> dict[str, Input]:
+    """The model at `field` and those below it, by what their fields add: nothing, `.base`, `.base.base` and so on."""
+    is_below = (Input.field == field) | Input.field.startswith(f"{field}.", autoescape=True)
+    rows = session.scalars(select(Input).where(Input.job_id == job_id, is_below))
+    return {each.field.removeprefix(field): each for each in rows}
+
+
 def base_of(session: Session, job: Job) -> Dataset:
     found, dataset = find(session, job.id, BASE_FIELD) or (None, None)
     if not (found and dataset) or found.source_job_id:
@@ -54,8 +69,15 @@ def base_of(session: Session, job: Job) -> Dataset:
 
 def _may_read(session: Session, found: Input, dataset: Dataset | None) -> bool:
     """A base model that came with a checkpoint may be read with it, whoever owns the dataset."""
-    guard = session.scalar(select(Job).where(Job.id == found.source_job_id)) if found.source_job_id else dataset
+    giver = found.through_job_id or found.source_job_id
+    guard = session.scalar(select(Job).where(Job.id == giver)) if giver else dataset
     return not guard or sees(session, found.owner, guard)
+
+
+def known_as(session: Session, job: Job | Sweep, caller: str) -> str:
+    """What may follow its id in a message to `caller`."""
+    other = "the administrator" if job.owner == ADMIN else job.owner
+    return f'("{job.name}")' if sees(session, caller, job) else f"of {other}"
 
 
 def check_unused(session: Session, dataset: Dataset, caller: str) -> None:
@@ -63,16 +85,16 @@ def check_unused(session: Session, dataset: Dataset, caller: str) -> None:
     theirs = Input.owner.in_(readers_of(session, dataset))
     is_needed = Job.state.in_(LIVE) | Input.lasting
     needs = select(Input, Job).join(Job).where(Input.dataset_id == dataset.id, is_needed)
-    if direct := session.execute(needs.where(theirs, Input.source_job_id.is_(None)).limit(1)).first():
+    if direct := session.execute(needs.where(theirs, _IS_OWN).limit(1)).first():
         found, job = direct
         if found.kind is InputKind.BASE:
             raise ConflictError(f"this is the base model of the job {job.id}; delete that job first")
-        other = "the administrator" if job.owner == ADMIN else job.owner
-        known_as = f'("{job.name}")' if sees(session, caller, job) else f"of {other}"
-        raise ConflictError(f"the {job.state} job {job.id} {known_as} uses this dataset")
-    for found, job in session.execute(needs.where(Input.source_job_id.is_not(None))).all():
+        raise ConflictError(f"the {job.state} job {job.id} {known_as(session, job, caller)} uses this dataset")
+    for found, job in session.execute(needs.where(~_IS_OWN)).all():
         if _may_read(session, found, dataset):
-            raise ConflictError(f"the job {job.id} predicts with this base model, and has not ended")
+            use = "predicts with" if job.kind == "predict" else "builds on"
+            remedy = "; delete that job first" if found.lasting else ", and has not ended"
+            raise ConflictError(f"the job {job.id} {use} this base model{remedy}")
     sweeps = select(Sweep.id).join(Input).where(Input.dataset_id == dataset.id, Sweep.state.in_(LIVE), theirs)
     if sweep_id := session.scalar(sweeps.limit(1)):
         raise ConflictError(f"{sweep_id} has not ended, and uses this dataset")

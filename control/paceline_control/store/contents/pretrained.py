@@ -23,6 +23,8 @@ def stored(session: Session, owner: str, prefix: str) -> dict[str, Dataset]:
 
 def find(session: Session, owner: str, network: PretrainedSpec) -> Dataset | None:
     """The files that a job of this owner's stands on, if the service has them and that user may see them."""
+    if network.parent:
+        return None
     if network.is_uploaded:
         return session.scalar(select(Dataset).where(Dataset.id == network.pretrained, seen_by(session, owner, Dataset)))
     return stored(session, owner, network.pretrained).get(network.pretrained) if network.revision else None
@@ -48,7 +50,7 @@ def pin(session: Session, spec: WorkloadSpec, owner: str) -> None:
     earlier = spec_of(session, job).base_model() if spec.warm_start and (job := session.scalar(query)) else None
     if earlier and spec.kind == "supervised" and spec.trainer.network_name == "auto":
         spec.trainer = spec.trainer.replace(network=earlier)
-    if not (network := spec.base_model()):
+    if not (network := spec.base_model()) or network.parent:
         return
     if earlier and network.pretrained == earlier.repository:
         network.pretrained = earlier.pretrained

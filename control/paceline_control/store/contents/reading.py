@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from paceline.formats.files.zipped import is_lone_zip
 from paceline.formats.inspection import Inspection
 from paceline.formats.limits import AUTO_STREAM_BYTES, SCORED_STREAM_BYTES, image_sample_bytes
+from paceline.formats.roles import check_dataset
 from paceline.formats.tables.opening import MAX_TABLE_FILES
 from paceline.plane.room import needs_of
 from paceline.spec import JobSpec, PredictSpec, ScriptSpec, SpecError, WorkloadSpec
@@ -18,12 +19,16 @@ from paceline.spec.decisions import Decision, Decisions
 from paceline.spec.image import FORMS, IMAGE
 from paceline.spec.resources import shown_bytes
 from paceline_control.store.contents.datasets import PATTERN, is_versioned
-from paceline_control.store.models import Dataset
+from paceline_control.store.contents.outputs import as_dataset
+from paceline_control.store.models import Dataset, Input
 
 
-def settle(session: Session, spec: WorkloadSpec) -> Decisions:
+def settle(session: Session, spec: WorkloadSpec, pinned: Sequence[Input]) -> Decisions:
     """Decide `stream: auto` in a spec that has been pinned. Raises SpecError if its data cannot be read as it asks."""
-    datasets = dict(_datasets(session, spec))
+    datasets, parents = dict(_datasets(session, spec, pinned)), spec.parents()
+    if isinstance(spec, JobSpec) and not spec.data.dataset:
+        for role in (each for each in ROLES if each in datasets and spec.field_of(each) in parents):
+            check_dataset(spec, role, Inspection(**datasets[role].inspection))
     if isinstance(spec, ScriptSpec):
         for role, each in datasets.items():
             if role == IMAGE and each.file_count != 1:
@@ -35,7 +40,8 @@ def settle(session: Session, spec: WorkloadSpec) -> Decisions:
     section, role, path = (
         (spec.data, "train", "data") if isinstance(spec, JobSpec) else (spec.predict, "data", "predict")
     )
-    dataset = datasets.get(role)
+    if not (dataset := datasets.get(role)) and spec.field_of(role) in parents:
+        return {}
     hindrance = _hindrance(dataset) if dataset else "it is built in"
     if section.stream is True and hindrance:
         raise SpecError({f"{path}.stream": f"cannot be true for {spec.field_of(role)}, as {hindrance}"})
@@ -80,10 +86,10 @@ def decoded_bytes(spec: WorkloadSpec, role: str, dataset: Dataset) -> int:
     return 0
 
 
-def needs(session: Session, spec: WorkloadSpec) -> dict[str, int]:
+def needs(session: Session, spec: WorkloadSpec, pinned: Sequence[Input]) -> dict[str, int]:
     """The bytes for each purpose, on a worker that sees the registered folders."""
     found: dict[str, int] = {}
-    for role, dataset in _datasets(session, spec):
+    for role, dataset in _datasets(session, spec, pinned):
         is_address = isinstance(spec, ScriptSpec) and not spec.may_copy(role) and is_in_s3(dataset)
         is_copied, streams = not (is_address or _lies(dataset)), is_streamed(spec, role, dataset)
         found |= needs_of(spec.field_of(role), dataset.size, decoded_bytes(spec, role, dataset), is_copied, streams)
@@ -103,9 +109,12 @@ def _has_own_dataset(spec: WorkloadSpec) -> bool:
     return isinstance(spec, JobSpec) and bool(spec.data.dataset)
 
 
-def _datasets(session: Session, spec: WorkloadSpec) -> Iterator[tuple[str, Dataset]]:
+def _datasets(session: Session, spec: WorkloadSpec, pinned: Sequence[Input]) -> Iterator[tuple[str, Dataset]]:
+    rows = {each.field: each for each in pinned if each.checkpoint_id}
     for role, reference in spec.uploads().items():
-        if dataset := session.scalar(select(Dataset).where(Dataset.id == reference)):
+        if row := rows.get(spec.field_of(role)):
+            yield role, as_dataset(row)
+        elif dataset := session.scalar(select(Dataset).where(Dataset.id == reference)):
             yield role, dataset
 
 

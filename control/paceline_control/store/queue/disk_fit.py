@@ -8,7 +8,7 @@ from paceline.spec import WorkloadSpec
 from paceline.spec.resources import shown_bytes
 from paceline.states import Outcome
 from paceline_control.scheduler.fleet import Fleet
-from paceline_control.store.contents import reading
+from paceline_control.store.contents import inputs, reading
 from paceline_control.store.database import now
 from paceline_control.store.models import Attempt, Job, Worker
 
@@ -18,7 +18,11 @@ MAX_UNFIT = 8
 
 def measure(session: Session, job: Job, spec: WorkloadSpec, checkpoint_bytes: int = 0) -> str | None:
     """Set what the job needs. Returns what to say if their disks alone keep all workers and pools from running it."""
-    needs = reading.needs(session, spec) | {"checkpoints": checkpoint_bytes} | room.asked_for(spec)
+    needs = (
+        reading.needs(session, spec, inputs.pinned(session, job) if job.id else [])
+        | {"checkpoints": checkpoint_bytes}
+        | room.asked_for(spec)
+    )
     job.disk_bytes, job.unfit = sum(needs.values()), {}
     is_known = (~Worker.retired & (Worker.lease_until > now(session))) | Worker.pool.is_not(None)
     small = (is_known, Worker.disk_bytes < job.disk_bytes)

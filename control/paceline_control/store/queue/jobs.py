@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 from sqlalchemy import delete, select
@@ -13,22 +13,33 @@ from sqlalchemy.orm import InstrumentedAttribute, Session, defer
 from paceline.errors import ConflictError, LimitError
 from paceline.settings import Settings
 from paceline.spec import JobChanges, SpecError, WorkloadSpec, parse_job
-from paceline.spec.decisions import Decision, Decisions, decided_between, without
+from paceline.spec.decisions import Decision, Decisions, decided_between, joined, without
 from paceline.spec.labels import LABELS, LabelChanges
 from paceline.spec.overrides import overridden
 from paceline.spec.resources import ResourcesSpec
+from paceline.spec.training.pretrained import BASE_FIELD
 from paceline.spec.workload import ResumePoint
 from paceline.states import AT_REST, ENDED, State, Stop
 from paceline_control.store.accounts import quotas, secrets, usage
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN, find_user
-from paceline_control.store.contents import checkpoints, datasets, garbage, inputs, reading, warm_starts
+from paceline_control.store.contents import checkpoints, datasets, garbage, inputs, parents, reading
+from paceline_control.store.contents.outputs import Inspector
 from paceline_control.store.database import Database, now
 from paceline_control.store.models import Figure, Input, Job, Json, Metrics, Sweep, User, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
-from paceline_control.store.prepared import Transactions, prepared
-from paceline_control.store.queue import disk_fit, labels, lifecycle, memory_fit
+from paceline_control.store.prepared import Transactions, note_spec, prepared, spec_of
+from paceline_control.store.queue import disk_fit, labels, lifecycle, memory_fit, waiting
 from paceline_control.store.queue.lifecycle import add_event, find_job, move, set_spec
+
+
+class Admitted(NamedTuple):
+    """A spec that has passed every check that can be made yet."""
+
+    spec: WorkloadSpec
+    parents: list[Input]
+    """These rows lack only their job."""
+    decided: Decisions
 
 
 class Jobs:
@@ -37,10 +48,16 @@ class Jobs:
         self._max_queued = settings.max_queued_jobs
         self._allow_user_code = settings.allow_user_code
         self._own_code_may_span = (settings.allow_user_code, settings.sandbox_network) != ("sandboxed", "own")
+        self._inspector = Inspector(settings)
 
     def dry_run(self, owner: str, spec: WorkloadSpec) -> WorkloadSpec:
-        with self._database.read() as session:
-            return self.as_stored(session, find_user(session, owner), spec)[0]
+        return self.rehearse(Transactions(self._database), owner, spec).spec
+
+    def rehearse(
+        self, transactions: Transactions, owner: str, spec: WorkloadSpec, coming: Collection[str] = ()
+    ) -> Admitted:
+        """`coming` has the ids of what is to be submitted with it."""
+        return transactions.read(lambda session: self._admit(session, find_user(session, owner), spec, coming))
 
     def submit(
         self, owner: str, spec: WorkloadSpec, idempotency_key: str | None = None, given: Json | None = None
@@ -64,31 +81,40 @@ class Jobs:
         """A refusal comes before anything is changed."""
         self.check_queue(session)
         user = find_user(session, owner)
-        asked, (spec, pinned, decided) = spec, self.as_stored(session, user, spec)
+        spec = (admitted := self._admit(session, user, spec)).spec
         quotas.admit_job(session, user)
-        job = Job(id=new_id("job"), owner=owner, name=spec.name, state=State.QUEUED, **columns, **labels.columns(spec))
-        job.folded_name, job.given = labels.folded(job.name), given and as_given(given, pins_of(spec))
-        if spec.starts_from():
-            inherited = decided_between(asked, spec, "as in the job whose checkpoint it starts from")
-            decided = without(inherited, ["name", *pins_of(spec)]) | decided
-        job.decided = to_jsonable_python(decided)
+        job = Job(owner=owner, name=spec.name, **({"id": new_id("job")} | columns), **labels.columns(spec))
+        job.state, job.folded_name, job.given = State.QUEUED, labels.folded(job.name), given
         job.created_at = job.submitted_at = job.queued_at = now(session)
-        set_spec(job, spec)
-        memory_fit.measure(session, job, spec)
+        _take_spec(job, admitted)
         session.add(job)
         session.flush()
+        note_spec(session, job, spec)
         if spec.tags:
             labels.index_tags(session, Job.id == job.id, spec.tags)
-        inputs.record(session, job, spec)
-        for each in pinned:
-            each.job_id = job.id
-            session.add(each)
         add_event(session, job, "submitted", "Submitted.")
         if note := quotas.priority_note(user, spec):
             add_event(session, job, "warning", note)
-        if shortage := disk_fit.measure(session, job, spec, sum(each.size or 0 for each in pinned)):
-            lifecycle.fail(session, job, "data", shortage)
+        _take_inputs(session, job, admitted)
         return job
+
+    def release(self, session: Session, job_id: str) -> None:
+        """A parent has ended. If it was the last, the job is checked as if it were submitted now, and may run."""
+        job = find_job(session, job_id, lock=True)
+        if job.state is not State.QUEUED or not job.waits or _holds_back(session, job):
+            return
+        try:
+            admitted = self._admit(session, find_user(session, job.owner), spec_of(session, job), has_waited=True)
+        except SpecError as error:
+            lifecycle.fail(session, job, waiting.kind_of(error), str(error))
+            return
+        session.execute(delete(Input).where(Input.job_id == job.id))
+        job.reason, job.queued_at = None, now(session)
+        _take_spec(job, admitted)
+        if not job.waits:
+            given = [f"{each.field} is {each.checkpoint_id} of {each.source_job_id}" for each in _direct(admitted)]
+            add_event(session, job, "released", "; ".join(["All that it waited for has succeeded", *given]) + ".")
+        _take_inputs(session, job, admitted)
 
     def check_queue(self, session: Session) -> None:
         if session.scalar(select(Job.number).where(Job.state == State.QUEUED).offset(self._max_queued - 1).limit(1)):
@@ -192,6 +218,7 @@ class Jobs:
         user = find_user(session, job.owner)
         quotas.check_spec(user, after)
         quotas.admit_job(session, user)
+        reason = waiting.again(session, job) if job.waits else None
 
         step = latest.step if latest else 0
         if notes:  # steps past the checkpoint were trained under the old spec, and may not come again
@@ -214,20 +241,21 @@ class Jobs:
             memory_fit.measure(session, job, after)
         inputs.record(session, job, after)
         move(session, job, State.QUEUED, "resumed", f"Resumed, from step {step}.")
-        job.error, job.failures, job.turn, job.submitted_at = None, 0, None, job.queued_at
+        job.error, job.failures, job.turn, job.submitted_at, job.reason = None, 0, None, job.queued_at, reason
         for note in notes:
             add_event(session, job, "changed", f"From step {step}, {note}.", step=step)
         # It waits if it does not fit: its owner may have just made room, which no worker has reported yet.
         shards = stored[-1].details.get("sharding", {}).get("ranks", 1) if stored else 1  # a worker may get only one
         disk_fit.measure(session, job, after, 2 * stored[-1].size // shards if stored else 0)
 
-    def delete(self, job_id: str) -> None:
+    def delete(self, job_id: str, caller: str = ADMIN) -> None:
         with self._database.write() as session:
             job = find_job(session, job_id, lock=True)
             if job.state not in ENDED:
                 raise ConflictError(f"the job is {job.state}; cancel it before deleting it")
             if job.sweep and session.scalar(select(Sweep.state).where(Sweep.id == job.sweep)) not in ENDED:
                 raise ConflictError(f"the job belongs to {job.sweep}, which has not ended; cancel that first")
+            parents.check_unneeded(session, job, caller)
             remove_job(session, job)
             if job.sweep and not job.folded:  # another of its jobs stands for the sweep in a list
                 following = select(Job).where(Job.sweep == job.sweep).order_by(Job.number).limit(1)
@@ -245,22 +273,64 @@ class Jobs:
         if fault := secrets.missing(session, owner, spec.needed_secrets() - set(spec.secrets)):
             raise SpecError({"image_secret": fault})
 
-    def as_stored(
-        self, session: Session, user: User, spec: WorkloadSpec
-    ) -> tuple[WorkloadSpec, list[Input], Decisions]:
-        labels.check(session, user.name, spec)
-        if (start := spec.starts_from()) and (source_job := warm_starts.source_of(session, start, user.name)):
+    def _admit(
+        self, session: Session, user: User, asked: WorkloadSpec, coming: Collection[str] = (), has_waited: bool = False
+    ) -> Admitted:
+        labels.check(session, user.name, asked)
+        spec = parents.resolved(session, asked, user.name)
+        if (start := spec.starts_from()) and (source_job := parents.source_of(session, start, user.name)):
             spec = spec.given_source(source_job)
         self._check_own_code(session, user.name, spec)
         quotas.check_spec(user, spec)
         spec = datasets.pin(session, spec, user.name).model_copy(update={"name": spec.name or spec.default_name})
-        pinned = warm_starts.pin(session, source, user.name) if (source := spec.starts_from()) else []
-        decided = reading.settle(session, spec)
+        rows = parents.Binder(session, user.name, self._inspector, coming, has_waited).bind(spec)
+        decided = reading.settle(session, spec, rows)
         if spec.factories() and not self._own_code_may_span:
             spec = spec.replace(resources=spec.resources.replace(max_workers=1))
             reason = "this service keeps each job with own code in a network of its own, on one worker"
             decided["resources.max_workers"] = Decision(value=1, reason=reason)
-        return spec, pinned, decided
+        if spec.starts_from():
+            inherited = decided_between(asked, spec, "as in the job whose checkpoint it starts from")
+            decided = without(inherited, ["name", *pins_of(spec)]) | decided
+        return Admitted(spec, rows, decided)
+
+
+def _direct(admitted: Admitted) -> list[Input]:
+    return [each for each in admitted.parents if each.checkpoint_id and not each.through_job_id]
+
+
+def _take_spec(job: Job, admitted: Admitted) -> None:
+    job.given = job.given and as_given(job.given, pins_of(admitted.spec))
+    job.decided = joined(job.decided or {}, to_jsonable_python(admitted.decided))
+    job.waits = any(each.awaited for each in admitted.parents)
+    set_spec(job, admitted.spec)
+
+
+def _take_inputs(session: Session, job: Job, admitted: Admitted) -> None:
+    inputs.record(session, job, spec := admitted.spec)
+    for each in admitted.parents:
+        each.job_id = job.id
+        session.add(each)
+    memory_fit.measure(session, job, spec)
+    as_datasets = set(map(spec.field_of, spec.uploads()))
+    size = sum(each.size for each in admitted.parents if each.field not in as_datasets)
+    if job.waits:
+        _holds_back(session, job)
+    elif shortage := disk_fit.measure(session, job, spec, size):
+        lifecycle.fail(session, job, "data", shortage)
+
+
+def _holds_back(session: Session, job: Job) -> bool:
+    """Say what the job still waits for, or fail it. Returns False if all of its parents have succeeded."""
+    try:
+        reason = waiting.reason(session, job)
+    except waiting.DependencyError as error:
+        lifecycle.fail(session, job, "dependency", str(error))
+        return True
+    if reason and reason != job.reason:
+        add_event(session, job, "waiting", f"W{reason[1:]}.")
+    job.reason = reason
+    return bool(reason)
 
 
 def _resumed(
@@ -276,8 +346,13 @@ def request_hash(document: object) -> str:
 
 def pins_of(stored: WorkloadSpec) -> Json:
     """By their fields' paths, the ids that names such as `best` were found to mean."""
-    pins = {stored.field_of(role): dataset for role, dataset in stored.uploads().items()}
-    return pins | ({f"{source.field}.checkpoint": source.checkpoint} if (source := stored.starts_from()) else {})
+    pins: Json = {stored.field_of(role): dataset for role, dataset in stored.named_datasets().items()}
+    for field, parent in stored.parents().items():
+        if field == BASE_FIELD and (network := stored.base_model()):
+            pins[field] = network.pretrained
+        elif parent.use != "after":
+            pins |= {f"{field}.job": parent.job, f"{field}.checkpoint": parent.checkpoint}
+    return pins
 
 
 def as_given(document: Json, changes: Json) -> Json:
@@ -287,6 +362,6 @@ def as_given(document: Json, changes: Json) -> Json:
 
 
 def remove_job(session: Session, job: Job) -> None:
-    warm_starts.release(session, job)
+    parents.let_go(session, job)
     session.delete(job)
     garbage.discard(session, garbage.job_prefix(job.id))

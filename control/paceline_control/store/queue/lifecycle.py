@@ -18,6 +18,7 @@ from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import compiled_steps, garbage
 from paceline_control.store.database import now
 from paceline_control.store.models import Allocation, Attempt, Checkpoint, CheckpointShard, Event, Job
+from paceline_control.store.queue import waiting
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,8 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
     if state in ENDED:
         counters.count(session, "jobs_ended", state)
         compiled_steps.remove_all(session, job)
+    if state in ENDED and job.waits:
+        waiting.set_awaited(session, job, False)
     if state is not State.STOPPING:
         job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None, "preparing": None}
     add_event(session, job, kind, message)

@@ -8,9 +8,10 @@ from sqlalchemy.orm import Session
 from paceline.formats.architecture import Architecture
 from paceline.spec import JobSpec, WorkloadSpec
 from paceline.spec.training.estimate import estimate, least_bytes
+from paceline.spec.training.pretrained import BASE_FIELD
 from paceline_control.scheduler.fit import OnDevices
 from paceline_control.scheduler.fleet import Fleet
-from paceline_control.store.contents import pretrained
+from paceline_control.store.contents import inputs, outputs, pretrained
 from paceline_control.store.models import Job
 
 Estimates = dict[str, list[OnDevices]]
@@ -39,7 +40,10 @@ def measure(session: Session, job: Job, spec: WorkloadSpec) -> None:
     if isinstance(spec, JobSpec) and (network := spec.base_model()):
         if "chunk_size" in job.decided:  # it suits the longest row, of which `max_tokens` is only a bound
             spec = spec.model_copy(update={"chunk_size": "auto"})
-        keep(job, estimates(spec, pretrained.architecture(session, job.owner, network)))
+        if not network.parent:
+            keep(job, estimates(spec, pretrained.architecture(session, job.owner, network)))
+        elif found := inputs.find(session, job.id, BASE_FIELD):
+            keep(job, estimates(spec, pretrained.architecture_of(outputs.as_dataset(found[0]))))
 
 
 def keep(job: Job, found: Estimates) -> None:
