@@ -238,6 +238,7 @@ class Job(Labelled):
     """The versions that its `packages` were resolved to, which every later attempt gets."""
     image_digest: Mapped[str | None]
     """Likewise, what its `image` was found to be."""
+    tracker_runs: Mapped[list[Json]] = mapped_column(default=list)
     warnings: Mapped[list[Json]] = mapped_column(default=list)
     """The `kind` and the `message` of each that still holds, so that no list of jobs has to read their events."""
     error: Mapped[Json | None]
@@ -488,6 +489,34 @@ class Metrics(Base):
     """Grows with each row that an attempt writes, so that followers are sent a row again when it gains values."""
     seconds: Mapped[float]
     values: Mapped[Json]
+
+
+class SystemPoint(Numbered):
+    """What was used during the `seconds` up to `time`."""
+
+    __abstract__ = True
+
+    time: Mapped[float]
+    seconds: Mapped[float]
+    values: Mapped[Json]
+
+
+class JobPoint(SystemPoint):
+    __tablename__ = "job_points"
+    __table_args__ = (Index(None, "job_id", "first_rank", "number"), _NEVER_REUSE_NUMBERS)
+
+    job_id: Mapped[str] = _job_key()
+    attempt: Mapped[int]
+    first_rank: Mapped[int]
+    """Its allocation's. Points that share it are one curve, over however many workers the job passes."""
+    worker: Mapped[str]
+
+
+class WorkerPoint(SystemPoint):
+    __tablename__ = "worker_points"
+    __table_args__ = (Index(None, "worker_id", "number"), _NEVER_REUSE_NUMBERS)
+
+    worker_id: Mapped[str] = mapped_column(ForeignKey("workers.id", ondelete="CASCADE"))
 
 
 class Event(Numbered):

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
@@ -15,11 +17,15 @@ READY = "ready"
 """In an attempt's rendezvous, the places of the workers that have all that they need in order to start."""
 MAX_STEPS, MAX_STEP_BYTES = 256, 1 << 28
 """How many compiled steps are stored with one job, and their size in all."""
+MAX_TRACKER_RUNS = 20
 
 StepName = Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.pt2$")]
 Step = Annotated[int, Field(ge=0, lt=2**62)]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
 Values = dict[str, float | None]
+ReadingName = Annotated[
+    str, Field(pattern=r"^(cpu|(memory|disk|disk_total)_bytes|gpu/[0-9]{1,3}/(utilization|memory_bytes|watts))$")
+]
 
 
 def row_bytes(content: str | dict[str, Any]) -> int:
@@ -183,6 +189,37 @@ class Damaged(BaseModel):
     cause: str
 
 
+class SystemSample(BaseModel):
+    """What an attempt or a worker used during the `seconds` that ended at its `age`."""
+
+    type: Literal["system"] = "system"
+    age: float = Field(ge=0, le=1e10)
+    seconds: float = Field(gt=0, le=1e10)
+    values: dict[ReadingName, Annotated[float, Field(ge=0, le=2**63)]] = Field(max_length=400)
+
+
+def combined(spans: Iterable[tuple[float, dict[str, float]]]) -> dict[str, float]:
+    """Several spans' values, each with its seconds, as those of one. Bytes keep their peak, and the rest their mean."""
+    readings = defaultdict(list)
+    for seconds, values in spans:
+        for name, value in values.items():
+            readings[name].append((value, seconds))
+    return {
+        name: max(pairs)[0]
+        if name.endswith("_bytes")
+        else round(sum(value * seconds for value, seconds in pairs) / sum(seconds for _, seconds in pairs), 3)
+        for name, pairs in readings.items()
+    }
+
+
+class TrackerRun(BaseModel):
+    """The job has a run in an experiment tracker."""
+
+    type: Literal["tracker"] = "tracker"
+    tracker: Literal["wandb", "mlflow"]
+    url: Annotated[str, Field(max_length=2000, pattern=r"^https?://[\w.:\[\]-]+/[^\s\p{C}]*$")]
+
+
 Record = Annotated[
     ProgressReport
     | Started
@@ -199,6 +236,8 @@ Record = Annotated[
     | Found
     | StoredShard
     | StoredStep
-    | Damaged,
+    | Damaged
+    | SystemSample
+    | TrackerRun,
     Field(discriminator="type"),
 ]

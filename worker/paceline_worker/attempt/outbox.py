@@ -35,6 +35,7 @@ from paceline.plane.records import (
     Record,
     StoredShard,
     StoredStep,
+    SystemSample,
 )
 from paceline.plane.retention import surplus, surplus_of_shards
 from paceline.retries import retry
@@ -97,7 +98,7 @@ class Outbox:
         with self._changed:
             if isinstance(record, ProgressReport | ArtifactReport):
                 self._newest[getattr(record, "name", None)] = record
-            elif isinstance(record, MetricsReport | Printed):
+            elif isinstance(record, MetricsReport | Printed | SystemSample):
                 self._records.append(record)
             else:
                 self._records += [*self._newest.values(), record]

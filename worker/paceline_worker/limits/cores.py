@@ -26,8 +26,7 @@ class Throttle:
         return self._credit < self._cpus * BURST_SECONDS / 2
 
     def hold(self, tree: Tree) -> None:
-        seconds = sum(each.seconds for each in tree.users)
-        seconds += sum(each.reaped_seconds for each in (*tree.users, *tree.ours))
+        seconds = tree.cpu_seconds
         elapsed = (clock := time.monotonic()) - self._clock
         # A child that ends between two reads may be missed once, and then its whole life would seem to be new.
         used = min(max(0.0, seconds - self._seconds), 2 * elapsed * (os.cpu_count() or 1))

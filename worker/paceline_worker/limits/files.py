@@ -72,6 +72,9 @@ class LooseFiles:
         usages = map(os.statvfs, list(self._ram_disks.values()))
         return sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in usages)
 
+    def in_ram(self) -> int:
+        return self.in_ram_disks() + sum(self.in_memory.values())
+
     def survey(self, pids: Sequence[int]) -> None:
         self.find_ram_disks(pids)
         found = {(each.st_dev, each.st_ino): each for pid in pids for each in self._open_in(pid)}

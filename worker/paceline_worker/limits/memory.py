@@ -29,7 +29,7 @@ class MemoryMeter:
 
     def is_passed(self, members: Sequence[JobProcess]) -> bool:
         """The true count walks page tables, so it is made only where the resident sizes leave a doubt."""
-        resident = sum(each.resident for each in members) + self._in_files()
+        resident = sum(each.resident for each in members) + self._files.in_ram()
         if resident < self._limit or not self._pace.is_due(resident - self._overcount >= self._limit):
             return False
         with self._pace.measuring():
@@ -39,13 +39,10 @@ class MemoryMeter:
 
     def count(self, members: Sequence[JobProcess]) -> int:
         amounts = {each.pid: _proportional(each.pid) for each in members}
-        found = sum(private for private, _ in amounts.values()) + self._in_files()
+        found = sum(private for private, _ in amounts.values()) + self._files.in_ram()
         if found < self._limit <= found + sum(shared for _, shared in amounts.values()):
             found += sum(self._only_mapped(pid) for pid, (_, shared) in amounts.items() if shared)
         return found
-
-    def _in_files(self) -> int:
-        return self._files.in_ram_disks() + sum(self._files.in_memory.values())
 
     def _only_mapped(self, pid: int) -> int:
         """Its part of the shared memory that has no name and no open descriptor."""
@@ -58,6 +55,40 @@ class MemoryMeter:
         return total
 
 
+class MemoryGauge:
+    """Follows the count closely at little cost. Between two counts, it adds what each process has gained or freed."""
+
+    def __init__(self, part: float) -> None:
+        self._pace = Pace(part)
+        self._anonymous: dict[tuple[int, int], int] = {}
+        self._overcounts: dict[tuple[int, int], int] = {}
+        """By pid and birth: a process's anonymous memory, and how much of that was other processes' part."""
+        self._shared = 0
+
+    def look(self, members: Sequence[JobProcess]) -> None:
+        self._anonymous = {(each.pid, each.born): _anonymous(each.pid) for each in members}
+        # All that a new process has may be its parent's, as a DataLoader's is.
+        self._overcounts = {key: self._overcounts.get(key, size) for key, size in self._anonymous.items()}
+
+    def estimate(self, in_files: int) -> int:
+        if self._pace.is_due():
+            with self._pace.measuring():
+                self._shared = 0
+                for key in self._anonymous:
+                    private, shared = _proportional(key[0])
+                    self._anonymous[key] = size = _anonymous(key[0])
+                    self._overcounts[key], self._shared = size - private, self._shared + shared
+        private = sum(max(0, size - self._overcounts[key]) for key, size in self._anonymous.items())
+        return private + max(self._shared, in_files)  # what is shared is mostly those files, mapped
+
+
+def _anonymous(pid: int) -> int:
+    with suppress(OSError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:  # noqa: PTH123
+        _, resident, of_files, *_ = map(int, file.read(256).split())
+        return (resident - of_files) * PAGE
+    return 0
+
+
 def _proportional(pid: int) -> tuple[int, int]:
     """Its parts of the anonymous and of the shared memory that it has. A page of n processes counts 1/n."""
     with suppress(OSError, KeyError):
@@ -67,7 +98,4 @@ def _proportional(pid: int) -> tuple[int, int]:
         if b"Pss_Anon" not in sizes:  # before Linux 5.3
             return min(sizes[b"Pss"], sizes[b"Anonymous"]), sizes[b"Pss"]
         return sizes[b"Pss_Anon"], sizes[b"Pss_Shmem"]
-    with suppress(OSError):  # a process can forbid the above
-        _, resident, of_files, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
-        return (resident - of_files) * PAGE, 0
-    return 0, 0
+    return _anonymous(pid), 0  # a process can forbid the above

@@ -48,6 +48,12 @@ class Tree:
         self._roots: set[int] = set()
         self._newest, self._listed_at = b"", 0.0
 
+    @property
+    def cpu_seconds(self) -> float:
+        """Of the job's own processes, living or ended."""
+        users = self.users
+        return sum(each.seconds for each in users) + sum(each.reaped_seconds for each in (*users, *self.ours))
+
     def refresh(self, roots: Mapping[int, int]) -> None:
         """`roots` has the processes at the top, each with the number of generations that are Paceline's own."""
         living = {

@@ -57,20 +57,20 @@ class Watchdog:
         self._folders, self._caches = [each for each in counted if counted.isdisjoint(each.parents)], caches
         os.utime(self._scratch)  # for the file system's own clock
         self._since_ns = self._scratch.stat().st_ctime_ns
-        self._tree, self._loose = Tree(), LooseFiles(self._disk.home, self._since_ns)
+        self.tree, self.loose = Tree(), LooseFiles(self._disk.home, self._since_ns)
         held = self._cgroup.folders
-        self._memory = MemoryMeter(math.inf if "memory" in held else self._allowance.memory, self._loose)
+        self._memory = MemoryMeter(math.inf if "memory" in held else self._allowance.memory, self.loose)
         is_throttled = "cpus" not in held and math.isfinite(self._allowance.cpus)
         self._throttle = Throttle(self._allowance.cpus) if is_throttled else None
         self._surveys, self._walks = Pace(), Pace()
-        self._written = 0
+        self.written = 0
         self._free = self._free_at_first = free_disk(self._scratch)
         self._lock, self._ended = threading.Lock(), threading.Event()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Files have a thread of their own, as a walk of millions would leave the job paused or unwatched."""
-        with closing(self._loose), ExitStack() as stack:
+        with closing(self.loose), ExitStack() as stack:
             stack.callback(self._finish)
             stack.enter_context(Periodic("watch on a job's files", self._watch_files, LOOK_SECONDS))
             stack.enter_context(Periodic("watch on a job's processes", self._watch_processes, 0))
@@ -81,15 +81,15 @@ class Watchdog:
         if self._ended.wait(TIGHT_SECONDS if self._throttle and self._throttle.is_tight else LOOK_SECONDS):
             return
         with self._lock:
-            self._tree.refresh(self._roots())
+            self.tree.refresh(self._roots())
             self._check_processes()
             if self.breach:
                 self._kill()
             elif self._throttle:
-                self._throttle.hold(self._tree)
+                self._throttle.hold(self.tree)
 
     def _check_processes(self) -> None:
-        users, allowance = self._tree.users, self._allowance
+        users, allowance = self.tree.users, self._allowance
         if self.breach:
             return
         if self._cgroup.was_refused_a_process() or sum(each.threads for each in users) > allowance.processes:
@@ -99,35 +99,35 @@ class Watchdog:
 
     def _kill(self) -> None:
         """All are stopped first, so that none takes another's death for a reason to start more."""
-        send(self._tree.users, signal.SIGSTOP)
-        self._tree.refresh(self._roots())
-        send(self._tree.users, signal.SIGKILL)
-        self._cgroup.kill(spared={each.pid for each in self._tree.ours})
+        send(self.tree.users, signal.SIGSTOP)
+        self.tree.refresh(self._roots())
+        send(self.tree.users, signal.SIGKILL)
+        self._cgroup.kill(spared={each.pid for each in self.tree.ours})
 
     def _watch_files(self) -> None:
         if self.breach or self._ended.is_set():
             return
-        self._loose.find_ram_disks([each.pid for each in self._tree.ours])
+        self.loose.find_ram_disks([each.pid for each in self.tree.ours])
         free = free_disk(self._scratch)
-        may_be_past = free < 0 or self._written + self._free - free > self._allowance.disk
+        may_be_past = free < 0 or self.written + self._free - free > self._allowance.disk
         if self._surveys.is_due(may_be_past):
             with self._surveys.measuring():
                 with self._lock:
-                    self._tree.refresh(self._roots())
-                self._loose.survey([each.pid for each in self._tree.users])
+                    self.tree.refresh(self._roots())
+                self.loose.survey([each.pid for each in self.tree.users])
         if self._walks.is_due(may_be_past) and (breach := self._check_disk()):
             self._end_for_disk(breach)
 
     def _check_disk(self) -> ExitStatus | None:
         with self._walks.measuring():
             self._free = free_disk(self._scratch)
-            self._written = written(self._folders, self._since_ns, self._caches) + self._loose.on_disk
-            if self._written > self._allowance.disk:
+            self.written = written(self._folders, self._since_ns, self._caches) + self.loose.on_disk
+            if self.written > self._allowance.disk:
                 return self._allowance.passed("disk")
             if self._free >= 0 or self._disk.clear_reserve():
-                self._disk.writers[self._scratch] = self._written
+                self._disk.writers[self._scratch] = self.written
                 return None
-            total = self._disk.writers[self._scratch] = self._written + written(self._caches, self._since_ns)
+            total = self._disk.writers[self._scratch] = self.written + written(self._caches, self._since_ns)
         if total < max(reserved_disk(self._scratch), *self._disk.writers.copy().values()):
             return None
         return self._allowance.filled_the_disk(total, is_to_blame=total > self._free_at_first / 2)
@@ -136,24 +136,24 @@ class Watchdog:
         """A script's agent may still store the output, unless that is what takes the room."""
         with self._lock:
             self.breach = self.breach or breach
-            self._tree.refresh(self._roots())
-            send(self._tree.users, signal.SIGSTOP)
+            self.tree.refresh(self._roots())
+            send(self.tree.users, signal.SIGSTOP)
             for name in TEMPORARY:
                 remove_tree(self._scratch / name)
             left = written([self._scratch], self._since_ns, self._caches)
-            is_hopeless = left > min(self._allowance.disk / 2, self._written / 2)
-            send(self._tree.ours if is_hopeless else (), signal.SIGKILL)
+            is_hopeless = left > min(self._allowance.disk / 2, self.written / 2)
+            send(self.tree.ours if is_hopeless else (), signal.SIGKILL)
             self._kill()
 
     def _finish(self) -> None:
         """A job may have died of a limit since the last look."""
         with self._lock:
             if self._throttle:
-                self._throttle.release(self._tree)
+                self._throttle.release(self.tree)
             self._check_processes()
             if self.has_failed and not self.breach:
-                is_full = self._loose.in_ram_disks() >= self._allowance.memory * 0.99
+                is_full = self.loose.in_ram_disks() >= self._allowance.memory * 0.99
                 self.breach = self._allowance.passed("memory") if is_full else self._check_disk()
-            self._tree.refresh(self._roots())
+            self.tree.refresh(self._roots())
             self._kill()
         self._disk.writers.pop(self._scratch, None)

@@ -7,8 +7,9 @@ import subprocess
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from paceline.errors import PacelineError
 from paceline.spec import ScriptSpec
@@ -20,13 +21,16 @@ from paceline_worker.processes import Rank
 from paceline_worker.status import describe
 from paceline_worker.workloads.scripts import command, endings, keeper, wire
 from paceline_worker.workloads.scripts.coordinator import QUIET_SECONDS, Coordinator
+from paceline_worker.workloads.scripts.outputs.places import Places
 from paceline_worker.workloads.scripts.outputs.saving import LULL_SECONDS, Saver
-from paceline_worker.workloads.scripts.reports import LineMatcher
+from paceline_worker.workloads.scripts.reports import LineMatcher, Report
+from paceline_worker.workloads.scripts.tensorboard.following import EventFollower
 from paceline_worker.workloads.scripts.wire import Note
 
 TICK_SECONDS = 0.05
 LOOK_SECONDS = 0.5
 """How often the script's files are looked at, unless that would take a fiftieth of the time."""
+EVENTS_SECONDS = 1.0
 KEEPER_SECONDS = 10
 """For killing the command. After that the keeper is killed, and the agent does it."""
 MAX_WAITING_PARTS = 3
@@ -48,6 +52,7 @@ def run(rank: Rank) -> Ended:
 
 class Agent:
     _coordinator: asyncio.StreamWriter
+    _events: EventFollower
 
     def __init__(self, rank: Rank) -> None:
         self._rank, self._launch, self._send = rank, rank.launch, rank.channel.send
@@ -63,7 +68,7 @@ class Agent:
         self._stopping = self._is_told = False
         self._fault: Ended | None = None
         self._signalled = False
-        self._settled = asyncio.Event()
+        self._settled, self._reading_events = asyncio.Event(), asyncio.Lock()
 
     async def run(self) -> Ended:
         async with asyncio.TaskGroup() as self._tasks:
@@ -105,7 +110,7 @@ class Agent:
                     self._tasks.create_task(self._stop(note["politely"]))
                 case "kill":
                     self._kill()
-                case "still" | "store":
+                case "events" | "still" | "store":
                     self._tasks.create_task(self._answer(note))
                 case "end":
                     return Ended(**note["ended"])
@@ -113,6 +118,7 @@ class Agent:
 
     def _start(self) -> None:
         self._began = time.monotonic()
+        self._events = self._event_follower()
         self._process = command.start(self._spec, self._launch)
         self._send(
             messages.Started(progress=messages.ProgressReport(step=self._launch.resumed.step), subject="The script")
@@ -120,6 +126,13 @@ class Agent:
         self._tasks.create_task(self._see_out(self._process))
         self._tasks.create_task(self._watch_writers())
         self._tasks.create_task(self._watch_output())
+        self._tasks.create_task(self._watch_events())
+
+    def _event_follower(self) -> EventFollower:
+        launch, places = self._launch, Places(self._spec, self._launch)
+        folders = [places.tree, places.output, *(launch.scratch / name for name in ("tmp", "tmpdir", "home"))]
+        earlier = launch.resumed.details.get("curves", {})
+        return EventFollower(folders, places.inputs, earlier, self._mask, self._warn)
 
     async def _see_out(self, process: "subprocess.Popen[bytes]") -> None:
         reader = asyncio.StreamReader()
@@ -137,6 +150,7 @@ class Agent:
         has_failed = ended.outcome is Outcome.FAILED and not (self._stopping or self._signalled)
         with self._copying():
             await asyncio.to_thread(self._saver.settle, code, list(self._last_lines), has_failed)
+        await self._pass_events_on(partial(self._events.catch_up, is_last=True))
         self._settled.set()
         ended = self._fault or (Ended(outcome=None) if self._signalled else ended)
         wire.send(self._coordinator, "exited", ended=ended.model_dump())
@@ -205,6 +219,17 @@ class Agent:
         while self._is_running:
             await asyncio.sleep(max(LOOK_SECONDS, 50 * await asyncio.to_thread(watch)))
 
+    async def _watch_events(self) -> None:
+        while self._is_running:
+            await asyncio.sleep(EVENTS_SECONDS)
+            await self._pass_events_on(self._events.look)
+
+    async def _pass_events_on(self, read: Callable[[], list[Report]]) -> None:
+        async with self._reading_events:
+            for report in await asyncio.to_thread(read):
+                fields = report.model_dump() | {"rank": self._launch.node, "leader": self._events.names.leader}
+                wire.send(self._coordinator, "logged", **fields)
+
     @property
     def _is_running(self) -> bool:
         return bool(self._process and self._process.returncode is None)
@@ -257,6 +282,10 @@ class Agent:
     async def _answer(self, note: Note) -> None:
         if self._process and not self._is_running:
             await self._settled.wait()
+        if note["op"] == "events":
+            await self._pass_events_on(self._events.catch_up)
+            wire.send(self._coordinator, "reply")
+            return
         if note["op"] == "still":
             wire.send(
                 self._coordinator, "reply", still=await asyncio.to_thread(self._saver.still_seconds, note["writers"])
@@ -276,6 +305,8 @@ class Agent:
 
     async def _store(self, note: Note) -> bool:
         launch = self._launch
+        if self._events.names.leader:
+            note["details"]["curves"] = self._events.names.state
         while launch.nodes > 1 and len(list(launch.checkpoints.iterdir())) >= MAX_WAITING_PARTS:
             await asyncio.sleep(TICK_SECONDS)
         if self._fault or not (report := await asyncio.to_thread(self._saver.report, note, self._seconds)):

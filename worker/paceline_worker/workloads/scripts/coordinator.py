@@ -55,7 +55,7 @@ class Coordinator:
         resumed = launch.resumed if command.has_checkpoint(launch) else Resumed()
         self._restarts = RestartWatch(resumed, bool(spec.resume_command))
         self._period = spec.checkpoint.every_seconds or math.inf
-        self._reports = Reports(channel, launch.resumed.step, warn)
+        self._reports = Reports(channel, launch.resumed.step, warn, spec.metrics)
         self._agents: dict[int, asyncio.StreamWriter] = {}
         self._replies: dict[int, asyncio.Queue[Note]] = {node: asyncio.Queue() for node in range(launch.nodes)}
         self._asking = asyncio.Lock()
@@ -115,6 +115,8 @@ class Coordinator:
                     self._replies[node].put_nowait(note)
                 case "report":
                     self._take(Report.model_validate(note))
+                case "logged":
+                    self._take_logged(Report.model_validate(note), note["leader"])
                 case "stop":
                     self._ask_to_stop(Ended(**note["ended"]))
                 case "exited":
@@ -150,6 +152,12 @@ class Coordinator:
         if point := self._reports.add(report):
             self._scorer.note(point, has_own_step=report.step is not None)
         self._count(*(("epoch", report.epoch) if report.step is None else ("step", report.step)))
+
+    def _take_logged(self, report: Report, leader: str | None) -> None:
+        if point := self._reports.add_logged(report, leader):
+            self._scorer.note_logged(point, report.ages)
+            if self._reports.follows_events and leader in point.values:
+                self._count("step", point.step)
 
     def _count(self, unit: str, count: int | None) -> None:
         if count is not None and (event := self._restarts.note(unit, count)):
@@ -224,9 +232,11 @@ class Coordinator:
         return all(reply.get("still", 0) >= seconds for reply in await self._ask_agents("still", writers=writers))
 
     async def _store(self, occasion: str, step: int | None) -> list[Note]:
-        # An agent sends the metrics that have been printed so far before it answers.
+        # An agent sends the metrics that have been printed or logged so far before it answers.
+        await self._ask_agents("events")
         ages = await self._ask_agents("still", writers=False) if self._prints_metrics or not self._explicit else []
         if step is not None:
+            self._reports.stop_following_events()
             self._reports.advance(step)
         self._reports.flush()
         progress = self._reports.progress

@@ -3,8 +3,9 @@
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -18,6 +19,7 @@ BURST = 10_000
 PER_SECOND = 20
 """Past the burst, so many reports a second are stored."""
 MATCH_SECONDS = 1.0
+_SYNONYMS = {"eval": "val", "valid": "val", "validation": "val", "training": "train", "acc": "accuracy"}
 
 Warn = Callable[[str, str], None]
 """Takes a topic and a message. Only the first message on each topic becomes an event."""
@@ -30,27 +32,60 @@ class Report(BaseModel):
     epoch: Step | None = None
     total_steps: Step | None = None
     printed: bool = False
+    ages: dict[str, float] = {}
+    """For the values of TensorBoard events, how many seconds ago each was logged."""
+
+
+class Ration:
+    """How many more points may be stored now."""
+
+    def __init__(self) -> None:
+        self._left, self._counted_at = float(BURST), time.monotonic()
+
+    def left(self) -> float:
+        before, self._counted_at = self._counted_at, time.monotonic()
+        self._left = min(BURST, self._left + (self._counted_at - before) * PER_SECOND)
+        return self._left
+
+    def take(self, points: int) -> None:
+        self._left = max(0.0, self._left - points)
+
+
+@lru_cache(4 * MAX_NAMES)
+def _meaning(name: str) -> frozenset[str]:
+    """The same for `val/loss`, `eval_loss` and `Loss/validation`."""
+    words = re.findall(r"[^\W_]+", re.sub(r"learning.rate", "lr", name.lower())) or [name]
+    return frozenset(_SYNONYMS.get(word, word) for word in words)
 
 
 class Reports:
-    def __init__(self, channel: RankChannel, step: int, warn: Warn) -> None:
+    def __init__(self, channel: RankChannel, step: int, warn: Warn, printed: Collection[str] = ()) -> None:
+        """`printed` has the names of the spec's `metrics`."""
         self.progress = ProgressReport(step=step)
         self.latest: dict[str, float | None] = {}
         self._channel, self._warn = channel, warn
         self._ranks: dict[str, int] = {}
-        """For each name, the lowest rank that has reported it."""
+        self._nodes: dict[str, int] = {}
+        """For each name, the lowest rank that has reported it, and the lowest node whose events have it."""
         self._counts_steps = False
         self._held: MetricsReport | None = None
-        self._allowance = float(BURST)
-        self._counted_at = self._sent_at = time.monotonic()
+        self._ration = Ration()
+        self._sent_at = time.monotonic()
+        self._own = set(map(_meaning, printed))
+        """What the script reports or prints. Its TensorBoard events add only other curves."""
+        self.follows_events = not printed
+        """Those events count the job's steps, until the script does so itself."""
+        self._resumed_step = step
         self._first: tuple[int, float] | None = None
         self._shown = self.progress
 
     def add(self, report: Report) -> MetricsReport | None:
         """Returns the point that it makes, if any."""
-        values = {name: value for name, value in report.values.items() if self._accepts(name, report.rank)}
+        values = {name: value for name, value in report.values.items() if self._accepts(name, report.rank, self._ranks)}
         if not values and (report.values or report.rank):
             return None
+        self._own.update(map(_meaning, values))
+        self.stop_following_events()
         self._counts_steps |= report.step is not None and not report.printed
         step = report.step
         if step is None:
@@ -64,12 +99,30 @@ class Reports:
             self._send_held()
         return MetricsReport(step=step, values=values) if values else None
 
-    def _accepts(self, name: str, rank: int) -> bool:
-        if name not in self._ranks and len(self._ranks) >= MAX_NAMES:
+    def add_logged(self, report: Report, leader: str | None) -> MetricsReport | None:
+        """A step of TensorBoard events, which have a ration of their own. The curve `leader` has the job's steps."""
+        others = {name: value for name, value in report.values.items() if _meaning(name) not in self._own}
+        values = {name: value for name, value in others.items() if self._accepts(name, report.rank, self._nodes)}
+        if not values or report.step is None:
+            return None
+        if self.follows_events and leader in values:
+            self.advance(report.step)
+        before, self._sent_at = self._sent_at, time.monotonic()
+        self._channel.send(point := MetricsReport(step=report.step, values=values, seconds=self._sent_at - before))
+        self.latest |= point.values
+        return point
+
+    def stop_following_events(self) -> None:
+        if self.follows_events:
+            self.follows_events, self._first = False, None
+            self.progress = ProgressReport(step=self._resumed_step)
+
+    def _accepts(self, name: str, rank: int, lowest: dict[str, int]) -> bool:
+        if name not in lowest and len(self._ranks) + len(self._nodes) >= MAX_NAMES:
             self._warn("names", f"A job may report {MAX_NAMES} metrics, so {name} and any further ones are dropped.")
             return False
-        self._ranks[name] = min(rank, self._ranks.get(name, rank))
-        return self._ranks[name] == rank
+        lowest[name] = min(rank, lowest.get(name, rank))
+        return lowest[name] == rank
 
     def advance(self, step: int, epoch: int | None = None, total_steps: int | None = None) -> None:
         first_step, first_at = self._first = self._first or (step, time.monotonic())
@@ -81,11 +134,10 @@ class Reports:
 
     def _send_held(self, at_any_rate: bool = False) -> None:
         clock = time.monotonic()
-        self._allowance = min(BURST, self._allowance + (clock - self._counted_at) * PER_SECOND)
-        self._counted_at = clock
-        if self._held and (self._allowance >= 1 or at_any_rate):
+        if self._held and (self._ration.left() >= 1 or at_any_rate):
             self._channel.send(self._held.model_copy(update={"seconds": clock - self._sent_at}))
-            self._held, self._sent_at, self._allowance = None, clock, self._allowance - 1
+            self._held, self._sent_at = None, clock
+            self._ration.take(1)
         elif self._held:
             limit = f"After the first {BURST:,}, only {PER_SECOND} reports a second are stored"
             self._warn("rate", f"{limit}, each with the latest values. Report less often to choose them yourself.")

@@ -34,6 +34,11 @@ class Scorer:
         if self._metric in report.values:
             self._validations.append(_Validation(self._reported_at, report, has_own_step))
 
+    def note_logged(self, report: MetricsReport, ages: dict[str, float]) -> None:
+        """For TensorBoard events, which may be read minutes after they were logged."""
+        if self._metric in report.values:
+            self._validations.append(_Validation(time.monotonic() - ages[self._metric], report, True))
+
     def note_training(self, number: object) -> None:
         """The callbacks say which of the script's calls of `fit` or `train` a save belongs to."""
         if isinstance(number, int) and number != self._training:

@@ -7,17 +7,31 @@ export const FONT = `11px ${getComputedStyle(document.documentElement).fontFamil
 
 const WHOLE_STEPS = Array.from({ length: 13 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
 const COMPACT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 });
+const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
 const LOG_TICKS = 6;
 
 const axis = (ink) => ({ stroke: ink.text, font: FONT, ticks: { show: false }, grid: { stroke: ink.grid, width: 1 } });
+
+const clock = (time, hasSeconds) =>
+  time.toLocaleTimeString(undefined, { timeStyle: hasSeconds ? "medium" : "short", hourCycle: "h23" });
 
 export function xAxis(ink) {
   const values = (_, ticks) => ticks.map((tick) => (ticks[1] - ticks[0] >= 1000 ? COMPACT.format(tick) : count(tick)));
   return { ...axis(ink), incrs: WHOLE_STEPS, values, space: 56, size: 26, grid: { show: false } };
 }
 
-export function yAxis(ink, log) {
-  const values = (_, ticks) => ticks.map((tick) => number(tick, 5));
+/** In the browser's own time zone, with the day where that changes. */
+export function timeAxis(ink) {
+  const values = (_, ticks, __, ___, step) =>
+    ticks.map((tick) => {
+      const time = new Date(tick * 1000);
+      return time.getHours() || time.getMinutes() || step < 60 ? clock(time, step < 60) : DAY.format(time);
+    });
+  return { ...axis(ink), values, space: 72, size: 26, grid: { show: false } };
+}
+
+export function yAxis(ink, log, format = (tick) => number(tick, 5)) {
+  const values = (_, ticks) => ticks.map((tick) => format(tick));
   const size = (_, labels) => 14 + 7 * Math.max(3, ...(labels ?? []).map((label) => label.length));
   return { ...axis(ink), values, size, space: 34, ...(log && { splits: logTicks, filter: (_, ticks) => ticks }) };
 }
@@ -25,6 +39,9 @@ export function yAxis(ink, log) {
 export function yScale(log) {
   return log ? { distr: 3, range: logRange } : { range: linearRange };
 }
+
+/** From zero, so that noise looks like noise, and to `top` at least. */
+export const amountScale = (top) => ({ range: (_, __, max) => [0, max > top ? 1.08 * max : top] });
 
 function linearRange(_, min, max) {
   if (!min && !max) return [0, 1];

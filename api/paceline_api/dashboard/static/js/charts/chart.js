@@ -3,9 +3,9 @@
 import uPlot from "../../vendor/uplot/uPlot.esm.js";
 import { addressQuery, remember } from "../address.js";
 import { h, patch } from "../dom.js";
-import { count, number } from "../format.js";
+import { count, moment, number } from "../format.js";
 import { colour } from "../theme.js";
-import { FONT, xAxis, yAxis, yScale } from "./axes.js";
+import { FONT, amountScale, timeAxis, xAxis, yAxis, yScale } from "./axes.js";
 import { drawMarks } from "./marks.js";
 
 /** The number of `--series-N` colours. */
@@ -17,6 +17,8 @@ const FAINT = 0.3;
 const PRESSES = ["mousedown", "mouseup", "dblclick"];
 
 const isNumber = (value) => value != null;
+
+const place = (unit, x) => (unit === "time" ? moment(x * 1000) : `${unit} ${count(x)}`);
 
 /** Those on the page. All that count the same unit share one cursor and one zoom. */
 const charts = new Set();
@@ -44,7 +46,8 @@ export class Chart {
   /**
    * `lines` are `{key, label, colour, values}`, with a value for each of `xs`: null for a gap, undefined to draw across.
    * A line that also has `smoothed` is drawn by those, over a faint one of its values.
-   * `marks` are `{x, label}`. `unit` names what x counts.
+   * `marks` are `{x, label}`. `unit` names what x counts, and `time` is seconds since 1970.
+   * With `amounts`, y is one: its `format` words a value, and the axis reaches from zero to its `top` at least.
    */
   show(view) {
     const { xs, lines, unit } = (this.#view = view);
@@ -60,7 +63,7 @@ export class Chart {
       this.#plot = new uPlot(this.#options(log), data, this.#canvas);
     }
     const marked = view.marks.map((mark) => `; ${mark.label} at ${number(mark.x)}`).join("");
-    this.#canvas.ariaLabel = `${this.title} up to ${unit} ${count(xs.at(-1))}${marked}. Arrow keys read the values.`;
+    this.#canvas.ariaLabel = `${this.title} up to ${place(unit, xs.at(-1))}${marked}. Arrow keys read the values.`;
     this.#readOut();
   }
 
@@ -96,6 +99,7 @@ export class Chart {
       show: !this.#hidden.has(line.key),
       points: { show: showsPoints, size: 5, fill: colour(`series-${line.colour}`) },
     }));
+    const { unit, amounts } = this.#view;
     const unzoom = () => () => this.#zoomTo(null);
     return {
       ...this.#size(),
@@ -103,12 +107,15 @@ export class Chart {
       legend: { show: false },
       cursor: {
         y: false,
-        sync: { key: this.#view.unit, filters: { pub: (type) => !PRESSES.includes(type) } },
+        sync: { key: unit, filters: { pub: (type) => !PRESSES.includes(type) } },
         drag: { setScale: false, dist: 8 },
         bind: { dblclick: unzoom },
       },
-      scales: { x: { time: false, range: () => this.#zoom ?? this.#extent() }, y: yScale(log) },
-      axes: [xAxis(ink), yAxis(ink, log)],
+      scales: {
+        x: { time: unit === "time", range: () => this.#zoom ?? this.#extent() },
+        y: amounts ? amountScale(amounts.top) : yScale(log),
+      },
+      axes: [(unit === "time" ? timeAxis : xAxis)(ink), yAxis(ink, log, amounts?.format)],
       series: [{}, ...series],
       hooks: {
         draw: [(plot) => drawMarks(plot, this.#view.marks, ink, FONT)],
@@ -145,17 +152,17 @@ export class Chart {
   }
 
   #readOut() {
-    const { xs, lines, unit } = this.#view;
+    const { xs, lines, unit, amounts } = this.#view;
     const at = this.#plot?.cursor.idx ?? xs.length - 1;
     const reset = h("button.link", { type: "button", onclick: () => this.#zoomTo(null) }, "Reset zoom");
-    patch(this.#position, this.#zoom && reset, `${unit} ${count(xs[at] ?? xs.at(-1))}`);
+    patch(this.#position, this.#zoom && reset, place(unit, xs[at] ?? xs.at(-1)));
     const entry = ({ key, label, colour: index, values, smoothed }) => {
       const own = this.#plot?.cursor.idx ?? values.findLastIndex(isNumber);
-      const older = own !== at && own >= 0 && h("small", `at ${unit} ${count(xs[own])}`);
+      const older = own !== at && own >= 0 && h("small", `at ${place(unit, xs[own])}`);
       const mean = isNumber(smoothed?.[own]) && h("small", `smoothed ${number(smoothed[own])}`);
       const pressed = { type: "button", "aria-pressed": !this.#hidden.has(key), onclick: () => this.#toggle(key) };
       const name = [h(`i.swatch.series-${index}`), h("span", label)];
-      return h("button", pressed, name, h("b", number(values[own])), older, mean);
+      return h("button", pressed, name, h("b", (amounts?.format ?? number)(values[own])), older, mean);
     };
     patch(this.#legend, lines.map(entry));
   }

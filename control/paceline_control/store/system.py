@@ -1,0 +1,97 @@
+"""The system curves of jobs and workers. A curve that grows long is thinned, so each has a bounded number of points."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, delete, func, insert, select
+from sqlalchemy.orm import Session, aliased
+
+from paceline.errors import NotFoundError
+from paceline.plane.records import SystemSample, combined
+from paceline.spec.fields import unknown
+from paceline_control.store.database import Database, now
+from paceline_control.store.models import Allocation, Job, JobPoint, Json, Worker, WorkerPoint
+from paceline_control.store.pages import Page, Window, read_page
+
+MAX_POINTS = 600
+"""Of one curve, beside one for each of a job's attempts."""
+
+
+def add_to_job(session: Session, job: Job, allocation: Allocation, samples: Sequence[SystemSample]) -> None:
+    """Their times are by the database's clock, as a worker's may be wrong."""
+    name = session.scalar(select(Worker.name).where(Worker.id == allocation.worker_id))
+    shared = {"job_id": job.id, "attempt": allocation.attempt, "first_rank": allocation.first_rank, "worker": name}
+    rows = [shared | _row(each, min(allocation.placed_at + each.age, now(session))) for each in samples]
+    session.execute(insert(JobPoint), rows)
+    curve = (JobPoint.job_id == job.id) & (JobPoint.first_rank == allocation.first_rank)
+    if session.scalars(select(func.count()).where(curve)).one() > MAX_POINTS + job.attempt:
+        _thin(session, JobPoint, curve)
+
+
+class SystemCurves:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add_to_workers(self, samples: Mapping[str, SystemSample]) -> None:
+        """By their ids. It thins one curve at most, as workers that began together all reach the limit together."""
+        if not samples:
+            return
+        with self._database.write() as session:
+            rows = [{"worker_id": worker_id} | _row(each, now(session)) for worker_id, each in samples.items()]
+            session.execute(insert(WorkerPoint), rows)
+            theirs = select(WorkerPoint.worker_id).where(WorkerPoint.worker_id.in_(samples))
+            long = theirs.group_by(WorkerPoint.worker_id).having(func.count() > MAX_POINTS)
+            if longest := session.scalar(long.order_by(func.count().desc()).limit(1)):
+                _thin(session, WorkerPoint, WorkerPoint.worker_id == longest)
+
+    def of_worker(self, reference: str, window: Window) -> tuple[str, Page[Any]]:
+        """Its name, and a page of its points. A name also stands for the worker's lives before a restart."""
+        with self._database.read() as session:
+            named = (Worker.name == reference) | (Worker.id == reference)
+            if not (lives := dict(session.execute(select(Worker.id, Worker.name).where(named)).all())):
+                raise NotFoundError(unknown("worker", reference, session.scalars(select(Worker.name).distinct()).all()))
+            page = read_page(session, WorkerPoint.number, [WorkerPoint.worker_id.in_(lives)], window, plain=True)
+            return min(lives.values()), page
+
+    def latest_of_workers(self, worker_ids: Collection[str]) -> dict[str, Json]:
+        point = aliased(WorkerPoint)
+        last = select(func.max(point.number)).where(point.worker_id == Worker.id).scalar_subquery()
+        lasts = select(last).select_from(Worker).where(Worker.id.in_(worker_ids))
+        query = select(WorkerPoint.worker_id, WorkerPoint.values).where(WorkerPoint.number.in_(lasts))
+        with self._database.read() as session:
+            return dict(session.execute(query).all())
+
+    def latest_of_jobs(self, job_ids: Collection[str]) -> Sequence[JobPoint]:
+        """One for each worker that runs one of them now."""
+        point = aliased(JobPoint)
+        curve = (point.job_id == Allocation.job_id) & (point.first_rank == Allocation.first_rank)
+        last = select(func.max(point.number)).where(curve).correlate(Allocation).scalar_subquery()
+        query = select(JobPoint).select_from(Allocation).join(JobPoint, JobPoint.number == last)
+        with self._database.read() as session:
+            live = Allocation.job_id.in_(job_ids), JobPoint.attempt == Allocation.attempt
+            return session.scalars(query.where(*live)).all()
+
+
+def _row(sample: SystemSample, time: float) -> Json:
+    return {"time": time, "seconds": sample.seconds, "values": sample.values}
+
+
+def _thin(session: Session, table: type[JobPoint | WorkerPoint], curve: ColumnElement[bool]) -> None:
+    """Join neighbours of one attempt into spans of about equal length, which leaves half of the limit at most."""
+    taken = session.execute(delete(table).where(curve).returning(*table.__table__.c)).mappings()
+    rows = sorted(map(dict, taken), key=lambda row: row["number"])
+    width = 4 * sum(row["seconds"] for row in rows) / MAX_POINTS
+    spans: list[tuple[float, list[Json]]] = []
+    for row in rows:
+        seconds, joined = spans[-1] if spans else (width, [row])
+        if seconds + row["seconds"] <= width and row.get("attempt") == joined[0].get("attempt"):
+            spans[-1] = seconds + row["seconds"], [*joined, row]
+        else:
+            spans.append((row["seconds"], [row]))
+    # Each keeps the number of its last point, so a reader's cursor stays good.
+    thinned = [
+        joined[-1] | {"seconds": seconds, "values": combined((row["seconds"], row["values"]) for row in joined)}
+        for seconds, joined in spans
+    ]
+    if thinned:
+        session.execute(insert(table), thinned)

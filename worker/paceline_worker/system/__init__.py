@@ -1,0 +1,1 @@
+"""System curves: what a job or a worker uses of its cores, memory, disk and GPUs."""
