@@ -115,13 +115,20 @@ def preparing(job: Json) -> Json | None:
     return job["progress"].get("preparing") if job["state"] == "running" else None
 
 
+def true_epoch(job: Json, epoch: int) -> float:
+    """Epochs are numbered from 1, so the last of 6.5 is the seventh, and yet it ends at 6.5."""
+    epochs = job["spec"].get("epochs")
+    return epochs if isinstance(epochs, float) and epochs < epoch else epoch
+
+
 def position(job: Json) -> str:
     progress = job["progress"]
     if work := preparing(job):
         return share_done(f"{work['activity']} {work['field']}", work["done_bytes"], work["total_bytes"])
     if not progress["total_steps"]:
         return f"step {progress['step']}" if progress["step"] else ""
-    epoch = f"epoch {progress['epoch']}/{job['spec']['epochs']:g}, " if "epochs" in job["spec"] else ""
+    epochs = job["spec"].get("epochs")
+    epoch = f"epoch {true_epoch(job, progress['epoch']):g}/{epochs:g}, " if epochs else ""
     return f"{epoch}{'row' if job.get('kind') == 'predict' else 'step'} {progress['step']}/{progress['total_steps']}"
 
 
@@ -171,6 +178,7 @@ def print_job(job: Json) -> None:
         "tags": ", ".join(job.get("tags", ())),
         "state": ": ".join(filter(None, [job["state"], job["reason"]])),
         "error": error and f"{error['kind']}: {error['message']}",
+        "warnings": "\n".join(each["message"] for each in job.get("warnings", ())),
         "progress": ", ".join(filter(None, [position(job), pace(job)])),
         "metrics": scores(job["metrics"]),
         "best metrics": "epochs" in job["spec"] and scores(job.get("best_metrics", {})),  # an older service has none

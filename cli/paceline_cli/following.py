@@ -3,14 +3,12 @@
 from rich.progress import BarColumn, Progress, TextColumn
 
 import paceline
-from paceline.states import AT_REST
-from paceline_cli.display import Json, TransferLine, notes, pace, plain, position, preparing, say, scores
+from paceline.states import AT_REST, WARNINGS
+from paceline_cli.display import Json, TransferLine, notes, pace, plain, position, preparing, say, scores, true_epoch
 
 REFRESH_SECONDS = 0.4
 _QUIET = ("submitted", "started", "succeeded")
-_STYLES = {"failed": "red"} | dict.fromkeys(
-    ("retrying", "checkpoint_damaged", "storage_outage", "warning", "no_better_than_baseline"), "yellow"
-)
+_STYLES = {"failed": "red"} | dict.fromkeys(("retrying", "storage_outage", *WARNINGS), "yellow")
 
 
 def follow(client: "paceline.Client", job_id: str) -> Json:
@@ -34,7 +32,7 @@ def follow(client: "paceline.Client", job_id: str) -> Json:
             last_event = events[-1]["number"] if events else last_event
             if metrics:
                 cursor = metrics[-1]["epoch"] if "epochs" in job["spec"] else metrics[-1]["step"] + 1
-            _print_in_order(events, metrics)
+            _print_in_order(job, events, metrics)
             if job["state"] in AT_REST:
                 return job
             progress = job["progress"]
@@ -47,12 +45,12 @@ def follow(client: "paceline.Client", job_id: str) -> Json:
             bar.update(task, description=job["state"], total=total, completed=done, detail=detail)
 
 
-def _print_in_order(events: list[Json], metrics: list[Json]) -> None:
+def _print_in_order(job: Json, events: list[Json], metrics: list[Json]) -> None:
     pending = metrics[::-1]
     for event in [*events, None]:
         while pending and (event is None or pending[-1]["step"] <= event["step"]):
             item = pending.pop()
-            unit = "step" if item["epoch"] is None else "epoch"
-            say(f"{unit} {item[unit]}  {scores(item['values'])}")
+            place = f"step {item['step']}" if item["epoch"] is None else f"epoch {true_epoch(job, item['epoch'])}"
+            say(f"{place}  {scores(item['values'])}")
         if event and event["kind"] not in _QUIET:
             say(event["message"], style=_STYLES.get(event["kind"], "dim"))

@@ -302,9 +302,10 @@ def resume(
     code: Annotated[str | None, typer.Option(metavar="PATH", help="Go on with mended code, such as `.`")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Take up a paused or ended job from its latest checkpoint."""
+    """Take up a paused or ended job from its latest checkpoint, or from step 0 if it has none."""
+    client = paceline.Client(progress=TransferLine())
     with display.saying_warnings():
-        job = paceline.Client(progress=TransferLine()).resume(
+        job = client.resume(
             job_id,
             devices=devices,
             epochs=epochs,
@@ -316,6 +317,8 @@ def resume(
             disk=disk,
             processes=processes,
         )
+    if not is_sweep_id(job_id) and not client.checkpoints(job_id):
+        say("It has no checkpoint, so it starts from step 0.", style="yellow")
     show_job(job, as_json)
 
 

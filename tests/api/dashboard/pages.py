@@ -73,3 +73,7 @@ def saved(page, button):
     with page.expect_download() as download:
         button.click()
     return download.value.path()
+
+
+def stat(page, term):
+    return page.locator(".stats > div").filter(has=page.get_by_role("term").filter(has_text=term)).locator("dd")

@@ -21,6 +21,8 @@ def announce(session: Session, row: Job | Sweep) -> None:
         lines.append(f"{row.error['kind']}: {row.error['message']}"[:MAX_ERROR_CHARACTERS])
     else:
         lines += _scores(row) if isinstance(row, Job) else _winner(session, row)
+    if isinstance(row, Job) and row.warnings:
+        lines.append(f"Warning: {row.warnings[-1]['message']}"[:MAX_ERROR_CHARACTERS])
     text = {"title": f"{row.name}: {row.state}", "body": "\n".join(lines), "state": row.state}
     session.add(Notification(channel=row.notify["channel"], subject=row.id, **text, created_at=time, due_at=time))
 

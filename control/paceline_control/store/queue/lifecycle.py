@@ -10,7 +10,7 @@ from paceline.errors import ConflictError, NotFoundError
 from paceline.logs import fields
 from paceline.spec import WorkloadSpec
 from paceline.spec.labels import LABELS
-from paceline.states import ENDED, MOVES, Outcome, State, Stop
+from paceline.states import ENDED, MOVES, WARNINGS, Outcome, State, Stop
 from paceline_control.store import counters
 from paceline_control.store.accounts import notifications, usage
 from paceline_control.store.accounts.projects import seen_by
@@ -18,7 +18,7 @@ from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import compiled_steps, garbage
 from paceline_control.store.database import now
 from paceline_control.store.models import Allocation, Attempt, Checkpoint, CheckpointShard, Event, Job
-from paceline_control.store.queue import waiting
+from paceline_control.store.queue import doubts, waiting
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,8 @@ def add_event(session: Session, job: Job, kind: str, message: str, step: int | N
     step = job.progress.get("step", 0) if step is None else step
     session.add(Event(job_id=job.id, attempt=job.attempt, step=step, kind=kind, message=message, time=now(session)))
     job.revision += 1
+    if kind in WARNINGS:
+        doubts.add(job, kind, message)
     about = fields(job=job.id, attempt=job.attempt, user=job.owner, event=kind, step=step)
     if "events" not in session.info:
         session.info["events"] = []
@@ -81,6 +83,7 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
     job.finished_at = now(session) if state in ENDED else None
     if state is State.QUEUED:
         job.queued_at = now(session)
+        doubts.drop_verdicts(job)
     if state in ENDED:
         counters.count(session, "jobs_ended", state)
         compiled_steps.remove_all(session, job)
@@ -168,7 +171,7 @@ def _settle(session: Session, job: Job, attempt: Attempt) -> None:
     if job.stop is Stop.CANCEL:
         move(session, job, State.CANCELLED, "cancelled", "Cancelled; its devices are free.")
     elif attempt.outcome is Outcome.FINISHED:
-        move(session, job, State.SUCCEEDED, "succeeded", "Finished; its results are stored.")
+        move(session, job, State.SUCCEEDED, "succeeded", doubts.review_output(session, job))
     elif attempt.outcome is Outcome.FAILED:
         fail(session, job, attempt.error_kind or "internal", cause)
     elif job.stop is Stop.PAUSE:

@@ -1,8 +1,8 @@
 // Small pieces that several pages share.
 
 import { h } from "./dom.js";
-import { ago, bytes, count, duration, moment, sentence } from "./format.js";
-import { hasEpochs } from "./metrics.js";
+import { ago, bytes, count, duration, moment, plural, sentence } from "./format.js";
+import { hasEpochs, trueEpoch } from "./metrics.js";
 import { withoutUnset, yamlLines } from "./specs.js";
 
 export const LIVE = ["queued", "running", "stopping"];
@@ -16,6 +16,12 @@ export const logo = (size) =>
 export const heading = (title, ...actions) => h("div.heading", h("h1", title), h("div.actions", actions));
 
 export const badge = (word, tone = word) => h(`span.badge.${tone}`, sentence(word));
+
+/** To stand beside a job's state, so that a success with doubts does not look like any other. */
+export function warned({ warnings = [] }) {
+  const title = warnings.map((each) => each.message).join("\n");
+  return warnings.length > 0 && h("span.badge.paused", { title }, plural(warnings.length, "warning"));
+}
 
 export const jobLink = (job) => h("a.name", { href: `#/jobs/${job.id}` }, job.name);
 
@@ -138,9 +144,11 @@ export function progressBar({ state, progress }) {
 export function position(job) {
   const { epoch, step, total_steps: total, preparing } = job.progress;
   if (preparing) return `${preparing.activity} ${bytes(preparing.done_bytes)} of ${bytes(preparing.total_bytes)}`;
-  if (hasEpochs(job)) return total ? `epoch ${count(epoch)} of ${count(job.spec.epochs)}` : "not started";
+  if (hasEpochs(job))
+    return total ? `epoch ${count(trueEpoch(job, epoch))} of ${count(job.spec.epochs)}` : "not started";
   if (total) return `${job.kind === "predict" ? "row" : "step"} ${count(step)} of ${count(total)}`;
-  return job.started_at ? `step ${count(step)}` : "not started";
+  if (!job.started_at) return "not started";
+  return step ? `step ${count(step)}` : "no steps reported";
 }
 
 export const timeLeft = ({ state, progress }) =>

@@ -196,7 +196,7 @@ function sideBySide(runs, named) {
         "tbody",
         row(
           "State",
-          jobs.map((job) => [ui.badge(job.state), h("small", ui.position(job))]),
+          jobs.map((job) => [ui.badge(job.state), " ", ui.warned(job), h("small", ui.position(job))]),
         ),
       ),
       group(

@@ -4,7 +4,7 @@ import { MAX_SERIES } from "../charts/chart.js";
 import { complain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { NONE, number, sentence } from "../format.js";
-import { hasBest, headline, results } from "../metrics.js";
+import { direction, hasBest, hasEpochs, headline, modeOf, results } from "../metrics.js";
 import { pager } from "../pager.js";
 import { labels } from "../sharing.js";
 import { latestOnly, persist, poll } from "../timing.js";
@@ -91,7 +91,7 @@ export async function jobsPage(root, { me, query, signal }) {
         h("div.labels", labels(job)),
       ],
     },
-    { title: "State", kind: "state", cell: (job) => [ui.badge(job.state), why(job)] },
+    { title: "State", kind: "state", cell: (job) => [ui.badge(job.state), " ", ui.warned(job), why(job)] },
     { title: "Progress", kind: "progress", cell: progress },
     {
       title: "Time left",
@@ -175,8 +175,10 @@ const progress = (row) =>
     : [ui.progressBar(row), h("small", ui.position(row))];
 
 function score(job) {
-  if (job.counts) return [number(job.best_value), h("small", job.spec.sweep.metric)];
+  if (job.counts) return [number(job.best_value), h("small", job.spec.sweep.metric, direction(job.spec.sweep.mode))];
   const name = headline(job);
   if (!name) return h("span.none", NONE);
-  return [number(results(job)[name]), h("small", hasBest(job) ? name : `${name}, latest`)];
+  // A script may have scored better at a step that it did not save.
+  const whose = hasBest(job) ? !hasEpochs(job) && "best checkpoint" : job.kind !== "predict" && "latest";
+  return [number(results(job)[name]), h("small", name, direction(modeOf(job, name))), whose && h("small", whose)];
 }

@@ -3,6 +3,7 @@
 import { all, request } from "../../api.js";
 import { ask, askToDestroy, complain, toast } from "../../dialogs.js";
 import { h } from "../../dom.js";
+import { count, plural } from "../../format.js";
 import { hasEpochs } from "../../metrics.js";
 import { editButton, mayChange } from "../../sharing.js";
 import { ENDED, LIVE, button, field, notice, options } from "../../widgets.js";
@@ -17,6 +18,9 @@ export function actions(job, me, feed) {
     }
   }
   const pause = () => job.state !== "stopping" && order("pause").catch(complain);
+  const resume = () => askToResume(job, order).catch(complain);
+  // Only more epochs give a job that has succeeded anything to do.
+  const isDone = job.state === "succeeded" && (!hasEpochs(job) || job.spec.survey?.only);
   const hasModel = hasEpochs(job) && job.kind !== "routing" && Object.keys(job.best_metrics).length > 0;
   const building = [
     hasModel && button("Predict", () => askForRows(job).catch(complain)),
@@ -26,7 +30,7 @@ export function actions(job, me, feed) {
   return [
     LIVE.includes(job.state)
       ? button("Pause", pause, "plain", { "aria-disabled": job.state === "stopping" })
-      : button("Resume", () => askToResume(job, order), job.state === "paused" ? "primary" : "plain"),
+      : !isDone && button("Resume", resume, job.state === "paused" ? "primary" : "plain"),
     building,
     editButton(job, feed.path, () => void feed.refresh()),
     ended
@@ -51,7 +55,17 @@ async function askForRows(job) {
   });
 }
 
-function askToResume({ spec, state }, order) {
+function whereItResumes({ kind, state }, latest) {
+  if (!latest) return "It has no checkpoint, so it starts from step 0.";
+  if (kind === "predict") return `It goes on after the ${plural(latest.step, "row")} that it has stored.`;
+  const checkpoint = `its latest checkpoint${latest.step ? `, of step ${count(latest.step)}` : ""}`;
+  if (kind === "script") return `Its command runs again, with the files of ${checkpoint}.`;
+  return `${state === "succeeded" ? "Give it more epochs, and it" : "It"} goes on from ${checkpoint}.`;
+}
+
+async function askToResume(job, order) {
+  const { spec } = job;
+  const latest = (await all(`jobs/${job.id}/checkpoints`)).at(-1);
   const now = {
     epochs: spec.epochs,
     devices: spec.resources.devices,
@@ -61,13 +75,12 @@ function askToResume({ spec, state }, order) {
   const shown = (value) => (value === "auto" ? { placeholder: value } : { value });
   // The service reads the text. A field of the type "number" would turn 2,5 into 25.
   const input = (name) => h("input", { name, autocomplete: "off", ...shown(now[name]) });
-  const lead = state === "succeeded" && "epochs" in spec ? "Give it more epochs, and it goes on" : "It goes on";
   return ask({
     title: "Resume this job?",
     confirm: "Resume",
     dismiss: "Not now",
     body: [
-      h("p", `${lead} from its latest checkpoint.`),
+      h("p", whereItResumes(job, latest)),
       h(
         "div.fields",
         "epochs" in spec && field("Epochs", input("epochs")),

@@ -2,15 +2,26 @@ import { all, download } from "../../api.js";
 import { complain } from "../../dialogs.js";
 import { h, patch } from "../../dom.js";
 import { bytes, count, number, plural } from "../../format.js";
-import { hasEpochs, headline } from "../../metrics.js";
+import { hasBest, hasEpochs, headline, trueEpoch, watched } from "../../metrics.js";
 import * as ui from "../../widgets.js";
+import { fileTree } from "./files.js";
 import { reloader } from "./reload.js";
 
 const WEIGHTS = "model.safetensors";
-const FILES_SHOWN = 200;
 
 export function checkpointsTab(panel, feed, signal) {
   const save = (checkpoint, part) => download(`${feed.path}/checkpoints/${checkpoint.id}/${part}`, complain);
+  const list = h("div.stack");
+  const tree = fileTree((checkpoint, name) => save(checkpoint, `files/${encodeURIComponent(name)}`));
+  const place = ({ step }) => (feed.job.kind === "predict" ? plural(step, "row") : `Step ${count(step)}`);
+  let checkpoints = [];
+  let opened = null;
+
+  function showFiles(checkpoint) {
+    opened = checkpoint.id;
+    draw();
+    tree.element.scrollIntoView({ block: "nearest" });
+  }
 
   /** One that was saved in the middle of an epoch has the scores of the last epoch that was scored. */
   function scoredEarlier({ step, metrics }) {
@@ -25,60 +36,31 @@ export function checkpointsTab(panel, feed, signal) {
     const offer = (label, part, title) => ui.button(label, () => save(checkpoint, part), "small", { title });
     return h(
       "div.actions",
+      (checkpoints.length > 1 || hasEpochs(feed.job)) && ui.button("Files", () => showFiles(checkpoint), "small"),
       Object.hasOwn(checkpoint.files, WEIGHTS) && offer("Weights", `files/${WEIGHTS}`, `${WEIGHTS} alone`),
       offer("Download", "archive", `A tar of ${names.length > 5 ? plural(names.length, "file") : names.join(", ")}`),
     );
   }
 
-  function files(checkpoint) {
-    const entries = Object.entries(checkpoint.files);
-    const fetchFile = (name) => save(checkpoint, `files/${encodeURIComponent(name)}`);
-    const columns = [
-      { title: "File", kind: "wide", cell: ([name]) => h("span.text", name) },
-      { title: "Size", kind: "figure", cell: ([, file]) => bytes(file.size) },
-      {
-        title: ui.unseen("Download"),
-        kind: "buttons",
-        cell: ([name]) =>
-          h(
-            "div.actions",
-            ui.button("Get", () => fetchFile(name), "small", { title: name }),
-          ),
-      },
-    ];
-    return [
-      h("h2", "Files of the latest checkpoint"),
-      ui.table("Files", columns, entries.slice(0, FILES_SHOWN), { key: ([name]) => name }),
-      entries.length > FILES_SHOWN && h("p.muted", `And ${count(entries.length - FILES_SHOWN)} more.`),
-    ];
-  }
-
-  function listing(checkpoints) {
-    // The loss too, as it is most often what picks the best.
-    const scores = [...new Set([headline(feed.job), "val/loss"])].filter((name) =>
+  function listing() {
+    // Also the metric that picks the best, which is most often the loss.
+    const scores = [...new Set([headline(feed.job), watched(feed.job) ?? "val/loss"])].filter((name) =>
       Object.hasOwn(feed.job.metrics, name),
     );
     const tags = (each) => [
-      each.best && hasEpochs(feed.job) && ui.badge("best", "succeeded"),
+      each.best && hasBest(feed.job) && ui.badge("best", "succeeded"),
       each === checkpoints[0] && ui.badge("latest", "queued"),
     ];
     const columns = [
       {
         title: "Checkpoint",
         kind: "lead",
-        cell: (each) => [
-          h(
-            "div.title",
-            h("b", feed.job.kind === "predict" ? plural(each.step, "row") : `Step ${count(each.step)}`),
-            tags(each),
-          ),
-          h("small", each.id),
-        ],
+        cell: (each) => [h("div.title", h("b", place(each)), tags(each)), h("small", each.id)],
       },
       checkpoints.some((each) => each.epoch !== null) && {
         title: "Epoch",
         kind: "figure",
-        cell: (each) => each.epoch !== null && count(each.epoch),
+        cell: (each) => each.epoch !== null && count(trueEpoch(feed.job, each.epoch)),
       },
       ...scores.map((name) => ({
         title: name,
@@ -95,19 +77,28 @@ export function checkpointsTab(panel, feed, signal) {
         "p.muted",
         "In a terminal, ",
         h("code", `paceline download ${feed.job.id}`),
-        ` fetches the ${hasEpochs(feed.job) ? "best" : "latest"} one and checks its hashes.`,
+        ` fetches the ${hasBest(feed.job) ? "best" : "latest"} one and checks its hashes.`,
       ),
-      !hasEpochs(feed.job) && files(checkpoints[0]),
     ];
   }
 
-  async function load(own) {
-    const checkpoints = (await all(`${feed.path}/checkpoints`, { signal: own })).reverse();
+  function draw() {
     const advice = hasEpochs(feed.job)
       ? "One is saved at each best epoch, at a pause, at the end, and as often as the spec's checkpoint section says."
       : "They appear here as the job saves them. For a script, that is what it writes in its working folder and to $PACELINE_OUTPUT.";
-    patch(panel, checkpoints.length ? listing(checkpoints) : ui.empty("No checkpoints yet", advice));
+    const none = ui.ENDED.includes(feed.job.state) ? "No checkpoints" : "No checkpoints yet";
+    patch(list, checkpoints.length ? listing() : ui.empty(none, advice));
+    // A trainer's files are always the same few, so they wait to be asked for.
+    const chosen = checkpoints.find((each) => (opened ? each.id === opened : each.best && !hasEpochs(feed.job)));
+    tree.show(chosen, checkpoints.length > 1 && chosen ? `Files at step ${count(chosen.step)}` : "Files");
   }
 
+  async function load(own) {
+    checkpoints = (await all(`${feed.path}/checkpoints`, { signal: own })).reverse();
+    if (!checkpoints.some((each) => each.id === opened)) opened = null;
+    draw();
+  }
+
+  panel.append(list, tree.element);
   return reloader(feed, signal, () => !panel.hidden, load);
 }

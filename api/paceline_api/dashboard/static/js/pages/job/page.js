@@ -2,8 +2,8 @@
 
 import { remember } from "../../address.js";
 import { h, patch } from "../../dom.js";
-import { NONE, bytes, count, duration, number, plural, sentence, shellWord, sizes } from "../../format.js";
-import { hasBest, hasEpochs, headline, results } from "../../metrics.js";
+import { NONE, bytes, count, duration, number, plural, sentence, shellLine, sizes } from "../../format.js";
+import { bestOf, direction, hasBest, hasEpochs, headline, modeOf, results, trueEpoch } from "../../metrics.js";
 import { labels } from "../../sharing.js";
 import { throttled } from "../../timing.js";
 import * as ui from "../../widgets.js";
@@ -12,6 +12,7 @@ import { checkpointsTab } from "./checkpoints.js";
 import { curvesTab } from "./curves.js";
 import { Feed } from "./feed.js";
 import { logsTab } from "./logs.js";
+import { notices } from "./notices.js";
 import { picturesTab } from "./pictures.js";
 import { eventsTab, specTab } from "./records.js";
 
@@ -63,7 +64,7 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
     const { job } = feed;
     if (!names().includes(current)) current = job.kind === "predict" ? "checkpoints" : NAMES[0];
     ui.setTitle(`${job.name}, ${job.state}`);
-    patch(summary, header(job, me, feed), command(job), standing(feed), ui.why(job), doubts(feed), endings(feed));
+    patch(summary, header(job, me, feed), notices(feed), standing(feed), command(job));
     patch(tabs, names().map(tab));
     if (!panels.has(current)) {
       const panel = root.appendChild(h("div.stack", { role: "tabpanel", "aria-label": sentence(current) }));
@@ -91,7 +92,13 @@ function header(job, me, feed) {
     "div.heading",
     h(
       "div",
-      h("div.title", h("h1", job.name), h("span", { role: "status" }, ui.badge(job.state)), labels(job)),
+      h(
+        "div.title",
+        h("h1", job.name),
+        h("span", { role: "status" }, ui.badge(job.state)),
+        ui.warned(job),
+        labels(job),
+      ),
       h(
         "p.about",
         about.filter(Boolean).map((each) => h("span", each)),
@@ -101,24 +108,8 @@ function header(job, me, feed) {
   );
 }
 
-/** Why the model may not be that of an undisturbed run. */
-function doubts({ job, events }) {
-  const last = (kind) => events.findLast((each) => each.kind === kind)?.message;
-  const inexact = !job.exact && last("platform_changed");
-  return [inexact, last("restarted")].map((text) => text && ui.notice("warn", h("span.text", text)));
-}
-
-/** What a job that has succeeded said at the end of its last attempt: why it stopped early, and if it learnt nothing. */
-function endings({ job, events }) {
-  const said = (kind) =>
-    job.state === "succeeded" && events.findLast((each) => each.kind === kind && each.attempt === job.attempt);
-  const notice = (kind, tone) => said(kind) && ui.notice(tone, h("span.text", said(kind).message));
-  return [notice("stopped_early", "queued"), notice("no_better_than_baseline", "warn")];
-}
-
-/** As one would type it in a shell. */
 function command({ spec, packages, image_digest: digest }) {
-  const line = Array.isArray(spec.command) ? spec.command.map(shellWord).join(" ") : spec.command;
+  const line = shellLine(spec.command);
   const notes = [
     packages.length > 0 && `with ${packages.join(", ")}`,
     spec.image && `in the image ${spec.image}`,
@@ -148,13 +139,24 @@ function needs({ require = {}, max_workers: most, ...amounts }) {
   return asked.length > 0 && h("small", `needs ${asked.join(", ")}`);
 }
 
+/** Beside a best, the values of the checkpoint that one would download and of the present, where they differ. */
+function score(job, rows) {
+  const name = headline(job);
+  if (!name) return ["Score", NONE];
+  const { value, step, isBest } = bestOf(job, rows, name);
+  const others = { "best checkpoint": hasBest(job) ? results(job)[name] : null, latest: job.metrics[name] };
+  return [
+    isBest ? "Best score" : "Latest score",
+    number(value),
+    h("small", name, direction(modeOf(job, name)), step != null && `, at step ${count(step)}`),
+    Object.entries(others).map(([of, each]) => each != null && each !== value && h("small", `${of} ${number(each)}`)),
+  ];
+}
+
 function standing({ job, metrics }) {
   const { progress, state } = job;
   const { devices: most, min_devices: fewest } = job.spec.resources;
-  const score = headline(job);
-  const best = results(job)[score];
-  const latest = job.metrics[score] != null && job.metrics[score] !== best && `latest ${number(job.metrics[score])}`;
-  const epochs = hasEpochs(job) && h("small", `in ${plural(metrics.length, "epoch")}`);
+  const epochs = hasEpochs(job) && h("small", `in ${plural(trueEpoch(job, metrics.length), "epoch")}`);
   const steps = epochs && progress.total_steps && `step ${count(progress.step)} of ${count(progress.total_steps)}`;
   const speed =
     state === "running" && progress.samples_per_second && `${number(progress.samples_per_second, 3)} rows a second`;
@@ -177,12 +179,7 @@ function standing({ job, metrics }) {
           tokens && h("small", tokens),
           spent,
         ],
-    job.kind !== "predict" && [
-      hasBest(job) ? "Best score" : "Latest score",
-      number(best),
-      score && h("small", score),
-      latest && h("small", latest),
-    ],
+    job.kind !== "predict" && score(job, metrics),
     [
       "Devices",
       count((fewest && job.ranks) || most),

@@ -4,6 +4,7 @@ import { all, readBlob, request } from "../../api.js";
 import { complain } from "../../dialogs.js";
 import { h, patch } from "../../dom.js";
 import { count } from "../../format.js";
+import { trueEpoch } from "../../metrics.js";
 import { latestOnly } from "../../timing.js";
 import { empty } from "../../widgets.js";
 import { completions } from "./completions.js";
@@ -25,7 +26,7 @@ export function picturesTab(panel, feed, signal) {
       (each) => each.title,
     );
     for (const title of series.keys()) {
-      if (!viewers.has(title)) viewers.set(title, viewer(grid, title, feed.path, signal));
+      if (!viewers.has(title)) viewers.set(title, viewer(grid, title, feed, signal));
     }
     const [lack, advice] =
       feed.job.kind === "language_model"
@@ -43,7 +44,7 @@ export function picturesTab(panel, feed, signal) {
 }
 
 /** Adds a card, and gives the function that hands it its frames. It follows the newest until the user slides back. */
-function viewer(grid, title, path, signal) {
+function viewer(grid, title, feed, signal) {
   const label = h("small", "drawing…");
   const image = title === "completions" ? h("div.completions") : h("img", { alt: "" });
   const slider = h("input", {
@@ -62,9 +63,11 @@ function viewer(grid, title, path, signal) {
       const frame = frames[slider.value];
       const version = `${frame.name} ${frame.created_at}`;
       if (version === shown) return;
-      const caption = frame.epoch ? `epoch ${count(Number(frame.epoch))}` : `step ${count(frame.step)}`;
+      const caption = frame.epoch
+        ? `epoch ${count(trueEpoch(feed.job, Number(frame.epoch)))}`
+        : `step ${count(frame.step)}`;
       slider.ariaValueText = caption;
-      const address = `${path}/artifacts/${encodeURIComponent(frame.name)}`;
+      const address = `${feed.path}/artifacts/${encodeURIComponent(frame.name)}`;
       if (frame.format === "txt") {
         patch(image, completions(await request(address.replace(/txt$/, "json"), { signal: own })));
       } else {

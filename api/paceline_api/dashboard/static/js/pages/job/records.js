@@ -14,18 +14,17 @@ const TONES = {
   paused: "paused",
   preempted: "paused",
   retrying: "paused",
-  warning: "paused",
-  no_better_than_baseline: "paused",
 };
 
-const COLUMNS = [
+function toneOf(kind, { warnings }) {
+  if (Object.hasOwn(TONES, kind)) return TONES[kind];
+  return warnings.some((each) => each.kind === kind) ? "paused" : "queued";
+}
+
+const columns = (job) => [
   { title: "Time", kind: "tight", cell: (event) => h("time", { datetime: event.time }, moment(event.time)) },
   { title: "Step", kind: "figure", cell: (event) => count(event.step) },
-  {
-    title: "Event",
-    kind: "tight",
-    cell: ({ kind }) => badge(kind.replaceAll("_", " "), Object.hasOwn(TONES, kind) ? TONES[kind] : "queued"),
-  },
+  { title: "Event", kind: "tight", cell: ({ kind }) => badge(kind.replaceAll("_", " "), toneOf(kind, job)) },
   { title: "What happened", kind: "wide", cell: (event) => h("span.text", event.message) },
 ];
 
@@ -33,7 +32,7 @@ export function eventsTab(panel, feed) {
   let drawn = null;
   return () => {
     if (drawn === feed.events.length) return;
-    patch(panel, table("Events", COLUMNS, feed.events.toReversed(), { key: (event) => event.number }));
+    patch(panel, table("Events", columns(feed.job), feed.events.toReversed(), { key: (event) => event.number }));
     drawn = feed.events.length;
   };
 }
