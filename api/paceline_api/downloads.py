@@ -3,7 +3,7 @@
 import itertools
 import re
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -21,6 +21,8 @@ class Stored(NamedTuple):
     size: int
     offset: int = 0
     """Where it begins in its object, which may be a pack of small files."""
+    version: str | None = None
+    """That which a registered dataset's file must still have."""
 
 
 Piece = bytes | Stored
@@ -32,13 +34,15 @@ def responses_of(media_type: str) -> dict[int | str, dict[str, Any]]:
     return {200: content, 206: content | {"description": "The `Range`."}, 304: {"description": "The `ETag` matches."}}
 
 
-def tar_of(files: dict[str, Stored], time: float, links: Mapping[str, str] | None = None) -> list[Piece]:
+def tar_of(
+    files: Mapping[str, Piece], time: float, links: Mapping[str, str] | None = None, executable: Collection[str] = ()
+) -> list[Piece]:
     """A tar's layout is known from its files' sizes, so any range of it can be served without making it."""
     pieces: list[Piece] = []
     for name, stored in files.items():
         member = tarfile.TarInfo(name)
-        member.size, member.mtime = stored.size, int(time)
-        pieces += [member.tobuf(encoding="utf-8"), stored, bytes(-stored.size % tarfile.BLOCKSIZE)]
+        member.size, member.mtime, member.mode = _size(stored), int(time), 0o755 if name in executable else 0o644
+        pieces += [member.tobuf(encoding="utf-8"), stored, bytes(-member.size % tarfile.BLOCKSIZE)]
     for name, target in (links or {}).items():
         member = tarfile.TarInfo(name)
         member.type, member.linkname, member.mtime = tarfile.SYMTYPE, target, int(time)
@@ -101,11 +105,11 @@ def _read(storage: Storage, pieces: Sequence[Piece], start: int, stop: int) -> I
         if not isinstance(piece, Stored):
             yield piece[low:high]
         elif ends[piece.key] > READ_BYTES:
-            yield from storage.read(piece.key, piece.offset + low, piece.offset + high)
+            yield from storage.read(piece.key, piece.offset + low, piece.offset + high, piece.version)
         else:
             if piece.key != key or piece.offset + low < first:
                 key, first = piece.key, piece.offset + low
-                held = b"".join(storage.read(key, first, ends[key]))
+                held = b"".join(storage.read(key, first, ends[key], piece.version))
             yield held[piece.offset + low - first : piece.offset + high - first]
 
 

@@ -9,6 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 from paceline.formats.architecture import Architecture
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.inspection import Inspection
+from paceline.formats.lineage import Lineage
 from paceline.spec.decisions import Decisions
 from paceline.spec.training.watches import Mode, infer_mode
 from paceline.states import ErrorKind, Outcome, State
@@ -174,6 +175,7 @@ class CheckpointView(View):
     files: dict[str, StoredFile]
     links: dict[str, str] = Field({}, description="Links to its folders, each with its target relative to itself.")
     withheld: list[str] = Field([], description="Files that only the job's owner gets, as they hold a secret.")
+    lineage: Lineage | None = Field(description="What it was made from. Null if an earlier release stored it.")
     created_at: datetime
 
     @classmethod

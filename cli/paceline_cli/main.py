@@ -11,7 +11,7 @@ import typer
 
 from paceline import __version__
 from paceline.errors import PacelineError
-from paceline_cli.commands import client, model, project, server, team
+from paceline_cli.commands import client, model, project, registry, server, team
 from paceline_cli.commands.backup import backup
 from paceline_cli.commands.channel import channels
 from paceline_cli.commands.doctor import doctor
@@ -45,6 +45,7 @@ COMMANDS: dict[str, list[Any]] = {
         client.events,
         client.logs,
         client.datasets,
+        registry.lineage,
     ],
     "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
     "Share the machines": [team.whoami, usage, team.workers, team.pools, team.drain, team.undrain],
@@ -56,6 +57,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for panel, commands in COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+app.add_typer(registry.models, name="models", rich_help_panel="Take the model home")
 app.add_typer(team.users, name="users", rich_help_panel="Share the machines")
 app.add_typer(worker_tokens, name="worker-tokens", rich_help_panel="Share the machines")
 app.add_typer(project.projects, name="projects", rich_help_panel="Share the machines")

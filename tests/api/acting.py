@@ -49,9 +49,9 @@ def post(http, **more):
 class Running:
     """The next job in the queue, placed and claimed."""
 
-    def __init__(self, backend, devices=1):
+    def __init__(self, backend, devices=1, **more):
         self.backend = backend
-        self.offer = WorkerInfo("w-1", "w", "cpu", devices, "p", 1, 60)
+        self.offer = WorkerInfo("w-1", "w", "cpu", devices, "p", 1, 60, **more)
         backend.workers.register(self.offer)
         (delivery,) = place(backend.database)
         self.plane, self.ticket = StorePlane(backend), Ticket.new(*delivery)

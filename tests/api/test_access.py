@@ -13,6 +13,7 @@ from tests.harness.services import http_client
 
 JOB, SWEEP, DATASET = "/v1/jobs/{job_id}", "/v1/sweeps/{sweep_id}", "/v1/datasets/{dataset_id}"
 PROJECT, CHECKPOINT = "/v1/projects/{project}", f"{JOB}/checkpoints/{{which}}"
+MODEL = "/v1/models/{model}"
 ROUTES = {
     "public": ["get /healthz", "get /readyz"],
     "own": [  # names nothing of another's, so it shows and changes only what the caller may
@@ -20,15 +21,20 @@ ROUTES = {
         *(f"post /v1/datasets/{name}" for name in ("code", "code/missing", "register")),
         *(f"get /v1/{name}" for name in ("me", "secrets", "channels", "workers", "pools", "trainers", "usage")),
         *(f"{method} /v1/secrets/{{name}}" for method in ("put", "delete")),
-        *("post /v1/specs/check", "get /metrics"),
+        *("post /v1/specs/check", "get /v1/models", f"post {MODEL}/versions", "get /metrics"),
     ],
     "members": [
         *(f"get {path}" for path in (JOB, SWEEP, DATASET, PROJECT, CHECKPOINT, f"{SWEEP}/analysis")),
         *(f"get {JOB}/{name}" for name in ("spec", "metrics", "steps", "events", "logs", "attempts", "stream", "base")),
         *(f"get {JOB}/{name}" for name in ("artifacts", "artifacts/{name}", "checkpoints")),
         *(f"get {CHECKPOINT}/{name}" for name in ("archive", "files/{name}")),
+        *(f"get {path}" for path in (f"{JOB}/lineage", f"{DATASET}/files", f"{DATASET}/archive", MODEL)),
+        *(f"get {MODEL}/{name}" for name in ("versions", "versions/{version}", "history")),
+        f"post {PROJECT}/share",
     ],
+    "members change": [f"{method} {MODEL}/aliases/{{alias}}" for method in ("put", "delete")],
     "owner": [  # in an order in which the owner's own calls leave the later ones something to act on
+        *(f"patch {MODEL}", f"delete {MODEL}/versions/{{version}}", f"delete {MODEL}"),
         *(f"patch {path}" for path in (JOB, SWEEP, DATASET)),
         *(f"post {path}/{verb}" for path in (JOB, SWEEP) for verb in ("pause", "resume", "cancel")),
         *(f"{method} {PROJECT}/members/{{user}}" for method in ("put", "delete")),
@@ -61,7 +67,9 @@ def team(ada, hers, user):
 def call(client, route, names):
     method, path = route.split()
     url = path.format(name="curves.json" if "artifacts" in path else "manifest.json", **names)
-    with client.stream(method, url, json={"project": "team"} if method == "patch" else None) as answer:
+    bodies = {"share": {"ids": []}, "{alias}": {"version": 1}}
+    body = {"project": "team"} if method == "patch" else bodies.get(path.rpartition("/")[2])
+    with client.stream(method, url, json=body) as answer:
         return answer.status_code, "" if "event-stream" in answer.headers.get(
             "content-type", ""
         ) else answer.read().decode("latin-1")
@@ -73,6 +81,8 @@ def test_every_route_answers_each_kind_of_caller_as_it_should(http, ada, hers, t
         f"{method} {path}" for path, item in http.get("/openapi.json").json()["paths"].items() for method in item
     ]
     assert sorted(documented) == sorted(route for routes in ROUTES.values() for route in routes)
+    hers |= {"model": SECRET, "version": 1, "alias": "production"}
+    ada.post(f"/v1/models/{SECRET}/versions", json={"job": hers["job_id"]}).raise_for_status()
 
     def everything():
         workers = [each["draining"] for each in http.get("/v1/workers").json()["items"]]
@@ -81,7 +91,7 @@ def test_every_route_answers_each_kind_of_caller_as_it_should(http, ada, hers, t
     absent = hers | {
         f"{kind}_id": f"{word}-000000000000" for kind, word in (("job",) * 2, ("sweep",) * 2, ("dataset", "ds"))
     }
-    absent["project"] = "none"
+    absent |= {"project": "none", "model": "none"}
     telling = re.compile("|".join([SECRET, hers["job_id"], hers["sweep_id"], hers["dataset_id"], '"ada"', '"team"']))
     before = everything()
     with http_client(http.base_url, "") as anonymous:
@@ -90,12 +100,16 @@ def test_every_route_answers_each_kind_of_caller_as_it_should(http, ada, hers, t
             assert (call(anonymous, route, hers)[0] == 401) == (kind != "public"), route
             if kind in ("members", "owner", "administrator"):
                 assert call(team["member"], route, hers)[0] == (200 if kind == "members" else 403), route
+            if kind == "members change":
+                assert call(team["member"], route, hers)[0] in (200, 204), route
             if kind == "members":
                 assert [call(each, route, hers)[0] for each in (ada, http)] == [200, 200], route
             for outsider in (team["former"], team["stranger"]):
                 status, text = call(outsider, route, hers)
-                if kind in ("members", "owner"):  # just as if there were no such thing
-                    masked = re.sub(r"(job|sweep|ds)-\w{12}", r"\1-000000000000", text).replace("team", "none")
+                if kind in ("members", "members change", "owner"):  # just as if there were no such thing
+                    masked = re.sub(
+                        r"(job|sweep|ds)-\w{12}", r"\1-000000000000", re.sub(f"team|{SECRET}", "none", text)
+                    )
                     assert (status, masked) == (404, call(outsider, route, absent)[1]), route
                 else:
                     assert (status == 403, telling.search(text)) == (kind == "administrator", None), route

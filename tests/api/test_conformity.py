@@ -37,6 +37,8 @@ def test_no_answer_is_a_server_error_or_lies_outside_the_schema(http, user, back
     job.claim.end(Outcome.FAILED, "a bad row", "data")
     real = {"job_id": job_id, "dataset_id": upload(http).json()["id"], "which": "best", "user": "ada", "worker": "w"}
     real |= {"project": http.post("/v1/projects", json={"name": "p"}).json()["name"], "backup": "b", "channel": "c"}
+    real |= {"model": "m", "version": "1", "alias": "production"}
+    http.post("/v1/models/m/versions", json={"job": job_id}).raise_for_status()
     real["sweep_id"] = http.post("/v1/sweeps", json=WINE | {"sweep": {"parameters": {"seed": [1]}}}).json()["id"]
     http.post(f"/v1/sweeps/{real['sweep_id']}/cancel")
     advance(backend.database, backend.jobs)

@@ -107,7 +107,7 @@ def _resumed(user, job_id):
         if job["kind"] == "predict":
             ending["rows"] = duckdb.read_parquet(f"{folder}/predictions/*.parquet").fetchall()
         elif job["kind"] == "script":
-            files = filter(Path.is_file, folder.rglob("*"))
+            files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".paceline"))
             ending["files"] = {str(path.relative_to(folder)): path.read_text() for path in files}
     return ending
 

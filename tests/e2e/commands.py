@@ -4,6 +4,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from paceline.formats.lineage import LINEAGE
 from tests.harness.processes import until
 
 PRELUDE = """
@@ -42,7 +43,7 @@ def await_line(client, job_id, start, count=1):
 def output_of(client, job_id, checkpoint="latest"):
     with tempfile.TemporaryDirectory() as folder:
         client.download(job_id, folder, checkpoint)
-        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != LINEAGE)
         return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from paceline.formats.files.streams import DataError
+from paceline.formats.lineage import Lineage
 from paceline.formats.pretrained import PretrainedError
 from paceline.formats.rules import Since
 from paceline.machine import usable_memory
@@ -46,6 +47,7 @@ def train_job(
     group: Group | None = None,
     reporter: Reporter | None = None,
     kernels: KernelFolders | None = None,
+    lineage: Lineage | None = None,
 ) -> Ending:
     """`locations` is keyed like the spec's `uploads()`. Checkpoints go below `folder`, and compiled steps in `kernels`.
 
@@ -122,6 +124,7 @@ def train_job(
             copies=data.base.copies() if data.base else None,
             own_code=has_own_code,
             kernels=kernels,
+            lineage=lineage,
         )
         return loop.train(resume)
 

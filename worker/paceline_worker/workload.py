@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.files.ranged import ListedFile
 from paceline.formats.limits import Limits
+from paceline.formats.lineage import Lineage
 from paceline_worker.messages import Message
 from paceline_worker.runtime.forkserver import ForkServer
 from paceline_worker.runtime.runtime import Runtime
@@ -81,6 +82,8 @@ class Launch(BaseModel):
     job_id: str
     attempt: int
     spec: dict[str, Any]
+    lineage: Lineage | None = None
+    """For a trainer's manifests."""
     datasets: dict[str, LocalDataset]
     scratch: Path
     """A working folder, which is removed after the attempt."""

@@ -1,4 +1,4 @@
-"""Lets the browser's own download manager fetch a checkpoint, which may be larger than a page's memory.
+"""Lets the browser's own download manager fetch a checkpoint or a dataset, which may be larger than a page's memory.
 
 A link cannot carry a header, and an address ends up in logs and histories. So the page posts a form with the token in
 its body, and the API answers as it would answer a GET with that token.
@@ -14,7 +14,9 @@ from paceline_api.dependencies import limited
 
 MAX_FORM_BYTES = 16_384
 
-_CHECKPOINT = re.compile(r"/v1/jobs/[\w-]+/checkpoints/[\w-]+/(archive|files/.+)", re.ASCII | re.DOTALL)
+_DOWNLOADS = re.compile(
+    r"/v1/(datasets/[\w-]+/archive|jobs/[\w-]+/checkpoints/[\w-]+/(archive|files/.+))", re.ASCII | re.DOTALL
+)
 _CONNECTION = ("type", "asgi", "http_version", "scheme", "server", "client")
 
 
@@ -32,8 +34,8 @@ class _Replayed(Response):
 async def download(request: Request) -> Response:
     body = await limited(request, MAX_FORM_BYTES, "the form").body()
     form = dict(parse_qsl(body.decode(errors="replace")))
-    if not _CHECKPOINT.fullmatch(path := unquote(form.get("path", ""))):
-        raise HTTPException(400, "path: must be that of a checkpoint's archive, or of one of its files")
+    if not _DOWNLOADS.fullmatch(path := unquote(form.get("path", ""))):
+        raise HTTPException(400, "path: must be that of a dataset's or a checkpoint's archive, or of one file")
     replay = {key: request.scope[key] for key in _CONNECTION if key in request.scope} | {
         "method": "GET",
         "path": path,

@@ -11,7 +11,7 @@ import typer
 
 import paceline
 from paceline.formats.tables.spreadsheet import metrics_csv
-from paceline.names import is_sweep_id
+from paceline.names import MODEL_PREFIX, is_dataset_id, is_model_reference, is_sweep_id, split_model_reference
 from paceline.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli import job_options as options
@@ -329,21 +329,31 @@ def delete(
     client = paceline.Client()
     if target.startswith("job-") and sys.stdin.isatty():
         confirm_loss_of_winner(client, target)
-    client.delete_dataset(target) if target.startswith("ds-") else client.delete(target)
+    client.delete_dataset(target) if is_dataset_id(target) else client.delete(target)
     if as_json:
         print_json({"id": target, "deleted": True})
 
 
 def download(
-    job_id: JobId,
-    out: Out = None,
+    job_id: Annotated[
+        str, typer.Argument(metavar="ID", help="The id of a job, a sweep or a dataset, or model:NAME@ALIAS.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to put it in.", show_default="checkpoints/ID or datasets/ID")
+    ] = None,
     checkpoint: Annotated[str, typer.Option(help="best, latest or a checkpoint's id.")] = "best",
     base: Annotated[bool, typer.Option(help="Also fetch the frozen weights of its pretrained model, once.")] = True,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fetch a checkpoint, and check each file's SHA-256."""
-    fetched = fetch_checkpoint(paceline.Client(progress=TransferLine()), job_id, out, checkpoint, force, base)
+    """Fetch a checkpoint, a dataset or a code folder, and check each file's SHA-256."""
+    client = paceline.Client(progress=TransferLine())
+    if is_dataset_id(job_id):
+        folder = out or Path("datasets", job_id)
+        fetched = client.download(job_id, folder, force=force) | {"folder": str(folder)}
+        say(f"Downloaded {fetched['name']}:  {display.byte_size(fetched['size'])}", style="green")
+    else:
+        fetched = fetch_checkpoint(client, job_id, out, checkpoint, force, base)
     print_json(fetched) if as_json else print(fetched["folder"])
 
 
@@ -382,6 +392,10 @@ def fetch_checkpoint(
 
     from paceline.formats.files.replacing import WouldReplaceError, staged
 
+    if is_model_reference(job_id):  # by its number, as an alias moves
+        version = client.version(*split_model_reference(job_id))
+        name = f"{version['model']}@{version['version']}"
+        job_id, out = MODEL_PREFIX + name, out or Path("checkpoints", name)
     folder = out or Path("checkpoints", client.job(job_id)["id"])
     found = client.download(job_id, folder, which, base=base, force=force)
     epoch = "" if found["epoch"] is None else f"epoch {found['epoch']}, "

@@ -1,5 +1,6 @@
-"""The commands that use a downloaded checkpoint, with no service."""
+"""The commands that use a checkpoint on this machine."""
 
+import atexit
 import tempfile
 import warnings
 from contextlib import suppress
@@ -12,20 +13,26 @@ import paceline
 from paceline.errors import PacelineError
 from paceline.formats.tables.spreadsheet import write_columns
 from paceline.names import Precision, SearchKind
-from paceline_cli.display import Force, say
+from paceline_cli.display import Force, TransferLine, say
 
 if TYPE_CHECKING:
     from paceline_trainers import Model
 
-Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A downloaded checkpoint, or its tar.")]
+Checkpoint = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A downloaded checkpoint or its tar, a job's id, or model:NAME@ALIAS.")
+]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code that the checkpoint carries or names.")]
 
 
 def _load(checkpoint: Path, trust_code: bool, **options: Any) -> "Model":
     from paceline.formats.checkpoint import MANIFEST
     from paceline.formats.files.unpacking import unpack_checkpoint
+    from paceline.spec.parents import Parent
     from paceline_trainers import Model
 
+    if not checkpoint.exists() and (named := Parent.parse(str(checkpoint))):
+        atexit.register((folder := tempfile.TemporaryDirectory()).cleanup)  # a model reads its files as it needs them
+        paceline.Client(progress=TransferLine()).download(named.job, checkpoint := Path(folder.name), named.checkpoint)
     with tempfile.TemporaryDirectory() as scratch, suppress(PacelineError):  # `Model` says what is missing
         _fetch_base(unpack_checkpoint(checkpoint, Path(scratch), MANIFEST) if checkpoint.is_file() else checkpoint)
     return Model(checkpoint, trust_code, **options)

@@ -1,11 +1,11 @@
-"""Unpacks a checkpoint's archive as it arrives. No file reaches the folder until all have matched their hashes."""
+"""Unpacks a checkpoint or a dataset as it arrives. No file reaches the folder until all have matched their hashes."""
 
 import hashlib
 import io
 import posixpath
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,23 @@ from paceline.formats.files.replacing import check_replaceable, put
 BLOCK_BYTES = 1 << 16
 
 
-def receive(checkpoint: Json, archive: Iterator[bytes], folder: Path, force: bool = False) -> None:
+def receive(
+    checkpoint: Json,
+    archive: Iterator[bytes],
+    folder: Path,
+    force: bool = False,
+    *,
+    added: Mapping[str, bytes] | None = None,
+    is_result: bool = True,
+) -> None:
+    """`added` are written beside its own files. A result that lands in a code folder is not sent with that code."""
+    added = {name: data for name, data in (added or {}).items() if name not in checkpoint["files"]}
     # The manifest goes last, as it vouches for the others.
     links = checkpoint.get("links", {})
-    targets = _targets(folder, [*links, *sorted(checkpoint["files"], key=lambda name: name == MANIFEST)], links)
+    targets = _targets(folder, [*links, *added, *sorted(checkpoint["files"], key=lambda name: name == MANIFEST)], links)
     coming = {targets[name]: file["sha256"] for name, file in checkpoint["files"].items()}
     coming |= {targets[name]: f"link to {printable(to)}" for name, to in links.items()}
+    coming |= {targets[name]: hashlib.sha256(data).hexdigest() for name, data in added.items()}
     if not force:
         check_replaceable(coming)
     folder.mkdir(parents=True, exist_ok=True)
@@ -33,11 +44,16 @@ def receive(checkpoint: Json, archive: Iterator[bytes], folder: Path, force: boo
         except tarfile.TarError as error:
             raise CheckpointError(f"{checkpoint['id']} arrived damaged: {error}") from None
         for name, file in checkpoint["files"].items():
-            if hashes.get(name) != file["sha256"]:
+            if name not in hashes or file["sha256"] not in (None, hashes[name]):  # a registered file has no hash
                 raise CheckpointError(f"{name} of {checkpoint['id']} arrived damaged: its SHA-256 does not match")
+            if file.get("executable"):
+                mode = drafts[name].stat().st_mode
+                drafts[name].chmod(mode | (mode & 0o444) >> 2)
+        for name, data in added.items():
+            drafts[name].write_bytes(data)
         for name, to in links.items():
             drafts[name].symlink_to(to)
-        put({target: drafts[name] for name, target in targets.items()}, coming, is_download=True)
+        put({target: drafts[name] for name, target in targets.items()}, coming, is_download=is_result)
 
 
 def _targets(folder: Path, names: list[str], links: dict[str, str]) -> dict[str, Path]:

@@ -16,6 +16,7 @@ from paceline.client.administration import Administration
 from paceline.client.checkpoints import receive
 from paceline.client.frames import DataFrame, write_frame
 from paceline.client.metering import ByteCount, OnProgress
+from paceline.client.models import Models
 from paceline.client.teams import Teams
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.client.uploads import code_of, dataset_of, packed, upload
@@ -23,10 +24,11 @@ from paceline.errors import PacelineError
 from paceline.formats.checkpoint import read_manifest
 from paceline.formats.files.code_folder import git_state, loose_code
 from paceline.formats.files.local import LocalSpec, local_files, named_paths
+from paceline.formats.lineage import LINEAGE, Lineage
 from paceline.formats.pretrained import CONFIG, BaseFiles, link
 from paceline.formats.tables.frames import is_frame
 from paceline.home import Home
-from paceline.names import is_sweep_id
+from paceline.names import is_dataset_id, is_model_reference, is_sweep_id
 from paceline.settings import Settings
 from paceline.spec.training.pretrained import BASE
 from paceline.states import AT_REST
@@ -42,7 +44,7 @@ def _job(job_id: str, *rest: str) -> str:
     return route("sweeps" if is_sweep_id(job_id) else "jobs", job_id, *rest)
 
 
-class Client(Administration, Teams):
+class Client(Administration, Models, Teams):
     """A connection to the service. A refusal raises `ApiError`, and no answer raises `UnreachableError`."""
 
     def __init__(
@@ -119,7 +121,7 @@ class Client(Administration, Teams):
         return dict(self._api.call("PATCH", route("datasets", dataset_id), **json_body({"project": project})))
 
     def delete_dataset(self, dataset_id: str) -> None:
-        """Remove a dataset. The service refuses while a job that has not ended reads it."""
+        """Remove a dataset. The service refuses while a job that has not ended, or a named model, needs it."""
         self._api.call("DELETE", route("datasets", dataset_id))
 
     def set_secret(self, name: str, value: str) -> Json:
@@ -233,8 +235,20 @@ class Client(Administration, Teams):
         return dict(self._api.get(_job(job_id)))
 
     def given_spec(self, job_id: str) -> Json:
-        """The spec of a job or a sweep as its author gave it, with ids for its datasets. Submit it to clone the job."""
+        """The spec of a job or a sweep as its author gave it, with ids for its datasets. Submit it to clone the job.
+
+        For `model:NAME@ALIAS` it also has what its names meant: a base's commit, a digest, the packages' versions.
+        """
+        if is_model_reference(job_id):
+            return dict(self._version_named(job_id)["spec"])
         return dict(self.job(job_id)["spec"] if is_sweep_id(job_id) else self._api.get(_job(job_id, "spec"))["given"])
+
+    def lineage(self, job_id: str) -> Json:
+        """The `parents` that made a job or `model:NAME@ALIAS`, and the `children` and `models` made from it."""
+        found, checkpoint = self._checkpoint_named(job_id, "best")
+        return dict(
+            self._api.get(_job(found, "lineage"), checkpoint=checkpoint if is_model_reference(job_id) else None)
+        )
 
     def change(self, job_id: str, **changes: str | list[str] | None) -> Json:
         """Change the `name`, `tags` or `project` of a job or a sweep. `project=None` makes it private."""
@@ -345,18 +359,22 @@ class Client(Administration, Teams):
     ) -> Json:
         """Put a checkpoint's files in `folder`, once each has matched its SHA-256. Returns the checkpoint.
 
+        It also takes a sweep's id, `model:NAME@ALIAS`, and the id of a dataset or a code folder.
         If it lacks the frozen weights of a pretrained model, `download_base` follows, unless `base` is False.
         Without `force`, it replaces only files that Paceline wrote and that are unchanged, or else writes nothing.
         """
-        if is_sweep_id(sweep_id := job_id) and not (job_id := self.sweep(sweep_id)["best_job"]):
-            raise PacelineError(f"no trial of {sweep_id} has a value yet")
+        if is_dataset_id(job_id):
+            return self._download_dataset(job_id, Path(folder), force)
+        job_id, checkpoint = self._checkpoint_named(job_id, checkpoint)
         for tries_left in reversed(range(DOWNLOAD_TRIES)):
             found = dict(self._api.get(_job(job_id, "checkpoints", checkpoint)))
+            is_of_script = found.get("lineage") and self.job(job_id)["kind"] == "script"
+            added = {LINEAGE: Lineage(**found["lineage"]).as_file()} if is_of_script else {}
             # By its id, as `best` and `latest` move; and in one request, for which the service keeps all its files.
             with closing(self._api.blocks(_job(job_id, "checkpoints", found["id"], "archive"))) as archive:
                 try:
                     count = ByteCount(self._progress, "Downloading the checkpoint", found["size"])
-                    receive(found, count.blocks(archive), Path(folder), force)
+                    receive(found, count.blocks(archive), Path(folder), force, added=added)
                     break
                 except ApiError as error:
                     if error.status != 404 or not tries_left:  # with 404, a running job has replaced it meanwhile
@@ -368,6 +386,24 @@ class Client(Administration, Teams):
         ):
             self.download_base(job_id, folder)
         return found
+
+    def _checkpoint_named(self, reference: str, checkpoint: str) -> tuple[str, str]:
+        """The job that a sweep or a named model stands for, and which of its checkpoints."""
+        if is_model_reference(reference):
+            if checkpoint != "best":
+                raise PacelineError(f"{reference} is one checkpoint, so no other can be chosen")
+            return (version := self._version_named(reference))["job"], version["checkpoint"]
+        if not (job_id := self.sweep(reference)["best_job"] if is_sweep_id(reference) else reference):
+            raise PacelineError(f"no trial of {reference} has a value yet")
+        return job_id, checkpoint
+
+    def _download_dataset(self, dataset_id: str, folder: Path, force: bool) -> Json:
+        dataset = dict(self._api.get(route("datasets", dataset_id)))
+        files = {each["name"]: each for each in self._api.items(route("datasets", dataset["id"], "files"))}
+        count = ByteCount(self._progress, f"Downloading {dataset['name']}", dataset["size"])
+        with closing(self._api.blocks(route("datasets", dataset["id"], "archive"))) as archive:
+            receive(dataset | {"files": files}, count.blocks(archive), folder, force, is_result=False)
+        return dataset
 
     def download_base(self, job_id: str, checkpoint: PathLike) -> Path | None:
         """Get the base model that a downloaded checkpoint needs, unless this machine has it, and return its folder.

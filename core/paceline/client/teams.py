@@ -33,6 +33,14 @@ class Teams:
         """End a user's access at once. Any member may leave."""
         self._api.call("DELETE", route("projects", project, "members", user))
 
+    def share(self, project: str, ids: Sequence[str], *, dry_run: bool = False) -> Json:
+        """Put jobs and sweeps into a project with the datasets, code and jobs that they read.
+
+        Returns those that it `shared`, and those that it `withheld` as they are another user's or another project's.
+        """
+        options = json_body({"ids": list(ids)}) | {"params": {"dry_run": dry_run}}
+        return dict(self._api.call("POST", route("projects", project, "share"), **options))
+
     def usage(
         self, by: str | Sequence[str] = "user", since: Moment | None = None, until: Moment | None = None
     ) -> list[Json]:

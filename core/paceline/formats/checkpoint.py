@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, Validatio
 
 from paceline.errors import PacelineError
 from paceline.formats.files.digests import file_sha256
+from paceline.formats.lineage import Lineage
 
 FORMAT_VERSION = 2
 """The newest. It adds shards, and a checkpoint with none is still written as version 1."""
@@ -129,6 +130,8 @@ class Manifest(BaseModel):
     sharding: Sharding | None = None
     shapes: dict[str, list[NonNegativeInt]] | None = None
     """Of the weights that are in shards."""
+    lineage: Lineage | None = None
+    """None for training with no service, and in the checkpoints of earlier releases."""
 
 
 def read_manifest(folder: Path, needed: tuple[str, ...] = (WEIGHTS, STATE)) -> Manifest:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from paceline.formats.checkpoint import FileName
+from paceline.names import is_model_reference
 from paceline.spec.fields import Name, Section, optional
 
-MODEL_PREFIX = "model:"
 BEST = "best"
 _ID = re.compile(r"(job|sweep)-[0-9a-f]{12}(@\S+)?")
 _NAME = TypeAdapter[str](Name, config=Section.model_config)
@@ -30,7 +30,7 @@ class Parent(NamedTuple):
     @classmethod
     def parse(cls, text: str, use: Use = "files") -> "Parent | None":
         """From ID, ID@CHECKPOINT or model:NAME@ALIAS. None for any other text, such as a dataset's name."""
-        if text.startswith(MODEL_PREFIX):
+        if is_model_reference(text):
             return cls(text, use=use)
         job, _, checkpoint = text.partition("@")
         return cls(job, checkpoint or BEST, use) if _ID.fullmatch(text) else None

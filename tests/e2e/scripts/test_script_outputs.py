@@ -1,6 +1,7 @@
 """What a script's checkpoint holds, from the script's own folder to a download."""
 
 import io
+import json
 import tarfile
 from pathlib import Path
 
@@ -88,6 +89,7 @@ def test_over_ten_thousand_small_files_are_stored_in_few_objects_and_all_come_ba
         assert http.get(f"{address}/files/samples/7770.txt", headers={"Range": "bytes=1-"}).content == b"77"
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         found = {member.name: tar.extractfile(member).read() for member in tar}
+    assert json.loads(found.pop(".paceline-lineage.json"))["job"] == job_id
     assert found == {f"samples/{n}.txt": b"%d" % (n // 10) for n in range(10_001)} | {"model.bin": b"weights"}
 
 

@@ -25,6 +25,7 @@ from paceline.formats.checkpoint import (
     Sharding,
     StoredFile,
 )
+from paceline.formats.lineage import Lineage
 from paceline_trainers.engine.checkpoints import weights_of
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.distributed.slices import is_sliced, local
@@ -113,6 +114,7 @@ class CheckpointWriter:
         data: dict[str, Any],
         copies: Mapping[str, Path],
         group: Group | None = None,
+        lineage: Lineage | None = None,
     ) -> None:
         """`copies` are files that each checkpoint carries, by their names there.
 
@@ -122,6 +124,7 @@ class CheckpointWriter:
         self._spec = spec
         self._data = data
         self._copies = copies
+        self._lineage = lineage
         self._rank, self._ranks = (group.rank, group.size) if group else (0, 0)
         self._gather = group.aside() if group else None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -229,5 +232,6 @@ class CheckpointWriter:
             sharding=sharding,
             shapes=shapes,
         )
-        fields = manifest.model_dump(exclude=None if sharding else {"sharding", "shapes"})
+        fields = manifest.model_dump(exclude={"lineage"} if sharding else {"lineage", "sharding", "shapes"})
+        fields |= {"lineage": self._lineage.model_dump(exclude_defaults=True)} if self._lineage else {}
         (folder / MANIFEST).write_text(json.dumps(fields, indent=1, allow_nan=False) + "\n")

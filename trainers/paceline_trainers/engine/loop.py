@@ -12,6 +12,7 @@ import torch
 
 from paceline.formats.checkpoint import CODE
 from paceline.formats.figures import CURVES
+from paceline.formats.lineage import Lineage
 from paceline.spec import TrainingSpec
 from paceline.spec.decisions import Decision, decided_between
 from paceline_trainers.engine import checkpoints
@@ -72,6 +73,7 @@ class Loop:
         copies: Mapping[str, Path] | None = None,
         own_code: bool = True,
         kernels: KernelFolders | None = None,
+        lineage: Lineage | None = None,
     ) -> None:
         self._folder = folder
         self._group = group = group or Group()
@@ -86,7 +88,7 @@ class Loop:
         self._evaluator = Evaluator(spec, state, splits, group, reporter)
         copies = {**(copies or {}), **({CODE: code} if code else {})}
         self._writer = CheckpointWriter(
-            reporter, spec.model_dump(mode="json"), description or {}, copies, group if state.sharded else None
+            reporter, spec.model_dump(mode="json"), description or {}, copies, group if state.sharded else None, lineage
         )
         self._writes = bool(state.sharded) or group.rank == 0
         self._tracker = ProgressTracker(state.run, group)

@@ -42,7 +42,7 @@ def export(
     dtype: str | None = None,
     force: bool = False,
 ) -> None:
-    """An ONNX graph takes what `model.inputs` gives. Its metadata lists the columns and the classes.
+    """An ONNX graph takes what `model.inputs` gives. Its metadata lists the columns, the classes and the lineage.
 
     The other formats are folders, for a model that began as a pretrained one, and `dtype` is their weights' type.
     Without `force`, it replaces only files that Paceline wrote and that are unchanged, or else writes nothing.
@@ -85,6 +85,7 @@ def _metadata(model: Model) -> dict[str, object]:
         "classes": model.classes,
         "targets": target and target.names,
         "threshold": model.threshold,
+        "lineage": (lineage := model.manifest.lineage) and lineage.model_dump(exclude_defaults=True),
     }
     if target and isinstance(model.threshold, float):
         entries["positive_class"] = target.classes[target.positive]

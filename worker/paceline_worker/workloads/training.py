@@ -136,6 +136,7 @@ def train(rank: Rank) -> Ended:
             group=join_group(rank),
             reporter=reporter,
             kernels=KernelFolders(launch.kernels, launch.stored_steps, reporter.keep_step),
+            lineage=launch.lineage,
         )
     except (PeerLostError, DiskError, TrainingError) as error:
         return device_error(error, rank) or ending_for(error, rank.number)

@@ -1,13 +1,35 @@
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, Field
 
 from paceline.spec import validate
+from paceline.spec.fields import Name, Section
+from paceline.spec.labels import LabelChanges
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, TheServices
 from paceline_api.forms import PlainName
 from paceline_api.openapi import document_body
 from paceline_api.views import Listing, ProjectView
+from paceline_control.store.models import Dataset, Job
+from paceline_control.store.registry.sharing import unshared
 
 router = APIRouter(prefix="/projects", tags=["projects"])
+
+
+class ToShare(Section):
+    ids: list[Name] = Field(max_length=1000, description="Of jobs and sweeps.")
+
+
+class SharedItem(BaseModel):
+    id: str
+    name: str
+    kind: str = Field(description="job, sweep, code or dataset.")
+
+
+class SharedItems(BaseModel):
+    shared: list[SharedItem] = []
+    withheld: list[SharedItem] = Field([], description="Those that are another user's, or in another project.")
 
 
 @router.post(
@@ -34,6 +56,31 @@ def get_project(project: str, services: TheServices, caller: TheCaller) -> Proje
 def delete_project(project: str, services: TheServices, caller: TheCaller) -> None:
     """Remove a project. What was in it stays, and is private to its owner."""
     services.projects.delete(caller.name, project)
+
+
+@router.post(
+    "/{project}/share", openapi_extra=document_body(ToShare, {"A job": {"ids": ["job-0123456789ab"]}}, required=True)
+)
+def share_with_inputs(
+    project: str,
+    document: Document,
+    services: TheServices,
+    caller: TheCaller,
+    dry_run: Annotated[bool, Query(description="Only say what would be shared.")] = False,
+) -> SharedItems:
+    """Share jobs and sweeps with the datasets, code and jobs that they read, as far as those are yours and private."""
+    name, answer = services.projects.get(caller.name, project).name, SharedItems()
+    for row, may_share in unshared(services.database, caller.name, name, validate(ToShare, document).ids):
+        kind = ("code" if row.by_hash else "dataset") if isinstance(row, Dataset) else row.id.partition("-")[0]
+        (answer.shared if may_share else answer.withheld).append(SharedItem(id=row.id, name=row.name, kind=kind))
+        if dry_run or not may_share:
+            continue
+        if isinstance(row, Dataset):
+            services.datasets.move(caller.name, row.id, name)
+        else:
+            store = services.jobs if isinstance(row, Job) else services.sweeps
+            store.relabel(row.id, caller.name, LabelChanges(project=name))
+    return answer
 
 
 @router.put("/{project}/members/{user}")

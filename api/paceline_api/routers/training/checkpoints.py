@@ -5,11 +5,12 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Request, Response
 
 from paceline.errors import ForbiddenError, NotFoundError
+from paceline.formats.lineage import LINEAGE, Lineage
 from paceline.plane.retention import best_of
 from paceline.spec.fields import unknown
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import TheServices
-from paceline_api.downloads import TAR, Stored, download, responses_of, tar_of
+from paceline_api.downloads import TAR, Piece, Stored, download, responses_of, tar_of
 from paceline_api.views import CheckpointView, Listing
 from paceline_control.store.contents import privacy
 from paceline_control.store.models import Checkpoint, Job
@@ -104,6 +105,9 @@ def download_archive(
     files = [(name, _stored(checkpoint, name)) for name in checkpoint.files if name not in withheld]
     if any("pack" in file for file in checkpoint.files.values()):  # so that each pack is read once
         files.sort(key=lambda each: (each[1].key, each[1].offset))
-    pieces = tar_of(dict(files), checkpoint.created_at, _links(checkpoint, withheld))
+    members: dict[str, Piece] = dict(files)
+    if job.kind == "script" and checkpoint.lineage:
+        members.setdefault(LINEAGE, Lineage(**checkpoint.lineage).as_file())
+    pieces = tar_of(members, checkpoint.created_at, _links(checkpoint, withheld))
     name = f"{checkpoint.job_id}-step-{checkpoint.step}.tar"
     return download(request, services.storage, pieces, name, checkpoint.id + ("-shared" if withheld else ""), TAR)

@@ -105,7 +105,7 @@ def resume_job(job_id: str, document: Document, services: TheServices) -> JobVie
 
 
 @router.delete("/{job_id}", status_code=204)
-def delete_job(job_id: str, services: TheServices) -> None:
+def delete_job(job_id: str, services: TheServices, caller: TheCaller) -> None:
     """Remove an ended job, with its metrics, logs and checkpoints."""
-    services.jobs.delete(job_id)
+    services.jobs.delete(job_id, caller.name)
     services.janitor.wake()

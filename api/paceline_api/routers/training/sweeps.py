@@ -113,7 +113,7 @@ def resume_sweep(sweep_id: str, services: TheServices) -> SweepView:
 
 
 @router.delete("/{sweep_id}", status_code=204)
-def delete_sweep(sweep_id: str, services: TheServices) -> None:
+def delete_sweep(sweep_id: str, services: TheServices, caller: TheCaller) -> None:
     """Remove an ended sweep, with all of its jobs."""
-    services.sweeps.delete(sweep_id)
+    services.sweeps.delete(sweep_id, caller.name)
     services.janitor.wake()

@@ -12,7 +12,7 @@ from paceline.spec import SpecError
 from paceline.spec.fields import unknown
 from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.database import Database, now, one_at_a_time
-from paceline_control.store.models import Dataset, Job, Member, Project, Sweep, WorkerToken
+from paceline_control.store.models import Dataset, Job, Member, NamedModel, Project, Sweep, WorkerToken
 
 MAX_PROJECTS = 200
 """That one user owns."""
@@ -24,7 +24,7 @@ def projects_of(session: Session, user: str) -> Sequence[str]:
     return session.scalars(select(Member.project).where(Member.user == user).order_by(Member.project)).all()
 
 
-def seen_by(session: Session, caller: str, table: type[Shared]) -> ColumnElement[bool]:
+def seen_by(session: Session, caller: str, table: type[Shared | NamedModel]) -> ColumnElement[bool]:
     """The rows that are the caller's own, or in one of the caller's projects."""
     if caller == ADMIN:
         return true()
@@ -116,7 +116,7 @@ class Projects:
         """What was in it stays, and is private to its owner."""
         with self._database.write() as session:
             project = _lock(session, name, caller)
-            for table in (Sweep, Job, Dataset):
+            for table in (NamedModel, Sweep, Job, Dataset):
                 session.execute(update(table).where(table.project == name).values(project=None))
             session.execute(delete(Member).where(Member.project == name))
             # Or whoever next made a project of this name would get those workers.

@@ -12,6 +12,7 @@ from paceline_control.store.contents import garbage
 from paceline_control.store.database import Database
 from paceline_control.store.models import Checkpoint, Job
 from paceline_control.store.queue.lifecycle import find_job
+from paceline_control.store.registry import holds
 
 
 def of_job(session: Session, job_id: str) -> Sequence[Checkpoint]:
@@ -50,6 +51,9 @@ def stored_bytes(checkpoints: Sequence[Checkpoint], beside: Sequence[Checkpoint]
 
 
 def remove(session: Session, job: Job, checkpoints: Sequence[Checkpoint]) -> None:
+    """But for those that a named model was made from."""
+    spared = holds.held(session, [each.id for each in checkpoints])
+    checkpoints = [each for each in checkpoints if each.id not in spared]
     kept = [each for each in of_job(session, job.id) if each not in checkpoints]
     job.stored_bytes = max(0, job.stored_bytes - stored_bytes(checkpoints, beside=kept))
     for checkpoint in checkpoints:

@@ -38,6 +38,7 @@ from paceline_control.store.database import Database, now, one_at_a_time
 from paceline_control.store.models import CodeFile, Counter, Dataset, Garbage, Json, Transfer, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.queue.lifecycle import find_job
+from paceline_control.store.registry import holds
 
 UPLOAD_SECONDS = 86_400
 """After this long, the objects of an upload that never got its row are garbage."""
@@ -269,6 +270,7 @@ class Datasets:
         with self._database.write() as session:
             check_owner(caller, dataset := find_dataset(session, reference, caller))
             check_member(session, caller, project)
+            holds.check_may_leave(session, [dataset.id], dataset.project, project)
             dataset.project = project
             return dataset
 
@@ -279,6 +281,7 @@ class Datasets:
             # A submit holds a shared lock on its datasets, so none can slip in after the check below.
             if not session.scalar(select(Dataset.id).where(Dataset.id == dataset.id).with_for_update()):
                 raise NotFoundError(f'the dataset "{reference}" has just been deleted')
+            holds.check_deletable(session, [dataset.id], caller)
             inputs.check_unused(session, find_dataset(session, dataset.id, caller), caller)
             session.execute(delete(Dataset).where(Dataset.id == dataset.id))
             garbage.discard(session, garbage.dataset_prefix(dataset.id))

@@ -11,7 +11,7 @@ from paceline.errors import ConflictError, NotFoundError
 from paceline.formats.checkpoint import MANIFEST, STATE, WEIGHTS, files_for
 from paceline.formats.files.streams import DataError, ExpansionError
 from paceline.formats.pretrained import PretrainedError, saved_model
-from paceline.names import is_sweep_id
+from paceline.names import is_model_reference, is_sweep_id
 from paceline.spec import SpecError, WorkloadSpec
 from paceline.spec.parents import BEST, Parent
 from paceline.spec.training.pretrained import BASE_FIELD
@@ -22,12 +22,18 @@ from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import checkpoints, garbage, inputs, outputs, privacy
 from paceline_control.store.models import Checkpoint, Input, InputKind, Job, Json, Sweep
 from paceline_control.store.prepared import prepared, spec_of
+from paceline_control.store.registry import named_models
 
 _STARTS = ("warm_start", "predict")
 
 
 def resolve(session: Session, parent: Parent, owner: str) -> Parent:
     """With a job's id in place of whatever stands for one. A sweep has no winner until it has succeeded."""
+    if is_model_reference(parent.job):
+        if parent.checkpoint != BEST:
+            raise NotFoundError(f"{parent.job} is one checkpoint, so leave out `checkpoint`")
+        version = named_models.resolve(session, parent.job, owner)
+        return parent._replace(job=version.job_id, checkpoint=version.checkpoint_id)
     if is_sweep_id(parent.job) and parent.use != "after":
         sweep = _source(session, parent.job, owner)
         if isinstance(sweep, Sweep) and sweep.state is State.SUCCEEDED and sweep.best_job:

@@ -10,6 +10,7 @@ from paceline.spec.script import is_as_good
 from paceline_control.store.contents import checkpoints
 from paceline_control.store.models import Checkpoint, Job, Json, Metrics, new_id
 from paceline_control.store.queue import lifecycle
+from paceline_control.store.registry import holds
 
 
 def rank(session: Session, job: Job, new: Checkpoint) -> None:
@@ -28,9 +29,12 @@ def _add_results(session: Session, job: Job, best: Checkpoint, final: Checkpoint
     known = checkpoints.of_job(session, job.id)[-1].files.keys() | best.files.keys()
     message = f"The best checkpoint is from step {best.step}, with {metric} {best.metrics[metric]:g}."
     if results := {name: file for name, file in final.files.items() if name not in known}:
-        job.stored_bytes -= checkpoints.stored_bytes(listed := checkpoints.of_job(session, job.id))
+        job.stored_bytes -= checkpoints.stored_bytes(checkpoints.of_job(session, job.id))
+        if holds.held(session, [best.id]):  # a model's version stays as it is, and a copy becomes the best
+            columns = {each.key: getattr(best, each.key) for each in Checkpoint.__table__.columns}
+            session.add(best := Checkpoint(**columns | {"number": None}))
         best.id, best.files = new_id("ckpt"), dict(sorted((best.files | results).items()))  # an id stands for its files
-        job.stored_bytes += checkpoints.stored_bytes(listed)
+        job.stored_bytes += checkpoints.stored_bytes(checkpoints.of_job(session, job.id))
         largest = max(results, key=lambda name: results[name]["size"])
         message += f" It also has the new files that the script wrote at its end, such as {largest}."
     lifecycle.add_event(session, job, "best", f"{message} `--checkpoint latest` downloads the last state.")

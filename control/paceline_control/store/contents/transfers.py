@@ -69,7 +69,7 @@ class Transfers:
             else:
                 found, _ = checkpoints.find(session, job.id, which)
             row = {"id": found.id, "owner": job.owner, "size": found.size, "job_id": job.id}
-            kept = {name: getattr(found, name) for name in ("step", "files", "created_at")}
+            kept = {name: getattr(found, name) for name in ("step", "files", "lineage", "created_at")}
             kept["details"] = {"links": (found.details or {}).get("links", {})}
             lease = {"expires_at": now(session) + self._seconds}
             upsert(session, Transfer, row | lease | {"checkpoint": kept}, lease)

@@ -31,6 +31,7 @@ from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.prepared import Transactions, note_spec, prepared, spec_of
 from paceline_control.store.queue import disk_fit, labels, lifecycle, memory_fit, waiting
 from paceline_control.store.queue.lifecycle import add_event, find_job, move, set_spec
+from paceline_control.store.registry import holds, named_models
 
 
 class Admitted(NamedTuple):
@@ -81,7 +82,7 @@ class Jobs:
         """A refusal comes before anything is changed."""
         self.check_queue(session)
         user = find_user(session, owner)
-        spec = (admitted := self._admit(session, user, spec)).spec
+        asked, spec = spec, (admitted := self._admit(session, user, spec)).spec
         quotas.admit_job(session, user)
         job = Job(owner=owner, name=spec.name, **({"id": new_id("job")} | columns), **labels.columns(spec))
         job.state, job.folded_name, job.given = State.QUEUED, labels.folded(job.name), given
@@ -93,6 +94,8 @@ class Jobs:
         if spec.tags:
             labels.index_tags(session, Job.id == job.id, spec.tags)
         add_event(session, job, "submitted", "Submitted.")
+        for sentence in named_models.pins(session, asked, spec):
+            add_event(session, job, "model", sentence)
         if note := quotas.priority_note(user, spec):
             add_event(session, job, "warning", note)
         _take_inputs(session, job, admitted)
@@ -255,6 +258,7 @@ class Jobs:
                 raise ConflictError(f"the job is {job.state}; cancel it before deleting it")
             if job.sweep and session.scalar(select(Sweep.state).where(Sweep.id == job.sweep)) not in ENDED:
                 raise ConflictError(f"the job belongs to {job.sweep}, which has not ended; cancel that first")
+            holds.check_deletable(session, [job.id], caller)
             parents.check_unneeded(session, job, caller)
             remove_job(session, job)
             if job.sweep and not job.folded:  # another of its jobs stands for the sweep in a list

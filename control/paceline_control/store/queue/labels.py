@@ -12,6 +12,7 @@ from paceline.spec.fields import unknown
 from paceline.spec.labels import LabelChanges, LabelsSpec
 from paceline_control.store.accounts.projects import check_member, seen_by
 from paceline_control.store.models import Channel, Job, Json, Sweep, Tag
+from paceline_control.store.registry import holds
 
 MIN_ID_CHARACTERS = 4
 """Fewer would find many ids by chance."""
@@ -62,6 +63,8 @@ def change(session: Session, caller: str, row: Job | Sweep, changes: LabelChange
     named = changes.model_fields_set
     if "project" in named and changes.project != row.project:
         check_member(session, caller, changes.project)
+        jobs = select(Job.id).where((Job.id == row.id) | (Job.sweep == row.id))
+        holds.check_may_leave(session, jobs, row.project, changes.project)
         row.project = changes.project
     if "name" in named:
         row.name, row.spec = changes.name, row.spec | {"name": changes.name}

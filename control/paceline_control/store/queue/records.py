@@ -30,6 +30,7 @@ from paceline_control.store.models import (
     new_id,
 )
 from paceline_control.store.queue import lifecycle, metrics
+from paceline_control.store.registry import lineage
 
 
 class AttemptWriter:
@@ -154,6 +155,7 @@ class AttemptWriter:
     def _list_checkpoint(self, fields: Json, upload_seconds: float) -> None:
         owner = {"id": new_id("ckpt"), "job_id": self.job.id, "attempt": self.attempt.number}
         new = Checkpoint(**owner, **fields, created_at=now(self.session))
+        new.lineage = lineage.for_next_checkpoint(self.session, self.job)
         ranking.rank(self.session, self.job, new)
         checkpoints.add(self.session, self.job, new)
         self.attempt.checkpointed |= new.details.get("new", True)  # a longer log is no progress

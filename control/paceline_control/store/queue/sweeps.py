@@ -23,6 +23,7 @@ from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.queue import labels
 from paceline_control.store.queue.jobs import Jobs, as_given, pins_of, remove_job, request_hash
 from paceline_control.store.queue.lifecycle import find_job
+from paceline_control.store.registry import holds
 
 MAX_LIVE_SWEEPS = 100
 """Of one user."""
@@ -248,7 +249,7 @@ class Sweeps:
             move_sweep(session, sweep, State.RUNNING)
             return sweep
 
-    def delete(self, sweep_id: str) -> None:
+    def delete(self, sweep_id: str, caller: str = ADMIN) -> None:
         """A few jobs at a time, so that a large sweep holds up no other writer."""
         while True:
             with self._database.write() as session:
@@ -261,5 +262,7 @@ class Sweeps:
                 if not (job_ids := session.scalars(theirs.order_by(Job.number.desc()).limit(50)).all()):
                     session.delete(sweep)
                     return
-                for job_id in job_ids:
-                    remove_job(session, find_job(session, job_id, lock=True))
+                jobs = [find_job(session, job_id, lock=True) for job_id in job_ids]
+                holds.check_deletable(session, theirs, caller)
+                for job in jobs:
+                    remove_job(session, job)

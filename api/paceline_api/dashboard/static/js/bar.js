@@ -9,7 +9,7 @@ import { signOut } from "./session.js";
 import { THEMES, setTheme, theme } from "./theme.js";
 import { button, facts, logo, segments } from "./widgets.js";
 
-const SECTIONS = ["jobs", "datasets", "projects", "workers", "usage"];
+const SECTIONS = ["jobs", "models", "datasets", "projects", "workers", "usage"];
 const ADMIN_SECTIONS = ["users", "channels"];
 
 const bar = document.getElementById("bar");

@@ -10,6 +10,8 @@ import { comparePage } from "./pages/compare.js";
 import { datasetsPage } from "./pages/datasets.js";
 import { jobPage } from "./pages/job/page.js";
 import { jobsPage } from "./pages/jobs.js";
+import { modelsPage } from "./pages/models/list.js";
+import { modelPage } from "./pages/models/page.js";
 import { newJobPage } from "./pages/new-job.js";
 import { projectsPage } from "./pages/projects.js";
 import { signInPage, whoIs } from "./pages/sign-in.js";
@@ -28,6 +30,8 @@ const ROUTES = [
   [/^\/jobs\/([\w-]+)(?:\/(\w+))?$/, "jobs", jobPage],
   [/^\/sweeps\/([\w-]+)$/, "jobs", sweepPage],
   [/^\/compare$/, "jobs", comparePage],
+  [/^\/models$/, "models", modelsPage],
+  [/^\/models\/([\w%][\w%.-]*)$/, "models", modelPage],
   [/^\/datasets$/, "datasets", datasetsPage],
   [/^\/workers$/, "workers", workersPage],
   [/^\/workers\/tokens$/, "workers", workerTokensPage],

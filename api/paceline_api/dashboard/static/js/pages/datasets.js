@@ -1,4 +1,4 @@
-import { request, send, upload } from "../api.js";
+import { download, request, send, upload } from "../api.js";
 import { ask, askToDestroy, complain, toast } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { bytes, count, plural } from "../format.js";
@@ -30,6 +30,7 @@ export function datasetsPage(root, { me, signal }) {
         (dataset.columns
           ? ui.button("Train on it", () => askForTarget(dataset), "small")
           : h("a.button.small", { href: `#/new?dataset=${dataset.id}` }, "Train on it")),
+      ui.button("Download", () => download(`datasets/${dataset.id}/archive`, complain), "small"),
       mayChange(me, dataset) && [
         ui.button("Share", () => askToShare(dataset).then(() => void refresh(), complain), "small"),
         ui.button("Delete", () => askToDelete(dataset).then(() => void refresh()), "small.danger"),

@@ -7,6 +7,7 @@ import { count, plural } from "../../format.js";
 import { hasEpochs } from "../../metrics.js";
 import { editButton, mayChange } from "../../sharing.js";
 import { ENDED, LIVE, button, field, notice, options } from "../../widgets.js";
+import { addButton } from "../models/adding.js";
 
 export function actions(job, me, feed) {
   const ended = ENDED.includes(job.state);
@@ -24,6 +25,7 @@ export function actions(job, me, feed) {
   const hasModel = hasEpochs(job) && job.kind !== "routing" && Object.keys(job.best_metrics).length > 0;
   const building = [
     hasModel && button("Predict", () => askForRows(job).catch(complain)),
+    addButton(job),
     h("a.button", { href: `#/new?clone=${job.id}` }, "Clone"),
   ];
   if (!mayChange(me, job)) return building;

@@ -11,6 +11,7 @@ import { actions } from "./actions.js";
 import { checkpointsTab } from "./checkpoints.js";
 import { curvesTab } from "./curves.js";
 import { Feed } from "./feed.js";
+import { lineageTab } from "./lineage.js";
 import { logsTab } from "./logs.js";
 import { notices } from "./notices.js";
 import { picturesTab } from "./pictures.js";
@@ -24,6 +25,7 @@ const TABS = {
   events: eventsTab,
   logs: logsTab,
   spec: specTab,
+  lineage: lineageTab,
   checkpoints: checkpointsTab,
 };
 const NAMES = Object.keys(TABS);
