@@ -103,7 +103,8 @@ def test_once_its_platform_is_gone_it_goes_on_and_is_no_longer_exact(world, begu
         world.age(RETURN_SECONDS)
         world.workers.renew(other, draining=False)
     assert world.start()
-    assert not stored(world, job_id).exact
+    job = stored(world, job_id)
+    assert (job.exact, [each["kind"] for each in job.warnings]) == (False, ["platform_changed"])
     assert world.events(job_id)[-1] == (
         "The job began on one CPU, and now uses another: its bits may differ. It is no longer exact."
     )

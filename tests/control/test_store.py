@@ -77,6 +77,19 @@ def checkpoint(claim, step, improved=False):
     return stored(step, {"file": {"size": 1, "sha256": "", "key": key}}, 100, improved)
 
 
+def test_a_job_keeps_its_latest_warnings_once_each_and_a_verdict_lapses_when_it_is_resumed(world):
+    world.worker("a")
+    job_id = world.submit()
+    (claim,) = world.start()
+    said = [("warning", str(number)) for number in [*range(30), 29]]
+    said += [("collapse", "early"), ("model", "no warning"), ("collapse", "late"), ("no_better_than_baseline", "luck")]
+    claim.write(1, [EventReport(kind=kind, message=message) for kind, message in said])
+    claim.end(Outcome.FAILED, "it broke", "user_code")
+    lasting = [*map(str, range(12, 30)), "late"]
+    assert [each["message"] for each in world.jobs.get(job_id).warnings] == [*lasting, "luck"]
+    assert [each["message"] for each in world.jobs.resume(job_id, JobChanges()).warnings] == lasting
+
+
 def test_of_many_claimers_exactly_one_wins(world, database_url):
     world.worker("a")
     world.submit()

@@ -30,8 +30,14 @@ export function timeAxis(ink) {
   return { ...axis(ink), values, space: 72, size: 26, grid: { show: false } };
 }
 
-export function yAxis(ink, log, format = (tick) => number(tick, 5)) {
-  const values = (_, ticks) => ticks.map((tick) => format(tick));
+/** With as many digits as tell the ticks apart. */
+function tickLabels(ticks, digits = 5) {
+  const labels = ticks.map((tick) => number(tick, digits));
+  return new Set(labels).size < ticks.length && digits < 15 ? tickLabels(ticks, digits + 1) : labels;
+}
+
+export function yAxis(ink, log, format) {
+  const values = (_, ticks) => (format ? ticks.map((tick) => format(tick)) : tickLabels(ticks));
   const size = (_, labels) => 14 + 7 * Math.max(3, ...(labels ?? []).map((label) => label.length));
   return { ...axis(ink), values, size, space: 34, ...(log && { splits: logTicks, filter: (_, ticks) => ticks }) };
 }

@@ -155,7 +155,8 @@ export class Chart {
     const { xs, lines, unit, amounts } = this.#view;
     const at = this.#plot?.cursor.idx ?? xs.length - 1;
     const reset = h("button.link", { type: "button", onclick: () => this.#zoomTo(null) }, "Reset zoom");
-    patch(this.#position, this.#zoom && reset, place(unit, xs[at] ?? xs.at(-1)));
+    const linear = this.#view.log && this.#plot?.scales.y.distr === 1 && "linear, as it reaches 0 · ";
+    patch(this.#position, this.#zoom && reset, linear, place(unit, xs[at] ?? xs.at(-1)));
     const entry = ({ key, label, colour: index, values, smoothed }) => {
       const own = this.#plot?.cursor.idx ?? values.findLastIndex(isNumber);
       const older = own !== at && own >= 0 && h("small", `at ${place(unit, xs[own])}`);
