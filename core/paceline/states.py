@@ -26,7 +26,6 @@ WARNINGS = VERDICTS | {
     "collapse",
     "episode_restarted",
     "gpu_idle",
-    "message_lost",
     "platform_changed",
     "restarted",
 }

@@ -10,7 +10,7 @@ down_revision = "0017"
 
 _EVENTS = """
     SELECT job_id, events.kind, message FROM events JOIN jobs ON jobs.id = job_id
-    WHERE events.kind IN ('warning', 'checkpoint_damaged', 'collapse', 'episode_restarted', 'message_lost',
+    WHERE events.kind IN ('warning', 'checkpoint_damaged', 'collapse', 'episode_restarted',
                           'platform_changed', 'restarted')
        OR (events.kind = 'no_better_than_baseline' AND jobs.state = 'succeeded' AND events.attempt = jobs.attempt)
     ORDER BY job_id, events.number
