@@ -678,7 +678,7 @@ class AliasMove(Numbered):
     time: Mapped[float]
 
 
-class Hold(Base):
+class VersionHold(Base):
     """A model's version was made from the job, the checkpoint or the dataset with this id."""
 
     __tablename__ = "holds"

@@ -7,13 +7,17 @@ from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError
 from paceline_control.store.accounts.projects import seen_by
-from paceline_control.store.models import Hold, ModelVersion, NamedModel
+from paceline_control.store.models import ModelVersion, NamedModel, VersionHold
 
 Subjects = Collection[str] | Select[tuple[str]]
 
 
 def held(session: Session, subjects: Collection[str]) -> set[str]:
-    return set(session.scalars(select(Hold.subject).where(Hold.subject.in_(subjects)))) if subjects else set()
+    return (
+        set(session.scalars(select(VersionHold.subject).where(VersionHold.subject.in_(subjects))))
+        if subjects
+        else set()
+    )
 
 
 def check_deletable(session: Session, subjects: Subjects, caller: str) -> None:
@@ -38,5 +42,10 @@ def check_may_leave(session: Session, subjects: Subjects, project: str | None, t
 
 
 def _first(session: Session, subjects: Subjects, *more: ColumnElement[bool]) -> tuple[str, int, NamedModel] | None:
-    query = select(Hold.subject, ModelVersion.version, NamedModel).select_from(Hold).join(ModelVersion).join(NamedModel)
-    return session.execute(query.where(Hold.subject.in_(subjects), *more).limit(1)).first()
+    query = (
+        select(VersionHold.subject, ModelVersion.version, NamedModel)
+        .select_from(VersionHold)
+        .join(ModelVersion)
+        .join(NamedModel)
+    )
+    return session.execute(query.where(VersionHold.subject.in_(subjects), *more).limit(1)).first()

@@ -18,7 +18,7 @@ from paceline_control.store.accounts.projects import check_member, seen_by
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import checkpoints
 from paceline_control.store.database import Database, now, one_at_a_time
-from paceline_control.store.models import AliasMove, Hold, Job, Json, ModelVersion, NamedModel, Sweep
+from paceline_control.store.models import AliasMove, Job, Json, ModelVersion, NamedModel, Sweep, VersionHold
 from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.queue.labels import folded
 from paceline_control.store.queue.lifecycle import find_job
@@ -96,7 +96,9 @@ class NamedModels:
                 session.add(version)
                 session.flush()
                 subjects = lineage.ancestry(session, job, checkpoint)
-                session.execute(insert(Hold), [{"version": version.number, "subject": each} for each in subjects])
+                session.execute(
+                    insert(VersionHold), [{"version": version.number, "subject": each} for each in subjects]
+                )
             return SeenVersion(model, version, job.name)
 
     def delete_version(self, caller: str, name: str, which: str) -> None:

@@ -5,6 +5,7 @@ import { ask, askToDestroy, complain, toast } from "../../dialogs.js";
 import { h, patch } from "../../dom.js";
 import { NONE, bytes, count, number } from "../../format.js";
 import { buttonsColumn } from "../../listing.js";
+import { byImportance } from "../../metrics.js";
 import { labels, mayChange, sharingFields } from "../../sharing.js";
 import { latestOnly, persist, poll } from "../../timing.js";
 import * as ui from "../../widgets.js";
@@ -13,7 +14,6 @@ import { askForJob, suggestingField } from "./adding.js";
 const REFRESH_SECONDS = 5;
 const MOVES_SHOWN = 100;
 const SCORES_SHOWN = 2;
-const MINOR = /grad_norm$|\/(lr|skipped|rested|beta|brier)$/;
 
 export async function modelPage(root, { me, path: [encoded], signal }) {
   const path = `models/${encoded}`;
@@ -52,12 +52,9 @@ function header(model, versions, me, action) {
   );
 }
 
-/** Validation's before training's, and a loss after the scores that say more. */
 function scoresOf(versions) {
   const names = new Set(versions.flatMap((each) => Object.keys(each.metrics ?? {})));
-  const rank = (name) => 2 * name.startsWith("train/") + name.endsWith("loss");
-  const ranked = [...names].filter((name) => !MINOR.test(name)).sort((one, other) => rank(one) - rank(other));
-  return ranked.slice(0, SCORES_SHOWN);
+  return byImportance(names).slice(0, SCORES_SHOWN);
 }
 
 function versionsTable(model, versions, me, action) {
