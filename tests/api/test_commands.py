@@ -14,6 +14,8 @@ from paceline.states import Outcome
 from paceline_api.app import create_app
 from paceline_api.server import listen, serving
 from paceline_cli.main import app
+from paceline_control.scheduler.rounds import place
+from paceline_control.sweeps.driver import advance
 from tests.api.acting import TABLE, WINE, Running, on_sqlite, post
 from tests.harness.processes import free_port, until
 
@@ -45,6 +47,17 @@ def test_the_administrator_makes_limits_and_disables_a_user(run):
         run("jobs", token=token)
     run("users", "enable", "ada")
     assert run("jobs", "--json", token=token) == "[]\n"
+
+
+def test_sweeps_are_listed_by_filters_with_why_they_wait(run, http, backend):
+    sweep = {"name": "rates", "tags": ["grid"], "sweep": {"parameters": {"seed": [1]}}}
+    http.post("/v1/sweeps", json=WINE | sweep).raise_for_status()
+    advance(backend.database, backend.jobs)
+    place(backend.database)
+    (job, *_) = json.loads(run("jobs", "--search", "RATES-", "--json"))
+    listed = " ".join(run("sweeps", "--search", "rat", "--tag", "grid", "--state", "queued").split())
+    assert f"rates admin queued {job['reason'][:10]}" in listed
+    assert run("sweeps", "--state", "running", "--json") == "[]\n"
 
 
 def test_a_local_file_becomes_the_senders_own_dataset_even_if_the_administrator_sees_its_bytes(run, tmp_path):
@@ -120,6 +133,7 @@ def test_a_team_shares_tags_checks_and_clones_from_the_terminal(run, http, tmp_p
 
     with pytest.raises(AssertionError, match="no worker offers a device"):
         run("check", spec, token=ada)
+    run("channels", "create", "chat", "json://127.0.0.1:9/first")
     run("channels", "set", "chat", "json://127.0.0.1:9/hook")
     assert run("channels", token=bob).split() == ["name", "chat"]
     run("channels", "delete", "chat")

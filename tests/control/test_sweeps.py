@@ -124,6 +124,7 @@ def test_on_one_device_trials_pause_at_each_rung_and_only_the_best_go_on(bench):
     for trial in by_distance[1:]:
         job = one.cluster.jobs.get(trial.jobs[0])
         assert (job.state, one.cluster.checkpoints.all(job.id), bool(job.metrics)) == ("cancelled", [], True)
+        assert job.reason == "pruned by its sweep"
 
 
 @pytest.mark.slow

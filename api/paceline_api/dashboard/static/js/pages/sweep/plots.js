@@ -1,5 +1,6 @@
 // A sweep's plots, as SVG: all curves, the value against a parameter, and parallel coordinates.
 
+import { h } from "../../dom.js";
 import { number } from "../../format.js";
 import { inline } from "../../specs.js";
 
@@ -35,11 +36,12 @@ export function numbers(values, log = false) {
 /** For a parameter as the spec gives it: a list of choices, or a range. */
 export function scaleOf(parameter) {
   if (!Array.isArray(parameter)) return numbers([parameter.min, parameter.max], parameter.log);
-  const names = parameter.map(inline);
+  const choices = parameter.every(Number.isFinite) ? parameter.toSorted((a, b) => a - b) : parameter;
+  const names = choices.map(inline);
   const every = Math.ceil(names.length / 6);
   return {
     at: (value) => (names.indexOf(inline(value)) + 0.5) / names.length,
-    ticks: parameter.map((value, at) => [value, short(names[at], 12)]).filter((_, at) => at % every === 0),
+    ticks: choices.map((value, at) => [value, short(names[at], 12)]).filter((_, at) => at % every === 0),
   };
 }
 
@@ -102,10 +104,10 @@ export function parallelCoordinates(label, trials, parameters, metric) {
     (trial) => trial.parameters[path],
   ]);
   axes.push([metric, numbers(trials.map((trial) => trial.values[0])), (trial) => trial.values[0]]);
-  const width = Math.max(1100, 150 * axes.length);
+  const width = Math.max(Math.min(1100, innerWidth - 60), 150 * axes.length);
   const x = (place) => 90 + (place * (width - 180)) / (axes.length - 1);
   const y = (scale, value) => 250 - scale.at(value) * 215;
-  return svg(
+  const plot = svg(
     "svg",
     { viewBox: `0 0 ${width} 265`, role: "img", "aria-label": label },
     marks(trials, (trial) => line(axes.map(([, scale, of], place) => [x(place), y(scale, of(trial))]))),
@@ -117,4 +119,6 @@ export function parallelCoordinates(label, trials, parameters, metric) {
       ),
     ]),
   );
+  plot.style.minWidth = `${0.9 * width}px`; // any narrower, and its labels could not be read
+  return h("div.scrolls", plot);
 }
