@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
+from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
@@ -23,6 +24,8 @@ from paceline.job.wrapping import replaced, wrapped
 
 OWN_SAVES = "resume"
 """The folder for the checkpoints that the script did not ask for. There, they push none of its own out."""
+UNSAVED = "paceline-unsaved.safetensors"
+"""In a checkpoint's folder, the weights that change in training and that the Trainer leaves out."""
 _TRAINING_NAMES = {"learning_rate": "lr", "train_loss": "mean_loss"}
 _NOT_METRICS = ("epoch", "step", "total_flos")
 
@@ -139,6 +142,12 @@ class _Train:
             return
         self.current = self._resumes_from
         saved = self._saved_state()
+        if batches := self._details.get("batches"):  # TRL would work it out, and overlook an epoch's short last step
+            self._trainer._step, self._trainer._buffered_inputs = batches, []
+        if (file := self._resumes_from / UNSAVED).exists():
+            stored = load_file(file)
+            for name, weight in _unsaved_weights(self._trainer).items():
+                weight.copy_(stored.get(name, weight))
         if saved.best_model_checkpoint and (best := moved(saved.best_model_checkpoint, self._output)):
             state.best_model_checkpoint = os.fspath(best)
         for callback in self._trainer.callback_handler.callbacks:  # such as the count of early stopping
@@ -162,7 +171,8 @@ class _Train:
         log_evaluate_and_save()
         control, epoch = self._trainer.control, self._trainer.state.epoch or 0
         epoch_is_ending = not self.epoch_has_ended and (control.should_epoch_stop or epoch == int(epoch))
-        if not (epoch_is_ending or control.should_training_stop):  # else there is more to do for this step
+        # Else there is more to do for this step.
+        if not (epoch_is_ending or control.should_training_stop or _has_completions_left(self._trainer)):
             stopping, due = job.should_stop(), job.should_save()
             if stopping or due or self._script_has_saved:
                 self._save(finished=False, stopping=stopping)
@@ -173,11 +183,15 @@ class _Train:
         deleted = finished and trainer.args.save_total_limit == 1 and state.best_model_checkpoint
         if not self.current or (deleted and os.fspath(self.current) != state.best_model_checkpoint):
             self.current = self._write_own()
+        if trainer.args.should_save and (weights := _unsaved_weights(trainer)):
+            save_file({name: each.contiguous() for name, each in weights.items()}, self.current / UNSAVED)
         trainer.accelerator.wait_for_everyone()
         for stale in (self._folder / OWN_SAVES).glob("checkpoint-*") if trainer.is_local_process_zero() else ():
             if stale != self.current:
                 shutil.rmtree(stale, ignore_errors=True)
         self._details.update(last=os.path.relpath(self.current, self._output), finished=finished)
+        if hasattr(trainer, "_buffered_inputs"):
+            self._details["batches"] = 0 if _has_completions_left(trainer) else trainer._step
         self._script_has_saved, epoch = False, math.ceil(state.epoch or 0)
         self._trainings.save(self._training, state.global_step, epoch, trainer.is_world_process_zero())
         if stopping:  # what follows `train()` is for a model that has finished
@@ -195,6 +209,26 @@ class _Train:
         if trainer.args.should_save:  # the Trainer may have taken this one for its best
             state.save_to_json(os.fspath(written / TRAINER_STATE_NAME))
         return written
+
+
+def _has_completions_left(trainer: Any) -> bool:
+    """TRL's GRPO and RLOO may train for several steps on what they have generated, and no checkpoint has that."""
+    args = trainer.args
+    batches = (getattr(args, "steps_per_generation", None) or 1) * getattr(args, "num_iterations", 1)
+    return bool(getattr(trainer, "_buffered_inputs", None) and getattr(trainer, "_step", 0) % batches)
+
+
+def _unsaved_weights(trainer: Any) -> dict[str, Any]:
+    """Those of a loss of sentence-transformers, such as SoftmaxLoss, and of a reference model that TRL moves."""
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:  # no rank has them whole
+        return {}
+    losses = loss if isinstance(loss := getattr(trainer, "loss", None), dict) else {"": loss}
+    modules = [(f"loss.{name}", each) for name, each in losses.items() if hasattr(each, "named_parameters")]
+    weights = [pair for name, each in modules for pair in each.named_parameters(name) if pair[1].requires_grad]
+    if getattr(trainer.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None) is not None:
+        weights += trainer.ref_model.named_parameters("reference")
+    saved = set(map(id, trainer.model.parameters()))
+    return dict({id(each): (name, each.data) for name, each in weights if id(each) not in saved}.values())
 
 
 def _choose_folders(trainings: Trainings, training: TrainingCall, given: Path) -> None:

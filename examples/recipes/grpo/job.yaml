@@ -1,0 +1,4 @@
+name: sums
+command: torchrun grpo.py
+code: .
+packages: [trl>=1.21, peft]
