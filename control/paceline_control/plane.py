@@ -98,7 +98,8 @@ class StorePlane(ControlPlane):
                 return None
             document = find_job(session, ticket.job_id).spec
         row, dataset = found
-        listing, read = ListedInput(row.files, size=row.size), dataset or outputs.as_dataset(row)
+        read = dataset or outputs.as_dataset(row)
+        listing = ListedInput(row.files, read.name, read.sha256, size=row.size)
         if dataset:
             key = listing_key(dataset.id) if is_versioned(dataset) else None
             files = {} if key else self._services.datasets.objects(dataset)
@@ -109,8 +110,6 @@ class StorePlane(ControlPlane):
         for role in (each for each in spec.uploads() if spec.field_of(each) == field):
             listing = replace(
                 listing,
-                name=read.name,
-                sha256=read.sha256,
                 is_streamed=reading.is_streamed(spec, role, read),
                 decoded_bytes=reading.decoded_bytes(spec, role, read),
             )

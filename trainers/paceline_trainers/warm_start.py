@@ -57,8 +57,8 @@ class WarmWeights(StoredModel):
             fault = f"this job does not train {some(unused)}" if unused else f"its base is {theirs.name}"
             raise TrainingError(
                 "data",
-                f"warm_start: the earlier job does not fit, as {fault}. Give both the same trainer.network; or export "
-                "it with --format huggingface, and name that folder in trainer.network.pretrained",
+                f"warm_start: the earlier job does not fit, as {fault}. Give both the same trainer.network; or give "
+                "the earlier job's id as trainer.network.pretrained, in place of warm_start",
             )
 
     def load_into(self, trainer: Trainer, spec: JobSpec, data: Description) -> str:

@@ -416,9 +416,10 @@ class Client(Administration, Models, Teams):
             base.home.create()
             with closing(self._api.blocks(_job(job_id, "base"))) as archive:
                 count = ByteCount(
-                    self._progress, f"Downloading {base.name}", sum(each.size for each in base.files.values())
+                    self._progress, f"Downloading {base.name}", sum(each.size for each in base.stored.values())
                 )
-                receive({"id": base.name} | base.model_dump(), count.blocks(archive), base.shelf, force=True)
+                files = {name: each.model_dump() for name, each in base.stored.items()}
+                receive({"id": base.name, "files": files}, count.blocks(archive), base.shelf, force=True)
         link(Path(checkpoint), base.shelf)
         return base.shelf
 

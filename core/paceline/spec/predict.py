@@ -12,6 +12,7 @@ from paceline.spec.job import JobSpec
 from paceline.spec.parents import DataName
 from paceline.spec.problems import SpecError
 from paceline.spec.resources import NO_DEVICE
+from paceline.spec.script import ScriptSpec
 from paceline.spec.workload import SourceJob, WarmStartSpec, WorkloadSpec
 
 
@@ -83,9 +84,11 @@ class PredictSpec(WorkloadSpec, _Predictions):
 
     def given_source(self, source: SourceJob) -> Self:
         trained = source.spec
+        named = self.replace(name=self.name or f"predict-{trained.name}"[:200])
+        if isinstance(trained, ScriptSpec):  # transformers loads what it saved, so none of its code runs
+            return named
         if not isinstance(trained, JobSpec) or trained.trainer.reads == "instances":
             raise SpecError({"predict.job": f"is a {trained.kind} job, whose checkpoint does not predict for rows"})
-        named = self.replace(name=self.name or f"predict-{trained.name}"[:200])
         if not trained.factories():
             return named
         if not (source.is_own or self.predict.trust_code):

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,8 @@ from paceline.formats.files.replacing import staged
 from paceline.formats.files.streams import DataError
 from paceline.formats.files.unpacking import unpack_checkpoint
 from paceline.formats.instances import Instance, Solution
-from paceline.formats.pretrained import CONFIG, is_weights
+from paceline.formats.lineage import LINEAGE
+from paceline.formats.pretrained import CONFIG, is_model, is_weights
 from paceline.formats.tables.frames import frame_like, is_frame
 from paceline.names import Precision, SearchKind
 from paceline_trainers import own_code
@@ -32,7 +33,7 @@ from paceline_trainers.families.predictor import beside
 from paceline_trainers.families.routing.solver import Solver, instances_at
 from paceline_trainers.families.seats import Seat
 from paceline_trainers.inference.predicting import BatchPrediction
-from paceline_trainers.pretrained_files import gather_base
+from paceline_trainers.pretrained_files import GivenBase, gather_base
 from paceline_trainers.stored import StoredModel
 
 PathLike = str | os.PathLike[str]
@@ -55,7 +56,7 @@ class Model(StoredModel):
         self,
         folder: Path,
         trust_code: bool = False,
-        base: Path | Mapping[str, Path] | None = None,
+        base: GivenBase | None = None,
         device: str | torch.device = "cpu",
         precision: Precision = "fp32",
         unread: bool = False,
@@ -65,7 +66,12 @@ class Model(StoredModel):
         self._scratch = tempfile.TemporaryDirectory()
         if folder.is_file():
             folder = unpack_checkpoint(folder, Path(self._scratch.name, "checkpoint"))
-        super().__init__(folder)
+        if is_saved := is_model([each.name for each in folder.glob("*")]):
+            from paceline_trainers.pretrained.saved import describe
+
+            self.manifest, self.spec, self.data = describe(folder, Path(self._scratch.name, "base"))
+        else:
+            super().__init__(folder)
         if self.spec.factories() and not trust_code:
             raise CheckpointError(
                 f"loading {folder} runs the code that it names, with all your rights. If you trust whoever made it, "
@@ -77,14 +83,16 @@ class Model(StoredModel):
         seat = Seat.choose(device, precision, self.data.base)
         self.device, self.precision = seat.device, seat.precision
         if self.data.base:
-            gather_base(self, folder, base, Path(self._scratch.name, "base"))
+            if not is_saved:
+                gather_base(self, folder, base, Path(self._scratch.name, "base"))
             self.data.base.place(self.data.base.folder, half=seat.is_half)
         family = family_of(self.spec)
         with torch.random.fork_rng(devices=[]), deferring():
             trainer = family.build(self.spec.trainer, self.data)
         for part in trainer.parts.values() if self.data.base else ():
             defer(part.module.parameters())  # an adapter is then merged into each weight as that is read
-        load_weights(trainer.parts, folder)
+        if not is_saved:
+            load_weights(trainer.parts, folder)
         if family.predictor.needs_state and trainer.state:
             read_manifest(folder)
             for name, state in load_state(folder)["trainer"].items():
@@ -222,8 +230,14 @@ class Model(StoredModel):
         if self.data.base:
             _check_folder(folder, weights, self.data.base.folder, CONFIG if adapter_only else "adapter_config.json")
         with staged(folder, force, outdated=weights) as draft:  # old weights in other shards could be the ones loaded
-            exact = self if self._predictor.seat == Seat() else self._load_on_cpu(unread=True)
-            exact._predictor.save_pretrained(draft, adapter_only, dtype and str(dtype))
+            self.write_pretrained(draft, adapter_only, dtype and str(dtype))
+
+    def write_pretrained(self, empty: Path, adapter_only: bool = False, dtype: str | None = None) -> None:
+        """The files of `save_pretrained`, straight into an empty folder."""
+        exact = self if self._predictor.seat == Seat() else self._load_on_cpu(unread=True)
+        exact._predictor.save_pretrained(empty, adapter_only, dtype)
+        if self.manifest.lineage:
+            (empty / LINEAGE).write_bytes(self.manifest.lineage.as_file())
 
     def forward(self, batch: Batch) -> Tensor:
         """For an encoded batch: probabilities, numbers in the user's units, or the trainer's own outputs."""
@@ -258,11 +272,13 @@ def load(
     folder: PathLike,
     *,
     trust_code: bool = False,
-    base: PathLike | Mapping[str, Path] | None = None,
+    base: PathLike | GivenBase | None = None,
     device: str | torch.device = "auto",
     precision: Precision = "auto",
 ) -> Model:
     """Load a checkpoint's folder or its tar, after checking the weights against their SHA-256.
+
+    The folder may also be a causal language model's, as transformers' `save_pretrained` writes it.
 
     One from a job with own code runs that code, and so needs `trust_code`. `base` is the folder of a pretrained model's
     frozen weights, or its files by name, if they are not where `paceline download` has put them.

@@ -57,8 +57,9 @@ def save(
     with quietly(), warnings.catch_warnings(action="ignore"):
         if adapter_only:
             config = whole.active_peft_config
-            model.name_or_path = model.config.name_or_path = base.name if network.is_uploaded else network.repository
-            config.base_model_name_or_path, config.revision = model.name_or_path, network.revision
+            model.name_or_path = model.config.name_or_path = network.repository if network.is_on_hub else base.name
+            config.base_model_name_or_path = model.name_or_path
+            config.revision = network.revision if network.is_on_hub else None
             trained = {key: _cast(each, chosen) for key, each in whole.named_parameters() if each.requires_grad}
             state = whole.state_dict() | {key: read_rows(each) for key, each in trained.items()}
             whole.save_pretrained(folder, state_dict=state, save_embedding_layers=False)

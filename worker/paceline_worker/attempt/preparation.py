@@ -5,16 +5,18 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from paceline.errors import NotFoundError
+from paceline.formats.pretrained import is_checkpoint, saved_model
 from paceline.formats.roles import BUILTINS
 from paceline.plane import room
 from paceline.plane.interface import Assignment, Ticket
 from paceline.plane.records import DecisionsReport, Meeting, Pinned
 from paceline.retries import retry
-from paceline.spec import ScriptSpec, WorkloadSpec
+from paceline.spec import PredictSpec, ScriptSpec, WorkloadSpec
 from paceline.spec.decisions import Decision
 from paceline.spec.image import IMAGE
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
@@ -29,6 +31,7 @@ from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.images.draft import refusal
 from paceline_worker.images.stocking import ImageStocker
 from paceline_worker.inputs.gathering import Inputs
+from paceline_worker.inputs.models import ModelStocker
 from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.packages import Installer, Pins
@@ -62,6 +65,7 @@ class Preparation:
         self._checkpoints = [needed_of(each, assignment) for each in assignment.checkpoints]
         self.inputs = Inputs(context, ticket, assignment, spec, outbox, check, held, scratch)
         self._fetcher = self.inputs.fetcher
+        self._models = ModelStocker(context, ticket, assignment, self.inputs, outbox, check, held, enclosure)
         self._environment = EnvironmentBuilder(context, assignment, spec, self.inputs.owner_key, held, scratch)
         self._packages: Path | None = None
         self._kernels = self.inputs.decoding_cache("kernels") if getattr(spec, "compile", False) else None
@@ -85,9 +89,11 @@ class Preparation:
             if not (pinned := self._fetcher.listing(source.field)):
                 fault = f"{source.field}.job: {source.job} is no longer shared with {assignment.owner}"
                 raise EndedEarlyError(Outcome.FAILED, fault, "data")
+            if isinstance(spec, PredictSpec) and not is_checkpoint(pinned.files):  # the service found a model in it
+                pinned = replace(pinned, files=saved_model(source.job, pinned.files))
             self._fetcher.warm_start(source.field, pinned, warm_start := scratch / "warm-start")
         if BASE not in datasets and (spec.base_model() or BASE_FIELD in assignment.inputs):
-            datasets |= self.inputs.gather({BASE: "the base model"}, {})
+            datasets[BASE] = self._models.base(BASE_FIELD)
         streams = any(each.streamed for each in datasets.values())
         return Launch(
             job_id=self._ticket.job_id,
@@ -144,7 +150,7 @@ class Preparation:
 
     def _stock_base(self) -> None:
         """Have a hub's model stored, and decide on its commit for every later attempt."""
-        if not (network := self._spec.base_model()) or network.is_uploaded:
+        if not (network := self._spec.base_model()) or not network.is_on_hub:
             return
         stocker = BaseStocker(self._context, self._ticket, self._assignment, self._scratch, self._check)
         commit = stocker.stock(network, lambda: self._secrets().get(TOKEN), partial(self._outbox.event, "base"))
@@ -187,8 +193,10 @@ class Preparation:
             if name in BUILTINS
         }
         latest = sum(file["size"] for checkpoint in stored[-1:] for file in checkpoint.files.values())
-        others = {role: name for role, name in named.items() if role not in (*builtin, IMAGE)}
-        return builtin | self.inputs.gather(others, {"checkpoints": 2 * latest} | room.asked_for(self._spec))
+        parents = self._spec.parents()
+        models = {role: self._models.folder(role) for role in named if role in parents and parents[role].use == "model"}
+        others = {role: name for role, name in named.items() if role not in (*builtin, *models, IMAGE)}
+        return builtin | models | self.inputs.gather(others, {"checkpoints": 2 * latest} | room.asked_for(self._spec))
 
     def _secrets(self) -> dict[str, str]:
         try:

@@ -20,7 +20,7 @@ from paceline.plane.interface import Assignment, ListedInput, Ticket
 from paceline.spec import ScriptSpec, WorkloadSpec
 from paceline.spec.image import IMAGE
 from paceline.spec.resources import shown_bytes
-from paceline.spec.training.pretrained import BASE, BASE_FIELD
+from paceline.spec.training.pretrained import BASE
 from paceline.states import Outcome
 from paceline_worker.attempt.fetching import SAME_STORAGE, Fetcher
 from paceline_worker.attempt.outbox import Outbox
@@ -119,7 +119,7 @@ class Inputs:
         return self._held.enter_context(self._context.disk.cached(key))
 
     def _find(self, role: str, reference: str) -> _Wanted:
-        if not (listed := self.fetcher.listing(field := BASE_FIELD if role == BASE else self._spec.field_of(role))):
+        if not (listed := self.fetcher.listing(field := self._spec.field_of(role))):
             fault = f"{field}: {reference} was deleted, or is no longer shared with {self._assignment.owner}"
             raise EndedEarlyError(Outcome.FAILED, fault, "data")
         remote = RemoteDataset(self._context.plane, self._ticket, field, listed, self._outbox, self._check_reads)

@@ -49,7 +49,7 @@ def predict(rank: Rank) -> Ended:
     assert launch.warm_start
     try:
         group = join_group(rank)
-        base = launch.datasets[BASE].files if BASE in launch.datasets else None
+        base = location_of(launch, BASE) if BASE in launch.datasets else None
         # A job that has begun and has no precision is of a release that had only fp32.
         asked = "fp32" if launch.resume and wanted.precision == "auto" else wanted.precision
         model = load(launch.warm_start, trust_code=wanted.trust_code, base=base, device=group.device, precision=asked)

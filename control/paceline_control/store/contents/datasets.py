@@ -14,12 +14,13 @@ from typing import IO, Any, TypeVar
 from sqlalchemy import delete, false, func, select
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, NoRoomError, NotFoundError
+from paceline.errors import ConflictError, ForbiddenError, NoRoomError, NotFoundError
 from paceline.formats.files.code_folder import listing_sha256
 from paceline.formats.files.digests import dataset_sha256
 from paceline.formats.files.ranged import FileListing
 from paceline.formats.files.streams import DataError, Opener, own_position
 from paceline.formats.inspection import ArrayHeader, Inspection, inspect_files
+from paceline.formats.pretrained import sources_of
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
 from paceline.settings import Settings
 from paceline.spec import JobSpec, SpecError, validate
@@ -33,7 +34,7 @@ from paceline_control.store import counters
 from paceline_control.store.accounts import quotas
 from paceline_control.store.accounts.projects import check_member, check_owner, seen_by
 from paceline_control.store.accounts.users import find_user
-from paceline_control.store.contents import code_files, garbage, inputs, pretrained
+from paceline_control.store.contents import code_files, garbage, inputs, pretrained, privacy
 from paceline_control.store.database import Database, now, one_at_a_time
 from paceline_control.store.models import CodeFile, Counter, Dataset, Garbage, Json, Transfer, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
@@ -256,9 +257,17 @@ class Datasets:
         with self._database.read() as session:
             return find_dataset(session, reference, caller)
 
-    def base_of(self, job_id: str) -> Dataset:
+    def base_of(self, job_id: str, reader: str) -> tuple[Json, float]:
+        """The stored files of a job's base model, and their time."""
         with self._database.read() as session:
-            return inputs.base_of(session, find_job(session, job_id))
+            (top, uploaded), *_ = stack = inputs.base_of(session, job := find_job(session, job_id))
+        if uploaded:
+            return self.objects(uploaded), uploaded.created_at
+        layers = [self.objects(dataset) if dataset else row.files for row, dataset in stack]
+        files = sources_of(str(top.source_job_id), layers)
+        if reader != job.owner and privacy.has_private(files):
+            raise ForbiddenError(privacy.refusal(job, "its base model"))
+        return files, job.created_at
 
     def page(self, caller: str, window: Window, **equal: str | None) -> Page[Dataset]:
         with self._database.read() as session:

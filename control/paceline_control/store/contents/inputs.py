@@ -60,11 +60,13 @@ def bases_of(session: Session, job_id: str | None, field: str) -> dict[str, Inpu
     return {each.field.removeprefix(field): each for each in rows}
 
 
-def base_of(session: Session, job: Job) -> Dataset:
-    found, dataset = find(session, job.id, BASE_FIELD) or (None, None)
-    if not (found and dataset) or found.source_job_id:
+def base_of(session: Session, job: Job) -> list[tuple[Input, Dataset | None]]:
+    """Its base model and, if that is a checkpoint with a base of its own, each one below it."""
+    endings = () if job.kind == "predict" else sorted(bases_of(session, job.id, BASE_FIELD))
+    found = [each for ending in endings if (each := find(session, job.id, BASE_FIELD + ending))]
+    if not found or len(found) < len(endings) or found[0][0].awaited:
         raise NotFoundError(f"the job {job.id} has no stored base model, or it is no longer shared with {job.owner}")
-    return dataset
+    return found
 
 
 def _may_read(session: Session, found: Input, dataset: Dataset | None) -> bool:

@@ -86,6 +86,10 @@ class PretrainedSpec(Section):
         return Parent.parse(self.pretrained, "model")
 
     @property
+    def is_on_hub(self) -> bool:
+        return not (self.is_uploaded or self.parent)
+
+    @property
     def repository(self) -> str:
         return self.pretrained.partition("@")[0]
 
