@@ -63,6 +63,7 @@ def test_a_stream_tells_of_a_job_as_it_goes_and_ends_with_it(http, backend):
         job.report(ProgressReport(epoch=1, step=7))
         assert next(events).data["step"] == 7
         job.epoch(1, 9, 0.5, {"loss": None})
+        assert next(events).data["modes"] == {"loss": "min"}  # a new metric adds to the state
         assert next(events)[:2] == ("metrics", {"epoch": 1, "step": 9, "seconds": 0.5, "values": {"loss": None}})
         job.claim.end(Outcome.FINISHED)
         assert [event[:2] for event in events][-2:] == [
