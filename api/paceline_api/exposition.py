@@ -1,6 +1,7 @@
 """The cluster's numbers as Prometheus metrics. They come from the database, so every replica gives the same."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,16 @@ from paceline.states import ENDED, Outcome
 from paceline_api.views import WorkerView
 from paceline_control.store import counters
 from paceline_control.store.stats import ClusterStats
+
+_SYSTEM = {
+    "cpu": ("cpu_cores", "The cores in use."),
+    "memory_bytes": ("memory_bytes", "The memory in use, without what files on disk back."),
+    "disk_bytes": ("disk_bytes", "The disk in use."),
+    "disk_total_bytes": ("disk_total_bytes", "The size of its disk."),
+    "gpu/utilization": ("gpu_utilization_percent", "The part of the time in which a kernel ran."),
+    "gpu/memory_bytes": ("gpu_memory_bytes", "A GPU's memory in use."),
+    "gpu/watts": ("gpu_watts", "The power that a GPU draws."),
+}
 
 
 def gauge(name: str, about: str, value: float) -> Metric:
@@ -53,6 +64,18 @@ def of_workers(workers: list[WorkerView]) -> Iterator[Metric]:
         counts["busy"] = each.devices - sum(counts.values())
         devices |= {(each.name, each.accelerator, state): count for state, count in counts.items()}
     yield _gauges("devices", "Devices of the workers that hold a lease.", ["worker", "accelerator", "state"], devices)
+
+
+def of_system(subject: str, labels: list[str], latest: Mapping[Any, Mapping[str, float]]) -> Iterator[Metric]:
+    """`latest` has the last point of each system curve, by its values of `labels`."""
+    series: dict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
+    for key, values in latest.items():
+        for name, value in values.items():
+            parts = name.split("/")  # as in gpu/3/watts
+            series["/".join(parts[::2])][*key, *parts[1:2]] = value
+    for name, found in series.items():
+        shown, about = _SYSTEM[name]
+        yield _gauges(f"{subject}_{shown}", about, [*labels, "gpu"] if "/" in name else labels, found)
 
 
 def _gauges(name: str, about: str, labels: list[str], values: Mapping[Any, float]) -> Metric:

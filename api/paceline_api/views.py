@@ -71,6 +71,11 @@ class WarningView(BaseModel):
     message: str
 
 
+class TrackerRunView(BaseModel):
+    tracker: Literal["wandb", "mlflow"]
+    url: str
+
+
 class LabelledView(View):
     id: str
     name: str
@@ -100,6 +105,7 @@ class JobView(LabelledView):
     metrics: Values
     best_metrics: Values = Field(description="The values of the best checkpoint's epoch.")
     packages: list[str] = Field(description="The versions that the spec's `packages` were resolved to.")
+    tracker_runs: list[TrackerRunView] = Field(description="Its runs in Weights & Biases or MLflow.")
     image_digest: str | None = Field(description="What the spec's `image` was at the first attempt, and is at each.")
     error: ErrorView | None
     warnings: list[WarningView] = Field(description="What its owner should know, even if it succeeds. The latest 20.")
@@ -125,6 +131,15 @@ class MetricsView(View):
 class StepView(View):
     step: int
     values: Values
+
+
+class SystemView(View):
+    number: int
+    time: datetime
+    seconds: float = Field(description="Of the span that ends at `time`. Bytes are its peak, and the rest its mean.")
+    worker: str
+    attempt: int | None = None
+    values: dict[str, float]
 
 
 class ArtifactView(View):
@@ -259,6 +274,7 @@ class WorkerView(View):
     state: Literal["ready", "draining", "lost"] = "ready"
     seen_at: datetime
     last_seen: datetime | None = Field(None, description="The same as `seen_at`.")
+    system: dict[str, float] = Field({}, description="In the list of workers, the latest values of its system curves.")
 
     @classmethod
     def holding(cls, status: WorkerStatus) -> Self:

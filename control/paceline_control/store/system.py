@@ -28,48 +28,47 @@ def add_to_job(session: Session, job: Job, allocation: Allocation, samples: Sequ
         _thin(session, JobPoint, curve)
 
 
-class SystemCurves:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+def add_to_workers(database: Database, samples: Mapping[str, SystemSample]) -> None:
+    """By their ids. It thins one curve at most, as workers that began together all reach the limit together."""
+    if not samples:
+        return
+    with database.write() as session:
+        rows = [{"worker_id": worker_id} | _row(each, now(session)) for worker_id, each in samples.items()]
+        session.execute(insert(WorkerPoint), rows)
+        theirs = select(WorkerPoint.worker_id).where(WorkerPoint.worker_id.in_(samples))
+        long = theirs.group_by(WorkerPoint.worker_id).having(func.count() > MAX_POINTS)
+        if longest := session.scalar(long.order_by(func.count().desc()).limit(1)):
+            _thin(session, WorkerPoint, WorkerPoint.worker_id == longest)
 
-    def add_to_workers(self, samples: Mapping[str, SystemSample]) -> None:
-        """By their ids. It thins one curve at most, as workers that began together all reach the limit together."""
-        if not samples:
-            return
-        with self._database.write() as session:
-            rows = [{"worker_id": worker_id} | _row(each, now(session)) for worker_id, each in samples.items()]
-            session.execute(insert(WorkerPoint), rows)
-            theirs = select(WorkerPoint.worker_id).where(WorkerPoint.worker_id.in_(samples))
-            long = theirs.group_by(WorkerPoint.worker_id).having(func.count() > MAX_POINTS)
-            if longest := session.scalar(long.order_by(func.count().desc()).limit(1)):
-                _thin(session, WorkerPoint, WorkerPoint.worker_id == longest)
 
-    def of_worker(self, reference: str, window: Window) -> tuple[str, Page[Any]]:
-        """Its name, and a page of its points. A name also stands for the worker's lives before a restart."""
-        with self._database.read() as session:
-            named = (Worker.name == reference) | (Worker.id == reference)
-            if not (lives := dict(session.execute(select(Worker.id, Worker.name).where(named)).all())):
-                raise NotFoundError(unknown("worker", reference, session.scalars(select(Worker.name).distinct()).all()))
-            page = read_page(session, WorkerPoint.number, [WorkerPoint.worker_id.in_(lives)], window, plain=True)
-            return min(lives.values()), page
+def of_worker(database: Database, reference: str, window: Window) -> tuple[str, Page[Any]]:
+    """Its name, and a page of its points. A name also stands for the worker's lives before a restart."""
+    with database.read() as session:
+        named = (Worker.name == reference) | (Worker.id == reference)
+        if not (lives := dict(session.execute(select(Worker.id, Worker.name).where(named)).all())):
+            raise NotFoundError(unknown("worker", reference, session.scalars(select(Worker.name).distinct()).all()))
+        page = read_page(session, WorkerPoint.number, [WorkerPoint.worker_id.in_(lives)], window, plain=True)
+        return min(lives.values()), page
 
-    def latest_of_workers(self, worker_ids: Collection[str]) -> dict[str, Json]:
-        point = aliased(WorkerPoint)
-        last = select(func.max(point.number)).where(point.worker_id == Worker.id).scalar_subquery()
-        lasts = select(last).select_from(Worker).where(Worker.id.in_(worker_ids))
-        query = select(WorkerPoint.worker_id, WorkerPoint.values).where(WorkerPoint.number.in_(lasts))
-        with self._database.read() as session:
-            return dict(session.execute(query).all())
 
-    def latest_of_jobs(self, job_ids: Collection[str]) -> Sequence[JobPoint]:
-        """One for each worker that runs one of them now."""
-        point = aliased(JobPoint)
-        curve = (point.job_id == Allocation.job_id) & (point.first_rank == Allocation.first_rank)
-        last = select(func.max(point.number)).where(curve).correlate(Allocation).scalar_subquery()
-        query = select(JobPoint).select_from(Allocation).join(JobPoint, JobPoint.number == last)
-        with self._database.read() as session:
-            live = Allocation.job_id.in_(job_ids), JobPoint.attempt == Allocation.attempt
-            return session.scalars(query.where(*live)).all()
+def latest_of_workers(database: Database, worker_ids: Collection[str]) -> dict[str, Json]:
+    point = aliased(WorkerPoint)
+    last = select(func.max(point.number)).where(point.worker_id == Worker.id).scalar_subquery()
+    lasts = select(last).select_from(Worker).where(Worker.id.in_(worker_ids))
+    query = select(WorkerPoint.worker_id, WorkerPoint.values).where(WorkerPoint.number.in_(lasts))
+    with database.read() as session:
+        return dict(session.execute(query).all())
+
+
+def latest_of_jobs(database: Database, job_ids: Collection[str]) -> Sequence[JobPoint]:
+    """One for each worker that runs one of them now."""
+    point = aliased(JobPoint)
+    curve = (point.job_id == Allocation.job_id) & (point.first_rank == Allocation.first_rank)
+    last = select(func.max(point.number)).where(curve).correlate(Allocation).scalar_subquery()
+    query = select(JobPoint).select_from(Allocation).join(JobPoint, JobPoint.number == last)
+    with database.read() as session:
+        live = Allocation.job_id.in_(job_ids), JobPoint.attempt == Allocation.attempt
+        return session.scalars(query.where(*live)).all()
 
 
 def _row(sample: SystemSample, time: float) -> Json:

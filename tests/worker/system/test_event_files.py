@@ -8,9 +8,12 @@ import time
 from collections import defaultdict
 from types import SimpleNamespace
 
+import lightning
 import numpy as np
 import pytest
 import tensorboardX
+import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
@@ -18,6 +21,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
 from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils import tensorboard as of_torch
+from torch.utils.data import DataLoader
 
 from paceline_worker.lines import Masker
 from paceline_worker.workloads.scripts.reports import Report, Reports
@@ -232,3 +236,34 @@ def test_past_the_limits_of_files_names_and_time_the_job_is_told(tmp_path, monke
     for name in "123":
         log(tmp_path, name, late={1: 1})
     assert ("late" in attempt.read(), "its curves stop early" in attempt.warnings["events left"]) == (False, True)
+
+
+class Line(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, x, labels=None):
+        return {"loss": self.weight * x.mean()}
+
+    def training_step(self, batch):
+        self.log("train_loss", loss := self(batch["x"])["loss"])
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.25)
+
+
+def test_lightning_and_hugging_face_have_their_curves_with_no_callback_of_ours(tmp_path, monkeypatch):
+    """Each step of plain SGD takes a quarter off the loss."""
+    monkeypatch.chdir(tmp_path)
+    attempt, rows = Attempt(tmp_path), [{"x": torch.ones(1), "labels": 0}] * 3
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    lightning.Trainer(max_steps=3, log_every_n_steps=1, accelerator="cpu", **quiet).fit(Line(), DataLoader(rows))
+    assert attempt.read() == {"train_loss": {0: 1, 1: 0.75, 2: 0.5}, "epoch": {0: 0, 1: 0, 2: 0}}
+    options = {"optim": "sgd", "learning_rate": 0.25, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    options |= {"max_steps": 3, "logging_steps": 1, "eval_strategy": "steps", "save_strategy": "no", "use_cpu": True}
+    arguments = transformers.TrainingArguments("out", report_to="tensorboard", **options)
+    transformers.Trainer(Line(), arguments, train_dataset=rows, eval_dataset=rows).train()
+    curves = attempt.read()
+    assert (curves["train/loss"], curves["eval/loss"]) == ({1: 1, 2: 0.75, 3: 0.5}, {1: 0.75, 2: 0.5, 3: 0.25})

@@ -5,13 +5,14 @@ import sys
 import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from paceline_worker.limits.memory import MemoryGauge
 from paceline_worker.limits.tree import Tree
 from paceline_worker.system import sampling
 from paceline_worker.system.gpus import GpuReader
-from paceline_worker.system.meter import JobMeter
+from paceline_worker.system.meter import WorkerMeter
 from paceline_worker.system.sampling import SystemSampler
 from tests.harness.processes import until
 
@@ -60,18 +61,33 @@ def test_a_jobs_samples_add_up_to_its_cpu_time_and_have_its_files_and_a_peak_tha
         monkeypatch.setattr(f"paceline_worker.system.meter.{name}", 1)
     (cache := tmp_path / "cache").mkdir()
     readings, samples = [{}], []
-    with python(tmp_path) as (pid, run):
-        meter = JobMeter(lambda: {pid: 0}, None, tmp_path, [cache], GpuReader([]), [])
-        with SystemSampler(lambda: readings.append(meter.read()) or readings[-1], samples.append, 0).running():
-            run("open('cache/a', 'wb').write(bytes(9_000_000)); open('b', 'wb').write(bytes(3_000_000))")
-            run("held = b'x' * 100_000_000")
-            until(lambda: (readings[-1] or {}).get("memory_bytes", 0) > 100 * MB)
-            run("del held")
-            run("while time.process_time() < 0.5: pass")
-            seen = len(readings)
-            until(lambda: any(readings[seen + 1 :]))
+    worker = WorkerMeter(0, tmp_path, GpuReader([]))
+    with (
+        python(tmp_path) as (pid, run),
+        worker.of_job(lambda: {pid: 0}, None, tmp_path, [cache], []) as read,
+        SystemSampler(lambda: readings.append(read()) or readings[-1], samples.append, 0).running(),
+    ):
+        run("open('cache/a', 'wb').write(bytes(9_000_000)); open('b', 'wb').write(bytes(3_000_000))")
+        run("held = b'x' * 100_000_000")
+        until(lambda: (readings[-1] or {}).get("memory_bytes", 0) > 100 * MB)
+        run("del held")
+        run("while time.process_time() < 0.5: pass")
+        seen = len(readings)
+        until(lambda: any(readings[seen + 1 :]))
     (sample,) = samples
     assert sample.values["cpu"] * sample.seconds == pytest.approx(0.5, abs=0.1)
     assert 100 * MB < sample.values["memory_bytes"] < 125 * MB
     assert sample.values["disk_bytes"] == pytest.approx(3 * MB, rel=0.05)
     assert sample.seconds < sample.age <= time.monotonic()
+
+
+def test_a_worker_counts_its_jobs_memory_once(tmp_path, monkeypatch):
+    for name in ("LOOKS_PART", "COUNTS_PART"):
+        monkeypatch.setattr(f"paceline_worker.system.meter.{name}", 1e9)
+    with python(tmp_path) as (above, run):
+        run("r, w = os.pipe(); held = b'x' * 100_000_000; os.fork() or (os.close(w), os.read(r, 1), os._exit(0))")
+        (child,) = psutil.Process(above).children()
+        worker = WorkerMeter(above, tmp_path, GpuReader([]))
+        with worker.of_job(lambda: {child.pid: 0}, None, tmp_path, [], []) as read:
+            found = [each()["memory_bytes"] for each in (worker.read, read, worker.read)]
+    assert found == pytest.approx([105 * MB, 52 * MB, 105 * MB], abs=8 * MB)

@@ -10,6 +10,7 @@ from paceline_api.forms import BackupHold, PlainName
 from paceline_api.openapi import document_body
 from paceline_api.views import Listing, TrainerView, WorkerView
 from paceline_control.services import Services
+from paceline_control.store import system
 from paceline_control.store.contents import garbage
 
 router = APIRouter(tags=["cluster"])
@@ -22,7 +23,15 @@ def list_workers(
     services: TheServices, caller: TheCaller, include: Literal["lost"] | None = None
 ) -> Listing[WorkerView]:
     """The workers that hold a lease, their devices, and what runs on them. `lost` adds those lost in the last day."""
-    return Listing(items=list(map(WorkerView.holding, services.workers.listed(caller.name, lost=bool(include)))))
+    return Listing(items=listed_workers(services, caller.name, lost=bool(include)))
+
+
+def listed_workers(services: Services, caller: str, lost: bool = False) -> list[WorkerView]:
+    views = list(map(WorkerView.holding, services.workers.listed(caller, lost)))
+    latest = system.latest_of_workers(services.database, [each.id for each in views if each.state != "lost"])
+    for view in views:
+        view.system = latest.get(view.id, {})
+    return views
 
 
 @router.post("/workers/{worker:path}/drain", dependencies=ADMIN_ONLY)

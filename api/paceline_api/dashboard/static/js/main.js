@@ -18,6 +18,7 @@ import { signInPage, whoIs } from "./pages/sign-in.js";
 import { sweepPage } from "./pages/sweep/page.js";
 import { usagePage } from "./pages/usage.js";
 import { usersPage } from "./pages/users.js";
+import { workerSystemPage } from "./pages/worker-system.js";
 import { workerTokensPage } from "./pages/worker-tokens.js";
 import { workersPage } from "./pages/workers.js";
 import { signIn, takeLinkedToken, token, watchSession } from "./session.js";
@@ -34,6 +35,7 @@ const ROUTES = [
   [/^\/models\/([\w%][\w%.-]*)$/, "models", modelPage],
   [/^\/datasets$/, "datasets", datasetsPage],
   [/^\/workers$/, "workers", workersPage],
+  [/^\/workers\/system$/, "workers", workerSystemPage],
   [/^\/workers\/tokens$/, "workers", workerTokensPage],
   [/^\/usage$/, "usage", usagePage],
   [/^\/projects$/, "projects", projectsPage],

@@ -1,4 +1,5 @@
 import { all, request, route, send, unlessGone } from "../api.js";
+import { gpuInUse, inUse } from "../charts/system.js";
 import { complain } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { count, moment, plural, sizes } from "../format.js";
@@ -61,6 +62,11 @@ function totals(workers, pools) {
 function frame(worker, state, tool, ...content) {
   const drained = worker.draining && h("small", "It takes no new jobs, also after a restart.");
   const origin = worker.pool ? `from the pool ${worker.pool}` : worker.token && `joined with the token ${worker.token}`;
+  const curves = h(
+    "a.button.small",
+    { href: `#/workers/system?${new URLSearchParams({ name: worker.name })}` },
+    "Curves",
+  );
   const images = worker.runs_images && "runs images";
   const about = [worker.platform, `${plural(worker.threads, "thread")} a device`, ...sizes(worker), images, origin];
   return h(
@@ -68,7 +74,7 @@ function frame(worker, state, tool, ...content) {
     { "data-key": worker.id, "aria-label": worker.name },
     h(
       "div",
-      h("div.heading", h("div.title", h("h2", worker.name), state, drained), h("div.actions", tool)),
+      h("div.heading", h("div.title", h("h2", worker.name), state, drained), h("div.actions", curves, tool)),
       h("p.muted", about.filter(Boolean).join(" · ")),
       workerLabels(worker.labels),
     ),
@@ -84,6 +90,7 @@ function card(worker, jobs, tool) {
     worker,
     worker.draining ? ui.badge(idle ? "drained" : "draining", "paused") : ready,
     tool,
+    inUse(worker.system) && h("p", inUse(worker.system)),
     h("ul.devices", devices(worker, jobs), withoutDevices(worker, jobs)),
     faults(worker).map(([index, why]) =>
       ui.notice("bad", h("b", `${noun(worker)} ${index} is out of service. `), h("span.text", why)),
@@ -122,9 +129,10 @@ function devices(worker, jobs) {
   let unplaced = others;
   return Array.from({ length: worker.devices }, (_, index) => {
     const label = h("small", others && !known.has(index) ? noun(worker) : `${noun(worker)} ${index}`);
+    const use = (!others || known.has(index)) && h("small", gpuInUse(worker.system, index));
     if (faulty.has(index)) return h("li.faulty", label, "Out of service");
-    if (held.has(index)) return h("li.busy", label, ui.jobLink(held.get(index)));
+    if (held.has(index)) return h("li.busy", label, ui.jobLink(held.get(index)), use);
     if (unplaced-- > 0) return h("li.busy", label, "Another user's job");
-    return h("li", label, h("span.muted", worker.draining ? "Idle" : "Free"));
+    return h("li", label, h("span.muted", worker.draining ? "Idle" : "Free"), use);
   });
 }
