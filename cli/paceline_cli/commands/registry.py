@@ -16,6 +16,8 @@ from paceline_cli.display import AsJson, Json, local_time, print_json, print_tab
 ModelName = Annotated[str, typer.Argument(metavar="NAME")]
 AliasName = Annotated[str, typer.Argument(metavar="ALIAS", help="Such as production.")]
 
+_MAIN_SCORES = ("/accuracy", "/rmse", "/return", "/loss")
+
 models = typer.Typer(help="Name models, and keep their versions. Use one as model:NAME@ALIAS or model:NAME@3.")
 
 
@@ -137,6 +139,12 @@ def _print_models(found: list[Json]) -> None:
     print_table(("name", "aliases", "last version", "owner", "project", "changed"), rows)
 
 
+def _main_scores(values: Json) -> str:
+    """A row has room for two."""
+    names = sorted(values, key=lambda name: (not name.startswith("val/"), not name.endswith(_MAIN_SCORES)))
+    return display.scores({name: values[name] for name in names[:2]})
+
+
 def _print_versions(versions: list[Json]) -> None:
     rows = [
         (
@@ -144,7 +152,7 @@ def _print_versions(versions: list[Json]) -> None:
             ", ".join(each["aliases"]),
             each["job"] or "not shared",
             each["step"],
-            display.scores(each["metrics"] or {}),
+            _main_scores(each["metrics"] or {}),
             each["user"],
             local_time(each["created_at"]),
             each["note"],

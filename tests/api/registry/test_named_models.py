@@ -96,6 +96,8 @@ def test_a_waiting_job_keeps_the_version_that_its_alias_had_at_submit(people, tr
         "inputs.m": {"command": "true", "inputs": {"m": model}},
     }
     waiting = {field: bob.submit(spec | {"after": [gate]})["id"] for field, spec in specs.items()}
+    sweep = bob.submit(specs["warm_start"] | {"sweep": {"parameters": {"seed": [1]}}})
+    assert sweep["spec"]["warm_start"] == {"job": old["job"], "checkpoint": old["checkpoint"]}
     ada.set_alias("churn", "production", 2)
     Running(backend).claim.end(Outcome.FINISHED)
     while release_due(backend.database, backend.jobs, lambda: None):

@@ -33,7 +33,8 @@ const childNode = (child) =>
 
 function versionNode({ model, version, aliases }) {
   const link = h("a.name", { href: modelAddress(model) }, `${model}, version ${version}`);
-  return h("li", node("div", "model", [link, aliases.map((alias) => h("span.alias", alias))]));
+  const badges = aliases.map((alias) => h("span.alias", alias));
+  return h("li", node("div", "model", [link, h("div.labels", badges)]));
 }
 
 export function lineageTab(panel, feed, signal) {

@@ -36,7 +36,7 @@ export async function modelPage(root, { me, path: [encoded], signal }) {
 }
 
 function header(model, versions, me, action) {
-  const reference = h("code", `model:${model.name}@${Object.keys(model.aliases)[0] ?? "latest"}`);
+  const reference = h("code", `model:${model.name}@${model.aliases.production ? "production" : "latest"}`);
   const about = [reference, `by ${model.owner}`, ui.when(model.created_at)].map((each) => h("span", each));
   return h(
     "div.heading",
