@@ -57,8 +57,8 @@ def test_a_checkpoint_keeps_the_code_and_the_image_that_made_it_when_its_job_goe
     running.plane.pin_image(running.ticket, f"sha256:{DIGEST}")
     running.checkpoint(2)
     running.claim.end(Outcome.FAILED, "a bug", "user_code")
-    ada.add_version("walk", job_id)
     ada.resume(job_id, code=second)
+    ada.add_version("walk", job_id)
     Running(backend, runs_images=True).checkpoint(4)
     new, old = (
         {"kind": "code", "field": "code", "id": each["id"], "sha256": each["sha256"]} for each in ada.datasets()

@@ -8,6 +8,7 @@ from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, ForbiddenError, LimitError, NotFoundError
+from paceline.formats.lineage import Lineage
 from paceline.names import LATEST, is_model_reference, is_sweep_id, split_model_reference
 from paceline.spec import SpecError, WorkloadSpec
 from paceline.spec.fields import unknown
@@ -18,7 +19,7 @@ from paceline_control.store.accounts.projects import check_member, seen_by
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import checkpoints
 from paceline_control.store.database import Database, now, one_at_a_time
-from paceline_control.store.models import AliasMove, Job, Json, ModelVersion, NamedModel, Sweep, VersionHold
+from paceline_control.store.models import AliasMove, Checkpoint, Job, Json, ModelVersion, NamedModel, Sweep, VersionHold
 from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.queue.labels import folded
 from paceline_control.store.queue.lifecycle import find_job
@@ -90,7 +91,7 @@ class NamedModels:
             if not (version := session.scalar(select(ModelVersion).where(*same))):
                 model.last_version += 1
                 version = ModelVersion(model=model.number, version=model.last_version, user=caller, note=note)
-                version.job_id, version.checkpoint_id, version.spec = job.id, checkpoint.id, _to_repeat(job)
+                version.job_id, version.checkpoint_id, version.spec = job.id, checkpoint.id, _to_repeat(job, checkpoint)
                 version.step, version.metrics, version.size = checkpoint.step, checkpoint.metrics, checkpoint.size
                 version.created_at = model.updated_at = now(session)
                 session.add(version)
@@ -221,9 +222,12 @@ def _model_for(session: Session, name: str, job: Job, caller: str) -> NamedModel
     return model
 
 
-def _to_repeat(job: Job) -> Json:
+def _to_repeat(job: Job, checkpoint: Checkpoint) -> Json:
     """The spec as it was given, with what its names came to mean: a hub's commit, a digest, the packages' versions."""
     pins: Json = {BASE_FIELD: job.decided[BASE_FIELD]["value"]} if BASE_FIELD in job.decided else {}
+    for each in Lineage(**checkpoint.lineage).parents if checkpoint.lineage else ():
+        if each.kind == "code" and not each.replaced:  # the job may have gone on with other code
+            pins[each.field] = each.id
     if job.image_digest and Reference.parse(job.spec[IMAGE]):
         pins[IMAGE] = f"{job.spec[IMAGE].partition('@')[0]}@{job.image_digest}"
     if job.pins and not job.pins["from_code"]:
