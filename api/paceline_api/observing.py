@@ -57,10 +57,10 @@ class Observed:
         route = _template(scope)
         self._metrics.count.labels(method, route, status).inc()
         query = QueryParams(scope["query_string"])
-        if "wait" not in query:
+        user, is_routine = map(scope.get("state", {}).get, ("user", "is_routine"))  # a visit's messages are
+        if "wait" not in query and not is_routine:
             self._metrics.seconds.labels(method, route).observe(seconds)
-        user = scope.get("state", {}).get("user")
-        if (user and method not in _READING and query.get("dry_run") != "true") or status == 500:
+        if (user and method not in _READING and query.get("dry_run") != "true" and not is_routine) or status == 500:
             # What a request that succeeded names is known to be a job, a dataset, a user or a worker.
             named = scope.get("path_params", {}) if status < 400 else {}
             about = {name.removesuffix("_id"): value for name, value in named.items()}

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from paceline.plane.visits import ExecVisit, ForwardVisit
 from paceline.spec import JobChanges, JobSpec, PredictSpec, ScriptSpec
 from paceline.spec.labels import LabelChanges
 from paceline.spec.sweep import SweepSection
@@ -100,6 +101,8 @@ def complete(app: FastAPI) -> None:
                 UserChanges,
                 SecretValue,
                 Hashes,
+                ExecVisit,
+                ForwardVisit,
                 Problem,
             ]
             _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)

@@ -23,6 +23,7 @@ from paceline.errors import (
 )
 from paceline.formats.files.streams import DataError
 from paceline.spec import SpecError
+from paceline_control.relay import RelayDownError
 from paceline_control.storage import StorageError, StorageFullError
 from paceline_control.store.database import DatabaseDownError
 
@@ -81,9 +82,10 @@ def of(error: Exception) -> JSONResponse:
         case StorageFullError():
             log.warning("%s", error)
             return problem(507, str(error))
-        case DatabaseDownError() | StorageError():
+        case DatabaseDownError() | StorageError() | RelayDownError():
             # Their own messages name hosts and users, which are the operator's business.
             server = "object store" if isinstance(error, StorageError) else "database"
+            server = "broker's Redis" if isinstance(error, RelayDownError) else server
             log.warning("%s", error)
             return problem(503, f"the {server} is not answering, or is full; try again", headers={"Retry-After": "1"})
         case HTTPException():

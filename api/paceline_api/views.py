@@ -19,7 +19,7 @@ from paceline_control.store.models import Checkpoint, User
 from paceline_control.store.pages import Page
 from paceline_control.store.workers import WorkerStatus
 
-Item = TypeVar("Item", bound="View")
+Item = TypeVar("Item", bound=BaseModel)
 Values = dict[str, float | None]
 
 

@@ -15,6 +15,7 @@ from redis import RedisError
 
 from paceline.errors import PacelineError
 from paceline.settings import MEMORY_BROKER
+from paceline_control.relay import MemoryRelay, RedisRelay, Relay
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Broker:
         url = ";".join(map(_verifying, url.split(";")))  # Celery fails over from one to the next
         in_memory = url.startswith(MEMORY_BROKER)
         url = f"{MEMORY_BROKER}localhost" if in_memory else url  # kombu warns of a URL with no host
+        self.relay: Relay = MemoryRelay() if in_memory else RedisRelay(url.partition(";")[0])
         self.app = Celery("paceline", broker=url, set_as_current=False, fixups=[])
         self.app.conf.update(
             accept_content=["json"],

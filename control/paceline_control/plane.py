@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 from paceline.errors import ConflictError, MissingObjectError, NotFoundError
 from paceline.plane.interface import Assignment, ControlPlane, Json, ListedInput, Order, Ticket, WorkerInfo
 from paceline.plane.records import DecisionsReport, Record
+from paceline.plane.visits import Visit
 from paceline.spec import parse_job
 from paceline.states import Outcome
 from paceline_control import vetting
@@ -24,6 +25,7 @@ from paceline_control.store.models import Dataset
 from paceline_control.store.queue import memory_fit
 from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.queue.lifecycle import find_job
+from paceline_control.visits import key_of
 
 FENCE_SECONDS = 5.0
 """Objects are read and written in many calls. For so long, they share one check of the ticket."""
@@ -57,7 +59,9 @@ class StorePlane(ControlPlane):
         self._services.scheduler.wake()
 
     def heartbeat(self, worker: WorkerInfo, draining: bool) -> list[Order]:
-        return [Order(*key, each) for key, each in self._services.workers.renew(worker, draining=draining).items()]
+        directives = self._services.workers.renew(worker, draining=draining)
+        visits = self._services.workers.visits(worker.id) if directives else {}
+        return [Order(*key, each, visits.get(key, 0)) for key, each in directives.items()]
 
     def set_faulty(self, worker_id: str, reasons: dict[int, str]) -> None:
         self._services.workers.set_faulty(worker_id, reasons)
@@ -189,6 +193,19 @@ class StorePlane(ControlPlane):
     def make_room(self, ticket: Ticket) -> None:
         self._reach(ticket)
         garbage.collect(self._database, self._storage)
+
+    def visit(self, ticket: Ticket, number: int) -> Visit:
+        return self._services.visits.asked(self._visit_key(ticket, number))
+
+    def tell(self, ticket: Ticket, number: int, message: bytes) -> bool:
+        return self._services.visits.send(self._visit_key(ticket, number), "client", message)
+
+    def listen(self, ticket: Ticket, number: int) -> bytes:
+        return self._services.visits.receive(self._visit_key(ticket, number))
+
+    def _visit_key(self, ticket: Ticket, number: int) -> str:
+        self._reach(ticket)
+        return key_of(ticket, number)
 
     def end(self, ticket: Ticket, outcome: Outcome | None, message: str | None, error_kind: str | None) -> None:
         with self._lock:

@@ -33,6 +33,7 @@ from paceline_control.store.queue.jobs import Jobs
 from paceline_control.store.queue.sweeps import Sweeps
 from paceline_control.store.workers import Workers
 from paceline_control.sweeps.driver import advance
+from paceline_control.visits import Visits
 
 ROUND_SECONDS = 0.25
 SWEEP_SECONDS = 1.0
@@ -63,6 +64,7 @@ class Services:
         self.worker_tokens = WorkerTokens(self.database)
         self.feed = Feed(self.database)
         self.workers = Workers(self.database)
+        self.visits = Visits(self.database, self.users, self.broker.relay, settings)
         self.pools = Pools(self.database)
         self.scheduler = Periodic("scheduler", self._place, ROUND_SECONDS if timers else None)
         self.janitor = Periodic("janitor", self._collect, SWEEP_SECONDS if timers else None)

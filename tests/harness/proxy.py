@@ -12,9 +12,10 @@ events {{}}
 http {{
   access_log access.log;
   client_body_temp_path body; proxy_temp_path proxy; fastcgi_temp_path body; uwsgi_temp_path body; scgi_temp_path body;
+  upstream apis {{ {servers} }}
   server {{
     listen 127.0.0.1:{port} ssl; ssl_certificate proxy.pem; ssl_certificate_key proxy.key;
-    location /paceline/ {{ proxy_pass {api}/; proxy_read_timeout {idle}s; }}
+    location /paceline/ {{ proxy_pass http://apis/; proxy_read_timeout {idle}s; }}
     location / {{ return 200 "Welcome"; }}
   }}
 }}
@@ -30,7 +31,8 @@ def certify(folder, name, *options):
 class Nginx:
     """With TLS from a private authority, a path before the API's, and its own default limit of 1 MiB on a body."""
 
-    def __init__(self, folder, api, idle_seconds=60):
+    def __init__(self, folder, *apis, idle_seconds=60):
+        """Several APIs take requests in turn."""
         (folder := folder / "nginx").mkdir()
         certify(folder, "ca", "-addext", "keyUsage=keyCertSign")
         leaf = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
@@ -38,7 +40,8 @@ class Nginx:
         self._port = free_port()
         self.url = f"https://127.0.0.1:{self._port}/paceline"
         self.authority, self.requests = folder / "ca.pem", folder / "access.log"
-        (folder / "nginx.conf").write_text(_SETTINGS.format(port=self._port, api=api, idle=idle_seconds))
+        servers = " ".join(f"server {each.removeprefix('http://')};" for each in apis)
+        (folder / "nginx.conf").write_text(_SETTINGS.format(port=self._port, servers=servers, idle=idle_seconds))
         command = [program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
         self.process = Process(command, clean_environment(), folder / "nginx.log")
 

@@ -17,8 +17,9 @@ from paceline.spec.training.memory import Footprint
 from paceline_worker.limits import cgroups
 from paceline_worker.lines import LineSplitter
 from paceline_worker.messages import MAX_MESSAGE_BYTES, Exited, Message, Output, RankChannel, decode
-from paceline_worker.runtime.forkserver import ForkServer
+from paceline_worker.runtime.forkserver import ForkServer, kill_tree
 from paceline_worker.runtime.jobserver import JobServer
+from paceline_worker.visits import porter
 from paceline_worker.workload import Launch, Workload
 
 
@@ -26,6 +27,8 @@ class RankConfig(BaseModel):
     function: str
     rank: int
     launch: Launch
+    sockets: list[str]
+    """The names of those that it is handed."""
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Rank:
     channel: RankChannel
     listener: int | None
     """In rank 0, if the workload `listens`, the descriptor of the socket that listens at the rendezvous."""
+    door: int | None = None
+    """For a script's keeper."""
     footprint: Footprint | None = None
     """Of its model, once it has built one."""
 
@@ -69,6 +74,8 @@ class ForkedRanks(Workload):
         super().__init__(launch, server)
         self._living: dict[int, _Process] = {}
         self._pipes = selectors.DefaultSelector()
+        self._porters: list[subprocess.Popen[bytes]] = []
+        """Those that the worker itself has started."""
 
     @property
     def listens(self) -> bool:
@@ -79,7 +86,22 @@ class ForkedRanks(Workload):
     def roots(self) -> dict[int, int]:
         if isinstance(self.server, JobServer):
             return {self.server.process.pid: 1}
-        return {process.pid: 0 for process in self._living.copy().values()}
+        porters = {each.pid: 1 for each in self._porters if each.poll() is None}
+        return {process.pid: 0 for process in self._living.copy().values()} | porters
+
+    def rank_pids(self) -> dict[int, int]:
+        return {process.pid: rank for rank, process in self._living.copy().items()}
+
+    def start_porter(self, stdin: int) -> None:
+        """The fork server that all jobs share is within none of this job's limits."""
+        if isinstance(self.server, JobServer):
+            return porter.knock(self.server.door, stdin)
+        user, living = self.launch.user, [each for each in self._porters if each.poll() is None]
+        self._porters = [*living, user.runtime.spawn(porter.COMMAND, user.variables, stdin=stdin)]
+
+    def sockets(self, rank: int, listener: socket.socket | None) -> dict[str, socket.socket]:
+        """What a rank is handed, by the fields of `Rank`."""
+        return {"listener": listener} if listener and rank == 0 and self.listens else {}
 
     def start(self, listener: socket.socket | None) -> None:
         launch, spec = self.launch, parse_job(self.launch.spec)
@@ -91,7 +113,10 @@ class ForkedRanks(Workload):
             launch = launch.model_copy(update={"devices": renamed})
         paths = {rank: launch.scratch / f"rank-{rank}.json" for rank in self.ranks}
         for rank, path in paths.items():  # all of them now, before any of the user's code can put a link there
-            path.write_text(RankConfig(function=self.function, rank=rank, launch=launch).model_dump_json())
+            config = RankConfig(
+                function=self.function, rank=rank, launch=launch, sockets=list(self.sockets(rank, listener))
+            )
+            path.write_text(config.model_dump_json())
         if apart:
             self.server = JobServer(user)
         for rank, path in paths.items():
@@ -101,9 +126,9 @@ class ForkedRanks(Workload):
                 os.set_blocking(ours, False)
                 self._pipes.register(ours, selectors.EVENT_READ, _Pipe(rank, LineSplitter() if is_output else None))
                 theirs.append(other_end)
-            listening = [listener.fileno()] if listener and rank == 0 and self.listens else []
+            handed = [each.fileno() for each in self.sockets(rank, listener).values()]
             try:
-                self._living[rank] = _Process(self.server.fork(path, [*theirs, *listening]), self.server.process)
+                self._living[rank] = _Process(self.server.fork(path, [*theirs, *handed]), self.server.process)
             finally:
                 for descriptor in theirs:
                     os.close(descriptor)
@@ -168,6 +193,10 @@ class ForkedRanks(Workload):
         for key in list(self._pipes.get_map().values()):
             self._close(key.fd)
         self._pipes.close()
+        for each in self._porters:
+            if each.poll() is None:
+                kill_tree(each.pid)
+                each.wait()
         if isinstance(self.server, JobServer):
             self.server.close()
 

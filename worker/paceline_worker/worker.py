@@ -167,6 +167,9 @@ class WorkerProcess:
         directives = {(order.job_id, order.attempt): order.directive for order in orders}
         for key, supervisor in attempts.items():
             supervisor.tell(directives.get(key, Directive.DROP))
+        for order in orders:
+            if visited := attempts.get((order.job_id, order.attempt)):
+                visited.reception.expect(order.visits)
         for key, directive in directives.items():
             if directive is Directive.CLAIM:
                 self.take(*key, late=not self._polls)

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from paceline.errors import PacelineError
 from paceline.formats.checkpoint import StoredFile
 from paceline.formats.files.ranged import ListedFile
 from paceline.formats.limits import Limits
@@ -130,6 +131,19 @@ class Workload(ABC):
         With each goes the number of generations, from that process down, that are not the job's own but Paceline's.
         """
         return {}
+
+    def rank_pids(self) -> dict[int, int]:
+        """The ranks that are processes, by the pids that they themselves see. Their stacks are labelled with them."""
+        return {}
+
+    @property
+    def folder(self) -> Path:
+        """In which a visitor's command runs."""
+        return self.launch.scratch
+
+    def start_porter(self, stdin: int) -> None:
+        """For `exec` and `forward`: start `porter.COMMAND` below `roots`, in the sandbox of the job's processes."""
+        raise PacelineError("a job of this kind has no way in")
 
     def caches(self) -> set[Path]:
         """The folders that Paceline fills for the job, which do not count toward its `disk`."""

@@ -53,7 +53,7 @@ class Simulated:
         with ThreadPoolExecutor(2) as supervisors:
             while not self.over.is_set():
                 with suppress(OutageError):
-                    for job, attempt, directive in self.plane.heartbeat(self.info, False):
+                    for job, attempt, directive, _ in self.plane.heartbeat(self.info, False):
                         if directive is Directive.CLAIM and (job, attempt) not in self.jobs:
                             self.jobs[job, attempt] = supervisors.submit(
                                 self.hold, Ticket.new(self.info.id, job, attempt)

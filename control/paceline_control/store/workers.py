@@ -44,8 +44,11 @@ _ATTEMPTS = (
     .join(Attempt, (Attempt.job_id == Allocation.job_id) & (Attempt.number == Allocation.attempt))
 )
 _ALLOCATIONS = _ATTEMPTS.where(Allocation.worker_id == bindparam("worker"))
+_VISITS = select(Allocation.job_id, Allocation.attempt, Allocation.visits).where(
+    Allocation.worker_id == bindparam("worker"), Allocation.claim.is_not(None)
+)
 _OF_MANY = (
-    _ATTEMPTS.add_columns(Worker.id, Worker.draining)
+    _ATTEMPTS.add_columns(Worker.id, Worker.draining, Allocation.visits)
     .join(Worker, Worker.id == Allocation.worker_id)
     .where(Worker.id.in_(bindparam("workers", expanding=True)), ~Worker.retired)
     .order_by(Allocation.job_id)
@@ -122,10 +125,16 @@ class Workers:
         with self._database.read() as session:
             rows = session.connection().execute(_OF_MANY, {"workers": list(worker_ids)}).all()
         found = defaultdict(list)
-        for job_id, attempt, claim, _, stop, outcome, worker_id, draining in rows:
+        for job_id, attempt, claim, _, stop, outcome, worker_id, draining, visits in rows:
             directive = _directive(stop, outcome, draining) if claim else Directive.CLAIM
-            found[worker_id].append(Order(job_id, attempt, directive))
+            found[worker_id].append(Order(job_id, attempt, directive, visits if claim else 0))
         return found
+
+    def visits(self, worker_id: str) -> dict[tuple[str, int], int]:
+        """Of each attempt that a worker has claimed, as for its `Order`."""
+        with self._database.read() as session:
+            rows = session.connection().execute(_VISITS, {"worker": worker_id})
+            return {(job_id, attempt): count for job_id, attempt, count in rows}
 
     def check_joined_with(self, token: str, worker_id: str) -> None:
         with self._database.read() as session:

@@ -15,6 +15,7 @@ from typing import Any, Literal, Self
 from paceline.client.administration import Administration
 from paceline.client.checkpoints import receive
 from paceline.client.frames import DataFrame, write_frame
+from paceline.client.inside import Inside
 from paceline.client.metering import ByteCount, OnProgress
 from paceline.client.models import Models
 from paceline.client.teams import Teams
@@ -44,7 +45,7 @@ def _job(job_id: str, *rest: str) -> str:
     return route("sweeps" if is_sweep_id(job_id) else "jobs", job_id, *rest)
 
 
-class Client(Administration, Models, Teams):
+class Client(Administration, Inside, Models, Teams):
     """A connection to the service. A refusal raises `ApiError`, and no answer raises `UnreachableError`."""
 
     def __init__(

@@ -1,7 +1,7 @@
 """The calls that a worker makes.
 
-Each may be repeated, and raises OutageError while a server is down. A call with a ticket reaches only that attempt, and
-raises SupersededError once the worker has lost it.
+Each but `tell` and `listen` may be repeated, and raises OutageError while a server is down. A call with a ticket
+reaches only that attempt, and raises SupersededError once the worker has lost it.
 
 A worker with a token makes the same calls over HTTP, where these annotations check them. So a call's first parameter
 is the `ticket`, the `worker` or the `worker_id` that must be that token's.
@@ -15,6 +15,7 @@ from typing import IO, Annotated, Any, NamedTuple, Protocol, Self
 from pydantic import Field
 
 from paceline.plane.records import Record
+from paceline.plane.visits import MAX_MESSAGE_BYTES, Visit
 from paceline.spec.fields import Name
 from paceline.spec.resources import Labels
 from paceline.states import Directive, ErrorKind, Outcome
@@ -80,6 +81,8 @@ class Order(NamedTuple):
     job_id: str
     attempt: int
     directive: Directive
+    visits: int = 0
+    """How many have been opened to the worker's part of the attempt."""
 
 
 class Ticket(NamedTuple):
@@ -228,6 +231,17 @@ class ControlPlane(Protocol):
 
     def make_room(self, ticket: Ticket) -> None:
         """Return once the checkpoints that have been dropped are deleted."""
+
+    def visit(self, ticket: Ticket, number: Amount) -> Visit:
+        """What one of the `visits` of an order is for. This and the next two raise ConflictError once it has ended."""
+
+    def tell(
+        self, ticket: Ticket, number: Amount, message: Annotated[bytes, Field(max_length=MAX_MESSAGE_BYTES)]
+    ) -> bool:
+        """Pass a message to the visitor. False if there was no room for it within a few seconds."""
+
+    def listen(self, ticket: Ticket, number: Amount) -> bytes:
+        """The visitor's next message. Empty if none came within a few seconds."""
 
     def end(
         self, ticket: Ticket, outcome: Outcome | None, message: LongText | None, error_kind: ErrorKind | None

@@ -27,6 +27,8 @@ MAX_HOLD_SECONDS = 3.0
 MAX_FILES = 10_000
 """In one call."""
 LINK_SECONDS = 60
+WAITING = ("visit", "tell", "listen")
+"""The calls that wait for a visitor."""
 STAGED = "sent"
 """How the saves begin that hold only a call's files."""
 
@@ -86,7 +88,7 @@ _AS_KEYS: dict[object, object] = {
     IO[bytes]: str,
     Mapping[str, IO[bytes]]: Annotated[dict[str, str], Field(max_length=MAX_FILES)],
 }
-_CONFIG = ConfigDict(ser_json_inf_nan="constants")
+_CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def join(http, backend):
             def take(client=http, **spec):
                 job_id = post(client, **spec)
                 assert not place(backend.database)  # the broker has no part in this
-                assert plane.heartbeat(info, False) == [(job_id, 1, Directive.CLAIM)]
+                assert plane.heartbeat(info, False) == [(job_id, 1, Directive.CLAIM, 0)]
                 plane.claim(ticket := Ticket.new(info.id, job_id, 1))
                 return ticket
 
@@ -84,6 +84,7 @@ def calls_on(ticket, key, info):
     return {
         **dict.fromkeys(("claim", "secrets", "rendezvous", "has_objects", "make_room", "abandon"), at),
         **{name: {"worker_id": info.id} for name in ("retire", "leave_if_idle")},
+        **dict.fromkeys(("visit", "tell", "listen"), at | {"number": 1, "message": ""}),
         "input": of_data,
         "size": of_data | {"key": key},
         "read": of_data | {"key": key, "start": 0, "stop": 1},
@@ -208,7 +209,9 @@ def test_a_revoked_token_is_refused_at_once_by_another_replica_and_its_job_moves
             with pytest.raises(DismissedError, match="was revoked"):
                 call()
     replica.database.engine.dispose()
-    until(lambda: place(backend.database) or spare.plane.heartbeat(spare.info, False) == [(ticket.job_id, 2, "claim")])
+    until(
+        lambda: place(backend.database) or spare.plane.heartbeat(spare.info, False) == [(ticket.job_id, 2, "claim", 0)]
+    )
     assert "had its token revoked" in http.get(f"/v1/jobs/{ticket.job_id}/attempts").json()["items"][0]["message"]
 
 
@@ -302,7 +305,7 @@ def test_many_waiting_workers_share_their_statements_and_each_hears_of_its_own_j
     job_id = post(http, batch_size=count, resources={"devices": count})
     until(lambda: place(backend.database) or len(heard) == count)
     api.close()
-    assert heard == {info.id: [(job_id, 1, "claim")] for info in infos}
+    assert heard == {info.id: [(job_id, 1, "claim", 0)] for info in infos}
     assert (len(set(renewals)), len(renewals) < count / 2) == (1, True)
 
 

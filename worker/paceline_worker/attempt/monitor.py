@@ -15,6 +15,7 @@ from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.inputs.serving import DataServer
 from paceline_worker.lines import MAX_LINE_CHARACTERS, Masker
 from paceline_worker.status import EndedEarlyError, ExitStatus
+from paceline_worker.visits.stacks import stacks_of
 from paceline_worker.workload import Workload
 
 TICK_SECONDS = 0.05
@@ -51,6 +52,7 @@ class Monitor:
         self._started = self._killed = False
         self._asked_at = self._limit_at = self._kill_at = math.inf
         self._heard_at = self._waited_at = time.monotonic()
+        self._is_overdue = False
 
     def run(self, directive: Callable[[], Directive]) -> ExitStatus:
         while self._living:
@@ -60,6 +62,7 @@ class Monitor:
             self._check_clocks()
             if time.monotonic() >= self._kill_at and not self._killed:
                 self._killed = True
+                self._log_stacks_if_hung()
                 self._workload.kill()
         return self._status
 
@@ -87,6 +90,19 @@ class Monitor:
             self._conclude(ExitStatus(Outcome.STOPPED), 0)
         elif self._has_stalled(stall):
             self._conclude(ExitStatus(Outcome.LOST, f"its ranks made no progress for {stall:g} s"), 0)
+        self._is_overdue = self._kill_at < math.inf
+
+    def _log_stacks_if_hung(self) -> None:
+        """Another worker may have been first to give up, and the rank that holds up the others may well be here."""
+        is_quiet = time.monotonic() - max(self._heard_at, self._waited_at) > self._settings.stall_seconds / 2
+        if not (self._is_overdue or (is_quiet and self._status.outcome is None)):
+            return
+        stacks, first = stacks_of(self._workload), min(self._workload.ranks)
+        if stacks.error:
+            self._outbox.log(first, [f"Of the stacks before the kill: {stacks.error}."])
+        for process in stacks.processes:
+            rank = process.rank if process.rank in self._workload.ranks else None
+            self._outbox.log(first if rank is None else rank, ["The stack before the kill:", *process.lines()])
 
     def _has_stalled(self, seconds: float) -> bool:
         """To wait for streamed data is not to hang."""

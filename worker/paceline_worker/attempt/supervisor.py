@@ -25,6 +25,7 @@ from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.limits.watchdog import Watchdog, give_back_room
 from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe
+from paceline_worker.visits.reception import Reception
 from paceline_worker.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Supervisor:
         self._context = context
         self._plane, self._ticket = context.plane, Ticket.new(context.info.id, job_id, attempt)
         self._directive = Directive.RUN
+        self.reception = Reception(context, self._ticket)
 
     def tell(self, directive: Directive) -> None:
         """A directive stands until a harsher one comes."""
@@ -141,7 +143,8 @@ class Supervisor:
                 if preparation.listener:
                     preparation.listener.close()
                 monitor = Monitor(workload, spec, self._outbox, context.settings, preparation.inputs.server)
-                status = monitor.run(self._current_directive)
+                with self.reception.open(workload):
+                    status = monitor.run(self._current_directive)
                 if watchdog:
                     watchdog.has_failed = status.outcome not in (None, Outcome.FINISHED, Outcome.STOPPED)
             if status.outcome is Outcome.UNFIT:

@@ -72,9 +72,11 @@ class ForkServer:
         self._hardware: Hardware | None = None
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
-        with theirs:
-            arguments = ["-P", "-u", "-m", "paceline_worker.runtime.server", str(theirs.fileno())]
-            self.process = self._spawn(arguments, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        self.door, inner = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, inner:
+            passed = [theirs.fileno(), inner.fileno()]
+            arguments = ["-P", "-u", "-m", "paceline_worker.runtime.server", *map(str, passed)]
+            self.process = self._spawn(arguments, pass_fds=passed, stdin=subprocess.DEVNULL)
 
     def _spawn(self, arguments: list[str], **options: Any) -> "subprocess.Popen[bytes]":
         # In a session of its own, as Ctrl-C is for the worker, which then has its ranks save.
@@ -116,6 +118,7 @@ class ForkServer:
     def _close(self) -> None:
         self._replies.close()
         self._socket.close()
+        self.door.close()
 
     def __enter__(self) -> Self:
         return self

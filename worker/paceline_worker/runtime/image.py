@@ -18,6 +18,8 @@ DRIVER = "/.singularity.d/libs"
 """Where `--nv` puts the host's libcuda."""
 STARTUP = ".singularity.d/env"
 """Apptainer reads the scripts there in order, with a shell of its own."""
+VARIABLES = f"{STARTUP}/96-paceline.sh"
+"""The job's, which is there only for a process that runs in the image."""
 # What --compat does, except that /dev, /dev/shm and the processes stay the job's.
 _OPTIONS = ("--userns", "--no-privs", "--cleanenv", "--no-eval", "--no-umask")
 _ALWAYS = ("CUDA_VISIBLE_DEVICES", "HOME", "TMPDIR")
@@ -51,7 +53,7 @@ class Image(Unpacked):
         options = [*_OPTIONS, "--no-mount", unmounted, "--cwd", str(cwd), *["--nv"] * bool(view.gpus)]
         options += ["--overlay", str(self.folder)] * self.is_writable
         extra = [path for path in self.extra if path.exists() and not os.path.lexists(f"{self.root}{path}")]
-        options += _mount(self.folder / "tmp", "/tmp") + _mount(script, f"/{STARTUP}/96-paceline.sh", "ro")
+        options += _mount(self.folder / "tmp", "/tmp") + _mount(script, f"/{VARIABLES}", "ro")
         options += _mount(view.moved[TMPDIR], TMPDIR) if TMPDIR in view.moved else []
         for path in sorted({*view.writable, *view.readable, *extra, *[Path("/etc/hosts")] * is_sandboxed}):
             options += _mount(path, path, *[] if path in view.writable else ["ro"])

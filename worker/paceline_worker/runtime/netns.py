@@ -19,7 +19,7 @@ START_SECONDS = 60
 RESOLVER = "/etc/resolv.conf"
 
 
-def _call(name: str, *arguments: object) -> None:
+def call_libc(name: str, *arguments: object) -> None:
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
         raise OSError(f"{name}: {os.strerror(ctypes.get_errno())}")
 
@@ -27,7 +27,7 @@ def _call(name: str, *arguments: object) -> None:
 def _become(user: int, group: int, others: int = 0) -> None:
     """Enter a new user namespace with these ids, and the other new namespaces."""
     maps = {"setgroups": "deny", "uid_map": f"{user} {os.getuid()} 1", "gid_map": f"{group} {os.getgid()} 1"}
-    _call("unshare", CLONE_NEWUSER | others)
+    call_libc("unshare", CLONE_NEWUSER | others)
     for name, text in maps.items():
         Path("/proc/self", name).write_text(text)
 
@@ -37,7 +37,7 @@ def _start_pasta(words: list[str]) -> None:
     parent, (waiting, moved), (heard, said) = os.getpid(), os.pipe(), os.pipe()
     if not (child := os.fork()):
         # pasta would outlive the job. It must also outlive a service manager's SIGTERM, while the job saves.
-        _call("prctl", PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        call_libc("prctl", PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGPIPE])
         os.close(moved)
         if not os.read(waiting, 1):
@@ -60,10 +60,10 @@ def _start_pasta(words: list[str]) -> None:
 
 def _replace_resolver(text: str) -> None:
     """Any folder will do to make the file in, as what covers it is gone again at once."""
-    _call("mount", b"tmpfs", b"/sys", b"tmpfs", 0, None)
+    call_libc("mount", b"tmpfs", b"/sys", b"tmpfs", 0, None)
     Path("/sys/resolver").write_text(text)
-    _call("mount", b"/sys/resolver", RESOLVER.encode(), None, MS_BIND, None)
-    _call("umount", b"/sys")
+    call_libc("mount", b"/sys/resolver", RESOLVER.encode(), None, MS_BIND, None)
+    call_libc("umount", b"/sys")
 
 
 def _give_up(*_: object) -> None:

@@ -5,6 +5,7 @@ import pkgutil
 import re
 import signal
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,16 +18,18 @@ from paceline_worker.health import is_device_fault
 from paceline_worker.messages import Ended, RankChannel
 from paceline_worker.processes import Rank, RankConfig
 from paceline_worker.status import describe
+from paceline_worker.workloads.scripts.startup import allow_tracing
 
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator|_STATUS_ALLOC_FAILED|(?i:CUDA (error: |failure \d* ?')?out of memory)"
 )
 
 
-def run_rank(config_file: Path, reports: int, listener: int | None) -> None:
+def run_rank(config_file: Path, reports: int, sockets: Sequence[int]) -> None:
     config = RankConfig.model_validate_json(config_file.read_bytes())
     config_file.unlink()  # it has the job's secrets
-    rank, pid = Rank(config.rank, config.launch, RankChannel(reports), listener), os.getpid()
+    named, pid = dict(zip(config.sockets, sockets, strict=True)), os.getpid()
+    rank = Rank(config.rank, config.launch, RankChannel(reports), named.get("listener"), named.get("door"))
     _prepare_process(rank)
     spec = parse_job(rank.launch.spec)
     try:
@@ -42,6 +45,7 @@ def run_rank(config_file: Path, reports: int, listener: int | None) -> None:
 
 def _prepare_process(rank: Rank) -> None:
     os.chdir(rank.launch.scratch)
+    allow_tracing()
     torch.set_num_threads(rank.launch.threads)
     with suppress(OSError):  # when memory runs out, the kernel is to take a rank and spare the worker
         Path("/proc/self/oom_score_adj").write_text("500")

@@ -1,7 +1,8 @@
 """The fork server: a process that has paid for importing torch, so that each rank starts in milliseconds.
 
-It takes requests on the socket whose descriptor is its argument. When the worker dies that socket closes,
+It takes requests on the socket whose descriptor is its first argument. When the worker dies that socket closes,
 and the server takes every rank with it. It must not touch CUDA or start a thread pool, as neither survives a fork.
+The second argument is a door, as a script's keeper has.
 """
 
 import importlib
@@ -27,6 +28,7 @@ from paceline_worker.messages import Exited, RankChannel
 from paceline_worker.runtime.forkserver import Hardware
 from paceline_worker.runtime.probe import diagnose
 from paceline_worker.runtime.rank import run_rank
+from paceline_worker.workloads.scripts import keeper
 
 # What torch would otherwise import during a rank's first step.
 WARM_IMPORTS = ("torch._dynamo", "torch._inductor.config", "torch.profiler._cupti_monitor", "torch.utils.serialization")
@@ -77,8 +79,10 @@ def _kill_group(pid: int) -> None:
 
 
 class Server:
-    def __init__(self, worker: socket.socket) -> None:
-        self._worker = worker
+    def __init__(self, worker: socket.socket, door: socket.socket) -> None:
+        self._worker, self._door = worker, door
+        for each in (worker, door):
+            each.set_inheritable(False)
         self._reports: dict[int, int] = {}
         """For each rank's pid, the pipe on which its exit is announced."""
         self._wakeups, self._waker = socket.socketpair()
@@ -89,12 +93,14 @@ class Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         try:
             while True:
-                ready, _, _ = select.select([self._worker, self._wakeups], [], [])
+                ready, _, _ = select.select([self._worker, self._wakeups, self._door], [], [])
+                if self._door in ready and not keeper.admit(self._door.fileno()):
+                    return
                 if self._wakeups in ready:
                     self._wakeups.recv(4096)
                     self._reap()
                 if self._worker in ready:
-                    config, descriptors, _, _ = socket.recv_fds(self._worker, 8192, 3)
+                    config, descriptors, _, _ = socket.recv_fds(self._worker, 8192, 4)
                     if not config:
                         return
                     if descriptors:
@@ -105,33 +111,35 @@ class Server:
             for pid in self._reports:
                 _kill_group(pid)
 
-    def _start(self, config: Path, reports: int, output: int, listener: int | None = None) -> int:
+    def _start(self, config: Path, reports: int, output: int, *sockets: int) -> int:
+        os.set_inheritable(reports, False)
+
         def become_rank() -> None:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for each in (self._worker, self._wakeups, self._waker):
+            for each in (self._worker, self._door, self._wakeups, self._waker):
                 each.close()
             for descriptor in self._reports.values():
                 os.close(descriptor)
             os.dup2(output, 1)
             os.dup2(output, 2)
-            os.set_inheritable(reports, False)
-            run_rank(config, reports, listener)
+            run_rank(config, reports, sockets)
 
         pid = _fork(become_rank)
         with suppress(OSError):  # both sides do this, so that the group exists whichever runs first
             os.setpgid(pid, pid)
         self._reports[pid] = reports
-        for descriptor in filter(None, (output, listener)):
+        for descriptor in (output, *sockets):
             os.close(descriptor)
         return pid
 
     def _reap(self) -> None:
         while self._reports and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             pid, status = ended
+            if (reports := self._reports.pop(pid, None)) is None:  # it came through the door
+                continue
             _kill_group(pid)
-            reports = self._reports.pop(pid)
             # Not blocking: behind a full pipe is a frozen worker, for which the pipe's closing says enough.
             os.set_blocking(reports, False)
             with suppress(OSError):
@@ -154,7 +162,7 @@ def main() -> None:
     faults = (None, "CUDA crashed or hung as it started. Run `paceline doctor`.")
     if any(os.waitpid(_fork(partial(_describe_hardware, worker, fault)), 0)[1] == 0 for fault in faults):
         with suppress(ConnectionError):
-            Server(worker).serve()
+            Server(worker, socket.socket(fileno=int(sys.argv[2]))).serve()
     os._exit(0)  # unloading torch takes a second, and nothing here needs it
 
 

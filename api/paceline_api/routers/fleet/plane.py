@@ -48,15 +48,17 @@ class Switchboard:
     its connections do not grow with the workers, and no kind of call waits behind another."""
 
     def __init__(self, services: Services) -> None:
-        beats, self._reports, self._objects, self._others = (
+        beats, self._reports, self._objects, self._others, self._visits = (
             ThreadPoolExecutor(threads, f"workers' {name}")
-            for name, threads in (("heartbeats", 1), ("reports", 1), ("objects", 32), ("calls", 1))
+            for name, threads in (("heartbeats", 1), ("reports", 1), ("objects", 32), ("calls", 1), ("visits", 512))
         )
         self.tokens = Batched(services.worker_tokens.in_force, beats)
         self.polls = Polls(services, beats)
         self.plane = lru_cache(maxsize=1000)(partial(TokenPlane, services))
 
     def threads(self, call: wire.Call) -> ThreadPoolExecutor:
+        if call.name in wire.WAITING:
+            return self._visits
         if call.files or call.gives_bytes or call.name in _MOVING_BYTES:
             return self._objects
         return self._reports if call.name == "report" else self._others
@@ -99,6 +101,7 @@ def _route(call: wire.Call) -> Callable[..., Coroutine[Any, Any, Response]]:
 
     async def answer(request: Request, token: TheWorkerToken) -> Response:
         board: Switchboard = request.app.state.switchboard
+        request.state.is_routine = call.name in wire.WAITING
         body = SpooledTemporaryFile(SMALL_CALL_BYTES)  # noqa: SIM115 - the call's thread closes it
         try:
             async for block in limited(request, most, "a call").stream():

@@ -119,7 +119,8 @@ class Agent:
     def _start(self) -> None:
         self._began = time.monotonic()
         self._events = self._event_follower()
-        self._process = command.start(self._spec, self._launch)
+        assert self._rank.door is not None
+        self._process = command.start(self._spec, self._launch, self._rank.door)
         self._send(
             messages.Started(progress=messages.ProgressReport(step=self._launch.resumed.step), subject="The script")
         )

@@ -12,7 +12,7 @@ from paceline.formats.checkpoint import is_mere_log
 from paceline.spec import ScriptSpec
 from paceline.spec.script import input_variable
 from paceline_worker.workload import Launch
-from paceline_worker.workloads.scripts import keeper, loopback, shell
+from paceline_worker.workloads.scripts import keeper, shell, startup
 from paceline_worker.workloads.scripts.outputs.places import Places
 
 _TORCHRUN = """#!/bin/sh
@@ -28,7 +28,7 @@ def has_checkpoint(launch: Launch) -> bool:
     return any(not (is_mere_log(name) or name in aside) for name in launch.resumed.files)
 
 
-def start(spec: ScriptSpec, launch: Launch) -> "subprocess.Popen[bytes]":
+def start(spec: ScriptSpec, launch: Launch, door: int) -> "subprocess.Popen[bytes]":
     """The keeper's process. Its stdin stops the command, and its stdout has the command's output."""
     library, places = _library(launch), Places(spec, launch)
     runtime = launch.user.runtime.showing([library], [places.tree, places.output])
@@ -46,17 +46,18 @@ def start(spec: ScriptSpec, launch: Launch) -> "subprocess.Popen[bytes]":
     else:
         words, variables = shell.words(chosen, own), usual | own
         variables |= {name: os.pathsep.join(filter(None, [each, variables.get(name)])) for name, each in first.items()}
-    command = [sys.executable, "-I", "-S", keeper.__file__, *words]
+    command = [sys.executable, "-I", "-S", keeper.__file__, "--door", str(door), *words]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return runtime.spawn(command, variables, places.work, bufsize=0, **pipes)
+    return runtime.spawn(command, variables, places.work, bufsize=0, pass_fds=[door], **pipes)
 
 
 def _library(launch: Launch) -> Path:
     """What any Python that the command starts, such as a conda environment's, finds on its path."""
     (library := launch.scratch / "library").mkdir()
     (library / "paceline").symlink_to(Path(paceline.__file__).parent)
+    shutil.copyfile(startup.__file__, library / "sitecustomize.py")
     if launch.nodes == 1:
-        shutil.copyfile(loopback.__file__, library / "sitecustomize.py")
+        (library / startup.ON_ONE_WORKER).touch()
     if launch.nodes == 1 and (not (image := launch.user.runtime.image) or image.shell):
         (library / "bin").mkdir()
         (library / "bin/torchrun").write_text(_TORCHRUN)

@@ -1,7 +1,7 @@
-"""Runs a command, and leaves none of its processes behind: `python -I -S keeper.py COMMAND...`.
+"""Runs a command, and leaves none of its processes behind: `python -I -S keeper.py [--door DESCRIPTOR] COMMAND...`.
 
 A byte on stdin asks the command to stop, and the end of stdin kills it. The exit status is the command's, as a shell
-gives it. Only the standard library is imported, so that it starts in milliseconds.
+gives it. For the door, see `admit`. Only the standard library is imported, so that it starts in milliseconds.
 """
 
 import ctypes
@@ -17,11 +17,27 @@ DRAIN_SECONDS = 1.0
 """How long a program that reads a pipe has to finish, once nothing writes to the pipe."""
 FULL_SECONDS = 3.0
 """A sandbox's /dev/shm goes with its keeper. If a command has died of filling it, the watchdog needs time to see so."""
+_USUAL_SIGNALS = (signal.SIGINT, signal.SIGPIPE, signal.SIGQUIT, signal.SIGTERM, signal.SIGXFSZ)
 
 
 def adopt_orphans() -> None:
     """A process whose parent dies becomes this one's child, even if it has made itself a daemon."""
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def admit(door: int) -> bool:
+    """Start the program that the worker names on this socket, with the stdin that it sends. False once it has gone."""
+    import socket
+
+    with socket.socket(fileno=os.dup(door)) as worker:
+        message, descriptors, _, _ = socket.recv_fds(worker, 1 << 16, 1)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+        words, stdin = message.split(b"\0"), (os.POSIX_SPAWN_DUP2, descriptor, 0)
+        with suppress(OSError):
+            os.posix_spawn(words[0], words, os.environ, file_actions=[stdin], setsid=True, setsigdef=_USUAL_SIGNALS)
+        os.close(descriptor)
+    return bool(message)
 
 
 def _processes() -> list[str]:
@@ -68,9 +84,10 @@ def kill_descendants() -> None:
 
 def _start(command: list[str]) -> int:
     no_input = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
-    usual = (signal.SIGINT, signal.SIGPIPE, signal.SIGQUIT, signal.SIGTERM, signal.SIGXFSZ)
     try:
-        return os.posix_spawnp(command[0], command, os.environ, file_actions=no_input, setsid=True, setsigdef=usual)
+        return os.posix_spawnp(
+            command[0], command, os.environ, file_actions=no_input, setsid=True, setsigdef=_USUAL_SIGNALS
+        )
     except OSError as error:
         print(f"{command[0]}: {'command not found' if isinstance(error, FileNotFoundError) else error.strerror}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
@@ -78,6 +95,10 @@ def _start(command: list[str]) -> int:
 
 def main(command: list[str]) -> int:
     adopt_orphans()
+    doors = []
+    if command[0] == "--door":
+        doors, command = [int(command[1])], command[2:]
+        os.set_inheritable(doors[0], False)
     wakeups, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -86,7 +107,8 @@ def main(command: list[str]) -> int:
     spared_until: dict[int, float] = {}
     # After a request to stop, a shell dies at once, while the program that it started may still be saving.
     while code is None or (stopping and _children()):
-        ready = select.select([0, wakeups], [], [], 0.05 if stopping else None)[0]
+        ready = select.select([0, wakeups, *doors], [], [], 0.05 if stopping else None)[0]
+        doors = [each for each in doors if each not in ready or admit(each)]
         if wakeups in ready:
             os.read(wakeups, 4096)
         if 0 in ready and not (stopping := bool(os.read(0, 100))):

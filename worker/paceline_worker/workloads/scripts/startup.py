@@ -1,19 +1,40 @@
-"""Keeps torch's TCPStore on loopback. A job on one worker gets this file as its `sitecustomize`.
+"""A script's `sitecustomize`. Any Python from 3.8 may run this, with no Paceline.
 
-The store has no password, and listens on every interface whatever its host is, unless it is handed a socket. Neither
-torchrun nor `init_process_group` has a setting for that. Any Python from 3.8 may run this, with no Paceline.
+It lets py-spy read the process and, for a job on one worker, keeps torch's TCPStore on loopback. The store has no
+password, and listens on every interface whatever its host is, unless it is handed a socket. Neither torchrun nor
+`init_process_group` has a setting for that.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
+ON_ONE_WORKER = "on-one-worker"
+"""A file beside this one."""
+YAMA = "/proc/sys/kernel/yama"
+PR_SET_PTRACER, PR_SET_PTRACER_ANY = 0x59616D61, -1
+_HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib is slow to import
+
+
+def allow_tracing() -> None:
+    """With Yama, as on Ubuntu, only an ancestor may read a process, unless it or each fork of it says otherwise."""
+
+    def allow() -> None:
+        with suppress(ImportError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_long(PR_SET_PTRACER_ANY), 0, 0, 0)
+
+    if os.access(YAMA, os.F_OK):
+        allow()
+        os.register_at_fork(after_in_child=allow)
 
 
 def _is_this_machine(host: str) -> bool:
@@ -60,13 +81,14 @@ class _AwaitingTorch:
 
 
 def _run_the_one_that_this_hides() -> None:
-    here = os.path.dirname(__file__)  # noqa: PTH120 - pathlib is slow to import
-    spec = PathFinder.find_spec("sitecustomize", [folder for folder in sys.path if folder != here])
+    spec = PathFinder.find_spec("sitecustomize", [folder for folder in sys.path if folder != _HERE])
     if spec and spec.loader:
         module: ModuleType = module_from_spec(spec)
         spec.loader.exec_module(module)
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AwaitingTorch())
+    allow_tracing()
+    if os.access(f"{_HERE}/{ON_ONE_WORKER}", os.F_OK):
+        sys.meta_path.insert(0, _AwaitingTorch())
     _run_the_one_that_this_hides()

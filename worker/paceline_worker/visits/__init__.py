@@ -1,0 +1,1 @@
+"""Users' looks inside a running attempt. The `reception` serves them, with a `porter` among the job's processes."""
