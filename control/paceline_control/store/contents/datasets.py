@@ -34,9 +34,9 @@ from paceline_control.store import counters
 from paceline_control.store.accounts import quotas
 from paceline_control.store.accounts.projects import check_member, check_owner, seen_by
 from paceline_control.store.accounts.users import find_user
-from paceline_control.store.contents import code_files, garbage, inputs, pretrained, privacy
+from paceline_control.store.contents import code_files, garbage, inputs, outputs, pretrained, privacy
 from paceline_control.store.database import Database, now, one_at_a_time
-from paceline_control.store.models import CodeFile, Counter, Dataset, Garbage, Json, Transfer, new_id
+from paceline_control.store.models import Checkpoint, CodeFile, Counter, Dataset, Garbage, Json, Transfer, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
 from paceline_control.store.queue.lifecycle import find_job
 from paceline_control.store.registry import holds
@@ -305,14 +305,20 @@ class Datasets:
             return session.scalar(select(Counter.value).where(Counter.name == _DELETIONS)) or 0
 
     def gone(self, hashes: Collection[str]) -> set[str]:
-        """Those of these hashes that no dataset has, and no file of a code folder."""
+        """Those of these hashes that no dataset has, no file of a code folder, and no checkpoint's output."""
         missing = set(hashes)
         for column in (Dataset.sha256, CodeFile.sha256):
             asked = list(missing)
             with self._database.read() as session:
                 for start in range(0, len(asked), 1000):
                     missing -= set(session.scalars(select(column).where(column.in_(asked[start : start + 1000]))))
-        return missing
+        return missing - self._of_checkpoints(missing)
+
+    def _of_checkpoints(self, hashes: set[str]) -> set[str]:
+        named = select(Checkpoint.id).where(Checkpoint.id.in_(set(map(outputs.checkpoint_behind, hashes))))
+        with self._database.read() as session:
+            kept = set(session.scalars(named))
+        return {each for each in hashes if outputs.checkpoint_behind(each) in kept}
 
 
 def find_dataset(session: Session, reference: str, caller: str, project: str | None = None) -> Dataset:

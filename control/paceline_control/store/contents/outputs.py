@@ -35,7 +35,8 @@ def within(files: Json, path: str) -> Json:
 def as_dataset(row: Input) -> Dataset:
     """One that is in no table, and has all of its files with their keys."""
     # Not the hash of its contents, by which workers' caches know a dataset: a job's own code can claim any of those.
-    sha256 = hashlib.sha256(f"{row.checkpoint_id}/{row.path or ''}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{row.checkpoint_id}/{row.path or ''}".encode()).hexdigest()
+    sha256 = (str(row.checkpoint_id).removeprefix("ckpt-") + digest)[: len(digest)]
     return Dataset(
         name=row.path or row.source_job_id,
         version=0,
@@ -46,6 +47,11 @@ def as_dataset(row: Input) -> Dataset:
         files=[file | {"name": name} for name, file in row.files.items()],
         inspection=row.inspection or Inspection().model_dump(),
     )
+
+
+def checkpoint_behind(sha256: str) -> str:
+    """The id that it has, if that hash is one of `as_dataset`."""
+    return f"ckpt-{sha256[:12]}"
 
 
 def config_of(files: Json) -> Json | None:
