@@ -14,7 +14,17 @@ from paceline_api.observing import Observed, RequestMetrics
 from paceline_api.routers.data import archives, datasets, lineage, models, pretrained
 from paceline_api.routers.fleet import cluster, health, monitoring, plane, pools, worker_tokens
 from paceline_api.routers.people import channels, projects, secrets, usage, users
-from paceline_api.routers.training import artifacts, checkpoints, history, jobs, overview, specs, streams, sweeps
+from paceline_api.routers.training import (
+    artifacts,
+    chains,
+    checkpoints,
+    history,
+    jobs,
+    overview,
+    specs,
+    streams,
+    sweeps,
+)
 from paceline_api.streaming import Streams
 from paceline_control.services import Services
 
@@ -37,7 +47,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
     problems.install(app)
     app.include_router(plane.heartbeats, prefix="/v1")  # first, as routes are tried in turn
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    of_jobs = (jobs, specs, history, streams, artifacts, checkpoints, pretrained, sweeps, overview)
+    of_jobs = (jobs, chains, specs, history, streams, artifacts, checkpoints, pretrained, sweeps, overview)
     of_data = (archives, datasets, models, lineage)  # a dataset's name may be any text, so archives come first
     for module in (*of_jobs, *of_data, secrets, projects, channels, cluster, pools, users, usage, worker_tokens):
         v1.include_router(module.router)

@@ -155,7 +155,11 @@ def _datasets_of(spec: Json) -> dict[str, str]:
     """Each id stands for one version."""
     data = {role: spec.get("data", {}).get(role) for role in ("train", "validation", "test")}
     named = data | {"input": spec.get("predict", {}).get("data")} | spec.get("inputs", {})
-    return {name: each if isinstance(each, str) else each["dataset"] for name, each in named.items() if each}
+    return {
+        name: each if isinstance(each, str) else each.get("dataset") or each["job"]
+        for name, each in named.items()
+        if each
+    }
 
 
 def print_job(job: Json) -> None:

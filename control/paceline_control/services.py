@@ -28,6 +28,7 @@ from paceline_control.store.contents.datasets import Datasets
 from paceline_control.store.contents.transfers import Transfers
 from paceline_control.store.database import Database
 from paceline_control.store.pools import Pools
+from paceline_control.store.queue.chains import Chains
 from paceline_control.store.queue.feed import Feed
 from paceline_control.store.queue.jobs import Jobs
 from paceline_control.store.queue.sweeps import Sweeps
@@ -53,6 +54,7 @@ class Services:
         self.broker = Broker(settings.broker_url.get_secret_value())
         self.jobs = Jobs(self.database, settings)
         self.sweeps = Sweeps(self.database, self.jobs)
+        self.chains = Chains(self.database, self.jobs, self.sweeps)
         self.datasets = Datasets(self.database, self.storage, settings)
         self.checkpoints = Checkpoints(self.database)
         self.transfers = Transfers(self.database, settings.transfer_seconds)
@@ -132,7 +134,8 @@ class Services:
             self.sweeper.wake()
 
     def _release(self) -> None:
-        if release_due(self.database, self.jobs, self.scheduler.wake):
+        if release_due(self.database, self.jobs, self.sweeps, self.scheduler.wake):
+            self.sweeper.wake()
             self.releaser.wake()
 
     def _deliver(self) -> None:

@@ -21,7 +21,7 @@ ROUTES = {
         *(f"post /v1/datasets/{name}" for name in ("code", "code/missing", "register")),
         *(f"get /v1/{name}" for name in ("me", "secrets", "channels", "workers", "pools", "trainers", "usage")),
         *(f"{method} /v1/secrets/{{name}}" for method in ("put", "delete")),
-        *("post /v1/specs/check", "get /v1/models", f"post {MODEL}/versions", "get /metrics"),
+        *("post /v1/specs/check", "post /v1/chains", "get /v1/models", f"post {MODEL}/versions", "get /metrics"),
     ],
     "members": [
         *(f"get {path}" for path in (JOB, SWEEP, DATASET, PROJECT, CHECKPOINT, f"{SWEEP}/analysis")),

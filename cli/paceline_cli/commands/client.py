@@ -60,16 +60,20 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the spec as it would be stored.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a job or a sweep, and print its id. Local data and code are uploaded first."""
+    """Queue a job, a sweep or a file of several, and print each id. Local data and code are uploaded first."""
     spec, overrides = options.spec_and_overrides(
         target, assignments, devices, inputs, packages, variables, secrets, image, image_secret
     )
     client = paceline.Client(progress=TransferLine())
     with display.saying_warnings():
         job = (client.dry_run if dry_run else client.submit)(spec, overrides=overrides)
-    print_json(job) if as_json or dry_run else print(job["id"])
-    if not dry_run and job["state"] == State.FAILED:
-        say(f"Failed ({job['error']['kind']}): {job['error']['message']}", style="red")
+    named = job.get("jobs", {"": job})
+    if as_json or dry_run:
+        print_json(job)
+    else:
+        print(*(f"{each['id']}  {name}".rstrip() for name, each in named.items()), sep="\n")
+    if not dry_run and (failed := next((each for each in named.values() if each["state"] == State.FAILED), None)):
+        say(f"Failed ({failed['error']['kind']}): {failed['error']['message']}", style="red")
         raise typer.Exit(1)
 
 
@@ -88,9 +92,14 @@ def check(
         checked = paceline.Client(progress=TransferLine()).check(spec, overrides=parse_overrides(assignments or []))
     memory = checked.get("memory") or {}
     ready = "It would start." if memory.get("advice") else "It is ready to run."
-    lines = [*(checked["warnings"] or [ready]), *filter(None, map(memory.get, ("summary", "advice")))]
+    lines = [*(checked["warnings"] or [ready]), *_of_memory(checked)]
+    lines += [f"{name}: {line}" for name, each in (checked.get("jobs") or {}).items() for line in _of_memory(each)]
     print_json(checked) if as_json else print(*map(plain, lines), sep="\n")
     raise typer.Exit(int(bool(checked["warnings"])))
+
+
+def _of_memory(checked: Json) -> Iterator[str]:
+    return filter(None, map((checked.get("memory") or {}).get, ("summary", "advice")))
 
 
 def upload(

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,16 +45,23 @@ def run(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Submit a spec or a command, watch it, and download its checkpoint. Starts a service if none is running."""
+    """Submit a spec or a command, watch it, and download its checkpoint. Starts a service if none is running.
+
+    Of a file of several jobs, it watches all, and downloads the last.
+    """
     from paceline.client import UnreachableError
-    from paceline.formats.files.local import LocalSpec
+    from paceline.formats.files.local_chain import LocalChain, local_spec
     from paceline.settings import Settings
 
     settings = Settings.load()
     spec, overrides = options.spec_and_overrides(
         target, assignments, devices, inputs, packages, variables, secrets, image, image_secret
     )
-    checked = (local := LocalSpec(spec, overrides)).check()  # a wrong spec is refused before any service starts
+    local = local_spec(spec, overrides)  # a wrong spec is refused before any service starts
+    checked = (
+        dict(zip(local.members, local.check(), strict=True)) if isinstance(local, LocalChain) else {"": local.check()}
+    )
+    has_sweep = any(each.is_sweep for each in (local.members.values() if isinstance(local, LocalChain) else [local]))
     if out:  # it is only tried: made now, it would be sent as an empty folder of the code
         tempfile.TemporaryFile(dir=next(each for each in (out, *out.parents) if each.exists())).close()
     for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
@@ -62,43 +69,84 @@ def run(
     key = str(uuid.uuid4())
     while True:
         try:
-            with _service(settings, checked, local.is_sweep) as (client, embedded):
+            with _service(settings, list(checked.values()), has_sweep) as (client, embedded):
                 with saying_warnings():
-                    job = client.submit(spec, idempotency_key=key, overrides=overrides)
-                raise typer.Exit(_train(client, embedded, job, checked.resources.model_dump(), out, force, as_json))
+                    submitted = client.submit(spec, idempotency_key=key, overrides=overrides)
+                jobs = submitted["jobs"] if isinstance(local, LocalChain) else {"": submitted}
+                if embedded:
+                    _check_fit(client, jobs, checked)
+                if not (ended := _follow_all(client, embedded, jobs)):
+                    raise typer.Exit(130)
+                _deliver(client, embedded, ended, submitted["id"], out, force, as_json)
+                raise typer.Exit(int(any(each["state"] != State.SUCCEEDED for each in ended.values())))
         except UnreachableError:
             # Another `run` may have lent its service, and ended. The same key finds the job again.
             if settings.url or Home(settings.home).service_url():
                 raise
 
 
-def _train(
-    client: "paceline.Client", embedded: bool, job: Json, resources: Json, out: Path | None, force: bool, as_json: bool
-) -> int:
+def _check_fit(client: "paceline.Client", jobs: dict[str, Json], specs: dict[str, "WorkloadSpec"]) -> None:
+    """`jobs` are by their names in a chain, or else one job under the empty name."""
+    worker = client.workers()[0]
+    for name in (name for name, spec in specs.items() if not _fits(spec.resources.model_dump(), worker)):
+        _stop_each(client.cancel, jobs)
+        raise PacelineError(
+            f"{name and f'jobs.{name}.'}resources: this machine offers {worker['devices']} {worker['accelerator']} "
+            "devices, which is not what the job needs. Change the spec, or start `paceline up` with --devices or "
+            "--accelerator."
+        )
+
+
+def _stop_each(stop: Callable[[str], Json], jobs: dict[str, Json]) -> list[str]:
+    """Children first, and not those that have ended. Returns their ids, parents first."""
     from paceline.client import ApiError
+
+    stopped = []
+    for job in reversed(jobs.values()):
+        with suppress(ApiError):
+            stopped.append(stop(job["id"])["id"])
+    return stopped[::-1]
+
+
+def _follow_all(client: "paceline.Client", embedded: bool, jobs: dict[str, Json]) -> dict[str, Json] | None:
+    """Each in turn, until it ends or pauses. None after Ctrl-C."""
+    ended: dict[str, Json] = {}
+    try:
+        for name, job in jobs.items():
+            say(f"{job['id']}  {job['name']}", style="bold")
+            ended[name] = (follow_sweep if is_sweep_id(job["id"]) else follow)(client, job["id"])
+            if is_sweep_id(job["id"]):
+                say_result(ended[name])
+            if ended[name]["state"] == State.PAUSED:  # its children would wait for ever
+                return jobs | ended
+    except KeyboardInterrupt:
+        if not embedded:
+            going = "The job goes on. Follow it" if len(jobs) == 1 else "The jobs go on. Follow the last"
+            say(f"{going} with `paceline watch {[*jobs.values()][-1]['id']}`, or cancel it.")
+            return None
+        paused = _stop_each(client.pause, jobs)
+        for sweep_id in filter(is_sweep_id, paused):  # its jobs are paused by this process, a moment later
+            client.wait(sweep_id, 5)
+        resumes = "; ".join(f"paceline resume {each}" for each in paused)
+        say(f"Pausing. To go on, run `paceline up`, and then `{resumes}`." if paused else "It has just ended.")
+        return None
+    return ended
+
+
+def _deliver(
+    client: "paceline.Client",
+    embedded: bool,
+    jobs: dict[str, Json],
+    last: str,
+    out: Path | None,
+    force: bool,
+    as_json: bool,
+) -> None:
     from paceline.formats.files.replacing import WouldReplaceError
 
-    say(f"{job['id']}  {job['name']}", style="bold")
-    if embedded and not _fits(resources, worker := client.workers()[0]):
-        client.cancel(job["id"])
-        raise PacelineError(
-            f"resources: this machine offers {worker['devices']} {worker['accelerator']} devices, which is not "
-            "what the job needs. Change the spec, or start `paceline up` with --devices or --accelerator."
-        )
-    try:
-        job = (follow_sweep if is_sweep_id(job["id"]) else follow)(client, job["id"])
-    except KeyboardInterrupt:
-        if embedded:
-            with suppress(ApiError):  # it may just have ended
-                client.pause(job["id"])
-                if is_sweep_id(job["id"]):  # its jobs are paused by this process, a moment later
-                    client.wait(job["id"], 5)
-            say(f"Pausing. To go on, run `paceline up`, and then `paceline resume {job['id']}`.")
-        else:
-            say(f"The job goes on. Follow it with `paceline watch {job['id']}`, or cancel it.")
-        return 130
-    if is_sweep_id(job["id"]):
-        say_result(job)
+    job = next(each for each in jobs.values() if each["id"] == last)
+    for name, each in jobs.items() if len(jobs) > 1 else ():
+        say(f"{each['id']}  {name}  {each['state']}", style="green" if each["state"] == State.SUCCEEDED else "red")
     try:
         paths = _fetch_results(client, job, out, force) if job["state"] == State.SUCCEEDED else []
     except WouldReplaceError as error:
@@ -107,10 +155,9 @@ def _train(
         remedy = f"{'start `paceline up`, and ' * embedded}run `{command} --out FOLDER`, or `{again}`"
         raise PacelineError(f"{error}\nThe job succeeded, and its results are stored. To get them, {remedy}.") from None
     if as_json:
-        print_json(job)
+        print_json(job if "" in jobs else {"id": last, "jobs": jobs})
     elif paths:
         print(*paths, sep="\n")
-    return int(job["state"] != State.SUCCEEDED)
 
 
 def _fetch_results(client: "paceline.Client", job: Json, out: Path | None, force: bool) -> list[str]:
@@ -137,17 +184,20 @@ def _fits(resources: Json, worker: Json) -> bool:
 
 
 @contextmanager
-def _service(settings: "Settings", spec: "WorkloadSpec", is_sweep: bool) -> Iterator[tuple["paceline.Client", bool]]:
+def _service(
+    settings: "Settings", specs: list["WorkloadSpec"], has_sweep: bool
+) -> Iterator[tuple["paceline.Client", bool]]:
     """A client, and whether the service behind it is this process's own."""
     with ExitStack() as stack:
         embedded = False
-        if spec.factories() and "allow_user_code" not in settings.model_fields_set:
+        if any(spec.factories() for spec in specs) and "allow_user_code" not in settings.model_fields_set:
             # This service would run the user's own code on the user's own machine, as a shell would.
             exported = [name for name in os.environ if not name.startswith("PACELINE_")]
             settings = settings.model_copy(update={"allow_user_code": True, "rank_env": exported})
-        if "default_limits" not in settings.model_fields_set and not is_sweep:  # no other job needs the machine
+        if "default_limits" not in settings.model_fields_set and not has_sweep:  # no other job needs the machine
             settings = settings.model_copy(update={"default_limits": False})
-        slots = spec.resources.devices if spec.kind == "script" and not is_sweep else None  # it gets all the cores
+        has_script = any(spec.kind == "script" for spec in specs) and not has_sweep  # it gets all the cores
+        slots = max(spec.resources.devices for spec in specs) if has_script else None
         while not (settings.url or Home(settings.home).service_url()):
             try:
                 stack.enter_context(embedded_service(settings, "127.0.0.1", 0, threading.Event(), cpu_slots=slots))

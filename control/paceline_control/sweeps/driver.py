@@ -35,9 +35,10 @@ _ACTIVE = LIVE - AT_REST
 def advance(database: Database, jobs: Jobs) -> bool:
     """Give each sweep a turn if one of its jobs has come to rest, and say whether anything was done."""
     active = select(func.count()).where(Job.sweep == Sweep.id, Job.state.in_(_ACTIVE)).scalar_subquery()
+    is_waiting = Sweep.waits & (Sweep.state == State.QUEUED)
     with database.read() as session:
         due = session.scalars(
-            select(Sweep.id).where(Sweep.state.in_(_ACTIVE), Sweep.awaited.is_distinct_from(active))
+            select(Sweep.id).where(Sweep.state.in_(_ACTIVE), Sweep.awaited.is_distinct_from(active), ~is_waiting)
         ).all()
     stepped = False
     for sweep_id in due:
@@ -89,7 +90,7 @@ class _Step:
 
     def take(self) -> bool:
         sweep = self._sweep
-        if sweep.state not in _ACTIVE:
+        if sweep.state not in _ACTIVE or (sweep.waits and sweep.state is State.QUEUED):
             return False
         # Counted first: a job that comes to rest during this step then makes the sweep due again.
         awaited = self._session.scalar(select(func.count()).where(Job.sweep == sweep.id, Job.state.in_(_ACTIVE)))

@@ -25,6 +25,7 @@ from paceline.errors import PacelineError
 from paceline.formats.checkpoint import read_manifest
 from paceline.formats.files.code_folder import git_state, loose_code
 from paceline.formats.files.local import LocalSpec, local_files, named_paths
+from paceline.formats.files.local_chain import LocalChain, local_spec
 from paceline.formats.lineage import LINEAGE, Lineage
 from paceline.formats.pretrained import CONFIG, BaseFiles, link
 from paceline.formats.tables.frames import is_frame
@@ -143,6 +144,7 @@ class Client(Administration, Inside, Models, Teams):
         """Queue a job or a sweep, from a spec or its file. Its paths and frames are uploaded, unless they have been.
 
         `overrides` changes fields by their dotted paths, as `--set` does: `{"optimizer.lr": 1e-4}`.
+        A file of several `jobs` gives `{id, jobs}`: the last one's id, and each of them by its name.
         """
         return self._post_spec(spec, overrides, idempotency_key or str(uuid.uuid4()))
 
@@ -157,13 +159,19 @@ class Client(Administration, Inside, Models, Teams):
     def _post_spec(self, spec: Spec, overrides: Mapping[str, Any] | None, key: str, path: str = "") -> Json:
         with tempfile.TemporaryDirectory() as scratch:
             given = _frames_as_files(spec, Path(scratch)) if isinstance(spec, Mapping) else Path(spec)
-            local = LocalSpec(given, _frames_as_files(overrides, Path(scratch)))
-            if local.paths:
+            local = local_spec(given, _frames_as_files(overrides, Path(scratch)))
+            if isinstance(local, LocalChain) or local.paths:
                 local.check()  # a wrong spec is refused before its data is sent
-            names, origin = self._send_files(local.paths, local.is_script, local.project)
-        options = json_body(local.document(names) | origin, {"Idempotency-Key": key})
-        path = path or ("/sweeps" if local.is_sweep else "/jobs")
+            if isinstance(local, LocalChain):
+                document, path = local.document(self._sent), path or "/chains"
+            else:
+                document, path = self._sent(local), path or ("/sweeps" if local.is_sweep else "/jobs")
+        options = json_body(document, {"Idempotency-Key": key})
         return dict(self._api.retry(partial(self._api.call, "POST", path, **options)))
+
+    def _sent(self, local: LocalSpec) -> Json:
+        names, origin = self._send_files(local.paths, local.is_script, local.project)
+        return local.document(names) | origin
 
     def _send_files(
         self, paths: dict[str, list[Path]], is_script: bool, project: str | None

@@ -304,7 +304,10 @@ def _direct(admitted: Admitted) -> list[Input]:
 
 
 def _take_spec(job: Job, admitted: Admitted) -> None:
-    job.given = job.given and as_given(job.given, pins_of(admitted.spec))
+    pins, trainer = pins_of(admitted.spec), (job.given or {}).get("trainer")
+    if not (isinstance(trainer, dict) and "pretrained" in (trainer.get("network") or ())):
+        pins.pop(BASE_FIELD, None)  # it came with a warm start, and to name it would bring other defaults
+    job.given = job.given and as_given(job.given, pins)
     job.decided = joined(job.decided or {}, to_jsonable_python(admitted.decided))
     job.waits = any(each.awaited for each in admitted.parents)
     set_spec(job, admitted.spec)

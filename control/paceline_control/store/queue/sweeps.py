@@ -1,26 +1,27 @@
 """What users do with sweeps. Before any call that names a sweep, `get` says whether the caller may see it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, exists, func, select, true, update
+from sqlalchemy import ColumnElement, delete, exists, func, select, true, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, LimitError, NotFoundError
-from paceline.spec import WorkloadSpec, validate
+from paceline.spec import SpecError, WorkloadSpec, validate
 from paceline.spec.labels import LABELS, LabelChanges, LabelsSpec
 from paceline.spec.sweep import parse_sweep
 from paceline.states import AT_REST, ENDED, LIVE, State, Stop, TrialState
 from paceline_control.store.accounts import notifications, usage
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
-from paceline_control.store.contents import inputs
+from paceline_control.store.contents import inputs, parents
 from paceline_control.store.database import Database, now
-from paceline_control.store.models import Job, Json, Metrics, Sweep, Trial, new_id
+from paceline_control.store.models import Input, Job, Json, Metrics, Sweep, Trial, new_id
 from paceline_control.store.pages import Page, Window, equal_to, read_page
-from paceline_control.store.queue import labels
+from paceline_control.store.prepared import Transactions, prepared
+from paceline_control.store.queue import labels, waiting
 from paceline_control.store.queue.jobs import Jobs, as_given, pins_of, remove_job, request_hash
 from paceline_control.store.queue.lifecycle import find_job
 from paceline_control.store.registry import holds
@@ -28,6 +29,7 @@ from paceline_control.store.registry import holds
 MAX_LIVE_SWEEPS = 100
 """Of one user."""
 MAX_CURVE_POINTS = 200
+_SOURCE = ("field", "kind", "source_job_id", "source_sweep_id", "checkpoint_id", "awaited")
 
 _THEIRS = Job.sweep == Sweep.id
 _ON_DEVICES = (State.RUNNING, State.STOPPING)
@@ -76,6 +78,8 @@ def move_sweep(session: Session, sweep: Sweep, state: State, stop: Stop | None =
     sweep.state, sweep.stop, sweep.reason, sweep.awaited = state, stop, None, None
     sweep.finished_at = now(session) if state in ENDED else None
     sweep.revision = (sweep.revision or 0) + 1
+    if state in ENDED and sweep.waits:
+        waiting.set_awaited(session, sweep, False)
     notifications.announce(session, sweep)
 
 
@@ -92,6 +96,37 @@ def _waiting_trials(session: Session, sweep: Sweep) -> set[int]:
     }
 
 
+class CheckedSweep(NamedTuple):
+    spec: Json
+    datasets: set[tuple[str, str]]
+    """The field and the id of each that its trials read."""
+    parents: Iterable[Json]
+    """The columns of their rows, with no files: each trial pins those for itself."""
+
+
+def _take_checked(session: Session, sweep: Sweep, checked: CheckedSweep) -> None:
+    sweep.spec = {key: value for key, value in checked.spec.items() if key not in LABELS} | {"name": sweep.name}
+    sweep.waits = any(each["awaited"] for each in checked.parents)
+    session.add_all(inputs.row(sweep.owner, *each, sweep_id=sweep.id) for each in sorted(checked.datasets))
+    session.add_all(Input(owner=sweep.owner, sweep_id=sweep.id, **each) for each in checked.parents)
+    if sweep.waits:
+        _is_held_back(session, sweep)
+
+
+def _is_held_back(session: Session, sweep: Sweep) -> bool:
+    try:
+        sweep.reason = waiting.reason(session, sweep)
+    except waiting.DependencyError as error:
+        fail_waiting(session, sweep, "dependency", str(error))
+        return True
+    return bool(sweep.reason)
+
+
+def fail_waiting(session: Session, sweep: Sweep, kind: str, message: str) -> None:
+    sweep.error = {"kind": kind, "message": message}
+    move_sweep(session, sweep, State.FAILED)
+
+
 class Sweeps:
     def __init__(self, database: Database, jobs: Jobs) -> None:
         self._database = database
@@ -99,22 +134,29 @@ class Sweeps:
 
     def dry_run(self, owner: str, document: object) -> Json:
         """The spec as it would be stored: as it was given, with ids for its datasets and the sweep's defaults."""
-        return self._checked(owner, document)[0]
+        return self.checked(owner, document).spec
 
-    def _checked(self, owner: str, document: object) -> tuple[Json, set[tuple[str, str]]]:
-        """With the datasets that its trials read."""
+    def checked(self, owner: str, document: object, coming: Collection[str] = ()) -> CheckedSweep:
+        """`coming` has the ids of what is to be submitted with it."""
         named: set[tuple[str, str]] = set()
+        sources: dict[object, Json] = {}
+        transactions = Transactions(self._database)
 
         def check(spec: WorkloadSpec) -> WorkloadSpec:
             # Each check has its own transaction, as it locks the datasets and the job that the spec names.
-            named.update(inputs.named_in(spec := self._jobs.dry_run(owner, spec)))
+            spec, rows, _ = self._jobs.rehearse(transactions, owner, spec, coming)
+            named.update(inputs.named_in(spec))
+            for row in (each for each in rows if not each.through_job_id):
+                sources[row.field, row.source_job_id, row.source_sweep_id] = {key: getattr(row, key) for key in _SOURCE}
             return spec
 
         job, sweep, example = parse_sweep(document, check)
-        swept = tuple(f"{path}." for path in sweep.parameters)
+        swept = tuple(f"{path.removesuffix('.job')}." for path in sweep.parameters)
         job = as_given(job, {path: each for path, each in pins_of(example).items() if not f"{path}.".startswith(swept)})
         job |= example.model_dump(mode="json", include=set(LABELS))
-        return job | {"name": example.name, "sweep": sweep.model_dump(mode="json")}, named
+        return CheckedSweep(
+            job | {"name": example.name, "sweep": sweep.model_dump(mode="json")}, named, sources.values()
+        )
 
     def submit(self, owner: str, document: object, idempotency_key: str | None = None) -> Sweep:
         try:
@@ -131,28 +173,36 @@ class Sweeps:
                 if earlier.request_sha256 != request:
                     raise ConflictError(f"this Idempotency-Key was used for another spec, in sweep {earlier.id}")
                 return earlier
-        spec, named = self._checked(owner, document)
-        labelled = validate(LabelsSpec, {field: spec.pop(field) for field in LABELS & spec.keys()})
+        checked = self.checked(owner, document)
         with self._database.write() as session:
-            labels.check(session, owner, labelled)
-            if (
-                session.scalars(select(func.count()).where(Sweep.owner == owner, Sweep.state.in_(LIVE))).one()
-                >= MAX_LIVE_SWEEPS
-            ):
-                raise LimitError(f"a user may have {MAX_LIVE_SWEEPS} sweeps that have not ended; cancel one")
-            sweep = Sweep(
-                id=new_id("sweep"),
-                owner=owner,
-                name=spec["name"],
-                spec=spec,
-                state=State.QUEUED,
-                **labels.columns(labelled),
-            )
-            sweep.idempotency_key, sweep.request_sha256, sweep.created_at = key, request, now(session)
-            session.add(sweep)
-            session.flush()
-            session.add_all(inputs.row(owner, *each, sweep_id=sweep.id) for each in sorted(named))
-            return sweep
+            return self.add(session, owner, checked, idempotency_key=key, request_sha256=request)
+
+    def add(self, session: Session, owner: str, checked: CheckedSweep, **columns: str | None) -> Sweep:
+        labelled = validate(LabelsSpec, {field: checked.spec[field] for field in LABELS & checked.spec.keys()})
+        labels.check(session, owner, labelled)
+        live = select(func.count()).where(Sweep.owner == owner, Sweep.state.in_(LIVE))
+        if session.scalars(live).one() >= MAX_LIVE_SWEEPS:
+            raise LimitError(f"a user may have {MAX_LIVE_SWEEPS} sweeps that have not ended; cancel one")
+        sweep = Sweep(owner=owner, **({"id": new_id("sweep")} | columns), **labels.columns(labelled))
+        sweep.name, sweep.spec, sweep.state, sweep.created_at = checked.spec["name"], {}, State.QUEUED, now(session)
+        session.add(sweep)
+        session.flush()
+        _take_checked(session, sweep, checked)
+        return sweep
+
+    def release(self, session: Session, sweep_id: str) -> None:
+        """As for a job. It has no trial until then, so that all of them get the same checkpoints."""
+        sweep = find_sweep(session, sweep_id, lock=True)
+        if sweep.state is not State.QUEUED or not sweep.waits or _is_held_back(session, sweep):
+            return
+        try:
+            checked = prepared(session, self.checked, sweep.owner, sweep.spec)
+        except SpecError as error:
+            fail_waiting(session, sweep, waiting.kind_of(error), str(error))
+            return
+        session.execute(delete(Input).where(Input.sweep_id == sweep.id))
+        move_sweep(session, sweep, State.QUEUED)
+        _take_checked(session, sweep, checked)
 
     def get(self, sweep_id: str, caller: str = ADMIN) -> Sweep:
         with self._database.read() as session:
@@ -188,14 +238,14 @@ class Sweeps:
             by_state = select(Trial.state, func.count()).where(Trial.sweep_id == sweep.id).group_by(Trial.state)
             counts = Counter(dict(session.execute(by_state).all()))
             best = None if sweep.best_trial is None else session.get(Trial, (sweep.id, sweep.best_trial))
-            state, reason, waiting = sweep.state, sweep.reason, set()
+            state, reason, idle = sweep.state, sweep.reason, set()
             if state is State.RUNNING:
                 if found := session.execute(select(_WAITS_FOR).where(Sweep.id == sweep.id, _WAITS)).first():
                     state, reason = State.QUEUED, found[0]
-                waiting = _waiting_trials(session, sweep)
-            moved = min(len(waiting), counts[TrialState.RUNNING])  # a trial may have begun between the two reads
+                idle = _waiting_trials(session, sweep)
+            moved = min(len(idle), counts[TrialState.RUNNING])  # a trial may have begun between the two reads
             counts.update({TrialState.RUNNING: -moved, TrialState.QUEUED: moved})
-            return Standing(state, reason, +counts, waiting, best.values[-1] if best else None)
+            return Standing(state, reason, +counts, idle, best.values[-1] if best else None)
 
     def curves(self, sweep_id: str) -> dict[str, list[list[int | float | None]]]:
         """For each job, some points of the sweep's metric: by epoch if each has its own, and else by step."""
@@ -236,6 +286,11 @@ class Sweeps:
     def resume(self, sweep_id: str) -> Sweep:
         with self._database.write() as session:
             sweep = find_sweep(session, sweep_id, lock=True)
+            if sweep.waits and sweep.state in AT_REST:
+                reason, sweep.error = waiting.again(session, sweep), None
+                move_sweep(session, sweep, State.QUEUED)
+                sweep.reason = reason
+                return sweep
             if sweep.state not in (State.PAUSED, State.CANCELLED) and not (
                 sweep.state is State.RUNNING and sweep.reason
             ):
@@ -259,6 +314,7 @@ class Sweeps:
                 theirs = select(Job.id).where(Job.sweep == sweep.id)
                 if live := session.scalar(theirs.where(Job.state.in_(LIVE))):
                     raise ConflictError(f"its job {live} has been resumed; cancel that first")
+                parents.check_unneeded(session, sweep, caller)
                 if not (job_ids := session.scalars(theirs.order_by(Job.number.desc()).limit(50)).all()):
                     session.delete(sweep)
                     return

@@ -60,14 +60,23 @@ def _matches(path: Path) -> dict[str, Path]:
 class LocalSpec:
     """A spec, or its file, with the local files that it names."""
 
-    def __init__(self, spec: Mapping[str, Any] | Path, overrides: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        spec: Mapping[str, Any] | Path,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        beside: Path = Path(),
+        typed: Iterable[str] = (),
+    ) -> None:
+        """For a document that was read from a file: `beside` is its folder, and `typed` have been overridden."""
+
         def base_of(role: str, item: str) -> Path:
             """A path in a file is relative to that file, and one in an override to the working folder."""
             place = f"{'.'.join(_place(role))}.{item}."
-            given = any(place.startswith(f"{path}.") for path in overrides or ())
-            return spec.parent if isinstance(spec, Path) and not given else Path()
+            given = any(place.startswith(f"{path}.") for path in (*(overrides or ()), *typed))
+            return Path() if given else spec.parent if isinstance(spec, Path) else beside
 
-        self._document = overridden(_read(spec) if isinstance(spec, Path) else spec, overrides or {})
+        self._document = overridden(read_spec(spec) if isinstance(spec, Path) else spec, overrides or {})
         if isinstance(data := self._document.get("data"), str | Path):
             self._document["data"] = data = {"train": data}
         named = {role: data.get(role) for role in ROLES} if isinstance(data, Mapping) else {}
@@ -179,7 +188,7 @@ def _model_files(document: Any, base_of: Callable[[str], Path]) -> list[Path]:
     return [folder.resolve() / name for name in names]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_spec(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_SPEC_BYTES + 1)

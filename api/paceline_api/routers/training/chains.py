@@ -1,0 +1,50 @@
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from paceline.spec import SpecError
+from paceline.spec.chain import is_chain
+from paceline_api.access import TheCaller
+from paceline_api.dependencies import Document, IdempotencyKey, TheServices
+from paceline_api.sweep_views import SweepView
+from paceline_api.views import JobView
+from paceline_control.store.models import Job
+
+router = APIRouter(tags=["jobs"])
+
+_EXAMPLE = {
+    "jobs": {
+        "train": {"trainer": "supervised", "data": "builtin:digits"},
+        "score": {"predict": {"job": "train", "data": "builtin:digits"}},
+    }
+}
+_CONTENT = {
+    "schema": {
+        "type": "object",
+        "required": ["jobs"],
+        "properties": {"jobs": {"type": "object", "additionalProperties": {"type": "object"}}},
+    },
+    "example": _EXAMPLE,
+}
+_BODY = {"requestBody": {"required": True, "content": {"application/json": _CONTENT, "application/yaml": _CONTENT}}}
+
+
+class ChainView(BaseModel):
+    id: str = Field(description="That of the last one in the file.")
+    jobs: dict[str, JobView | SweepView] = Field(description="By their names, each after those that it waits for.")
+
+
+@router.post("/chains", status_code=201, openapi_extra=_BODY)
+def submit_chain(
+    document: Document, services: TheServices, caller: TheCaller, idempotency_key: IdempotencyKey = None
+) -> ChainView:
+    """Queue several jobs or sweeps, all or none. In their specs, a name stands for that one's id."""
+    if not is_chain(document):
+        raise SpecError({"jobs": "is required"})
+    members = services.chains.submit(caller.name, document, idempotency_key or None)
+    services.scheduler.wake()
+    services.sweeper.wake()
+    views = {
+        name: JobView.of(each) if isinstance(each, Job) else SweepView.read(services.sweeps, each)
+        for name, each in members.items()
+    }
+    return ChainView(id=[members[name].id for name in document["jobs"] if name in members][-1], jobs=views)
