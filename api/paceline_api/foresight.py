@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 from paceline.formats import second_look
 from paceline.formats.architecture import Architecture, parse_config
+from paceline.formats.checkpoint import MANIFEST, Manifest
 from paceline.formats.files.isolation import ReaderDiedError
 from paceline.formats.files.streams import DataError, Opener
-from paceline.formats.inspection import Inspection
+from paceline.formats.inspection import ArrayHeader, Inspection
 from paceline.formats.pretrained import CONFIG, MAX_CONFIG_BYTES, PretrainedError, has_vocabulary
 from paceline.formats.roles import BUILTINS, choose_columns
 from paceline.formats.tables.headers import TableFormat
-from paceline.spec import JobSpec, SpecError, WorkloadSpec
+from paceline.formats.trained_on import TrainedOn, check_rows
+from paceline.spec import JobSpec, PredictSpec, SpecError, WorkloadSpec
 from paceline.spec.families.off_policy import OffPolicySpec
 from paceline.spec.fields import nearest
+from paceline.spec.parents import Parent
 from paceline.spec.training.pretrained import BASE_FIELD, TOKEN, PretrainedSpec
 from paceline_control.services import Services
 from paceline_control.storage import Storage
@@ -26,6 +29,7 @@ from paceline_control.store.contents import outputs, parents, pretrained
 from paceline_control.store.models import Dataset
 
 HUB_SECONDS = 5
+MAX_MANIFEST_BYTES = 1 << 24
 
 
 class FoundBase(NamedTuple):
@@ -102,6 +106,40 @@ def _files(services: Services, dataset: Dataset) -> tuple[list[str], Opener]:
     files = services.datasets.objects(dataset)
     storage = Storage(dataset.source, create=False) if dataset.source else services.storage
     return list(files), lambda name: storage.open(files[name]["key"])
+
+
+def check_prediction(services: Services, owner: str, spec: WorkloadSpec) -> None:
+    """Raises SpecError if the model cannot read the data. What a job has yet to make is left to the worker."""
+    if not (isinstance(spec, PredictSpec) and (reference := spec.named_datasets().get("data"))):
+        return
+    if not (model := _trained_on(services, spec.parents()["predict"])):
+        return
+    if reference in BUILTINS:
+        arrays = {name: ArrayHeader(shape=tuple(shape), dtype="") for name, shape in BUILTINS[reference].items()}
+        check_rows(reference, Inspection(form="arrays", arrays=arrays), [], spec.predict.keep, *model, lambda _: None)
+        return
+    dataset = services.datasets.get(owner, reference)
+
+    def read_columns(form: TableFormat) -> list[str] | None:
+        try:
+            return second_look.columns_of(*_files(services, dataset), services.settings.limits, form)
+        except (ReaderDiedError, DataError):  # the job says what is wrong with it
+            return None
+
+    names = [each["name"] for each in dataset.files]
+    check_rows(dataset.name, Inspection(**dataset.inspection), names, spec.predict.keep, *model, read_columns)
+
+
+def _trained_on(services: Services, model: Parent) -> tuple[JobSpec, TrainedOn] | None:
+    with services.database.read() as session:
+        file = parents.files_of(session, model).get(MANIFEST)
+    if not file or file["size"] > MAX_MANIFEST_BYTES:
+        return None
+    try:
+        manifest = Manifest.model_validate_json(outputs.open_stored(services.storage, file).read())
+        return JobSpec.model_validate(manifest.spec), TrainedOn.model_validate(manifest.data.get("inputs", {}))
+    except ValueError:  # a script's own file of that name
+        return None
 
 
 def _of_environment(spec: JobSpec) -> Iterator[Fault]:

@@ -16,6 +16,7 @@ from paceline_cli.commands.backup import backup
 from paceline_cli.commands.channel import channels
 from paceline_cli.commands.doctor import doctor
 from paceline_cli.commands.pool import pool
+from paceline_cli.commands.predictions import predictions
 from paceline_cli.commands.run import run
 from paceline_cli.commands.secret import secrets
 from paceline_cli.commands.usage import usage
@@ -47,7 +48,7 @@ COMMANDS: dict[str, list[Any]] = {
         client.datasets,
         registry.lineage,
     ],
-    "Take the model home": [client.download, client.artifacts, model.predict, model.sample, model.export],
+    "Take the model home": [client.download, client.artifacts, predictions, model.predict, model.sample, model.export],
     "Share the machines": [team.whoami, usage, team.workers, team.pools, team.drain, team.undrain],
     "Serve": [server.up, server.migrate, server.api, server.worker, doctor, backup],
 }

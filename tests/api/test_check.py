@@ -51,6 +51,23 @@ def test_a_target_needs_a_table_beside_the_images(http, check, table):
     assert check("supervised", train="pets") == ""
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_the_target_of_images_is_one_of_the_columns_beside_them(http, zipped):
+    files = {"a.png": b"", "b.png": b"", "metadata.csv": b"File_Name;breed;age\na.png;pug;1\nb.png;lab;2\n"}
+    if zipped:
+        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+            for name, data in files.items():
+                archive.writestr(f"pets/{name}", data)
+        files = {"pets.zip": content.getvalue()}
+    dataset = http.post("/v1/datasets", data={"name": "pets"}, files=[("file", each) for each in files.items()]).json()
+    assert dataset["image_table"] == {"columns": ["breed", "age"], "has_folders": False}
+    for target, words in {None: "Choose from: breed, age", "bread": 'did you mean "breed"', "breed": "pets"}.items():
+        spec = {"trainer": "supervised", "data": {"train": "pets", "target": target}, "name": "pets"}
+        answer = http.post("/v1/jobs", json=spec)
+        assert answer.status_code == (201 if target == "breed" else 422)
+        assert words in answer.json().get("detail", "pets")
+
+
 def test_an_environment_is_one_that_gymnasium_has(check):
     assert 'Did you mean "CartPole-v1"?' in check({"kind": "off_policy", "environment": "Cartpol-v1"})
     assert [check({"kind": "off_policy", "environment": each}) for each in ("CartPole-v1", "CartPole")] == ["", ""]

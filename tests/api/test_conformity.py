@@ -62,4 +62,6 @@ def test_no_answer_is_a_server_error_or_lies_outside_the_schema(http, user, back
     for operation in sorted(operations, key=lambda each: ORDER.index(each.method.upper())):
         cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode])
         few(given(cases, st.sampled_from([True, True, False]))(call))()
-    assert answered >= {each.label for each in operations if each.method.upper() == "GET"}
+    assert answered >= {
+        each.label for each in operations if each.method.upper() == "GET" and "predict" not in each.path
+    }

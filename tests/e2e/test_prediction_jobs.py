@@ -90,10 +90,10 @@ def test_paceline_run_predicts_for_arrays_and_a_wrong_spec_or_table_is_named(ser
     client.download(model, tmp_path / "model")
     assert_same(pl.read_parquet(tmp_path / "out/predictions"), load(tmp_path / "model").report("builtin:digits"))
 
-    error = client.wait(client.submit({"predict": {"job": model, "data": customers(5, 0)}})["id"], 60)["error"]
-    assert (error["kind"], "holds a table, but training was on images" in error["message"]) == ("data", True)
+    with pytest.raises(ApiError, match=r"predict\.data: .* holds a table, but training was on images"):
+        client.submit({"predict": {"job": model, "data": customers(5, 0)}})
     script = train(client, python("(out / 'a').write_text('a')"))["id"]
-    for wrong, words in {script: "is a script job", "job-000000000000": "no job"}.items():
+    for wrong, words in {script: ".* has no model of transformers", "job-000000000000": "no job"}.items():
         with pytest.raises(ApiError, match=f"predict.job: {words}"):
             client.submit({"predict": {"job": wrong, "data": "builtin:digits"}})
 

@@ -15,7 +15,8 @@ from paceline_api.dependencies import limited
 MAX_FORM_BYTES = 16_384
 
 _DOWNLOADS = re.compile(
-    r"/v1/(datasets/[\w-]+/archive|jobs/[\w-]+/checkpoints/[\w-]+/(archive|files/.+))", re.ASCII | re.DOTALL
+    r"/v1/(datasets/[\w-]+/archive|jobs/[\w-]+/(predictions\.csv|checkpoints/[\w-]+/(archive|files/.+)))",
+    re.ASCII | re.DOTALL,
 )
 _CONNECTION = ("type", "asgi", "http_version", "scheme", "server", "client")
 
@@ -35,7 +36,7 @@ async def download(request: Request) -> Response:
     body = await limited(request, MAX_FORM_BYTES, "the form").body()
     form = dict(parse_qsl(body.decode(errors="replace")))
     if not _DOWNLOADS.fullmatch(path := unquote(form.get("path", ""))):
-        raise HTTPException(400, "path: must be that of a dataset's or a checkpoint's archive, or of one file")
+        raise HTTPException(400, "path: must be that of an archive, of a checkpoint's file, or of predictions")
     replay = {key: request.scope[key] for key in _CONNECTION if key in request.scope} | {
         "method": "GET",
         "path": path,

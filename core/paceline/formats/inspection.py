@@ -27,7 +27,8 @@ from paceline.formats.files.streams import (
 from paceline.formats.files.zipped import has_ranges, is_lone_zip
 from paceline.formats.limits import Limits
 from paceline.formats.pretrained import CONFIG, PretrainedError, is_model
-from paceline.formats.shards import ShardLayout, is_image, is_tar_name, layout_of, shard_files
+from paceline.formats.shards import FILE_NAME, ShardLayout, is_image, is_metadata, is_tar_name, layout_of, shard_files
+from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.headers import TableFormat
 from paceline.formats.tables.opening import MAX_FOOTER_BYTES, MAX_TABLE_FILES, partition_of, read_columns, table_files
 from paceline.formats.tables.workbooks import is_workbook
@@ -53,12 +54,22 @@ class ArrayHeader(BaseModel):
     dtype: str
 
 
+class ImageTable(BaseModel):
+    """The metadata.csv beside image files."""
+
+    columns: list[str]
+    """Beside the one that names the image."""
+    has_folders: bool
+    """Whether the images lie in several folders, which may be their classes."""
+
+
 class Inspection(BaseModel):
     form: Form | None = None
     arrays: dict[str, ArrayHeader] | None = None
     columns: list[str] | None = None
     shards: ShardLayout | None = None
     """Of images in WebDataset's tars or in Parquet."""
+    image_table: ImageTable | None = None
     architecture: Architecture | None = None
     """Of a model."""
     stream_format: StreamFormat | None = None
@@ -183,6 +194,26 @@ def table_columns(
     return list(dict.fromkeys([*columns, *partition_of(name)])) if columns else None
 
 
+def _image_table(names: Collection[str], open_file: Opener, limits: Limits) -> ImageTable | None:
+    """A tar would have to be read to its end."""
+    if is_lone_zip(names):
+        with naming(name := next(iter(names))), open_file(name) as file:
+            inside = members(archive := zipfile.ZipFile(bounded(file)), limits)
+            return _table_among(inside, lambda member: archive.open(inside[member]), limits)
+    return _table_among(names, open_file, limits)
+
+
+def _table_among(names: Collection[str], open_file: Opener, limits: Limits) -> ImageTable | None:
+    if len(tables := list(filter(is_metadata, names))) != 1:
+        return None
+    with open_file(tables[0]) as file:
+        columns = read_columns(tables[0], file, limits, QUICK_CELLS, TableFormat(known=[FILE_NAME]))
+    if not (naming_column := column_finder(columns)(FILE_NAME)):
+        return None
+    folders = {name.rpartition("/")[0] for name in names if is_image(name)}
+    return ImageTable(columns=[each for each in columns if each != naming_column], has_folders=len(folders) > 1)
+
+
 def _streamed_as(found: Inspection, names: Collection[str], open_file: Opener, limits: Limits) -> StreamFormat | None:
     if is_lone_zip(names):
         if found.form == "images" and not found.shards:  # its index may be too long to read here
@@ -196,7 +227,8 @@ def _streamed_as(found: Inspection, names: Collection[str], open_file: Opener, l
 
 def inspect_files(names: Collection[str], open_file: Opener, limits: Limits) -> Inspection:
     """Data is read only in a child process. Raises ExpansionError for a file that no job should be given."""
-    if (form := _form_by_names(names)) and not (form == "images" and shard_files(names)):  # the names tell all
+    has_headers = (form := _form_by_names(names)) == "images" and (shard_files(names) or any(map(is_metadata, names)))
+    if form and not has_headers:  # the names tell all
         return Inspection(**_inspect(names, open_file, limits.model_dump()))
     try:
         return Inspection(**isolated(_inspect, names, open_file, ALLOWANCE, limits=limits.model_dump()))
@@ -217,6 +249,8 @@ def _inspect(names: Collection[str], open_file: Opener, limits: dict[str, Any]) 
                 found.columns = table_columns(names, open_file, checked)
             elif found.form == "images":
                 found.shards = shards_of(names, open_file, checked)
+                with suppress(DataError):  # a job that needs the table will say what is wrong with it
+                    found.image_table = None if found.shards else _image_table(names, open_file, checked)
             elif found.form == "model" and CONFIG in names:
                 with suppress(PretrainedError):  # which its job will report
                     found.architecture = Architecture.of(parse_config(open_file(CONFIG)))

@@ -68,6 +68,10 @@ def check_names(data: DataSpec, role: str, found: Inspection, labels: Labels) ->
     elif found.shards and found.shards.images:
         choose_image(found.shards, data)
         choose_fields(found.shards, data := data.replace(features=None), role, labels)
+    elif (table := found.image_table) and role == "train" and labels == "needed":
+        is_left_open = len(table.columns) > 1 and not (table.has_folders or data.split)
+        if data.targets or is_left_open:
+            choose_columns(table.columns, DataSpec(train="images", target=data.target), role, labels)
     for view in data.by_view():
         if found.arrays:
             choose_arrays({name: array.shape for name, array in found.arrays.items()}, view, role, labels)

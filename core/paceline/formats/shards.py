@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 METADATA = ("metadata.csv", "metadata.tsv", "metadata.parquet")
 """The names of the table that gives images their targets."""
+FILE_NAME = "file_name"
+"""Its column that names each image."""
 CLASS = "cls"
 """WebDataset's name for the number of a sample's class."""
 FIRST_MEMBERS = 64

@@ -27,6 +27,7 @@ def site(tmp_path_factory):
     """`paceline up`, with two devices. It starts only where there is a browser."""
     program("chromium")
     settings = {"PYTHONPATH": HOOKS, "PACELINE_MAX_STREAMS": 4, "PACELINE_ALLOW_USER_CODE": True, "PATH": images.PATH}
+    settings["HF_HUB_OFFLINE"] = 1  # the editor checks the examples that name a model of the Hub
     with Embedded(tmp_path_factory.mktemp("site"), "--devices", 2, "--accelerator", "cpu", **settings) as service:
         yield service
 

@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import json
 import os
 import re
 import signal
@@ -68,7 +69,10 @@ def test_a_link_leaves_no_token_in_the_address_and_signing_out_forgets_it(site, 
     expect_heading(page, "Sign in to Paceline")
 
 
-def test_every_example_is_valid_and_a_mistake_is_named_as_it_is_typed(tab, page, client):
+def test_every_example_is_valid_and_a_mistake_is_named_as_it_is_typed(tab, page, client, tmp_path):
+    for name, row in {"my-chats": {"prompt": "a", "completion": "b"}, "my-texts": {"text": "a", "label": "b"}}.items():
+        (path := tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
+        client.upload(path, name)
     page.get_by_role("link", name="Start a job").click()
     editor, picker = page.get_by_label("Spec, as YAML"), page.get_by_label("Start from")
     expect(page.get_by_text("The spec is valid.")).to_be_visible()
@@ -240,7 +244,7 @@ def test_the_slider_shows_the_samples_of_each_epoch(tab, page, client):
     job = train(client, {"trainer": trainer, "data": {"train": "builtin:digits"}, "epochs": 2})
     tab.visit(f"jobs/{job['id']}/pictures")
     expect(page.get_by_alt_text("samples, at epoch 2")).to_be_visible()
-    with page.expect_response(re.compile(r"samples-epoch-0*1\.png")):
+    with page.expect_response(re.compile(r"samples-epoch-0*1\.svg")):
         page.get_by_label("Epoch of samples").press("ArrowLeft")
     assert page.get_by_alt_text("samples, at epoch 1").evaluate("(img) => img.decode().then(() => img.naturalWidth)")
 

@@ -10,16 +10,14 @@ from tests.api.dashboard.pages import (
     TOO_LARGE,
     chart,
     confirm,
-    expect_curve,
     expect_heading,
     open_view,
     press,
-    start_job,
 )
 from tests.e2e.commands import python
 from tests.e2e.specs import STEPS_AN_EPOCH, WINE, digits
 from tests.harness.processes import until
-from tests.harness.results import succeed, train
+from tests.harness.results import train
 from tests.harness.services import paceline
 
 
@@ -197,14 +195,3 @@ def test_a_table_of_many_columns_is_read_and_asks_for_its_target(tab, page, clie
     page.get_by_role("radio").check()
     confirm(page, "Continue")
     expect(editor(page)).to_have_value(re.compile('target: "sensor reading number 217"'))
-
-
-def test_a_model_predicts_for_an_uploaded_table(tab, page, client, tmp_path):
-    (table := tmp_path / "signs.csv").write_text("x,label\n" + "".join(f"{x},{'ab'[x > 0]}\n" for x in range(-50, 50)))
-    tab.visit(f"jobs/{train(client, {'trainer': 'supervised', 'data': table, 'epochs': 2})['id']}")
-    expect_curve(page, "loss", "up to epoch 2")
-    press(page, "Predict")
-    page.get_by_label("Dataset").select_option(label="signs, version 1")
-    confirm(page, "Continue")
-    assert succeed(client, start_job(page))["kind"] == "predict"
-    expect(page.get_by_role("table", name="Files")).to_contain_text("predictions/part-000000000000.parquet")

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -24,6 +25,14 @@ def picture(figure):
     image = Image.open(io.BytesIO(render("any.png", 1, figure)))
     assert len(image.convert("L").getcolors()) > 10
     return image
+
+
+def test_a_confusion_matrix_of_many_classes_in_any_script_has_each_name_and_count_as_text():
+    names = ["東京", "서울", "กรุงเทพ", "<b>&amp;", "bell\a", *(f"class {at}" for at in range(35))]
+    figure = Confusion(classes=names, counts=np.diag(range(1000, 1040)).tolist())
+    texts = [each.text for each in ElementTree.fromstring(render("any.svg", 1, figure)).iterfind(".//{*}text")]
+    assert [texts.count(each.replace("\a", "\ufffd")) for each in names] == [2] * 40
+    assert set(texts) >= set(map(str, range(1000, 1040)))
 
 
 @settings(max_examples=25)
@@ -125,4 +134,4 @@ def test_awkward_labels_and_numbers_are_drawn(figure):
 
 
 def test_a_figures_name_never_becomes_a_path():
-    assert list(files_of("../a b/\r\n")) == ["___a_b___.png", "___a_b___.json"]
+    assert list(files_of("../a b/\r\n")) == ["___a_b___.png", "___a_b___.svg", "___a_b___.json"]

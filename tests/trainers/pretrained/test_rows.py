@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 
 from paceline.formats.files.local import LocalSpec, local_files
 from paceline.formats.files.streams import DataError
+from paceline.formats.prompts import known_columns
 from paceline.spec import DataSpec, SpecError, parse_job
 from paceline_trainers.data.cache import Location
-from paceline_trainers.data.text.conversations import conversations, known_columns
+from paceline_trainers.data.text.conversations import conversations
 from paceline_trainers.data.text.records import read_records
 from tests.trainers.jobs import written, zipped
 

@@ -17,8 +17,9 @@ from paceline.formats.roles import (
     is_table_after_all,
 )
 from paceline.formats.rules import Since
-from paceline.formats.shards import ShardLayout
+from paceline.formats.shards import FILE_NAME, ShardLayout
 from paceline.formats.tables.columns import column_finder
+from paceline.formats.trained_on import is_pixels, wrong_form
 from paceline.spec import DataSpec
 from paceline.spec.families.kind import Labels
 from paceline.spec.fields import unknown
@@ -26,7 +27,6 @@ from paceline_trainers.data.arrays import read_array, read_shapes
 from paceline_trainers.data.cache import Alive, Decoded, Location
 from paceline_trainers.data.images.decoding import Images, Resize, Window, read_images
 from paceline_trainers.data.images.labels import (
-    FILE_NAME,
     by_image,
     field_classes,
     holds_classes,
@@ -262,14 +262,9 @@ def read_inputs(
 
 
 def _check_form(location: Location, form: str, like: Fitted | None) -> None:
-    if like is None:
-        return
-    is_image = isinstance(like, ArrayInputs) and like.layout in ("hw", "hwc") and like.dtype == "uint8"
-    if form != like.form and not (form == "images" and is_image):
-        trained_on = "a table" if like.form == "table" else "images" if is_image else "arrays"
-        raise DataError(
-            f"{location.name} holds {'a table' if form == 'table' else form}, but training was on {trained_on}"
-        )
+    takes_images = isinstance(like, ArrayInputs) and is_pixels(like.layout, like.dtype)
+    if like and (fault := wrong_form(location.name, form, like.form, takes_images)):
+        raise DataError(fault)
 
 
 def _images_like(

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from paceline.formats.files.ranged import RangedFiles
 from paceline.formats.files.streams import DataError
 from paceline.formats.pretrained import TEMPLATE, TOOL_TEMPLATE
+from paceline.formats.prompts import field_names, known_columns
 from paceline.formats.rules import Since
 from paceline.spec import JobSpec
 from paceline.spec.data import SplitSpec
@@ -37,7 +38,7 @@ from paceline_trainers.data.streaming.rows import Decoding, Sampled, with_sample
 from paceline_trainers.data.streaming.source import StreamSource
 from paceline_trainers.data.streaming.stream import Stream
 from paceline_trainers.data.streaming.withholding import Sides, among
-from paceline_trainers.data.text.conversations import OTHER_NAMES, conversations, field_names, known_columns
+from paceline_trainers.data.text.conversations import OTHER_NAMES, conversations
 from paceline_trainers.data.text.packing import PackedSource, PackedStream, Packing, row_length
 from paceline_trainers.data.text.records import read_records
 from paceline_trainers.data.text.tokens import Padding, TokenRow, Tokens, TokenSource, by_length, token_columns

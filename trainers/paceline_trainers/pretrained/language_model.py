@@ -21,6 +21,7 @@ from paceline.formats.checkpoint import CheckpointError
 from paceline.formats.figures import COMPLETIONS, Completion, Completions, Figure
 from paceline.formats.files.local import local_files
 from paceline.formats.files.streams import DataError
+from paceline.formats.prompts import known_columns
 from paceline.formats.rules import Since
 from paceline.formats.tables.json_rows import Placed
 from paceline.spec import JobSpec
@@ -28,7 +29,7 @@ from paceline.spec.families.language_model import LanguageModelSpec
 from paceline_trainers.data.cache import Location, NumpyArray
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.inference import Fetched, columns_of, kept_columns
-from paceline_trainers.data.text.conversations import conversations, known_columns
+from paceline_trainers.data.text.conversations import conversations
 from paceline_trainers.data.text.messages import without_padding
 from paceline_trainers.data.text.packing import Documents, PackedSource, draw_packed
 from paceline_trainers.data.text.records import read_records

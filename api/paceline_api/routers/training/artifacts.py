@@ -49,6 +49,6 @@ def download_artifact(
 ) -> Response:
     """One plot, drawn now, or its data."""
     figure = services.jobs.figure(job_id, name.rpartition(".")[0])
-    if not figure or name not in (files := files_of(figure.name)):
+    if not figure or name not in (files := files_of(figure.name, every=True)):
         raise NotFoundError(unknown("artifact", name, [each.name for each in list_artifacts(job_id, services).items]))
     return Response(render(name, figure.step, FIGURE.validate_python(figure.data)), media_type=files[name])

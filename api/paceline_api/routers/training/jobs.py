@@ -4,12 +4,13 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
-from paceline.spec import JobChanges, parse_new_job, validate
+from paceline.spec import JobChanges, PredictSpec, parse_new_job, validate
 from paceline.spec.labels import LabelChanges
 from paceline.states import AT_REST, State
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, DryRun, IdempotencyKey, Paged, Search, Tagged, TheServices, Wait
 from paceline_api.following import TheFollowers
+from paceline_api.foresight import check_prediction
 from paceline_api.openapi import CHANGE_EXAMPLES, JOB_BODY, LABELS_BODY, document_body
 from paceline_api.views import JobView, Listing
 
@@ -33,8 +34,10 @@ def submit_job(
 ) -> Any:
     """Queue a job. The spec is JSON or YAML."""
     spec = parse_new_job(document)
+    if dry_run or isinstance(spec, PredictSpec):
+        check_prediction(services, caller.name, stored := services.jobs.dry_run(caller.name, spec))
     if dry_run:
-        return JSONResponse(services.jobs.dry_run(caller.name, spec).model_dump(mode="json"))
+        return JSONResponse(stored.model_dump(mode="json"))
     job = services.jobs.submit(caller.name, spec, idempotency_key or None, document)
     services.scheduler.wake()
     response.headers["Location"] = f"/v1/jobs/{job.id}"

@@ -7,7 +7,7 @@ from paceline.spec import JobSpec, chain, parse_job, parse_new_job
 from paceline.spec.sweep import parse_sweep
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, TheServices
-from paceline_api.foresight import base_of, failures
+from paceline_api.foresight import base_of, check_prediction, failures
 from paceline_api.memory_outlook import MemoryOutlook, outlook
 from paceline_api.openapi import JOB_BODY
 from paceline_control.services import Services
@@ -52,6 +52,7 @@ def _checked_chain(services: Services, owner: str, document: dict[str, Any]) -> 
 
 def _checked(services: Services, owner: str, spec: dict[str, Any]) -> CheckedSpec:
     example = parse_sweep(spec)[2] if "sweep" in spec else parse_job(spec)
+    check_prediction(services, caller.name, example)
     model = (base := base_of(services, owner, example)).architecture
     warnings = warnings_for(services.database, services.jobs, owner, example, model)
     warnings += failures(services, owner, example, base)

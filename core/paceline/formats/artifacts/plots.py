@@ -1,15 +1,19 @@
-"""Draws a figure's data as a PNG."""
+"""Draws a figure's data as a PNG, or as an SVG, whose text its viewer sets with the fonts that it has."""
 
 import base64
 import io
 import math
+import re
 import threading
+import unicodedata
 import warnings
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from numpy.typing import NDArray
 from PIL import Image
@@ -33,15 +37,16 @@ from paceline.formats.figures import (
 MAX_PANELS = 12
 MAX_LABEL = 24
 REPORTED_ROWS = 40
-LABELLED_CELLS = 20
-"""A confusion matrix of up to this many classes has its counts written in."""
 
 # Labels are users' text, in which a dollar sign starts no formula.
 _STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE |= {"svg.fonttype": "none", "svg.hashsalt": "paceline"}
+_NO_LETTERS = "This picture's font lacks some of these letters. The .svg of the same name shows them."
+_NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 _drawing = threading.Lock()  # matplotlib's settings and its cache of fonts are global
 
 
-def draw(figure: Figure, title: str) -> bytes:
+def draw(figure: Figure, title: str, form: str = "png") -> bytes:
     # A letter that the font lacks is drawn as a box, with a warning.
     with _drawing, matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
         canvas = Canvas(dpi=120, layout="constrained")
@@ -69,13 +74,27 @@ def draw(figure: Figure, title: str) -> bytes:
             case Routes():
                 _routes(canvas, figure)
         canvas.suptitle(title)
-        canvas.savefig(png := io.BytesIO(), format="png")
-    return png.getvalue()
+        if form == "png" and _lacks_letters(canvas):
+            canvas.supxlabel(_NO_LETTERS, fontsize=7, color="0.4")
+        canvas.savefig(drawn := io.BytesIO(), format=form, metadata={"Date": None} if form == "svg" else None)
+    return drawn.getvalue()
+
+
+def _lacks_letters(canvas: Canvas) -> bool:
+    font = get_font(findfont(FontProperties()))
+    cells = (cell.get_text() for axes in canvas.axes for table in axes.tables for cell in table.get_celld().values())
+    letters = set("".join(each.get_text() for each in (*canvas.findobj(Text), *cells))) - {"\n"}
+    return not all(font.get_char_index(ord(each)) for each in letters)
 
 
 def _short(label: str, most: int = MAX_LABEL) -> str:
-    label = " ".join(label.split())
+    label = _NOT_IN_XML.sub("\ufffd", " ".join(label.split()))
     return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}"
+
+
+def _width(label: str) -> int:
+    """In Latin letters."""
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in label)
 
 
 def _floats(numbers: Numbers) -> NDArray[np.float64]:
@@ -146,16 +165,19 @@ def _survey(canvas: Canvas, survey: RateSurvey) -> None:
 
 def _confusion(canvas: Canvas, confusion: Confusion) -> None:
     counts, labels = np.array(confusion.counts), [_short(label) for label in confusion.classes]
-    side = 3.5 + min(0.3 * len(labels), 7)
+    cell, margin = max(0.26, 0.07 * len(str(counts.max())) + 0.08), 0.08 * max(map(_width, labels))  # in inches
+    side = max(3, cell * len(labels)) + margin + 0.7
     (axes,) = _panels(canvas, 1, 1, side + 1, side)
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
     canvas.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the actual class", shrink=0.7)
-    axes.set_xticks(range(len(labels)), labels, rotation=90 if max(map(len, labels)) > 3 else 0)
+    axes.set_xticks(range(len(labels)), labels, rotation=90 if max(map(_width, labels)) > 3 else 0)
     axes.set_yticks(range(len(labels)), labels)
     axes.set(xlabel="predicted", ylabel="actual")
-    for row, column in np.argwhere(counts) if len(labels) <= LABELLED_CELLS else []:
+    for row, column in np.argwhere(counts):
         color = "white" if shares[row, column] > 0.6 else "black"
-        axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=color, fontsize=8)
+        axes.text(
+            column, row, str(counts[row, column]), ha="center", va="center", color=color, fontsize=8, in_layout=False
+        )
 
 
 def _mistakes(canvas: Canvas, mistakes: Mistakes) -> None:

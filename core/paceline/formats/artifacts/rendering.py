@@ -8,8 +8,8 @@ def render(file: str, step: int, figure: Figure) -> bytes:
     stem, _, suffix = file.rpartition(".")
     if suffix == "txt" and isinstance(figure, Completions):
         return figure.as_text().encode()
-    if suffix != "png":
+    if suffix not in ("png", "svg"):
         return figure.model_dump_json().encode()
     from paceline.formats.artifacts.plots import draw  # matplotlib takes half a second to import
 
-    return draw(figure, f"{stem}, at step {step:,}" if step else stem)
+    return draw(figure, f"{stem}, at step {step:,}" if step else stem, suffix)

@@ -10,7 +10,7 @@ import resource
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Generator
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -42,9 +42,17 @@ _ERRORS = {kind.__name__: kind for kind in (ExpansionError, ReaderDiedError)}
 
 
 def isolated(
-    reader: Callable[..., Any], names: Collection[str], open_file: Opener, allowance: Allowance, **options: Any
+    reader: Callable[..., Any],
+    names: Collection[str],
+    open_file: Opener,
+    allowance: Allowance,
+    take: Callable[[Any], object] = lambda _: None,
+    **options: Any,
 ) -> Any:
-    """What `reader(names, open_file, **options)` returns in a child process. It is a function of a module."""
+    """What `reader(names, open_file, **options)` returns in a child process. It is a function of a module.
+
+    If it is a generator, `take` is given each thing that it yields.
+    """
     command = [sys.executable, "-P", "-B", "-m", __name__]
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | _ONE_THREAD
     pipe, task = subprocess.PIPE, [f"{reader.__module__}:{reader.__name__}", list(names), options, allowance]
@@ -73,6 +81,8 @@ def isolated(
                     opened(name).seek(start)
                     block = opened(name).read(min(stop - start, BLOCK_BYTES))
                     _send(child.stdin, len(block), block)
+                case ["yielded", value]:
+                    take(value)
                 case ["returned", value]:
                     return value
                 case ["raised", kind, text]:
@@ -114,7 +124,11 @@ def _serve(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
     reader, names, options, allowance = _receive(incoming)
     _confine(Allowance(*allowance))
     try:
-        _send(outgoing, ["returned", pkgutil.resolve_name(reader)(names, open_file, **options)])
+        if isinstance(found := pkgutil.resolve_name(reader)(names, open_file, **options), Generator):
+            for each in found:
+                _send(outgoing, ["yielded", each])
+            found = None
+        _send(outgoing, ["returned", found])
     except DataError as error:
         _send(outgoing, ["raised", type(error).__name__, str(error)])
     except Exception as error:

@@ -12,13 +12,12 @@ import numpy as np
 from paceline.formats.files.archives import split_named, wrapper_of
 from paceline.formats.files.streams import DataError
 from paceline.formats.rules import RULES, Since
-from paceline.formats.shards import CLASS, ShardLayout, is_metadata
+from paceline.formats.shards import CLASS, FILE_NAME, ShardLayout, is_metadata
 from paceline.formats.tables.columns import column_finder
 from paceline_trainers.data.cache import Decoded, NumpyArray
 from paceline_trainers.data.description import some
 from paceline_trainers.data.tables.table import Table
 
-FILE_NAME = "file_name"
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from paceline.formats.files.streams import DataError
+from paceline.formats.prompts import FIELDS, SHAREGPT, field_names
 from paceline.formats.rules import RULES, Since
 from paceline.formats.tables.columns import column_finder
 from paceline.spec import DataSpec
@@ -26,10 +27,8 @@ from paceline_trainers.data.text.messages import (
     read_tools,
 )
 
-FIELDS = ("messages", "prompt", "completion", "text")
 OTHER_NAMES = "For other names, give the text's or the prompt's in data.text, and the completion's in data.target"
 
-_SHAREGPT = ("conversations", "conversation", "interactions")
 _SYSTEM = ("system", "system_prompt", "system_message")
 _ASKED = ("instruction", "context", "input")
 """The parts of an Alpaca row's question."""
@@ -80,19 +79,6 @@ class Conversation:
 
 def _says_something(message: Message) -> bool:
     return bool(message["content"].strip() or message.get("tool_calls"))
-
-
-def field_names(data: DataSpec) -> dict[str, str]:
-    """The column that holds each field."""
-    if data.text and data.targets:
-        return {"prompt": data.text[0], "completion": data.targets[0]}
-    return {"text": data.text[0]} if data.text else {name: name for name in FIELDS}
-
-
-def known_columns(data: DataSpec, rules: int = RULES, to_train: bool = True) -> list[str]:
-    """The names that mark a table's header."""
-    usual = [*FIELDS, *((*_SHAREGPT, "instruction", "input") if rules >= Since.CHAT_FORMATS else ())]
-    return [*field_names(data).values(), *([] if data.text and to_train else usual)]
 
 
 def conversations(
@@ -161,13 +147,13 @@ class _Row:
             if _is_chat(given := self._take(text)) and self._data.text:
                 return self._chat(given, str(text))
             return self._plain(given)
-        if usual and (column := next(filter(lambda name: _has_content(self._get(name)), _SHAREGPT), None)):
+        if usual and (column := next(filter(lambda name: _has_content(self._get(name)), SHAREGPT), None)):
             return self._chat(self._take(column), column)
         if usual and any(map(self._find, ("instruction", "input"))) and not self._get(completion):
             return self._alpaca()
         if self._get(prompt) is not None:
             return self._pair(self._take(prompt), "")
-        keys = [*self._names.values(), *_SHAREGPT * usual]
+        keys = [*self._names.values(), *SHAREGPT * usual]
         if self._to_train and any(map(self._find, keys)) and not any(map(self._get, keys)):
             return Conversation(self._place)
         raise ValueError(self._lack())

@@ -1,4 +1,7 @@
-// Specs to start from. Each runs on a fresh service, with no upload.
+// Specs to start from. Each runs on a fresh service with no upload, but for the two that need your own texts.
+
+export const CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
+export const ENCODER = "sentence-transformers/all-MiniLM-L6-v2";
 
 export const EXAMPLES = {
   "Classify digits": `name: digits
@@ -31,6 +34,35 @@ sweep:
     batch_size: [16, 32, 64]
   trials: 9
   halving: {min_epochs: 1, factor: 3}  # only the best trials go on
+`,
+  "Fine-tune a language model on your chats": `name: chat
+trainer:
+  kind: language_model
+  network:
+    pretrained: ${CHAT_MODEL}
+    lora: {rank: 8}  # without this, every weight is trained
+data:
+  train: my-chats    # a dataset of yours, whose rows have messages,
+                     # or a prompt and a completion
+`,
+  "Fine-tune a classifier on your texts": `name: texts
+trainer:
+  kind: supervised
+  network:
+    pretrained: ${ENCODER}
+data:
+  train: my-texts  # a table of yours
+  text: text       # its column of texts
+  target: label    # and of their classes
+`,
+  "Fine-tune a model of images": `name: digits-dino
+trainer:
+  kind: supervised
+  network:
+    pretrained: facebook/dinov2-small
+    frozen: true         # only a new head is trained
+data:
+  train: builtin:digits  # or a zip of yours, with a folder a class
 `,
   "Draw digits with a VAE": `name: digits-vae
 trainer:

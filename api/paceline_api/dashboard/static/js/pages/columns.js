@@ -4,6 +4,7 @@ import { ask } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import { plural } from "../format.js";
 import * as ui from "../widgets.js";
+import { languageData } from "./starting-points.js";
 
 /** `item(name)` draws one column. */
 function searchable(columns, item) {
@@ -26,17 +27,65 @@ export function showColumns({ name, columns, contents }) {
   return ask({ title: `The ${plural(columns.length, "column")} of ${name}`, body, confirm: "Close", dismiss: null });
 }
 
+/** Ticks go into the set `ticked`, which also holds those that a search hides. */
+export function columnChecks(columns, ticked) {
+  const onchange = ({ target }) => void (target.checked ? ticked.add(target.value) : ticked.delete(target.value));
+  const box = (name) => h("input", { type: "checkbox", value: name, checked: ticked.has(name), onchange });
+  return searchable(columns, (name) => h("label", box(name), h("span.text", name)));
+}
+
+const LEARNING = {
+  "": ["Predict a column from the others"],
+  read: ["Classify a text, with a pretrained model", "Column of the texts"],
+  write: ["Answer a prompt, with a language model", "Column of the prompts"],
+};
+const PROMPTS = /^(prompt|question|instruction|query)s?$/i;
+const ANSWERS = /^(completion|answer|response|output|reply|solution)s?$/i;
+const BY_FOLDER = "Its folder's name";
+
+/** The columns among which to ask for a target: a table's, or those that stand beside images. */
+export const targetsOf = (dataset) =>
+  languageData(dataset) ? [] : (dataset.columns ?? dataset.image_table?.columns ?? dataset.shards?.columns ?? []);
+
 /** Goes on to the editor. */
-export function askForTarget({ id, columns }) {
-  const choice = (name) =>
-    h("label", h("input", { type: "radio", name: "target", value: name, required: true }), h("span.text", name));
+export function askForTarget(dataset) {
+  const columns = targetsOf(dataset);
+  const [prompt, answer] = [PROMPTS, ANSWERS].map((names) => columns.find((each) => names.test(each)));
+  const isPaired = dataset.columns && prompt && answer;
+  const radio = (value) =>
+    h("input", {
+      type: "radio",
+      name: "target",
+      value,
+      required: true,
+      checked: Boolean(isPaired) && value === answer,
+    });
+  const choice = (name, value = name) => h("label", radio(value), h("span.text", name));
+  const source = h("div");
+  const option = ([value, [words]]) => h("option", { value, selected: Boolean(isPaired) && value === "write" }, words);
+  const learn = h("select", { name: "learn", onchange }, Object.entries(LEARNING).map(option));
+
+  function onchange() {
+    const [, label] = LEARNING[learn.value];
+    const texts = h("select", { name: "text", required: true }, ui.options("Choose…", columns, prompt));
+    patch(source, label && ui.field(label, texts));
+  }
+
+  onchange();
+  const byFolder = dataset.image_table?.has_folders || dataset.shards?.is_parquet === false;
   return ask({
     title: "Which column is the target?",
     confirm: "Continue",
-    body: [h("p.muted", "The model learns to predict it from the others."), searchable(columns, choice)],
+    body: [
+      dataset.columns
+        ? [ui.field("The model learns to", learn), source, h("b", "Target")]
+        : h("p.muted", "The model learns to predict it from the image."),
+      searchable(columns, choice),
+      byFolder && h("ul.columns", h("li", choice(BY_FOLDER, ""))),
+    ],
     act(form) {
-      if (form.has("target"))
-        location.hash = `#/new?${new URLSearchParams({ dataset: id, target: form.get("target") })}`;
+      const given = [...form].filter(([, value]) => value);
+      if (form.has("target")) location.hash = `#/new?${new URLSearchParams([["dataset", dataset.id], ...given])}`;
     },
   });
 }

@@ -6,10 +6,11 @@ import { pager } from "../pager.js";
 import { labels, mayChange, projectField } from "../sharing.js";
 import { latestOnly, poll } from "../timing.js";
 import * as ui from "../widgets.js";
-import { askForTarget, columnsButton } from "./columns.js";
+import { askForTarget, columnsButton, targetsOf } from "./columns.js";
+import { isProse } from "./starting-points.js";
 
 const FORMATS =
-  "A table (CSV, Parquet or xlsx), arrays (.npz, .npy or IDX), a zip of images with a folder a class, or VRPLIB files.";
+  "A table (CSV, Parquet or xlsx), chats or prompts (JSON Lines), arrays (.npz, .npy or IDX), a zip of images with a folder a class or a metadata.csv, or VRPLIB files.";
 const NAMES_SHOWN = 8;
 
 export function datasetsPage(root, { me, signal }) {
@@ -25,9 +26,9 @@ export function datasetsPage(root, { me, signal }) {
   const actions = (dataset) =>
     h(
       "div.actions",
-      dataset.form !== "code" &&
+      !["code", "model"].includes(dataset.form) &&
         !dataset.problem &&
-        (dataset.columns
+        (targetsOf(dataset).length > 0
           ? ui.button("Train on it", () => askForTarget(dataset), "small")
           : h("a.button.small", { href: `#/new?dataset=${dataset.id}` }, "Train on it")),
       ui.button("Download", () => download(`datasets/${dataset.id}/archive`, complain), "small"),
@@ -78,14 +79,15 @@ export function datasetsPage(root, { me, signal }) {
 }
 
 function contents(dataset) {
-  const { form, columns, arrays, files, contents: decoded, problem, source } = dataset;
+  const columns = isProse(dataset) ? null : dataset.columns;
+  const { form, arrays, files, contents: decoded, problem, source } = dataset;
   if (problem) return [ui.badge("unreadable", "failed"), h("small.text", problem)];
   const shapes = arrays && Object.entries(arrays).map(([name, { shape }]) => `${name} (${shape.join(" × ")})`);
   const names = columns ?? shapes ?? files.map((file) => file.name);
   const more = names.length > NAMES_SHOWN ? ` and ${count(names.length - NAMES_SHOWN)} more` : "";
   const sizes = [decoded?.rows && plural(decoded.rows, "row"), columns && plural(columns.length, "column")];
   return [
-    [form, ...sizes].filter(Boolean).join(" · "),
+    [isProse(dataset) ? "text" : form, ...sizes].filter(Boolean).join(" · "),
     h("small.clamped", names.slice(0, NAMES_SHOWN).join(", ") + more),
     columns?.length > NAMES_SHOWN && columnsButton(dataset),
     source && h("small", `read from ${source}`),

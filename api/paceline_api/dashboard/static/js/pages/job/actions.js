@@ -6,8 +6,9 @@ import { h } from "../../dom.js";
 import { count, plural } from "../../format.js";
 import { hasEpochs } from "../../metrics.js";
 import { editButton, mayChange } from "../../sharing.js";
-import { ENDED, LIVE, button, field, notice, options } from "../../widgets.js";
+import { ENDED, LIVE, button, field, notice } from "../../widgets.js";
 import { addButton } from "../models/adding.js";
+import { askForRows } from "./predict.js";
 
 export function actions(job, me, feed) {
   const ended = ENDED.includes(job.state);
@@ -39,22 +40,6 @@ export function actions(job, me, feed) {
       ? button("Delete", () => askToDelete(job).catch(complain), "danger")
       : button("Cancel", () => askToCancel(job, order), "danger"),
   ];
-}
-
-async function askForRows(job) {
-  const datasets = (await all("datasets")).filter((each) => each.form !== "code");
-  const names = new Map(datasets.map((each) => [each.id, `${each.name}, version ${each.version}`]));
-  const choices = options("Choose…", [...names.keys()], null, (id) => names.get(id));
-  return ask({
-    title: "Predict with this model",
-    confirm: "Continue",
-    body: field(
-      "Dataset",
-      h("select", { name: "dataset", required: true }, choices),
-      "Upload a new one under Datasets.",
-    ),
-    act: (form) => (location.hash = `#/new?predict=${job.id}&dataset=${form.get("dataset")}`),
-  });
 }
 
 function whereItResumes({ kind, state }, latest) {

@@ -15,11 +15,13 @@ import { lineageTab } from "./lineage.js";
 import { logsTab } from "./logs.js";
 import { notices } from "./notices.js";
 import { picturesTab } from "./pictures.js";
+import { predictionsTab } from "./predictions.js";
 import { eventsTab, specTab } from "./records.js";
 
 // A tab is `(panel, feed, signal) => draw`. It is made when first shown, and drawn while it is in view.
 const TABS = {
   curves: curvesTab,
+  predictions: predictionsTab,
   pictures: picturesTab,
   completions: picturesTab,
   events: eventsTab,
@@ -38,8 +40,8 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
   const feed = new Feed(id, signal, throttled(REDRAW_SECONDS, signal, draw));
   let current = wanted;
   const shows = () => ({ script: "", predict: "", language_model: "completions" })[feed.job.kind] ?? "pictures";
-  const has = (name) =>
-    TABS[name] === picturesTab ? name === shows() : name !== "curves" || feed.job.kind !== "predict";
+  const lacks = () => (feed.job.kind === "predict" ? "curves" : "predictions");
+  const has = (name) => (TABS[name] === picturesTab ? name === shows() : name !== lacks());
   const names = () => NAMES.filter(has);
 
   function select(name) {
@@ -64,7 +66,7 @@ export function jobPage(root, { me, path: [id, wanted], signal }) {
 
   function draw() {
     const { job } = feed;
-    if (!names().includes(current)) current = job.kind === "predict" ? "checkpoints" : NAMES[0];
+    if (!names().includes(current)) current = names()[0];
     ui.setTitle(`${job.name}, ${job.state}`);
     patch(summary, header(job, me, feed), notices(feed), standing(feed), command(job));
     patch(tabs, names().map(tab));

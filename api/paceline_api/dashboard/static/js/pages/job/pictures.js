@@ -1,16 +1,17 @@
 // The job's plots, or a language model's completions. One that is kept for each epoch gets a slider.
 
 import { all, readBlob, request } from "../../api.js";
-import { complain } from "../../dialogs.js";
+import { ask, complain } from "../../dialogs.js";
 import { h, patch } from "../../dom.js";
 import { count } from "../../format.js";
 import { trueEpoch } from "../../metrics.js";
 import { latestOnly } from "../../timing.js";
-import { empty } from "../../widgets.js";
+import { button, empty } from "../../widgets.js";
 import { completions } from "./completions.js";
 import { reloader } from "./reload.js";
 
 const NAME = /^(?<title>.*?)(?:-epoch-(?<epoch>\d+))?\.(?<format>png|txt)$/;
+const WIDE_PIXELS = 900;
 const SLIDING_SECONDS = 0.08;
 
 export function picturesTab(panel, feed, signal) {
@@ -46,7 +47,7 @@ export function picturesTab(panel, feed, signal) {
 /** Adds a card, and gives the function that hands it its frames. It follows the newest until the user slides back. */
 function viewer(grid, title, feed, signal) {
   const label = h("small", "drawing…");
-  const image = title === "completions" ? h("div.completions") : h("img", { alt: "" });
+  const image = title === "completions" ? h("div.completions") : h("img", { alt: "", onload, onclick: enlarge });
   const slider = h("input", {
     type: "range",
     min: 0,
@@ -56,6 +57,16 @@ function viewer(grid, title, feed, signal) {
   });
   let frames = [];
   let shown = null;
+
+  function onload() {
+    card.classList.toggle("broad", image.naturalWidth > WIDE_PIXELS);
+  }
+
+  function enlarge() {
+    const copy = h("img", { src: image.src, alt: image.alt, width: image.naturalWidth });
+    const body = h("div.enlarged", { tabindex: 0 }, copy);
+    return shown && ask({ title, body, confirm: "Close", dismiss: null });
+  }
 
   const show = latestOnly(
     signal,
@@ -71,9 +82,10 @@ function viewer(grid, title, feed, signal) {
       if (frame.format === "txt") {
         patch(image, completions(await request(address.replace(/txt$/, "json"), { signal: own })));
       } else {
-        const png = await request(address, { read: readBlob, signal: own });
+        // The browser sets an SVG's text, so a label is readable in any script that its reader has a font for.
+        const svg = await request(address.replace(/png$/, "svg"), { read: readBlob, signal: own });
         URL.revokeObjectURL(image.src);
-        Object.assign(image, { src: URL.createObjectURL(png), alt: `${title}, at ${caption}` });
+        Object.assign(image, { src: URL.createObjectURL(svg), alt: `${title}, at ${caption}` });
       }
       label.textContent = caption;
       shown = version;
@@ -82,7 +94,10 @@ function viewer(grid, title, feed, signal) {
   );
 
   signal.addEventListener("abort", () => URL.revokeObjectURL(image.src));
-  grid.append(h("figure.card.picture", h("figcaption", h("h2", title), label), slider, image));
+  const larger = image.matches("img") && button("Enlarge", enlarge, "small", { "aria-label": `Enlarge ${title}` });
+  const card = grid.appendChild(
+    h("figure.card.picture", h("figcaption", h("h2", title), label, larger), slider, image),
+  );
   return (given) => {
     const following = slider.value === slider.max;
     frames = given.filter((frame) => frame.epoch).sort((a, b) => a.epoch - b.epoch);
