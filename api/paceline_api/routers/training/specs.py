@@ -52,7 +52,7 @@ def _checked_chain(services: Services, owner: str, document: dict[str, Any]) -> 
 
 def _checked(services: Services, owner: str, spec: dict[str, Any]) -> CheckedSpec:
     example = parse_sweep(spec)[2] if "sweep" in spec else parse_job(spec)
-    check_prediction(services, caller.name, example)
+    check_prediction(services, owner, example)
     model = (base := base_of(services, owner, example)).architecture
     warnings = warnings_for(services.database, services.jobs, owner, example, model)
     warnings += failures(services, owner, example, base)
