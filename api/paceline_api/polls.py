@@ -2,14 +2,17 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from paceline.plane.interface import Order
+from paceline.plane.records import SystemSample
 from paceline.plane.wire import News, Poll
 from paceline_api.access import unknown_worker_token
 from paceline_control.services import Services
+from paceline_control.store import system
 from paceline_control.store.models import WorkerToken
 from paceline_control.store.workers import Heartbeat
 from paceline_control.token_plane import as_joined
@@ -29,6 +32,7 @@ class _Waiting:
     sha256: str
     known: list[Order]
     until: float
+    sample: SystemSample | None
     reply: asyncio.Future[News] = field(default_factory=asyncio.Future)
 
 
@@ -47,7 +51,8 @@ class Polls:
 
     async def reply(self, poll: Poll, token: WorkerToken) -> News:
         heartbeat = Heartbeat(as_joined(poll.worker, token.name, self._services.settings), token.name, poll.draining)
-        self._arrived.append(waiting := _Waiting(heartbeat, token.sha256, poll.known, time.monotonic() + poll.seconds))
+        waiting = _Waiting(heartbeat, token.sha256, poll.known, time.monotonic() + poll.seconds, poll.sample)
+        self._arrived.append(waiting)
         self._woken.set()
         if not self._watching or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
@@ -82,7 +87,7 @@ class Polls:
                 async with asyncio.timeout(LOOK_SECONDS - rest):
                     await self._woken.wait()
 
-    def _renew(self, arrived: list[_Waiting]) -> list[Exception | None]:
+    def _renew(self, arrived: list[_Waiting]) -> Sequence[Exception | None]:
         """Why each was refused, if it was."""
         if not arrived:
             return []
@@ -90,7 +95,11 @@ class Polls:
         self.heard = {sha256: each for sha256, each in self.heard.items() if sha256 not in hashes} | valid
         self._deletions = self._services.datasets.deletions()
         refusals = iter(self._services.workers.renew_all([each.heartbeat for each in arrived if each.sha256 in valid]))
-        return [next(refusals) if each.sha256 in valid else unknown_worker_token() for each in arrived]
+        found = [next(refusals) if each.sha256 in valid else unknown_worker_token() for each in arrived]
+        renewed = (each for each, refusal in zip(arrived, found, strict=True) if not refusal)
+        samples = {each.heartbeat.worker.id: each.sample for each in renewed if each.sample}
+        system.add_to_workers(self._services.database, samples)
+        return found
 
     async def _look(self, arrived: list[_Waiting]) -> None:
         ids = {*self._waiting, *(each.heartbeat.worker.id for each in arrived)}

@@ -162,7 +162,7 @@ def _datasets_of(spec: Json) -> dict[str, str]:
     }
 
 
-def print_job(job: Json) -> None:
+def print_job(job: Json, system: Mapping[str, str] | None = None) -> None:
     from paceline.spec.decisions import Decision  # the spec's schema is slow to import
 
     error = job["error"]
@@ -187,6 +187,8 @@ def print_job(job: Json) -> None:
         "metrics": scores(job["metrics"]),
         "best metrics": "epochs" in job["spec"] and scores(job.get("best_metrics", {})),  # an older service has none
         **profile(job),
+        **(system or {}),
+        "tracker": "\n".join(each["url"] for each in job.get("tracker_runs", ())),
         "attempt": job["attempt"] and f"{job['attempt']}, on {', '.join(job['workers'])}; ranks: {job['ranks']}",
         "exact": not job.get("exact", True) and "no; it went on with another platform, so its bits may differ",
         "created": local_time(job["created_at"]),

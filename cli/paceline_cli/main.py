@@ -19,6 +19,7 @@ from paceline_cli.commands.pool import pool
 from paceline_cli.commands.predictions import predictions
 from paceline_cli.commands.run import run
 from paceline_cli.commands.secret import secrets
+from paceline_cli.commands.system import system
 from paceline_cli.commands.usage import usage
 from paceline_cli.commands.worker_token import worker_tokens
 from paceline_cli.display import say
@@ -43,6 +44,7 @@ COMMANDS: dict[str, list[Any]] = {
         project.spec,
         client.watch,
         client.metrics,
+        system,
         client.events,
         client.logs,
         client.datasets,

@@ -11,13 +11,14 @@ from typing import IO, NamedTuple
 
 from paceline.errors import ConflictError, MissingObjectError, NotFoundError
 from paceline.plane.interface import Assignment, ControlPlane, Json, ListedInput, Order, Ticket, WorkerInfo
-from paceline.plane.records import DecisionsReport, Record
+from paceline.plane.records import DecisionsReport, Record, SystemSample
 from paceline.plane.visits import Visit
 from paceline.spec import parse_job
 from paceline.states import Outcome
 from paceline_control import vetting
 from paceline_control.services import Services
 from paceline_control.storage import Storage
+from paceline_control.store import system
 from paceline_control.store.contents import garbage, indexes, inputs, outputs, pretrained, reading
 from paceline_control.store.contents.datasets import is_versioned, listing_key
 from paceline_control.store.database import DatabaseDownError
@@ -58,9 +59,10 @@ class StorePlane(ControlPlane):
         self._services.workers.register(worker)
         self._services.scheduler.wake()
 
-    def heartbeat(self, worker: WorkerInfo, draining: bool) -> list[Order]:
+    def heartbeat(self, worker: WorkerInfo, draining: bool, sample: SystemSample | None = None) -> list[Order]:
         directives = self._services.workers.renew(worker, draining=draining)
         visits = self._services.workers.visits(worker.id) if directives else {}
+        system.add_to_workers(self._database, {worker.id: sample} if sample else {})
         return [Order(*key, each, visits.get(key, 0)) for key, each in directives.items()]
 
     def set_faulty(self, worker_id: str, reasons: dict[int, str]) -> None:

@@ -12,6 +12,7 @@ from paceline_worker.images.toolbox import Toolbox
 from paceline_worker.limits.cgroups import Cgroups
 from paceline_worker.runtime.forkserver import ForkServer
 from paceline_worker.runtime.policy import CodePolicy
+from paceline_worker.system.meter import WorkerMeter
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class WorkerContext:
     policy: CodePolicy
     tools: Toolbox
     cgroups: Cgroups
+    meter: WorkerMeter
     advertise: str | None
     devices: Sequence[threading.Lock]
     """Held while ranks live. After a freeze, the database may give away a device whose old rank still does."""

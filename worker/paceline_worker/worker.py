@@ -2,9 +2,11 @@
 
 import logging
 import math
+import os
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -14,6 +16,7 @@ from paceline.errors import ConflictError, OutageError, PacelineError
 from paceline.home import Home
 from paceline.periodic import Periodic
 from paceline.plane.interface import ControlPlane
+from paceline.plane.records import SystemSample
 from paceline.retries import retry, unless_set
 from paceline.settings import Settings
 from paceline.states import Directive
@@ -27,6 +30,9 @@ from paceline_worker.limits.cgroups import Cgroups
 from paceline_worker.purging import purge
 from paceline_worker.runtime.forkserver import ForkServer
 from paceline_worker.runtime.policy import CodePolicy
+from paceline_worker.system.gpus import GpuReader
+from paceline_worker.system.meter import WorkerMeter
+from paceline_worker.system.sampling import SystemSampler
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +84,23 @@ class WorkerProcess:
             self.info, identity=identity, runs_own_code=runs_own_code, runs_images=not tools.fault, disk_bytes=disk.room
         )
         cgroups = Cgroups.find().prepared() if settings.cgroups else Cgroups()
+        gpus = GpuReader(server.hardware().uuids[: self.info.devices] if self.info.accelerator == "cuda" else [])
+        meter, self._samples = WorkerMeter(os.getpid(), disk.home, gpus), deque[SystemSample](maxlen=1)
+        self._sampler = SystemSampler(meter.read, self._samples.append, time.monotonic())
         self._context = WorkerContext(
-            plane, settings, self.info, server, disk, health, policy, tools, cgroups, options.advertise, locks, stop
+            plane,
+            settings,
+            self.info,
+            server,
+            disk,
+            health,
+            policy,
+            tools,
+            cgroups,
+            meter,
+            options.advertise,
+            locks,
+            stop,
         )
         self._plane = plane
         self._stop = stop
@@ -101,7 +122,7 @@ class WorkerProcess:
         retry(lambda: self._plane.register(self.info), unless_set(self._stop))
         info, self._busy_at = self.info, time.monotonic()
         log.info('The worker "%s" offers %d %s devices: %s.', info.name, info.devices, info.accelerator, info.platform)
-        with self._tidying, self._watching, self._retesting:
+        with self._tidying, self._watching, self._retesting, self._sampler.running():
             may_leave = partial(self._plane.leave_if_idle, info.id)
             with self._heartbeat, self._lifetime.watched(self._idle_seconds, may_leave, self._stop):
                 try:
@@ -156,7 +177,7 @@ class WorkerProcess:
         with self._lock:
             attempts = dict(self._attempts)
         try:
-            orders = self._plane.heartbeat(self.info, self._draining)
+            orders = self._plane.heartbeat(self.info, self._draining, self._samples.pop() if self._samples else None)
         except ConflictError as error:
             self.replaced, orders = error, []
             self._stop.set()

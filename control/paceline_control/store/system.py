@@ -1,6 +1,7 @@
 """The system curves of jobs and workers. A curve that grows long is thinned, so each has a bounded number of points."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import ColumnElement, delete, func, insert, select
@@ -9,7 +10,7 @@ from sqlalchemy.orm import Session, aliased
 from paceline.errors import NotFoundError
 from paceline.plane.records import SystemSample, combined
 from paceline.spec.fields import unknown
-from paceline_control.store.database import Database, now
+from paceline_control.store.database import Database, DatabaseDownError, now
 from paceline_control.store.models import Allocation, Job, JobPoint, Json, Worker, WorkerPoint
 from paceline_control.store.pages import Page, Window, read_page
 
@@ -30,9 +31,9 @@ def add_to_job(session: Session, job: Job, allocation: Allocation, samples: Sequ
 
 def add_to_workers(database: Database, samples: Mapping[str, SystemSample]) -> None:
     """By their ids. It thins one curve at most, as workers that began together all reach the limit together."""
-    if not samples:
+    if not samples or database.is_full():
         return
-    with database.write() as session:
+    with suppress(DatabaseDownError), database.write() as session:  # the heartbeats' replies matter more
         rows = [{"worker_id": worker_id} | _row(each, now(session)) for worker_id, each in samples.items()]
         session.execute(insert(WorkerPoint), rows)
         theirs = select(WorkerPoint.worker_id).where(WorkerPoint.worker_id.in_(samples))

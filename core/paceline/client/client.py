@@ -18,6 +18,7 @@ from paceline.client.frames import DataFrame, write_frame
 from paceline.client.inside import Inside
 from paceline.client.metering import ByteCount, OnProgress
 from paceline.client.models import Models
+from paceline.client.predictions import PredictedRows
 from paceline.client.teams import Teams
 from paceline.client.transport import ApiError, Json, Transport, UnreachableError, json_body, route
 from paceline.client.uploads import code_of, dataset_of, packed, upload
@@ -46,7 +47,7 @@ def _job(job_id: str, *rest: str) -> str:
     return route("sweeps" if is_sweep_id(job_id) else "jobs", job_id, *rest)
 
 
-class Client(Administration, Inside, Models, Teams):
+class Client(Administration, Inside, Models, Teams, PredictedRows):
     """A connection to the service. A refusal raises `ApiError`, and no answer raises `UnreachableError`."""
 
     def __init__(
@@ -329,6 +330,14 @@ class Client(Administration, Inside, Models, Teams):
     def steps(self, job_id: str) -> list[Json]:
         """Loss, rate and gradient norm by step. In a long job, each point is the mean of several steps."""
         return list(self._api.items(_job(job_id, "steps")))
+
+    def system(self, job_id: str, after: int = 0) -> list[Json]:
+        """What the job has used of each worker's cores, memory, disk and GPUs: the points past that `number`."""
+        return list(self._api.items(_job(job_id, "system"), cursor=after))
+
+    def worker_system(self, worker: str, after: int = 0) -> list[Json]:
+        """The same for a worker, by its name or its id, with all of its jobs."""
+        return list(self._api.items(route("workers", worker, "system"), cursor=after))
 
     def artifacts(self, job_id: str) -> list[Json]:
         """The plots and data files that the job has made so far. `artifact` fetches one."""

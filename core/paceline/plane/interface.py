@@ -14,7 +14,7 @@ from typing import IO, Annotated, Any, NamedTuple, Protocol, Self
 
 from pydantic import Field
 
-from paceline.plane.records import Record
+from paceline.plane.records import Record, SystemSample
 from paceline.plane.visits import MAX_MESSAGE_BYTES, Visit
 from paceline.spec.fields import Name
 from paceline.spec.resources import Labels
@@ -161,8 +161,11 @@ class ControlPlane(Protocol):
     def register(self, worker: WorkerInfo) -> None:
         """Join. An earlier worker of the same name is retired, so its jobs move at once."""
 
-    def heartbeat(self, worker: WorkerInfo, draining: bool) -> list[Order]:
-        """Renew the lease, and get an order for each allocation. Raises ConflictError if the worker was replaced."""
+    def heartbeat(self, worker: WorkerInfo, draining: bool, sample: SystemSample | None = None) -> list[Order]:
+        """Renew the lease, and get an order for each allocation. Raises ConflictError if the worker was replaced.
+
+        Now and then it brings the next point of the worker's system curves, which so takes no call of its own.
+        """
 
     def set_faulty(self, worker_id: str, reasons: dict[Annotated[int, Field(ge=0, lt=1024)], LongText]) -> None:
         """These devices, and no others of the worker, are out of service."""

@@ -18,6 +18,7 @@ from paceline.plane import wire
 from paceline.plane.interface import Order, SupersededError, Ticket, WorkerInfo
 from paceline.plane.objects import Objects, TooLargeError
 from paceline.plane.pieces import Piece
+from paceline.plane.records import SystemSample
 from paceline.settings import Settings
 
 LEAVING_SECONDS = 0.2
@@ -78,10 +79,10 @@ class RemotePlane:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return _Derived(self._call).__getattr__(name)
 
-    def heartbeat(self, worker: WorkerInfo, draining: bool) -> list[Order]:
+    def heartbeat(self, worker: WorkerInfo, draining: bool, sample: SystemSample | None = None) -> list[Order]:
         """Returns when there is news, or after a while."""
         seconds = LEAVING_SECONDS if draining else min(worker.lease_seconds / 5, wire.MAX_HOLD_SECONDS)
-        poll = wire.Poll(worker=worker, draining=draining, known=self._news.orders, seconds=seconds)
+        poll = wire.Poll(worker=worker, draining=draining, known=self._news.orders, seconds=seconds, sample=sample)
         # A connection that was cut without a word must be given up well within the lease.
         answer = self._post("heartbeat?wait=1", poll.model_dump_json(), timeout=httpx.Timeout(seconds + 4, connect=3))
         self._news = news = wire.News.model_validate_json(answer)

@@ -17,6 +17,7 @@ from paceline.formats.checkpoint import CheckpointError
 from paceline.formats.files.streams import DataError
 from paceline.plane.interface import ControlPlane, Json, Order, SupersededError, Ticket, WorkerInfo
 from paceline.plane.pieces import Piece
+from paceline.plane.records import SystemSample
 
 VERSION_HEADER = "Paceline-Version"
 ARGUMENTS_HEADER = "Paceline-Arguments"
@@ -53,6 +54,7 @@ class Poll(BaseModel):
     draining: bool
     known: list[Order]
     seconds: float = Field(ge=0, le=MAX_HOLD_SECONDS)
+    sample: SystemSample | None = None
 
 
 class News(BaseModel):

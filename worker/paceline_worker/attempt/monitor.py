@@ -12,6 +12,7 @@ from paceline.spec.decisions import Decisions
 from paceline.states import Directive, Outcome
 from paceline_worker import messages
 from paceline_worker.attempt.outbox import Outbox
+from paceline_worker.attempt.trackers import TrackerWatch
 from paceline_worker.inputs.serving import DataServer
 from paceline_worker.lines import MAX_LINE_CHARACTERS, Masker
 from paceline_worker.status import EndedEarlyError, ExitStatus
@@ -46,7 +47,7 @@ class Monitor:
         self._seconds_left = (spec.time_limit_seconds or math.inf) - workload.launch.resumed.seconds
         self._grace = settings.grace_seconds + spec.stop_seconds
         self._mask = Masker(workload.launch.user.secrets.values())
-        self._status = ExitStatus()
+        self._status, self._trackers = ExitStatus(), TrackerWatch()
         self._living = set(workload.ranks)
         self._compiling: dict[int, bool] = {}
         self._started = self._killed = False
@@ -131,7 +132,9 @@ class Monitor:
 
     def _receive(self, rank: int, message: messages.Message) -> None:
         if isinstance(message, messages.Output):  # not a sign of progress: a rank that hangs may well keep printing
-            self._outbox.log(rank, [self._mask(line)[:MAX_LINE_CHARACTERS] for line in message.lines])
+            self._outbox.log(rank, lines := [self._mask(line)[:MAX_LINE_CHARACTERS] for line in message.lines])
+            for run in self._trackers.runs(lines):
+                self._outbox.record(run)
             return
         self._heard_at = time.monotonic()
         match message:

@@ -4,7 +4,8 @@ import itertools
 import logging
 import pkgutil
 import time
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from paceline.errors import NO_ROOM, PacelineError, storable
 from paceline.logs import subject
 from paceline.plane.interface import Assignment, SupersededError, Ticket
-from paceline.plane.records import READY, Meeting
+from paceline.plane.records import READY, Meeting, SystemSample
 from paceline.plane.room import remedy
 from paceline.retries import retry
 from paceline.spec import WorkloadSpec, parse_job
@@ -25,6 +26,8 @@ from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.limits.watchdog import Watchdog, give_back_room
 from paceline_worker.status import MAX_MESSAGE, EndedEarlyError, ExitStatus, describe
+from paceline_worker.system.gpus import IdleWatch
+from paceline_worker.system.sampling import SystemSampler
 from paceline_worker.visits.reception import Reception
 from paceline_worker.workload import Workload
 
@@ -39,7 +42,7 @@ class Supervisor:
     def __init__(self, context: WorkerContext, job_id: str, attempt: int) -> None:
         self._context = context
         self._plane, self._ticket = context.plane, Ticket.new(context.info.id, job_id, attempt)
-        self._directive = Directive.RUN
+        self._directive, self._offered_at = Directive.RUN, time.monotonic()
         self.reception = Reception(context, self._ticket)
 
     def tell(self, directive: Directive) -> None:
@@ -143,7 +146,7 @@ class Supervisor:
                 if preparation.listener:
                     preparation.listener.close()
                 monitor = Monitor(workload, spec, self._outbox, context.settings, preparation.inputs.server)
-                with self.reception.open(workload):
+                with self.reception.open(workload), self._sampling(assignment, workload, watchdog):
                     status = monitor.run(self._current_directive)
                 if watchdog:
                     watchdog.has_failed = status.outcome not in (None, Outcome.FINISHED, Outcome.STOPPED)
@@ -156,6 +159,22 @@ class Supervisor:
             speakers = itertools.cycle(workload.ranks)  # one process may speak for all of the devices
             endings = {device: monitor.endings.get(next(speakers)) for device in assignment.devices}
             return context.health.review(status, endings)
+
+    @contextmanager
+    def _sampling(self, assignment: Assignment, workload: Workload, watchdog: Watchdog | None) -> Iterator[None]:
+        context = self._context
+        gpus = set(map(context.health.gpu, assignment.devices))
+        idleness = IdleWatch(gpus, context.info.name)
+
+        def send(sample: SystemSample) -> None:
+            for record in filter(None, [sample, idleness.note(sample)]):
+                self._outbox.record(record)
+
+        with (
+            context.meter.of_job(workload.roots, watchdog, workload.launch.scratch, workload.caches(), gpus) as read,
+            SystemSampler(read, send, self._offered_at).running(),
+        ):
+            yield
 
     def _enclose(self, assignment: Assignment, spec: WorkloadSpec, scratch: Path, held: ExitStack) -> Enclosure:
         """A built-in trainer is held only to the amounts that its spec names."""

@@ -77,6 +77,7 @@ class WorkerMeter:
         self._processes, self._home = _TreeMeter(lambda: {pid: 0}), home
         self._gpus, self._gpu_reads = gpus, Pace(LOOKS_PART)
         self._jobs: set[_TreeMeter] = set()
+        self._processes.read()  # or the CPU time of its start would fall into its first second
 
     def read(self) -> dict[str, float] | None:
         if self._gpu_reads.is_due():

@@ -7,11 +7,11 @@ from sqlalchemy import delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from paceline.plane import records
-from paceline.plane.records import READY, Record, row_bytes
+from paceline.plane.records import MAX_TRACKER_RUNS, READY, Record, row_bytes
 from paceline.spec.decisions import joined, laid_over
 from paceline.states import State, Stop, reaches
 from paceline_control.scheduler.platforms import platform_of
-from paceline_control.store import counters
+from paceline_control.store import counters, system
 from paceline_control.store.accounts import quotas
 from paceline_control.store.accounts.users import find_user
 from paceline_control.store.contents import checkpoints, compiled_steps, ranking, shards
@@ -34,12 +34,13 @@ from paceline_control.store.registry import lineage
 
 
 class AttemptWriter:
-    """One fenced transaction. All that it stores counts toward the quota of the job's owner."""
+    """One fenced transaction. All that it stores without a bound counts toward the quota of the job's owner."""
 
     def __init__(self, session: Session, job: Job, attempt: Attempt, allocation: Allocation) -> None:
         self.session, self.job, self.attempt, self.allocation = session, job, attempt, allocation
         self._metrics: list[records.MetricsReport] = []
         self._lines: list[tuple[int, str]] = []
+        self._samples: list[records.SystemSample] = []
 
     def apply(self, batch: Sequence[Record]) -> None:
         """In their order. The metrics and the lines between two other records take one statement each."""
@@ -49,12 +50,16 @@ class AttemptWriter:
                     self._metrics.append(record)
                 case records.Printed():
                     self._lines += [(record.rank, line) for line in record.lines]
+                case records.SystemSample():
+                    self._samples.append(record)
                 case records.ProgressReport():
                     self._progress(record)
                 case _:
                     self._flush()
                     self._apply(record)
         self._flush()
+        if self._samples:
+            system.add_to_job(self.session, self.job, self.allocation, self._samples)
 
     def _apply(self, record: Record) -> None:
         job, attempt = self.job, self.attempt
@@ -92,6 +97,8 @@ class AttemptWriter:
             case records.StoredStep():
                 worker = self.session.get_one(Worker, self.allocation.worker_id)
                 compiled_steps.add(self.session, job, worker, platform_of(worker, self.allocation.devices), record)
+            case records.TrackerRun() if (run := record.model_dump(exclude={"type"})) not in job.tracker_runs:
+                job.tracker_runs = [*job.tracker_runs, run][-MAX_TRACKER_RUNS:]
             case records.Damaged():
                 self._pass_over(record)
 
