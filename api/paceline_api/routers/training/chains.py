@@ -1,10 +1,10 @@
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from paceline.spec import SpecError
-from paceline.spec.chain import is_chain
+from paceline.spec import SpecError, chain, parse_job
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import Document, IdempotencyKey, TheServices
+from paceline_api.foresight import check_prediction
 from paceline_api.sweep_views import SweepView
 from paceline_api.views import JobView
 from paceline_control.store.models import Job
@@ -38,8 +38,13 @@ def submit_chain(
     document: Document, services: TheServices, caller: TheCaller, idempotency_key: IdempotencyKey = None
 ) -> ChainView:
     """Queue several jobs or sweeps, all or none. In their specs, a name stands for that one's id."""
-    if not is_chain(document):
+    if not chain.is_chain(document):
         raise SpecError({"jobs": "is required"})
+    if any("predict" in each for each in chain.members(document).values()):
+        for name, member in services.chains.dry_run(caller.name, document).items():
+            if "predict" in member.spec:
+                with chain.blaming(name, {}):
+                    check_prediction(services, caller.name, parse_job(member.spec))
     members = services.chains.submit(caller.name, document, idempotency_key or None)
     services.scheduler.wake()
     services.sweeper.wake()

@@ -43,7 +43,8 @@ def _checked_chain(services: Services, owner: str, document: dict[str, Any]) -> 
     members = services.chains.dry_run(owner, document)
     ids, jobs = {name: each.id for name, each in members.items()}, {}
     for name in document["jobs"]:
-        jobs[name] = _checked(services, owner, members[name].spec | members[name].labels)
+        with chain.blaming(name, ids):
+            jobs[name] = _checked(services, owner, members[name].spec | members[name].labels)
         jobs[name].spec = chain.with_names(jobs[name].spec, ids)
     warnings = [f"{name}: {text}" for name, each in jobs.items() for text in each.warnings]
     spec = {"jobs": {name: each.spec for name, each in jobs.items()}}

@@ -35,9 +35,9 @@ export function columnChecks(columns, ticked) {
 }
 
 const LEARNING = {
-  "": ["Predict a column from the others"],
-  read: ["Classify a text, with a pretrained model", "Column of the texts"],
-  write: ["Answer a prompt, with a language model", "Column of the prompts"],
+  "": ["Predict from the other columns"],
+  read: ["Classify a text (pretrained)", "Column of the texts"],
+  write: ["Answer a prompt (pretrained)", "Column of the prompts"],
 };
 const PROMPTS = /^(prompt|question|instruction|query)s?$/i;
 const ANSWERS = /^(completion|answer|response|output|reply|solution)s?$/i;
@@ -72,7 +72,9 @@ export function askForTarget(dataset) {
   }
 
   onchange();
-  const byFolder = dataset.image_table?.has_folders || dataset.shards?.is_parquet === false;
+  // With no target named, a column of a usual name comes before the folders.
+  const hasFolders = dataset.image_table?.has_folders || dataset.shards?.is_parquet === false;
+  const byFolder = hasFolders && !columns.some((name) => /^(y|labels?|targets?|class|cls)$/i.test(name));
   return ask({
     title: "Which column is the target?",
     confirm: "Continue",
