@@ -25,6 +25,7 @@ from paceline_api.routers.training import (
     streams,
     sweeps,
 )
+from paceline_api.routers.training import inside
 from paceline_api.streaming import Streams
 from paceline_control.services import Services
 
@@ -40,6 +41,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
     app.state.followers = Followers(backend, app.state.closing)
     app.state.streams = Streams(backend.feed)
     app.state.switchboard = plane.Switchboard(backend)
+    app.state.lobby = inside.Lobby()
     app.state.requests = RequestMetrics()
     app.state.dataset_threads = {}
     app.add_middleware(CheckedNames)
@@ -47,7 +49,7 @@ def create_app(backend: Services, token: str) -> FastAPI:
     problems.install(app)
     app.include_router(plane.heartbeats, prefix="/v1")  # first, as routes are tried in turn
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    of_jobs = (jobs, chains, specs, history, streams, artifacts, checkpoints, pretrained, sweeps, overview)
+    of_jobs = (jobs, chains, specs, history, streams, inside, artifacts, checkpoints, pretrained, sweeps, overview)
     of_data = (archives, datasets, models, lineage)  # a dataset's name may be any text, so archives come first
     for module in (*of_jobs, *of_data, secrets, projects, channels, cluster, pools, users, usage, worker_tokens):
         v1.include_router(module.router)

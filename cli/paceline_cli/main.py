@@ -11,7 +11,7 @@ import typer
 
 from paceline import __version__
 from paceline.errors import PacelineError
-from paceline_cli.commands import client, model, project, registry, server, team
+from paceline_cli.commands import client, inside, model, project, registry, server, team
 from paceline_cli.commands.backup import backup
 from paceline_cli.commands.channel import channels
 from paceline_cli.commands.doctor import doctor
@@ -50,6 +50,7 @@ COMMANDS: dict[str, list[Any]] = {
         client.datasets,
         registry.lineage,
     ],
+    "Look inside a running job": [inside.stack, inside.exec, inside.forward],
     "Take the model home": [client.download, client.artifacts, predictions, model.predict, model.sample, model.export],
     "Share the machines": [team.whoami, usage, team.workers, team.pools, team.drain, team.undrain],
     "Serve": [server.up, server.migrate, server.api, server.worker, doctor, backup],

@@ -68,26 +68,25 @@ class Visits:
         """The relay has each before the count is committed, so a worker never asks too early."""
         record, opened = _VisitRecord(visitor=visitor, visit=visit).model_dump_json().encode(), []
         self._relay.record(job_id)  # if the relay is down, that shows before the job is locked
-        with ExitStack() as undo:
-            with self._database.write() as session:
-                job = lifecycle.find_job(session, job_id, lock=True)
-                query = select(Worker.name, Allocation).join(Allocation).where(Allocation.job_id == job_id)
-                if not (held := dict(session.execute(query.order_by(Allocation.first_rank)).tuples().all())):
-                    raise ConflictError(f"{job_id} is {job.state}, and so has no processes")
-                names, group = list(held), ""
-                if not isinstance(visit, StacksVisit):
-                    names, group = [visit.worker or names[0]], visitor.name
-                    if names[0] not in held:
-                        raise ConflictError(f"{job_id} has {unknown('worker', names[0], list(held))}")
-                    message = f'{visitor.name} {_deed(visit)} on the worker "{names[0]}".'
-                    lifecycle.add_event(session, job, visit.kind, message)
-                for name in names:
-                    (allocation := held[name]).visits += 1
-                    opened.append(Opened(_id(allocation.attempt, allocation.worker_id, allocation.visits), name))
-                    count = self._relay.open(key := f"{job_id}.{opened[-1].id}", record, group)
-                    undo.callback(self._relay.close, key)
-                    if group and count > MAX_VISITS:
-                        raise LimitError(f"a user may have {MAX_VISITS} of `exec` and `forward` open; close one")
+        with self._database.write() as session, ExitStack() as undo:
+            job = lifecycle.find_job(session, job_id, lock=True)
+            query = select(Worker.name, Allocation).join(Allocation).where(Allocation.job_id == job_id)
+            if not (held := dict(session.execute(query.order_by(Allocation.first_rank)).all())):
+                raise ConflictError(f"{job_id} is {job.state}, and so has no processes")
+            names, group = list(held), ""
+            if not isinstance(visit, StacksVisit):
+                names, group = [visit.worker or names[0]], visitor.name
+                if names[0] not in held:
+                    raise ConflictError(f"{job_id} has {unknown('worker', names[0], list(held))}")
+                message = f'{visitor.name} {_deed(visit)} on the worker "{names[0]}".'
+                lifecycle.add_event(session, job, visit.kind, message)
+            for name in names:
+                (allocation := held[name]).visits += 1
+                opened.append(Opened(_id(allocation.attempt, allocation.worker_id, allocation.visits), name))
+                count = self._relay.open(key := f"{job_id}.{opened[-1].id}", record, group)
+                undo.callback(self._relay.close, key)
+                if group and count > MAX_VISITS:
+                    raise LimitError(f"a user may have {MAX_VISITS} of `exec` and `forward` open; close one")
             undo.pop_all()
         return opened
 

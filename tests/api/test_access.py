@@ -13,7 +13,7 @@ from tests.harness.services import http_client
 
 JOB, SWEEP, DATASET = "/v1/jobs/{job_id}", "/v1/sweeps/{sweep_id}", "/v1/datasets/{dataset_id}"
 PROJECT, CHECKPOINT = "/v1/projects/{project}", f"{JOB}/checkpoints/{{which}}"
-MODEL = "/v1/models/{model}"
+MODEL, CONNECTION = "/v1/models/{model}", f"{JOB}/connections/{{connection}}"
 ROUTES = {
     "public": ["get /healthz", "get /readyz"],
     "own": [  # names nothing of another's, so it shows and changes only what the caller may
@@ -39,6 +39,10 @@ ROUTES = {
         *(f"post {path}/{verb}" for path in (JOB, SWEEP) for verb in ("pause", "resume", "cancel")),
         *(f"{method} {PROJECT}/members/{{user}}" for method in ("put", "delete")),
         *(f"delete {path}" for path in (JOB, SWEEP, DATASET, PROJECT)),
+    ],
+    "inside": [  # as the owner's, but they need a worker to answer
+        *(f"get {JOB}/stacks", f"post {JOB}/exec", f"post {JOB}/forward", f"delete {CONNECTION}"),
+        *(f"post {CONNECTION}/{verb}" for verb in ("send", "receive")),
     ],
     "administrator": [
         *("get /v1/users", "post /v1/users", "get /v1/users/{user}", "patch /v1/users/{user}"),
@@ -81,7 +85,7 @@ def test_every_route_answers_each_kind_of_caller_as_it_should(http, ada, hers, t
         f"{method} {path}" for path, item in http.get("/openapi.json").json()["paths"].items() for method in item
     ]
     assert sorted(documented) == sorted(route for routes in ROUTES.values() for route in routes)
-    hers |= {"model": SECRET, "version": 1, "alias": "production"}
+    hers |= {"model": SECRET, "version": 1, "alias": "production", "connection": "1.w-1.1"}
     ada.post(f"/v1/models/{SECRET}/versions", json={"job": hers["job_id"]}).raise_for_status()
 
     def everything():
@@ -98,7 +102,7 @@ def test_every_route_answers_each_kind_of_caller_as_it_should(http, ada, hers, t
         del anonymous.headers["Authorization"]
         for kind, route in ((kind, route) for kind, routes in ROUTES.items() for route in routes):
             assert (call(anonymous, route, hers)[0] == 401) == (kind != "public"), route
-            if kind in ("members", "owner", "administrator"):
+            if kind in ("members", "owner", "inside", "administrator"):
                 assert call(team["member"], route, hers)[0] == (200 if kind == "members" else 403), route
             if kind == "members change":
                 assert call(team["member"], route, hers)[0] in (200, 204), route
@@ -106,7 +110,7 @@ def test_every_route_answers_each_kind_of_caller_as_it_should(http, ada, hers, t
                 assert [call(each, route, hers)[0] for each in (ada, http)] == [200, 200], route
             for outsider in (team["former"], team["stranger"]):
                 status, text = call(outsider, route, hers)
-                if kind in ("members", "members change", "owner"):  # just as if there were no such thing
+                if kind in ("members", "members change", "owner", "inside"):  # just as if there were no such thing
                     masked = re.sub(
                         r"(job|sweep|ds)-\w{12}", r"\1-000000000000", re.sub(f"team|{SECRET}", "none", text)
                     )

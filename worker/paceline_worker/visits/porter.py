@@ -29,6 +29,8 @@ COMMAND = [sys.executable, "-I", "-S", "-c", _PROGRAM, str(Path(__file__).parent
 NS_GET_USERNS = 0xB701
 PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 24, 38
 LISTENING = "0A"
+_WAYS_TO = {"0.0.0.0": [["127.0.0.1"]], "::": [["::1"], ["127.0.0.1", "0.0.0.0"]]}
+"""For a listener on every address: each one to dial, with any other at which a stranger would get the call."""
 
 Request = dict[str, Any]
 
@@ -157,15 +159,15 @@ def _join(process: Path) -> None:
 def _dial(worker: socket.socket, port: int, pids: list[int]) -> None:
     """The listeners are looked at again afterwards, as the job's may have given way to another's meanwhile."""
     own, listeners = set(_sockets(pids)), dict(_listeners(port))
-    foreign = {address for inode, address in listeners.items() if inode not in own}
-    for inode, bound in listeners.items():
-        address = ip_address("::1" if bound.version == 6 else "127.0.0.1") if bound.is_unspecified else bound
-        if inode in own and foreign.isdisjoint({bound, address}):
-            with socket.socket(socket.AF_INET6 if bound.version == 6 else socket.AF_INET) as connection:
-                connection.settimeout(10)
-                connection.connect((str(address), port))
-                if dict(_listeners(port)).keys() <= listeners.keys():
-                    return _answer(worker, [connection.fileno()])
+    foreign = {str(address) for inode, address in listeners.items() if inode not in own}
+    for bound in (address for inode, address in listeners.items() if inode in own):
+        for address, *others in _WAYS_TO.get(str(bound), [[str(bound)]]):
+            if foreign.isdisjoint([str(bound), address, *others]):
+                with suppress(OSError), socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as dialled:
+                    dialled.settimeout(10)
+                    dialled.connect((address, port))
+                    if dict(_listeners(port)).keys() <= listeners.keys():
+                        return _answer(worker, [dialled.fileno()])
     raise OSError(f"no process of the job's listens on port {port}")
 
 

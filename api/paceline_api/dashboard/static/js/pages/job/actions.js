@@ -7,6 +7,7 @@ import { count, plural } from "../../format.js";
 import { hasEpochs } from "../../metrics.js";
 import { editButton, mayChange } from "../../sharing.js";
 import { ENDED, LIVE, button, field, notice } from "../../widgets.js";
+import { showStacks } from "./stacks.js";
 import { addButton } from "../models/adding.js";
 import { askForRows } from "./predict.js";
 
@@ -34,6 +35,7 @@ export function actions(job, me, feed) {
     LIVE.includes(job.state)
       ? button("Pause", pause, "plain", { "aria-disabled": job.state === "stopping" })
       : !isDone && button("Resume", resume, job.state === "paused" ? "primary" : "plain"),
+    ["running", "stopping"].includes(job.state) && button("Stacks", () => showStacks(job).catch(complain)),
     building,
     editButton(job, feed.path, () => void feed.refresh()),
     ended
