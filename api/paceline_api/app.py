@@ -19,13 +19,13 @@ from paceline_api.routers.training import (
     chains,
     checkpoints,
     history,
+    inside,
     jobs,
     overview,
     specs,
     streams,
     sweeps,
 )
-from paceline_api.routers.training import inside
 from paceline_api.streaming import Streams
 from paceline_control.services import Services
 
