@@ -6,24 +6,13 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from paceline.plane.visits import ExecVisit, ForwardVisit
-from paceline.spec import JobChanges, JobSpec, PredictSpec, ScriptSpec
+from paceline.spec import JobSpec, PredictSpec, ScriptSpec
 from paceline.spec.labels import LabelChanges
-from paceline.spec.sweep import SweepSection
-from paceline_api.forms import (
-    BackupHold,
-    ChannelUrl,
-    DatasetChanges,
-    Hashes,
-    NewUser,
-    NewWorkerToken,
-    PlainName,
-    SecretValue,
-    UserChanges,
-)
 from paceline_api.problems import Problem
 
 _REFERENCE = "#/components/schemas/{model}"
+_referred: list[type[BaseModel]] = [Problem]
+"""The models that the routes refer to, whose schemas the document must hold."""
 
 JOB_EXAMPLES: dict[str, dict[str, Any]] = {
     "Classify digits": {"trainer": {"kind": "supervised"}, "data": {"train": "builtin:digits"}},
@@ -48,7 +37,9 @@ CHANGE_EXAMPLES: dict[str, dict[str, Any]] = {"Train for longer": {"epochs": 30}
 
 def document_body(models: Any, examples: dict[str, dict[str, Any]], required: bool) -> dict[str, Any]:
     """`models` is a model, or a union of them."""
-    choices = [{"$ref": _REFERENCE.format(model=each.__name__)} for each in get_args(models) or [models]]
+    named = get_args(models) or [models]
+    _referred.extend(each for each in named if each not in _referred)
+    choices = [{"$ref": _REFERENCE.format(model=each.__name__)} for each in named]
     schema = {"anyOf": choices} if len(choices) > 1 else choices[0]
     content = {"schema": schema, "examples": {summary: {"value": value} for summary, value in examples.items()}}
     return {
@@ -85,27 +76,7 @@ def complete(app: FastAPI) -> None:
     def openapi() -> dict[str, Any]:
         document = derive()
         if "JobSpec" not in document["components"]["schemas"]:
-            models: list[type[BaseModel]] = [
-                JobSpec,
-                ScriptSpec,
-                PredictSpec,
-                SweepSection,
-                LabelChanges,
-                DatasetChanges,
-                PlainName,
-                ChannelUrl,
-                BackupHold,
-                JobChanges,
-                NewUser,
-                NewWorkerToken,
-                UserChanges,
-                SecretValue,
-                Hashes,
-                ExecVisit,
-                ForwardVisit,
-                Problem,
-            ]
-            _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
+            _, schemas = models_json_schema([(model, "validation") for model in _referred], ref_template=_REFERENCE)
             document["components"]["schemas"].update(schemas["$defs"])
         return document
 
