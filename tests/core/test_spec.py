@@ -59,7 +59,7 @@ def test_defaults_are_filled_in_and_a_stored_spec_reads_back_the_same():
         ("optimizer: {lr: -1}", "optimizer.lr", "greater than 0"),
         ("optimizer:\n  lr: 0,001", "optimizer.lr", "decimal point"),
         ("epochs: true", "epochs", "must be a number"),
-        ("batch_size: 1.5", "batch_size", "integer"),
+        ("batch_size: 1.5", "batch_size", "must be a whole number"),
         ("seed: 99999999999999999999", "seed", "less than"),
         ("precision: fp16", "precision", "Choose from: auto, fp32, bf16"),
         ("schedule: {kind: linear, flor: 0}", "schedule.flor", 'did you mean "floor"? The keys here are: kind,'),

@@ -41,7 +41,7 @@ def test_every_call_that_takes_a_name_says_what_one_may_be(client, http, ada):
     assert http.get("/v1/projects/", follow_redirects=True).status_code == 200
 
 
-def test_a_job_or_a_dataset_takes_any_name_but_a_blank_or_what_a_spec_would_take_for_a_path(client, http):
+def test_a_job_or_a_dataset_takes_any_name_but_a_blank(client, http):
     job_id = post(http)
     assert client.change(job_id, name="../a/b")["name"] == "../a/b"
     with pytest.raises(ApiError, match="name: must not be blank"):
@@ -49,7 +49,7 @@ def test_a_job_or_a_dataset_takes_any_name_but_a_blank_or_what_a_spec_would_take
     with pytest.raises(ApiError, match='no job " "'):
         client.cancel("")
     assert upload(http, name="a/b").status_code == 201
-    assert "a spec would take it for a local path" in upload(http, name="./b").json()["detail"]
+    assert upload(http, name=" ").json()["detail"] == "name: must not be blank"
 
 
 def test_a_new_channel_never_replaces_one_and_setting_it_does(client):

@@ -40,8 +40,6 @@ class _Named(Section):
     def _not_reserved(cls, name: str) -> str:
         if name.lower().startswith(BUILTIN_PREFIX) or re.fullmatch(r"ds-[0-9a-f]{12}", name):
             raise ValueError("would be taken for a built-in dataset, or for an id")
-        if name.startswith(("/", "./", "../", "~/")):
-            raise ValueError("must not begin with / ./ ../ or ~/, as a spec would take it for a local path")
         return name
 
 
