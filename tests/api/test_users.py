@@ -20,7 +20,8 @@ def test_a_spec_cannot_name_another_users_dataset_or_checkpoint(http, ada, hers,
     for reference in (hers["dataset_id"], SECRET, SECRET + "s"):
         for role in ("train", "validation", "test"):
             detail = refusal(data=WINE["data"] | {role: reference})
-            assert detail == f'data.{role}: no dataset "{reference}"; upload it first'
+            advice = "it was deleted, or is not shared with you" if reference.startswith("ds-") else "upload it first"
+            assert detail.partition(". ")[0] == f'data.{role}: no dataset "{reference}"; {advice}'
     assert refusal(warm_start=job_id).startswith(f'warm_start.job: no job "{job_id}"')
 
     # Once its job is deleted, a checkpoint lives on in the pins of the jobs that began from it.

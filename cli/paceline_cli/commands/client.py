@@ -359,7 +359,7 @@ def download(
     client = paceline.Client(progress=TransferLine())
     if is_dataset_id(job_id):
         folder = out or Path("datasets", job_id)
-        fetched = client.download(job_id, folder, force=force) | {"folder": str(folder)}
+        fetched: Json = client.download(job_id, folder, force=force) | {"folder": str(folder)}
         say(f"Downloaded {fetched['name']}:  {display.byte_size(fetched['size'])}", style="green")
     else:
         fetched = fetch_checkpoint(client, job_id, out, checkpoint, force, base)

@@ -10,7 +10,7 @@ from paceline.formats.files.ranged import as_listed, changed
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import TheServices
 from paceline_api.downloads import TAR, Stored, download, responses_of, tar_of
-from paceline_api.views import FileView, Listing, View
+from paceline_api.views import Listing, View
 from paceline_control.services import Services
 from paceline_control.storage import Storage
 from paceline_control.store.contents.datasets import is_versioned
@@ -27,7 +27,10 @@ register_url_convertor("dataset", _DatasetId())
 router = APIRouter(prefix="/datasets/{dataset_id:dataset}", tags=["datasets"])
 
 
-class DatasetFileView(FileView, View):
+class DatasetFileView(View):
+    name: str
+    size: int
+    sha256: str | None = None
     executable: bool = False
 
 

@@ -22,6 +22,7 @@ from paceline.formats.files.streams import DataError, Opener, own_position
 from paceline.formats.inspection import ArrayHeader, Inspection, inspect_files
 from paceline.formats.pretrained import sources_of
 from paceline.formats.roles import BUILTIN_PREFIX, BUILTINS, check_dataset
+from paceline.names import is_dataset_id
 from paceline.settings import Settings
 from paceline.spec import JobSpec, SpecError, validate
 from paceline.spec.data import ROLES
@@ -335,6 +336,9 @@ def find_dataset(session: Session, reference: str, caller: str, project: str | N
                 both = " and ".join(f"{each.id} of {each.owner}" for each in (dataset, other))
                 raise NotFoundError(f'the project has several datasets "{reference}", {both}; give an id')
             return dataset
+    if is_dataset_id(reference):
+        advice = "Its owner can share it with `paceline edit ID --project PROJECT`"
+        raise NotFoundError(f'no dataset "{reference}"; it was deleted, or is not shared with you. {advice}')
     names = session.scalars(select(Dataset.name).where(own | shared).order_by(Dataset.number.desc()).limit(1000))
     builtin = BUILTIN_PREFIX + reference.lower()
     likely = builtin if builtin in BUILTINS else nearest(reference, names)

@@ -1,6 +1,7 @@
 """What the versions of named models keep from being deleted: the jobs, checkpoints and datasets that made them."""
 
 from collections.abc import Collection
+from typing import Any
 
 from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import Session
@@ -9,7 +10,7 @@ from paceline.errors import ConflictError
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.models import ModelVersion, NamedModel, VersionHold
 
-Subjects = Collection[str] | Select[tuple[str]]
+Subjects = Collection[str] | Select[Any]
 
 
 def held(session: Session, subjects: Collection[str]) -> set[str]:

@@ -18,6 +18,7 @@ from paceline_control.store.models import Checkpoint, Dataset, Input, Job, Json,
 from paceline_control.store.queue.lifecycle import find_job
 
 MAX_CHILDREN = 1000
+_PARENTS_TABLES: tuple[Any, ...] = (Job, Sweep, Dataset)
 
 
 def of_job(session: Session, job: Job) -> Lineage:
@@ -98,8 +99,9 @@ def relatives_of(database: Database, job_id: str, which: str | None, caller: str
     with database.read() as session:
         job = find_job(session, job_id)
         checkpoint = checkpoints.find(session, job.id, which)[0] if which else None
-        parents, known = of_checkpoint(session, job, checkpoint).parents, {}
-        for table in (Job, Sweep, Dataset):
+        parents = of_checkpoint(session, job, checkpoint).parents
+        known: dict[str, Any] = {}
+        for table in _PARENTS_TABLES:
             named = select(table).where(table.id.in_([each.id for each in parents]), seen_by(session, caller, table))
             known |= {row.id: row for row in session.scalars(named)}
 

@@ -1,9 +1,9 @@
 """What a project's members lack of the things that some jobs were made from."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 
 from paceline_control.store.accounts.projects import find_project, seen_by
 from paceline_control.store.accounts.users import ADMIN
@@ -31,15 +31,15 @@ def unshared(database: Database, caller: str, project: str, ids: Sequence[str]) 
         of_sweeps = Sweep.id.in_(select(Job.sweep).where(related)) | Sweep.id.in_(ids)
         # Every user has their own copy of a hub's model, which is stored as ID@COMMIT.
         of_hub = (Input.kind == InputKind.BASE) & Dataset.name.contains("@")
-        read = select(Input.number).where(theirs, Input.dataset_id == Dataset.id, ~of_hub).exists()
-        conditions = {
+        read = select(Dataset.id).join(Input, Input.dataset_id == Dataset.id).where(theirs, ~of_hub).correlate(None)
+        conditions: dict[Any, ColumnElement[bool]] = {
             Sweep: of_sweeps | Sweep.id.in_(select(Input.source_sweep_id).where(theirs)),
             Job: related & Job.sweep.is_(None),
-            Dataset: Dataset.id.in_(select(Input.dataset_id).where(theirs)) & read,
+            Dataset: Dataset.id.in_(read),
         }
         found: list[Unshared] = []
-        for table in (Sweep, Job, Dataset):
-            outside = conditions[table], table.project.is_distinct_from(project), seen_by(session, caller, table)
+        for table, condition in conditions.items():
+            outside = condition, table.project.is_distinct_from(project), seen_by(session, caller, table)
             for row in session.scalars(select(table).where(*outside).order_by(table.number)):
                 found.append(Unshared(row, caller in (ADMIN, row.owner) and not row.project))
         return found
