@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import IO, NamedTuple
 
 from paceline.errors import ConflictError, MissingObjectError, NotFoundError
+from paceline.formats.lineage import Lineage
 from paceline.plane.interface import Assignment, ControlPlane, Json, ListedInput, Order, Ticket, WorkerInfo
 from paceline.plane.records import DecisionsReport, Record, SystemSample
 from paceline.plane.visits import Visit
@@ -26,6 +27,7 @@ from paceline_control.store.models import Dataset
 from paceline_control.store.queue import memory_fit
 from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.queue.lifecycle import find_job
+from paceline_control.store.registry import lineage
 from paceline_control.visits import key_of
 
 FENCE_SECONDS = 5.0
@@ -144,6 +146,11 @@ class StorePlane(ControlPlane):
 
     def pin_image(self, ticket: Ticket, digest: str) -> str:
         return Claim(self._database, ticket).pin_image(digest)
+
+    def lineage(self, ticket: Ticket) -> Lineage:
+        job = Claim(self._database, ticket).job()
+        with self._database.read() as session:
+            return lineage.of_job(session, job)
 
     def rendezvous(self, ticket: Ticket) -> Json | None:
         self._reach(ticket)

@@ -14,6 +14,7 @@ from typing import IO, Annotated, Any, NamedTuple, Protocol, Self
 
 from pydantic import Field
 
+from paceline.formats.lineage import Lineage
 from paceline.plane.records import Record, SystemSample
 from paceline.plane.visits import MAX_MESSAGE_BYTES, Visit
 from paceline.spec.fields import Name
@@ -203,6 +204,9 @@ class ControlPlane(Protocol):
 
     def pin_image(self, ticket: Ticket, digest: Digest) -> str:
         """Propose what the job's image is. Returns the first proposal, which holds for all workers and attempts."""
+
+    def lineage(self, ticket: Ticket) -> Lineage:
+        """What the attempt's checkpoints are made from, once its base model is stored."""
 
     def rendezvous(self, ticket: Ticket) -> Json | None:
         """What the attempt's workers have told each other."""

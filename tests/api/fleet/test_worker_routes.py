@@ -82,7 +82,7 @@ def calls_on(ticket, key, info):
     at, piece = {"ticket": ticket}, ["save", 0, 0, 1 << 16, 0]
     of_data = at | {"field": "data.train"}
     return {
-        **dict.fromkeys(("claim", "secrets", "rendezvous", "has_objects", "make_room", "abandon"), at),
+        **dict.fromkeys(("claim", "secrets", "lineage", "rendezvous", "has_objects", "make_room", "abandon"), at),
         **{name: {"worker_id": info.id} for name in ("retire", "leave_if_idle")},
         **dict.fromkeys(("visit", "tell", "listen"), at | {"number": 1, "message": ""}),
         "input": of_data,

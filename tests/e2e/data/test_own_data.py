@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import obstore
+import onnx
 import psutil
 import pytest
 
@@ -60,6 +61,8 @@ def test_the_custom_trainer_trains_and_is_exported_only_on_trust(service, tmp_pa
     assert "--trust-code" in paceline(*command, environment=service.environment, check=False).stderr
     paceline(*command, "--trust-code", environment=service.environment)
     assert (tmp_path / "model.onnx").stat().st_size > 4 * 64 * 128
+    metadata = {each.key: each.value for each in onnx.load(tmp_path / "model.onnx").metadata_props}
+    assert json.loads(metadata["lineage"])["job"] == job_id
 
 
 def with_network(source, tmp_path):

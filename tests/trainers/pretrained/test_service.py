@@ -96,6 +96,11 @@ def test_a_killed_job_goes_on_with_the_same_base_and_bits_though_main_has_moved_
         "model.safetensors"
     ]
     assert len(load(tmp_path / "out").predict(["red"], max_new_tokens=2)) == 1
+    load(tmp_path / "out").save_pretrained(tmp_path / "exported")
+    lineage = json.loads((tmp_path / "exported/.paceline-lineage.json").read_text())
+    assert (lineage["job"], lineage["parents"][-1]["sha256"]) == (job_id, base["sha256"])
+    assert ada.add_version("tuned", job_id)["spec"]["trainer"]["network"]["pretrained"] == f"acme/llama@{commit}"
+    ada.delete_model("tuned")
     assert ada.dry_run(spec | {"warm_start": job_id})["trainer"]["network"] == killed["spec"]["trainer"]["network"]
     with http_client(site.url, site.client.create_user("bob")["token"]) as bob:
         assert bob.get(f"/v1/jobs/{job_id}/base").status_code == 404

@@ -16,7 +16,7 @@ from paceline.plane import room
 from paceline.plane.interface import Assignment, Ticket
 from paceline.plane.records import DecisionsReport, Meeting, Pinned
 from paceline.retries import retry
-from paceline.spec import PredictSpec, ScriptSpec, WorkloadSpec
+from paceline.spec import JobSpec, PredictSpec, ScriptSpec, WorkloadSpec
 from paceline.spec.decisions import Decision
 from paceline.spec.image import IMAGE
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
@@ -95,10 +95,13 @@ class Preparation:
         if BASE not in datasets and (spec.base_model() or BASE_FIELD in assignment.inputs):
             datasets[BASE] = self._models.base(BASE_FIELD)
         streams = any(each.streamed for each in datasets.values())
+        writes_manifests = isinstance(spec, JobSpec) and not assignment.first_rank
+        lineage = retry(partial(self._context.plane.lineage, self._ticket), self._check) if writes_manifests else None
         return Launch(
             job_id=self._ticket.job_id,
             attempt=self._ticket.attempt,
             spec=spec.model_dump(mode="json") if spec.base_model() else assignment.spec,
+            lineage=lineage,
             datasets=datasets,
             scratch=scratch,
             checkpoints=scratch / "checkpoints",
