@@ -191,7 +191,7 @@ def jobs(
     rows = [
         (
             *map(job.get, ("id", "name", "owner", "state")),
-            job["reason"] or display.position(job),
+            ", ".join(filter(None, [job["reason"] or display.position(job), job.get("warnings") and "with warnings"])),
             local_time(job["created_at"]),
             job.get("project"),
             ", ".join(job.get("tags", ())),

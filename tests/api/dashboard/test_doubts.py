@@ -46,6 +46,7 @@ def test_a_success_shows_its_warnings_and_that_it_stored_nothing_and_is_not_resu
     expect(page.locator(".notice:visible")).to_have_text([re.compile("^It stored no files"), *unmatched])
     expect(page.get_by_role("button", name="Resume")).to_have_count(0)
     assert "It stored no files" in paceline("status", job["id"], environment=site.environment).stdout
+    assert "with warnings" in paceline("jobs", "--search", job["id"], environment=site.environment).stdout
     assert client.events(job["id"])[-1]["message"] == "Finished; it stored no files."
 
 
