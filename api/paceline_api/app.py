@@ -22,6 +22,7 @@ from paceline_api.routers.training import (
     inside,
     jobs,
     overview,
+    predictions,
     specs,
     streams,
     sweeps,
@@ -49,9 +50,10 @@ def create_app(backend: Services, token: str) -> FastAPI:
     problems.install(app)
     app.include_router(plane.heartbeats, prefix="/v1")  # first, as routes are tried in turn
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)], responses=problems.DOCUMENTED)
-    of_jobs = (jobs, chains, specs, history, streams, inside, artifacts, checkpoints, pretrained, sweeps, overview)
+    of_jobs = (jobs, chains, specs, history, streams, inside, artifacts, checkpoints, predictions, pretrained)
     of_data = (archives, datasets, models, lineage)  # a dataset's name may be any text, so archives come first
-    for module in (*of_jobs, *of_data, secrets, projects, channels, cluster, pools, users, usage, worker_tokens):
+    of_the_rest = (secrets, projects, channels, cluster, pools, users, usage, worker_tokens)
+    for module in (*of_jobs, sweeps, overview, *of_data, *of_the_rest):
         v1.include_router(module.router)
     app.include_router(v1)
     for_workers = APIRouter(prefix="/v1", dependencies=[Depends(worker_guard)], responses=problems.DOCUMENTED)

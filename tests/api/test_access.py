@@ -26,7 +26,10 @@ ROUTES = {
     "members": [
         *(f"get {path}" for path in (JOB, SWEEP, DATASET, PROJECT, CHECKPOINT, f"{SWEEP}/analysis")),
         *(f"get {JOB}/{name}" for name in ("spec", "metrics", "steps", "events", "logs", "attempts", "stream", "base")),
-        *(f"get {JOB}/{name}" for name in ("artifacts", "artifacts/{name}", "checkpoints")),
+        *(
+            f"get {JOB}/{name}"
+            for name in ("artifacts", "artifacts/{name}", "checkpoints", "predictions", "predictions.csv")
+        ),
         *(f"get {CHECKPOINT}/{name}" for name in ("archive", "files/{name}")),
         *(f"get {path}" for path in (f"{JOB}/lineage", f"{DATASET}/files", f"{DATASET}/archive", MODEL)),
         *(f"get {MODEL}/{name}" for name in ("versions", "versions/{version}", "history")),
@@ -101,13 +104,14 @@ def test_every_route_answers_each_kind_of_caller_as_it_should(http, ada, hers, t
     with http_client(http.base_url, "") as anonymous:
         del anonymous.headers["Authorization"]
         for kind, route in ((kind, route) for kind, routes in ROUTES.items() for route in routes):
+            let_in = 409 if "predictions" in route else 200  # her job trains
             assert (call(anonymous, route, hers)[0] == 401) == (kind != "public"), route
             if kind in ("members", "owner", "inside", "administrator"):
-                assert call(team["member"], route, hers)[0] == (200 if kind == "members" else 403), route
+                assert call(team["member"], route, hers)[0] == (let_in if kind == "members" else 403), route
             if kind == "members change":
                 assert call(team["member"], route, hers)[0] in (200, 204), route
             if kind == "members":
-                assert [call(each, route, hers)[0] for each in (ada, http)] == [200, 200], route
+                assert [call(each, route, hers)[0] for each in (ada, http)] == [let_in, let_in], route
             for outsider in (team["former"], team["stranger"]):
                 status, text = call(outsider, route, hers)
                 if kind in ("members", "members change", "owner", "inside"):  # just as if there were no such thing

@@ -1,5 +1,6 @@
 """Prediction jobs give what `paceline predict` gives."""
 
+import codecs
 import csv
 import os
 import signal
@@ -64,11 +65,14 @@ def test_a_table_is_predicted_and_scored_in_order_on_two_workers_though_a_rank_i
         "test/rows": 200_000,
     }
     assert {name: job["metrics"][name] for name in wanted} == pytest.approx(wanted, abs=1e-9)
+    client.download_predictions(job_id, tmp_path / "all.csv")
+    joined = pd.read_csv(tmp_path / "all.csv", dtype={"zip code": str})
+    assert all(np.array_equal(joined[name].astype(each.dtype), each) for name, each in frame.to_pandas().items())
     assert client.checkpoints(job_id)[-1]["metrics"] == job["metrics"]
     assert train(client, {"predict": job["spec"]["predict"]})["metrics"] == job["metrics"]
 
 
-def test_csv_has_what_paceline_predict_writes_in_which_text_is_no_formula(client, tmp_path):
+def test_csv_has_what_paceline_predict_writes_in_which_text_is_no_formula(service, client, tmp_path):
     model = train(client, SMALL | {"data": {"train": customers(300, 0)}})["id"]
     notes = ["=1+1", "@SUM(A1)", "-5", "007", 'two\n"lines"', "猫"]
     customers(6, 1).drop(columns="label").assign(note=notes).to_csv(path := tmp_path / "new.csv", index=False)
@@ -81,6 +85,25 @@ def test_csv_has_what_paceline_predict_writes_in_which_text_is_no_formula(client
     client.download(model, tmp_path / "model")
     for column, values in load(tmp_path / "model").report(path).items():
         assert np.array_equal(np.array([row[column] for row in rows], values.dtype), values)
+
+    as_parquet = train(client, {"predict": job["spec"]["predict"] | {"format": "parquet"}})["id"]
+    paceline("predictions", as_parquet, "--out", tmp_path / "a.csv", environment=service.environment)
+    client.download_predictions(job["id"], tmp_path / "b.csv")
+    for each in ("a.csv", "b.csv"):
+        assert (tmp_path / each).read_bytes() == codecs.BOM_UTF8 + (tmp_path / "out" / name).read_bytes()
+    first = client.predictions(as_parquet, 2)
+    assert (first["columns"], first["row_count"]) == (list(rows[0]), 6)
+    assert first["rows"] == [[note, *list(row.values())[1:]] for note, row in zip(notes[:2], rows, strict=False)]
+
+    titled = "Customers of March\n\nX;Zip_Code\n0,5;007\n"
+    for text, keep, words in [
+        ("id,x\n1,2\n", [], "predict.data: .* lacks 1 of the model's 2 columns: zip code"),
+        (titled, ["zipcode"], 'predict.keep: .* has no column "zipcode"; did you mean "Zip_Code"'),
+    ]:
+        path.write_text(text)
+        with pytest.raises(ApiError, match=words):
+            client.submit({"predict": {"job": model, "data": path, "keep": keep}})
+    assert client.predictions(train(client, {"predict": {"job": model, "data": path}})["id"])["row_count"] == 1
 
 
 def test_paceline_run_predicts_for_arrays_and_a_wrong_spec_or_table_is_named(service, client, tmp_path):
