@@ -22,6 +22,7 @@ ROUTES = {
         *(f"get /v1/{name}" for name in ("me", "secrets", "channels", "workers", "pools", "trainers", "usage")),
         *(f"{method} /v1/secrets/{{name}}" for method in ("put", "delete")),
         *("post /v1/specs/check", "post /v1/chains", "get /v1/models", f"post {MODEL}/versions", "get /metrics"),
+        "get /v1/workers/{worker}/system",
     ],
     "members": [
         *(f"get {path}" for path in (JOB, SWEEP, DATASET, PROJECT, CHECKPOINT, f"{SWEEP}/analysis")),
@@ -30,6 +31,7 @@ ROUTES = {
             f"get {JOB}/{name}"
             for name in ("artifacts", "artifacts/{name}", "checkpoints", "predictions", "predictions.csv")
         ),
+        f"get {JOB}/system",
         *(f"get {CHECKPOINT}/{name}" for name in ("archive", "files/{name}")),
         *(f"get {path}" for path in (f"{JOB}/lineage", f"{DATASET}/files", f"{DATASET}/archive", MODEL)),
         *(f"get {MODEL}/{name}" for name in ("versions", "versions/{version}", "history")),

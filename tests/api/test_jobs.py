@@ -9,7 +9,7 @@ from tests.api.acting import WINE, on_sqlite
 
 FIELDS = (
     "id name owner project tags spec kind decided sweep state reason attempt workers ranks exact progress metrics "
-    "best_metrics packages image_digest error warnings created_at started_at finished_at modes"
+    "best_metrics packages tracker_runs image_digest error warnings created_at started_at finished_at modes"
 )
 
 

@@ -2,7 +2,8 @@
 
 No lease may lapse, and the 500 may take no more of the database's connections than the 5. A worker is two threads that
 call the API through the product's own `RemotePlane`. It always holds a job and trains nothing. It reports progress as
-often as a trainer does, unless the API asks for a slower pace, as a worker's outbox does.
+often as a trainer does, unless the API asks for a slower pace, as a worker's outbox does. It also
+sends the system samples of itself and its job, unless it is given `--no-samples`.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import psutil
 from sqlalchemy import func, select, text
@@ -21,7 +23,7 @@ from sqlalchemy import func, select, text
 from benchmarks.setting import cluster, memory
 from paceline.errors import OutageError
 from paceline.plane.interface import SupersededError, Ticket, WorkerInfo
-from paceline.plane.records import ProgressReport, Started
+from paceline.plane.records import ProgressReport, Started, SystemSample
 from paceline.plane.remote import RemotePlane, connect
 from paceline.retries import retry
 from paceline.settings import Settings
@@ -30,6 +32,7 @@ from paceline_control.store import counters
 from paceline_control.store.database import Database
 from paceline_control.store.models import Allocation, new_id
 from paceline_trainers.engine.reporting.progress import REPORT_SECONDS
+from paceline_worker.system.sampling import LONGEST_SPAN
 from tests.e2e.specs import WINE
 from tests.harness.processes import until
 
@@ -38,10 +41,26 @@ JOB_SECONDS = (30, 90)
 CONNECTIONS = text(
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
 )
+USE = {"cpu": 31.5, "memory_bytes": 4e11, "disk_bytes": 1e12} | {
+    f"gpu/{gpu}/{name}": value
+    for gpu in range(DEVICES)
+    for name, value in {"utilization": 97.125, "memory_bytes": 6e10, "watts": 350.125}.items()
+}
+
+
+def samples(span):
+    """Each `next` gives a list, which has a sample if one is due."""
+    began = time.monotonic()
+    due = began + random.uniform(0, LONGEST_SPAN)
+    while True:
+        is_due = bool(span) and time.monotonic() >= due
+        due += span * is_due
+        yield [SystemSample(age=time.monotonic() - began, seconds=span, values=USE)] if is_due else []
 
 
 class Simulated:
-    def __init__(self, settings, number, over):
+    def __init__(self, settings, number, over, span):
+        self.span = span
         self.plane, self.over = RemotePlane(connect(settings)), over
         self.info = WorkerInfo(new_id("worker"), f"w{number}", "cuda", DEVICES, "simulated", 1, settings.lease_seconds)
         self.random, self.jobs = random.Random(number), {}
@@ -49,11 +68,11 @@ class Simulated:
 
     def work(self):
         self.plane.register(self.info)
-        heard = time.monotonic()
+        heard, own = time.monotonic(), samples(self.span)
         with ThreadPoolExecutor(2) as supervisors:
             while not self.over.is_set():
                 with suppress(OutageError):
-                    for job, attempt, directive, _ in self.plane.heartbeat(self.info, False):
+                    for job, attempt, directive, _ in self.plane.heartbeat(self.info, False, *next(own)):
                         if directive is Directive.CLAIM and (job, attempt) not in self.jobs:
                             self.jobs[job, attempt] = supervisors.submit(
                                 self.hold, Ticket.new(self.info.id, job, attempt)
@@ -66,17 +85,18 @@ class Simulated:
         with suppress(SupersededError):
             retry(lambda: self.plane.claim(ticket))
             ends, batch, record = time.monotonic() + self.random.uniform(*JOB_SECONDS), 1, Started(progress={"step": 0})
+            its = samples(self.span)
             while time.monotonic() < ends:
-                retry(lambda batch=batch, record=record: self.plane.report(ticket, batch, [record]))
+                retry(partial(self.plane.report, ticket, batch, [record, *next(its)]))
                 self.reports, batch, record = self.reports + 1, batch + 1, ProgressReport(step=batch)
                 if self.over.wait(min(max(REPORT_SECONDS, self.plane.pace()), ends - time.monotonic())):
                     return
             retry(lambda: self.plane.end(ticket, Outcome.FINISHED, None, None))
 
 
-def simulate(url, token, count, pipe):
+def simulate(url, token, count, span, pipe):
     settings, over = Settings(url=url, worker_token=token), threading.Event()
-    workers = [Simulated(settings, number, over) for number in range(count)]
+    workers = [Simulated(settings, number, over, span) for number in range(count)]
     with ThreadPoolExecutor(count) as threads:
         working = [threads.submit(worker.work) for worker in workers]
         pipe.recv()
@@ -98,7 +118,8 @@ def measure(count, arguments):
         token = client.create_worker_token("fleet")["token"]
         for _ in range(count * (2 + arguments.seconds // JOB_SECONDS[0]) // 2 + 5):
             client.submit(WINE | {"resources": {"devices": DEVICES}})
-        fleet = context.Process(target=simulate, args=[service.apis[0].url, token, count, theirs], daemon=True)
+        span = 0 if arguments.no_samples else LONGEST_SPAN
+        fleet = context.Process(target=simulate, args=[service.apis[0].url, token, count, span, theirs], daemon=True)
         fleet.start()
         peak, told_at = 0, 0.0
 
@@ -140,6 +161,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=500)
     parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--no-samples", action="store_true")
     arguments = parser.parse_args()
     (few, _), (many, lost) = (measure(count, arguments) for count in (FEW, arguments.workers))
     return bool(lost or many > few)

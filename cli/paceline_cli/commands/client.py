@@ -15,6 +15,7 @@ from paceline.names import MODEL_PREFIX, is_dataset_id, is_model_reference, is_s
 from paceline.states import AT_REST, State
 from paceline_cli import display, following
 from paceline_cli import job_options as options
+from paceline_cli.commands.system import system_rows
 from paceline_cli.display import (
     AsJson,
     Force,
@@ -220,7 +221,11 @@ def sweeps(
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job, or a sweep with its trials."""
-    show_job(paceline.Client().job(job_id), as_json)
+    job = (client := paceline.Client()).job(job_id)
+    if as_json or is_sweep_id(job["id"]):
+        show_job(job, as_json)
+    else:
+        print_job(job, system_rows(job, client.system(job["id"])))
 
 
 def watch(job_id: JobId, as_json: AsJson = False) -> None:

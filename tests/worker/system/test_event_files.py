@@ -116,6 +116,17 @@ def test_keras_has_tensors_for_scalars_and_a_folder_for_each_split(tmp_path):
     assert attempt.read() == {"epoch_loss": {0: 2, 1: 3, 2: 4, 3: 5, 4: 6, 5: 0.3}, "val/epoch_loss": {0: 0.9}}
 
 
+def test_a_line_of_a_chart_is_known_before_its_run_has_flushed_and_a_folder_may_have_any_name(tmp_path):
+    attempt = Attempt(tmp_path)
+    log(tmp_path / "runs/loss/val", loss={1: 1})
+    (tmp_path / "runs/events.out.tfevents.2").touch()
+    for value, folder in enumerate(["first", os.fsdecode(b"caf\xe9")]):
+        log(tmp_path / folder, lr={1: value})
+    curves = attempt.read()
+    assert (curves.pop("val/loss"), curves.pop("lr")) == ({1: 1}, {1: 0})
+    assert [(name.encode()[:3], name[-3:], curve) for name, curve in curves.items()] == [(b"caf", "/lr", {1: 1})]
+
+
 def test_half_a_record_is_read_when_it_is_whole(tmp_path):
     attempt = Attempt(tmp_path / "job")
     data = log(tmp_path, loss={1: 0.5, 2: 0.25}).read_bytes()

@@ -5,13 +5,14 @@ from fastapi import APIRouter
 from paceline.spec import JobSpec, validate
 from paceline.spec.trainers import kinds
 from paceline_api.access import ADMIN_ONLY, TheCaller
-from paceline_api.dependencies import Document, TheServices
+from paceline_api.dependencies import Document, Paged, TheServices
 from paceline_api.forms import BackupHold, PlainName
 from paceline_api.openapi import document_body
-from paceline_api.views import Listing, TrainerView, WorkerView
+from paceline_api.views import Listing, SystemView, TrainerView, WorkerView
 from paceline_control.services import Services
 from paceline_control.store import system
 from paceline_control.store.contents import garbage
+from paceline_control.store.pages import Page
 
 router = APIRouter(tags=["cluster"])
 
@@ -32,6 +33,13 @@ def listed_workers(services: Services, caller: str, lost: bool = False) -> list[
     for view in views:
         view.system = latest.get(view.id, {})
     return views
+
+
+@router.get("/workers/{worker:path}/system")
+def list_worker_points(worker: str, services: TheServices, window: Paged) -> Listing[SystemView]:
+    """What a worker, by name or id, and its jobs used together. An item's `number` is also a cursor."""
+    name, page = system.of_worker(services.database, worker, window)
+    return SystemView.listing(Page([row._asdict() | {"worker": name} for row in page.items], page.next))
 
 
 @router.post("/workers/{worker:path}/drain", dependencies=ADMIN_ONLY)

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Query, Response
 
 from paceline.formats.tables.spreadsheet import metrics_csv
 from paceline_api.dependencies import MAX_PAGE, Paged, TheServices
-from paceline_api.views import AttemptView, EventView, Listing, LogLineView, MetricsView
-from paceline_control.store.models import Attempt, Event, LogLine, Metrics
+from paceline_api.views import AttemptView, EventView, Listing, LogLineView, MetricsView, SystemView
+from paceline_control.store.models import Attempt, Event, JobPoint, LogLine, Metrics
 from paceline_control.store.pages import Page, Window
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["history"])
@@ -21,6 +21,12 @@ def list_metrics(job_id: str, services: TheServices, window: Paged, format: Lite
         rows += [MetricsView.of(row).model_dump() for row in page]
         cursor = page[-1].number
     return Response(metrics_csv(rows), media_type="text/csv")
+
+
+@router.get("/system")
+def list_system_points(job_id: str, services: TheServices, window: Paged) -> Listing[SystemView]:
+    """What the job used of each worker's cores, memory, disk and GPUs. An item's `number` is also a cursor."""
+    return SystemView.listing(services.jobs.history(job_id, JobPoint.number, window))
 
 
 @router.get("/events")

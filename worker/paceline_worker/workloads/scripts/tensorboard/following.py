@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from paceline.errors import storable
 from paceline_worker.disk import open_within
 from paceline_worker.limits.pacing import Pace
 from paceline_worker.workloads.scripts.reports import BURST, MAX_NAMES, PER_SECOND, Ration, Report, Warn
 from paceline_worker.workloads.scripts.tensorboard.files import DamagedRecordError, Scalar, events, scalars
-from paceline_worker.workloads.scripts.tensorboard.naming import CurveNames, EventWriter
+from paceline_worker.workloads.scripts.tensorboard.naming import CurveNames, EventWriter, run_of
 
 MAX_FILES = 2000
 MAX_NAME = 200
@@ -41,6 +42,8 @@ class _Stream:
 @dataclass
 class _Found:
     top: Path
+    folder: str
+    """The same in each attempt, whose `top` is another."""
     size: int = 0
     """At the last look."""
     done: float = 0
@@ -89,22 +92,24 @@ class EventFollower:
         with self._searches.measuring():
             for top in self._folders:
                 for path in self._event_files(str(top)):
-                    if path in self._files or len(self._files) < MAX_FILES:
-                        self._files.setdefault(path, _Found(top))
+                    if len(self._files) < MAX_FILES:
+                        folder = Path("/", Path(path).parent.relative_to(top.parent))
+                        self._files[path] = _Found(top, self._mask(storable(str(folder))))
                     else:
                         self._warn("event files", f"Only {MAX_FILES:,} TensorBoard event files are followed.")
 
     def _event_files(self, top: str) -> Iterator[str]:
-        """It follows no link, and reads only names, as a script may have unpacked a million files."""
+        """Those that are not known yet. It follows no link, and reads only names, as there may be a million files."""
         pending = [] if os.path.islink(top) else [top]  # noqa: PTH114
         while pending:
             with suppress(OSError), os.scandir(pending.pop()) as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
                         pending += [entry.path] * (entry.name not in _NOT_SEARCHED and entry.path not in self._skipped)
-                    elif ".tfevents." in entry.name and entry.is_file(follow_symlinks=False):
+                    elif ".tfevents." in entry.name and entry.path not in self._files:
                         # What came with the code, or was put back from a checkpoint, has kept its time.
-                        yield from [entry.path] * (entry.path in self._files or self._is_new(entry.stat().st_mtime))
+                        is_its = entry.is_file(follow_symlinks=False) and self._is_new(entry.stat().st_mtime)
+                        yield from [entry.path] * is_its
 
     def _is_new(self, moment: float) -> bool:
         """TensorFlow's first event has whole seconds, and a file system's clock may be coarse."""
@@ -139,9 +144,8 @@ class EventFollower:
         _, first = next(events(file, 0, found.size), (0, None))
         # A model that the script downloads may come with the events of its own training.
         if first and self._is_new(first.wall_time):
-            folder, name = os.path.split(os.path.relpath(path, found.top))
-            writer = EventWriter(os.path.normpath(f"/{found.top.name}/{folder}"), name, first.wall_time)
-            stream = self._streams.setdefault((name, first.wall_time), _Stream(writer))
+            writer = EventWriter(found.folder, path.rpartition("/")[2], first.wall_time)
+            stream = self._streams.setdefault((writer.name, writer.born), _Stream(writer))
             for count, (end, event) in enumerate(events(file, stream.offset, found.size), 1):
                 stream.offset = end
                 yield from ((stream, scalar) for scalar in scalars(event))
@@ -151,7 +155,7 @@ class EventFollower:
 
     def _reports(self, taken: list[tuple[_Stream, Scalar]]) -> list[Report]:
         curves: dict[str, dict[int, Scalar]] = defaultdict(dict)
-        runs = {each.writer.run for each in self._streams.values()} if taken else set()
+        runs = {run_of(each.folder) for each in self._files.values()} if taken else set()
         for stream, scalar in sorted(taken, key=lambda each: each[0].writer.born):
             if scalar.tag not in stream.names and len(stream.names) < 2 * MAX_NAMES:
                 stream.names[scalar.tag] = self._name(stream.writer, scalar.tag, runs)
@@ -183,7 +187,7 @@ class EventFollower:
         if not tag or len(tag) > MAX_NAME or len(name := self.names.name(writer, self._mask(tag), runs)) > MAX_NAME:
             self._warn("tag", f"A TensorBoard tag is left out, as a curve's name must have 1 to {MAX_NAME} characters.")
             return None
-        self._curves.add(name := self._mask(name))
+        self._curves.add(name)
         return name
 
     def _thinned(self, points: list[Scalar], most: int) -> list[Scalar]:

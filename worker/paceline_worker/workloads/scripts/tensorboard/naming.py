@@ -20,9 +20,10 @@ class EventWriter(NamedTuple):
     name: str
     born: float
 
-    @property
-    def run(self) -> str:
-        return _RANK.sub("", self.folder)
+
+def run_of(folder: str) -> str:
+    """The same for the folders of a run's ranks."""
+    return _RANK.sub("", folder) or "/"
 
 
 @dataclass
@@ -55,7 +56,7 @@ class CurveNames:
         return {"owners": dict(self._owners), "shared": sorted(self._shared), "leader": self.leader, "top": self._top}
 
     def name(self, writer: EventWriter, tag: str, runs: Collection[str]) -> str:
-        folder = PurePosixPath(writer.run)
+        folder = PurePosixPath(run_of(writer.folder))
         if part := _part_of(folder, tag, runs):
             tag, folder = f"{part[0]}/{tag}", part[1]
         is_free = tag not in self._shared and tag not in self._claimed

@@ -16,6 +16,7 @@ import { notices } from "./notices.js";
 import { picturesTab } from "./pictures.js";
 import { predictionsTab } from "./predictions.js";
 import { eventsTab, specTab } from "./records.js";
+import { systemTab, trackerLinks } from "./system.js";
 import { standing } from "./standing.js";
 
 // A tab is `(panel, feed, signal) => draw`. It is made when first shown, and drawn while it is in view.
@@ -24,6 +25,7 @@ const TABS = {
   predictions: predictionsTab,
   pictures: picturesTab,
   completions: picturesTab,
+  system: systemTab,
   events: eventsTab,
   logs: logsTab,
   spec: specTab,
@@ -89,6 +91,7 @@ function header(job, me, feed) {
     job.sweep && h("a", { href: `#/sweeps/${job.sweep}` }, "its sweep"),
     job.spec.git && `commit ${job.spec.git.commit.slice(0, 8)}${job.spec.git.dirty ? ", with changes" : ""}`,
     job.spec.predict && h("a", { href: `#/jobs/${job.spec.predict.job}` }, "its model"),
+    ...trackerLinks(job),
     (me.admin || job.owner !== me.name) && `by ${job.owner}`,
     ui.when(job.created_at),
   ];
