@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
-from paceline.spec import parse_job, parse_yaml
+from paceline.spec import chain, parse_job, parse_yaml
 from paceline.spec.sweep import parse_sweep
 
 ROOT = Path(__file__).parents[2]
@@ -63,7 +63,10 @@ def test_the_index_leads_to_every_page(index):
 )
 def test_every_job_spec_that_is_shown_is_valid(text):
     document = parse_yaml(text.encode())
-    parse_sweep(document) if "sweep" in document else parse_job(document)
+    specs = chain.members(document) if chain.is_chain(document) else {}
+    ids = {name: f"job-{number:012x}" for number, name in enumerate(specs)}
+    for spec in chain.linked(specs, ids).values() or [document]:
+        parse_sweep(spec) if "sweep" in spec else parse_job(spec)
 
 
 @pytest.mark.parametrize(

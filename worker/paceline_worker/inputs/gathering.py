@@ -185,7 +185,8 @@ class Inputs:
         if (listed.source or listed.is_streamed) and (is_away or not self._assignment.node):
             how = "reads" if wanted.in_place or wanted.is_address else "has a copy of"
             facts = f"{len(wanted.remote.listing):,} files, {shown_bytes(listed.size)}, hash {listed.sha256[:12]}"
-            what = f'version {listed.version} of "{listed.name}" ({facts})'
+            version = f"version {listed.version} of " if listed.version else ""  # a job's output has none
+            what = f'{version}"{listed.name}" ({facts})'
             where = f", from {place or listed.source}" if listed.source else ""
             why = (
                 f', which the worker "{self._context.info.name}" cannot read in place'
