@@ -25,8 +25,8 @@ def test_a_spec_cannot_name_another_users_dataset_or_checkpoint(http, ada, hers,
     assert refusal(warm_start=job_id).startswith(f'warm_start.job: no job "{job_id}"')
 
     # Once its job is deleted, a checkpoint lives on in the pins of the jobs that began from it.
-    pinned = ada.get(f"/v1/jobs/{post(ada, warm_start=job_id)}").json()["spec"]["warm_start"]
     hers["job"].claim.end(Outcome.FINISHED)
+    pinned = ada.get(f"/v1/jobs/{post(ada, warm_start=job_id)}").json()["spec"]["warm_start"]
     assert ada.delete(f"/v1/jobs/{job_id}").status_code == 204
     assert refusal(warm_start=pinned).startswith(f'warm_start.job: no job "{job_id}"')
     assert post(ada, warm_start=pinned) != post(http, warm_start=pinned)
