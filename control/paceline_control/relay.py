@@ -25,7 +25,7 @@ MAX_WAITING = 8
 
 class Relay(Protocol):
     def open(self, key: str, record: bytes, group: str) -> int:
-        """Returns how many of that group are open now."""
+        """Returns how many of that group are open now, if it names one."""
 
     def record(self, key: str) -> bytes | None:
         """None once it is closed, or has lapsed."""
@@ -110,8 +110,10 @@ class RedisRelay(Relay):
 
     def open(self, key: str, record: bytes, group: str) -> int:
         with self._redis() as server:
-            members = _name("group", group)
-            server.pipeline().set(_name(key), record, ex=LEASE_SECONDS).sadd(members, key).execute()
+            server.set(_name(key), record, ex=LEASE_SECONDS)
+            if not group:
+                return 0
+            server.sadd(members := _name("group", group), key)
             keys = [each.decode() for each in server.smembers(members)]
             gone = [each for each, found in zip(keys, server.mget(map(_name, keys)), strict=True) if not found]
             server.pipeline().srem(members, "", *gone).expire(members, 30 * 86_400).execute()

@@ -29,7 +29,7 @@ def stack(job_id: RunningId, as_json: AsJson = False) -> None:
     for each in map(WorkerStacks.model_validate, found):
         print(plain(f"Worker {each.worker}" + (f": {each.error}." if each.error else "")))
         for process in each.processes:
-            print("", *map(plain, process.lines()), sep="\n")
+            print(*map(plain, ["", f"Process {process.title}: {process.command}", *process.lines()]), sep="\n")
         print()
 
 

@@ -73,8 +73,12 @@ class ProcessStacks(BaseModel):
     threads: list[ThreadStack] = []
     error: str | None = Field(None, description="Why it has no stack.")
 
+    @property
+    def title(self) -> str:
+        return f"{self.pid}" if self.rank is None else f"{self.pid}, rank {self.rank}"
+
     def lines(self) -> Iterator[str]:
-        yield f"Process {self.pid}{'' if self.rank is None else f', rank {self.rank}'}: {self.command}"
+        """What goes below its title."""
         if self.error:
             yield f"  No stack: {self.error}."
         for thread in self.threads:

@@ -177,3 +177,4 @@ def test_paceline_up_goes_on_after_ctrl_c_after_a_kill_and_after_a_hung_rank(tmp
         job, script = held_job(service.client, tmp_path)  # nobody releases this one
         assert_went_on_from_the_last_checkpoint(service.client, job["id"], script, expected)
         assert "made no progress for 8 s" in story(service.client, job["id"])
+        assert any(each["line"].startswith("    follow (sitecustomize.py:") for each in service.client.logs(job["id"]))

@@ -103,7 +103,9 @@ class Monitor:
             self._outbox.log(first, [f"Of the stacks before the kill: {stacks.error}."])
         for process in stacks.processes:
             rank = process.rank if process.rank in self._workload.ranks else None
-            self._outbox.log(first if rank is None else rank, ["The stack before the kill:", *process.lines()])
+            # Not its command line: members read the log, and it may be a visitor's.
+            lines = [f"Before the kill, the stack of process {process.title}:", *process.lines()]
+            self._outbox.log(first if rank is None else rank, lines)
 
     def _has_stalled(self, seconds: float) -> bool:
         """To wait for streamed data is not to hang."""

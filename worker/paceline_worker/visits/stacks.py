@@ -30,6 +30,7 @@ MAX_BYTES = 3 << 20
 DUMP_SECONDS = 15.0
 TRIES = 5
 """A process is not paused, so a read fails if its stack changes at that moment."""
+MAIN = "MainThread"
 FORBIDDEN = (
     "the worker may not trace it. Give the worker CAP_SYS_PTRACE (in Docker, --cap-add SYS_PTRACE), "
     "or set the sysctl kernel.yama.ptrace_scope to 0"
@@ -70,8 +71,9 @@ def _describe(process: JobProcess, ranks: Mapping[int, int], mask: Masker) -> Pr
             return None
         given = re.search(rb"(?:^|\0)RANK=(\d{1,9})\0", (folder / "environ").read_bytes())
         rank = int(given[1]) if given and not ranks else rank
-    except PermissionError:  # py-spy will find the same
-        pass
+    except PermissionError:  # it has closed itself, as pasta does
+        if "python" not in Path(words[0]).name:
+            return None
     except OSError:
         return None
     return ProcessStacks(pid=pid, rank=rank, command=_shown(" ".join(words), mask))
@@ -95,10 +97,11 @@ def _dump(pid: int, process: ProcessStacks, mask: Masker, deadline: float) -> Pr
 
 
 def _threads(dump: bytes, mask: Masker) -> list[ThreadStack]:
-    threads = sorted(json.loads(dump), key=lambda each: each["thread_name"] not in ("MainThread", None))
+    """Threads have no names until `threading` is imported."""
+    threads = sorted(json.loads(dump), key=lambda each: each["thread_name"] != MAIN)
     return [
         ThreadStack(
-            name=_shown(thread["thread_name"] or str(thread["thread_id"]), mask),
+            name=_shown(thread["thread_name"] or (str(thread["thread_id"]) if threads[1:] else MAIN), mask),
             frames=[
                 StackFrame(
                     function=_shown(each["name"], mask),
