@@ -24,6 +24,7 @@ export function xAxis(ink) {
 export function timeAxis(ink) {
   const values = (_, ticks, __, ___, step) =>
     ticks.map((tick) => {
+      if (tick % 1) return "";
       const time = new Date(tick * 1000);
       return time.getHours() || time.getMinutes() || step < 60 ? clock(time, step < 60) : DAY.format(time);
     });

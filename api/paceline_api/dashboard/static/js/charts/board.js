@@ -56,7 +56,7 @@ export class Board {
       !this.#source.byStepOnly() &&
         segments("Horizontal axis", Object.entries(UNITS), unit, (value) => this.#choose(value)),
     );
-    patch(this.#nothing, !panels.length && empty("No curves yet", this.#source.whyEmpty(unit)));
+    patch(this.#nothing, !panels.length && empty("No curves", this.#source.whyEmpty(unit)));
     this.#arrange(panels.map((panel) => panel.title));
     // The slider's twenty notches reach a weight of 0.99, and are finer towards it.
     const smoothing = 1 - 10 ** (-this.#smoothing.value / 10);

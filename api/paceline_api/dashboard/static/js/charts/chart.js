@@ -103,7 +103,7 @@ export class Chart {
     const unzoom = () => () => this.#zoomTo(null);
     return {
       ...this.#size(),
-      padding: [16, 18, 0, 0],
+      padding: [16, this.#view.unit === "time" ? 28 : 18, 0, 0],
       legend: { show: false },
       cursor: {
         y: false,

@@ -27,7 +27,7 @@ export function actions(job, me, feed) {
   const hasModel = hasEpochs(job) && job.kind !== "routing" && Object.keys(job.best_metrics).length > 0;
   const building = [
     hasModel && button("Predict", () => askForRows(job).catch(complain)),
-    addButton(job),
+    !job.warnings.some((each) => each.kind === "nothing_stored") && addButton(job),
     h("a.button", { href: `#/new?clone=${job.id}` }, "Clone"),
   ];
   if (!mayChange(me, job)) return building;
