@@ -1,9 +1,10 @@
 """Jobs and sweeps that wait for their parents. Their rows of `inputs` say for which."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, update
+from sqlalchemy import ColumnElement, Select, func, select, update
 from sqlalchemy.orm import Session, aliased
 
 from paceline.errors import ConflictError, PacelineError, first_few
@@ -27,19 +28,24 @@ class DependencyError(PacelineError):
 def due(session: Session) -> Iterator[str]:
     """The ids of children of which a parent has ended."""
     for table in (Job, Sweep):
-        job, sweep = aliased(Job), aliased(Sweep)
-        place = func.row_number().over(partition_by=_SOURCE, order_by=table.number).label("place")
-        rows = (
-            select(table.id, place)
-            .select_from(Input)
-            .join(table)
-            .outerjoin(job, (job.id == Input.source_job_id) & job.state.in_(LIVE))
-            .outerjoin(sweep, (sweep.id == Input.source_sweep_id) & sweep.state.in_(LIVE))
-            .where(Input.awaited, job.id.is_(None), sweep.id.is_(None), table.state == State.QUEUED)
-            .subquery()
-        )
-        first = select(rows.c.id).where(rows.c.place <= AT_A_TURN).order_by(rows.c.place)
-        yield from dict.fromkeys(session.scalars(first))
+        yield from dict.fromkeys(session.scalars(_due_among(table)))
+
+
+@cache
+def _due_among(table: type[Child]) -> Select[Any]:
+    """Made once, as that takes far longer than running it, which an idle API does four times a second."""
+    job, sweep = aliased(Job), aliased(Sweep)
+    place = func.row_number().over(partition_by=_SOURCE, order_by=table.number).label("place")
+    rows = (
+        select(table.id, place)
+        .select_from(Input)
+        .join(table)
+        .outerjoin(job, (job.id == Input.source_job_id) & job.state.in_(LIVE))
+        .outerjoin(sweep, (sweep.id == Input.source_sweep_id) & sweep.state.in_(LIVE))
+        .where(Input.awaited, job.id.is_(None), sweep.id.is_(None), table.state == State.QUEUED)
+        .subquery()
+    )
+    return select(rows.c.id).where(rows.c.place <= AT_A_TURN).order_by(rows.c.place)
 
 
 def _of(child: Child) -> ColumnElement[bool]:
