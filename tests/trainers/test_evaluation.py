@@ -36,7 +36,7 @@ def evaluated(group, checkpoint, path, folder, stream=False, every=1, new_tokens
         mock.patch.object(pieces, "STORED_BYTES", 1),
         mock.patch.object(evaluation, "PART_BYTES", 2000),
         mock.patch.object(scores, "RANKED_ROWS", 150),
-        load(checkpoint).batch_prediction(rows, (), group, new_tokens) as prediction,
+        load(checkpoint, trust_code=True).batch_prediction(rows, (), group, new_tokens) as prediction,
     ):
         found, start, rounds = evaluation.Evaluation(prediction.scorer, folder / "parts"), 0, 0
         while start < prediction.rows:
@@ -144,6 +144,42 @@ def test_of_several_labels_in_a_cell_none_is_an_answer_and_a_new_one_is_counted(
     assert (counts_of(values), values["f1"]) == ([118, 0, 2], pytest.approx(f1))
     assert evaluated(None, checkpoint, path, tmp_path, stream=True) == whole
     assert evaluated(None, checkpoint, sharded(tmp_path, table(9, lambda _: ""), 1), tmp_path) == ({}, [])
+
+
+OWN = """
+import random
+import torch
+from paceline_trainers import Losses, Part, Trainer
+
+def rows(folder):
+    numbers = random.SystemRandom().sample(range(-20, 20), 40)
+    return [(torch.tensor([each + 0.5]), int(each >= 0)) for each in numbers]
+
+class Signs(Trainer):
+    best = None
+
+    def __init__(self, data):
+        self.line = torch.nn.Linear(1, 1)
+        self.parts = {"line": Part(self.line)}
+
+    def step(self, run):
+        run.update(lambda chunk: Losses(line=self.line(chunk.inputs).square().mean()), run.draw())
+
+    def predict(self, batch):
+        return torch.cat([-batch.inputs, batch.inputs], 1)
+"""
+
+
+def test_an_own_trainer_is_scored_on_an_own_dataset_that_has_a_new_order_each_time(tmp_path):
+    path = written({"a.txt": "unread"}, tmp_path)
+    spec = {
+        "code": written({"signs.py": OWN}, tmp_path),
+        "trainer": {"kind": "custom", "factory": "signs:Signs", "task": "classification"},
+        "data": {"train": path, "dataset": "signs:rows"},
+        "epochs": 1,
+    }
+    values, _ = evaluated(None, train(None, spec, tmp_path).latest, path, tmp_path)
+    assert (counts_of(values), values["accuracy"]) == ([40, 0, 0], 1)
 
 
 @pytest.fixture(scope="module")

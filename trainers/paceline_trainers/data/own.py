@@ -97,7 +97,7 @@ class DatasetSource:
 
     def __init__(self, dataset: MapDataset, rows: NumpyArray, targets: Tensor | None, workers: int = 0) -> None:
         self.prefetcher = RowWorkers(partial(_collated, dataset, rows), workers)
-        self._rows = rows
+        self.dataset, self._rows = dataset, rows
         self._targets = targets
         self._device = torch.device("cpu")
 

@@ -16,13 +16,14 @@ from paceline_trainers.data.cache import Decoded, NumpyArray
 from paceline_trainers.data.description import Inputs
 from paceline_trainers.data.images.decoding import ImageDecoder, Images, Resize
 from paceline_trainers.data.inference import Fetched
-from paceline_trainers.data.own import OwnInputs, open_dataset, targets_of
+from paceline_trainers.data.own import DatasetSource, OwnInputs, targets_of
 from paceline_trainers.data.reading import DatasetReader, Fitted, naming_images, read_inputs
 from paceline_trainers.data.tables.categories import label_finder
 from paceline_trainers.data.tables.cells import TEXT_GAPS
 from paceline_trainers.data.tables.table import Table
 from paceline_trainers.data.tables.targets import NoTargetError, read_target
 from paceline_trainers.data.targets import NO_LABEL, Target, labels_of
+from paceline_trainers.engine import Source
 
 LABEL_CHARACTERS = 80
 
@@ -42,13 +43,12 @@ class Truths:
 
 
 def read_truths(
-    dataset: Fetched, data: DataSpec, inputs: Inputs, target: Target, resize: Resize | None
+    dataset: Fetched, source: Source | None, data: DataSpec, inputs: Inputs, target: Target, resize: Resize | None
 ) -> Truths | None:
     """None if the dataset has no target. Raises DataError if it has one that cannot be read."""
     location, alive = dataset.location, dataset.alive
-    if data.dataset:
-        own = open_dataset(data.dataset, location, alive)
-        found, rows = targets_of(own, data.dataset.factory, alive, 0), len(own)
+    if data.dataset and isinstance(source, DatasetSource):  # opened again, it might have its rows in another order
+        found, rows = targets_of(source.dataset, data.dataset.factory, alive, 0), len(source)
     elif isinstance(inputs, OwnInputs):
         return None
     elif dataset.listed:

@@ -14,8 +14,8 @@ class Scorer(ABC):
     """The columns of a table that it needs as they were written."""
 
     @abstractmethod
-    def truths(self, dataset: Fetched) -> Truths | None:
-        """What each row's prediction should be. None if the dataset has no target."""
+    def truths(self, dataset: Fetched, source: Source | None) -> Truths | None:
+        """What each row's prediction should be. None if the dataset has no target. `source` has its rows, if read."""
 
     @abstractmethod
     def evaluate(self, source: Source, rows: range, truths: Truths) -> tuple[NumpyArray, Batch]:

@@ -69,10 +69,10 @@ class BatchPrediction:
         for number in list(self._opened):
             self._drop(number)
 
-    def _truths(self, dataset: Fetched) -> Truths | str | None:
+    def _truths(self, dataset: Fetched, source: Source | None = None) -> Truths | str | None:
         """A target that cannot be read costs the job its scores, and not its predictions."""
         try:
-            return self.scorer.truths(dataset) if self.scorer else None
+            return self.scorer.truths(dataset, source) if self.scorer else None
         except (DataError, TrainingError) as error:
             return str(error)
 
@@ -85,8 +85,8 @@ class BatchPrediction:
             dtype = self._types.get(find(name) or "") if self._pieces else number_type(column)
             kept[name] = column[:rows].astype(dtype) if dtype else column
         listed = self._listed_truths
-        truths = listed[start : start + len(source)] if isinstance(listed, Truths) else listed or self._truths(dataset)
-        return _Piece(source, kept, truths, stack)
+        truths = listed[start : start + len(source)] if isinstance(listed, Truths) else listed
+        return _Piece(source, kept, truths or self._truths(dataset, source), stack)
 
     def _piece(self, number: int) -> _Piece:
         for each in (number, number + 1):

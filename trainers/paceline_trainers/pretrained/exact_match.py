@@ -23,7 +23,7 @@ class ExactMatch(Scorer):
     ) -> None:
         self._complete, self._answers = complete, answers
 
-    def truths(self, dataset: Fetched) -> Truths | None:
+    def truths(self, dataset: Fetched, source: Source | None) -> Truths | None:
         answers = np.fromiter(map(_bare, self._answers(dataset)), object)
         return Truths(answers, known) if (known := answers != "").any() else None
 

@@ -19,10 +19,10 @@ class TaskScorer(Scorer):
         if task.target.task == "classification" or task.target.separator:
             self.verbatim = predictor.spec.data.targets
 
-    def truths(self, dataset: Fetched) -> Truths | None:
+    def truths(self, dataset: Fetched, source: Source | None) -> Truths | None:
         predictor, own = self._predictor, self._predictor.preprocessor
         resize = own.resize if own else None
-        return read_truths(dataset, predictor.spec.data, predictor.data.inputs, self._target, resize)
+        return read_truths(dataset, source, predictor.spec.data, predictor.data.inputs, self._target, resize)
 
     @torch.no_grad()
     def evaluate(self, source: Source, rows: range, truths: Truths) -> tuple[NumpyArray, Batch]:
