@@ -63,8 +63,8 @@ def test_the_artifacts_command_fetches_every_plot_and_names_those_there_are(serv
     job = train(service.client, digits(epochs=1))
     paths = paceline("artifacts", job["id"], "--out", tmp_path, environment=service.environment).stdout.split()
     stems = ("curves", "val-confusion", "val-mistakes", "val-precision-recall", "val-report", "val-roc")
-    assert paths == [f"{tmp_path}/{stem}.{suffix}" for stem in stems for suffix in ("png", "svg", "json")]
-    assert all(Image.open(path).format == "PNG" for path in paths[::3])
+    assert paths == [f"{tmp_path}/{stem}.{suffix}" for stem in stems for suffix in ("png", "json")]
+    assert all(Image.open(path).format == "PNG" for path in paths[::2])
     assert [point["step"] for point in service.client.steps(job["id"])] == list(range(1, 69))
     with pytest.raises(ApiError, match=r'no artifact "curves.jpg"; did you mean "curves.\w+"'):
         service.client.artifact(job["id"], "curves.jpg")

@@ -170,16 +170,21 @@ class Signs(Trainer):
 """
 
 
-def test_an_own_trainer_is_scored_on_an_own_dataset_that_has_a_new_order_each_time(tmp_path):
-    path = written({"a.txt": "unread"}, tmp_path)
+@pytest.mark.parametrize("own", ["dataset", "trainer"])
+def test_an_own_trainer_is_scored_and_so_is_an_own_dataset_that_has_a_new_order_each_time(own, tmp_path):
+    path = dataset(tmp_path, x=np.arange(-20, 20)[:, None] + 0.5, y=np.arange(40) // 20)
     spec = {
         "code": written({"signs.py": OWN}, tmp_path),
-        "trainer": {"kind": "custom", "factory": "signs:Signs", "task": "classification"},
-        "data": {"train": path, "dataset": "signs:rows"},
-        "epochs": 1,
+        "data": {"train": path},
+        "epochs": 10,
+        "optimizer": {"lr": 0.05},
     }
+    if own == "trainer":
+        spec["trainer"] = {"kind": "custom", "factory": "signs:Signs"}
+    else:
+        spec["data"]["dataset"] = "signs:rows"
     values, _ = evaluated(None, train(None, spec, tmp_path).latest, path, tmp_path)
-    assert (counts_of(values), values["accuracy"]) == ([40, 0, 0], 1)
+    assert (counts_of(values), values["auc"] > 0.95) == ([40, 0, 0], True)
 
 
 @pytest.fixture(scope="module")

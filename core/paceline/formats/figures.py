@@ -203,11 +203,11 @@ def stem_of(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:100]
 
 
-def files_of(name: str, every: bool = False) -> dict[str, str]:
-    """The artifacts that a figure gives, with their media types. Each epoch's SVG is left out, unless `every`."""
+def files_of(name: str, with_svg: bool = False) -> dict[str, str]:
+    """The artifacts that a figure gives, with their media types."""
     stem = stem_of(name)
     is_text = re.fullmatch(rf"{COMPLETIONS}(-epoch-\d+)?", stem)
     shown = {f"{stem}.txt": "text/plain"} if is_text else {f"{stem}.png": "image/png"}
-    if not is_text and (every or "-epoch-" not in stem):
+    if with_svg and not is_text:
         shown[f"{stem}.svg"] = "image/svg+xml"
     return shown | {f"{stem}.json": "application/json"}

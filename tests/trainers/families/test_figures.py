@@ -134,4 +134,4 @@ def test_awkward_labels_and_numbers_are_drawn(figure):
 
 
 def test_a_figures_name_never_becomes_a_path():
-    assert list(files_of("../a b/\r\n")) == ["___a_b___.png", "___a_b___.svg", "___a_b___.json"]
+    assert list(files_of("../a b/\r\n")) == ["___a_b___.png", "___a_b___.json"]

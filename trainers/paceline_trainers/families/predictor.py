@@ -20,7 +20,7 @@ from paceline_trainers.data.inference import Fetched, Preprocessor, open_rows, r
 from paceline_trainers.engine import Batch, Source, Trainer
 from paceline_trainers.families.generative.sampling import Sampler
 from paceline_trainers.families.routing.solver import Solver
-from paceline_trainers.families.scorer import Scorer
+from paceline_trainers.families.scorer import RowScorer
 from paceline_trainers.families.seats import Seat
 from paceline_trainers.families.supervised.thresholds import decide
 
@@ -89,7 +89,7 @@ class Predictor:
         """A block's outputs before its target has made probabilities of them, or numbers in the user's units."""
         return self._unfinished(source.fetch(indices))
 
-    def scorer(self, max_new_tokens: int | None) -> Scorer | None:
+    def scorer(self, max_new_tokens: int | None) -> RowScorer | None:
         """For a prediction job, if rows can have a right answer."""
         return None
 

@@ -9,7 +9,7 @@ from paceline_trainers.data.truths import Truths
 from paceline_trainers.engine import Batch, Source
 
 
-class Scorer(ABC):
+class RowScorer(ABC):
     verbatim: Sequence[str] = ()
     """The columns of a table that it needs as they were written."""
 

@@ -11,7 +11,7 @@ import torch
 from paceline_trainers.data.cache import NumpyArray, mapped
 from paceline_trainers.engine import Batch
 from paceline_trainers.engine.reporting.reporter import describe_scores
-from paceline_trainers.families.scorer import Scorer
+from paceline_trainers.families.scorer import RowScorer
 
 PART_BYTES = 1 << 24
 NAMED = 5
@@ -66,7 +66,7 @@ class _Parts(Sequence[Batch]):
 
 
 class Evaluation:
-    def __init__(self, scorer: Scorer, folder: Path) -> None:
+    def __init__(self, scorer: RowScorer, folder: Path) -> None:
         self._scorer, self._parts = scorer, _Parts(folder)
         self._unseen, self._fault = 0, ""
         self._classes: list[str] = []

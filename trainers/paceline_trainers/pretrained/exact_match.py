@@ -9,7 +9,7 @@ from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.inference import Fetched
 from paceline_trainers.data.truths import Truths
 from paceline_trainers.engine import Batch, Source
-from paceline_trainers.families.scorer import Scorer
+from paceline_trainers.families.scorer import RowScorer
 from paceline_trainers.families.supervised.scores import mean_over
 
 
@@ -17,7 +17,7 @@ def _bare(answer: str) -> str:
     return answer.rpartition("</think>")[2].strip()
 
 
-class ExactMatch(Scorer):
+class ExactMatch(RowScorer):
     def __init__(
         self, complete: Callable[[Source, range], NumpyArray], answers: Callable[[Fetched], Iterable[str]]
     ) -> None:

@@ -13,7 +13,7 @@ from paceline_control.store.pages import Page
 router = APIRouter(prefix="/jobs/{job_id}", tags=["artifacts"])
 
 _FILES: dict[int | str, dict[str, Any]] = {
-    200: {"content": {media_type: {} for media_type in (files_of("any") | files_of(COMPLETIONS)).values()}}
+    200: {"content": {media_type: {} for media_type in (files_of("any", True) | files_of(COMPLETIONS)).values()}}
 }
 
 
@@ -47,8 +47,8 @@ def list_artifacts(job_id: str, services: TheServices) -> Listing[ArtifactView]:
 def download_artifact(
     job_id: str, name: Annotated[str, Path(examples=["curves.png"])], services: TheServices
 ) -> Response:
-    """One plot, drawn now, or its data."""
+    """One plot, drawn now, or its data. Each .png that is listed can also be had as .svg."""
     figure = services.jobs.figure(job_id, name.rpartition(".")[0])
-    if not figure or name not in (files := files_of(figure.name, every=True)):
+    if not figure or name not in (files := files_of(figure.name, with_svg=True)):
         raise NotFoundError(unknown("artifact", name, [each.name for each in list_artifacts(job_id, services).items]))
     return Response(render(name, figure.step, FIGURE.validate_python(figure.data)), media_type=files[name])

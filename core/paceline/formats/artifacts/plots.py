@@ -39,8 +39,8 @@ MAX_LABEL = 24
 REPORTED_ROWS = 40
 
 # Labels are users' text, in which a dollar sign starts no formula.
-_STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
-_STYLE |= {"svg.fonttype": "none", "svg.hashsalt": "paceline"}
+_STYLE: dict[str, object] = {"text.parse_math": False, "font.size": 9}
+_STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "svg.fonttype": "none", "svg.hashsalt": "paceline"}
 _NO_LETTERS = "This picture's font lacks some of these letters. The .svg of the same name shows them."
 _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 _drawing = threading.Lock()  # matplotlib's settings and its cache of fonts are global

@@ -39,7 +39,7 @@ def convert_sheet(file: str, stream: IO[bytes], target: Path, limits: Limits, fo
     """`write_sheet` in a child process, whose allowance follows from the size of the file."""
     size = stream.seek(0, io.SEEK_END)
     allowance = Allowance((512 << 20) + 400 * size, 60 + size // 10_000, limits.max_expanded_bytes)
-    options = {"target": str(target), "limits": limits.model_dump(), "form": form.model_dump()}
+    options: dict[str, Any] = {"target": str(target), "limits": limits.model_dump(), "form": form.model_dump()}
     isolated(_convert, [file], lambda _: stream, allowance, **options)
 
 

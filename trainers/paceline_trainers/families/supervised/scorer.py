@@ -9,11 +9,11 @@ from paceline_trainers.data.inference import Fetched
 from paceline_trainers.data.truths import Truths, read_truths
 from paceline_trainers.engine import Batch, Source
 from paceline_trainers.families.predictor import Predictor
-from paceline_trainers.families.scorer import Scorer
+from paceline_trainers.families.scorer import RowScorer
 from paceline_trainers.families.supervised.tasks import SupervisedTask
 
 
-class TaskScorer(Scorer):
+class TaskScorer(RowScorer):
     def __init__(self, predictor: Predictor, task: SupervisedTask) -> None:
         self._predictor, self._task, self._target = predictor, task, task.target
         if task.target.task == "classification" or task.target.separator:

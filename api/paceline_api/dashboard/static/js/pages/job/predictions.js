@@ -73,8 +73,8 @@ export function predictionsTab(panel, feed, signal) {
     if (first?.rows.length === ROWS) return;
     // The job's steps run ahead of the rows that it has saved.
     const saved = (await request(`${feed.path}/checkpoints`, { signal: own })).items.length > 0;
-    first =
-      saved && (await request(`${feed.path}/predictions`, { query: { limit: ROWS }, signal: own }).catch(unlessGone));
+    if (saved)
+      first = await request(`${feed.path}/predictions`, { query: { limit: ROWS }, signal: own }).catch(unlessGone);
     if (first) draw();
     else patch(body, ui.empty("No predictions yet", "The first rows appear here once the job has saved them."));
   }
