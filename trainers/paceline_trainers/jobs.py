@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,11 +16,12 @@ from paceline.machine import usable_memory
 from paceline.spec import JobSpec, SpecError, TrainingSpec
 from paceline.spec.decisions import Deciding, decided_between
 from paceline.spec.training.memory import Footprint
-from paceline.spec.training.pretrained import BASE_FIELD
+from paceline.spec.training.pretrained import BASE, BASE_FIELD
 from paceline_trainers import own_code
 from paceline_trainers.data.cache import Location
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.loading import DataContext
+from paceline_trainers.data.streaming.index import patiently
 from paceline_trainers.engine import Ending, Group, Loop, Reporter, Splits, Trainer, TrainingError
 from paceline_trainers.engine.compile.kernels import KernelFolders
 from paceline_trainers.engine.decisions import EpochController
@@ -29,6 +32,7 @@ from paceline_trainers.engine.optim.survey import survey_rates
 from paceline_trainers.engine.randomness import Seeder
 from paceline_trainers.engine.train_state import TrainState
 from paceline_trainers.families.family import family_of
+from paceline_trainers.inference.loading import exported
 from paceline_trainers.resolving import as_it_began, resolve
 from paceline_trainers.stored import StoredModel
 from paceline_trainers.threads import threads_for, without_spinning
@@ -146,6 +150,9 @@ def _footprint(trainer: Trainer, device: torch.device) -> Footprint:
 
 
 def _prepare(job: Deciding[JobSpec], context: DataContext, group: Group) -> tuple[JobSpec, Description, Splits]:
+    if base := context.locations.get(BASE):
+        base = patiently(partial(exported, base), context.alive)
+        context = replace(context, locations={**context.locations, BASE: base})
     loader = family_of(job.spec).loader(context)
     data = loader.describe(job.spec, job.spec.trainer)
     resolve(job, data, group.device)

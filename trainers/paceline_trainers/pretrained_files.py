@@ -1,18 +1,16 @@
 """Finds a base model's files on this machine: for a job, for `train` with no service, and for a checkpoint."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from paceline.errors import PacelineError
 from paceline.formats.checkpoint import MANIFEST, CheckpointError, StoredFile, read_manifest
-from paceline.formats.pretrained import LINK, TOOL_TEMPLATE, PretrainedError, is_checkpoint, is_weights, used_files
+from paceline.formats.pretrained import LINK, TOOL_TEMPLATE, PretrainedError, is_weights, used_files
 from paceline.formats.rules import RULES, Since
 from paceline.spec.training.pretrained import BASE, PretrainedSpec
 from paceline_trainers.data.cache import Location
 from paceline_trainers.data.loading import DataContext
 from paceline_trainers.data.pretrained import PretrainedBase
-from paceline_trainers.data.streaming.index import patiently
 from paceline_trainers.stored import StoredModel
 
 GivenBase = Path | Mapping[str, Path] | Location
@@ -25,21 +23,10 @@ def classes_of_transformers() -> list[str]:
     return dir(transformers)
 
 
-def model_files(base: Location) -> Mapping[str, Path]:
-    """Those that transformers reads. A base that is another job's checkpoint is exported, once for each cache."""
-    if not is_checkpoint(base.files):
-        return base.files
-    from paceline_trainers.inference.handover import export_checkpoint
-
-    folder = base.decoded(["export", sorted(map(str, base.files.values()))], partial(export_checkpoint, base.files))
-    return {path.name: path for path in folder.rglob("*") if path.is_file()}
-
-
 def open_base(network: PretrainedSpec, context: DataContext) -> PretrainedBase:
     """A job's base. One that resumes must find the very files that it began with."""
     location = context.locations[BASE]
-    paths = patiently(partial(model_files, location), context.alive)
-    names, earlier = used_files(location.name, paths), context.resumed and context.resumed.base
+    names, earlier = used_files(location.name, paths := location.files), context.resumed and context.resumed.base
     if earlier and earlier.rules < Since.CHAT_FORMATS:
         names = [name for name in names if name != TOOL_TEMPLATE]
 
@@ -50,7 +37,7 @@ def open_base(network: PretrainedSpec, context: DataContext) -> PretrainedBase:
             (folder / LINK / name).symlink_to(paths[name].resolve())
             found.files[name] = StoredFile.of(paths[name])
             context.alive()
-        for name, path in location.files.items() if is_checkpoint(location.files) else ():
+        for name, path in location.made_from.items():
             found.made_from[name] = StoredFile.of(path)
             context.alive()
         (folder / "files.json").write_text(found.model_dump_json())
@@ -87,7 +74,9 @@ def local_base(network: PretrainedSpec, paths: list[Path] | None, earlier: Path 
     return Location(model.reference, cache, files)
 
 
-def gather_base(stored: StoredModel, checkpoint: Path, given: GivenBase | None, into: Path) -> None:
+def gather_base(
+    stored: StoredModel, checkpoint: Path, given: GivenBase | None, into: Path, export: Callable[[Location], Location]
+) -> None:
     """Put all that building a checkpoint's network reads into one folder, once it has matched its hashes."""
     base, network = stored.data.base, stored.spec.base_model()
     if not (base and network):
@@ -102,7 +91,7 @@ def gather_base(stored: StoredModel, checkpoint: Path, given: GivenBase | None, 
             if not ((path := given.files.get(name)) and path.is_file()) or StoredFile.of(path) != base.stored.get(name):
                 fault = f"is not the file of {base.name} that this checkpoint was trained on"
                 raise CheckpointError(f"{path or name} {fault}")
-        paths = model_files(given)
+        paths = export(given).files
         files |= {name: paths[name] for name in (filter(is_weights, paths) if base.made_from else base.weights)}
     into.mkdir()
     for name, path in files.items():

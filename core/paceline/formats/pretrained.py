@@ -132,7 +132,7 @@ def sources_of(model: str, stack: Sequence[Mapping[str, File]]) -> dict[str, Fil
 
     A checkpoint's base lies in its folder `LINK`, as it does after a download.
     """
-    sources = {}
+    sources: dict[str, File] = {}
     for depth, files in enumerate(stack):
         if is_checkpoint(files):
             carried = [name for name in files if name.startswith(_CARRIED)]

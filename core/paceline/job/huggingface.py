@@ -222,7 +222,7 @@ def _unsaved_weights(trainer: Any) -> dict[str, Any]:
     """Those of a loss of sentence-transformers, such as SoftmaxLoss, and of a reference model that TRL moves."""
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:  # no rank has them whole
         return {}
-    losses = loss if isinstance(loss := getattr(trainer, "loss", None), dict) else {"": loss}
+    losses: dict[str, Any] = loss if isinstance(loss := getattr(trainer, "loss", None), dict) else {"": loss}
     modules = [(f"loss.{name}", each) for name, each in losses.items() if hasattr(each, "named_parameters")]
     weights = [pair for name, each in modules for pair in each.named_parameters(name) if pair[1].requires_grad]
     if getattr(trainer.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None) is not None:

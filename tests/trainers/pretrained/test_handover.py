@@ -14,9 +14,9 @@ from paceline.spec import parse_job
 from paceline_trainers import load
 from paceline_trainers.data.cache import Location
 from paceline_trainers.engine import TrainingError
-from paceline_trainers.inference.handover import export_checkpoint
+from paceline_trainers.inference.loading import export_checkpoint
 from paceline_trainers.jobs import train_job
-from tests.trainers.pretrained.tiny import TEMPLATE, build, chat, chats, sentences, spec_of, tune
+from tests.trainers.pretrained.tiny import TEMPLATE, build, chat, chats, sentences, spec_of, texts, tune
 from tests.trainers.ranks import Recorder
 
 MODEL = ["config.json", "model.safetensors", "tokenizer.json"]
@@ -61,11 +61,11 @@ def test_files_that_are_not_one_whole_model_in_safetensors_are_refused(names, fa
         saved_model(JOB, dict.fromkeys(names))
 
 
-def tune_on(sources, data, folder, resume=None, stop_at=None):
+def tune_on(sources, data, folder, resume=None, stop_at=None, kind="language_model", **columns):
     """With LoRA, as a worker does for `pretrained: ID`, and with a cache of its own."""
-    trainer = {"kind": "language_model", "network": {"pretrained": JOB, "lora": {"dropout": 0.1}}}
+    trainer = {"kind": kind, "network": {"pretrained": JOB, "lora": {"dropout": 0.1}}}
     options = {"epochs": 1, "batch_size": 5, "optimizer": {"lr": 0.02}}
-    spec = parse_job({"trainer": trainer, "data": "rows", **options})
+    spec = parse_job({"trainer": trainer, "data": {"train": "rows", **columns}, **options})
     locations = {"train": Location("rows", folder / "rows", {data.name: data}), "base": Location(JOB, folder, sources)}
     (folder / "saves").mkdir(parents=True)
     train_job(spec, locations, folder / "saves", resume=resume, reporter=(recorder := Recorder(stop_at, spec)))
@@ -102,6 +102,24 @@ def test_lora_on_lora_resumes_on_another_worker_and_exports_what_peft_merges(tin
         load(whole, base=other)
     with pytest.raises(TrainingError, match="no longer those that the job began with"):
         tune_on(other, data, tmp_path / "d", resume=stopped)
+
+
+@pytest.mark.slow
+def test_a_classifier_that_was_tuned_in_full_is_a_base_and_a_damaged_one_is_refused(tiny, tmp_path):
+    rows = texts(tmp_path / "rows.csv", 20)
+    options = {"kind": "supervised", "target": "label"}
+    first = tune(spec_of("supervised", tiny("bert"), rows, data={"target": "label"}), tmp_path).saved[-1].folder
+    sources = sources_of(JOB, [files_in(first)])
+    second = load(tune_on(sources, rows, tmp_path / "a", **options), base=sources)
+    frozen = [each.trainer.parts["model"].module.get_input_embeddings().weight for each in (load(first), second)]
+    assert torch.equal(*frozen)
+    assert not torch.equal(
+        frozen[0], transformers.AutoModel.from_pretrained(tiny("bert")).get_input_embeddings().weight
+    )
+
+    (first / "model.safetensors").write_bytes(b"")
+    with pytest.raises(TrainingError, match=f"pretrained: {JOB} cannot be exported: .* is damaged"):
+        tune_on(sources, rows, tmp_path / "b", **options)
 
 
 @pytest.mark.slow

@@ -83,6 +83,8 @@ class Location:
     """If it is a sample: the rows of the whole."""
     shards: ShardLayout | None = None
     """If it is a part of streamed shards: how the images lie in the whole."""
+    made_from: Mapping[str, Path] = field(default_factory=dict)
+    """If it is a base model that was exported from a checkpoint: that one's files."""
 
     def open(self, name: str) -> IO[bytes]:
         return self.files[name].open("rb")

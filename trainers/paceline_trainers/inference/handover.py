@@ -1,28 +1,13 @@
-"""Exports a checkpoint for the job that builds on it. A worker runs this as a program, for a script's input."""
+"""The program with which a worker exports a checkpoint for a script's input."""
 
 import json
 import os
 import sys
-import tempfile
 import threading
-from collections.abc import Mapping
 from pathlib import Path
 
 from paceline.errors import PacelineError
-from paceline.formats.pretrained import LINK
-from paceline_trainers.data.cache import Location
-from paceline_trainers.inference.loading import Model
-
-
-def export_checkpoint(sources: Mapping[str, Path], folder: Path) -> None:
-    """`sources` are as `sources_of` names them. No code of the job's runs, and nothing is unpickled."""
-    below = {name.removeprefix(f"{LINK}/"): path for name, path in sources.items() if name.startswith(f"{LINK}/")}
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        checkpoint = Path(scratch, "checkpoint")
-        for name in (each for each in sources if not each.startswith(f"{LINK}/")):
-            (checkpoint / name).parent.mkdir(parents=True, exist_ok=True)
-            (checkpoint / name).symlink_to(sources[name].absolute())
-        Model(checkpoint, base=Location(LINK, Path(scratch), below), unread=True).write_pretrained(folder)
+from paceline_trainers.inference.loading import export_checkpoint
 
 
 def _end_with_the_worker() -> None:

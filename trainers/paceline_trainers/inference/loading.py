@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from paceline.formats.files.streams import DataError
 from paceline.formats.files.unpacking import unpack_checkpoint
 from paceline.formats.instances import Instance, Solution
 from paceline.formats.lineage import LINEAGE
-from paceline.formats.pretrained import CONFIG, is_model, is_weights
+from paceline.formats.pretrained import CONFIG, LINK, PretrainedError, is_checkpoint, is_model, is_weights
 from paceline.formats.tables.frames import frame_like, is_frame
 from paceline.names import Precision, SearchKind
 from paceline_trainers import own_code
@@ -84,7 +85,7 @@ class Model(StoredModel):
         self.device, self.precision = seat.device, seat.precision
         if self.data.base:
             if not is_saved:
-                gather_base(self, folder, base, Path(self._scratch.name, "base"))
+                gather_base(self, folder, base, Path(self._scratch.name, "base"), exported)
             self.data.base.place(self.data.base.folder, half=seat.is_half)
         family = family_of(self.spec)
         with torch.random.fork_rng(devices=[]), deferring():
@@ -259,6 +260,28 @@ class Model(StoredModel):
     ) -> AbstractContextManager[tuple[Source, dict[str, Any]]]:
         self.check_takes_rows()
         return self._predictor.open(rows, encode, keep)
+
+
+def export_checkpoint(sources: Mapping[str, Path], folder: Path) -> None:
+    """`sources` are as `sources_of` names them. No code of the job's runs, and nothing is unpickled."""
+    below = {name.removeprefix(f"{LINK}/"): path for name, path in sources.items() if name.startswith(f"{LINK}/")}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        checkpoint = Path(scratch, "checkpoint")
+        for name in (each for each in sources if not each.startswith(f"{LINK}/")):
+            (checkpoint / name).parent.mkdir(parents=True, exist_ok=True)
+            (checkpoint / name).symlink_to(sources[name].absolute())
+        Model(checkpoint, base=Location(LINK, Path(scratch), below), unread=True).write_pretrained(folder)
+
+
+def exported(base: Location) -> Location:
+    """The base as transformers reads it. One that is another job's checkpoint is exported, once for each cache."""
+    if not is_checkpoint(base.files):
+        return base
+    try:
+        folder = base.decoded(["export", sorted(map(str, base.files.values()))], partial(export_checkpoint, base.files))
+    except CheckpointError as error:
+        raise PretrainedError(f"{base.name} cannot be exported: {error}") from None
+    return replace(base, files={path.name: path for path in folder.rglob("*") if path.is_file()}, made_from=base.files)
 
 
 def _check_folder(folder: Path, weights: list[Path], base: Path, other_format: str) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 
 from paceline.formats.checkpoint import MAX_FILES, CheckpointError, StoredFile
 from paceline.formats.files.streams import DataError
+from paceline.formats.pretrained import PretrainedError
 from paceline.plane.records import Values
 from paceline.spec import PredictSpec, SpecError
 from paceline.spec.decisions import Decision
@@ -26,7 +27,7 @@ from paceline_trainers.data.advice import CutTextsWarning
 from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.inference import Fetched
 from paceline_trainers.data.streaming.index import patiently
-from paceline_trainers.engine.errors import PeerLostError
+from paceline_trainers.engine.errors import PeerLostError, TrainingError
 from paceline_trainers.inference.evaluation import Evaluation
 from paceline_trainers.inference.predicting import BatchPrediction
 from paceline_worker import messages
@@ -61,9 +62,9 @@ def predict(rank: Rank) -> Ended:
             warnings.showwarning = _teller(reporter, 0 if launch.resume else MOST_WARNINGS)
             with model.batch_prediction(dataset, wanted.keep, group, wanted.max_new_tokens) as prediction:
                 return _Predicting(rank, spec, prediction, reporter).run()
-    except (DataError, CheckpointError, SpecError) as error:
+    except (DataError, CheckpointError, PretrainedError, SpecError) as error:
         return Ended(outcome=Outcome.FAILED, error_kind="data", message=str(error))
-    except PeerLostError as error:
+    except (PeerLostError, TrainingError) as error:
         return ending_for(error, rank.number)
 
 
