@@ -51,7 +51,7 @@ settings = GRPOConfig(
     model_init_kwargs={"dtype": torch.float32},
     use_cpu=not on_gpu,
     bf16=on_gpu,
-    gradient_checkpointing=False,
+    activation_checkpointing=False,
     report_to="none",
 )
 trainer = GRPOTrainer(

@@ -24,12 +24,12 @@ settings = DPOConfig(
     "dpo",
     num_train_epochs=options.epochs,
     per_device_train_batch_size=4,
-    learning_rate=1e-4,
+    learning_rate=2e-4,
     logging_steps=1,
     model_init_kwargs={"dtype": torch.float32},
     use_cpu=not on_gpu,
     bf16=on_gpu,
-    gradient_checkpointing=False,
+    activation_checkpointing=False,
     report_to="none",
 )
 trainer = DPOTrainer(

@@ -28,7 +28,7 @@ def says(text):
 
 def write(folder):
     chance = random.Random(0)
-    rows = list(orders(192, chance))
+    rows = list(orders(176, chance))
     files = {
         "answers": [{"messages": ask + says(line + PLEASANTRY * (chance.random() < 0.8))} for ask, line in rows[:96]],
         "pairs": [

@@ -11,7 +11,7 @@ from tests.trainers.pretrained.tiny import build, sentences
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 RECIPES = Path(__file__).parents[3] / "examples/recipes"
-QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "learning_rate": 0.01}
+QUIET = {"report_to": "none", "use_cpu": True, "bf16": False, "activation_checkpointing": False, "learning_rate": 0.01}
 
 
 def recipe(monkeypatch, name, *words):
