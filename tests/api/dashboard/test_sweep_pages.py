@@ -59,7 +59,7 @@ def test_a_sweep_is_found_keeps_its_sort_and_asks_before_its_winner_is_deleted(s
     expect(values).to_have_text(["3", "2", "1"])
 
     keyboard, terminal = os.openpty()
-    with open(keyboard, "wb", buffering=0) as typed, open(terminal, "rb") as stdin:
+    with os.fdopen(keyboard, "wb", buffering=0) as typed, os.fdopen(terminal, "rb") as stdin:
         typed.write(b"n\n")
         service = clean_environment(PACELINE_URL=site.url, PACELINE_TOKEN=site.token)
         asked = paceline("delete", sweep["best_job"], environment=service, check=False, stdin=stdin)
