@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import ColumnElement, delete, func, insert, select
+from sqlalchemy import ColumnElement, bindparam, delete, func, insert, select
 from sqlalchemy.orm import Session, aliased
 
 from paceline.errors import NotFoundError
@@ -16,17 +16,22 @@ from paceline_control.store.pages import Page, Window, read_page
 
 MAX_POINTS = 600
 """Of one curve, beside one for each of a job's attempts."""
+# Built once and run without the ORM, as each running job comes here every few seconds.
+_CURVE = (JobPoint.job_id == bindparam("job")) & (JobPoint.first_rank == bindparam("rank"))
+_NAME_AND_COUNT = select(Worker.name, select(func.count()).where(_CURVE).scalar_subquery()).where(
+    Worker.id == bindparam("worker")
+)
+_INSERT = insert(JobPoint)
 
 
 def add_to_job(session: Session, job: Job, allocation: Allocation, samples: Sequence[SystemSample]) -> None:
     """Their times are by the database's clock, as a worker's may be wrong."""
-    name = session.scalar(select(Worker.name).where(Worker.id == allocation.worker_id))
+    connection, curve = session.connection(), {"job": job.id, "rank": allocation.first_rank}
+    name, count = connection.execute(_NAME_AND_COUNT, curve | {"worker": allocation.worker_id}).one()
     shared = {"job_id": job.id, "attempt": allocation.attempt, "first_rank": allocation.first_rank, "worker": name}
-    rows = [shared | _row(each, min(allocation.placed_at + each.age, now(session))) for each in samples]
-    session.execute(insert(JobPoint), rows)
-    curve = (JobPoint.job_id == job.id) & (JobPoint.first_rank == allocation.first_rank)
-    if session.scalars(select(func.count()).where(curve)).one() > MAX_POINTS + job.attempt:
-        _thin(session, JobPoint, curve)
+    connection.execute(_INSERT, [shared | _row(each, allocation.placed_at + each.age) for each in samples])
+    if count + len(samples) > MAX_POINTS + job.attempt:
+        _thin(session, JobPoint, (JobPoint.job_id == job.id) & (JobPoint.first_rank == allocation.first_rank))
 
 
 def add_to_workers(database: Database, samples: Mapping[str, SystemSample]) -> None:

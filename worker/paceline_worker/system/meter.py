@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -35,7 +35,8 @@ class _TreeMeter:
         """None if it is too soon to look again, or no process runs. What `others` count of the tree is taken as is."""
         if not self._looks.is_due():
             return None
-        with self._looks.measuring():
+        # The first look reads every process of the host. To rest in proportion would leave a short job with no curves.
+        with self._looks.measuring() if self.counted[0] else nullcontext():
             if not self._watchdog:
                 self._tree.refresh(self._roots())
             members, seconds, clock = self._tree.users, self._tree.cpu_seconds, time.monotonic()
