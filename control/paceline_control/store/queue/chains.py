@@ -1,19 +1,18 @@
 """Submits a file of several jobs and sweeps, whole or not at all."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError
-from paceline.spec import chain, parse_new_job
+from paceline.spec import WorkloadSpec, chain, parse_new_job
 from paceline_control.store.database import Database
 from paceline_control.store.models import Job, Json, Sweep, new_id
 from paceline_control.store.prepared import Transactions
 from paceline_control.store.queue.jobs import Jobs, request_hash
-from paceline_control.store.queue.sweeps import Sweeps
+from paceline_control.store.queue.sweeps import CheckedSweep, Sweeps
 
 Members = dict[str, Job | Sweep]
 """By their names in the file, each after its parents."""
@@ -50,22 +49,24 @@ class Chains:
         keys = {name: f"{key}\n{number}" for number, name in enumerate(specs)} if key else {}
         if earlier := self._earlier(owner, keys, request):
             return earlier
-        transactions, adders = Transactions(self._database), {}
+        transactions, checked = Transactions(self._database), dict[str, CheckedSweep | WorkloadSpec]()
         for name, spec in specs.items():
-            columns = {"id": ids[name], "idempotency_key": keys.get(name), "request_sha256": request}
             with chain.blaming(name, ids):
                 if "sweep" in spec:
-                    checked = self._sweeps.checked(owner, spec, ids.values())
-                    adders[name] = partial(self._sweeps.add, checked=checked, **columns)
+                    checked[name] = self._sweeps.checked(owner, spec, ids.values())
                 else:  # so that the one transaction finds all that is slow done
                     self._jobs.rehearse(transactions, owner, parsed := parse_new_job(spec), ids.values())
-                    adders[name] = partial(self._jobs.add, spec=parsed, given=spec, **columns)
+                    checked[name] = parsed
 
         def add_all(session: Session) -> Members:
             members: Members = {}
-            for name, add in adders.items():
+            for name, each in checked.items():
+                columns = {"id": ids[name], "idempotency_key": keys.get(name), "request_sha256": request}
                 with chain.blaming(name, ids):
-                    members[name] = add(session, owner)
+                    if isinstance(each, CheckedSweep):
+                        members[name] = self._sweeps.add(session, owner, each, **columns)
+                    else:
+                        members[name] = self._jobs.add(session, owner, each, specs[name], **columns)
             if not is_kept:
                 session.flush()
                 session.expunge_all()
