@@ -79,8 +79,8 @@ class RemoteDataset:
             return b""
         stored: Json = {"key": file.name} if self.listed.listing else self.listed.files[file.name]
         at, version = stored.get("offset", 0), file.version if self.listed.listing else None  # in a checkpoint's pack
-        span = (stored["key"], at + start, at + stop, version)
-        read = partial(self._patiently, partial(self._plane.read, *self._address, *span))
+        call = partial(self._plane.read, *self._address, stored["key"], at + start, at + stop, version)
+        read = partial(self._patiently, call)
         if self.listed.source:
             with as_listed(self._place(file)):
                 data = read()
