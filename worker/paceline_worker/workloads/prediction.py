@@ -17,6 +17,7 @@ import numpy as np
 from paceline.formats.checkpoint import MAX_FILES, CheckpointError, StoredFile
 from paceline.formats.files.streams import DataError
 from paceline.formats.pretrained import PretrainedError
+from paceline.formats.tables.predictions import FOLDER
 from paceline.plane.records import Values
 from paceline.spec import PredictSpec, SpecError
 from paceline.spec.decisions import Decision
@@ -38,7 +39,6 @@ from paceline_worker.workloads.training import ChannelReporter, ending_for, join
 FILE_ROWS, FILE_BYTES = 1 << 17, 32 << 20
 PROGRESS_SECONDS = 0.5
 MOST_WARNINGS = 50
-FOLDER = "predictions"
 EVALUATED = "evaluated"
 """Beside each part of the predictions, what the scores need of its rows. The last checkpoint has the scores instead."""
 
