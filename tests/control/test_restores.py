@@ -21,7 +21,7 @@ from paceline_control.store.contents import garbage
 from paceline_control.store.models import Backup, Fingerprint
 from paceline_migrations import upgrade
 from tests.api.acting import TABLE, Running
-from tests.control.test_fairness import submit
+from tests.control.scheduler.test_fairness import submit
 from tests.control.test_secret_key import embedded
 from tests.harness.compose import program
 

@@ -16,7 +16,7 @@ from paceline.spec.sweep import SweepSpec
 from paceline.states import Outcome
 from paceline_control.store.database import Database
 from tests.api.acting import Running, on_sqlite
-from tests.control.test_fairness import submit, team  # noqa: F401
+from tests.control.scheduler.test_fairness import submit, team  # noqa: F401
 from tests.control.test_restores import add_dataset
 from tests.control.test_sweeps import Bench, sweep_of
 

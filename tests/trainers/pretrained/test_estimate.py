@@ -9,7 +9,7 @@ import transformers
 
 from paceline.formats.architecture import Architecture
 from paceline.spec.training.estimate import ALLOCATOR, estimate
-from tests.core.test_memory_estimate import LORA, use_of
+from tests.core.spec.test_memory_estimate import LORA, use_of
 from tests.trainers.pretrained.configs import CONFIGS, llama
 
 LANGUAGE_MODELS = "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 phi3 gpt2 gpt_neox gpt_oss opt falcon olmo2"

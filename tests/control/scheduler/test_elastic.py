@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from paceline.spec import JobChanges, SpecError, parse_job
 from paceline_control.scheduler import elastic
 from paceline_control.scheduler.plan import Account, plan
-from tests.control.test_plan import node, running, waiting
+from tests.control.scheduler.test_plan import node, running, waiting
 from tests.e2e.specs import WINE
 
 

@@ -11,7 +11,7 @@ from paceline_control.scheduler.demand import demand
 from paceline_control.scheduler.fit import OnDevices
 from paceline_control.scheduler.plan import plan
 from paceline_control.scheduler.sizing import sized
-from tests.control.fleet import GB, job, machine, offer
+from tests.control.scheduler.fleet import GB, job, machine, offer
 
 
 def gpus(name, devices, gigabytes):

@@ -14,7 +14,7 @@ from paceline.spec.training.estimate import cheapest_remedy, estimate, least_byt
 from tests.trainers.pretrained.configs import CONFIGS
 
 GB = 10**9
-GUIDE = Path(__file__).parents[2] / "docs/large-models.md"
+GUIDE = Path(__file__).parents[3] / "docs/large-models.md"
 TUNING = {"trainer": {"kind": "language_model", "network": {"pretrained": "some/model"}}, "data": {"train": "rows"}}
 LEAN = {"trainer.network.gradient_checkpointing": True, "chunk_size": 1}
 LORA = {"trainer.network.lora": True}

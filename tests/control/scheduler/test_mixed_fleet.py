@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline_control.scheduler.plan import Account, plan
-from tests.control.fleet import GB, MACHINES, Simulation, job, machine, queues
+from tests.control.scheduler.fleet import GB, MACHINES, Simulation, job, machine, queues
 
 
 def settled(nodes, *jobs):

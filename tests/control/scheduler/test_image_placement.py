@@ -3,7 +3,7 @@
 import pytest
 
 from paceline.spec import SpecError
-from tests.control.test_pools import site  # noqa: F401
+from tests.control.scheduler.test_pools import site  # noqa: F401
 
 FIRST, SECOND = (f"sha256:{digit * 64}" for digit in "12")
 

@@ -11,7 +11,7 @@ from paceline.states import Outcome
 from paceline_control.scheduler.plan import plan
 from paceline_control.scheduler.platforms import RETURN_SECONDS
 from paceline_control.store.models import Job, Worker
-from tests.control.test_plan import node, running, waiting
+from tests.control.scheduler.test_plan import node, running, waiting
 from tests.control.test_store import World, checkpoint
 
 

@@ -10,7 +10,7 @@ from paceline_control.scheduler.choices import Supply
 from paceline_control.scheduler.demand import demand
 from paceline_control.scheduler.plan import Account, plan
 from paceline_control.scheduler.zones import Node
-from tests.control.fleet import GB, MACHINES, OFFERED, Simulation, job, machine, offer, queues
+from tests.control.scheduler.fleet import GB, MACHINES, OFFERED, Simulation, job, machine, offer, queues
 
 
 def pool(name="a", devices=2, room=4, offered=None, **more):
