@@ -22,6 +22,9 @@ providers._get_local_constants = providers.Constants
 # The tests' tensors are tiny, and threads that spin for them would starve the services that run alongside.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+SHARED_SERVICES = ("shared_cluster", "shared_service", "shared_far", "shared_lab")
+LAST_TO_USE = pytest.StashKey()
+
 
 @contextmanager
 def skipping_what_is_not_installed():
@@ -48,11 +51,31 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if needs_a_server_or_a_browser(item):
             item.add_marker(pytest.mark.slow)
-        shared = [name for name in ("cluster", "service", "far") if name in item.fixturenames]
+        shared = [name for name in SHARED_SERVICES if name in item.fixturenames]
         shared += ["dashboard"] if item.path.parent.name == "dashboard" else []
         if item.path.stem != "test_conformance":
             item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
     items.sort(key=lambda item: ("e2e" not in item.path.parts, item.path.stem == "test_conformance"))
+
+
+def pytest_collection_finish(session):
+    is_divided, last = hasattr(session.config, "workerinput"), {}
+    for item in session.items:
+        for name in {*SHARED_SERVICES, "site"} & {*item.fixturenames}:
+            fixture = item._fixtureinfo.name2fixturedefs[name][-1]
+            last[fixture, is_divided and item.get_closest_marker("xdist_group").args] = item
+    for (fixture, _), item in last.items():
+        item.stash.setdefault(LAST_TO_USE, []).append(fixture)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """A shared service ends with its last test. Idle, they would together take half a core for the rest of the run."""
+    try:
+        return (yield)
+    finally:
+        for fixture in item.stash.get(LAST_TO_USE, ()):
+            fixture.finish(item._request)
 
 
 @pytest.hookimpl(wrapper=True)

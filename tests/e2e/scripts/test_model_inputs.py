@@ -14,7 +14,6 @@ import transformers
 from paceline.client import ApiError
 from paceline.spec import parse_yaml
 from paceline_trainers import load
-from tests.e2e.inside.conftest import shared_far  # noqa: F401
 from tests.harness import images
 from tests.harness.compose import ROOT
 from tests.harness.results import succeed, train
@@ -24,8 +23,8 @@ pytestmark = pytest.mark.slow
 THOROUGH = bool(os.environ.get("TEST_SHARDED"))
 
 
-def test_each_stage_gets_the_model_of_the_one_before_whole_or_from_shards(shared_far, tmp_path, monkeypatch):  # noqa: F811
-    client = shared_far.client
+def test_each_stage_gets_the_model_of_the_one_before_whole_or_from_shards(far, tmp_path, monkeypatch):
+    client = far.client
     monkeypatch.setenv("PACELINE_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(shutil.copytree(ROOT / "examples/recipes/preferences", folder := tmp_path / "recipe"))
     runpy.run_path("make_data.py")["write"](folder / "data")
