@@ -35,7 +35,7 @@ def test_a_killed_worker_shows_as_lost_with_its_job_and_a_drain_outlasts_its_res
 
     expect(card).to_contain_text(re.compile(r"Lost.*Last seen .*\d\d:\d\d:\d\d"))
     succeed(client, job["id"])
-    expect(card.get_by_role("link")).to_have_text(script.name)
+    expect(card.get_by_role("link", name=script.name)).to_be_visible()
     (lost,) = (
         each for each in client.workers(include_lost=True) if each not in client.workers() and each["name"] == name
     )
