@@ -83,7 +83,7 @@ def measure(name, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, nargs=2, default=[15, 80], help="for the small job and the large")
+    parser.add_argument("--seconds", type=float, nargs=2, default=[60, 900], help="for the small job and the large")
     lengths = parser.parse_args().seconds
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["gcc", "-shared", "-fPIC", "-o", f"{folder}/nvml.so", STAND_IN], check=True)
