@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install pins run test test-all test-compiled test-lowest lint bench bench-streaming client
+.PHONY: install pins run test test-all test-thorough test-compiled test-lowest lint bench bench-streaming client
 
 install: .venv/installed
 
@@ -38,7 +38,10 @@ test: install
 	$(PYTEST) -m 'not slow'
 
 test-all: install
-	$(PYTEST)
+	$(PYTEST) -m 'not thorough'
+
+test-thorough: install
+	$(PYTEST) -m thorough
 
 # The conformance suite with every step compiled, and the longest tests of compiling. It takes about 45 minutes on two cores.
 test-compiled: install
@@ -52,7 +55,7 @@ SMOKE := tests/control/test_broker.py tests/control/test_storage.py tests/api/te
 
 test-lowest: PROCESSES ?= 2
 test-lowest: .lowest/installed
-	.lowest/bin/python -m pytest --numprocesses $(PROCESSES) --dist loadgroup -k 'not sqlite' $(SMOKE)
+	.lowest/bin/python -m pytest --numprocesses $(PROCESSES) --dist loadgroup -k 'not sqlite and not 0.1.0 and not go_on_with_their_files' $(SMOKE)
 
 # torch is too large to fetch twice, so it, peft (which requires it) and the test tools are borrowed from .venv.
 # Indirect dependencies keep their pinned versions wherever the lowest ones allow it.

@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(items):
     The tests that mostly wait go first, and the conformance suite last, test by test, so that no core idles at the end.
     """
     for item in items:
-        if needs_a_server_or_a_browser(item):
+        if needs_a_server_or_a_browser(item) or item.get_closest_marker("thorough"):
             item.add_marker(pytest.mark.slow)
         shared = [name for name in SHARED_SERVICES if name in item.fixturenames]
         shared += ["dashboard"] if item.path.parent.name == "dashboard" else []

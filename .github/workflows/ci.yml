@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 2 * * *"
 
 permissions:
   contents: read
@@ -15,7 +17,7 @@ concurrency:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     container:
       image: python:3.11-bookworm
       # The tests make namespaces for the sandbox, check that orphans are gone, and sum gradients in shared memory.
@@ -28,4 +30,4 @@ jobs:
         with:
           micromamba-version: 2.9.0-0
           init-shell: none
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && 'test-thorough' || '' }}

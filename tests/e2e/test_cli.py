@@ -36,7 +36,7 @@ def write(path, spec):
     return path
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_fashion_mnist_as_debian_ships_it_trains_and_predict_gives_the_reported_accuracy(run, client, tmp_path):
     if not FASHION.exists():
         raise NotInstalledError("Fashion-MNIST is not installed: apt-get install dataset-fashion-mnist")

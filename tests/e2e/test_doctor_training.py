@@ -66,7 +66,7 @@ def test_it_passes_with_no_server_and_its_report_has_no_secret(tmp_path):
     assert "hunter2" not in report + done.stdout + done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_fails_when_resuming_or_the_ranks_are_broken_and_when_a_job_fails(tmp_path):
     (tmp_path / "hooks").mkdir()
     (tmp_path / "hooks" / "sitecustomize.py").write_text(BROKEN)

@@ -128,8 +128,8 @@ def test_a_model_with_own_code_runs_for_its_owner_and_for_a_member_only_on_trust
     model = train(client, WINE | {"trainer": trainer, "code": code, "project": "models"})["id"]
     wanted = {"job": model, "data": "builtin:wine"}
     own, _ = predictions(client, train(client, {"predict": wanted})["id"], tmp_path / "own")
-    with Client(service.url, client.create_user("colleague")["token"]) as colleague:
-        client.add_member("models", "colleague")
+    with Client(service.url, client.create_user("predictor")["token"]) as colleague:
+        client.add_member("models", "predictor")
         with pytest.raises(ApiError, match=r"predict\.trust_code: must be true"):
             colleague.submit({"predict": wanted})
         job = train(colleague, {"predict": wanted | {"trust_code": True}})

@@ -22,7 +22,7 @@ def finished(client, spec):
     return sweep
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_one_device_gives_the_outcome_of_two_and_the_winners_spec_gives_its_bits(service, client, tmp_path):
     (tmp_path / "sweep.json").write_text(json.dumps(SWEEP))
     done = paceline("run", "sweep.json", "--out", "model", "--json", cwd=tmp_path, environment=service.environment)

@@ -52,6 +52,7 @@ def test_a_killed_worker_shows_as_lost_with_its_job_and_a_drain_outlasts_its_res
         client.undrain(name)
 
 
+@pytest.mark.thorough
 def test_a_hang_is_noticed_and_pages_recover_by_themselves_from_it_and_from_a_restart(tab, cluster):
     page, client, api, tab.outage = tab.page, cluster.client, cluster.apis[0], True
     jobs = [client.submit(WINE | {"resources": {"devices": 9}})["id"] for _ in range(2)]

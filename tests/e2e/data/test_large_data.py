@@ -14,7 +14,7 @@ from tests.harness.results import train
 from tests.harness.services import paceline
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_example_streams_its_shards_and_a_streamed_prediction_equals_a_whole_one(service, tmp_path):
     folder, client = shutil.copytree(ROOT / "examples" / "large-data", tmp_path / "example"), service.client
     subprocess.run([sys.executable, folder / "make_data.py", "2400"], check=True)

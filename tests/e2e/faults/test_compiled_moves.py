@@ -26,7 +26,7 @@ def curve(client, job_id, epochs=1):
     return [each["values"] for each in client.metrics(job_id)]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_sandboxes_with_only_a_token_and_no_compiler_go_on_with_the_same_bits(tmp_path):
     program("bwrap")
     spec = {"trainer": {"kind": "supervised", "network": "small:build"}, "data": {"train": "builtin:wine"}}

@@ -222,6 +222,7 @@ def test_odd_names_and_labels_work_or_are_refused_with_the_cause(up, tmp_path):
     assert "a lone surrogate, in row 1" in job["error"]["message"]
 
 
+@pytest.mark.thorough
 def test_a_table_of_the_most_columns_that_are_allowed_trains(up, tmp_path):
     rows = np.random.default_rng(0).integers(2, size=(20, 10_000))
     header = ",".join([*map("c{}".format, range(9_999)), "label"])
@@ -284,6 +285,7 @@ def failing(times, error, tmp_path):
     return doing(action, tmp_path, batch_size=8, checkpoint={})  # no checkpoint comes before the fault
 
 
+@pytest.mark.thorough
 def test_a_busy_device_costs_no_retry_and_returns_once_it_passes_a_test(up, tmp_path):
     spec = failing(3, "CUDA error: CUDA-capable device(s) is/are busy or unavailable", tmp_path)
     job_id = succeed(up.client, up.client.submit(spec)["id"])["id"]

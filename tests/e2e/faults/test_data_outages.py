@@ -92,6 +92,7 @@ def streaming(lake, name):
     return {"trainer": "supervised", "data": data, "epochs": 0.1, "chunk_size": 64, "resources": {"devices": 2}}
 
 
+@pytest.mark.thorough
 def test_a_job_waits_for_s3_for_longer_than_a_hang_takes_and_a_token_worker_then_finds_its_index(lake, tmp_path):
     client, throttle, spec = lake.client, lake.throttle, streaming(lake, "throttled")
     throttle.allowed, throttle.refused_since = 3, None

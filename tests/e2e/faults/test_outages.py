@@ -106,7 +106,7 @@ def test_jobs_posted_at_once_to_two_api_replicas_each_run_exactly_once(cluster):
         cluster.apis.remove(second)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_full_disk_never_lists_half_a_checkpoint(tmp_path):
     # The service gets a mount namespace of its own, in which its scratch and its objects are on small disks.
     folders = [tmp_path / "home" / name for name in ("scratch", "objects")]

@@ -89,7 +89,9 @@ def keys_by_hash(cluster, job_id):
     return found
 
 
-@pytest.mark.parametrize("lost", [0, 1], ids=["the worker with rank 0", "the other worker"])
+@pytest.mark.parametrize(
+    "lost", [0, pytest.param(1, marks=pytest.mark.thorough)], ids=["the worker with rank 0", "the other worker"]
+)
 def test_three_ranks_on_two_workers_survive_the_loss_of_one(cluster, tmp_path, lost):
     client = cluster.client
     expected = undisturbed(client, 3)

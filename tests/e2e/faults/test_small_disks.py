@@ -100,6 +100,7 @@ def test_a_table_that_fills_the_disk_as_it_is_decoded_fails_once_and_names_the_r
     assert job["decided"]["data.stream"] == {"value": False, "reason": "the dataset has no more than 2 GB"}
 
 
+@pytest.mark.thorough
 def test_a_table_streams_to_the_same_bits_in_place_uploaded_and_on_a_worker_with_another_folder(small, lake, tmp_path):
     def weights(dataset, **more):
         job = train(client, TABULAR | {"data": {"train": dataset, "stream": True}} | more)

@@ -48,7 +48,7 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_ddp_script_in_an_image_spans_two_workers_and_resumes_in_the_same_image_after_a_kill(registry, tmp_path):
     layers = images.system("sh"), images.python_with_torch()
     name, digest = registry.push("team/torch:1", MadeImage(*layers, variables=images.TORCH_VARIABLES, compress=False))

@@ -88,6 +88,7 @@ def test_a_trainer_outlasts_a_time_limit_an_scancel_and_a_dead_node_and_the_pool
     assert "tries again" not in pool.log.read_text()
 
 
+@pytest.mark.thorough
 def test_torchrun_spans_two_pilots_and_the_first_waits_for_a_slow_second_across_a_restart(slurm, pools):
     client = pools.client
     slurm.run("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=busy")
@@ -112,6 +113,7 @@ def test_torchrun_spans_two_pilots_and_the_first_waits_for_a_slow_second_across_
     until(lambda: not slurm.jobs() and not pools.workers(), pause=0.3)
 
 
+@pytest.mark.thorough
 def test_a_requeued_pilot_keeps_its_place_and_is_not_taken_for_the_worker_that_was_lost(slurm, pools, tmp_path):
     client = pools.client
     pools.start("slurm", "--max-workers=1")

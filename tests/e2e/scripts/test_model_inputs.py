@@ -25,6 +25,7 @@ THOROUGH = bool(os.environ.get("TEST_SHARDED"))
 
 def test_each_stage_gets_the_model_of_the_one_before_whole_or_from_shards(far, tmp_path, monkeypatch):
     client = far.client
+    earlier = len(client.datasets())
     monkeypatch.setenv("PACELINE_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(shutil.copytree(ROOT / "examples/recipes/preferences", folder := tmp_path / "recipe"))
     runpy.run_path("make_data.py")["write"](folder / "data")
@@ -43,7 +44,7 @@ def test_each_stage_gets_the_model_of_the_one_before_whole_or_from_shards(far, t
         chain["jobs"]["again"] = {"predict": chain["jobs"]["evaluate"]["predict"] | {"job": "on-sft"}}
     ids = {name: job["id"] for name, job in client.submit(chain)["jobs"].items()}
     jobs = {name: succeed(client, each, 600) for name, each in ids.items()}
-    assert len(client.datasets()) == 5  # three files of rows, the code, and the first base
+    assert len(client.datasets()) == earlier + 5  # three files of rows, the code, and the first base
     for name, each in ids.items():
         client.download(each, tmp_path / name, "latest")
 

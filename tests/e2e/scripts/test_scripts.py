@@ -348,7 +348,7 @@ def test_a_secret_reaches_only_its_owners_jobs_that_name_it_and_is_masked(servic
     assert client.wait(client.resume(job["id"])["id"])["error"]["kind"] == "environment"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_with_no_service_and_no_setting_a_command_runs_in_this_folder_with_its_variables(tmp_path):
     code = folder_of({"train.py": (ROOT / "examples/scripts/plain/train.py").read_text(), "data/a": "1"}, tmp_path)
     line = "sleep 3 && python train.py && cat $PACELINE_INPUT_D/a && echo $MINE $PET_NPROC_PER_NODE"
