@@ -24,7 +24,8 @@ def test_every_route_but_the_health_checks_needs_a_token_and_an_unknown_id_is_no
             assert status == (401 if path not in ("/healthz", "/readyz") else 200), (method, path)
         makes_it = method == "put" or (method, path) == ("post", "/v1/models/{model}/versions")
         if "{" in path and not makes_it:
-            answer = http.request(method, url, json={"project": None} if method == "patch" else None)
+            moves_it = path.endswith(("{dataset_id}", "{model}"))
+            answer = http.request(method, url, json={"project": None} if moves_it else None)
             assert (answer.status_code, answer.headers["content-type"]) == (404, "application/problem+json"), path
             assert http.request(method, url.replace("nothing", "a%00b")).status_code == 400
 

@@ -124,12 +124,12 @@ PRETRAINED = {"language_model": Case({"kind": "language_model", "network": LORA}
 """These get a tiny model, and rows, that are made for each test. A uniform guess has a loss above 5.5."""
 
 
-def cases(wanted=lambda _: True, among=CASES | PRETRAINED):
-    """`make test` takes the first case of each kind, and leaves the others to `make test-all`."""
+def cases(wanted=lambda _: True, among=CASES | PRETRAINED, others=pytest.mark.thorough):
+    """`make test` takes the first case of each kind. The others get that mark."""
     chosen, kinds = [], set()
     for name, case in among.items():
         if wanted(case):
-            chosen.append(pytest.param(case, id=name, marks=[pytest.mark.slow] * (case.trainer["kind"] in kinds)))
+            chosen.append(pytest.param(case, id=name, marks=[others] * (case.trainer["kind"] in kinds)))
             kinds.add(case.trainer["kind"])
     return pytest.mark.parametrize("case", chosen)
 
@@ -220,7 +220,7 @@ def assert_same_on_any_ranks(spec, tmp_path, sizes=(4,), device="cpu"):
         assert_same_training(other, whole)
 
 
-@every_trainer
+@cases(others=pytest.mark.slow)
 def test_it_has_the_same_bits_on_one_to_four_ranks_and_when_it_moves_between_them(case, tmp_path):
     """Five chunks, of which the last is short. The last batch has one, which is fewer than the ranks."""
     assert_same_on_any_ranks(short_spec_of(case, tmp_path, epochs=1.25, chunk_size=11), tmp_path)

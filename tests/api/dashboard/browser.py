@@ -8,6 +8,8 @@ from playwright.sync_api import sync_playwright
 from tests.harness.compose import program
 from tests.harness.processes import clean_environment
 
+BROWSER = "chromium-headless-shell"
+"""The whole browser draws a window of its own for each test, which takes longer than most tests do."""
 PATIENCE_MS = 90_000
 
 _OFFLINE = [
@@ -20,7 +22,7 @@ _OFFLINE = [
 
 @contextmanager
 def chromium():
-    path = program("chromium")
+    path = program(BROWSER)
     with sync_playwright() as playwright:
         arguments = [*_OFFLINE, "--disable-gpu"]
         with playwright.chromium.launch(executable_path=path, args=arguments, env=clean_environment()) as browser:

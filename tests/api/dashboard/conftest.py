@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from paceline import Client
-from tests.api.dashboard.browser import PATIENCE_MS, Tab, chromium
+from tests.api.dashboard.browser import BROWSER, PATIENCE_MS, Tab, chromium
 from tests.harness import images
 from tests.harness.compose import program
 from tests.harness.services import HOOKS, Embedded, assert_nothing_is_left
@@ -25,7 +25,7 @@ def browser():
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
     """`paceline up`, with two devices. It starts only where there is a browser."""
-    program("chromium")
+    program(BROWSER)
     settings = {"PYTHONPATH": HOOKS, "PACELINE_MAX_STREAMS": 4, "PACELINE_ALLOW_USER_CODE": True, "PATH": images.PATH}
     settings["HF_HUB_OFFLINE"] = 1  # the editor checks the examples that name a model of the Hub
     with Embedded(tmp_path_factory.mktemp("site"), "--devices", 2, "--accelerator", "cpu", **settings) as service:

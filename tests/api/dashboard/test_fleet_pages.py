@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from paceline.settings import Settings
 from paceline_control.store.database import Database
 from paceline_control.store.models import Stint
-from tests.api.dashboard.browser import Tab
+from tests.api.dashboard.browser import BROWSER, Tab
 from tests.api.dashboard.pages import MARKUP, confirm, expect_heading, press, saved
 from tests.harness.compose import program
 from tests.harness.processes import Process, clean_environment
@@ -20,7 +20,7 @@ from tests.harness.services import Embedded, http_client
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """Of its own, as a pool changes why other tests' jobs wait."""
-    program("chromium")
+    program(BROWSER)
     with Embedded(tmp_path_factory.mktemp("fleet"), "--devices", 1, PACELINE_ALLOW_USER_CODE=True) as service:
         yield service
 

@@ -101,7 +101,7 @@ def test_a_waiting_job_keeps_the_version_that_its_alias_had_at_submit(people, tr
     assert sweep["spec"]["warm_start"] == {"job": old["job"], "checkpoint": old["checkpoint"]}
     ada.set_alias("churn", "production", 2)
     Running(backend).claim.end(Outcome.FINISHED)
-    while release_due(backend.database, backend.jobs, lambda: None):
+    while release_due(backend.database, backend.jobs, backend.sweeps, lambda: None):
         pass
 
     for field, job_id in waiting.items():

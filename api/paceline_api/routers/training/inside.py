@@ -25,7 +25,13 @@ MAX_WAITING_CALLS = 3 * MAX_VISITS
 """Of one user, on one API. A connection has two."""
 _BYTES: dict[str, Any] = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
-router = APIRouter(prefix="/jobs/{job_id}", tags=["inside a job"])
+
+def _check_job(job_id: str, services: TheServices, caller: TheCaller) -> None:
+    if caller.name == ADMIN:  # for everyone else, the guard has
+        services.jobs.get(job_id)
+
+
+router = APIRouter(prefix="/jobs/{job_id}", tags=["inside a job"], dependencies=[Depends(_check_job)])
 
 
 class Lobby:

@@ -1,6 +1,6 @@
 """Submits a file of several jobs and sweeps, whole or not at all."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
@@ -49,31 +49,46 @@ class Chains:
         keys = {name: f"{key}\n{number}" for number, name in enumerate(specs)} if key else {}
         if earlier := self._earlier(owner, keys, request):
             return earlier
-        transactions, checked = Transactions(self._database), dict[str, CheckedSweep | WorkloadSpec]()
+        transactions = Transactions(self._database)
+        checked = dict(self._each_checked(transactions, owner, specs, ids))
+        columns = {
+            name: {"id": ids[name], "idempotency_key": keys.get(name), "request_sha256": request} for name in specs
+        }
+        return transactions.write(lambda session: self._add(session, owner, checked, specs, ids, columns, is_kept))
+
+    def _add(
+        self,
+        session: Session,
+        owner: str,
+        checked: Mapping[str, CheckedSweep | WorkloadSpec],
+        specs: Mapping[str, Json],
+        ids: dict[str, str],
+        columns: Mapping[str, Json],
+        is_kept: bool,
+    ) -> Members:
+        members: Members = {}
+        for name, each in checked.items():
+            with chain.blaming(name, ids):
+                if isinstance(each, CheckedSweep):
+                    members[name] = self._sweeps.add(session, owner, each, **columns[name])
+                else:
+                    members[name] = self._jobs.add(session, owner, each, specs[name], **columns[name])
+        if not is_kept:
+            session.flush()
+            session.expunge_all()
+            raise _RehearsedError(members)
+        return members
+
+    def _each_checked(
+        self, transactions: Transactions, owner: str, specs: Mapping[str, Json], ids: dict[str, str]
+    ) -> Iterator[tuple[str, CheckedSweep | WorkloadSpec]]:
         for name, spec in specs.items():
             with chain.blaming(name, ids):
                 if "sweep" in spec:
-                    checked[name] = self._sweeps.checked(owner, spec, ids.values())
+                    yield name, self._sweeps.checked(owner, spec, ids.values())
                 else:  # so that the one transaction finds all that is slow done
                     self._jobs.rehearse(transactions, owner, parsed := parse_new_job(spec), ids.values())
-                    checked[name] = parsed
-
-        def add_all(session: Session) -> Members:
-            members: Members = {}
-            for name, each in checked.items():
-                columns = {"id": ids[name], "idempotency_key": keys.get(name), "request_sha256": request}
-                with chain.blaming(name, ids):
-                    if isinstance(each, CheckedSweep):
-                        members[name] = self._sweeps.add(session, owner, each, **columns)
-                    else:
-                        members[name] = self._jobs.add(session, owner, each, specs[name], **columns)
-            if not is_kept:
-                session.flush()
-                session.expunge_all()
-                raise _RehearsedError(members)
-            return members
-
-        return transactions.write(add_all)
+                    yield name, parsed
 
     def _earlier(self, owner: str, keys: Mapping[str, str], request: str) -> Members:
         with self._database.read() as session:
