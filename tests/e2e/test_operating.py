@@ -22,6 +22,7 @@ def up(tmp_path_factory):
         yield service
 
 
+@pytest.mark.thorough
 def test_an_hour_of_grace_defeats_neither_preemption_nor_a_time_limit(up):
     job_id = up.client.submit(STUBBORN)["id"]
     until(lambda: "deaf" in str(up.client.logs(job_id)), 60)

@@ -14,7 +14,7 @@ from tests.harness.scripts import Script
 from tests.harness.services import paceline
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_killed_job_takes_the_same_decisions_and_has_the_same_curves_and_test_scores(client, tmp_path):
     spec = digits(2, epochs=40, optimizer={"lr": 0.05}, ema_decay=0.5, validate_every_steps=25, early_stopping=3)
     spec |= {"schedule": {"kind": "plateau", "patience": 0, "factor": 0.7, "threshold": 0.1}}

@@ -31,7 +31,7 @@ def python_path(tmp_path):
     return os.pathsep.join([str(metadata.parent), str(EXAMPLE)])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_is_listed_validated_resolved_and_trained_and_its_checkpoint_predicts(python_path, tmp_path):
     with Embedded(tmp_path, "--devices", 2, "--accelerator", "cpu", PYTHONPATH=python_path) as service:
         listed = {each["kind"]: each for each in service.http.get("/v1/trainers").json()["items"]}

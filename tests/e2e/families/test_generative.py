@@ -29,7 +29,7 @@ def test_a_conditional_gan_on_two_ranks_samples_a_table(service, tmp_path):
     assert (",".join(header), [row[1] for row in rows]) == (shop().split()[0], ["house"] * 30)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_vae_gives_pictures_for_each_epoch_and_codes(service, tmp_path):
     client, options = service.client, {"environment": service.environment, "cwd": tmp_path}
     job = train(client, {"trainer": {"kind": "vae", "latent": 3}, "data": "builtin:digits", "epochs": 2})

@@ -24,7 +24,7 @@ def test_a_classifier_starts_from_what_moco_learnt_on_two_ranks(client):
     assert train(client, later | {"optimizer": frozen})["metrics"]["val/accuracy"] > 0.85
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_groups_of_columns_give_pictures_and_embeddings(service, tmp_path):
     client, options = service.client, {"environment": service.environment, "cwd": tmp_path}
     spec = {"trainer": {"kind": "multiview", "width": 4}, "data": {"train": (path := table(tmp_path))}, "epochs": 2}

@@ -131,6 +131,7 @@ def test_the_workers_copies_of_a_scripts_output_are_not_held_against_it(boxed):
     assert len(output_of(boxed.greedy, job["id"])["model"]) == 8_000_000
 
 
+@pytest.mark.thorough
 def test_own_trainers_and_the_building_of_packages_are_held_too(boxed, with_cgroups, tmp_path):
     build = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
     code = folder_of(

@@ -20,7 +20,7 @@ def shards_below(folder, pattern):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_checkpoint_that_a_worker_dies_before_storing_is_never_listed_and_the_bits_are_the_same(tmp_path):
     model, rows = build("llama", tmp_path / "llama"), chats(tmp_path / "rows.jsonl", 40)
     spec = spec_of("language_model", model, rows, epochs=2, chunk_size=4, checkpoint={"every_steps": 3})

@@ -56,6 +56,7 @@ def listing(dataset):
     return {"command": "ls $PACELINE_INPUT_D", "inputs": {"d": dataset}}
 
 
+@pytest.mark.thorough
 def test_a_script_lists_55_mb_that_lie_in_place_on_a_worker_with_40_mb(small):
     assert small.client.check(listing("lake"))["warnings"] == []
     job = train(small.client, listing("lake"))

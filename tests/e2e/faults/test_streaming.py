@@ -19,7 +19,7 @@ ROWS, FILES = 13_000, 130
 SPEC = SMALL | {"batch_size": 300, "chunk_size": 100, "epochs": 1.5, "checkpoint": {"every_steps": 4}}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_from_s3_and_from_a_folder_it_has_the_same_bits_on_one_to_three_ranks_and_after_kills(compose, tmp_path):
     folder, keys = sharded(tmp_path, columns(ROWS), FILES), compose.new_storage()
     spec = SPEC | {"resources": {"max_threads": 1}}

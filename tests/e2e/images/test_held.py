@@ -13,6 +13,7 @@ GREEDY = {
 }
 
 
+@pytest.mark.thorough
 def test_scripts_in_an_image_fail_at_their_limits_and_one_that_is_paused_for_its_cores_succeeds(lab, with_bash):
     caps = {"memory": "100MB", "processes": 100, "disk": "10MB", "cpus": 1}
     spinning = "for _ in 1 2 3; do (while ((SECONDS < 3)); do :; done) & done; wait"

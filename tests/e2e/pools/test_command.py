@@ -75,7 +75,7 @@ def test_a_machine_is_made_found_again_after_a_restart_and_removed(pools, tmp_pa
         raise
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_pool_outlasts_an_outage_of_the_service_and_removes_its_machines_when_its_token_is_revoked(
     head, pools, tmp_path
 ):

@@ -68,7 +68,7 @@ def test_a_resume_gets_the_whole_checkpoint_that_an_exception_cut_off(client, tm
     assert log(client, job_id)[-1] == "WHOLE step 100"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_over_ten_thousand_small_files_are_stored_in_few_objects_and_all_come_back(service, client):
     source = """
         if attempt == 1:

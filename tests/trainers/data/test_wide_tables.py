@@ -43,7 +43,7 @@ def test_any_quoted_text_is_cut_between_its_cells(tmp_path_factory, rows, quote_
     assert outcome(content, folder, 3) == outcome(content, folder, 100)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_table_of_as_many_columns_as_are_allowed_is_read(tmp_path):
     values = np.random.default_rng(0).normal(size=(3, 10_000)).round(3)
     np.savetxt(file := io.StringIO(), values, "%s", ",", header=",".join(f"f{n}" for n in range(10_000)), comments="")
