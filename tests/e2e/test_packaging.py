@@ -28,7 +28,7 @@ def source_of(files):
     return {name: content for name, content in files.items() if not re.search(r"\.dist-info/|__pycache__", name)}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_installed_from_git_outside_the_checkout_it_has_the_files_of_the_wheel_and_migrates_and_trains(tmp_path):
     copy, environment = tmp_path / "source", tmp_path / "environment"
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]

@@ -41,6 +41,7 @@ def assert_same(frame, expected):
         assert np.array_equal(frame[name].to_numpy(), column), name
 
 
+@pytest.mark.thorough
 def test_a_table_is_predicted_and_scored_in_order_on_two_workers_though_a_rank_is_killed_half_way(cluster, tmp_path):
     client = cluster.client
     model = train(client, SMALL | {"data": {"train": customers(300, 0)}})["id"]

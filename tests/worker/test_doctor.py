@@ -63,6 +63,7 @@ def test_a_fresh_machine_with_no_gpu_and_no_compiler_passes_and_is_left_as_it_wa
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_a_clusters_services_pass_beside_one_bad_gpu_and_no_object_is_left(compose, tmp_path):
     compose.server("redis")
     settings = compose.settings("worker") | compose.new_storage() | {"PACELINE_DATABASE_URL": compose.new_database()}

@@ -26,6 +26,7 @@ from tests.harness.results import result_of, succeed, train
 from tests.harness.services import HOOKS, Embedded
 
 
+@pytest.mark.thorough
 def test_training_goes_on_through_thirty_seconds_without_the_database_the_broker_and_the_store(cluster, tmp_path):
     client, compose = cluster.client, cluster.compose
     expected = undisturbed(client, 3)
@@ -86,6 +87,7 @@ def test_a_message_that_arrives_again_or_at_the_wrong_worker_starts_nothing(clus
     assert script.steps() == list(range(TOTAL))
 
 
+@pytest.mark.thorough
 def test_jobs_posted_at_once_to_two_api_replicas_each_run_exactly_once(cluster):
     second = cluster.add_api()
     try:

@@ -65,6 +65,7 @@ def names(pods):
     return [each["metadata"]["name"] for each in pods]
 
 
+@pytest.mark.thorough
 def test_the_shipped_pool_makes_pods_finds_them_after_a_restart_and_deletes_them(kubernetes, pools, tmp_path):
     client, made, namespace = pools.client, apply(kubernetes, "pool.yaml"), "paceline-workers"
     add_secret(kubernetes, namespace, "worker-token", token=pools.token)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 THOROUGH = bool(os.environ.get("TEST_SHARDED"))
 
 
+@pytest.mark.thorough
 def test_each_stage_gets_the_model_of_the_one_before_whole_or_from_shards(far, tmp_path, monkeypatch):
     client = far.client
     earlier = len(client.datasets())

@@ -232,7 +232,7 @@ def test_the_estimate_of_mutual_information_rises_with_the_true_value(tmp_path):
     assert np.diff(estimates).min() > 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_dvib_parts_the_shared_factor_from_the_private_one(tmp_path):
     random = np.random.default_rng(1)
     shared, ours, theirs = random.normal(size=(3, 2000, 2))

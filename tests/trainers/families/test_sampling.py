@@ -82,7 +82,7 @@ def test_a_table_comes_back_with_its_columns_units_and_categories(trainer, tmp_p
     assert all(500 < float(price) < 5500 for price in found["price"])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["vae", "gan"])
 def test_a_conditional_model_draws_the_class_that_is_asked_for(kind, tmp_path):
     trainer = {"kind": kind, "conditional": True, "min_steps_per_epoch": 1200 if kind == "gan" else 300}

@@ -9,6 +9,7 @@ from tests.harness.services import Embedded
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.thorough
 def test_a_job_waits_for_the_reset_of_the_hubs_rate_limit(tmp_path):
     (rows := tmp_path / "rows.jsonl").write_text('{"text": "Hello."}\n')
     spec = {"trainer": {"kind": "language_model", "network": {"pretrained": "acme/llama"}}, "data": {"train": rows}}

@@ -58,6 +58,7 @@ def models_of(client):
     return [each for each in client.datasets() if each["form"] == "model"]
 
 
+@pytest.mark.thorough
 def test_a_killed_job_goes_on_with_the_same_base_and_bits_though_main_has_moved_and_the_hub_is_down(
     site, hub, ada, tiny, tmp_path
 ):

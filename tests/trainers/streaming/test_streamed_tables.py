@@ -307,7 +307,7 @@ def test_training_with_no_service_streams_and_its_model_predicts(tmp_path):
     assert (np.asarray(model.predict(path)) == columns(800)["label"]).mean() > 0.98
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_with_no_service_auto_streams_a_large_table_and_a_resume_keeps_its_way(tmp_path):
     spec = SMALL | {"data": sharded(tmp_path, columns(800), 8)}
 

@@ -86,7 +86,7 @@ def case(kind, tiny, folder):  # noqa: F811
     return spec_of("language_model", tiny("llama"), sharded(folder, chats, 9, "jsonl"), {"lora": {"rank": 2}}, STREAM)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["chats", "texts", "images"])
 def test_pretrained_models_have_the_same_bits_on_any_ranks_and_after_a_resume(kind, tiny, tmp_path):  # noqa: F811
     spec = case(kind, tiny, tmp_path) | {"chunk_size": 3, "resources": {"max_threads": 1}}
