@@ -137,6 +137,9 @@ def test_the_sandbox_lets_no_command_into_a_job_that_runs_outside_it(far):
 def test_a_command_in_a_trainer_counts_against_its_limits(service, client, tmp_path):
     job, _ = held_job(client, tmp_path, resources={"processes": 200})
     assert shell(client, job["id"], "ls -d checkpoints; echo ${PACELINE_HOME-unset}") == (0, "checkpoints\nunset\n", "")
-    with pytest.raises(PacelineError, match="ended"):
-        shell(client, job["id"], "for _ in $(seq 220); do sleep 606 & done; wait; sleep 606")
+    try:  # the kill ends the command and the attempt, and either may be reported first
+        ending = shell(client, job["id"], "for _ in $(seq 220); do sleep 606 & done; wait; sleep 606")[0]
+    except PacelineError as error:
+        ending = str(error)
+    assert ending == 137 or "ended" in ending
     assert (client.wait(job["id"], 60)["error"]["kind"], running(service.process, "606")) == ("process_limit", [])
