@@ -25,6 +25,14 @@ from tests.harness.processes import until
 NAMESPACES = "readlink /proc/self/ns/mnt /proc/self/ns/net /proc/self/ns/pid /proc/self/ns/user"
 
 
+def is_cut_off(client, job_id, line):
+    """One signal ends the command and its attempt, and either may be reported first."""
+    try:
+        return shell(client, job_id, line)[0] - 128 in (signal.SIGKILL, signal.SIGTERM)
+    except PacelineError as error:
+        return "ended" in str(error)
+
+
 @pytest.mark.slow
 def test_a_command_has_the_jobs_folder_variables_and_sandbox_and_leaves_nothing_behind(far, tmp_path):
     client, line = far.client, f"{NAMESPACES} > spaces; echo waiting; sleep 600"
@@ -54,10 +62,10 @@ def test_a_command_has_the_jobs_folder_variables_and_sandbox_and_leaves_nothing_
     assert "sesame" not in json.dumps([client.events(job_id), client.logs(job_id)])
     assert "/connections/{connection}/send" not in far.process.log.read_text()
     with ThreadPoolExecutor() as threads:
-        waiting = threads.submit(shell, client, job_id, "sleep 603")
+        waiting = threads.submit(is_cut_off, client, job_id, "sleep 603")
         until(lambda: running(far.worker, "603"))
         paused(client, job_id)
-        assert ("ended" in str(waiting.exception(60)), running(far.worker, "603")) == (True, [])
+        assert (waiting.result(60), running(far.worker, "603")) == (True, [])
     with pytest.raises(ApiError, match="is paused, and so has no processes"):
         shell(client, job_id, "true")
 
@@ -137,9 +145,5 @@ def test_the_sandbox_lets_no_command_into_a_job_that_runs_outside_it(far):
 def test_a_command_in_a_trainer_counts_against_its_limits(service, client, tmp_path):
     job, _ = held_job(client, tmp_path, resources={"processes": 200})
     assert shell(client, job["id"], "ls -d checkpoints; echo ${PACELINE_HOME-unset}") == (0, "checkpoints\nunset\n", "")
-    try:  # the kill ends the command and the attempt, and either may be reported first
-        ending = shell(client, job["id"], "for _ in $(seq 220); do sleep 606 & done; wait; sleep 606")[0]
-    except PacelineError as error:
-        ending = str(error)
-    assert ending == 137 or "ended" in ending
+    assert is_cut_off(client, job["id"], "for _ in $(seq 220); do sleep 606 & done; wait; sleep 606")
     assert (client.wait(job["id"], 60)["error"]["kind"], running(service.process, "606")) == ("process_limit", [])
