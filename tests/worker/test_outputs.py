@@ -62,7 +62,7 @@ class Attempt:
     def start(self, source):
         """The script lies in a folder that is never stored."""
         write(script := self.work / "__pycache__" / "train.py", (PRELUDE + textwrap.dedent(source)).encode())
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen([sys.executable, "-S", script], cwd=self.work, env={"OUT": self.out}, **pipes)
 
     def run(self, source="", explicit=False):
@@ -201,6 +201,40 @@ def test_dying_while_overwriting_a_checkpoint_leaves_the_last_whole_one_though_i
     folder = "out" if place == "out" else "pathlib.Path()"
     source = f"({folder} / 'optimizer').write_text('WHOLE step 200'); time.sleep(0.03); p = {folder} / 'ckpt'\n"
     assert files_in(getattr(Attempt(tmp_path, resumed=first.run(source + DEATHS[death])), place)) == whole
+
+
+LAUNCHER = """
+    import subprocess
+    if not (rank := os.fork()):
+        (file := open(out / 'model', 'w')).write('the next'); file.flush()
+        print(os.getpid(), flush=True)
+        signal.pause()
+    os.waitpid(rank, 0)
+    {afterwards}
+    print(flush=True)
+    sys.stdin.read()
+    os._exit(128 + 9)
+"""
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "kept"),
+    [("pass", b"the first"), ("subprocess.Popen(['/bin/cat'])", b"the next")],
+    ids=["the launcher lingers", "the command goes on"],
+)
+def test_a_file_that_was_open_when_its_process_ended_is_whole_only_if_the_command_goes_on(tmp_path, afterwards, kept):
+    first = Attempt(tmp_path)
+    write(first.out / "model", b"the first")
+    first.rest()
+    process = first.start(LAUNCHER.format(afterwards=afterwards))
+    rank = int(process.stdout.readline())
+    first.rest()
+    time.sleep(1.1)  # a write within a second of a kill would count as cut off anyway
+    os.kill(rank, 9)
+    process.stdout.readline()
+    first.rest()
+    assert bool(first.store("quiet")) == (kept == b"the next")
+    assert files_in(Attempt(tmp_path, resumed=first.end(process)).out) == {"model": kept}
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from paceline_worker.workloads.scripts.outputs.output import UNFINISHED, Copies,
 from paceline_worker.workloads.scripts.outputs.places import Places, within
 from paceline_worker.workloads.scripts.outputs.salvage import Death, Salvage
 from paceline_worker.workloads.scripts.outputs.scanning import CLOCK_TICK_NS, Scan, Scanner
+from paceline_worker.workloads.scripts.outputs.writers import Writers
 from paceline_worker.workloads.scripts.reports import Warn
 from paceline_worker.workloads.scripts.wire import Note
 
@@ -56,7 +57,7 @@ class Saver:
         self._copying = threading.Lock()
         self._is_explicit = bool(launch.resumed.details.get("explicit"))
         self._last_save: tuple[dict[str, Any], dict[str, Any]] = {"step": launch.resumed.step}, {}
-        self._open_since: dict[str, float] = {}
+        self._writers = Writers(self._scanner.being_written)
         self._sizes: dict[str, int] = {}
         """The largest that each file was seen to be."""
         self._growing: set[str] = set()
@@ -80,20 +81,18 @@ class Saver:
 
     def note_signal(self) -> None:
         self._has_handler = _catches_sigterm()
-        self._signal = time.time_ns(), self.look()
+        self._signal = time.time_ns(), self.look() | self._writers.dropped
 
     def look(self) -> set[str]:
         """The files that are open for writing."""
-        since, clock = self._open_since, time.monotonic()
-        self._open_since = since = {path: since.get(path, clock) for path in self._scanner.being_written()}
-        return set(since)
+        return self._writers.look()
 
     def is_in_mid_write(self) -> bool:
         return any(not self._is_kept_open(path) for path in self.look())
 
     def _is_kept_open(self, path: str) -> bool:
         """As a database is, or the target of a `>`."""
-        is_old = self._open_since.get(path, math.inf) < time.monotonic() - self._patience
+        is_old = self._writers.open_seconds(path) > self._patience
         return is_old and path not in self._growing and not within(path, self._places.output)
 
     def _is_chatter(self, path: str, scan: Scan) -> bool:
@@ -127,10 +126,15 @@ class Saver:
     def _settled_seconds(self, scan: Scan) -> float:
         if any(path in scan.files and not self._is_kept_open(path) for path in self.look()):
             return 0.0
-        raised_at = self._raised_at()
-        if raised_at and Salvage(self._scanner, self._output, scan).torn(self._death(raised_at, has_raised=True)):
+        raised_at, dropped = self._raised_at(), self._that_matter(self._writers.dropped)
+        death = self._death(raised_at or time.time_ns(), has_raised=bool(raised_at), open_files=dropped)
+        if (raised_at or dropped) and Salvage(self._scanner, self._output, scan).torn(death):
             return 0.0
         return self._age(scan, chatter=False)
+
+    def _that_matter(self, open_files: set[str]) -> set[str]:
+        """A file that is kept open and has no earlier version is as whole as it will get."""
+        return {path for path in open_files if path in self._output.whole.files or not self._is_kept_open(path)}
 
     def _raised_at(self) -> int | None:
         return next((at for at in list(self._tracebacks) if at > time.time_ns() - DYING_NS), None)
@@ -233,12 +237,10 @@ class Saver:
             open_files = open_files - finished if code != 128 + 9 else open_files
             facts = {"has_raised": bool(raised_at and raised_at > at)}
         elif code > 128 or endings.was_killed(code, lines):
-            open_files, facts = set(self._open_since), {"is_abrupt": True}
+            open_files, facts = self.look() | self._writers.dropped, {"is_abrupt": True}
         else:
             open_files, facts = set(), {"has_raised": True}
-        whole = self._output.whole.files
-        open_files = {path for path in open_files if path in whole or not self._is_kept_open(path)}
-        return self._death(raised_at or ended_at, lines=list(lines), open_files=open_files, **facts)
+        return self._death(raised_at or ended_at, lines=list(lines), open_files=self._that_matter(open_files), **facts)
 
     def _salvaged(self, scan: Scan, death: Death, has_failed: bool) -> Moment | None:
         salvage = Salvage(self._scanner, self._output, scan)

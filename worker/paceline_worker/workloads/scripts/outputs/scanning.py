@@ -107,13 +107,15 @@ class Scanner:
         real = self._real(path)
         return open_within(next((each for each in self._reach if within(real, each)), places.tree), real)
 
-    def being_written(self) -> set[str]:
-        """The files, other than logs, that one of the script's processes has open for writing."""
-        paths: set[str] = set()
+    def being_written(self) -> dict[int, set[str]]:
+        """For each living process of the script, the files other than logs that it has open for writing."""
+        found = {}
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error, OSError):
-                paths |= {file.path for file in process.open_files() if file.mode != "r"}
-        return {path for path in self._ours(paths) if not self.is_log(path)}
+                paths = self._ours({file.path for file in process.open_files() if file.mode != "r"})
+                if process.num_fds():  # a process that dies loses its files before it leaves the list
+                    found[process.pid] = {path for path in paths if not self.is_log(path)}
+        return found
 
     def mapped(self) -> set[str]:
         """Writing through a memory map need not change a file's time."""
