@@ -1,9 +1,9 @@
 FROM python:3.12.11-slim-bookworm
 
-# torch.compile builds its kernels with a C++ compiler, on a GPU too. git is for jobs' packages, and the rest
-# are the sandbox.
+# torch.compile builds its kernels with a C++ compiler, on a GPU too. git is for jobs' packages, the fonts
+# are for labels in plots, and the rest are the sandbox.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ git bubblewrap iproute2 passt \
-    && rm -rf /var/lib/apt/lists/*
+    fonts-noto-core fonts-wqy-microhei && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home paceline && install -d -o paceline /var/lib/paceline
 
 # torch has a layer of its own: it is most of the image, and it rarely changes.

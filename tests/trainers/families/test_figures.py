@@ -11,12 +11,14 @@ import sklearn.datasets
 import sklearn.metrics
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.font_manager import findSystemFonts
 from PIL import Image
 
 from paceline.formats.artifacts.rendering import render
 from paceline.formats.figures import Confusion, Curves, Mistakes, RateSurvey, files_of
 from paceline_trainers import load
 from paceline_trainers.engine.reporting.series import Series
+from tests.harness.compose import NotInstalledError
 from tests.trainers.jobs import dataset, train, written
 from tests.trainers.toys import Line, fit, points
 
@@ -33,6 +35,14 @@ def test_a_confusion_matrix_of_many_classes_in_any_script_has_each_name_and_coun
     texts = [each.text for each in ElementTree.fromstring(render("any.svg", 1, figure)).iterfind(".//{*}text")]
     assert [texts.count(each.replace("\a", "\ufffd")) for each in names] == [2] * 40
     assert set(texts) >= set(map(str, range(1000, 1040)))
+
+
+@pytest.mark.parametrize("names", ["猫犬", "ねこ", "서울"])
+def test_a_png_draws_letters_that_only_one_of_the_machines_fonts_has(names):
+    if not any("wqy-microhei" in path for path in findSystemFonts()):
+        raise NotInstalledError("no font has these letters: apt-get install fonts-wqy-microhei")
+    one, other = (picture(Confusion(classes=[name, "a"], counts=[[1, 0], [0, 1]])) for name in names)
+    assert one.tobytes() != other.tobytes()  # the boxes that stand for missing letters of one script are all alike
 
 
 @settings(max_examples=25)

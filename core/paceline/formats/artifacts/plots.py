@@ -12,12 +12,11 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
-from matplotlib.font_manager import FontProperties, findfont, get_font
-from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from numpy.typing import NDArray
 from PIL import Image
 
+from paceline.formats.artifacts.fonts import choose_fonts
 from paceline.formats.figures import (
     ClassCurves,
     ClassReport,
@@ -41,7 +40,7 @@ REPORTED_ROWS = 40
 # Labels are users' text, in which a dollar sign starts no formula.
 _STYLE: dict[str, object] = {"text.parse_math": False, "font.size": 9}
 _STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "svg.fonttype": "none", "svg.hashsalt": "paceline"}
-_NO_LETTERS = "This picture's font lacks some of these letters. The .svg of the same name shows them."
+_NO_LETTERS = "The machine that drew this has no font for some of its letters. The .svg shows them."
 _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 _drawing = threading.Lock()  # matplotlib's settings and its cache of fonts are global
 
@@ -74,17 +73,10 @@ def draw(figure: Figure, title: str, form: str = "png") -> bytes:
             case Routes():
                 _routes(canvas, figure)
         canvas.suptitle(title)
-        if form == "png" and _lacks_letters(canvas):
+        if form == "png" and not choose_fonts(canvas):
             canvas.supxlabel(_NO_LETTERS, fontsize=7, color="0.4")
         canvas.savefig(drawn := io.BytesIO(), format=form, metadata={"Date": None} if form == "svg" else None)
     return drawn.getvalue()
-
-
-def _lacks_letters(canvas: Canvas) -> bool:
-    font = get_font(findfont(FontProperties()))
-    cells = (cell.get_text() for axes in canvas.axes for table in axes.tables for cell in table.get_celld().values())
-    letters = set("".join(each.get_text() for each in (*canvas.findobj(Text), *cells))) - {"\n"}
-    return not all(font.get_char_index(ord(each)) for each in letters)
 
 
 def _short(label: str, most: int = MAX_LABEL) -> str:
