@@ -2,12 +2,9 @@
 
 import os
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
-from paceline.plane.interface import Assignment
-from paceline.spec import WorkloadSpec
-from paceline_worker.context import WorkerContext
+from paceline_worker.attempt.scope import AttemptScope
 from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.runtime.view import TMPDIR, Exposure
@@ -18,17 +15,9 @@ DOWNLOADS = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
 
 
 class EnvironmentBuilder:
-    def __init__(
-        self,
-        context: WorkerContext,
-        assignment: Assignment,
-        spec: WorkloadSpec,
-        owner_key: str,
-        held: ExitStack,
-        scratch: Path,
-    ) -> None:
-        self._context, self._assignment, self._spec = context, assignment, spec
-        self._owner_key, self._held, self._scratch = owner_key, held, scratch
+    def __init__(self, scope: AttemptScope) -> None:
+        self._context, self._assignment, self._spec = scope.context, scope.assignment, scope.spec
+        self._owner_key, self._held, self._scratch = scope.owner_key, scope.held, scope.scratch
 
     def build(
         self,

@@ -3,8 +3,6 @@
 import secrets
 import socket
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,10 +11,9 @@ from paceline.errors import NotFoundError
 from paceline.formats.pretrained import is_checkpoint, saved_model
 from paceline.formats.roles import BUILTINS
 from paceline.plane import room
-from paceline.plane.interface import Assignment, Ticket
 from paceline.plane.records import DecisionsReport, Meeting, Pinned
 from paceline.retries import retry
-from paceline.spec import JobSpec, PredictSpec, ScriptSpec, WorkloadSpec
+from paceline.spec import JobSpec, PredictSpec, ScriptSpec
 from paceline.spec.decisions import Decision
 from paceline.spec.image import IMAGE
 from paceline.spec.training.pretrained import BASE, BASE_FIELD, TOKEN
@@ -24,15 +21,13 @@ from paceline.states import Outcome
 from paceline_worker.attempt.environment import EnvironmentBuilder
 from paceline_worker.attempt.fetching import needed_of
 from paceline_worker.attempt.monitor import TICK_SECONDS
-from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.pretrained import BaseStocker
-from paceline_worker.context import WorkerContext
+from paceline_worker.attempt.scope import AttemptScope
 from paceline_worker.devices import LOOPBACK, find_interface
 from paceline_worker.images.draft import refusal
 from paceline_worker.images.stocking import ImageStocker
 from paceline_worker.inputs.gathering import Inputs
 from paceline_worker.inputs.models import ModelStocker
-from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.image import Image
 from paceline_worker.runtime.packages import Installer, Pins
 from paceline_worker.status import EndedEarlyError
@@ -44,31 +39,18 @@ OUTAGE_SECONDS = 86_400
 
 
 class Preparation:
-    def __init__(
-        self,
-        context: WorkerContext,
-        ticket: Ticket,
-        assignment: Assignment,
-        spec: WorkloadSpec,
-        outbox: Outbox,
-        check: Callable[[], None],
-        held: ExitStack,
-        enclosure: Enclosure,
-    ) -> None:
-        """`check` raises when the attempt is no longer wanted. What is fetched stays on the disk while `held`."""
+    def __init__(self, scope: AttemptScope) -> None:
         self.listener: socket.socket | None = None
         """On rank 0's worker, the socket at the rendezvous."""
-        self._context, self._ticket, self._assignment, self._spec = context, ticket, assignment, spec
-        self._outbox, self._check, self._held = outbox, check, held
-        self._settings, self._enclosure, scratch = context.settings, enclosure, enclosure.scratch
-        self._scratch = scratch
-        self._checkpoints = [needed_of(each, assignment) for each in assignment.checkpoints]
-        self.inputs = Inputs(context, ticket, assignment, spec, outbox, check, held, scratch)
+        self._scope, self._context, self._settings = scope, scope.context, scope.context.settings
+        self._ticket, self._assignment, self._spec = scope.ticket, scope.assignment, scope.spec
+        self._outbox, self._check, self._held, self._scratch = scope.outbox, scope.check, scope.held, scope.scratch
+        self._checkpoints = [needed_of(each, scope.assignment) for each in scope.assignment.checkpoints]
+        self.inputs = Inputs(scope)
         self._fetcher = self.inputs.fetcher
-        self._models = ModelStocker(context, ticket, assignment, self.inputs, outbox, check, held, enclosure)
-        self._environment = EnvironmentBuilder(context, assignment, spec, self.inputs.owner_key, held, scratch)
+        self._models, self._environment = ModelStocker(scope, self.inputs), EnvironmentBuilder(scope)
         self._packages: Path | None = None
-        self._kernels = self.inputs.decoding_cache("kernels") if getattr(spec, "compile", False) else None
+        self._kernels = self.inputs.decoding_cache("kernels") if getattr(scope.spec, "compile", False) else None
 
     def launch(self) -> Launch:
         assignment, settings, scratch = self._assignment, self._settings, self._scratch
@@ -155,8 +137,7 @@ class Preparation:
         """Have a hub's model stored, and decide on its commit for every later attempt."""
         if not (network := self._spec.base_model()) or not network.is_on_hub:
             return
-        stocker = BaseStocker(self._context, self._ticket, self._assignment, self._scratch, self._check)
-        commit = stocker.stock(network, lambda: self._secrets().get(TOKEN), partial(self._outbox.event, "base"))
+        commit = BaseStocker(self._scope).stock(network, lambda: self._secrets().get(TOKEN))
         if network.pretrained != commit:
             network.pretrained = commit
             decision = Decision(value=commit, reason="the commit that its name stood for at the first attempt")
@@ -181,8 +162,7 @@ class Preparation:
         secret = spec.image_secret and (values.get if spec.image_secret in spec.secrets else values.pop)(
             spec.image_secret
         )
-        attempt = (self._context, self._ticket, self._assignment, self.inputs, self._outbox, self._check, self._held)
-        unpacked = ImageStocker(*attempt, self._enclosure).stock(spec.image, secret)
+        unpacked = ImageStocker(self._scope, self.inputs).stock(spec.image, secret)
         if not (unpacked.shell or (is_plain(spec.command) and is_plain(spec.resume_command or []))):
             raise refusal("it has no shell, so the command must be a list of words, or a line with nothing but words")
         return self._context.tools.image(unpacked, self._scratch / "image")
@@ -211,7 +191,7 @@ class Preparation:
         if not self._spec.packages:
             return None
         runtime = self._context.policy.runtime(neighbours=self._assignment.neighbours)
-        installer = Installer(self._enclosure, runtime, self.inputs.owner_key, self._check)
+        installer = Installer(self._scope.enclosure, runtime, self._scope.owner_key, self._check)
         wanted = Pins.model_validate(pins) if pins else None
         self._packages, found = installer.environment(self._spec, self._scratch / "work", wanted, self._held)
         if found != wanted:

@@ -13,13 +13,12 @@ from tempfile import TemporaryDirectory
 from typing import IO
 
 from paceline.errors import NoRoomError
-from paceline.plane.interface import Assignment, Ticket
 from paceline.retries import retry
 from paceline.spec.training.pretrained import BASE_FIELD, PretrainedSpec
 from paceline.states import Outcome
 from paceline_worker.attempt.downloader import DownloadRequest, DownloadResult
 from paceline_worker.attempt.monitor import TICK_SECONDS
-from paceline_worker.context import WorkerContext
+from paceline_worker.attempt.scope import AttemptScope
 from paceline_worker.lines import Masker
 from paceline_worker.runtime.forkserver import kill_tree
 from paceline_worker.status import EndedEarlyError
@@ -30,18 +29,17 @@ _PASSED = ("HF_*", "XDG_CACHE_HOME", "*_PROXY", "*_proxy", "SSL_CERT_*", "*_CA_B
 
 
 class BaseStocker:
-    def __init__(
-        self, context: WorkerContext, ticket: Ticket, assignment: Assignment, scratch: Path, check: Callable[[], None]
-    ) -> None:
-        self._plane, self._settings, self._ticket = context.plane, context.settings, ticket
-        self._assignment, self._scratch, self._check = assignment, scratch, check
+    def __init__(self, scope: AttemptScope) -> None:
+        self._plane, self._settings, self._ticket = scope.context.plane, scope.context.settings, scope.ticket
+        self._assignment, self._scratch, self._check = scope.assignment, scope.scratch, scope.check
+        self._tell = partial(scope.outbox.event, "base")
 
-    def stock(self, network: PretrainedSpec, token: Callable[[], str | None], tell: Callable[[str], None]) -> str:
+    def stock(self, network: PretrainedSpec, token: Callable[[], str | None]) -> str:
         """Make a hub's model the job's input, and return its ID@COMMIT. The hub is asked unless that is stored."""
         known = retry(partial(self._plane.stored_models, self._ticket, network.repository), self._check)
         if network.pretrained in known:
             return self._use(network.pretrained, {})
-        tell(f"Looking up {network.pretrained} on the hub. A commit that is not stored yet is downloaded now.")
+        self._tell(f"Looking up {network.pretrained} on the hub. A commit that is not stored yet is downloaded now.")
         assignment, settings = self._assignment, self._settings
         with TemporaryDirectory(dir=self._scratch) as folder, ExitStack() as stack:
             request = DownloadRequest(
@@ -54,13 +52,15 @@ class BaseStocker:
             )
             result = self._download(request, Path(folder))
             if result.fault and result.may_pass and known and not network.revision:
-                tell(f"{result.fault}, so the job takes the last commit that was stored, {known[-1]}.")
+                self._tell(f"{result.fault}, so the job takes the last commit that was stored, {known[-1]}.")
                 return self._use(known[-1], {})
             deadline = time.monotonic() + MAX_LIMITED_SECONDS
             while (
                 result.reset_seconds is not None and (reset := time.monotonic() + result.reset_seconds + 1) < deadline
             ):
-                tell(f"The hub has had too many requests. Waiting {result.reset_seconds} s for its limit to be reset.")
+                self._tell(
+                    f"The hub has had too many requests. Waiting {result.reset_seconds} s for its limit to be reset."
+                )
                 while time.monotonic() < reset:
                     self._check()
                     time.sleep(TICK_SECONDS)

@@ -21,6 +21,7 @@ from paceline.states import Directive, Outcome
 from paceline_worker.attempt.monitor import TICK_SECONDS, Monitor
 from paceline_worker.attempt.outbox import Outbox
 from paceline_worker.attempt.preparation import Preparation
+from paceline_worker.attempt.scope import AttemptScope
 from paceline_worker.context import WorkerContext
 from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.enclosure import Enclosure
@@ -122,9 +123,8 @@ class Supervisor:
             return ExitStatus(Outcome.FAILED, f'the worker "{context.info.name}" {refusal}', "user_code")
         with ExitStack() as held:
             enclosure = self._enclose(assignment, spec, scratch, held)
-            preparation = Preparation(
-                context, self._ticket, assignment, spec, self._outbox, self._check, held, enclosure
-            )
+            scope = AttemptScope(context, self._ticket, assignment, spec, self._outbox, self._check, held, enclosure)
+            preparation = Preparation(scope)
             try:
                 launch = preparation.launch()
             except OSError as error:

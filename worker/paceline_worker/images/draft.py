@@ -11,10 +11,9 @@ from tempfile import TemporaryFile
 
 from paceline.spec.resources import shown_bytes
 from paceline.states import Outcome
-from paceline_worker.context import WorkerContext
+from paceline_worker.attempt.scope import AttemptScope
 from paceline_worker.disk import walk
 from paceline_worker.images.toolbox import plain
-from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.runtime.view import Exposure
 from paceline_worker.status import EndedEarlyError
@@ -47,9 +46,9 @@ def size_of(folder: Path) -> int:
 
 
 class Draft:
-    def __init__(self, context: WorkerContext, enclosure: Enclosure, folder: Path, check: Callable[[], None]) -> None:
-        self.folder, self.tools = folder, context.tools
-        self._context, self._enclosure, self._check = context, enclosure, check
+    def __init__(self, scope: AttemptScope, folder: Path) -> None:
+        self.folder, self.tools = folder, scope.context.tools
+        self._context, self._enclosure, self._check = scope.context, scope.enclosure, scope.check
         (folder / "tmp").mkdir(parents=True)
 
     def check_size(self, size: int, copies: int = 1) -> None:

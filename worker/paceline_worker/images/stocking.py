@@ -13,20 +13,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from paceline.locks import locked
-from paceline.plane.interface import Assignment, Ticket
 from paceline.retries import retry
 from paceline.spec.image import IMAGE, Reference
 from paceline.spec.resources import shown_bytes
 from paceline_worker.attempt.monitor import TICK_SECONDS
-from paceline_worker.attempt.outbox import Outbox
-from paceline_worker.context import WorkerContext
+from paceline_worker.attempt.scope import AttemptScope
 from paceline_worker.disk import WAITING, remove_tree
 from paceline_worker.images.draft import Draft, refusal, size_of
 from paceline_worker.images.registry import Login, Registry, RegistryDownError
 from paceline_worker.images.unpacking import LAYERS, UPLOAD, Unpacker
 from paceline_worker.inputs.gathering import Inputs
 from paceline_worker.inputs.remote import Meter
-from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.image import Unpacked
 
 MAX_PAUSE_SECONDS = 60
@@ -37,20 +34,9 @@ Result = TypeVar("Result")
 
 
 class ImageStocker:
-    def __init__(
-        self,
-        context: WorkerContext,
-        ticket: Ticket,
-        assignment: Assignment,
-        inputs: Inputs,
-        outbox: Outbox,
-        check: Callable[[], None],
-        held: ExitStack,
-        enclosure: Enclosure,
-    ) -> None:
-        self._context, self._ticket, self._assignment, self._inputs = context, ticket, assignment, inputs
-        self._outbox, self._check, self._held = outbox, check, held
-        self._enclosure, self._scratch = enclosure, enclosure.scratch
+    def __init__(self, scope: AttemptScope, inputs: Inputs) -> None:
+        self._scope, self._inputs, self._grant = scope, inputs, f"granted-{scope.owner_key}"
+        self._context, self._assignment, self._check = scope.context, scope.assignment, scope.check
 
     def stock(self, name: str, secret: str | None) -> Unpacked:
         """It stays in the cache while `held`."""
@@ -65,7 +51,7 @@ class ImageStocker:
         # A job that was given the image here goes on with it, even if the registry is down or has dropped it.
         if pinned and (folder := self._folder_of(reference)).joinpath(self._grant).exists():
             return _sealed(folder)
-        asking = Draft(self._context, self._enclosure, self._scratch / "registry", self._check)
+        asking = Draft(self._scope, self._scope.scratch / "registry")
         digest = self._patiently(Registry(asking, reference, login, self._assignment.neighbours).digest)
         reference = reference._replace(digest=self._pin(digest))
         folder = self._folder_of(reference)
@@ -73,17 +59,13 @@ class ImageStocker:
         (folder / self._grant).touch()
         return image
 
-    @property
-    def _grant(self) -> str:
-        return f"granted-{self._inputs.owner_key}"
-
     def _folder_of(self, reference: Reference) -> Path:
         """By its repository too, as anyone's registry can claim to have a digest."""
         key = hashlib.sha256(str(reference).encode()).hexdigest()[:32]
-        return self._held.enter_context(self._context.disk.cached(f"image-{key}"))
+        return self._scope.held.enter_context(self._context.disk.cached(f"image-{key}"))
 
     def _pin(self, digest: str) -> str:
-        return retry(partial(self._context.plane.pin_image, self._ticket, digest), self._check)
+        return retry(partial(self._context.plane.pin_image, self._scope.ticket, digest), self._check)
 
     def _pull(self, reference: Reference, login: Login, draft: Draft) -> Unpacker:
         registry = Registry(draft, reference, login, self._assignment.neighbours)
@@ -123,7 +105,7 @@ class ImageStocker:
             return unpacker
 
         self._pin(f"sha256:{listed.sha256}")
-        return self._once(self._held.enter_context(self._context.disk.cached(f"{key}-image")), fetch)
+        return self._once(self._scope.held.enter_context(self._context.disk.cached(f"{key}-image")), fetch)
 
     def _once(self, folder: Path, fetch: Callable[[Draft], Unpacker]) -> Unpacked:
         """Of the jobs that want an image at one time, one gets it for all. If that one ends, the next begins anew."""
@@ -142,16 +124,16 @@ class ImageStocker:
                     break
                 if not tries:
                     self._tell("is getting the image for another job already")
-                    (self._scratch / WAITING).touch()  # or the other might wait for this job's room
+                    (self._scope.scratch / WAITING).touch()  # or the other might wait for this job's room
                 self._check()
                 time.sleep(TICK_SECONDS)
-            (self._scratch / WAITING).unlink(missing_ok=True)
+            (self._scope.scratch / WAITING).unlink(missing_ok=True)
             yield
 
     def _fill(self, folder: Path, fetch: Callable[[Draft], Unpacker]) -> None:
         for left in filter(Path.is_dir, folder.iterdir()):
             remove_tree(left)
-        draft = Draft(self._context, self._enclosure, folder / f"draft-{secrets.token_hex(6)}", self._check)
+        draft = Draft(self._scope, folder / f"draft-{secrets.token_hex(6)}")
         try:
             unpacker = fetch(draft)
             self._inputs.await_room({"unpacking its image": (size := unpacker.describe())})
@@ -168,14 +150,14 @@ class ImageStocker:
     @contextmanager
     def _metered(self, activity: str, size: int) -> Iterator[Callable[[int], None]]:
         """`size` may be too low."""
-        meter = Meter(self._outbox, activity, IMAGE)
+        meter = Meter(self._scope.outbox, activity, IMAGE)
         try:
             yield lambda done: meter.set(done, max(size, done + 1))
         finally:
             meter.set(0, 0)
 
     def _tell(self, what: str) -> None:
-        self._outbox.event("image", f'The worker "{self._context.info.name}" {what}.')
+        self._scope.outbox.event("image", f'The worker "{self._context.info.name}" {what}.')
 
 
 def _sealed(folder: Path) -> Unpacked:

@@ -1,10 +1,9 @@
 """Decides how a job gets each of its datasets on this worker, sees that all of it fits, and gets them."""
 
-import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,15 +15,14 @@ from paceline.formats.files.streams import DataError, naming, seekable
 from paceline.formats.files.unpacking import unpack
 from paceline.formats.files.zipped import is_lone_zip, list_members
 from paceline.plane import room
-from paceline.plane.interface import Assignment, ListedInput, Ticket
-from paceline.spec import ScriptSpec, WorkloadSpec
+from paceline.plane.interface import ListedInput
+from paceline.spec import ScriptSpec
 from paceline.spec.image import IMAGE
 from paceline.spec.resources import shown_bytes
 from paceline.spec.training.pretrained import BASE
 from paceline.states import Outcome
 from paceline_worker.attempt.fetching import SAME_STORAGE, Fetcher
-from paceline_worker.attempt.outbox import Outbox
-from paceline_worker.context import WorkerContext
+from paceline_worker.attempt.scope import AttemptScope
 from paceline_worker.disk import WAITING
 from paceline_worker.inputs.in_place import FolderInPlace, folder_of, spread
 from paceline_worker.inputs.remote import Meter, RemoteDataset
@@ -54,27 +52,17 @@ class _Wanted:
 
 
 class Inputs:
-    def __init__(
-        self,
-        context: WorkerContext,
-        ticket: Ticket,
-        assignment: Assignment,
-        spec: WorkloadSpec,
-        outbox: Outbox,
-        check: Callable[[], None],
-        held: ExitStack,
-        scratch: Path,
-    ) -> None:
-        self.owner_key = hashlib.sha256(assignment.owner.encode()).hexdigest()[:16]
-        self.server = DataServer(context.plane, ticket, assignment, outbox, scratch / "data.socket")
-        self._context, self._ticket, self._assignment, self._spec = context, ticket, assignment, spec
-        self._outbox, self._check, self._held, self._scratch = outbox, check, held, scratch
-        self.fetcher = Fetcher(context.plane, ticket, outbox, check)
-        self._limits = context.settings.limits
-        self._is_sandboxed = bool(context.policy.is_sandboxed and spec.factories())
+    def __init__(self, scope: AttemptScope) -> None:
+        context, ticket, outbox = scope.context, scope.ticket, scope.outbox
+        self.server = DataServer(context.plane, ticket, scope.assignment, outbox, scope.scratch / "data.socket")
+        self.fetcher = Fetcher(context.plane, ticket, outbox, scope.check)
+        self._context, self._ticket, self._assignment, self._spec = context, ticket, scope.assignment, scope.spec
+        self._outbox, self._check, self._held, self._scratch = outbox, scope.check, scope.held, scope.scratch
+        self._owner_key, self._limits = scope.owner_key, context.settings.limits
+        self._is_sandboxed = bool(context.policy.is_sandboxed and scope.spec.factories())
         self._wanted: list[_Wanted] = []
         self._spare_bytes = 0
-        held.callback(self.server.close)
+        scope.held.callback(self.server.close)
 
     def gather(self, references: Mapping[str, str], beside: Mapping[str, int]) -> dict[str, LocalDataset]:
         """The datasets of these roles. `beside` has the bytes that the job needs for other purposes."""
@@ -113,7 +101,7 @@ class Inputs:
 
     def decoding_cache(self, key: str) -> Path:
         """Sandboxed code may write anything there, so nothing but its owner's sandboxed code reads that cache."""
-        return self._cached(f"{key}-sandboxed-{self.owner_key}" if self._is_sandboxed else key)
+        return self._cached(f"{key}-sandboxed-{self._owner_key}" if self._is_sandboxed else key)
 
     def _cached(self, key: str) -> Path:
         return self._held.enter_context(self._context.disk.cached(key))
@@ -215,7 +203,7 @@ class Inputs:
             if not (local.folder and self._spec.unpacks_uploads):
                 local.files = dict(in_place.paths())
         elif not (wants_folder and self._spec.unpacks_uploads):
-            store = self._cached(f"code-{self.owner_key}" if listed.is_code_folder else wanted.key)
+            store = self._cached(f"code-{self._owner_key}" if listed.is_code_folder else wanted.key)
             local.files, local.mounts = _paths(remote, store), [store]
             remote.copy(local.files)
         if wanted.role == "code" and (self._spec.unpacks_uploads or self._spec.packages):

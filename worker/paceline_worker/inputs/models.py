@@ -8,7 +8,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,15 +17,13 @@ from paceline.errors import MissingObjectError
 from paceline.formats.files.digests import dataset_sha256
 from paceline.formats.files.streams import DataError
 from paceline.formats.pretrained import LINK, PretrainedError, is_checkpoint, saved_model, sources_of
-from paceline.plane.interface import Assignment, Json, ListedInput, Ticket
+from paceline.plane.interface import Json, ListedInput
 from paceline.states import Outcome
 from paceline_worker.attempt.fetching import SAME_STORAGE
 from paceline_worker.attempt.monitor import TICK_SECONDS
-from paceline_worker.attempt.outbox import Outbox
-from paceline_worker.context import WorkerContext
+from paceline_worker.attempt.scope import AttemptScope
 from paceline_worker.inputs.gathering import Inputs
 from paceline_worker.inputs.remote import RemoteDataset
-from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.status import EndedEarlyError
 from paceline_worker.workload import LocalDataset
@@ -35,19 +33,10 @@ Stack = dict[str, ListedInput]
 
 
 class ModelStocker:
-    def __init__(
-        self,
-        context: WorkerContext,
-        ticket: Ticket,
-        assignment: Assignment,
-        inputs: Inputs,
-        outbox: Outbox,
-        check: Callable[[], None],
-        held: ExitStack,
-        enclosure: Enclosure,
-    ) -> None:
-        self._context, self._ticket, self._assignment, self._inputs = context, ticket, assignment, inputs
-        self._outbox, self._check, self._held, self._enclosure = outbox, check, held, enclosure
+    def __init__(self, scope: AttemptScope, inputs: Inputs) -> None:
+        self._context, self._ticket, self._assignment = scope.context, scope.ticket, scope.assignment
+        self._outbox, self._check, self._held = scope.outbox, scope.check, scope.held
+        self._inputs, self._enclosure = inputs, scope.enclosure
 
     def base(self, field: str) -> LocalDataset:
         """With the files of `sources_of`. A rank exports a checkpoint itself, as it has loaded the libraries anyway."""
