@@ -112,7 +112,7 @@ def scores(values: Mapping[str, float | None]) -> str:
 
 def preparing(job: Json) -> Json | None:
     """What a worker is doing with the job's data before the first step, if anything."""
-    return job["progress"].get("preparing") if job["state"] == "running" else None
+    return job["progress"].get("preparing") if job["state"] in ("queued", "running") else None
 
 
 def true_epoch(job: Json, epoch: int) -> float:

@@ -11,10 +11,11 @@ from typing import IO, NamedTuple
 
 from paceline.errors import ConflictError, MissingObjectError, NotFoundError
 from paceline.formats.lineage import Lineage
-from paceline.plane.interface import Assignment, ControlPlane, Json, ListedInput, Order, Ticket, WorkerInfo
+from paceline.plane.interface import PREFETCH, Assignment, ControlPlane, Json, ListedInput, Order, Ticket, WorkerInfo
 from paceline.plane.records import DecisionsReport, Record, SystemSample
 from paceline.plane.visits import Visit
 from paceline.spec import parse_job
+from paceline.spec.image import IMAGE
 from paceline.states import Outcome
 from paceline_control import vetting
 from paceline_control.services import Services
@@ -27,6 +28,7 @@ from paceline_control.store.models import Dataset
 from paceline_control.store.queue import memory_fit
 from paceline_control.store.queue.attempts import Claim
 from paceline_control.store.queue.lifecycle import find_job
+from paceline_control.store.queue.prefetches import claim_of
 from paceline_control.store.registry import lineage
 from paceline_control.visits import key_of
 
@@ -91,16 +93,18 @@ class StorePlane(ControlPlane):
         return self._services.datasets.gone(hashes)
 
     def claim(self, ticket: Ticket) -> Assignment:
-        assignment = Claim(self._database, ticket).take()
+        assignment = claim_of(self._database, ticket).take()
         self._remember(ticket, _Reach(time.monotonic()))
         return assignment
 
     def secrets(self, ticket: Ticket) -> dict[str, str]:
-        job = Claim(self._database, ticket).job()
-        return self._services.secrets.values(job.owner, parse_job(job.spec).needed_secrets())
+        job = (claim := claim_of(self._database, ticket)).job()
+        return self._services.secrets.values(job.owner, parse_job(claim.spec_of(job)).needed_secrets())
 
     def input(self, ticket: Ticket, field: str) -> ListedInput | None:
         reach = self._reach(ticket)
+        if ticket.attempt == PREFETCH and field != IMAGE:
+            return None
         with self._database.read() as session:
             if not (found := inputs.find(session, ticket.job_id, field)):
                 return None
@@ -145,7 +149,7 @@ class StorePlane(ControlPlane):
             return pretrained.stored(session, owner, prefix)
 
     def pin_image(self, ticket: Ticket, digest: str) -> str:
-        return Claim(self._database, ticket).pin_image(digest)
+        return claim_of(self._database, ticket).pin_image(digest)
 
     def lineage(self, ticket: Ticket) -> Lineage:
         job = Claim(self._database, ticket).job()
@@ -157,9 +161,9 @@ class StorePlane(ControlPlane):
         return Claim(self._database, ticket).rendezvous()
 
     def report(self, ticket: Ticket, batch: int, records: Sequence[Record]) -> bool:
-        claim = Claim(self._database, ticket)
+        claim = claim_of(self._database, ticket)
         if any(isinstance(each, DecisionsReport) for each in records):
-            records = vetting.with_decisions_checked(parse_job(claim.job().spec), records)
+            records = vetting.with_decisions_checked(parse_job(claim.spec_of(claim.job())), records)
         return claim.write(batch, records)
 
     def size(self, ticket: Ticket, field: str | None, key: str) -> int:
@@ -219,7 +223,7 @@ class StorePlane(ControlPlane):
     def end(self, ticket: Ticket, outcome: Outcome | None, message: str | None, error_kind: str | None) -> None:
         with self._lock:
             self._reaches.pop(ticket, None)
-        Claim(self._database, ticket).end(outcome, message, error_kind)
+        claim_of(self._database, ticket).end(outcome, message, error_kind)
         for work in (self._services.releaser, self._services.scheduler, self._services.sweeper, self._services.janitor):
             work.wake()
 
@@ -240,7 +244,8 @@ class StorePlane(ControlPlane):
                 return self._storage
             is_its = (file := self._services.datasets.versions(dataset.id).find(key)) and file.version == version
         else:
-            is_its = not version and (key in keys if field else garbage.is_of_job(key, ticket.job_id))
+            is_saved = not field and ticket.attempt != PREFETCH and garbage.is_of_job(key, ticket.job_id)
+            is_its = not version and (key in keys or is_saved)
         if not is_its:
             raise MissingObjectError(f"the object store has no {key}")
         return _registered(dataset.source) if dataset and dataset.source else self._storage
@@ -251,7 +256,7 @@ class StorePlane(ControlPlane):
         if known and time.monotonic() < known.checked_at + FENCE_SECONDS:
             return known
         with suppress(*[DatabaseDownError] * bool(known)):
-            Claim(self._database, ticket).check()
+            claim_of(self._database, ticket).check()
         return self._remember(ticket, _Reach(time.monotonic(), known.inputs if known else {}))
 
     def _remember(self, ticket: Ticket, reach: _Reach) -> _Reach:

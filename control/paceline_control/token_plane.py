@@ -10,7 +10,7 @@ from typing import IO
 
 from paceline.errors import MissingObjectError, NotFoundError, PacelineError
 from paceline.plane import pieces
-from paceline.plane.interface import ListedInput, SupersededError, Ticket, WorkerInfo
+from paceline.plane.interface import PREFETCH, ListedInput, SupersededError, Ticket, WorkerInfo
 from paceline.plane.records import Record
 from paceline.plane.wire import LINK_SECONDS, STAGED, Link, RemoteCalls
 from paceline.settings import Settings
@@ -23,6 +23,7 @@ from paceline_control.store.contents import garbage
 
 MAX_RANGE_BYTES = 1 << 26
 _WITHOUT_A_CLAIM = ("claim", "abandon")
+_FOR_A_PREFETCH = ("claim", "secrets", "input", "size", "read", "link", "pin_image", "report", "end")
 _TIED_BELOW = ("register", "gone")
 """The calls that name no worker that is known, and see to the token themselves."""
 
@@ -41,6 +42,8 @@ class TokenPlane(StorePlane, RemoteCalls):
     def admit(self, call: str, subject: object) -> None:
         """Runs before every call, with its first argument, so that none can forget whose worker or attempt it names."""
         match subject:
+            case Ticket() if subject.attempt == PREFETCH and call not in _FOR_A_PREFETCH:
+                raise SupersededError
             case Ticket():
                 try:
                     self._check_own(subject.worker_id)

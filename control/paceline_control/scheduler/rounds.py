@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, bindparam, false, func, select, true, upda
 from sqlalchemy.orm import Session, defer
 
 from paceline.states import Outcome, State, Stop
-from paceline_control.scheduler import elastic, platforms, silence
+from paceline_control.scheduler import elastic, platforms, prefetching, silence
 from paceline_control.scheduler.demand import demand
 from paceline_control.scheduler.fair_share import QueuedJob
 from paceline_control.scheduler.fleet import NEEDS, Fleet
@@ -134,10 +134,13 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     workers = (fleet := Fleet(session, CLAIM_SECONDS)).workers
     queue: list[QueuedJob] = []
     told: dict[str, str | None] = {}
+    with_image: set[str] = set()
     for reason, ranks, asked_for, project, disk, unfit, *row in session.connection().execute(_QUEUE).yield_per(500):
         row.append(fleet.needs(asked_for, project, disk, unfit))
         queue.append(fleet.sized(QueuedJob(*row), ranks))
         told[row[0]] = reason
+        if prefetching.has_image(asked_for):
+            with_image.add(row[0])
     waiting = {job.id: job for job in queue if job.queued_at <= time}
     owners = _owners(session, {job.owner for job in queue} | {owner for owner, _ in growing.values()})
     away = platforms.expected_back(session, time, workers) if any(job.platform for job in queue) else {}
@@ -166,6 +169,8 @@ def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     for job in (jobs[job_id] for job_id in changed if job_id in jobs):
         job.reason = reasons[job.id]
         add_event(session, job, "waiting", f"{job.reason[0].upper()}{job.reason[1:]}.")
+    next_up = (waiting[job_id] for job_id in decided.reasons if job_id in with_image)
+    prefetching.offer(session, nodes, (job for job in next_up if job.devices and not owners[job.owner].barred))
     return deliveries, decided.cut_short
 
 

@@ -29,7 +29,7 @@ from paceline.machine import free_disk, reserved_disk
 from paceline.spec.fields import unknown
 from paceline_control.store.models import Base, Round
 
-SCHEMA_REVISION = "0021"
+SCHEMA_REVISION = "0022"
 
 _CLOCKS = {
     "sqlite": literal_column("((julianday('now') - 2440587.5) * 86400.0)", Double[float]()),

@@ -457,6 +457,18 @@ class Allocation(Base):
     placed_at: Mapped[float]
 
 
+class Prefetch(Base):
+    """A worker's task to get the image of a job that waits. It holds no device, and lasts until the job next moves."""
+
+    __tablename__ = "prefetches"
+
+    job_id: Mapped[str] = _job_key(primary_key=True)
+    worker_id: Mapped[str] = mapped_column(ForeignKey("workers.id", ondelete="CASCADE"), primary_key=True, index=True)
+    claim: Mapped[str | None]
+    batches: Mapped[int] = mapped_column(default=0)
+    is_over: Mapped[bool] = mapped_column(default=False)
+
+
 class Stint(Numbered):
     """A time for which a job held devices of one worker, in one project. It refers to no row, and is never deleted."""
 

@@ -5,18 +5,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, select, tuple_, update
+from sqlalchemy import bindparam, delete, literal, null, select, tuple_, union_all, update
 from sqlalchemy.orm import Session
 
 from paceline.errors import ConflictError, NotFoundError, PacelineError
-from paceline.plane.interface import Order, Ticket, WorkerInfo
+from paceline.plane.interface import PREFETCH, Order, Ticket, WorkerInfo
 from paceline.spec.fields import unknown
 from paceline.states import Directive, Outcome, Stop
 from paceline_control.store import pools
 from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.database import Database, now, one_at_a_time, upsert
-from paceline_control.store.models import Allocation, Attempt, Drain, Job, Json, Worker, WorkerToken
+from paceline_control.store.models import Allocation, Attempt, Drain, Job, Json, Prefetch, Worker, WorkerToken
 
 OVERDUE_SECONDS = 2.0
 """A worker takes an attempt from its heartbeat's reply if the broker has not delivered it by now."""
@@ -43,15 +43,25 @@ _ATTEMPTS = (
     .join(Job, Job.id == Allocation.job_id)
     .join(Attempt, (Attempt.job_id == Allocation.job_id) & (Attempt.number == Allocation.attempt))
 )
-_ALLOCATIONS = _ATTEMPTS.where(Allocation.worker_id == bindparam("worker"))
+# In the same columns. No broker brings a prefetch, so each is overdue from the start.
+_PREFETCHES = select(Prefetch.job_id, literal(PREFETCH), Prefetch.claim, literal(0.0), null(), null()).where(
+    ~Prefetch.is_over
+)
+_OF_ONE = _ATTEMPTS.where(Allocation.worker_id == bindparam("worker")).union_all(
+    _PREFETCHES.where(Prefetch.worker_id == bindparam("worker"))
+)
 _VISITS = select(Allocation.job_id, Allocation.attempt, Allocation.visits).where(
     Allocation.worker_id == bindparam("worker"), Allocation.claim.is_not(None)
 )
-_OF_MANY = (
-    _ATTEMPTS.add_columns(Worker.id, Worker.draining, Allocation.visits)
-    .join(Worker, Worker.id == Allocation.worker_id)
-    .where(Worker.id.in_(bindparam("workers", expanding=True)), ~Worker.retired)
-    .order_by(Allocation.job_id)
+_IS_ASKED_FOR = Worker.id.in_(bindparam("workers", expanding=True)) & ~Worker.retired
+_OF_MANY = union_all(
+    *(
+        rows.add_columns(Worker.id, Worker.draining, visits).join(Worker, Worker.id == worker_id).where(_IS_ASKED_FOR)
+        for rows, worker_id, visits in [
+            (_ATTEMPTS, Allocation.worker_id, Allocation.visits),
+            (_PREFETCHES, Prefetch.worker_id, literal(0)),
+        ]
+    )
 )
 
 
@@ -81,10 +91,10 @@ class Workers:
             session.execute(delete(Worker).where(long_gone, Worker.id.not_in(select(Allocation.worker_id))))
 
     def renew(self, info: WorkerInfo, *, draining: bool) -> dict[tuple[str, int], Directive]:
-        """Extend the lease. The reply has a directive for each attempt in which the worker has an allocation."""
+        """Extend the lease. The reply has a directive for each of the worker's allocations and prefetches."""
         with self._database.one_by_one() as connection:
             renewed = connection.execute(self._renewal, {"worker": info.id, "leaving": draining}).first()
-            allocations = connection.execute(_ALLOCATIONS, {"worker": info.id}).all()
+            allocations = connection.execute(_OF_ONE, {"worker": info.id}).all()
         if not renewed:
             self._come_back(info, draining)
             return {}
@@ -125,7 +135,9 @@ class Workers:
         with self._database.read() as session:
             rows = session.connection().execute(_OF_MANY, {"workers": list(worker_ids)}).all()
         found = defaultdict(list)
-        for job_id, attempt, claim, _, stop, outcome, worker_id, draining, visits in rows:
+        for job_id, attempt, claim, _, stop, outcome, worker_id, draining, visits in sorted(
+            rows, key=lambda row: row[:2]
+        ):
             directive = _directive(stop, outcome, draining) if claim else Directive.CLAIM
             found[worker_id].append(Order(job_id, attempt, directive, visits if claim else 0))
         return found

@@ -29,6 +29,8 @@ Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 _OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 
 MAX_INDEX_BYTES = 1 << 30
+PREFETCH = 0
+"""In place of an attempt's number: the worker is only to get the image of a job that waits, and reaches no more."""
 
 
 class SupersededError(Exception):
@@ -116,20 +118,20 @@ class Assignment:
     spec: Json
     owner: str
     by_admin: bool
-    pins: Json | None
-    pause_at: Json | None
-    nodes: int
+    pins: Json | None = None
+    pause_at: Json | None = None
+    nodes: int = 1
     """The number of the attempt's workers."""
-    node: int
+    node: int = 0
     """This worker's place among them, from 0."""
-    ranks: int
-    first_rank: int
-    devices: list[int]
-    threads: int
-    checkpoints: list[ListedCheckpoint]
-    inputs: list[str]
+    ranks: int = 0
+    first_rank: int = 0
+    devices: list[int] = field(default_factory=list)
+    threads: int = 1
+    checkpoints: list[ListedCheckpoint] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
     """The fields under which the job has an input."""
-    room: int | None
+    room: int | None = None
     """The bytes that the job's owner may yet store, if there is a limit."""
     compiled: Json = field(default_factory=dict)
     """The job's compiled steps that are for this worker, as a checkpoint's files."""

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 from paceline.errors import ConflictError, MissingObjectError, NotFoundError, OutageError, PacelineError
 from paceline.plane import remote, wire
-from paceline.plane.interface import SupersededError, Ticket, WorkerInfo
+from paceline.plane.interface import PREFETCH, SupersededError, Ticket, WorkerInfo
 from paceline.plane.records import DecisionsReport, Pinned, Printed
 from paceline.plane.remote import DismissedError, RemotePlane, connect
 from paceline.settings import Settings
@@ -31,6 +31,7 @@ from paceline_cli.main import app as commands
 from paceline_control.scheduler.rounds import place
 from paceline_control.services import Services
 from paceline_control.store.models import WorkerToken
+from paceline_control.store.queue.jobs import Jobs
 from paceline_control.token_plane import TokenPlane
 from tests.api.acting import SECRET, TABLE, on_sqlite, post, stored, upload
 from tests.harness.processes import free_port, until
@@ -50,12 +51,12 @@ def join(http, backend):
     """Makes a worker of that name, with a token of that name."""
     with ExitStack() as stack:
 
-        def make(name, url=None, token=None):
+        def make(name, url=None, token=None, **more):
             token = token or new_token(http, name)
             api = connect(Settings(url=str(url or http.base_url), worker_token=token))
             stack.callback(api.close)
             # With so short a lease of its own, a heartbeat does not wait for news.
-            info, plane = WorkerInfo(f"worker-{name}", name, "cpu", 1, "p", 1, 0.01), RemotePlane(api)
+            info, plane = WorkerInfo(f"worker-{name}", name, "cpu", 1, "p", 1, 0.01, **more), RemotePlane(api)
             plane.register(info)
             raw = stack.enter_context(http_client(http.base_url, token))
             worker = SimpleNamespace(info=info, plane=plane, raw=raw, token=token)
@@ -175,6 +176,35 @@ def test_another_workers_attempt_is_as_if_it_did_not_exist_and_stays_as_it_was(h
     lab.plane.end(theirs, Outcome.FINISHED, None, None)
     ada.delete(f"/v1/datasets/{dataset['id']}").raise_for_status()
     assert lab.plane.gone(hashes) == hashes
+
+
+@on_sqlite
+def test_a_prefetch_reaches_the_jobs_image_and_its_login_and_nothing_else(http, join, backend):
+    backend.jobs = Jobs(backend.database, Settings(allow_user_code=True))
+    (lab := join("lab", runs_images=True)).take()
+    image, _ = (upload(http, name, f"{name}.tar", name.encode()).json() for name in ("packed", "corpus"))
+    for name in ("LOGIN", "KEY"):
+        http.put(f"/v1/secrets/{name}", json={"value": f"the {name}"}).raise_for_status()
+    script = {"command": "train", "inputs": {"corpus": "corpus"}, "secrets": ["KEY"]}
+    for more, secrets in (
+        ({"image": "team/a:1", "image_secret": "LOGIN"}, {"LOGIN": "the LOGIN"}),
+        ({"image": "packed"}, {}),
+    ):
+        job_id = http.post("/v1/jobs", json=script | more).raise_for_status().json()["id"]
+        place(backend.database)
+        assert (job_id, PREFETCH, Directive.CLAIM, 0) in lab.plane.heartbeat(lab.info, False)
+        ticket = Ticket.new(lab.info.id, job_id, PREFETCH)
+        assert lab.plane.claim(ticket).spec["command"] == "true"
+        assert (lab.plane.secrets(ticket), lab.plane.input(ticket, "inputs.corpus")) == (secrets, None)
+        if not secrets:
+            (file,) = lab.plane.input(ticket, "image").files.values()
+            assert (lab.plane.read(ticket, "image", file["key"], 0, 6), file["size"]) == (b"packed", image["size"])
+        backend.storage.put(key := f"jobs/{job_id}/attempt-1/save/0/data", io.BytesIO(b"weights"))
+        with pytest.raises(MissingObjectError):
+            lab.plane.read(ticket, None, key, 0, 1)
+        calls = {name: each for name, each in calls_on(ticket, key, lab.info).items() if "ticket" in each}
+        answered = {name for name, each in calls.items() if send(lab, name, each).is_success}
+        assert answered == {"claim", "secrets", "input", "pin_image", "report", "end"}
 
 
 def test_a_claim_or_a_report_that_is_sent_twice_counts_once_and_a_late_one_not_at_all(http, join):

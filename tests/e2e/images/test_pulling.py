@@ -105,7 +105,7 @@ def test_two_jobs_share_one_pull_which_shows_its_progress_and_a_killed_pull_leav
         gate.layers_asked = 0
         client = lab.start().client
         jobs = [job_id, client.submit(spec)["id"]]
-        until(lambda: gate.layers_asked and any("for another job already" in story(client, each) for each in jobs))
+        until(lambda: gate.layers_asked and any("getting the image already" in story(client, each) for each in jobs))
         attempts = [client.job(each)["attempt"] for each in jobs]
         time.sleep(int(lab.environment["PACELINE_STALL_SECONDS"]) + 1)  # a slow pull is no hang
         gate.opened.set()
@@ -114,6 +114,29 @@ def test_two_jobs_share_one_pull_which_shows_its_progress_and_a_killed_pull_leav
             assert client.checkpoints(each)[-1]["files"]["noise"]["size"] == len(noise)
         assert gate.layers_asked == len(made.layers)
     assert not list(lab.home.glob("cache/image-*/draft-*"))
+
+
+@pytest.mark.parametrize("freed", ["after the pull", "during the pull"])
+def test_a_job_that_waits_for_devices_has_its_image_pulled_meanwhile(lab, registry, with_sh, freed):
+    client, name = lab.client, f"team/{freed.split()[0]}:1"
+    registry.push(name, made := MadeImage(tar(entry("noise", random.Random(freed).randbytes(4_000_000))), with_sh))
+    holder = client.submit({"command": "echo holds; sleep 600", "resources": {"devices": 2}})["id"]
+    await_line(client, holder, "holds")
+    with Gate(registry) as gate:
+        job_id = client.submit({"image": f"{gate.address}/{name}", "command": "echo ran"})["id"]
+        job = until(lambda: (job := client.job(job_id))["progress"]["preparing"] and job)
+        assert (job["state"], job["progress"]["preparing"]["activity"]) == ("queued", "downloading")
+        if freed == "during the pull":
+            client.cancel(holder)
+            until(lambda: "getting the image already" in story(client, job_id))
+        gate.opened.set()
+        if freed == "after the pull":
+            until(lambda: f"The prefetch of {job_id} is over: finished" in lab.process.log.read_text())
+            gate.shutdown()  # the attempt needs no registry at all
+            client.cancel(holder)
+        job = succeed(client, job_id)
+        assert (job["attempt"], job["image_digest"], gate.layers_asked) == (1, made.digest, len(made.layers))
+    assert (log(client, job_id), story(client, job_id).count(" pulls ")) == (["ran"], 1)
 
 
 def test_a_private_image_goes_only_to_those_with_a_login_even_when_it_is_cached(

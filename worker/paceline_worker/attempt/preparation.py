@@ -52,6 +52,10 @@ class Preparation:
         self._packages: Path | None = None
         self._kernels = self.inputs.decoding_cache("kernels") if getattr(scope.spec, "compile", False) else None
 
+    def prefetch(self) -> None:
+        """Get only the image, into the cache."""
+        self._image(self._secrets())
+
     def launch(self) -> Launch:
         assignment, settings, scratch = self._assignment, self._settings, self._scratch
         for folder in ("checkpoints", "work"):

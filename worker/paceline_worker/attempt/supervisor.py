@@ -12,7 +12,7 @@ from pathlib import Path
 
 from paceline.errors import NO_ROOM, PacelineError, storable
 from paceline.logs import subject
-from paceline.plane.interface import Assignment, SupersededError, Ticket
+from paceline.plane.interface import PREFETCH, Assignment, SupersededError, Ticket
 from paceline.plane.records import READY, Meeting, SystemSample
 from paceline.plane.room import remedy
 from paceline.retries import retry
@@ -44,6 +44,7 @@ class Supervisor:
         self._context = context
         self._plane, self._ticket = context.plane, Ticket.new(context.info.id, job_id, attempt)
         self._directive, self._offered_at = Directive.RUN, time.monotonic()
+        self._is_prefetch = attempt == PREFETCH
         self.reception = Reception(context, self._ticket)
 
     def tell(self, directive: Directive) -> None:
@@ -57,7 +58,8 @@ class Supervisor:
         subject.set({"job": ticket.job_id, "attempt": ticket.attempt, "worker": self._context.info.name})
         with suppress(SupersededError):
             assignment = retry(partial(self._plane.claim, ticket))
-            log.info("Took attempt %d of %s.", ticket.attempt, ticket.job_id)
+            task = "the prefetch" if self._is_prefetch else f"attempt {ticket.attempt}"
+            log.info("Took %s of %s.", task, ticket.job_id)
             try:
                 status = self._run_and_deliver(assignment, late)
             except Exception as error:
@@ -65,7 +67,7 @@ class Supervisor:
             if status.outcome is Outcome.STOPPED:  # the cause is shown only where no user asked for the stop
                 status = ExitStatus(Outcome.STOPPED, f'the worker "{self._context.info.name}" handed it back')
             self._end(status)
-            log.info("Attempt %d of %s is over: %s.", ticket.attempt, ticket.job_id, status.outcome or "done")
+            log.info("%s of %s is over: %s.", task.capitalize(), ticket.job_id, status.outcome or "done")
 
     def _end(self, status: ExitStatus) -> None:
         """The worker's lease keeps the job running and its devices held until this succeeds, so it never gives up."""
@@ -86,14 +88,14 @@ class Supervisor:
             assignment = replace(assignment, spec=assignment.spec | {"grace_seconds": longest})
         spec = parse_job(assignment.spec)
         with (
-            context.disk.scratch(ticket.job_id) as scratch,
+            context.disk.scratch(None if self._is_prefetch else ticket.job_id) as scratch,
             closing(Outbox(self._plane, ticket, spec.checkpoint.keep_last, assignment)) as self._outbox,
         ):
             if asked > longest and not assignment.node:
                 limit = "as PACELINE_MAX_GRACE_SECONDS allows no more"
                 message = f"It gets {longest:g} of its {asked:g} grace_seconds, {limit}."
                 self._outbox.event("warning", message)
-            if late:
+            if late and not self._is_prefetch:
                 message = "The broker's message did not arrive, so the worker took the job from the database."
                 self._outbox.event("message_lost", message)
             try:
@@ -125,6 +127,9 @@ class Supervisor:
             enclosure = self._enclose(assignment, spec, scratch, held)
             scope = AttemptScope(context, self._ticket, assignment, spec, self._outbox, self._check, held, enclosure)
             preparation = Preparation(scope)
+            if self._is_prefetch:
+                preparation.prefetch()
+                return ExitStatus(Outcome.FINISHED)
             try:
                 launch = preparation.launch()
             except OSError as error:

@@ -123,7 +123,7 @@ class ImageStocker:
                     stack.enter_context(locked(folder / "filling.lock", wait=False))
                     break
                 if not tries:
-                    self._tell("is getting the image for another job already")
+                    self._tell("is getting the image already")
                     (self._scope.scratch / WAITING).touch()  # or the other might wait for this job's room
                 self._check()
                 time.sleep(TICK_SECONDS)

@@ -36,7 +36,7 @@ class Claim:
     def take(self) -> Assignment:
         """Of all who try for one allocation, exactly one gets it. The others get SupersededError."""
         with self._database.write() as session:
-            job = self._lock_job(session)
+            job = lock_job(session, self.job_id)
             free = or_(Allocation.claim.is_(None), Allocation.claim == self._token)
             allocation = session.scalar(
                 update(Allocation).where(*self._allocation, free).values(claim=self._token).returning(Allocation)
@@ -44,7 +44,7 @@ class Claim:
             if not allocation:
                 raise SupersededError
             job.started_at = job.started_at or now(session)
-            job.image_digest = _image_digest(session, job)
+            job.image_digest = image_digest(session, job)
             worker = session.get_one(Worker, self._worker_id)
             usage.begin(session, job, allocation, worker, platform := platform_of(worker, allocation.devices))
             return Assignment(
@@ -67,8 +67,12 @@ class Claim:
                 room=quotas.room_left(session, find_user(session, job.owner)),
                 compiled=compiled_steps.for_worker(session, job, worker, platform),
                 image_digest=job.image_digest,
-                neighbours=_neighbours(session, worker) if (job.needs or {}).get("own_code") else [],
+                neighbours=neighbours(session, worker) if (job.needs or {}).get("own_code") else [],
             )
+
+    @staticmethod
+    def spec_of(job: Job) -> Json:
+        return job.spec
 
     def check(self) -> None:
         with self._database.read() as session:
@@ -98,13 +102,7 @@ class Claim:
 
     def pin_image(self, digest: str) -> str:
         with self._fenced() as writer:
-            session, job = writer.session, writer.job
-            if not job.image_digest:
-                if job.sweep:
-                    one_at_a_time(session, f"image of {job.sweep}")
-                job.image_digest = _image_digest(session, job) or digest
-                lifecycle.add_event(session, job, "image", f"Its image is pinned to {job.image_digest}.")
-            return job.image_digest
+            return pin_image(writer.session, writer.job, digest)
 
     def write(self, batch: int, records: Sequence[Record]) -> bool:
         with self._fenced(bulk=True) as writer:
@@ -129,7 +127,7 @@ class Claim:
     @contextmanager
     def _fenced(self, bulk: bool = False) -> Iterator[AttemptWriter]:
         with self._database.write(bulk) as session:
-            job = self._lock_job(session)
+            job = lock_job(session, self.job_id)
             if not (
                 allocation := session.scalar(
                     select(Allocation).where(*self._allocation, Allocation.claim == self._token)
@@ -138,14 +136,24 @@ class Claim:
                 raise SupersededError
             yield AttemptWriter(session, job, session.get_one(Attempt, (self.job_id, self.attempt)), allocation)
 
-    def _lock_job(self, session: Session) -> Job:
-        try:
-            return lifecycle.find_job(session, self.job_id, lock=True)
-        except NotFoundError:
-            raise SupersededError from None
+
+def lock_job(session: Session, job_id: str) -> Job:
+    try:
+        return lifecycle.find_job(session, job_id, lock=True)
+    except NotFoundError:
+        raise SupersededError from None
 
 
-def _image_digest(session: Session, job: Job) -> str | None:
+def pin_image(session: Session, job: Job, digest: str) -> str:
+    if not job.image_digest:
+        if job.sweep:
+            one_at_a_time(session, f"image of {job.sweep}")
+        job.image_digest = image_digest(session, job) or digest
+        lifecycle.add_event(session, job, "image", f"Its image is pinned to {job.image_digest}.")
+    return job.image_digest
+
+
+def image_digest(session: Session, job: Job) -> str | None:
     """A sweep's trials are compared with each other, so a tag means one image to all of them."""
     if job.image_digest or not (job.sweep and "image" in job.spec):
         return job.image_digest
@@ -153,7 +161,7 @@ def _image_digest(session: Session, job: Job) -> str | None:
     return session.scalar(select(Job.image_digest).where(*alike).limit(1))
 
 
-def _neighbours(session: Session, worker: Worker) -> list[str]:
+def neighbours(session: Session, worker: Worker) -> list[str]:
     """At another site, the same private address is another machine's."""
     site = func.lower(func.coalesce(Worker.labels["site"].as_string(), ""))
     alike = site == func.lower(worker.labels.get("site", "")), Worker.lease_until > now(session), ~Worker.retired

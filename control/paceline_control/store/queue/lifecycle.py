@@ -17,7 +17,7 @@ from paceline_control.store.accounts.projects import seen_by
 from paceline_control.store.accounts.users import ADMIN
 from paceline_control.store.contents import compiled_steps, garbage
 from paceline_control.store.database import now
-from paceline_control.store.models import Allocation, Attempt, Checkpoint, CheckpointShard, Event, Job
+from paceline_control.store.models import Allocation, Attempt, Checkpoint, CheckpointShard, Event, Job, Prefetch
 from paceline_control.store.queue import doubts, waiting
 
 log = logging.getLogger(__name__)
@@ -91,8 +91,19 @@ def move(session: Session, job: Job, state: State, kind: str, message: str) -> N
         waiting.set_awaited(session, job, False)
     if state is not State.STOPPING:
         job.progress = job.progress | {"eta_seconds": 0.0 if state is State.SUCCEEDED else None, "preparing": None}
+    if (job.needs or {}).get("image"):
+        _end_prefetches(session, job)
     add_event(session, job, kind, message)
     notifications.announce(session, job)
+
+
+def _end_prefetches(session: Session, job: Job) -> None:
+    """But for those under way on the workers where it now starts, as its attempt would only begin them anew."""
+    ending = delete(Prefetch).where(Prefetch.job_id == job.id)
+    if job.state is State.RUNNING:
+        its_workers = select(Allocation.worker_id).where(Allocation.job_id == job.id)
+        ending = ending.where(Prefetch.claim.is_(None) | Prefetch.worker_id.not_in(its_workers))
+    session.execute(ending)
 
 
 def cancel(session: Session, job: Job, message: str = "Cancelled.") -> None:

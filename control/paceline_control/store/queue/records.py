@@ -33,6 +33,11 @@ from paceline_control.store.queue import lifecycle, metrics
 from paceline_control.store.registry import lineage
 
 
+def note_preparing(job: Job, work: records.Preparing) -> None:
+    is_done = work.done_bytes >= work.total_bytes
+    job.progress = job.progress | {"preparing": None if is_done else work.model_dump(exclude={"type"})}
+
+
 class AttemptWriter:
     """One fenced transaction. All that it stores without a bound counts toward the quota of the job's owner."""
 
@@ -80,8 +85,7 @@ class AttemptWriter:
                 job.accelerator = job.spec["resources"]["accelerator"]
                 self._charge(decided)
             case records.Preparing():
-                is_done = record.done_bytes >= record.total_bytes
-                job.progress = job.progress | {"preparing": None if is_done else record.model_dump(exclude={"type"})}
+                note_preparing(job, record)
             case records.Meeting():
                 known = attempt.rendezvous or {}
                 attempt.rendezvous = known | (record.rendezvous or {READY: [*known.get(READY, []), record.node]})
