@@ -17,6 +17,9 @@ MAX_BOUNCES = 8
 RESTLESS = 3
 SOON = 10
 """To give devices back within so many waits is a bounce, and each bounce in a row doubles the wait."""
+_SHORT_OF_DEVICES = select(Job.id, Job.owner, Job.may_grow_since).where(
+    Job.state == State.RUNNING, Job.ranks < Job.devices
+)
 
 
 def wait_seconds(starting_seconds: float, bounces: int) -> float:
@@ -37,8 +40,7 @@ def bounces_after(bounces: int, held_seconds: float, starting_seconds: float) ->
 
 def could_grow(session: Session) -> dict[str, tuple[str, float | None]]:
     """The running jobs that have fewer devices than they can use, each with its owner and its `may_grow_since`."""
-    query = select(Job.id, Job.owner, Job.may_grow_since).where(Job.state == State.RUNNING, Job.ranks < Job.devices)
-    return {job_id: (owner, since) for job_id, owner, since in session.connection().execute(query)}
+    return {job_id: (owner, since) for job_id, owner, since in session.connection().execute(_SHORT_OF_DEVICES)}
 
 
 def note_shrinking(session: Session, job: Job) -> None:

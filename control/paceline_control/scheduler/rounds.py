@@ -6,7 +6,7 @@ from dataclasses import fields
 from itertools import islice
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, false, func, select, true, update
+from sqlalchemy import Boolean, ColumnElement, Double, bindparam, case, false, func, select, update
 from sqlalchemy.orm import Session, defer
 
 from paceline.states import Outcome, State, Stop
@@ -45,7 +45,15 @@ _DERIVED = {"priority": quotas.PRIORITY, "platform": platforms.OWN_PLATFORM}
 _COLUMNS = [_DERIVED.get(each.name, getattr(Job, each.name)) for each in fields(QueuedJob) if each.name != "needs"]
 _IS_READY = (Job.state == State.QUEUED) & (Job.waits == false())
 _QUEUE = select(Job.reason, Job.ranks, *NEEDS, *_COLUMNS).where(_IS_READY)
+# Building a statement takes longer than running it, and an idle API runs these four times a second.
 _ANY_QUEUED = select(Job.id).where(_IS_READY).limit(1)
+_UNCLAIMED = select(func.count()).where(Allocation.claim.is_(None))
+_TIME, _IN_API = bindparam("time", type_=Double), bindparam("in_api", type_=Boolean)
+_IS_GONE = Worker.retired | ((Worker.lease_until <= _TIME) & (_IN_API | ~silence.HAS_TOKEN))
+_HAS_ITS_OFFER = silence.HAS_TOKEN & (Worker.seen_at > Allocation.placed_at)
+_IS_OVERDUE = Allocation.placed_at <= _TIME - case((_HAS_ITS_OFFER, BUSY_CLAIM_SECONDS), else_=CLAIM_SECONDS)
+_HAS_LAPSED = _IS_GONE | (Allocation.claim.is_(None) & _IS_OVERDUE)
+_LAPSED = select(Allocation.job_id, Worker).join(Worker).where(_HAS_LAPSED).limit(MAX_LAPSES + 1)
 
 
 class Delivery(NamedTuple):
@@ -93,21 +101,14 @@ def _forgive_outage(session: Session, whose: ColumnElement[bool], gap: float) ->
 
 def _end_lapsed_shares(session: Session, in_api: bool) -> bool:
     """Say whether that was all of them."""
-    time = now(session)
     if in_api:
         silence.wait_out(session)
-    gone = Worker.retired | ((Worker.lease_until <= time) & (true() if in_api else ~silence.HAS_TOKEN))
-    unclaimed = Allocation.claim.is_(None) & (Allocation.placed_at <= time - CLAIM_SECONDS)
-    has_its_offer = silence.HAS_TOKEN & (Worker.seen_at > Allocation.placed_at)
-    unclaimed &= ~has_its_offer | (Allocation.placed_at <= time - BUSY_CLAIM_SECONDS)
-    lapsed = session.execute(
-        select(Allocation.job_id, Worker).join(Worker).where(gone | unclaimed).limit(MAX_LAPSES + 1)
-    ).all()
+    lapsed = session.execute(_LAPSED, given := {"time": now(session), "in_api": in_api}).all()
     for job_id, worker in lapsed[:MAX_LAPSES]:
         job = find_job(session, job_id, lock=True)
         # Asked again under the job's lock: the worker may have claimed or ended its allocation meanwhile.
-        still = select(Allocation).join(Worker).where(gone | unclaimed, Allocation.job_id == job_id)
-        if not (allocation := session.scalar(still.where(Worker.id == worker.id))):
+        still = select(Allocation).join(Worker).where(_HAS_LAPSED, Allocation.job_id == job_id)
+        if not (allocation := session.scalar(still.where(Worker.id == worker.id), given)):
             continue
         if allocation.claim is None:
             end_allocation(session, job, worker.id, Outcome.UNCLAIMED, f'the worker "{worker.name}" did not take it up')
@@ -126,7 +127,7 @@ def _end_lapsed_shares(session: Session, in_api: bool) -> bool:
 def _place_queued_jobs(session: Session) -> tuple[list[Delivery], bool]:
     """The messages to send, and whether the plan was cut short."""
     time = now(session)
-    if session.scalars(select(func.count()).where(Allocation.claim.is_(None))).one() >= MAX_UNCLAIMED:
+    if session.scalars(_UNCLAIMED).one() >= MAX_UNCLAIMED:
         return [], False
     if not (growing := elastic.could_grow(session)) and not session.scalar(_ANY_QUEUED):
         pools.note_demand(session, {}, ())

@@ -1,6 +1,6 @@
 """A token worker renews its lease through an API. Its silence is not held against it while none can hear it."""
 
-from sqlalchemy import ColumnElement, case, func, select, update
+from sqlalchemy import ColumnElement, bindparam, case, func, select, update
 from sqlalchemy.orm import Session
 
 from paceline.plane.wire import MAX_HOLD_SECONDS
@@ -16,6 +16,10 @@ RECONNECT_SECONDS = 6.0
 QUIET_SECONDS = MAX_HOLD_SECONDS + 1
 
 HAS_TOKEN = Worker.token.is_not(None)
+_IS_ALIVE = ~Worker.retired & (Worker.lease_until > bindparam("time"))
+_HEARING = select(
+    func.count().filter(_IS_ALIVE), func.max(Worker.seen_at), func.min(Worker.lease_seconds).filter(_IS_ALIVE)
+).where(HAS_TOKEN)
 
 
 def extend_leases(session: Session, whose: ColumnElement[bool], until: ColumnElement[float] | float) -> None:
@@ -36,11 +40,10 @@ def wait_out(session: Session) -> None:
     One worker that is cut off looks just like one that has died. So its lease lapses if others can run all of its jobs.
     """
     time = now(session)
-    alive = ~Worker.retired & (Worker.lease_until > time)
-    query = select(func.count().filter(alive), func.max(Worker.seen_at), func.min(Worker.lease_seconds).filter(alive))
-    count, heard_at, lease = session.execute(query.where(HAS_TOKEN)).one()
+    count, heard_at, lease = session.execute(_HEARING, {"time": time}).one()
     if not (count and (quiet := min(QUIET_SECONDS, lease / 2)) < time - heard_at < CUT_OFF_SECONDS):
         return
+    alive = _IS_ALIVE.params(time=time)
     if count == 1:
         others = Fleet(session, quiet)
         others.supplies = []  # a pool may be cut off too

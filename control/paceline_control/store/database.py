@@ -35,6 +35,7 @@ _CLOCKS = {
     "sqlite": literal_column("((julianday('now') - 2440587.5) * 86400.0)", Double[float]()),
     "postgresql": literal_column("CAST(EXTRACT(epoch FROM clock_timestamp()) AS double precision)", Double[float]()),
 }
+_TIMES = {name: select(clock) for name, clock in _CLOCKS.items()}
 MAX_CONNECTIONS = 16
 """Of one process to PostgreSQL."""
 # A client that is cut off finds out in seconds. The URL's own parameters take precedence.
@@ -54,7 +55,7 @@ class DatabaseDownError(OutageError):
 def now(session: Session) -> float:
     """The database's time, read once in a transaction."""
     if "now" not in session.info:
-        session.info["now"] = session.scalar(select(_CLOCKS[session.get_bind().dialect.name]))
+        session.info["now"] = session.scalar(_TIMES[session.get_bind().dialect.name])
     return float(session.info["now"])
 
 

@@ -14,6 +14,7 @@ from paceline.plane.pools import SILENT_SECONDS, Pilot, PoolInfo, PoolOrders, Po
 from paceline_control.store.database import Database, now
 from paceline_control.store.models import Allocation, Drain, Pool, Round, Worker
 
+_LOCKED_ROUND, _POOLS = select(Round).with_for_update(), select(Pool)
 SURPLUS_SECONDS = 3.0
 """A pending pilot is cancelled once it has not been wanted for so long. It would lose its place in Slurm's queue."""
 EXIT_SECONDS = 3.0
@@ -94,7 +95,7 @@ class Pools:
 
 def lock_placement(session: Session) -> Round:
     """Take this before any other lock."""
-    return session.scalars(select(Round).with_for_update()).one()
+    return session.scalars(_LOCKED_ROUND).one()
 
 
 def welcome(session: Session, info: WorkerInfo, token: str | None) -> None:
@@ -109,8 +110,8 @@ def welcome(session: Session, info: WorkerInfo, token: str | None) -> None:
 
 def note_demand(session: Session, wanted: Mapping[str, int], awaited: Collection[str]) -> None:
     """From within a round."""
-    session.scalars(select(Round)).one().awaited = sorted(awaited)
-    for pool in session.scalars(select(Pool)):
+    lock_placement(session).awaited = sorted(awaited)
+    for pool in session.scalars(_POOLS):
         pool.wanted = wanted.get(pool.name, 0)
 
 

@@ -30,16 +30,15 @@ STEPS_A_TURN = 20
 HOPELESS = (5, 10)
 """A sweep fails when so many of its first trials all have; the second number is for those that diverge."""
 _ACTIVE = LIVE - AT_REST
+_ITS_ACTIVE = select(func.count()).where(Job.sweep == Sweep.id, Job.state.in_(_ACTIVE)).scalar_subquery()
+_IS_WAITING = Sweep.waits & (Sweep.state == State.QUEUED)
+_DUE = select(Sweep.id).where(Sweep.state.in_(_ACTIVE), Sweep.awaited.is_distinct_from(_ITS_ACTIVE), ~_IS_WAITING)
 
 
 def advance(database: Database, jobs: Jobs) -> bool:
     """Give each sweep a turn if one of its jobs has come to rest, and say whether anything was done."""
-    active = select(func.count()).where(Job.sweep == Sweep.id, Job.state.in_(_ACTIVE)).scalar_subquery()
-    is_waiting = Sweep.waits & (Sweep.state == State.QUEUED)
     with database.read() as session:
-        due = session.scalars(
-            select(Sweep.id).where(Sweep.state.in_(_ACTIVE), Sweep.awaited.is_distinct_from(active), ~is_waiting)
-        ).all()
+        due = session.scalars(_DUE).all()
     stepped = False
     for sweep_id in due:
         try:

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Iterable
+from functools import cache
 from itertools import chain
+from typing import Any
 
-from sqlalchemy import delete, exists, func, select, update
+from sqlalchemy import Double, Select, bindparam, delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
 from paceline_control.storage import Storage, StorageError
@@ -90,13 +92,8 @@ def hold(database: Database, backup: str, seconds: float) -> None:
 def collect(database: Database, storage: Storage) -> int:
     """Try to remove some of the garbage that is due, and say how much. Several callers may do so at once."""
     _end_lapsed_transfers(database)
-    live = exists().where(Allocation.job_id == Garbage.job_id, Allocation.attempt == Garbage.attempt)
     with database.read() as session:
-        ready = func.coalesce(Garbage.retry_at, Garbage.due_at)
-        query = select(Garbage).where(Garbage.due_at <= now(session), ready <= now(session), ~live)
-        query = query.where(~exists().where(Backup.expires_at > now(session)))
-        # What has never failed goes first, however much is stuck.
-        due = session.scalars(query.order_by(Garbage.retry_at.is_not(None), ready).limit(100)).all()
+        due = session.scalars(_due(), {"time": now(session)}).all()
     faults = []
     for entry in due:
         in_use = _in_use(database, entry.prefix)
@@ -116,6 +113,16 @@ def collect(database: Database, storage: Storage) -> int:
     if faults:
         log.warning("Could not delete %d prefixes, and will try again. The first is %s", len(faults), faults[0])
     return len(due)
+
+
+@cache
+def _due() -> Select[Any]:
+    """What has never failed goes first, however much is stuck."""
+    time, ready = bindparam("time", type_=Double), func.coalesce(Garbage.retry_at, Garbage.due_at)
+    live = exists().where(Allocation.job_id == Garbage.job_id, Allocation.attempt == Garbage.attempt)
+    query = select(Garbage).where(Garbage.due_at <= time, ready <= time, ~live)
+    query = query.where(~exists().where(Backup.expires_at > time))
+    return query.order_by(Garbage.retry_at.is_not(None), ready).limit(100)
 
 
 def _end_lapsed_transfers(database: Database) -> None:
