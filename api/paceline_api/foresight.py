@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from paceline.errors import nearest
 from paceline.formats import second_look
 from paceline.formats.architecture import Architecture, parse_config
 from paceline.formats.checkpoint import MANIFEST, Manifest
@@ -19,7 +20,6 @@ from paceline.formats.tables.headers import TableFormat
 from paceline.formats.trained_on import TrainedOn, check_rows
 from paceline.spec import JobSpec, PredictSpec, SpecError, WorkloadSpec
 from paceline.spec.families.off_policy import OffPolicySpec
-from paceline.spec.fields import nearest
 from paceline.spec.parents import Parent
 from paceline.spec.training.pretrained import BASE_FIELD, TOKEN, PretrainedSpec
 from paceline_control.services import Services

@@ -12,11 +12,10 @@ from typing import NamedTuple
 from pydantic import BaseModel, ValidationError
 from sqlalchemy import select
 
-from paceline.errors import ConflictError, ForbiddenError, LimitError, NotFoundError
+from paceline.errors import ConflictError, ForbiddenError, LimitError, NotFoundError, unknown
 from paceline.plane.interface import Ticket
 from paceline.plane.visits import MAX_MESSAGE_BYTES, ExecVisit, ForwardVisit, StacksVisit, Visit, WorkerStacks
 from paceline.settings import Settings
-from paceline.spec.fields import unknown
 from paceline_control.relay import Reader, Relay
 from paceline_control.store.accounts.users import Users
 from paceline_control.store.database import Database

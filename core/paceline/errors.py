@@ -1,8 +1,9 @@
 """The errors whose messages are written for users."""
 
+import difflib
 import errno
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """How a file system says that it will not hold a file."""
@@ -16,6 +17,22 @@ def printable(text: str) -> str:
 
 def first_few(words: Sequence[str], shown: int) -> str:
     return ", ".join(words[:shown]) + (f" and {len(words) - shown:,} more" if len(words) > shown else "")
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` most likely misspells."""
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word[:200].lower(), by_lower, n=1, cutoff=0.7)
+    return by_lower[matches[0]] if matches else None
+
+
+def unknown(what: str, word: str, known: Iterable[str]) -> str:
+    """Say that `word` is not known, which word was likely meant, and what there is."""
+    names = list(known)
+    likely = nearest(word, names)
+    hint = f'; did you mean "{likely}"?' if likely else "."
+    choices = f" Choose from: {', '.join(names[:50])}" if names else ""
+    return f'no {what} "{word[:200]}"{hint}{choices}'
 
 
 def storable(text: str) -> str:

@@ -79,8 +79,8 @@ def _check(settings: "Settings", accelerator: str, show: Show) -> list["Finding"
 
 
 def _train(folder: Path, accelerator: str, only: list[str], show: Show) -> "Checkup":
+    from paceline.errors import unknown
     from paceline.settings import Settings
-    from paceline.spec.fields import unknown
     from paceline_worker.doctor.drills import drills
     from paceline_worker.doctor.report import Checkup
     from paceline_worker.doctor.training import Examiner

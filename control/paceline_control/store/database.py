@@ -24,9 +24,8 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
-from paceline.errors import OutageError, PacelineError
+from paceline.errors import OutageError, PacelineError, unknown
 from paceline.machine import free_disk, reserved_disk
-from paceline.spec.fields import unknown
 from paceline_control.store.models import Base, Round
 
 SCHEMA_REVISION = "0022"

@@ -7,9 +7,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, bindparam, delete, func, insert, select
 from sqlalchemy.orm import Session, aliased
 
-from paceline.errors import NotFoundError
+from paceline.errors import NotFoundError, unknown
 from paceline.plane.records import SystemSample, combined
-from paceline.spec.fields import unknown
 from paceline_control.store.database import Database, DatabaseDownError, now
 from paceline_control.store.models import Allocation, Job, JobPoint, Json, Worker, WorkerPoint
 from paceline_control.store.pages import Page, Window, read_page

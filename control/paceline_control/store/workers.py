@@ -8,9 +8,8 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, delete, literal, null, select, tuple_, union_all, update
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, NotFoundError, PacelineError
+from paceline.errors import ConflictError, NotFoundError, PacelineError, unknown
 from paceline.plane.interface import PREFETCH, Order, Ticket, WorkerInfo
-from paceline.spec.fields import unknown
 from paceline.states import Directive, Outcome, Stop
 from paceline_control.store import pools
 from paceline_control.store.accounts.projects import seen_by

@@ -8,9 +8,8 @@ from functools import partial
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, LimitError, NoRoomError, PacelineError
+from paceline.errors import ConflictError, LimitError, NoRoomError, PacelineError, unknown
 from paceline.spec import JobChanges, JobSpec, SpecError, parse_job
-from paceline.spec.fields import unknown
 from paceline.spec.sweep import SweepSpec, trial_document
 from paceline.states import AT_REST, ENDED, LIVE, State, Stop, TrialState
 from paceline_control.store.contents import checkpoints

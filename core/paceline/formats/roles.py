@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from paceline.errors import unknown
 from paceline.formats.inspection import Inspection
 from paceline.formats.shards import CLASS, ShardLayout
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.transitions import choose_transitions
 from paceline.spec import DataSpec, JobSpec, SpecError
 from paceline.spec.families.kind import Labels
-from paceline.spec.fields import unknown
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -6,14 +6,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from paceline.errors import first_few
+from paceline.errors import first_few, unknown
 from paceline.formats.inspection import Inspection
 from paceline.formats.prompts import known_columns
 from paceline.formats.roles import find_inputs
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.headers import TableFormat
 from paceline.spec import JobSpec, SpecError
-from paceline.spec.fields import unknown
 
 _HELD = {"table": "a table", "code": "Python files", "model": "a model", "vrplib": "VRPLIB instances"}
 NAMED = 12

@@ -7,7 +7,7 @@ from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from paceline.spec.fields import nearest, unknown
+from paceline.errors import nearest, unknown
 from paceline.spec.labels import LABELS
 from paceline.spec.parents import Parent
 from paceline.spec.problems import SpecError

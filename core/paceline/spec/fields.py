@@ -1,7 +1,6 @@
 """The base class and the field types that every section of a spec is made of."""
 
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -15,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from paceline.errors import unknown
 
 
 def _no_boolean(value: object) -> object:
@@ -95,22 +96,6 @@ def tagged(key: str, default: str | None = None) -> BeforeValidator:
         return value
 
     return BeforeValidator(prepare)
-
-
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that `word` most likely misspells."""
-    by_lower = {name.lower(): name for name in known}
-    matches = difflib.get_close_matches(word[:200].lower(), by_lower, n=1, cutoff=0.7)
-    return by_lower[matches[0]] if matches else None
-
-
-def unknown(what: str, word: str, known: Iterable[str]) -> str:
-    """Say that `word` is not known, which word was likely meant, and what there is."""
-    names = list(known)
-    likely = nearest(word, names)
-    hint = f'; did you mean "{likely}"?' if likely else "."
-    choices = f" Choose from: {', '.join(names[:50])}" if names else ""
-    return f'no {what} "{word[:200]}"{hint}{choices}'
 
 
 def check_arguments(owner: str, args: dict[str, Any], types: Mapping[str, Any]) -> dict[tuple[str, ...], str]:

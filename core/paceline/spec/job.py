@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from paceline.errors import ConflictError
+from paceline.errors import ConflictError, unknown
 from paceline.spec.data import DataSpec, Seed
 from paceline.spec.decisions import Decisions, laid_over
 from paceline.spec.environment import is_empty
 from paceline.spec.families.sized import SIZED
-from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, auto_or, is_auto, refuse, unknown
+from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Section, auto_or, is_auto, refuse
 from paceline.spec.problems import SpecError, validate
 from paceline.spec.resources import NO_DEVICE, ResourcesSpec
 from paceline.spec.text import MAX_DEPTH

@@ -6,9 +6,8 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, nearest, unknown
 from paceline.spec.families.kind import KindSpec
-from paceline.spec.fields import nearest, unknown
 from paceline.spec.trainers import kinds
 from paceline.spec.training.optimizers import OPTIMIZERS, OptimizerSpec
 

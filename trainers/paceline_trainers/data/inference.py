@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from paceline.errors import unknown
 from paceline.formats.checkpoint import CheckpointError
 from paceline.formats.files.local import local_files
 from paceline.formats.files.streams import DataError
@@ -24,7 +25,6 @@ from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.frames import frame_columns, is_frame
 from paceline.formats.tables.json_rows import cell_of
 from paceline.spec import DataSpec
-from paceline.spec.fields import unknown
 from paceline_trainers.data.arrays import read_array, read_shapes
 from paceline_trainers.data.cache import Alive, Decoded, Location, NumpyArray
 from paceline_trainers.data.description import Inputs

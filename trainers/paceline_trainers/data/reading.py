@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from paceline.errors import unknown
 from paceline.formats.files.streams import DataError
 from paceline.formats.inspection import Form, Inspection, shards_of
 from paceline.formats.roles import (
@@ -22,7 +23,6 @@ from paceline.formats.tables.columns import column_finder
 from paceline.formats.trained_on import is_pixels, wrong_form
 from paceline.spec import DataSpec
 from paceline.spec.families.kind import Labels
-from paceline.spec.fields import unknown
 from paceline_trainers.data.arrays import read_array, read_shapes
 from paceline_trainers.data.cache import Alive, Decoded, Location
 from paceline_trainers.data.images.decoding import Images, Resize, Window, read_images

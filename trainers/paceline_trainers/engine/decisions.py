@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.errors import unknown
 from paceline.spec import TrainingSpec
-from paceline.spec.fields import unknown
 from paceline.spec.training.schedules import PlateauSchedule
 from paceline.spec.training.watches import BestSpec, WatchSpec, assumed_mode, stand_in
 from paceline_trainers.engine.batches import Rows, Splits

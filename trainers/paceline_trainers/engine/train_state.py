@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from paceline.errors import unknown
 from paceline.formats.figures import Figure
 from paceline.spec import TrainingSpec
-from paceline.spec.fields import unknown
 from paceline_trainers.engine import checkpoints
 from paceline_trainers.engine.batches import Batch, Rows, Source, Splits
 from paceline_trainers.engine.buffers import RunningBuffers

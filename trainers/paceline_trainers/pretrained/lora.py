@@ -8,8 +8,8 @@ import peft
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from paceline.errors import unknown
 from paceline.formats.rules import Since
-from paceline.spec.fields import unknown
 from paceline.spec.training.pretrained import ALL_LINEAR, LoraSpec
 from paceline_trainers.data.pretrained import PretrainedBase
 from paceline_trainers.engine import TrainingError

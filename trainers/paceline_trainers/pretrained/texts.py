@@ -11,11 +11,11 @@ import numpy as np
 import transformers
 from torch import Tensor
 
+from paceline.errors import unknown
 from paceline.formats.files.streams import DataError
 from paceline.formats.roles import choose_columns
 from paceline.formats.tables.columns import column_finder
 from paceline.spec import DataSpec
-from paceline.spec.fields import unknown
 from paceline.spec.training.chunks import USUAL_MAX_TOKENS
 from paceline_trainers.data.advice import CutTextsWarning
 from paceline_trainers.data.cache import Alive, Location

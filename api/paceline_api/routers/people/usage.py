@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
+from paceline.errors import unknown
 from paceline.spec import SpecError
-from paceline.spec.fields import unknown
 from paceline.usage import PeriodError, columns, period, usage_csv
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import TheServices

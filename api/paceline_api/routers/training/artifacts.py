@@ -2,10 +2,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Response
 
-from paceline.errors import NotFoundError
+from paceline.errors import NotFoundError, unknown
 from paceline.formats.artifacts.rendering import render
 from paceline.formats.figures import COMPLETIONS, CURVES, FIGURE, Curves, files_of
-from paceline.spec.fields import unknown
 from paceline_api.dependencies import Paged, TheServices
 from paceline_api.views import ArtifactView, Listing, StepView
 from paceline_control.store.pages import Page

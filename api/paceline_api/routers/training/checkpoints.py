@@ -4,10 +4,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Request, Response
 
-from paceline.errors import ForbiddenError, NotFoundError
+from paceline.errors import ForbiddenError, NotFoundError, unknown
 from paceline.formats.lineage import LINEAGE, Lineage
 from paceline.plane.retention import best_of
-from paceline.spec.fields import unknown
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import TheServices
 from paceline_api.downloads import TAR, Piece, Stored, download, responses_of, tar_of

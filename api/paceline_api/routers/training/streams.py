@@ -4,8 +4,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.sse import EventSourceResponse
 
+from paceline.errors import unknown
 from paceline.spec import SpecError
-from paceline.spec.fields import unknown
 from paceline_api.access import TheCaller
 from paceline_api.dependencies import TheServices
 from paceline_api.following import Follower, TheFollowers

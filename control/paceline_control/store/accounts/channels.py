@@ -6,8 +6,7 @@ from contextlib import suppress
 from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, LimitError, NotFoundError
-from paceline.spec.fields import unknown
+from paceline.errors import ConflictError, LimitError, NotFoundError, unknown
 from paceline_control.store.accounts.cipher import Cipher
 from paceline_control.store.database import Database, now, one_at_a_time
 from paceline_control.store.models import Channel, Event, Job, Notification

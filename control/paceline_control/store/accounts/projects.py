@@ -7,9 +7,8 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, delete, func, select, true, update
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, ForbiddenError, LimitError, NotFoundError
+from paceline.errors import ConflictError, ForbiddenError, LimitError, NotFoundError, unknown
 from paceline.spec import SpecError
-from paceline.spec.fields import unknown
 from paceline_control.store.accounts.users import ADMIN, find_user
 from paceline_control.store.database import Database, now, one_at_a_time
 from paceline_control.store.models import Dataset, Job, Member, NamedModel, Project, Sweep, WorkerToken

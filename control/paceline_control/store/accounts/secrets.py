@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from paceline.errors import LimitError, NotFoundError
-from paceline.spec.fields import unknown
+from paceline.errors import LimitError, NotFoundError, unknown
 from paceline_control.store.accounts.cipher import Cipher
 from paceline_control.store.database import Database, now, one_at_a_time
 from paceline_control.store.models import Secret

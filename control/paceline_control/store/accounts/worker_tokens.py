@@ -7,9 +7,8 @@ from typing import NamedTuple
 from sqlalchemy import delete, func, insert, select, update
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, NotFoundError
+from paceline.errors import ConflictError, NotFoundError, unknown
 from paceline.spec import SpecError
-from paceline.spec.fields import unknown
 from paceline_control.store.accounts.projects import find_project
 from paceline_control.store.accounts.users import ADMIN, token_sha256
 from paceline_control.store.database import Database, now, one_at_a_time

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from paceline.errors import NotFoundError
+from paceline.errors import NotFoundError, unknown
 from paceline.plane.retention import best_of, surplus
-from paceline.spec.fields import unknown
 from paceline_control.store.contents import garbage
 from paceline_control.store.database import Database
 from paceline_control.store.models import Checkpoint, Job

@@ -14,7 +14,7 @@ from typing import IO, Any, TypeVar
 from sqlalchemy import delete, false, func, select
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, ForbiddenError, NoRoomError, NotFoundError
+from paceline.errors import ConflictError, ForbiddenError, NoRoomError, NotFoundError, nearest, unknown
 from paceline.formats.files.code_folder import listing_sha256
 from paceline.formats.files.digests import dataset_sha256
 from paceline.formats.files.ranged import FileListing
@@ -26,7 +26,6 @@ from paceline.names import is_dataset_id
 from paceline.settings import Settings
 from paceline.spec import JobSpec, SpecError, validate
 from paceline.spec.data import ROLES
-from paceline.spec.fields import nearest, unknown
 from paceline.spec.image import IMAGE, as_official
 from paceline.spec.workload import WorkloadSpec
 from paceline_control.sources import open_source, split_pattern

@@ -7,13 +7,12 @@ from typing import IO
 
 from pydantic_core import from_json, to_json
 
-from paceline.errors import first_few
+from paceline.errors import first_few, nearest
 from paceline.formats.architecture import Architecture, parse_config
 from paceline.formats.files.streams import DataError, seekable
 from paceline.formats.inspection import Inspection, inspect_files
 from paceline.formats.pretrained import CONFIG, PretrainedError, model_folder
 from paceline.settings import Settings
-from paceline.spec.fields import nearest
 from paceline_control.storage import Storage
 from paceline_control.store.models import Dataset, Input, Json
 

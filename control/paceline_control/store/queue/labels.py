@@ -7,8 +7,8 @@ from typing import Any
 from sqlalchemy import BindParameter, ColumnElement, String, bindparam, delete, exists, insert, literal, select
 from sqlalchemy.orm import Session
 
+from paceline.errors import unknown
 from paceline.spec import SpecError
-from paceline.spec.fields import unknown
 from paceline.spec.labels import LabelChanges, LabelsSpec
 from paceline_control.store.accounts.projects import check_member, seen_by
 from paceline_control.store.models import Channel, Job, Json, Sweep, Tag

@@ -7,11 +7,10 @@ from typing import NamedTuple
 from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
-from paceline.errors import ConflictError, ForbiddenError, LimitError, NotFoundError
+from paceline.errors import ConflictError, ForbiddenError, LimitError, NotFoundError, unknown
 from paceline.formats.lineage import Lineage
 from paceline.names import LATEST, is_model_reference, is_sweep_id, split_model_reference
 from paceline.spec import SpecError, WorkloadSpec
-from paceline.spec.fields import unknown
 from paceline.spec.image import IMAGE, Reference
 from paceline.spec.overrides import overridden
 from paceline.spec.training.pretrained import BASE_FIELD

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline.errors import unknown
 from paceline.formats.files.local import LocalSpec, read_spec
 from paceline.spec import SpecError, WorkloadSpec, chain
-from paceline.spec.fields import unknown
 from paceline.spec.overrides import overridden
 
 

@@ -11,13 +11,13 @@ from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
+from paceline.errors import unknown
 from paceline.formats.files.archives import ZIP, members, open_zip
 from paceline.formats.files.isolation import Allowance, isolated
 from paceline.formats.files.streams import BLOCK_BYTES, ExpansionError, Opener, TooLongError, gunzipped, naming, peek
 from paceline.formats.limits import Limits
 from paceline.formats.tables.columns import column_finder
 from paceline.formats.tables.headers import TableFormat
-from paceline.spec.fields import unknown
 
 XLS = b"\xd0\xcf\x11\xe0"
 """How a workbook of Excel 2003 and earlier begins."""

@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from paceline.errors import unknown
 from paceline.spec.code import Arguments
 from paceline.spec.data import DataSpec
 from paceline.spec.families.kind import Faults, adam
 from paceline.spec.families.self_fed import SelfFedSpec
-from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Share, unknown
+from paceline.spec.fields import ANY_CASE, Count, Fraction, Name, Positive, Share
 from paceline.spec.training.networks import AutoNetwork, NetworkSpec
 from paceline.spec.training.schedules import Whole
 

@@ -5,10 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from paceline.errors import unknown
 from paceline.spec.data import AugmentSpec, DataSpec
 from paceline.spec.families.kind import Faults, Labels, adam
 from paceline.spec.families.unsupervised import UnsupervisedSpec
-from paceline.spec.fields import ANY_CASE, Count, Fraction, NonNegative, Positive, Section, Share, unknown
+from paceline.spec.fields import ANY_CASE, Count, Fraction, NonNegative, Positive, Section, Share
 from paceline.spec.training.networks import NetworkSpec, Width
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from paceline.errors import unknown
 from paceline.spec.fields import (
     NOT_BOOLEAN,
     Fraction,
@@ -17,7 +18,6 @@ from paceline.spec.fields import (
     listed,
     optional,
     refuse,
-    unknown,
 )
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from paceline.errors import unknown
 from paceline.spec.fields import (
     ANY_CASE,
     NOT_BOOLEAN,
@@ -17,7 +18,6 @@ from paceline.spec.fields import (
     listed,
     refuse,
     tagged,
-    unknown,
 )
 from paceline.spec.training.watches import WatchSpec
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paceline.errors import unknown
 from paceline.formats.files.streams import DataError
 from paceline.formats.tables.columns import column_finder
-from paceline.spec.fields import unknown
 from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.tables import quantities
 from paceline_trainers.data.tables.categories import label_finder

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from paceline.errors import unknown
 from paceline.formats.files.streams import DataError
 from paceline.formats.prompts import FIELDS, SHAREGPT, field_names
 from paceline.formats.rules import RULES, Since
 from paceline.formats.tables.columns import column_finder
 from paceline.spec import DataSpec
-from paceline.spec.fields import unknown
 from paceline_trainers.data.text.messages import (
     MEDIA,
     REASONING,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from paceline.spec.fields import unknown
+from paceline.errors import unknown
 
 Message = dict[str, Any]
 

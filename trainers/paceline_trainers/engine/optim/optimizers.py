@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.errors import unknown
 from paceline.spec import OptimizerSpec, PartSpec, TrainingSpec
-from paceline.spec.fields import unknown
 from paceline.spec.training.optimizers import FUSED, GroupSpec
 from paceline_trainers.engine.distributed.group import Group
 from paceline_trainers.engine.errors import TrainingError

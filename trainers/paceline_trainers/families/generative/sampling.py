@@ -10,9 +10,8 @@ import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, unknown
 from paceline.formats.tables.spreadsheet import write_csv
-from paceline.spec.fields import unknown
 from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.tables.cells import spelling

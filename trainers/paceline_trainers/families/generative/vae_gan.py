@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paceline.errors import unknown
 from paceline.spec import BestSpec
 from paceline.spec.families.generative import VaeGanSpec
-from paceline.spec.fields import unknown
 from paceline.spec.training.networks import CnnSpec, MlpSpec
 from paceline_trainers.data.description import Description
 from paceline_trainers.engine import Batch, Losses, Part, Run, TrainingError

@@ -8,10 +8,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from paceline.errors import nearest
 from paceline.formats.files.streams import DataError
 from paceline.spec.code import FactorySpec
 from paceline.spec.families.off_policy import OffPolicySpec
-from paceline.spec.fields import nearest
 from paceline_trainers.data.world import MAX_WIDTH, World
 from paceline_trainers.own_code import call_factory
 

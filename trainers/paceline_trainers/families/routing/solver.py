@@ -8,12 +8,11 @@ from typing import get_args
 
 import torch
 
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, unknown
 from paceline.formats.files.local import local_files
 from paceline.formats.files.replacing import check_replaceable, writing
 from paceline.formats.instances import InfeasibleError, Instance, Solution
 from paceline.names import SearchKind
-from paceline.spec.fields import unknown
 from paceline_trainers.data.cache import Location
 from paceline_trainers.engine.randomness import derive_seed
 from paceline_trainers.families.routing.instances import read_instances

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paceline.errors import unknown
 from paceline.formats.figures import Figure
 from paceline.formats.rules import RULES, Since
 from paceline.spec.families.supervised import SupervisedSpec
-from paceline.spec.fields import unknown
 from paceline_trainers.data.cache import NumpyArray
 from paceline_trainers.data.description import Description
 from paceline_trainers.data.tables.categories import label_finder
