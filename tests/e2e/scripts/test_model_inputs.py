@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import runpy
 import shutil
 
@@ -20,7 +19,6 @@ from tests.harness.results import succeed, train
 from tests.trainers.pretrained.tiny import build
 
 pytestmark = pytest.mark.slow
-THOROUGH = bool(os.environ.get("TEST_SHARDED"))
 
 
 @pytest.mark.thorough
@@ -39,10 +37,8 @@ def test_each_stage_gets_the_model_of_the_one_before_whole_or_from_shards(far, t
     for parent in ("sft", "dpo"):
         trainer = {"kind": "language_model", "network": {"pretrained": parent, "lora": True}}
         chain["jobs"][f"on-{parent}"] = sft | {"trainer": trainer}
-    sft |= {"optimizer": {"lr": 0.02}}
-    if THOROUGH:
-        sft |= {"shard_weights": True, "resources": {"devices": 2}}
-        chain["jobs"]["again"] = {"predict": chain["jobs"]["evaluate"]["predict"] | {"job": "on-sft"}}
+    sft |= {"optimizer": {"lr": 0.02}, "shard_weights": True, "resources": {"devices": 2}}
+    chain["jobs"]["again"] = {"predict": chain["jobs"]["evaluate"]["predict"] | {"job": "on-sft"}}
     ids = {name: job["id"] for name, job in client.submit(chain)["jobs"].items()}
     jobs = {name: succeed(client, each, 600) for name, each in ids.items()}
     assert len(client.datasets()) == earlier + 5  # three files of rows, the code, and the first base
@@ -66,9 +62,8 @@ def test_each_stage_gets_the_model_of_the_one_before_whole_or_from_shards(far, t
     on_sft = load(tmp_path / "on-sft")
     weight = on_sft.trainer.model.model.layers[0].mlp.up_proj.weight
     assert 0 < torch.dist(weight, last[1]) < torch.dist(weight, last[0]) / 3
-    if THOROUGH:
-        here = on_sft.predict(folder / "data/test.jsonl", max_new_tokens=16)
-        assert polars.read_parquet(tmp_path / "again/predictions")["prediction"].to_list() == here.tolist()
+    here = on_sft.predict(folder / "data/test.jsonl", max_new_tokens=16)
+    assert polars.read_parquet(tmp_path / "again/predictions")["prediction"].to_list() == here.tolist()
     embeddings = load(tmp_path / "on-dpo").trainer.model.get_input_embeddings().weight
     assert torch.equal(embeddings, model.get_input_embeddings().weight)
 

@@ -51,33 +51,23 @@ class Chains:
             return earlier
         transactions = Transactions(self._database)
         checked = dict(self._each_checked(transactions, owner, specs, ids))
-        columns = {
-            name: {"id": ids[name], "idempotency_key": keys.get(name), "request_sha256": request} for name in specs
-        }
-        return transactions.write(lambda session: self._add(session, owner, checked, specs, ids, columns, is_kept))
 
-    def _add(
-        self,
-        session: Session,
-        owner: str,
-        checked: Mapping[str, CheckedSweep | WorkloadSpec],
-        specs: Mapping[str, Json],
-        ids: dict[str, str],
-        columns: Mapping[str, Json],
-        is_kept: bool,
-    ) -> Members:
-        members: Members = {}
-        for name, each in checked.items():
-            with chain.blaming(name, ids):
-                if isinstance(each, CheckedSweep):
-                    members[name] = self._sweeps.add(session, owner, each, **columns[name])
-                else:
-                    members[name] = self._jobs.add(session, owner, each, specs[name], **columns[name])
-        if not is_kept:
-            session.flush()
-            session.expunge_all()
-            raise _RehearsedError(members)
-        return members
+        def add(session: Session) -> Members:
+            members: Members = {}
+            for name, each in checked.items():
+                columns = {"id": ids[name], "idempotency_key": keys.get(name), "request_sha256": request}
+                with chain.blaming(name, ids):
+                    if isinstance(each, CheckedSweep):
+                        members[name] = self._sweeps.add(session, owner, each, **columns)
+                    else:
+                        members[name] = self._jobs.add(session, owner, each, specs[name], **columns)
+            if not is_kept:
+                session.flush()
+                session.expunge_all()
+                raise _RehearsedError(members)
+            return members
+
+        return transactions.write(add)
 
     def _each_checked(
         self, transactions: Transactions, owner: str, specs: Mapping[str, Json], ids: dict[str, str]
