@@ -16,7 +16,13 @@ RECONNECT_SECONDS = 6.0
 QUIET_SECONDS = MAX_HOLD_SECONDS + 1
 
 HAS_TOKEN = Worker.token.is_not(None)
-_IS_ALIVE = ~Worker.retired & (Worker.lease_until > bindparam("time"))
+
+
+def _is_alive(time: ColumnElement[float] | float) -> ColumnElement[bool]:
+    return ~Worker.retired & (Worker.lease_until > time)
+
+
+_IS_ALIVE = _is_alive(bindparam("time"))
 _HEARING = select(
     func.count().filter(_IS_ALIVE), func.max(Worker.seen_at), func.min(Worker.lease_seconds).filter(_IS_ALIVE)
 ).where(HAS_TOKEN)
@@ -43,7 +49,7 @@ def wait_out(session: Session) -> None:
     count, heard_at, lease = session.execute(_HEARING, {"time": time}).one()
     if not (count and (quiet := min(QUIET_SECONDS, lease / 2)) < time - heard_at < CUT_OFF_SECONDS):
         return
-    alive = _IS_ALIVE.params(time=time)
+    alive = _is_alive(time)
     if count == 1:
         others = Fleet(session, quiet)
         others.supplies = []  # a pool may be cut off too
