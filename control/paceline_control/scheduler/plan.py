@@ -125,30 +125,44 @@ class Planner:
 
     def _hand_out_the_rest(self) -> None:
         """First to the jobs that start now, as it costs them no restart."""
-        gangs = self._plan.gangs
-        for job, zone in self._started:
-            if more := self._idle_for(job, holds_of(gangs[job.id]), self._wanted[job.id], zone):
-                zone.give_back(job.needs, gangs[job.id])
-                gangs[job.id] = zone.take(job.needs, job.devices + more)
+        # Until none could grow, or they would restart for that, be placed as now, and so on for ever.
+        while sum(map(self._enlarge, range(len(self._started)))):
+            pass
         for running in sorted(self._growing, key=lambda job: (-job.priority, job.turn, job.submitted_at)):
             for zone in (zone for zone in self._zones.values() if zone.holds(running)):
-                if more := self._idle_at_another_site(running, zone):
+                other, more = self._at_another_site(running, running.on, running.devices, running.wanted, zone)
+                if more:
                     self._plan.growth[running.id] = more
+                    other.spare -= running.devices + more
                 elif more := self._idle_for(running, running.on, running.wanted, zone):
                     self._plan.growth[running.id] = more
                     zone.spare -= more
 
-    def _idle_at_another_site(self, job: RunningJob, home: Zone) -> int:
-        """What it gains by moving, if it cannot grow where it is. Growing is a restart anyway."""
-        others = [zone for key, zone in self._zones.items() if key._replace(site=home.key.site) == home.key != key]
-        if not others or home.idle_for(job.needs, job.on):
-            return 0
-        zone = max(others, key=lambda zone: zone.idle_for(job.needs))
-        if more := self._allowed(job.owner, min(job.wanted, zone.idle_for(job.needs) - job.devices)):
-            zone.spare -= job.devices + more
-            if quota := self._quotas.get(job.owner):
-                quota.spare -= more
+    def _enlarge(self, place: int) -> int:
+        """Give one of the elastic jobs that start more devices. Returns how many."""
+        job, home = self._started[place]
+        held = holds_of(gang := self._plan.gangs[job.id])
+        has = sum(hold.devices for hold in held)
+        wanted, zone = job.devices + self._wanted[job.id] - has, home
+        if not (more := self._idle_for(job, held, wanted, home)):
+            zone, more = self._at_another_site(job, held, has, wanted, home)
+        if more:
+            home.give_back(job.needs, gang)
+            self._plan.gangs[job.id], self._started[place] = zone.take(job.needs, has + more), (job, zone)
         return more
+
+    def _at_another_site(
+        self, job: QueuedJob | RunningJob, held: Sequence[Hold], has: int, wanted: int, home: Zone
+    ) -> tuple[Zone, int]:
+        """Where it gains most by moving, and how much, if it cannot grow where it is. That counts toward its limit."""
+        others = [zone for key, zone in self._zones.items() if key._replace(site=home.key.site) == home.key != key]
+        if not others or home.idle_for(job.needs, held):
+            return home, 0
+        zone = max(others, key=lambda zone: zone.idle_for(job.needs))
+        more = self._allowed(job.owner, min(wanted, zone.idle_for(job.needs) - has))
+        if quota := self._quotas.get(job.owner):
+            quota.spare -= more
+        return zone, more
 
     def _idle_for(self, job: QueuedJob | RunningJob, held: Sequence[Hold], wanted: int, zone: Zone) -> int:
         """It is counted toward the owner's limit."""

@@ -37,7 +37,7 @@ def is_suited(offered, needs):
 
 @dataclass
 class Simulation:
-    """A job that is asked to stop holds its devices for one more round. No job ends."""
+    """A job that is asked to stop holds its devices for one more round. No job ends, or leaves its first platform."""
 
     nodes: list
     jobs: list = field(default_factory=list)
@@ -46,6 +46,7 @@ class Simulation:
     placed_at: dict = field(default_factory=dict)
     stopping: dict = field(default_factory=dict)
     turns: dict = field(default_factory=dict)
+    pools: list = field(default_factory=list)
     clock: int = 0
 
     def submit(self, new):
@@ -70,13 +71,19 @@ class Simulation:
                 nodes[name] = replace(nodes[name], free=tuple(sorted(set(nodes[name].free) - set(devices))))
         return list(nodes.values()), running, [each for each in self.jobs if each.id not in self.gangs]
 
+    @property
+    def accounts(self):
+        served = {name: replace(self.owners.get(name, Account()), turn=turn) for name, turn in self.turns.items()}
+        return self.owners | served
+
     def step(self):
         self.clock += 1
-        accounts = {name: replace(self.owners.get(name, Account()), turn=turn) for name, turn in self.turns.items()}
-        decided = plan(*self.state(), self.owners | accounts)
+        decided = plan(*self.state(), self.accounts, pools=self.pools)
         self.turns |= decided.served
         self.jobs = [replace(each, turn=decided.turns.get(each.id, each.turn)) for each in self.jobs]
         self.gangs |= decided.gangs
+        platforms = {name: node.platform for name, gang in self.gangs.items() for node in self.nodes if node.id in gang}
+        self.jobs = [replace(each, platform=platforms.get(each.id, each.platform)) for each in self.jobs]
         self.placed_at |= dict.fromkeys(decided.gangs, self.clock)
         self.check()
         stopped, self.clock = self.stopping, self.clock + 1
@@ -117,7 +124,8 @@ class Simulation:
 
     def could_start(self, waiting):
         zones = {}
-        for node in (node for node in self.nodes if is_suited(node.offer, waiting.needs)):
+        suited = (node for node in self.nodes if is_suited(node.offer, waiting.needs))
+        for node in (node for node in suited if waiting.platform in (None, node.platform)):
             sizes = [
                 n for n in range(bool(waiting.devices), node.devices + 1) if not self.is_overfull(node, [(waiting, n)])
             ]
@@ -149,7 +157,9 @@ _ASKED = {
 
 @st.composite
 def jobs(draw, elastic=True):
-    asked = {name: draw(_ASKED[name]) for name in draw(st.sets(st.sampled_from(sorted(_ASKED)), max_size=3))}
+    # Not a set, whose order would give each process other examples.
+    names = draw(st.lists(st.sampled_from(sorted(_ASKED)), max_size=3, unique=True))
+    asked = {name: draw(_ASKED[name]) for name in names}
     devices = draw(st.integers(0, 6))
     fewest = draw(st.none() | st.integers(1, devices)) if elastic and devices else None
     return job("", devices, fewest=fewest, **asked)

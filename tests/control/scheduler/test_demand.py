@@ -125,6 +125,16 @@ def test_an_elastic_job_that_can_grow_at_another_site_moves_there_and_no_worker_
     assert simulation.gangs == {"elastic": {"large": (0, 1)}}
 
 
+def test_elastic_jobs_that_start_together_take_the_sites_where_each_can_have_all_that_it_wants():
+    simulation = Simulation(
+        [machine("a", 3, site="near"), machine("b", 1, site="near"), machine("c", 3), machine("d", 3)]
+    )
+    simulation.submit(job("first", 3, fewest=2))
+    simulation.submit(job("urgent", 3, fewest=1, priority=1))
+    assert [simulation.step(), simulation.step()] == [True, False]
+    assert [sum(map(len, gang.values())) for gang in simulation.gangs.values()] == [3, 3]
+
+
 POOLS = st.lists(st.tuples(OFFERED, st.sampled_from("pq"), st.integers(0, 4)), min_size=1, max_size=3).map(
     lambda drawn: [
         Supply(f"pool{number}", offer(**offered), room, accelerator="cpu", platform=platform)
@@ -150,13 +160,13 @@ def test_pools_stay_within_their_limits_and_pending_pilots_count_as_capacity(nod
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(MACHINES, queues(), POOLS)
 def test_pools_grow_until_no_job_waits_that_one_could_start_and_only_for_jobs_that_then_run(nodes, queue, pools):
-    simulation = Simulation(list(nodes))
+    simulation = Simulation(list(nodes), pools=pools)
     for each in queue:
         simulation.submit(each)
     simulation.settle()
-    while asked := demand(*simulation.state(), pools).wanted:
+    while asked := demand(*simulation.state(), pools, simulation.accounts).wanted:
         new = [node for each in pools for node in workers_from(each, asked[each.name], len(simulation.nodes))]
-        pools = [replace(each, room=each.room - asked[each.name]) for each in pools]
+        simulation.pools = pools = [replace(each, room=each.room - asked[each.name]) for each in pools]
         simulation.nodes += new
         simulation.settle()
         assert {node.id for node in new} & {name for gang in simulation.gangs.values() for name in gang}
