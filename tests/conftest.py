@@ -1,5 +1,7 @@
 import os
 import shutil
+import sys
+import zlib
 from contextlib import contextmanager
 
 import pytest
@@ -110,6 +112,16 @@ def no_service_of_the_developer(tmp_path_factory):
         patch.setenv("PACELINE_CGROUPS", "false")
         patch.setenv("PACELINE_HOME", str(tmp_path_factory.mktemp("unused-home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_random_numbers(request):
+    """Or they would depend on which tests this process has run before."""
+    seed = zlib.crc32(request.node.name.encode())
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 @pytest.fixture(scope="session")
