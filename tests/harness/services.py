@@ -24,8 +24,12 @@ def paceline(*arguments, environment, check=True, **options):
     return done
 
 
+_TLS = httpx.create_ssl_context(trust_env=False)
+
+
 def http_client(url, token):
-    return httpx.Client(base_url=url, headers={"Authorization": f"Bearer {token}"}, trust_env=False, timeout=120)
+    headers = {"Authorization": f"Bearer {token}"}
+    return httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120, verify=_TLS)
 
 
 def ranks_of(worker):

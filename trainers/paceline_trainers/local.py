@@ -83,7 +83,8 @@ class _Console(Reporter):
     def write_artifacts(self) -> None:
         (folder := self._out / "artifacts").mkdir(parents=True, exist_ok=True)
         for name, (step, figure) in self._figures.items():
-            for file in files_of(name, with_svg="-epoch-" not in name):
+            may_lack_a_font = "-epoch-" not in name and not figure.model_dump_json().isascii()
+            for file in files_of(name, with_svg=may_lack_a_font):
                 (folder / file).write_bytes(render(file, step, figure))
 
     def epoch(self, epoch: int, step: int, seconds: float, values: dict[str, float | None]) -> None:

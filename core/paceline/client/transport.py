@@ -1,10 +1,11 @@
 """HTTP to the API: its errors as exceptions, its pages as one list, and patience with its restarts."""
 
 import json
+import ssl
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 from urllib.request import getproxies
@@ -48,6 +49,12 @@ def json_body(document: Json, headers: Json | None = None) -> Json:
     return {"content": json.dumps(document), "headers": {"Content-Type": "application/json", **(headers or {})}}
 
 
+@cache
+def _usual_tls() -> ssl.SSLContext:
+    """Without SSL_CERT_FILE, which plain HTTP must not fail on. Loading it takes longer than most requests."""
+    return httpx.create_ssl_context(trust_env=False)
+
+
 class Transport:
     def __init__(self, url: str, token: str | None, patience: float, headers: Json | None = None) -> None:
         self.url = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
@@ -56,7 +63,7 @@ class Transport:
         if token and not (token.isascii() and token.isprintable()):
             raise PacelineError("the token holds a character that no token has; check PACELINE_TOKEN")
         self.headers = ({"Authorization": f"Bearer {token}"} if token else {}) | (headers or {})
-        self.tls = httpx.create_ssl_context(trust_env=self.url.startswith("https:"))  # for SSL_CERT_FILE
+        self.tls = httpx.create_ssl_context() if self.url.startswith("https:") else _usual_tls()
         try:
             self._http = httpx.Client(
                 base_url=f"{self.url}/v1",
