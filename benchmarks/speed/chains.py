@@ -83,7 +83,7 @@ def data(client, _, options):
         training.append(seconds(attempt["started_at"]) - end)
     print(f"data: seconds from the parent's end until the trainer has its device: {spread(placed)}")
     print(f"data: until its first step: {spread(training)}")
-    return max(placed)
+    return max(training)
 
 
 def main():
