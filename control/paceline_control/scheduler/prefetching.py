@@ -41,12 +41,9 @@ def offer(session: Session, nodes: Sequence[Node], waiting: Iterable[QueuedJob])
     busy = {row.worker_id for row in rows if not row.is_over}
     for job_id, (most, workers) in wanted.items():
         asked = {row.worker_id for row in rows if row.job_id == job_id}.intersection(workers)
-        if not (
-            new := [each for each in workers if each not in asked and each not in busy][: max(0, most - len(asked))]
-        ):
-            continue
+        new = [each for each in workers if each not in asked and each not in busy][: max(0, most - len(asked))]
         queued = select(Job.image_digest).where(Job.id == job_id, Job.state == State.QUEUED)
-        if job := session.execute(queued.with_for_update(key_share=True)).first():
+        if new and (job := session.execute(queued.with_for_update(key_share=True)).first()):
             # One worker looks the tag up. The others then ask the registry only if they lack the image.
             new = new if job.image_digest else [] if asked else new[:1]
             session.add_all(Prefetch(job_id=job_id, worker_id=each) for each in new)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
+from operator import itemgetter
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, literal, null, select, tuple_, union_all, update
@@ -132,11 +133,9 @@ class Workers:
     def orders(self, worker_ids: Collection[str]) -> dict[str, list[Order]]:
         """For token workers. No broker brings them their attempts, so each is offered at once."""
         with self._database.read() as session:
-            rows = session.connection().execute(_OF_MANY, {"workers": list(worker_ids)}).all()
+            rows = sorted(session.connection().execute(_OF_MANY, {"workers": list(worker_ids)}), key=itemgetter(0, 1))
         found = defaultdict(list)
-        for job_id, attempt, claim, _, stop, outcome, worker_id, draining, visits in sorted(
-            rows, key=lambda row: row[:2]
-        ):
+        for job_id, attempt, claim, _, stop, outcome, worker_id, draining, visits in rows:
             directive = _directive(stop, outcome, draining) if claim else Directive.CLAIM
             found[worker_id].append(Order(job_id, attempt, directive, visits if claim else 0))
         return found

@@ -143,7 +143,10 @@ export function progressBar({ state, progress }) {
 
 export function position(job) {
   const { epoch, step, total_steps: total, preparing } = job.progress;
-  if (preparing) return `${preparing.activity} ${bytes(preparing.done_bytes)} of ${bytes(preparing.total_bytes)}`;
+  if (preparing) {
+    const { activity, field, done_bytes: done, total_bytes: size } = preparing;
+    return `${activity} ${field}: ${bytes(done)} of ${bytes(size)}`;
+  }
   if (hasEpochs(job))
     return total ? `epoch ${count(trueEpoch(job, epoch))} of ${count(job.spec.epochs)}` : "not started";
   if (total) return `${job.kind === "predict" ? "row" : "step"} ${count(step)} of ${count(total)}`;
