@@ -29,7 +29,7 @@ from paceline_worker.attempt import leaks, packs
 from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.runtime.sandbox import Sandbox
 from paceline_worker.workload import Resumed
-from paceline_worker.workloads.scripts.outputs import fitting, tearing
+from paceline_worker.workloads.scripts.outputs import fitting, saving, tearing, writers
 from paceline_worker.workloads.scripts.outputs.places import Places
 from paceline_worker.workloads.scripts.outputs.saving import Saver
 
@@ -279,20 +279,24 @@ def test_after_its_last_save_a_script_that_fails_leaves_only_whole_models_and_it
     }
 
 
-def test_a_database_and_a_status_file_in_the_working_folder_hold_a_save_up_only_for_a_while(tmp_path):
+def test_a_database_and_a_status_file_in_the_working_folder_hold_a_save_up_only_for_a_while(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0, time_ns=time.time_ns)
+    for module in (saving, writers):
+        monkeypatch.setattr(module, "time", clock)
     attempt = Attempt(tmp_path)
     process = attempt.start("""
         kept = open('runs.db', 'wb', buffering=0)
         (out / 'model').write_text('whole')
+        open('status', 'w').close()
         print(flush=True)
         while True:
             kept.write(b'x'); open('status', 'w').write('busy'); time.sleep(0.005)
     """)
     try:
         process.stdout.readline()
-        attempt.saver.watch()
+        attempt.rest()
         assert attempt.store("quiet") is None
-        time.sleep(0.3)
+        clock.monotonic = lambda: 0.3
         assert attempt.store("quiet").contents["model"] == b"whole"
     finally:
         process.kill()
