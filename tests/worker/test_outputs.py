@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 import torch
@@ -34,6 +35,26 @@ from paceline_worker.workloads.scripts.outputs.places import Places
 from paceline_worker.workloads.scripts.outputs.saving import Saver
 
 PRELUDE = "import os, pathlib, signal, sys, time\nout = pathlib.Path(os.environ['OUT'])\n"
+
+
+@pytest.fixture(autouse=True)
+def _no_other_processes(monkeypatch):
+    """A saver takes all of its process's children for the script's, and here servers of other tests are among them."""
+    children, others = psutil.Process.children, set(psutil.Process().children())
+
+    def own(process, recursive=False):
+        first = [each for each in children(process) if each not in others]
+        return first + [each for child in first if recursive for each in children(child, recursive)]
+
+    monkeypatch.setattr(psutil.Process, "children", own)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0, time_ns=time.time_ns)
+    for module in (saving, writers):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
 
 
 class Attempt:
@@ -206,6 +227,8 @@ def test_dying_while_overwriting_a_checkpoint_leaves_the_last_whole_one_though_i
 LAUNCHER = """
     import subprocess
     if not (rank := os.fork()):
+        print(flush=True)
+        input()
         (file := open(out / 'model', 'w')).write('the next'); file.flush()
         print(os.getpid(), flush=True)
         signal.pause()
@@ -217,23 +240,44 @@ LAUNCHER = """
 """
 
 
+def killed_in_mid_write(attempt, afterwards="pass", is_seen=True):
+    """A launcher whose rank was killed over a second into a write. Nearer to it, a write counts as cut off anyway."""
+    write(attempt.out / "model", b"the first")
+    attempt.rest()
+    process = attempt.start(LAUNCHER.format(afterwards=afterwards))
+    process.stdout.readline()
+    attempt.rest()
+    print(file=process.stdin, flush=True)
+    rank = int(process.stdout.readline())
+    time.sleep(1.1)
+    if is_seen:
+        attempt.rest()
+    os.kill(rank, 9)
+    process.stdout.readline()
+    attempt.rest()
+    return process
+
+
+@pytest.mark.parametrize("is_seen", [True, False], ids=["seen open", "between two looks"])
 @pytest.mark.parametrize(
     ("afterwards", "kept"),
     [("pass", b"the first"), ("subprocess.Popen(['/bin/cat'])", b"the next")],
     ids=["the launcher lingers", "the command goes on"],
 )
-def test_a_file_that_was_open_when_its_process_ended_is_whole_only_if_the_command_goes_on(tmp_path, afterwards, kept):
-    first = Attempt(tmp_path)
-    write(first.out / "model", b"the first")
-    first.rest()
-    process = first.start(LAUNCHER.format(afterwards=afterwards))
-    rank = int(process.stdout.readline())
-    first.rest()
-    time.sleep(1.1)  # a write within a second of a kill would count as cut off anyway
-    os.kill(rank, 9)
-    process.stdout.readline()
-    first.rest()
+def test_a_file_that_was_open_when_its_process_ended_is_whole_only_if_the_command_goes_on(
+    tmp_path, clock, afterwards, kept, is_seen
+):
+    process = killed_in_mid_write(first := Attempt(tmp_path), afterwards, is_seen)
     assert bool(first.store("quiet")) == (kept == b"the next")
+    assert files_in(Attempt(tmp_path, resumed=first.end(process)).out) == {"model": kept}
+
+
+@pytest.mark.parametrize(("is_running", "kept"), [(True, b"the next"), (False, b"the first")])
+def test_time_alone_makes_such_a_file_whole_only_if_the_command_is_seen_to_live_on(tmp_path, clock, is_running, kept):
+    process = killed_in_mid_write(first := Attempt(tmp_path))
+    clock.monotonic = lambda: writers.LAUNCHER_SECONDS + 1
+    if is_running:
+        first.rest()
     assert files_in(Attempt(tmp_path, resumed=first.end(process)).out) == {"model": kept}
 
 
@@ -279,10 +323,7 @@ def test_after_its_last_save_a_script_that_fails_leaves_only_whole_models_and_it
     }
 
 
-def test_a_database_and_a_status_file_in_the_working_folder_hold_a_save_up_only_for_a_while(tmp_path, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 0, time_ns=time.time_ns)
-    for module in (saving, writers):
-        monkeypatch.setattr(module, "time", clock)
+def test_a_database_and_a_status_file_in_the_working_folder_hold_a_save_up_only_for_a_while(tmp_path, clock):
     attempt = Attempt(tmp_path)
     process = attempt.start("""
         kept = open('runs.db', 'wb', buffering=0)

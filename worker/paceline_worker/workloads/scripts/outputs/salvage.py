@@ -23,6 +23,8 @@ class Death:
     has_raised: bool = False
     lines: list[str] = field(default_factory=list)
     open_files: set[str] = field(default_factory=set)
+    unseen: list[range] = field(default_factory=list)
+    """The times at which a process may have had a file open without being seen to."""
     sizes: dict[str, int] = field(default_factory=dict)
     """The largest that each file was seen to be."""
 
@@ -44,13 +46,14 @@ class Salvage:
         latest = heapq.nlargest(MOST_EXAMINED, self._changed, key=lambda path: files[path].changed)
         recent = [path for path in latest if files[path].changed > death.at - RECENT_NS]
         in_write = bool(recent) and death.has_raised and tearing.raised_while_writing(death.lines, self._scanner.open)
-        for path in {*recent, *(death.open_files & self._changed)}:
+        unseen = {path for path in latest if any(files[path].changed in span for span in death.unseen)}
+        for path in {*recent, *unseen, *(death.open_files & self._changed)}:
             stamp = files[path]
             if (is_whole := self._is_whole(path)) is not None:
                 found |= {} if is_whole else {path: True}
             elif path in death.open_files:
                 found[path] = path in self._before
-            elif death.is_abrupt and stamp.changed > death.at - KILL_NS:
+            elif path in unseen or (death.is_abrupt and stamp.changed > death.at - KILL_NS):
                 found[path] = False
             elif death.has_raised and stamp.changed > files[latest[0]].changed - CLOCK_TICK_NS:
                 # An exception closes the file on its way out, so only its size can tell it from a whole one.

@@ -126,9 +126,9 @@ class Saver:
     def _settled_seconds(self, scan: Scan) -> float:
         if any(path in scan.files and not self._is_kept_open(path) for path in self.look()):
             return 0.0
-        raised_at, dropped = self._raised_at(), self._that_matter(self._writers.dropped)
-        death = self._death(raised_at or time.time_ns(), has_raised=bool(raised_at), open_files=dropped)
-        if (raised_at or dropped) and Salvage(self._scanner, self._output, scan).torn(death):
+        raised_at, dropped, unseen = self._raised_at(), self._that_matter(self._writers.dropped), self._writers.unseen
+        death = self._death(raised_at or time.time_ns(), has_raised=bool(raised_at), open_files=dropped, unseen=unseen)
+        if (raised_at or unseen) and Salvage(self._scanner, self._output, scan).torn(death):
             return 0.0
         return self._age(scan, chatter=False)
 
@@ -235,9 +235,9 @@ class Saver:
             at, open_files = self._signal
             finished = {path for path in open_files & scan.files.keys() if scan.files[path].changed > at + HANDLER_NS}
             open_files = open_files - finished if code != 128 + 9 else open_files
-            facts = {"has_raised": bool(raised_at and raised_at > at)}
+            facts: dict[str, Any] = {"has_raised": bool(raised_at and raised_at > at)}
         elif code > 128 or endings.was_killed(code, lines):
-            open_files, facts = self.look() | self._writers.dropped, {"is_abrupt": True}
+            open_files, facts = self.look() | self._writers.dropped, {"is_abrupt": True, "unseen": self._writers.unseen}
         else:
             open_files, facts = set(), {"has_raised": True}
         return self._death(raised_at or ended_at, lines=list(lines), open_files=self._that_matter(open_files), **facts)
