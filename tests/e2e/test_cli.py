@@ -18,6 +18,7 @@ import pytest
 
 from tests.e2e.specs import WINE, digits
 from tests.harness.compose import ROOT, NotInstalledError, program
+from tests.harness.folders import files_now
 from tests.harness.processes import Process, clean_environment, is_alive, until
 from tests.harness.scripts import Script
 from tests.harness.services import HOOKS, Embedded, paceline
@@ -103,8 +104,8 @@ def test_watch_draws_a_bar_with_the_time_left_and_a_users_text_stays_text(servic
 def test_download_refuses_a_file_that_fails_its_hash_and_spares_what_was_there(service, run, tmp_path):
     job_id = service.client.wait(service.client.submit(WINE)["id"])["id"]
     sha256 = service.client.checkpoints(job_id)[-1]["files"]["state.pt"]["sha256"]
-    objects = (service.home / "objects" / "jobs" / job_id).rglob("data")
-    (stored,) = (path for path in objects if hashlib.sha256(path.read_bytes()).hexdigest() == sha256)
+    objects = files_now(service.home / "objects" / "jobs" / job_id)
+    (stored,) = (path for path, content in objects.items() if hashlib.sha256(content).hexdigest() == sha256)
     stored.write_bytes(stored.read_bytes()[::-1])
     (tmp_path / "model.safetensors").write_text("an earlier download")
     refused = run("download", job_id, "--out", ".", "--force", check=False)

@@ -27,10 +27,12 @@ _given_ports = set()
 def free_port():
     """A port outside the kernel's ephemeral range, so that it is still free when its server restarts.
 
+    Each test process has every eighth port, as another could not tell that one is taken while its server is down.
     SeaweedFS also opens each of its ports plus 10000.
     """
+    own = (int(os.environ.get("PYTEST_XDIST_WORKER", "gw-1").removeprefix("gw")) + 1) % 8
     while True:
-        port = random.SystemRandom().randrange(12_000, 22_000)
+        port = random.SystemRandom().randrange(12_000 + own, 22_000, 8)
         with (
             suppress(OSError),
             socket.create_server(("127.0.0.1", port)),

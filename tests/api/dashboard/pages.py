@@ -15,8 +15,9 @@ def press(scope, name):
 
 
 def confirm(page, name):
+    """A closed dialog loses its role at once, and leaves the page a little later."""
     press(page.get_by_role("dialog"), name)
-    expect(page.get_by_role("dialog")).to_have_count(0)
+    expect(page.locator("dialog")).to_have_count(0)
 
 
 def fill_in(page, confirmation, **fields):

@@ -1,7 +1,6 @@
 """Backups of an embedded service that are taken while a job runs."""
 
 import json
-import shutil
 import sqlite3
 from contextlib import closing
 
@@ -10,6 +9,7 @@ import pytest
 from paceline import Client
 from tests.e2e.specs import LAST_BEFORE_HOLD, WINE, held_job, undisturbed
 from tests.harness.compose import program
+from tests.harness.folders import files_now
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.services import Embedded, paceline
@@ -36,9 +36,9 @@ def test_a_restored_service_has_its_users_and_results_and_ends_running_jobs_with
         succeed(user, careless["id"])
 
     # As if this job's objects had been copied long after the database, with nothing to hold them.
-    shutil.copytree(
-        *(home / "objects/jobs" / careless["id"] for home in (service.home, restored.home)), dirs_exist_ok=True
-    )
+    for path, content in files_now(service.home / "objects/jobs" / careless["id"]).items():
+        (target := restored.home / path.relative_to(service.home)).parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(content)
     for key in listed:
         (restored.home / "objects" / key).unlink()
     with closing(sqlite3.connect(restored.home / "paceline.db")) as copy, copy:  # other tests' jobs

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import time
 import zipfile
-from contextlib import suppress
 from unittest import mock
 
 import httpx
@@ -19,15 +18,14 @@ from paceline.client import ApiError
 from tests.e2e.commands import await_line, folder_of, log, output_of, paused, points, python, run
 from tests.e2e.specs import kinds, story
 from tests.harness.compose import ROOT, program
+from tests.harness.folders import bytes_now, files_now
 from tests.harness.processes import clean_environment, until
 from tests.harness.results import succeed, train
 from tests.harness.services import paceline
 
 
 def stored_bytes(service, prefix):
-    while True:
-        with suppress(FileNotFoundError):  # the janitor is at work
-            return sum(path.stat().st_size for path in (service.home / "objects" / prefix).rglob("*") if path.is_file())
+    return bytes_now(service.home / "objects" / prefix)
 
 
 def test_a_script_finds_its_code_inputs_and_variables_and_leaves_its_output(client, tmp_path):
@@ -336,8 +334,8 @@ def test_a_secret_reaches_only_its_owners_jobs_that_name_it_and_is_masked(servic
     assert (lines[0], lines[1], lines[-1]) == (f"{len(value)} {'x' * 3990}***", "***", "KeyError: '***'")
     assert log(client, train(client, {"command": "echo [$MY_KEY]"})["id"]) == ["[]"]
     assert [each["name"] for each in client.secrets()] == ["MY_KEY"]
-    for path in [service.process.log, *service.home.rglob("*")]:
-        assert not path.is_file() or b"s3cr3t" not in path.read_bytes(), path
+    assert "s3cr3t" not in service.process.log.read_text()
+    assert [path for path, content in files_now(service.home).items() if b"s3cr3t" in content] == []
     assert "s3cr3t" not in json.dumps([job, client.secrets(), client.events(job["id"])])
 
     with type(client)(service.url, client.create_user("curious")["token"]) as other:
