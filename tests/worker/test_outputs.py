@@ -33,6 +33,7 @@ from paceline_worker.workload import Resumed
 from paceline_worker.workloads.scripts.outputs import fitting, saving, tearing, writers
 from paceline_worker.workloads.scripts.outputs.places import Places
 from paceline_worker.workloads.scripts.outputs.saving import Saver
+from paceline_worker.workloads.scripts.outputs.scanning import Stamp
 
 PRELUDE = "import os, pathlib, signal, sys, time\nout = pathlib.Path(os.environ['OUT'])\n"
 
@@ -222,6 +223,43 @@ def test_dying_while_overwriting_a_checkpoint_leaves_the_last_whole_one_though_i
     folder = "out" if place == "out" else "pathlib.Path()"
     source = f"({folder} / 'optimizer').write_text('WHOLE step 200'); time.sleep(0.03); p = {folder} / 'ckpt'\n"
     assert files_in(getattr(Attempt(tmp_path, resumed=first.run(source + DEATHS[death])), place)) == whole
+
+
+def test_a_file_is_not_whole_while_the_kernel_empties_it_for_the_next_write(tmp_path, monkeypatch):
+    """Until `open(…, "w")` returns, which takes a while for a large file, that has no bytes and its old time."""
+    first = Attempt(tmp_path)
+    write(model := first.out / "model", b"the first")
+    first.rest()
+    before, stamp_of = model.stat(), Stamp.of
+    model.write_bytes(b"")
+    with monkeypatch.context() as patch:
+        patch.setattr(Stamp, "of", lambda status: stamp_of(before)._replace(size=status.st_size))
+        first.rest()
+        assert first.store("quiet") is None
+    first.rest()
+    assert first.store("quiet").contents == {"model": b""}
+
+
+def test_nor_is_one_that_was_being_emptied_when_the_script_was_stopped(tmp_path):
+    first = Attempt(tmp_path)
+    write(first.out / "model", b"the first")
+    first.rest()
+    first.saver.note_signal()
+    assert first.run("file = open(out / 'model', 'w'); os.kill(os.getpid(), 15)").contents == {"model": b"the first"}
+
+
+@pytest.mark.parametrize("place", ["out", "work"])
+def test_nor_is_a_folder_whole_right_after_a_checkpoint_was_deleted_to_make_room(tmp_path, clock, place):
+    first = Attempt(tmp_path)
+    for name in ("config", "model"):
+        write(getattr(first, place) / name, b"the first")
+    first.rest()
+    (getattr(first, place) / "model").unlink()
+    now = getattr(first, place).stat().st_ctime_ns
+    clock.time_ns = lambda: now
+    assert first.store("quiet") is None
+    clock.time_ns = lambda: now + 10**9
+    assert [Path(name).name for name in first.store("quiet").contents] == ["config"]
 
 
 LAUNCHER = """

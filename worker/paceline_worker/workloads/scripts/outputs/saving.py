@@ -61,6 +61,8 @@ class Saver:
         self._sizes: dict[str, int] = {}
         """The largest that each file was seen to be."""
         self._growing: set[str] = set()
+        self._missed_at: dict[str, int] = {}
+        """When each file of the last whole state was first found to be gone."""
         self._calm_at = math.inf
         """When the working folder was last seen quiet."""
         self._tracebacks = deque[int](maxlen=100)
@@ -98,13 +100,17 @@ class Saver:
     def _is_chatter(self, path: str, scan: Scan) -> bool:
         if within(path, self._places.output):
             return False
-        is_small = path not in scan.files or scan.files[path].size < LARGE_BYTES
+        known = self._output.whole.files.get(path)
+        stamp = scan.files.get(path) or (known and known.stamp)
+        is_small = not stamp or stamp.size < LARGE_BYTES
         return self._is_kept_open(path) or (is_small and self._calm_at < time.monotonic() - self._patience)
 
     def _scan(self) -> Scan:
         scan = self._scanner.scan()
         self.excess = fit(scan, self._places, self._launch.max_output_bytes)
         self._left_out = scan.left_out[:1]
+        missing = self._output.whole.files.keys() - scan.files.keys()
+        self._missed_at = {path: self._missed_at.get(path) or time.time_ns() for path in missing}
         return scan
 
     def _age(self, scan: Scan, chatter: bool) -> float:
@@ -130,7 +136,13 @@ class Saver:
         death = self._death(raised_at or time.time_ns(), has_raised=bool(raised_at), open_files=dropped, unseen=unseen)
         if (raised_at or unseen) and Salvage(self._scanner, self._output, scan).torn(death):
             return 0.0
-        return self._age(scan, chatter=False)
+        return min(self._age(scan, chatter=False), self._since_deletion(scan))
+
+    def _since_deletion(self, scan: Scan) -> float:
+        """A script may delete its last checkpoint just before it writes the next."""
+        is_log, missed = self._scanner.is_log, self._missed_at.items()
+        times = (at for path, at in missed if not (is_log(path) or self._is_chatter(path, scan)))
+        return (time.time_ns() - max(times, default=0)) / 1e9
 
     def _that_matter(self, open_files: set[str]) -> set[str]:
         """A file that is kept open and has no earlier version is as whole as it will get."""
@@ -235,6 +247,9 @@ class Saver:
             at, open_files = self._signal
             finished = {path for path in open_files & scan.files.keys() if scan.files[path].changed > at + HANDLER_NS}
             open_files = open_files - finished if code != 128 + 9 else open_files
+            if not self._has_handler:  # the signal may have come while `open` emptied a file
+                late = (path for path, stamp in scan.files.items() if stamp.changed > at - CLOCK_TICK_NS)
+                open_files = open_files | {path for path in late if self._sizes.get(path) and not scan.files[path].size}
             facts: dict[str, Any] = {"has_raised": bool(raised_at and raised_at > at)}
         elif code > 128 or endings.was_killed(code, lines):
             open_files, facts = self.look() | self._writers.dropped, {"is_abrupt": True, "unseen": self._writers.unseen}

@@ -63,6 +63,7 @@ class Scanner:
         self._caches = IgnoreRules.of_caches(places.tree, "!.git")  # a clone without it would break the next `git`
         self._rules: dict[str, IgnoreRules] = {}
         self._began = 0
+        self._filled_at: dict[str, int] = {}
         self.is_log = lru_cache(2 * MAX_FILES)(lambda path: is_log(places.name(path)))
         self._is_storable = lru_cache(2 * MAX_FILES)(lambda path: is_storable(places.name(path, "workdir+")))
         self._is_ignored = lru_cache(2 * MAX_FILES)(self._ignores)
@@ -81,7 +82,7 @@ class Scanner:
         self._began = time.time_ns() - CLOCK_TICK_NS // 2
 
     def scan(self) -> Scan:
-        scan, output = Scan(), self._places.output
+        scan, output, began = Scan(), self._places.output, time.time_ns()
         if output.resolve() == output:
             self._add(scan, self._walk(str(output), obey=False))
         if self.keeps_working:
@@ -92,7 +93,18 @@ class Scanner:
             for link in links:
                 self._follow(scan, link)
         scan.links = {link: target for link, target in scan.links.items() if self._is_ours(target)}
+        self._date_emptied(scan.files, began)
         return scan
+
+    def _date_emptied(self, files: dict[str, Stamp], now: int) -> None:
+        """While `open(…, "w")` frees a large file's blocks, the file has no bytes, its old time, and no descriptor."""
+        before, filled_at = self._filled_at, {}
+        for path, stamp in files.items():
+            if not stamp.size and before.get(path) == stamp.changed:
+                files[path], filled_at[path] = stamp._replace(changed=now), stamp.changed
+            elif stamp.size and stamp.changed < now - CLOCK_TICK_NS:
+                filled_at[path] = stamp.changed
+        self._filled_at = filled_at
 
     def unstored(self, scan: Scan) -> dict[str, int]:
         """The sizes of the files that the script has written around its code, and that `scan` lacks."""
