@@ -13,6 +13,7 @@ from paceline.states import Outcome
 from paceline_control.services import Services
 from paceline_control.store.models import Job
 from tests.api.acting import CHECKPOINT_BYTES, Running, on_sqlite, post, upload
+from tests.harness.folders import names_now
 from tests.harness.processes import clean_environment, until
 
 
@@ -120,4 +121,4 @@ def test_what_a_killed_api_had_begun_to_delete_is_swept_by_the_next(http, backen
     killed = subprocess.run(command, env=clean_environment(PACELINE_HOME=tmp_path))
     assert (killed.returncode, len(files()), http.get(f"/v1/jobs/{job_id}").status_code) == (-9, 3, 404)
     with Services(backend.settings, timers=True):
-        until(lambda: not list((tmp_path / "objects").glob("*/*")), 10)
+        until(lambda: not names_now(tmp_path / "objects", "*/*"), 10)

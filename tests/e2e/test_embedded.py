@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.e2e.specs import WINE, digits, kinds, story
+from tests.harness.folders import names_now
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.scripts import Script
@@ -61,7 +62,7 @@ def test_retention_keeps_the_last_and_the_best_and_frees_the_rest(service, clien
         (204, False),
     ]
     objects = service.home / "objects" / "jobs" / job["id"]
-    until(lambda: {path.name.split("-")[1] for path in objects.glob("*/*")} == {"68", "200", "204"}, 10)
+    until(lambda: {name.split("-")[1] for name in names_now(objects, "*/*")} == {"68", "200", "204"}, 10)
     client.delete(job["id"])
     until(lambda: not objects.exists(), 10)
 

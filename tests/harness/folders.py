@@ -1,5 +1,6 @@
 """Folders of a running service, whose janitor and workers delete files at any moment."""
 
+import glob
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -17,3 +18,8 @@ def files_now(folder, read=Path.read_bytes):
 
 def bytes_now(folder):
     return sum(files_now(folder, os.path.getsize).values())
+
+
+def names_now(folder, pattern):
+    """`Path.glob` raises if a folder is deleted under it."""
+    return [Path(path).name for path in glob.glob(pattern, root_dir=folder)]  # noqa: PTH207

@@ -21,6 +21,7 @@ from tests.e2e.specs import (
     story,
     undisturbed,
 )
+from tests.harness.folders import names_now
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.services import HOOKS, Embedded
@@ -132,7 +133,7 @@ def test_a_full_disk_never_lists_half_a_checkpoint(tmp_path):
             subprocess.run(["fallocate", "--length", str(space.f_bavail * space.f_frsize - 20_000), path], check=True)
 
         job, script = held_job(client, tmp_path)
-        until(lambda: len(list(objects.parent.glob(f"jobs/{job['id']}/*/*"))) == 3)  # retention has made its room
+        until(lambda: len(names_now(objects.parent, f"jobs/{job['id']}/*/*")) == 3)  # retention has made its room
         fill(objects)
         script.release()
         until(lambda: "storage_outage" in kinds(client, job["id"]))

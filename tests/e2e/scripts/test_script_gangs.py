@@ -137,7 +137,8 @@ def test_a_script_that_is_stopped_amid_its_writes_before_its_first_save_starts_a
     source = """
         print("found", os.listdir(out) if attempt > 1 else "")
         for step in range(10**6 if attempt == 1 else 0):
-            (out / f"model-{rank}").write_text(str(step))
+            with open(out / f"model-{rank}", "a") as file:  # to empty it would wait for a busy disk
+                file.write(str(step))
             print("wrote") if step == 0 else time.sleep(0.01)
     """
     client = cluster.client

@@ -4,7 +4,8 @@ import pytest
 
 from tests.e2e.commands import output_of, python
 from tests.e2e.specs import story
-from tests.harness.results import train
+from tests.harness.processes import until
+from tests.harness.results import succeed, train
 
 LOSSES = "for step, loss in enumerate([0.9, 0.1, 0.5, 0.6, 0.7, 0.8], 1):\n    (out / 'model').write_text(str(loss))\n"
 PRINTED = {"metrics": {"val/loss": r"loss (\S+)"}}
@@ -39,15 +40,20 @@ def test_the_best_is_not_forgotten_in_a_later_attempt_and_gets_what_was_written_
     assert "such as exported.onnx. `--checkpoint latest` downloads the last state" in story(client, job["id"])
 
 
-def test_a_checkpoint_from_before_the_model_was_written_is_never_the_best(client):
+def test_a_checkpoint_from_before_the_model_was_written_is_never_the_best(client, tmp_path):
     source = """
         (out / "curve.png").write_text("a plot")
         print("loss 0.1")
         time.sleep(2)
+        while not os.path.exists(os.environ["GO"]):
+            time.sleep(0.05)
         print("loss 0.5")
         (out / "model").write_text("weights" * 100)
     """
-    job = train(client, python(source, checkpoint={"every_seconds": 0.4}, **PRINTED))
+    job = client.submit(python(source, checkpoint={"every_seconds": 0.4}, env={"GO": str(tmp_path / "go")}, **PRINTED))
+    until(lambda: client.checkpoints(job["id"]))
+    (tmp_path / "go").touch()
+    succeed(client, job["id"])
     assert [each["metrics"] for each in client.checkpoints(job["id"])] == [{"val/loss": 0.1}, {"val/loss": 0.5}]
     assert "model" in output_of(client, job["id"], "best")
 

@@ -186,7 +186,7 @@ def test_a_preempted_script_gets_sigterm_through_its_shell_and_has_time_to_save(
 
 
 def test_a_script_stops_at_its_time_limit_with_its_output_kept(client):
-    job = run(client, python(HANDLING, time_limit_seconds=1.5))
+    job = run(client, python(HANDLING, time_limit_seconds=5))
     assert (job["error"]["kind"], output_of(client, job["id"])) == ("time_limit", {"saved": b"on SIGTERM"})
 
 
