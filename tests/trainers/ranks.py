@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import secrets
 import socket
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
@@ -34,17 +34,23 @@ def _rank(function, arguments, device, rank, size, listener):
         return {"error": getattr(error, "kind", type(error).__name__), "message": str(error)}
 
 
+def _in_its_own_process(*arguments):
+    """It ends with the rank, as the others must see. One pool with `max_tasks_per_child` hangs if a rank ends early."""
+    with ProcessPoolExecutor(1, _CONTEXT) as pool:
+        return pool.submit(_rank, *arguments).result()
+
+
 def on_ranks(size, function, *arguments, device="cpu", forked=False):
     """Each rank's result of `function(group, *arguments)`; for an exception, its kind and message.
 
     `forked` ranks are copies of this process, and so need not import again what it has, such as transformers.
     """
-    options = {"mp_context": multiprocessing.get_context("fork")}
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        ProcessPoolExecutor(size, **options if forked else {"mp_context": _CONTEXT, "max_tasks_per_child": 1}) as pool,
+        ProcessPoolExecutor(size, multiprocessing.get_context("fork")) if forked else ThreadPoolExecutor(size) as pool,
     ):
-        futures = [pool.submit(_rank, function, arguments, device, rank, size, listener) for rank in range(size)]
+        run = _rank if forked else _in_its_own_process
+        futures = [pool.submit(run, function, arguments, device, rank, size, listener) for rank in range(size)]
         return [future.result() for future in futures]
 
 

@@ -60,18 +60,22 @@ def test_all_ranks_stop_at_one_step_and_the_checkpoint_is_the_union_of_their_fol
     job_id = client.submit(ranks(SHARDS, tmp_path))["id"]
     await_line(client, job_id, "saved", 6)
     paused(client, job_id)
-    for each in client.checkpoints(job_id):
-        assert output_of(client, job_id, each["id"]) == {f"shard-{n}": b"%d" % each["step"] for n in range(3)}
-    step = each["step"]
+    step = client.checkpoints(job_id)[-1]["step"]
     last_saves = dict(line.split()[1:] for line in log(client, job_id) if line.startswith("saved"))
     assert last_saves == dict.fromkeys("012", str(step))
     assert points(client, job_id)[-1] == (step, {"rank": 0, "only/0": step, "only/1": step, "only/2": step})
 
     succeed(client, client.resume(job_id)["id"])
     assert f"found 0 ['shard-0', 'shard-1', 'shard-2'] {{'{step}'}}" in log(client, job_id)
-    assert output_of(client, job_id) == {"shard-1": b"%d" % step, "shard-2": b"last"}
     kept = {file["sha256"] for each in client.checkpoints(job_id) for file in each["files"].values()}
     until(lambda: len(kept) <= len(cluster.objects(f"jobs/{job_id}")) <= 2 * len(kept))
+
+    # Only now, as a download keeps its checkpoint's objects for a minute.
+    *earlier, _ = client.checkpoints(job_id)
+    assert [each["step"] for each in earlier][1:] == [step]
+    for each in earlier:
+        assert output_of(client, job_id, each["id"]) == {f"shard-{n}": b"%d" % each["step"] for n in range(3)}
+    assert output_of(client, job_id) == {"shard-1": b"%d" % step, "shard-2": b"last"}
 
 
 def test_one_node_fails_and_the_other_is_ended_and_the_error_is_the_first_ones(cluster, tmp_path):
@@ -86,8 +90,11 @@ def test_one_node_fails_and_the_other_is_ended_and_the_error_is_the_first_ones(c
     job = run(cluster.client, ranks(source, tmp_path))
     assert (job["attempt"], job["error"]["kind"]) == (1, "user_code")
     assert ("on node 1" in job["error"]["message"], job["error"]["message"][-14:]) == (True, "the true cause")
-    line = 'if [ $PET_NODE_RANK = 0 ]; then echo pid $$; exec sleep 600; fi; sleep 0.5; echo "no data"; exit 2'
-    job = run(cluster.client, {"command": line} | THREE)
+    line = """
+        if [ $PET_NODE_RANK = 0 ]; then echo pid $$; touch $BEGUN; exec sleep 600; fi
+        until [ -e $BEGUN ]; do sleep 0.1; done; echo "no data"; exit 2
+    """
+    job = run(cluster.client, {"command": line, "env": {"BEGUN": str(tmp_path / "begun")}} | THREE)
     assert job["error"]["message"] == "The command exited with status 2 on node 1. Its last lines were:\nno data"
     assert not psutil.pid_exists(int(await_line(cluster.client, job["id"], "pid").split()[1]))
 
@@ -104,6 +111,7 @@ def test_a_killed_worker_takes_its_script_with_it_and_the_job_goes_on_from_rank_
     client = cluster.client
     job_id = client.submit(ranks(source, tmp_path))["id"]
     until(lambda: client.checkpoints(job_id))
+    await_line(client, job_id, "pid", 3)
     pids = [int(line.split()[1]) for line in log(client, job_id)]
     cluster.workers[client.job(job_id)["workers"][1]].stop(signal.SIGKILL)
     until(lambda: not any(map(psutil.pid_exists, pids)), 20)
