@@ -47,6 +47,13 @@ def no_earlier_connections():
     pools.reset()
 
 
+def patient_broker(url):
+    """On a busy machine, a TLS handshake can take longer than the second after which the service does without."""
+    broker = Broker(url)
+    broker.app.conf.broker_transport_options |= {"socket_connect_timeout": 60, "socket_timeout": 60}
+    return broker
+
+
 def waiting(server, worker, number=0):
     return server.database(number).llen(f"paceline.worker.{worker}")
 
@@ -62,7 +69,7 @@ def waiting(server, worker, number=0):
 )
 def test_a_message_goes_over_tls_to_a_server_that_the_url_trusts(server, address):
     before = waiting(server, "trusted")
-    assert Broker(f"rediss://:p%40ss@{address.format(**server.places)}").deliver("trusted", "job-1", 1)
+    assert patient_broker(f"rediss://:p%40ss@{address.format(**server.places)}").deliver("trusted", "job-1", 1)
     assert waiting(server, "trusted") == before + 1
 
 
@@ -77,7 +84,7 @@ def test_a_message_goes_over_tls_to_a_server_that_the_url_trusts(server, address
     ],
 )
 def test_an_unknown_issuer_or_another_hosts_certificate_is_refused(server, address, why, caplog):
-    broker = Broker(f"rediss://:p%40ss@{address.format(**server.places)}")
+    broker = patient_broker(f"rediss://:p%40ss@{address.format(**server.places)}")
     with pytest.raises(OperationalError, match=why):
         broker.check()
     assert not broker.deliver("refused", "job-1", 1)
@@ -96,7 +103,7 @@ def test_a_misspelt_level_of_checking_does_not_turn_the_checks_off():
 def test_another_programs_celery_variable_changes_nothing(server, name, monkeypatch):
     url = "redis://:p%40ss@127.0.0.1:{plain}".format(**server.places)
     monkeypatch.setenv(f"CELERY_{name}", f"{url}/1" if name.endswith("URL") else "their_project.settings")
-    broker = Broker(f"{url}/0")
+    broker = patient_broker(f"{url}/0")
     assert broker.deliver(name, "job-1", 1)
     assert (waiting(server, name), waiting(server, name, 1)) == (1, 0)
     with broker.app.connection_for_read() as connection, connection.SimpleQueue(f"paceline.worker.{name}") as queue:

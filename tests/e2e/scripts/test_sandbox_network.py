@@ -13,7 +13,8 @@ from tests.trainers.streaming.shards import SMALL, columns, sharded
 LOOKING = f"""{PROBE}
 
 def look():
-    print("reaches", [each for each in ("127.0.0.1", {OWN!r}, "@mock", {OUTSIDE!r}) if reaches(each)], flush=True)
+    found = [each for each in ("127.0.0.1", {OWN!r}, "@mock", {OUTSIDE!r}) if reaches(each)]
+    print("reaches %s\\n" % found, end="", flush=True)  # in one write, as the ranks share a pipe
 
 def build(shape, outputs):
     import torch
@@ -47,7 +48,7 @@ def service(tmp_path_factory):
 def test_ranks_under_torchrun_meet_and_report_but_reach_only_what_is_outside(service, tmp_path):
     code = folder_of({"looking.py": LOOKING}, tmp_path)
     job = train(service.client, {"command": "torchrun looking.py", "code": code, "resources": {"devices": 2}})
-    assert "".join(log(service.client, job["id"])).count(ONLY_OUTSIDE) == 2
+    assert log(service.client, job["id"]).count(ONLY_OUTSIDE) == 2
     assert points(service.client, job["id"]) == [(1, {"total": 3.0})]
 
 
