@@ -17,18 +17,23 @@ from paceline_worker.limits import cgroups
 from paceline_worker.limits.allowance import JobAllowance
 from paceline_worker.limits.enclosure import Enclosure
 from paceline_worker.limits.files import written
+from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.status import EndedEarlyError
 from tests.harness import greedy
 
 MB = 10**6
 
 
+def own_cgroups():
+    if len(set((found := cgroups.Cgroups.find()).parents.values())) < 3:
+        pytest.skip("this user cannot make cgroups of version 1")
+    return found
+
+
 @pytest.fixture
 def held(request, tmp_path):
     """Runs Python within limits. Gives what it printed, or the status with which its job would end."""
-    found = cgroups.Cgroups.find() if getattr(request, "param", None) == "cgroups" else None
-    if found and (len(found.parents) < 3 or len(set(found.parents.values())) < 3):
-        pytest.skip("this user cannot make cgroups of version 1")
+    found = own_cgroups() if getattr(request, "param", None) == "cgroups" else None
     disk = Disk(tmp_path / "home", 10**9)
 
     def run(source, **amounts):
@@ -36,8 +41,8 @@ def held(request, tmp_path):
         with disk.scratch() as scratch, (found or cgroups.Cgroups()).holding(asdict(allowance)) as cgroup:
             assert set(cgroup.folders) == (set(amounts) - {"disk"} if found else set())
             command = [sys.executable, "-S", "-c", f"input()\n{textwrap.dedent(source)}"]
-            with subprocess.Popen(command, cwd=scratch, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-                cgroups.enter(set(cgroup.folders.values()), process.pid)
+            runtime = Runtime(cgroups=set(cgroup.folders.values()))
+            with runtime.spawn(command, os.environ, scratch, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
                 try:
                     with Enclosure(allowance, cgroup, disk, scratch).watching(lambda: {process.pid: 0}, []):
                         result = process.communicate(b"\n", 35)[0].decode().strip()
@@ -49,6 +54,21 @@ def held(request, tmp_path):
         return result
 
     return run
+
+
+def test_a_command_is_in_its_cgroups_from_its_start_however_slow_the_worker_is(monkeypatch):
+    """What it allocated before it was moved would not count."""
+
+    class Stalling(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.printed = self.communicate()[0].decode()
+
+    monkeypatch.setattr(subprocess, "Popen", Stalling)
+    with own_cgroups().holding({"memory": 100 * MB, "processes": 50, "cpus": 1}) as cgroup:
+        runtime = Runtime(cgroups=set(cgroup.folders.values()))
+        process = runtime.spawn(["/bin/cat", "/proc/self/cgroup"], {}, stdout=subprocess.PIPE)
+        assert process.printed.count(cgroup.folders["memory"].name) == 3
 
 
 both = pytest.mark.parametrize("held", ["watchdog", "cgroups"], indirect=True)

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from pydantic import BaseModel
 
 from paceline.spec import parse_job
 from paceline.spec.training.memory import Footprint
-from paceline_worker.limits import cgroups
 from paceline_worker.lines import LineSplitter
 from paceline_worker.messages import MAX_MESSAGE_BYTES, Exited, Message, Output, RankChannel, decode
 from paceline_worker.runtime.forkserver import ForkServer, kill_tree
@@ -29,6 +29,8 @@ class RankConfig(BaseModel):
     launch: Launch
     sockets: list[str]
     """The names of those that it is handed."""
+    cgroups: set[Path]
+    """Those that it must enter, as the server that forks it is outside them."""
 
 
 @dataclass
@@ -111,11 +113,11 @@ class ForkedRanks(Workload):
             devices = enumerate(launch.devices.items())
             renamed = {rank: name if name == "cpu" else f"cuda:{index}" for index, (rank, name) in devices}
             launch = launch.model_copy(update={"devices": renamed})
+        cgroups = user.runtime.cgroups if self.imports_own_code and not apart else set()
         paths = {rank: launch.scratch / f"rank-{rank}.json" for rank in self.ranks}
         for rank, path in paths.items():  # all of them now, before any of the user's code can put a link there
-            config = RankConfig(
-                function=self.function, rank=rank, launch=launch, sockets=list(self.sockets(rank, listener))
-            )
+            sockets = list(self.sockets(rank, listener))
+            config = RankConfig(function=self.function, rank=rank, launch=launch, sockets=sockets, cgroups=cgroups)
             path.write_text(config.model_dump_json())
         if apart:
             self.server = JobServer(user)
@@ -132,8 +134,6 @@ class ForkedRanks(Workload):
             finally:
                 for descriptor in theirs:
                     os.close(descriptor)
-            if self.imports_own_code and not apart:
-                cgroups.enter(user.runtime.cgroups, self._living[rank].pid)
 
     def messages(self, seconds: float) -> Iterator[tuple[int, Message]]:
         exits: dict[int, Exited] = {}

@@ -26,17 +26,24 @@ _JOB = "paceline-job-"
 _WORKER = "paceline-worker"
 
 
-def enter(folders: Collection[Path], pid: int) -> None:
-    """Move a process that has just started into cgroups, with any that it has started in turn."""
+def enter(folders: Collection[Path]) -> None:
+    """For a new process, before any of the job's code runs in it. Memory that it had taken by then would not count."""
+    for folder in folders:
+        descriptor = os.open(folder / "cgroup.procs", os.O_WRONLY)  # this takes no lock, as it may follow a fork
+        os.write(descriptor, b"0")
+        os.close(descriptor)
+
+
+def _move_worker(folder: Path) -> None:
+    """With all the processes that it has started."""
     moved: set[int] = set()
-    pending = {pid}
-    while folders and pending:
+    pending = {os.getpid()}
+    while pending:
         for each in pending:
-            for folder in folders:
-                with suppress(ProcessLookupError):
-                    (folder / "cgroup.procs").write_text(str(each))
+            with suppress(ProcessLookupError):
+                (folder / "cgroup.procs").write_text(str(each))
         moved |= pending
-        pending = (_with_descendants(pid) - moved).difference(set.intersection(*map(_members, folders)))
+        pending = _with_descendants(os.getpid()) - moved - _members(folder)
 
 
 def _with_descendants(pid: int) -> set[int]:
@@ -111,7 +118,7 @@ class Cgroups:
                         stale.rmdir()
                 if _is_unified(parent):
                     (parent / _WORKER).mkdir(exist_ok=True)
-                    enter([parent / _WORKER], os.getpid())
+                    _move_worker(parent / _WORKER)
                     wanted = (CONTROLLERS[name] for name, each in self.parents.items() if each == parent)
                     (parent / "cgroup.subtree_control").write_text(" ".join(f"+{each}" for each in wanted))
         except OSError as error:

@@ -15,6 +15,7 @@ from paceline.errors import NO_ROOM
 from paceline.spec import WorkloadSpec, parse_job
 from paceline.states import Outcome
 from paceline_worker.health import is_device_fault
+from paceline_worker.limits import cgroups
 from paceline_worker.messages import Ended, RankChannel
 from paceline_worker.processes import Rank, RankConfig
 from paceline_worker.status import describe
@@ -28,6 +29,7 @@ _OUT_OF_MEMORY = re.compile(
 def run_rank(config_file: Path, reports: int, sockets: Sequence[int]) -> None:
     config = RankConfig.model_validate_json(config_file.read_bytes())
     config_file.unlink()  # it has the job's secrets
+    cgroups.enter(config.cgroups)
     named, pid = dict(zip(config.sockets, sockets, strict=True)), os.getpid()
     rank = Rank(config.rank, config.launch, RankChannel(reports), named.get("listener"), named.get("door"))
     _prepare_process(rank)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -48,10 +49,10 @@ class Runtime(BaseModel):
         if self.network:
             call = self.network.wrap(call)
         options["pass_fds"] = [*options.get("pass_fds", ()), *call.descriptors]
+        if self.cgroups:
+            options["preexec_fn"] = partial(enter, self.cgroups)
         try:
-            process = subprocess.Popen(call.words, env=call.variables, cwd=call.cwd, start_new_session=True, **options)
+            return subprocess.Popen(call.words, env=call.variables, cwd=call.cwd, start_new_session=True, **options)
         finally:
             for descriptor in call.descriptors:
                 os.close(descriptor)
-        enter(self.cgroups, process.pid)
-        return process
