@@ -13,7 +13,7 @@ from paceline.errors import MissingObjectError
 from paceline.settings import Settings
 from paceline.spec import SpecError
 from paceline_control.services import Services
-from paceline_control.storage import Storage, UnreachableObjectError
+from paceline_control.storage import Storage, StorageError, UnreachableObjectError
 from paceline_migrations import upgrade
 
 
@@ -51,6 +51,14 @@ def test_composes_object_store_serves_nothing_without_a_key(storage, compose):
     storage.put("private", io.BytesIO(b"x"))
     assert httpx.get(f"http://127.0.0.1:{compose.ports['8333']}/paceline", trust_env=False).status_code == 403
     assert httpx.get(f"http://127.0.0.1:{compose.ports['8888']}/buckets/", trust_env=False).status_code == 404
+
+
+@pytest.mark.parametrize("storage", ["s3"], indirect=True)
+def test_the_first_check_makes_composes_bucket(storage):
+    with pytest.raises(StorageError):
+        (new := Storage("s3://not-yet-made/objects")).folders("job")
+    new.check()
+    assert not new.folders("job")
 
 
 def test_any_relative_path_names_an_object(storage):

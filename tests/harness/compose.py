@@ -11,10 +11,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psycopg
 import yaml
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
 
 from tests.harness.processes import Process, clean_environment, free_port
 
@@ -57,6 +60,17 @@ def program(name):
     if not (path := shutil.which(name, path=os.pathsep.join(map(str, folders)))):
         raise NotInstalledError(f"{name} is not installed: {_INSTALL.get(name, f'apt-get install {name}')}")
     return path
+
+
+def s3_store(settings):
+    return S3Store.from_url(
+        settings["PACELINE_STORAGE_URL"],
+        endpoint=settings["AWS_ENDPOINT_URL"],
+        access_key_id=settings["AWS_ACCESS_KEY_ID"],
+        secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
+        region=settings["AWS_REGION"],
+        client_options={"allow_http": True},
+    )
 
 
 class Compose:
@@ -109,7 +123,18 @@ class Compose:
         server = self._servers[service]
         if not server.running:
             server.start().await_(lambda: self.healthy(service))
+            if service == "seaweedfs":
+                server.await_(self._takes_a_write)
         return server
+
+    def _takes_a_write(self):
+        """SeaweedFS is healthy before it has made the volumes that a first write needs."""
+        store = s3_store(self.settings("api"))
+        with suppress(BaseError):
+            store.put("first-write", bytes(100_000))
+            store.delete("first-write")
+            return True
+        return False
 
     def _create(self, service):
         command, settings = self.command(service), self.settings(service)

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import httpx
 import obstore
-from obstore.store import S3Store
 
 from paceline import Client
 from paceline.home import Home
-from tests.harness.compose import program
+from tests.harness.compose import program, s3_store
 from tests.harness.processes import Process, clean_environment, free_port, is_alive, until
 
 HOOKS = Path(__file__).with_name("hooks")
@@ -138,15 +137,7 @@ class Cluster:
 
     def store(self):
         """The cluster's objects, reached without Paceline's code."""
-        settings = self.settings
-        return S3Store.from_url(
-            settings["PACELINE_STORAGE_URL"],
-            endpoint=settings["AWS_ENDPOINT_URL"],
-            access_key_id=settings["AWS_ACCESS_KEY_ID"],
-            secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
-            region=settings["AWS_REGION"],
-            client_options={"allow_http": True},
-        )
+        return s3_store(self.settings)
 
     def objects(self, prefix):
         return {each["path"] for batch in obstore.list(self.store(), prefix) for each in batch}
