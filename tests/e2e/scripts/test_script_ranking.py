@@ -67,11 +67,16 @@ def trials_of(client, spec, values):
 def test_a_trial_is_worth_the_model_that_it_has_stored(client):
     source = """
         choice = os.environ["CHOICE"]
-        for loss in {"overfits": [0.1, 0.5, 0.9], "steady": [0.4, 0.3, 0.25], "keeps-its-best": [0.2, 0.6]}[choice]:
-            print("loss", loss)
-            if loss != 0.6:
-                (out / "model").write_text(str(loss))
-            time.sleep(2 if loss == 0.2 else 0)
+        first, last = {"overfits": (0.1, 0.9), "steady": (0.4, 0.25), "keeps-its-best": (0.2, 0.6)}[choice]
+        print("loss", first)
+        (out / "model").write_text(str(first))
+        time.sleep(4)  # a line's time is when the worker reads it, which a busy one does late
+        if choice == "overfits":  # quick epochs, in one write
+            sys.stdout.write("loss 0.15\\nloss 0.5\\nloss 0.9\\n")
+        else:
+            print("loss", last)
+        if choice != "keeps-its-best":
+            (out / "model").write_text(str(last))
     """
     sweep, values = trials_of(client, python(source), ["overfits", "steady", "keeps-its-best"])
     assert values == {"overfits": [0.9], "steady": [0.25], "keeps-its-best": [0.2]}
