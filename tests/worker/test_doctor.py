@@ -14,7 +14,6 @@ import obstore
 import psutil
 import pytest
 import torch
-from obstore.store import S3Store
 
 from paceline.errors import PacelineError
 from paceline.settings import Settings
@@ -24,6 +23,7 @@ from paceline_migrations import upgrade
 from paceline_worker.doctor import devices, host
 from paceline_worker.doctor.checks import Check, as_completed, run_checks
 from paceline_worker.runtime.probe import diagnose, probe
+from tests.harness.compose import s3_store
 from tests.harness.processes import clean_environment, free_port, is_alive, until
 from tests.harness.services import paceline
 
@@ -76,15 +76,7 @@ def test_a_clusters_services_pass_beside_one_bad_gpu_and_no_object_is_left(compo
     assert [name for name, (status, _) in found.items() if status == "failed" and name != "/dev/shm"] == ["cuda:1"]
     assert {"cuda:0", "collective", "C compiler", "database", "broker", "object store"} < found.keys()
     assert "nvidia-smi --gpu-reset" in found["cuda:1"][1]
-    store = S3Store.from_url(
-        settings["PACELINE_STORAGE_URL"],
-        endpoint=settings["AWS_ENDPOINT_URL"],
-        access_key_id=settings["AWS_ACCESS_KEY_ID"],
-        secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
-        region=settings["AWS_REGION"],
-        client_options={"allow_http": True},
-    )
-    assert obstore.list(store).collect() == []
+    assert obstore.list(s3_store(settings)).collect() == []
 
 
 @pytest.mark.slow

@@ -20,14 +20,9 @@ from paceline_worker.limits.files import written
 from paceline_worker.runtime.runtime import Runtime
 from paceline_worker.status import EndedEarlyError
 from tests.harness import greedy
+from tests.harness.cgroups import own_cgroups
 
 MB = 10**6
-
-
-def own_cgroups():
-    if len(set((found := cgroups.Cgroups.find()).parents.values())) < 3:
-        pytest.skip("this user cannot make cgroups of version 1")
-    return found
 
 
 @pytest.fixture

@@ -15,13 +15,13 @@ import obstore
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from obstore.store import S3Store
 
 from paceline_worker.inputs.remote import METER_SECONDS
 from paceline_worker.inputs.served import ServedFiles
 from paceline_worker.inputs.serving import DataServer
 from paceline_worker.workload import StreamedInput
 from tests.e2e.specs import kinds
+from tests.harness.compose import s3_store
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed, train
 from tests.harness.services import Embedded, joined, paceline, token_worker
@@ -72,15 +72,13 @@ def shard(seed):
 @pytest.fixture(scope="module")
 def lake(compose, tmp_path_factory):
     """A service with its own objects on a disk, which reaches the data in S3 through `throttle`."""
-    keys = compose.new_storage()
+    store = s3_store(keys := compose.new_storage())
     root, endpoint = keys.pop("PACELINE_STORAGE_URL"), keys.pop("AWS_ENDPOINT_URL")
-    options = {name.lower(): value for name, value in keys.items()}
     with Throttle(urlsplit(endpoint).netloc) as throttle:
         settings = keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{throttle.server_port}"}
         settings |= {"PACELINE_DATA_ROOTS": root, "PACELINE_STALL_SECONDS": STALL_SECONDS}
         with Embedded(tmp_path_factory.mktemp("lake"), "--devices", 2, "--accelerator", "cpu", **settings) as service:
-            service.root, service.throttle = root, throttle
-            service.store = S3Store.from_url(root, endpoint=endpoint, client_options={"allow_http": True}, **options)
+            service.root, service.throttle, service.store = root, throttle, store
             yield service
         throttle.shutdown()
 

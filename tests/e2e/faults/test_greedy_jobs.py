@@ -9,10 +9,10 @@ import pytest
 from paceline import Client
 from paceline.client import ApiError
 from paceline_worker.disk import walk
-from paceline_worker.limits.cgroups import Cgroups
 from tests.e2e.commands import await_line, folder_of, log, output_of, python, run
 from tests.e2e.specs import HOLD, WINE, digits, story
 from tests.harness import greedy
+from tests.harness.cgroups import own_cgroups
 from tests.harness.compose import program
 from tests.harness.mounts import after
 from tests.harness.processes import until
@@ -49,8 +49,7 @@ def boxed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def with_cgroups(tmp_path_factory):
-    if len(set((parents := Cgroups.find().parents).values())) < 3:
-        pytest.skip("this user cannot make cgroups of version 1")
+    parents = own_cgroups().parents
     settings = {"PACELINE_ALLOW_USER_CODE": True, "PACELINE_CGROUPS": True, "PYTHONPATH": HOOKS}
     with Embedded(tmp_path_factory.mktemp("cgroups"), "--devices", 4, "--accelerator", "cpu", **settings) as service:
         service.greedy = Client(service.url, service.client.create_user("greedy")["token"])

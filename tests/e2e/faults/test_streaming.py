@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from obstore.store import S3Store
 
 from paceline.formats.checkpoint import read_manifest
+from tests.harness.compose import s3_store
 from tests.harness.processes import until
 from tests.harness.results import result_of, succeed
 from tests.harness.scripts import Script
@@ -27,9 +27,8 @@ def test_from_s3_and_from_a_folder_it_has_the_same_bits_on_one_to_three_ranks_an
     assert sorted(trained_rows(alone)[:ROWS]) == list(range(ROWS))
     expected = read_manifest(alone.latest).files["model.safetensors"].sha256
 
+    store = s3_store(keys)
     url = keys.pop("PACELINE_STORAGE_URL")
-    config = {name.lower(): value for name, value in keys.items()}
-    store = S3Store.from_url(url, config=config, client_options={"allow_http": True})
     for file in Path(folder).iterdir():
         store.put(file.name, file)
     settings = keys | {"PACELINE_DATA_ROOTS": f"{url},{folder}", "PACELINE_STREAM_CACHE_BYTES": size_of(folder) // 10}
